@@ -1,0 +1,121 @@
+"""From a YAML file, `key=value` words or Python keywords to a checked `Config`, and back to YAML."""
+
+import difflib
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import BaseModel, ValidationError
+
+from surefoot.config.schema import PRESETS, Config
+from surefoot.config.specs import DataSpec, RewardSpec
+from surefoot.errors import InputError
+
+_REFUSED = {
+    r"top_[pk]|min_p|repetition_penalty": "Training samples from the whole softmax, as the loss assumes. "
+    "Lower rollout.temperature instead.",
+    r"micro_batch|accumulation|per_device": "Micro-batches are derived: set batch.prompts, and batch.tokens for memory.",
+}
+_TEXT_SETTINGS = re.compile(r"model|output|template|cluster|columns\..+")
+
+
+def read_settings(words: Sequence[str]) -> dict[str, Any]:
+    """The settings in a command line: an optional YAML file, then `key=value` words that override it."""
+    settings: dict[str, Any] = {}
+    for index, word in enumerate(words):
+        key, equals, text = word.partition("=")
+        if index == 0 and (not equals or Path(word).is_file()):
+            settings = read_yaml(Path(word))
+        elif not equals or not key:
+            raise InputError(f"Cannot read {word!r}. Write settings as key=value, and lists without spaces: [a,b].")
+        else:
+            settings = merge(settings, {key: _value(key, text)})
+    return settings
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        settings = yaml.safe_load(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"Cannot read the config file {path}: {error.strerror}. Settings are key=value.") from None
+    except yaml.YAMLError as error:
+        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(settings, dict | None):
+        raise InputError(f"{path} must hold settings as `key: value` lines, such as `model: my-model`.")
+    return merge({}, settings or {})
+
+
+def _value(key: str, text: str) -> Any:
+    if _TEXT_SETTINGS.fullmatch(key) and text != "null":
+        return text.replace("\\n", "\n") if key == "template" else text
+    if not text.startswith(("[", "{")):
+        # pydantic reads numbers and booleans from text; YAML would turn 1:30 into 90 and cut at " #".
+        return None if text in ("null", "") else 4 if (key, text) == ("lora.base_bits", "4") else text
+    try:
+        return yaml.safe_load(text)
+    except yaml.YAMLError:
+        raise InputError(f"Cannot read {key}={text}. Write a list as [a,b] and a mapping as '{{a: 1}}'.") from None
+
+
+def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """`base` with `changes` laid over it, section by section. Keys may be dotted."""
+    merged = dict(base)
+    for dotted, value in changes.items():
+        key, _, rest = str(dotted).partition(".")
+        value = {rest: value} if rest else value
+        if isinstance(value, Mapping) and key not in ("data", "rewards"):
+            value = merge(merged[key] if isinstance(merged.get(key), Mapping) else {}, value)
+        merged[key] = value
+    return merged
+
+
+def load_config(settings: Mapping[str, Any]) -> Config:
+    settings = merge({}, settings)
+    preset = PRESETS.get(str(settings.get("algorithm", "grpo")), {})
+    try:
+        config = Config.model_validate(merge(preset, settings))
+    except ValidationError as error:
+        raise InputError("\n".join(_explain(problem) for problem in error.errors()[:5])) from None
+    if config.lora.rank and "lr" not in settings.get("optim", {}):
+        config = config.model_copy(update={"optim": config.optim.model_copy(update={"lr": config.optim.lr * 10})})
+    return config.model_copy(update={"output": config.output or f"runs/{config.algorithm}"})
+
+
+def setting_names(model: type[BaseModel] = Config, prefix: str = "") -> list[str]:
+    names = []
+    for name, field in model.model_fields.items():
+        is_section = isinstance(field.default, BaseModel)
+        names += setting_names(type(field.default), f"{name}.") if is_section else [prefix + name]
+    return names
+
+
+def _explain(problem: Mapping[str, Any]) -> str:
+    key, value = ".".join(map(str, problem["loc"])), problem["input"]
+    reason = problem["msg"].removeprefix("Value error, ")
+    if problem["type"] == "extra_forbidden":
+        while isinstance(value, Mapping) and value:
+            inner, value = next(iter(value.items()))
+            key += f".{inner}"
+        return f"Unknown setting {key}. {_suggestion(key)}"
+    if problem["type"] == "model_type" and (inside := [n for n in setting_names() if n.startswith(f"{key}.")]):
+        return f"{key}={value!r:.80}: {key} is a section. Set one of {', '.join(inside)}."
+    return f"{key}={value!r:.80}: {reason}." if key else reason
+
+
+def _suggestion(key: str) -> str:
+    for pattern, advice in _REFUSED.items():
+        if re.search(pattern, key):
+            return advice
+    if item := re.match(r"(.*(data|rewards)\.\d+)\.", key):
+        fields = (DataSpec if item[2] == "data" else RewardSpec).model_fields
+        return f"{item[1]} takes {', '.join(name for name, field in fields.items() if not field.exclude)}."
+    names, key = setting_names(), key.lstrip("-").replace("learning_rate", "lr")
+    same_ending = [name for name in names if name.rpartition(".")[2] == key.rpartition(".")[2]]
+    nearest = difflib.get_close_matches(key, same_ending or names, n=1, cutoff=0)
+    return f"Did you mean {nearest[0]}?"
+
+
+def dump_config(config: Config) -> str:
+    return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)

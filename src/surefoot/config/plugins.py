@@ -1,0 +1,49 @@
+"""Finds what `file.py:name` and `module:name` refer to."""
+
+import hashlib
+import importlib
+import importlib.util
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from surefoot.errors import InputError, first_line
+
+
+def load_module(place: str, setting: str) -> ModuleType:
+    """Imports a file or a module. A file may import its neighbours."""
+    path = Path(place).expanduser().resolve()
+    if place.endswith(".py") and not path.is_file():
+        raise InputError(f"{setting}: there is no file {place} (looked in {path.parent}). Check the path.")
+    try:
+        return _run_file(path) if place.endswith(".py") else importlib.import_module(place)
+    except (Exception, SystemExit) as error:
+        raise InputError(f"{setting}: importing {place} failed with {first_line(error)}") from None
+
+
+def _run_file(path: Path) -> ModuleType:
+    name = f"surefoot_plugin_{path.stem}_{hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:8]}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec and spec.loader
+        if str(path.parent) not in sys.path:
+            sys.path.append(str(path.parent))
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def load_function(reference: str, setting: str) -> Any:
+    place, _, name = reference.rpartition(":")
+    if not place:
+        raise InputError(f"{setting}={reference} does not name a function. Write it as file.py:name.")
+    module = load_module(place, setting)
+    if not callable(getattr(module, name, None)):
+        defined = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
+        raise InputError(f"{setting}: {place} has no function {name!r}. It defines: {', '.join(defined) or 'none'}.")
+    return getattr(module, name)

@@ -1,0 +1,325 @@
+"""Every setting. The docstrings here are the source of docs/settings.md."""
+
+import os
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from surefoot.config.specs import DataList, RewardList, Section
+
+PathText = Annotated[str, BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)]
+Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+Share = Annotated[float, Field(ge=0, le=1)]
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "sft": {"optim": {"lr": 2e-5}},
+    "reward": {"optim": {"lr": 2e-5}},
+    "dpo": {},
+    "grpo": {},
+    "ppo": {
+        "rollout": {"samples": 1},
+        "advantage": {"baseline": "critic", "scale": "none", "whiten": True},
+        "loss": {"kl": 0.02, "kl_in": "reward"},
+    },
+    "dr_grpo": {"advantage": {"scale": "none"}, "loss": {"average": "limit"}},
+    "dapo": {"rollout": {"drop_constant": True, "refill": 4}, "shaping": {"overlong": 0.2}, "loss": {"clip_high": 0.28}},
+    "gspo": {"loss": {"ratio": "sequence", "average": "sequence_means", "clip_low": 3e-4, "clip_high": 4e-4}},
+    "rloo": {"advantage": {"baseline": "others", "scale": "none"}, "loss": {"average": "sequences"}},
+    "cispo": {"loss": {"surrogate": "cispo", "clip_high": 4.0}},
+    "reinforce_pp": {
+        "advantage": {"baseline": "none", "scale": "none", "whiten": True},
+        "loss": {"kl": 0.01, "kl_in": "reward"},
+    },
+}
+"""What each `algorithm` changes in the defaults below. The user's own settings win."""
+
+
+class Limits(Section):
+    prompt_tokens: PositiveInt | None = None
+    """Rows with a longer prompt are skipped."""
+    tokens: PositiveInt | None = None
+    """Longest prompt plus supplied reply; replies are cut to fit. Default: the model's context length."""
+    skipped: Share = 0.1
+    """The run stops if a larger share of a data set's rows is skipped."""
+
+
+class Batch(Section):
+    prompts: PositiveInt = 8
+    """Prompts (rows) per step, over all workers."""
+    tokens: PositiveInt | None = None
+    """Most tokens in one forward pass on one worker. Changes memory and speed, never the result. Default: 1,536 on a
+    CPU and 8,192 on a GPU, or the longest sequence if that is more."""
+    updates: PositiveInt = 1
+    """Mini-batches that a step's prompts are divided into, with one optimizer update each."""
+    epochs: PositiveInt = 1
+    """Passes over a step's mini-batches."""
+    shuffle: bool = True
+    """Take the rows in a new seeded order in each epoch."""
+    recompute: bool = False
+    """Activation checkpointing: much less memory for a third more compute."""
+
+
+class Rollout(Section):
+    samples: PositiveInt = 8
+    """Completions per prompt."""
+    max_tokens: PositiveInt = 256
+    """Length limit of a completion."""
+    stages: dict[PositiveInt, PositiveInt] = Field(default_factory=dict)
+    """Later length limits, as `{first step: max_tokens}`."""
+    temperature: PositiveFloat = 1.0
+    """Used by both the sampler and the trainer."""
+    engine: Literal["auto", "native", "transformers"] = "auto"
+    """`auto` takes the native sampler when the model passes the probe."""
+    cache_gb: PositiveFloat | None = None
+    """Memory for the sampler's keys and values on one worker. Default: 1 on a CPU, half of what is free on a GPU."""
+    drop_constant: bool = False
+    """Leave groups whose rewards are all equal out of the step, and out of the count that the loss is divided by."""
+    refill: NonNegativeInt = 0
+    """Most extra rounds of sampling that replace dropped groups."""
+    mask_truncated: bool = False
+    """Completions that hit the length limit carry no loss."""
+
+
+class Shaping(Section):
+    baseline: float = 0.0
+    """Subtracted from every reward."""
+    clip: PositiveFloat | None = None
+    """Rewards are then clipped to plus or minus this."""
+    unfinished: NonNegativeFloat = 0.0
+    """Penalty for a completion that did not end."""
+    overlong: Share = 0.0
+    """Over this last share of the length limit, a penalty grows from 0 to 1."""
+
+
+class Advantage(Section):
+    baseline: Literal["mean", "others", "critic", "none"] = "mean"
+    """What a reward is compared with: its group's mean, its siblings' mean, a learned value, or nothing."""
+    scale: Literal["std", "none"] = "std"
+    """Whether to divide by the group's sample standard deviation."""
+    whiten: bool = False
+    """Bring the step's per-token advantages to mean 0 and variance 1."""
+    gamma: Share = 1.0
+    """Discount per token."""
+    lam: Share = 0.95
+    """GAE's lambda, used with a critic."""
+    function: str | None = None
+    """`file.py:name` of a function from one group's rewards to its advantages; replaces `baseline` and `scale`."""
+
+
+class Loss(Section):
+    surrogate: Literal["clip", "cispo"] = "clip"
+    """PPO's clipped objective, or CISPO's capped importance weight."""
+    ratio: Literal["token", "sequence"] = "token"
+    """Importance ratio per token, or its geometric mean over the completion."""
+    clip_low: Share = 0.2
+    """The ratio is clipped below at 1 minus this."""
+    clip_high: NonNegativeFloat = 0.2
+    """The ratio is clipped above at 1 plus this."""
+    average: Literal["tokens", "sequence_means", "sequences", "limit"] = "tokens"
+    """Divide by all tokens; by each completion's length and then by completions; by completions; or by completions
+    times the length limit."""
+    function: str | None = None
+    """`file.py:name` of a per-token loss; replaces `surrogate`."""
+    kl: NonNegativeFloat = 0.0
+    """Weight of the KL divergence from the policy as the run began."""
+    kl_in: Literal["loss", "reward"] = "loss"
+    """Add the k3 estimate to the loss, or subtract the log-ratio from each token's reward."""
+    kl_target: PositiveFloat | None = None
+    """Adapt the KL weight towards this KL per completion."""
+    kl_horizon: PositiveInt = 10_000
+    """Completions over which the adaptive KL weight changes by about a fifth."""
+    stop_kl: PositiveFloat | None = None
+    """End a step's updates once the KL per token from the policy that sampled passes this."""
+    preference: Literal["dpo", "ipo", "simpo"] = "dpo"
+    """The loss of `algorithm=dpo`."""
+    beta: PositiveFloat = 0.1
+    """Scale of the log-ratios in `algorithm=dpo`."""
+    margin: NonNegativeFloat = 0.0
+    """By how much the better reply should win, for reward models, DPO and SimPO."""
+
+
+class Entropy(Section):
+    weight: NonNegativeFloat = 0.0
+    """Weight of the entropy bonus; with a `target`, its starting value."""
+    target: PositiveFloat | None = None
+    """Adapt the weight, and apply it only while the mean entropy is below this."""
+    delta: PositiveFloat = 1e-4
+    """Change of the adaptive weight per step."""
+    min_weight: NonNegativeFloat = 0.0
+    """Lower bound of the adaptive weight."""
+    max_weight: NonNegativeFloat = 0.005
+    """Upper bound of the adaptive weight."""
+
+
+class Critic(Section):
+    lr: PositiveFloat | None = None
+    """Default: `optim.lr`."""
+    warmup: NonNegativeInt = 0
+    """First steps that train the critic alone."""
+    clip: PositiveFloat = 0.2
+    """Values are clipped to within this of those before the step."""
+
+
+class Pretrain(Section):
+    data: DataList = Field(default_factory=list)
+    """Text or demonstrations whose language-modelling loss is mixed into every update, `batch.prompts` rows a step."""
+    weight: PositiveFloat = 1.0
+    """Weight of that loss."""
+
+
+class Optim(Section):
+    name: Literal["adamw", "adafactor"] = "adamw"
+    """Adafactor keeps almost no state."""
+    lr: NonNegativeFloat = 1e-6
+    """Learning rate. With LoRA the default is ten times as high."""
+    betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (0.9, 0.999)
+    """AdamW's decay rates."""
+    weight_decay: NonNegativeFloat = 0.0
+    """Decoupled weight decay."""
+    clip: PositiveFloat | None = 1.0
+    """Largest gradient norm."""
+    warmup: NonNegativeInt = 0
+    """Steps over which the learning rate rises."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the learning rate falls after the warm-up."""
+    ema: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """Keep a moving average of the policy with this decay per step, and write it to `final-ema/`."""
+
+
+class Lora(Section):
+    rank: NonNegativeInt = 0
+    """0 trains all weights."""
+    alpha: PositiveFloat | None = None
+    """Default: twice the rank."""
+    targets: Names = Field(default_factory=list)
+    """Names of the modules to adapt. Default: every linear layer but the head."""
+    base_bits: Literal[4] | None = None
+    """4 keeps the frozen base in NF4 (QLoRA); needs the `qlora` extra."""
+
+
+class Parallel(Section):
+    shard: Literal["auto", "none", "optimizer", "full"] = "auto"
+    """ZeRO 0, 2 or 3. `auto` is `full` on several GPUs or with offload, otherwise `none`."""
+    sequence: PositiveInt = 1
+    """Workers that share one sequence (Ulysses)."""
+    offload: bool = False
+    """Keep weights, gradients and optimizer state on the host between uses."""
+    timeout: PositiveFloat = 1800
+    """Seconds that a worker waits for the others before one is declared hung."""
+    restarts: NonNegativeInt = 3
+    """How often the workers are restarted from the last checkpoint."""
+
+
+class Checkpoint(Section):
+    every: NonNegativeInt = 50
+    """Steps between checkpoints. The last step is always saved; 0 saves only that."""
+    keep: PositiveInt = 2
+    """Newest checkpoints to keep, besides the one with the best evaluation score."""
+
+
+class Eval(Section):
+    data: DataList = Field(default_factory=list)
+    """Held-out data, scored before, during and after training."""
+    holdout: NonNegativeFloat = 0
+    """Set aside this many of the training prompts for evaluation; below 1, this share of them."""
+    every: NonNegativeInt = 0
+    """Steps between evaluations; 0 evaluates only before and after."""
+    rows: PositiveInt | None = None
+    """Use only the first rows of each data set."""
+    samples: PositiveInt = 1
+    """Completions per prompt: the k of avg@k and pass@k."""
+    temperature: NonNegativeFloat | None = None
+    """Default: 0 (greedy) for one sample, `rollout.temperature` for several."""
+    max_tokens: PositiveInt | None = None
+    """Default: the longest limit in `rollout`."""
+    filter_to: PathText | None = None
+    """For `surefoot eval`: write the rows that were neither always nor never solved to this JSON Lines file."""
+
+
+class Grading(Section):
+    workers: PositiveInt | None = None
+    """Reward processes per training worker. Default: its share of the cores."""
+    timeout: PositiveFloat = 30
+    """Seconds that one reward may take on one completion."""
+    memory_gb: PositiveFloat = 4
+    """Memory limit of a reward process."""
+
+
+class Config(Section):
+    model: PathText = ""
+    """Hub name, folder, PEFT adapter folder, or an earlier run's folder."""
+    algorithm: Literal[
+        "sft", "reward", "dpo", "ppo", "grpo", "dr_grpo", "dapo", "gspo", "rloo", "cispo", "reinforce_pp"
+    ] = "grpo"
+    """The method. Those after `dpo` are presets of the `advantage`, `loss`, `shaping` and `rollout` settings."""
+    data: DataList = Field(default_factory=list)
+    """Files or Hub data sets; `name@2` passes over one twice per epoch."""
+    columns: dict[str, str] = Field(default_factory=dict)
+    """Which column holds what, for rows whose shape is not recognised, as in `columns.prompt=q`."""
+    template: str | None = None
+    """Text with `{prompt}` and `{response}` that replaces the model's chat template."""
+    rewards: RewardList = Field(default_factory=list)
+    """Built-in names, `file.py:name` or reward models; `name@0.5` gives a weight."""
+    output: PathText | None = None
+    """The run folder. Default: `runs/<algorithm>`."""
+    steps: PositiveInt | None = None
+    """Length of the run. Wins over `epochs`, and may pass over the data more than once."""
+    epochs: PositiveFloat = 1
+    """Passes over the data."""
+    seed: NonNegativeInt = 0
+    """Fixes the data order, new weights and every draw."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` takes a GPU if there is one."""
+    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    """Of the computation; trained weights are always fp32. `auto` takes bf16 where the hardware has it."""
+    workers: PositiveInt | None = None
+    """Processes, one per device. Default: every visible GPU, or one on a CPU."""
+    cluster: str | None = None
+    """A Ray address; without it the workers run on this machine."""
+    patience: PositiveInt = 20
+    """The run stops after this many steps in a row without an update."""
+
+    limits: Limits = Limits()
+    batch: Batch = Batch()
+    rollout: Rollout = Rollout()
+    shaping: Shaping = Shaping()
+    advantage: Advantage = Advantage()
+    loss: Loss = Loss()
+    entropy: Entropy = Entropy()
+    critic: Critic = Critic()
+    pretrain: Pretrain = Pretrain()
+    optim: Optim = Optim()
+    lora: Lora = Lora()
+    parallel: Parallel = Parallel()
+    checkpoint: Checkpoint = Checkpoint()
+    eval: Eval = Eval()
+    grading: Grading = Grading()
+
+    @property
+    def online(self) -> bool:
+        """Whether the run samples its own completions."""
+        return self.algorithm not in ("sft", "reward", "dpo")
+
+    @property
+    def longest_completion(self) -> int:
+        return max([self.rollout.max_tokens, *self.rollout.stages.values()])
+
+    def max_tokens_at(self, step: int) -> int:
+        begun = [first for first in self.rollout.stages if first <= step]
+        return self.rollout.stages[max(begun)] if begun else self.rollout.max_tokens
+
+    @model_validator(mode="after")
+    def _refuse_contradictions(self) -> Self:
+        if self.lora.base_bits and not self.lora.rank:
+            raise ValueError("lora.base_bits=4 freezes the model, so nothing would be trained. Add lora.rank=16.")
+        if self.lora.base_bits and (self.parallel.shard in ("optimizer", "full") or self.parallel.offload):
+            raise ValueError("A 4-bit base cannot be sharded or offloaded. Set parallel.shard=none.")
+        if self.parallel.offload and self.parallel.shard == "none":
+            raise ValueError("parallel.offload works on sharded weights. Set parallel.shard=full.")
+        if self.rollout.refill and not self.rollout.drop_constant:
+            raise ValueError("rollout.refill replaces dropped groups. Add rollout.drop_constant=true.")
+        if self.loss.kl_target and not self.loss.kl:
+            raise ValueError("loss.kl_target scales loss.kl, which is 0. Give a starting weight: loss.kl=0.02.")
+        if self.template is not None and not 0 <= self.template.find("{prompt}") < self.template.find("{response}"):
+            raise ValueError(f"template={self.template!r} must hold {{prompt}} and then {{response}}.")
+        return self

@@ -1,0 +1,89 @@
+"""The items of the two list settings, `data` and `rewards`, and the short forms that users write them in."""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+FROM_PYTHON = "<python>"
+"""Starts the name of rows or a function that were passed as objects, and so have no path."""
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, coerce_numbers_to_str=True
+    )
+
+
+class DataSpec(Section):
+    name: str
+    """A file, a folder or glob of files, or a Hub data set."""
+    weight: float = Field(1.0, gt=0)
+    """How many times an epoch passes over these rows."""
+    subset: str | None = None
+    split: str | None = None
+    rows: Any = Field(None, exclude=True, repr=False)
+    """A list of rows or a `datasets.Dataset`, when given from Python."""
+
+
+class RewardSpec(Section):
+    name: str
+    """A built-in reward, `file.py:name`, `module:name`, or a reward model's folder or Hub name."""
+    weight: float = 1.0
+    sources: list[str] = Field(default_factory=list)
+    """Grade only rows of these sources; empty means all."""
+    options: dict[str, Any] = Field(default_factory=dict)
+    function: Callable[..., Any] | None = Field(None, exclude=True, repr=False)
+    """The reward itself, when given from Python."""
+
+
+def _weighted(item: str | os.PathLike[str]) -> dict[str, Any]:
+    text = os.fspath(item)
+    match = re.fullmatch(r"(.+)@(-?\d*\.?\d+(?:e-?\d+)?)", text)
+    return {"name": match[1], "weight": match[2]} if match else {"name": text}
+
+
+def _is_data_spec(item: Mapping[str, Any]) -> bool:
+    return "name" in item and set(item) <= set(DataSpec.model_fields)
+
+
+def _data_specs(value: Any) -> list[Any]:
+    if value is None:
+        return []
+    several = isinstance(value, list | tuple)
+    are_rows = several and value and isinstance(value[0], Mapping) and not _is_data_spec(value[0])
+    items = value if several and not are_rows else [value]
+    specs: list[Any] = []
+    for item in items:
+        if isinstance(item, str | os.PathLike):
+            specs.append(_weighted(item))
+        elif isinstance(item, DataSpec) or (isinstance(item, Mapping) and "name" in item):
+            specs.append(item)
+        elif hasattr(item, "__iter__"):
+            specs.append({"name": f"{FROM_PYTHON}{len(specs) or ''}", "rows": item})
+        else:
+            raise ValueError("expected a file, a Hub data set or a list of rows")
+    return specs
+
+
+def _reward_specs(value: Any) -> list[Any]:
+    if value is None:
+        return []
+    if isinstance(value, Mapping) and "name" not in value:
+        value = list(value.items())
+    specs: list[Any] = []
+    for item in value if isinstance(value, list | tuple) else [value]:
+        item, weight = (item[0], {"weight": item[1]}) if isinstance(item, tuple) and len(item) == 2 else (item, {})
+        if isinstance(item, str | os.PathLike):
+            item = _weighted(item) | weight
+        elif callable(item):
+            name = getattr(item, "__name__", type(item).__name__).strip("<>")
+            item = {"name": f"{FROM_PYTHON}:{name}", "function": item} | weight
+        specs.append(item)
+    return specs
+
+
+DataList = Annotated[list[DataSpec], BeforeValidator(_data_specs)]
+RewardList = Annotated[list[RewardSpec], BeforeValidator(_reward_specs)]
