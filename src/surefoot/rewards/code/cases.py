@@ -1,0 +1,131 @@
+"""The kinds of test. Each says what to run and judges what came back; expected values stay on this side."""
+
+import ast
+import json
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from itertools import zip_longest
+from typing import Any
+
+_NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
+
+
+@dataclass(frozen=True)
+class OutputCase:
+    """The solution is a script, judged by what it prints."""
+
+    stdin: str
+    stdout: str
+
+    def accepts(self, printed: str, tolerance: float) -> bool:
+        got, wanted = ((line.split() for line in text.split("\n") if line.strip()) for text in (printed, self.stdout))
+        return all(
+            a == b or (len(a) == len(b) and all(_same_word(x, y, tolerance) for x, y in zip(a, b, strict=True)))
+            for a, b in zip_longest(got, wanted, fillvalue=[""])
+        )
+
+
+@dataclass(frozen=True)
+class Expected:
+    values: tuple[Any, ...]
+    """Any one of them will do."""
+    compare: str = "=="
+    """`==`, `is`, or `json` for a value that lost its tuples and key types in a JSON file."""
+    required: bool = True
+    """False inside a loop or a branch, which may never run."""
+
+    def accepts(self, got: Any, tolerance: float) -> bool:
+        if self.compare == "json":
+            return any(_same_json(json.loads(json.dumps(got)), value, tolerance) for value in self.values)
+        return any(got is value if self.compare == "is" else got == value for value in self.values)
+
+
+@dataclass(frozen=True)
+class ValueCase:
+    """The solution is a module. `source` runs after it and hands values to `__report__(key, value)`."""
+
+    source: str
+    expected: Mapping[int, Expected] = field(default_factory=dict)
+
+    def accepts(self, reports: list[tuple[Any, Any]], tolerance: float) -> bool:
+        required = {key for key, expected in self.expected.items() if expected.required}
+        if not required <= {key for key, _ in reports} or (self.expected and not reports):
+            return False
+        return all(self.expected[key].accepts(value, tolerance) for key, value in reports)
+
+
+def call_case(name: str, arguments: list[Any], answers: tuple[Any, ...]) -> ValueCase:
+    function = f"(Solution().{name} if hasattr(globals().get('Solution'), {name!r}) else {name})"
+    source = f"__report__(0, {function}(*__loads__({json.dumps(arguments)!r})))"
+    return ValueCase(source, {0: Expected(answers, "json")})
+
+
+def assert_case(statements: list[ast.stmt], ending: str = "") -> ValueCase:
+    """Rewrite test code, in place, so that each `assert` reports a value instead of judging it."""
+    bodies = [node.body if is_check(node) else [node] for node in statements]  # type: ignore[attr-defined]
+    rewriter = _AssertRewriter([node for body in bodies for node in body])
+    module = ast.Module(statements, [])
+    if not any(isinstance(node, ast.Assert) for node in ast.walk(module)):
+        raise ValueError("a test has no assert statement")
+    return ValueCase(f"{ast.unparse(rewriter.visit(module))}\n{ending}", rewriter.expected)
+
+
+def is_check(node: ast.stmt) -> bool:
+    return isinstance(node, ast.FunctionDef) and node.name == "check"
+
+
+class _AssertRewriter(ast.NodeTransformer):
+    def __init__(self, always_run: list[ast.stmt]) -> None:
+        self.always_run = set(always_run)
+        self.expected: dict[int, Expected] = {}
+
+    def visit_Try(self, node: ast.Try) -> ast.AST:
+        return node  # It may count on an assert raising.
+
+    def visit_Compare(self, node: ast.Compare) -> ast.AST:
+        self.generic_visit(node)
+        if [type(op) for op in node.ops] == [ast.Eq]:
+            return ast.Call(ast.Name("__equal__"), [node.left, *node.comparators], [])
+        return node
+
+    def visit_Assert(self, node: ast.Assert) -> ast.AST:
+        observed, value, compare = _split(node.test)
+        key = len(self.expected)
+        self.expected[key] = Expected((value,), compare, node in self.always_run)
+        return ast.Expr(ast.Call(ast.Name("__report__"), [ast.Constant(key), self.visit(observed)], []))
+
+
+def _split(test: ast.expr) -> tuple[ast.expr, Any, str]:
+    """The expression to send to the sandbox, the value to keep, and how to compare them."""
+    if isinstance(test, ast.Compare) and len(test.ops) == 1 and isinstance(test.ops[0], ast.Eq | ast.Is):
+        for observed, literal in ((test.left, test.comparators[0]), (test.comparators[0], test.left)):
+            try:
+                return observed, ast.literal_eval(literal), "is" if isinstance(test.ops[0], ast.Is) else "=="
+            except (ValueError, TypeError):
+                continue
+    if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
+        return test, True, "is"
+    return ast.UnaryOp(ast.Not(), test), False, "is"  # `assert x` and `assert not x` look alike from inside.
+
+
+def _same_word(got: str, wanted: str, tolerance: float) -> bool:
+    if got == wanted:
+        return True
+    if "." not in wanted:  # Whole numbers are exact: they may be strings of digits, or too long for a float.
+        return bool(re.fullmatch(r"-?\d+\.0+", got)) and got.partition(".")[0] == wanted
+    numbers = _NUMBER.fullmatch(got) and _NUMBER.fullmatch(wanted)
+    return bool(numbers) and math.isclose(float(got), float(wanted), rel_tol=tolerance, abs_tol=tolerance)
+
+
+def _same_json(got: Any, wanted: Any, tolerance: float) -> bool:
+    if got == wanted:
+        return True
+    if isinstance(wanted, float) and isinstance(got, int | float):
+        return math.isclose(got, wanted, rel_tol=tolerance, abs_tol=tolerance)
+    if isinstance(wanted, list) and isinstance(got, list) and len(got) == len(wanted):
+        return all(_same_json(a, b, tolerance) for a, b in zip(got, wanted, strict=True))
+    if isinstance(wanted, dict) and isinstance(got, dict) and got.keys() == wanted.keys():
+        return all(_same_json(got[key], wanted[key], tolerance) for key in wanted)
+    return False

@@ -1,0 +1,160 @@
+"""Read each data set's way of writing tests into one `Suite`."""
+
+import ast
+import base64
+import copy
+import io
+import json
+import pickle
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from surefoot.rewards.code.cases import OutputCase, ValueCase, assert_case, call_case, is_check
+
+_KEYS = ("inputs", "assert_case", "test_code", "question_id", "public_test_cases", "private_test_cases", "input_output")
+
+
+@dataclass(frozen=True)
+class Suite:
+    cases: list[OutputCase | ValueCase]
+    prefix: str = ""
+    """Runs before the solution."""
+    prompt: str = ""
+    """The start of a function, which the solution may continue or replace."""
+
+
+def is_tests(gold: Any) -> bool:
+    """Whether `gold` is meant as tests, sound or not, rather than as an answer."""
+    if isinstance(gold, str) and not any(f'"{key}"' in gold for key in (*_KEYS, "input")):
+        return False
+    try:
+        return any(key in _fields(gold) for key in _KEYS)
+    except (ValueError, RecursionError):
+        return False
+
+
+def file_id(gold: Any) -> str | None:
+    """The name of the file that holds the tests, if the gold does not hold them itself."""
+    fields = _fields(gold)
+    if [key for key in _KEYS if key in fields] != ["question_id"]:
+        return None
+    name = str(fields["question_id"])
+    if Path(name).name != name:
+        raise ValueError(f"question_id {name!r} is not a file name")
+    return name
+
+
+def read_suite(gold: Any, tests_dir: str | Path | None = None) -> Suite:
+    name = file_id(gold)
+    fields = _fields(gold if name is None else _read_file(name, tests_dir))
+    if "input_output" in fields:
+        fields = _fields(fields["input_output"])
+    prefix = fields.get("import_prefix", "")
+    ast.parse(prefix)
+    if "inputs" in fields:
+        cases = _paired_cases(_parsed(fields["inputs"]), _parsed(fields["outputs"]), fields.get("fn_name"))
+    elif "assert_case" in fields:
+        tests = [fields["assert_case"]] if isinstance(fields["assert_case"], str) else fields["assert_case"]
+        cases = [assert_case(ast.parse(f"{fields.get('setup', '')}\n{test.strip()}").body) for test in tests]
+    elif "test_code" in fields:
+        cases = [*_check_cases(fields["test_code"], fields["entry_point"])]
+    elif "public_test_cases" in fields or "private_test_cases" in fields:
+        cases = _livecodebench_cases(fields)
+    else:
+        raise ValueError(f"expected one of the keys {', '.join(_KEYS)}")
+    if not cases:
+        raise ValueError("there are no tests")
+    return Suite(cases, prefix, fields["prompt"] if isinstance(fields.get("prompt"), str) else "")
+
+
+def _parsed(value: Any) -> Any:
+    return json.loads(value) if isinstance(value, str) else value
+
+
+def _fields(gold: Any) -> dict[str, Any]:
+    gold = _parsed(_parsed(gold))  # Some files encode it twice.
+    if isinstance(gold, list) and gold and isinstance(gold[0], Mapping) and "input" in gold[0]:
+        return {"public_test_cases": gold, "metadata": gold[0].get("metadata") or {}}
+    if not isinstance(gold, Mapping):
+        raise ValueError(f"expected an object that holds tests, not {type(gold).__name__}")
+    return {key: value for key, value in gold.items() if value is not None}
+
+
+def _paired_cases(inputs: list[Any], outputs: list[Any], function: str | None) -> list[OutputCase | ValueCase]:
+    if len(inputs) != len(outputs):
+        raise ValueError(f"there are {len(inputs)} inputs but {len(outputs)} outputs")
+    pairs = list(zip(inputs, outputs, strict=True))
+    if not function:
+        return [OutputCase(_text(given), _text(wanted)) for given, wanted in pairs]
+    if not function.isidentifier():
+        raise ValueError(f"fn_name {function!r} is not a name")
+    if all(isinstance(given, str) for given in inputs):  # LiveCodeBench: one line of JSON per argument.
+        calls = [([json.loads(line) for line in given.split("\n") if line.strip()], out) for given, out in pairs]
+        return [call_case(function, arguments, (_parsed(out),)) for arguments, out in calls]
+    # APPS wraps every answer of some problems in a list, and does not say which problems.
+    wrapped = all(isinstance(out, list) and len(out) == 1 for out in outputs)
+    return [call_case(function, list(given), (out, out[0]) if wrapped else (out,)) for given, out in pairs]
+
+
+def _text(value: Any) -> str:
+    if value is None:
+        raise ValueError("an input or output is null")
+    return "\n".join(map(str, value)) + "\n" if isinstance(value, list) else str(value)
+
+
+def _check_cases(test_code: str, entry_point: str) -> list[ValueCase]:
+    """One test per assert where `check` is only a list of them, and otherwise one test in all."""
+    statements = ast.parse(test_code).body
+    # The entry point is looked up first, because the tests may define the same name.
+    start = ast.parse(f"__candidate__ = {entry_point}").body
+    check: Any = next(filter(is_check, statements), None)
+    if check is None:
+        return [assert_case(statements)]
+    plain = all(isinstance(node, ast.Assert) for node in check.body)
+    cases = []
+    for body in [[node] for node in check.body] if plain else [check.body]:
+        check.body = body
+        cases.append(assert_case(start + copy.deepcopy(statements), "check(__candidate__)"))
+    return cases
+
+
+def _livecodebench_cases(fields: dict[str, Any]) -> list[OutputCase | ValueCase]:
+    tests = []
+    for listed in (fields.get("public_test_cases") or [], fields.get("private_test_cases") or []):
+        if isinstance(listed, str) and not listed.lstrip().startswith("["):
+            listed = _PlainUnpickler(io.BytesIO(zlib.decompress(base64.b64decode(listed)))).load()
+        tests += _parsed(listed)
+    function = fields.get("fn_name") or _parsed(fields.get("metadata") or {}).get("func_name")
+    if not function and any(test.get("testtype") == "functional" for test in tests):
+        raise ValueError("functional tests need metadata.func_name")
+    return _paired_cases([test["input"] for test in tests], [test["output"] for test in tests], function)
+
+
+def _read_file(name: str, tests_dir: str | Path | None) -> Any:
+    if tests_dir is None:
+        raise ValueError(f"question_id {name} points to a file of tests: set tests_dir to its folder")
+    if (path := Path(tests_dir, f"{name}.json")).exists():
+        return path.read_text(encoding="utf-8")
+    with Path(tests_dir, f"{name}.pkl").open("rb") as file:
+        return _PlainUnpickler(file).load()
+
+
+class _Record(dict):
+    """Stands in for a pickled LiveCodeBench object, and keeps only its fields."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.update(state)
+
+
+class _PlainUnpickler(pickle.Unpickler):
+    """Imports and calls nothing that the file names."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if name in ("CodeGenerationProblem", "Test"):
+            return _Record
+        if name in ("Platform", "Difficulty", "TestType", "datetime"):
+            return lambda value, *_: value
+        raise ValueError(f"the pickle holds {module}.{name}, which is not plain data")

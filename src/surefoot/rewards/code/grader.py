@@ -1,0 +1,151 @@
+"""Run each test in a new sandbox, and turn the outcomes into a score."""
+
+import json
+import math
+import os
+import time
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+from surefoot.errors import InputError, first_line
+from surefoot.groups import Score
+from surefoot.rewards.code import harness
+from surefoot.rewards.code.cases import OutputCase, ValueCase
+from surefoot.rewards.code.gold import Suite, file_id, read_suite
+from surefoot.rewards.code.sandbox import START_SECONDS, Limits, Result, SandboxError, run_python
+from surefoot.rewards.code.solution import complete, extract_code, prelude
+
+_HARNESS = Path(harness.__file__).read_text(encoding="utf-8")
+_READING_SECONDS = 10.0
+
+
+@dataclass(frozen=True)
+class Options(Limits):
+    """The keyword options of `grade`. The sandbox's limits apply to each test."""
+
+    total_seconds: float = 120.0
+    partial: bool = False
+    tolerance: float = 1e-6
+    tests_dir: str | Path | None = None
+
+
+def grade(completion: str, gold: Any, **options: Any) -> Score:
+    """1 if the code passes every test and 0 if not, or with `partial` the fraction passed. See `Options`."""
+    settings = _read_options(options)
+    try:
+        suite = read_suite(gold, settings.tests_dir)
+    except Exception as error:
+        return Score(None, "error", _unreadable(error))
+    code = extract_code(completion)
+    if not code.strip():
+        return Score(0.0, detail="no code")
+    try:
+        return _run_suite([suite.prefix, *complete(code, suite.prompt)], suite, settings)
+    except (SandboxError, OSError) as error:
+        return Score(None, "error", f"the sandbox failed: {first_line(error)}")
+
+
+def check_gold(gold: Any, **options: Any) -> str | None:
+    """Why the tests cannot be read, or None. A file of tests is opened only if `tests_dir` is given."""
+    try:
+        if file_id(gold) is None or "tests_dir" in options:
+            read_suite(gold, options.get("tests_dir"))
+    except Exception as error:
+        return _unreadable(error)
+    return None
+
+
+def check_options(**options: Any) -> None:
+    """Raise InputError unless code can run here with these options."""
+    settings = _read_options(options)
+    if settings.tests_dir is not None and not Path(settings.tests_dir).is_dir():
+        raise InputError(f"code reward: tests_dir {settings.tests_dir} is not a folder")
+    try:
+        result = run_python("import json, typing", limits=replace(settings, seconds=START_SECONDS))
+    except (SandboxError, OSError) as error:
+        raise InputError(
+            f"code reward: model-written code cannot be isolated here ({error}). It needs Linux 5.13 or later with "
+            'Landlock and seccomp enabled. In a machine that you can afford to lose, set isolation="none".'
+        ) from error
+    if result.status != "ok":
+        raise InputError(f"code reward: Python cannot run with memory_mb={settings.memory_mb}: {_failure(result)}")
+
+
+def time_needed(gold: Any, **options: Any) -> float:
+    """An upper bound, in seconds, on one call of `grade`. It does not open files of tests."""
+    settings = _read_options(options)
+    try:
+        running = len(read_suite(gold).cases) * (settings.seconds + START_SECONDS)
+    except Exception:
+        running = math.inf
+    return min(running, settings.total_seconds + START_SECONDS) + _READING_SECONDS
+
+
+def _read_options(options: dict[str, Any]) -> Options:
+    names = [field.name for field in fields(Options)]
+    if unknown := sorted(options.keys() - set(names)):
+        raise InputError(f"code reward: unknown option {unknown[0]}; the options are {', '.join(names)}")
+    for name, value in options.items():
+        number = type(value) in (int, float) and 0 <= value < 2**31
+        valid, wanted = {
+            "memory_mb": (number and isinstance(value, int) and value >= 32, "a whole number, at least 32"),
+            "output_mb": (number and isinstance(value, int) and value >= 1, "a whole number, at least 1"),
+            "isolation": (value in ("landlock", "none"), '"landlock" or "none"'),
+            "partial": (isinstance(value, bool), "true or false"),
+            "tolerance": (number, "a number, at least 0"),
+            "tests_dir": (value is None or isinstance(value, str | Path), "a folder"),
+        }.get(name, (number and value > 0, "a number above 0"))
+        if not valid:
+            raise InputError(f"code reward: {name} must be {wanted}, not {value!r}")
+    return Options(**options)
+
+
+def _unreadable(error: Exception) -> str:
+    reason = f"{error} is missing" if isinstance(error, KeyError) else first_line(error).removeprefix("ValueError: ")
+    return f"the tests cannot be read: {reason}"
+
+
+def _run_suite(sources: list[str], suite: Suite, settings: Options) -> Score:
+    deadline = time.monotonic() + settings.total_seconds
+    passed, timed_out, detail = 0, False, ""
+    for number, case in enumerate(suite.cases, 1):
+        left = deadline - time.monotonic()
+        limited = replace(settings, seconds=min(settings.seconds, left))
+        failure = _run_case(sources, case, limited) if left > 0 else "timeout"
+        if failure is None:
+            passed += 1
+            continue
+        timed_out |= failure == "timeout"
+        detail = detail or f"test {number} of {len(suite.cases)}: {failure}"
+        if not settings.partial:
+            break
+    value = passed / len(suite.cases) if settings.partial else float(passed == len(suite.cases))
+    return Score(value, "timeout" if timed_out else "ok", detail)
+
+
+def _run_case(sources: list[str], case: OutputCase | ValueCase, settings: Options) -> str | None:
+    """Why the test failed, or None."""
+    if isinstance(case, OutputCase):
+        script = "".join(f"exec(compile({source!r}, 'solution.py', 'exec'))\n" for source in sources)
+        result = run_python(prelude("\n".join(sources)) + script, case.stdin, settings)
+        if result.status != "ok":
+            return _failure(result)
+        return None if case.accepts(result.stdout, settings.tolerance) else "wrong answer"
+    sources, receipt = [*sources, case.source], os.urandom(16).hex()
+    result = run_python(f"{_HARNESS}\nrun({[prelude(chr(10).join(sources)), *sources]!r}, {receipt!r})", "", settings)
+    if result.status != "ok":
+        return _failure(result)
+    try:
+        reports = [(key, harness.decode(data)) for key, data in map(json.loads, result.stdout.splitlines())]
+        if reports[-1:] != [("end", receipt)]:
+            return "exited before the test ended"
+        return None if case.accepts(reports[:-1], settings.tolerance) else "wrong answer"
+    except Exception:  # The solution can write anything here, and must not earn a grader error by it.
+        return "wrong answer"
+
+
+def _failure(result: Result) -> str:
+    if result.status != "failed":
+        return result.status.replace("_", " ")
+    return f"exit status {result.exit_code} {result.stderr.strip().rpartition(chr(10))[2][:200]}".strip()

@@ -1,0 +1,137 @@
+"""Run untrusted Python in a new interpreter, under limits. `confine.py` is the side that runs in it."""
+
+import marshal
+import math
+import os
+import platform
+import signal
+import site
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import cache
+from typing import IO, Any, Literal
+
+from surefoot.rewards.code.seccomp import MACHINES, build_filter
+
+Status = Literal["ok", "failed", "timeout", "output_limit", "thread_limit"]
+START_SECONDS = 10.0
+"""How long the interpreter may take to start. The program's own clock starts after that."""
+MAX_THREADS = 128
+_MB = 2**20
+_ENVIRONMENT = {"PYTHONHASHSEED": "0", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "1"}
+_COMMAND = [sys.executable, "-SsPB", "-Xutf8", os.path.join(os.path.dirname(__file__), "confine.py")]
+
+
+class SandboxError(RuntimeError):
+    """The sandbox could not be set up, and the source did not run."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    seconds: float = 6.0
+    memory_mb: int = 2048
+    output_mb: int = 16
+    isolation: Literal["landlock", "none"] = "landlock"
+
+
+@dataclass(frozen=True)
+class Result:
+    status: Status
+    stdout: str
+    stderr: str
+    exit_code: int
+    """Negative for a signal."""
+
+
+def run_python(source: str, stdin: str = "", limits: Limits | None = None) -> Result:
+    """Run `source` as a script. It is dead when this returns, and dies with the caller."""
+    limits = limits or Limits()
+    with ExitStack() as stack:
+        contents = (marshal.dumps(_request(source, limits)), b"", stdin.encode(errors="replace"), b"", b"")
+        request, ready, given, out, err = (stack.enter_context(_nameless_file(data)) for data in contents)
+        handles = (request.fileno(), ready.fileno())
+        # Some interpreters cannot start without their library path.
+        environment = _ENVIRONMENT | {name: os.environ[name] for name in ["LD_LIBRARY_PATH"] if name in os.environ}
+        process = subprocess.Popen(
+            [*_COMMAND, *map(str, handles)],
+            stdin=given,
+            stdout=out,
+            stderr=err,
+            pass_fds=handles,
+            env=environment,
+            cwd="/",
+            start_new_session=True,
+        )
+        try:
+            status = _watch(process, ready, limits.seconds)
+        finally:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+        stdout, stderr = (os.pread(file.fileno(), _size(file), 0).decode(errors="replace") for file in (out, err))
+        if not _size(ready):
+            raise SandboxError(stderr.strip().rpartition("\n")[2] or f"Python did not start ({status})")
+        if max(_size(out), _size(err)) >= limits.output_mb * _MB:
+            status = "output_limit"
+        return Result(status, stdout, stderr, process.returncode)
+
+
+def _watch(process: subprocess.Popen, ready: IO[bytes], seconds: float) -> Status:
+    deadline, started = time.monotonic() + START_SECONDS, False
+    while True:
+        with suppress(subprocess.TimeoutExpired):
+            return "ok" if process.wait(0.01) == 0 else "failed"
+        if not started and _size(ready):
+            deadline, started = time.monotonic() + seconds, True
+        if time.monotonic() > deadline:
+            return "timeout"
+        # RLIMIT_NPROC would do this, but it does not bind root and it counts the user's other processes.
+        with suppress(OSError):
+            if os.stat(f"/proc/{process.pid}/task").st_nlink - 2 > MAX_THREADS:
+                return "thread_limit"
+
+
+def _request(source: str, limits: Limits) -> dict[str, Any]:
+    resources = {
+        "RLIMIT_FSIZE": limits.output_mb * _MB,
+        "RLIMIT_CPU": math.ceil(limits.seconds * (os.cpu_count() or 1)) + 1,  # In case the caller is suspended.
+        "RLIMIT_NOFILE": 64,
+        "RLIMIT_CORE": 0,
+    }
+    if sys.platform == "linux":
+        resources |= {"RLIMIT_AS": limits.memory_mb * _MB, "RLIMIT_STACK": limits.memory_mb * _MB}
+    program = b"" if limits.isolation == "none" else _filter()
+    return {"source": source, "parent": os.getpid(), "limits": resources, "filter": program, **_paths()}
+
+
+@cache
+def _filter() -> bytes:
+    if sys.platform != "linux" or platform.machine() not in MACHINES:
+        raise SandboxError(f"isolation needs Linux on x86_64 or aarch64, not {sys.platform} on {platform.machine()}")
+    return build_filter(platform.machine())
+
+
+@cache
+def _paths() -> dict[str, list[str]]:
+    """Where Python and its libraries are. `.pth` files are not followed: they lead to the user's own projects."""
+    packages = site.getsitepackages()
+    python = [sysconfig.get_path("stdlib"), os.path.join(sys.base_prefix, "lib"), *packages]
+    system = ["/lib", "/lib64", "/usr/lib", "/usr/lib64", "/etc/ld.so.cache", "/dev/urandom"]
+    return {"packages": packages, "readable": [path for path in python + system if os.path.exists(path)]}
+
+
+def _nameless_file(data: bytes) -> IO[bytes]:
+    """Unlike a pipe, a file cannot block, RLIMIT_FSIZE bounds it, and `os.fstat(0).st_size` works on it."""
+    file = open(os.memfd_create("sandbox"), "w+b") if hasattr(os, "memfd_create") else tempfile.TemporaryFile()  # noqa: SIM115
+    file.write(data)
+    file.seek(0)
+    return file
+
+
+def _size(file: IO[bytes]) -> int:
+    return os.fstat(file.fileno()).st_size
