@@ -1,0 +1,8 @@
+"""Reward functions, run in processes that can be killed. Those processes import this package, so it stays light."""
+
+from surefoot.rewards.base import Sample
+from surefoot.rewards.graders import Graders
+from surefoot.rewards.names import is_function, reward_names
+from surefoot.rewards.outcomes import FailureLog, status, total
+
+__all__ = ["FailureLog", "Graders", "Sample", "is_function", "reward_names", "status", "total"]

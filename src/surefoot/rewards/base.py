@@ -1,0 +1,60 @@
+"""What a reward is given, and what it must be able to do."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from surefoot.groups import Example, Score
+
+
+@dataclass(frozen=True)
+class Sample:
+    example: Example
+    completion: str
+    tokens: tuple[int, ...] = ()
+    finished: bool = True
+    """Whether the completion ended by itself."""
+    max_tokens: int | None = None
+    rendered_prompt: str | None = None
+    """The prompt as the model saw it, chat template included."""
+
+
+class Reward:
+    """Made in the training process and copied to each reward process, where all but `when_killed` is called."""
+
+    reads_gold: ClassVar[bool] = False
+
+    def load(self) -> None:
+        """Does the slow imports, which no sample's time limit should pay for."""
+
+    def applies(self, example: Example) -> bool:
+        return True
+
+    def grade(self, sample: Sample) -> Score:
+        raise NotImplementedError
+
+    def time_needed(self, sample: Sample) -> float:
+        """Seconds to allow, where that is more than `grading.timeout`."""
+        return 0.0
+
+    def when_killed(self, sample: Sample) -> float | None:
+        """The value of a sample that ran out of time. None blames the grader, not the answer."""
+        return None
+
+    def check_gold(self, gold: Any) -> str | None:
+        """Why the gold answer cannot be read, if it cannot."""
+        return None
+
+    def check_columns(self, columns: Collection[str], has_gold: bool) -> None:
+        """Raises InputError if no row could be graded."""
+
+
+def prompt_text(example: Example) -> str:
+    """The text of the prompt's turns, without any template."""
+    if not isinstance(example.prompt, list):
+        return example.prompt or ""
+    contents = [message.get("content") or "" for message in example.prompt]
+    return "\n\n".join(
+        content if isinstance(content, str) else "".join(part.get("text") or "" for part in content)
+        for content in contents
+    )

@@ -1,0 +1,144 @@
+"""The built-in rewards, except the judge. A class's fields are its `options`."""
+
+import math
+import re
+from importlib import import_module
+from types import ModuleType
+from typing import Any, ClassVar
+
+from pydantic import ConfigDict, NonPositiveFloat, PositiveInt
+
+from surefoot.config.specs import Section
+from surefoot.groups import Example, Score
+from surefoot.rewards.base import Reward, Sample
+
+
+def _maths() -> ModuleType:
+    return import_module("surefoot.rewards.maths")
+
+
+def _code() -> ModuleType:
+    return import_module("surefoot.rewards.code")
+
+
+def _is_code(example: Example) -> bool:
+    return example.row.get("ability") == "code" or _code().is_tests(example.gold)
+
+
+class AnswerReward(Section, Reward):
+    """Compares with a gold answer, and leaves coding problems to `code`."""
+
+    reads_gold: ClassVar[bool] = True
+
+    def load(self) -> None:
+        _code()
+
+    def applies(self, example: Example) -> bool:
+        return not _is_code(example)
+
+
+class Exact(AnswerReward):
+    ignore_case: bool = False
+
+    def grade(self, sample: Sample) -> Score:
+        if reason := self.check_gold(sample.example.gold):
+            return Score(None, "error", reason)
+        answer = sample.completion.rpartition("</think>")[2].strip()
+        if answer.startswith("<answer>") and answer.endswith("</answer>"):
+            answer = answer.removeprefix("<answer>").removesuffix("</answer>")
+        return Score(float(self._plain(answer) in self._accepted(sample.example.gold)))
+
+    def check_gold(self, gold: Any) -> str | None:
+        return None if self._accepted(gold) else "the gold answer is empty"
+
+    def _accepted(self, gold: Any) -> set[str]:
+        answers = gold if isinstance(gold, list | tuple) else [gold]
+        return {self._plain(str(answer)) for answer in answers if answer is not None} - {""}
+
+    def _plain(self, text: str) -> str:
+        return " ".join((text.casefold() if self.ignore_case else text).split())
+
+
+class MathsReward(AnswerReward):
+    def load(self) -> None:
+        super().load()
+        _maths().grade(r"\boxed{\sqrt{4} x}", "x + x")  # The parser and sympy finish loading on first use.
+
+    def check_gold(self, gold: Any) -> str | None:
+        return _maths().check_gold(gold)
+
+
+class Math(MathsReward):
+    def grade(self, sample: Sample) -> Score:
+        return _maths().grade(sample.completion, sample.example.gold)
+
+    def when_killed(self, sample: Sample) -> float:
+        return 0.0
+
+
+class Cosine(MathsReward):
+    """Prefers short right answers and long wrong ones, along half a cosine wave (arXiv:2502.03373)."""
+
+    correct_short: float = 1.0
+    correct_long: float = 0.5
+    wrong_short: float = -0.5
+    wrong_long: float = 0.0
+    max_tokens: PositiveInt | None = None
+
+    def grade(self, sample: Sample) -> Score:
+        if not (self.max_tokens or sample.max_tokens):
+            return Score(None, "error", "cosine needs the completion's tokens and a length limit")
+        verdict = _maths().grade(sample.completion, sample.example.gold)
+        if verdict.value is None:
+            return verdict
+        return Score(self._value(sample, correct=verdict.value >= 1), verdict.status, verdict.detail)
+
+    def when_killed(self, sample: Sample) -> float:
+        return self._value(sample, correct=False)
+
+    def _value(self, sample: Sample, correct: bool) -> float:
+        short, long = (self.correct_short, self.correct_long) if correct else (self.wrong_short, self.wrong_long)
+        progress = min(1.0, len(sample.tokens) / (self.max_tokens or sample.max_tokens or 1))
+        return short + (long - short) * (1 - math.cos(math.pi * progress)) / 2
+
+
+class Code(Section, Reward):
+    model_config = ConfigDict(extra="allow")  # The code grader checks its own options.
+    reads_gold: ClassVar[bool] = True
+
+    def load(self) -> None:
+        _code().check_options(**self.model_dump())
+
+    def applies(self, example: Example) -> bool:
+        return _is_code(example)
+
+    def grade(self, sample: Sample) -> Score:
+        if not _code().is_tests(sample.example.gold):
+            return Score(None)
+        return _code().grade(sample.completion, sample.example.gold, **self.model_dump())
+
+    def time_needed(self, sample: Sample) -> float:
+        gold = sample.example.gold
+        return _code().time_needed(gold, **self.model_dump()) if _code().is_tests(gold) else 0.0
+
+    def check_gold(self, gold: Any) -> str | None:
+        return _code().check_gold(gold)
+
+
+class Format(Section, Reward):
+    # Atomic groups keep the match linear on a reply that repeats the tags without end.
+    pattern: re.Pattern[str] = re.compile(r"(?><think>.*?</think>)\s*(?><answer>.*?</answer>)")
+
+    def grade(self, sample: Sample) -> Score:
+        return Score(float(bool(re.fullmatch(self.pattern.pattern, sample.completion.strip(), re.DOTALL))))
+
+
+class Repetition(Section, Reward):
+    ngram: PositiveInt = 3
+    max_penalty: NonPositiveFloat = -1.0
+
+    def grade(self, sample: Sample) -> Score:
+        words = sample.completion.lower().split()
+        ngrams = [tuple(words[start : start + self.ngram]) for start in range(len(words) - self.ngram + 1)]
+        repeated = len(ngrams) - len(set(ngrams))
+        return Score(self.max_penalty * repeated / len(ngrams) if repeated else 0.0)

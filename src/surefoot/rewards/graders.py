@@ -1,0 +1,145 @@
+"""Applies a run's reward functions to samples, without ever making the caller wait."""
+
+import threading
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import replace
+from typing import Any, Self
+
+from surefoot.config.schema import Grading
+from surefoot.config.specs import RewardSpec
+from surefoot.errors import InputError, log
+from surefoot.groups import Example, Score
+from surefoot.rewards.base import Sample
+from surefoot.rewards.judge import Judge
+from surefoot.rewards.names import make_reward
+from surefoot.rewards.pool import Pool
+from surefoot.rewards.worker import Failure
+
+GOLDS_PER_REQUEST = 100
+
+
+class Graders:
+    def __init__(self, specs: Mapping[str, RewardSpec], settings: Grading, processes: int) -> None:
+        self._sources = {name: spec.sources for name, spec in specs.items()}
+        self._rewards = {name: make_reward(spec) for name, spec in specs.items()}
+        # A judge only waits on the network, so it gets processes of its own, however few cores there are.
+        judges = {name: reward for name, reward in self._rewards.items() if isinstance(reward, Judge)}
+        others = {name: reward for name, reward in self._rewards.items() if name not in judges}
+        self._pools = {name: Pool({name: judge}, settings, judge.concurrency) for name, judge in judges.items()}
+        self._pools |= dict.fromkeys(others, Pool(others, settings, max(1, processes)))
+        try:
+            for pool in self._pools.values():
+                if failure := pool.submit("ready").result():
+                    raise InputError(f"rewards: {failure.detail}")
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Ends every process. Samples that are still waiting get an error."""
+        for pool in set(self._pools.values()):
+            pool.close()
+
+    def submit(self, sample: Sample) -> Future[dict[str, Score]]:
+        sample = replace(sample, example=replace(sample.example, images=(), replies=()))  # No reward reads these.
+        jobs = {
+            name: pool.submit("grade", name, sample)
+            for name, pool in self._pools.items()
+            if self._covers(name, sample.example)
+        }
+        scores: Future[dict[str, Score]] = Future()
+        scores.set_running_or_notify_cancel()
+        once = threading.Lock()
+
+        def finish(_: object = None) -> None:
+            if all(job.done() for job in jobs.values()) and once.acquire(blocking=False):
+                scores.set_result({name: self._score(name, jobs.get(name), sample) for name in self._rewards})
+
+        for job in jobs.values():
+            job.add_done_callback(finish)
+        finish()
+        return scores
+
+    def check(self, examples: Sequence[Example]) -> list[tuple[Example, str]]:
+        """Raises InputError if a reward cannot work on these rows. Returns the rows whose gold cannot be read."""
+        if not examples:
+            return []
+        unreadable: dict[int, str] = {}
+        unused: list[str] = []
+        for name, reward in self._rewards.items():
+            self._check_sources(name, examples)
+            rows = [example for example in examples if self._covers(name, example)]
+            self._check_columns(name, rows)
+            if reward.reads_gold:
+                reasons = self._check_golds(name, rows)
+                unreadable |= {id(row): f"{name}: {why}" for row, why in zip(rows, reasons, strict=True) if why}
+                if all(reason is None for reason in reasons):
+                    unused.append(name)
+        if unused:
+            message = f"rewards: {', '.join(unused)} applies to no row: code needs tests, the others an answer."
+            # Evaluating a mixed recipe on maths alone is fine.
+            if len(unused) == sum(reward.reads_gold for reward in self._rewards.values()):
+                raise InputError(f"{message} Choose the reward that fits the data.")
+            log.warning(message)
+        return [(example, unreadable[id(example)]) for example in examples if id(example) in unreadable]
+
+    def _covers(self, name: str, example: Example) -> bool:
+        return not self._sources[name] or example.source in self._sources[name]
+
+    def _score(self, name: str, job: Future[Any] | None, sample: Sample) -> Score:
+        if job is None:
+            return Score(None)
+        answer = Failure("Grading was stopped") if job.cancelled() else job.result()
+        if not isinstance(answer, Failure):
+            return answer
+        if answer.timed_out:
+            return Score(self._rewards[name].when_killed(sample), "timeout", answer.detail)
+        return Score(None, "error", answer.detail)
+
+    def _check_sources(self, name: str, examples: Sequence[Example]) -> None:
+        wanted, present = set(self._sources[name]), {example.source for example in examples}
+        if absent := sorted(wanted - present):
+            message = f"rewards: {name} has sources {absent}, but the data's sources are {sorted(present)[:20]}."
+            if not wanted & present:
+                raise InputError(f"{message} Name one of those.")
+            log.warning(message)
+
+    def _check_columns(self, name: str, rows: Sequence[Example]) -> None:
+        columns = sorted({str(key) for example in rows for key, value in example.row.items() if value is not None})
+        has_gold = any(example.gold is not None for example in rows)
+        if self._rewards[name].reads_gold and not has_gold:
+            raise InputError(
+                f"rewards: {name} needs a gold answer, and no row has one. The columns are: "
+                f"{', '.join(columns) or 'none'}. Name the one that holds it: columns.answer=<column>."
+            )
+        if failure := self._pools[name].submit("check_columns", name, columns, has_gold).result():
+            raise InputError(f"rewards: {name}: {failure.detail}")
+
+    def _check_golds(self, name: str, rows: Sequence[Example]) -> list[str | None]:
+        """As `Server.check_golds`, reading each distinct gold once."""
+        keys = [(repr(row.gold), row.row.get("ability") == "code") for row in rows]
+        distinct = {key: row for key, row in zip(keys, rows, strict=True)}
+        bare = [Example(None, gold=row.gold, row={"ability": row.row.get("ability")}) for row in distinct.values()]
+        reasons = dict(zip(distinct, self._read_golds(name, bare, GOLDS_PER_REQUEST), strict=True))
+        return [reasons[key] for key in keys]
+
+    def _read_golds(self, name: str, rows: Sequence[Example], size: int) -> list[str | None]:
+        chunks = [rows[start : start + size] for start in range(0, len(rows), size)]
+        jobs = [self._pools[name].submit("check_golds", name, chunk) for chunk in chunks]
+        reasons: list[str | None] = []
+        for chunk, job in zip(chunks, jobs, strict=True):
+            answer = job.result()
+            if not isinstance(answer, Failure):
+                reasons += answer
+            elif len(chunk) > 1:  # Find the gold that is to blame.
+                reasons += self._read_golds(name, chunk, 1)
+            else:
+                reasons.append(f"reading the gold answer failed: {answer.detail}")
+        return reasons

@@ -1,0 +1,119 @@
+"""Gets a user's function into a reward process: from a file or module, or as a pickle."""
+
+import importlib.util
+import inspect
+import logging
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import cloudpickle
+
+from surefoot.config.plugins import load_module
+from surefoot.errors import InputError, first_line
+
+CONVENTIONAL_NAMES = ("compute_score", "reward_func", "reward")
+
+
+def split_reference(reference: str) -> tuple[str, str]:
+    place, colon, name = reference.rpartition(":")
+    return (place, name) if colon and "/" not in name else (reference, "")
+
+
+def pickle_function(function: Callable[..., Any], name: str) -> bytes:
+    module = inspect.getmodule(getattr(function, "func", function))
+    by_value = module is not None and not _can_be_imported(module)
+    if by_value:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        return cloudpickle.dumps(function)
+    except Exception as error:
+        raise InputError(
+            f"rewards: {name} cannot be copied to a reward process ({first_line(error)}). "
+            "Create that object inside the function, or put both in a file and give file.py:name."
+        ) from None
+    finally:
+        if by_value:
+            cloudpickle.unregister_pickle_by_value(module)
+
+
+def _can_be_imported(module: ModuleType) -> bool:
+    """Not so for a module that was loaded from a path, as test runners and plugin systems do."""
+    file = getattr(module, "__file__", None)
+    if file is None:
+        return module.__name__ in sys.builtin_module_names
+    path = Path(file).resolve()
+    path = path.parent if path.stem == "__init__" else path.with_suffix("")
+    return any(Path(folder, *module.__name__.split(".")).resolve() == path for folder in sys.path)
+
+
+def find_function(reference: str) -> Any:
+    """The function or class that `file.py`, `file.py:name` or `module:name` means."""
+    place, name = split_reference(reference)
+    if "swift" not in sys.modules and importlib.util.find_spec("swift") is None:
+        sys.meta_path.append(_SwiftStandIn())
+    module = load_module(place, "rewards")
+    registered = dict(getattr(module, "orms", {}))
+    if name and callable(found := registered.get(name) or getattr(module, name, None)):
+        return found
+
+    def is_own(key: str, value: Any) -> bool:
+        return not key.startswith("_") and getattr(value, "__module__", "") == module.__name__
+
+    choices = {key: value for key, value in registered.items() if is_own(key, value)} or {
+        key: value
+        for key, value in vars(module).items()
+        if is_own(key, value) and callable(value) and (not inspect.isclass(value) or is_swift_reward(value))
+    }
+    if not name:
+        for conventional in CONVENTIONAL_NAMES:
+            if callable(getattr(module, conventional, None)):
+                return getattr(module, conventional)
+        if len(choices) == 1:
+            return next(iter(choices.values()))
+    problem = f"has no function {name!r}" if name else f"does not have just one function; write {place}:name"
+    raise InputError(f"{place} {problem}. It defines: {', '.join(choices) or 'none'}.")
+
+
+def is_swift_reward(kind: type) -> bool:
+    return any(base.__name__ in ("ORM", "AsyncORM") for base in kind.__mro__)
+
+
+class ORM:
+    """Stands in for the base class of ms-swift's rewards."""
+
+    def __init__(self, args: Any = None, **_: Any) -> None:
+        self.args = args
+
+
+class _SwiftStandIn:
+    """An importer that answers for every `swift.*` module, so that an ms-swift plugin file loads without ms-swift."""
+
+    def __init__(self) -> None:
+        self.names: dict[str, Any] = {"ORM": ORM, "AsyncORM": ORM, "get_logger": lambda *_, **__: logging.getLogger()}
+        # Plugin files also register things other than rewards.
+        self.names |= {table: {} for table in ("orms", "rm_plugins", "multi_turns", "envs", "context_managers")}
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        loader: Any = self
+        return ModuleSpec(name, loader, is_package=True) if name.partition(".")[0] == "swift" else None
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module).update(self.names, __getattr__=self._placeholder)
+
+    @staticmethod
+    def _placeholder(name: str) -> type:
+        """Can be imported, subclassed and used as an annotation, but not called."""
+
+        def refuse(*_: Any, **__: Any) -> None:
+            raise ImportError(f"{name} needs ms-swift itself. Install it: pip install ms-swift")
+
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return type(name, (), {"__init__": refuse})

@@ -1,0 +1,78 @@
+"""What each item of `rewards` refers to, and what it is called in metrics."""
+
+from collections.abc import Sequence
+from difflib import get_close_matches
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from surefoot.config.specs import FROM_PYTHON, RewardSpec
+from surefoot.errors import InputError
+from surefoot.rewards.base import Reward
+from surefoot.rewards.builtin import Code, Cosine, Exact, Format, Math, Repetition
+from surefoot.rewards.functions import UserFunction
+from surefoot.rewards.judge import Judge
+from surefoot.rewards.loading import pickle_function, split_reference
+
+BUILT_IN: dict[str, type[Math | Code | Exact | Format | Cosine | Repetition | Judge]] = {
+    "math": Math,
+    "code": Code,
+    "exact": Exact,
+    "format": Format,
+    "cosine": Cosine,
+    "repetition": Repetition,
+    "judge": Judge,
+}
+OTHER_TOOLS_NAMES = {"accuracy": "math"}
+
+
+def is_function(spec: RewardSpec) -> bool:
+    """False for a reward model."""
+    if spec.function is not None or spec.name in BUILT_IN:
+        return True
+    if spec.name.startswith(FROM_PYTHON):
+        raise InputError(f"rewards: {spec.name} was passed from Python. Pass it again, or name it as file.py:name.")
+    if Path(spec.name).expanduser().is_dir():
+        return False
+    place, name = split_reference(spec.name)
+    if place.endswith(".py") or (name and all(part.isidentifier() for part in place.split("."))):
+        return True
+    if "/" in spec.name and not name:
+        return False
+    nearest = get_close_matches(spec.name.lower(), [*BUILT_IN, *OTHER_TOOLS_NAMES], n=1)
+    hint = f" Did you mean {OTHER_TOOLS_NAMES.get(nearest[0], nearest[0])}?" if nearest else ""
+    raise InputError(
+        f"rewards: there is no reward {spec.name!r}.{hint} "
+        f"Give one of {', '.join(BUILT_IN)}; file.py:name; or a reward model's folder or Hub name."
+    )
+
+
+def reward_names(specs: Sequence[RewardSpec]) -> list[str]:
+    names: list[str] = []
+    for spec in specs:
+        place, function = split_reference(spec.name)
+        name = stem = function or Path(place).name.removesuffix(".py") or "reward"
+        copy = 1
+        while name in names:
+            copy += 1
+            name = f"{stem}_{copy}"
+        names.append(name)
+    return names
+
+
+def make_reward(spec: RewardSpec) -> Reward:
+    """Imports nothing of the user's: that happens in a reward process."""
+    if spec.function is not None:
+        return UserFunction(pickle_function(spec.function, spec.name), spec.options)
+    if spec.name not in BUILT_IN:
+        return UserFunction(spec.name, spec.options)
+    kind = BUILT_IN[spec.name]
+    try:
+        return kind(**spec.options)
+    except ValidationError as error:
+        # The value is not quoted: it may be a key that was put in the wrong place.
+        problems = "; ".join(f"{problem['loc'][0]}: {problem['msg']}" for problem in error.errors())
+        raise InputError(
+            f"rewards: {spec.name} has a wrong option ({problems}). "
+            f"Its options are: {', '.join(kind.model_fields) or 'none'}."
+        ) from None

@@ -1,0 +1,95 @@
+"""What scores add up to: a sample's reward and status, and a run's record of failures."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from surefoot.errors import RunError, log
+from surefoot.groups import Score
+
+ERRORS_FROM_THE_START = 4
+"""A reward that has never worked is given up after this many errors; fewer may be one odd row."""
+STEPS_IN_A_ROW, SAMPLES_IN_A_ROW = 3, 8
+"""Any reward is given up once it has failed on everything for both this many steps and this many samples."""
+
+
+def _failed(score: Score) -> bool:
+    return score.value is None and score.status != "ok"
+
+
+def total(scores: Mapping[str, Score], weights: Mapping[str, float]) -> float | None:
+    """The weighted sum of the rewards that apply. None if one failed or none applies."""
+    terms = [weights[name] * score.value for name, score in scores.items() if score.value is not None]
+    return sum(terms) if terms and not any(map(_failed, scores.values())) else None
+
+
+def status(scores: Mapping[str, Score]) -> Literal["ok", "timeout", "error"]:
+    statuses = {score.status for score in scores.values()}
+    return "error" if "error" in statuses else "timeout" if "timeout" in statuses else "ok"
+
+
+@dataclass
+class _History:
+    statuses: Counter[str] = field(default_factory=Counter)
+    warned: set[tuple[str, str]] = field(default_factory=set)
+    has_worked: bool = False
+    failed_steps: int = 0
+    failed_samples: int = 0
+
+    def add_step(self, scores: list[Score]) -> None:
+        self.statuses.update(score.status for score in scores)
+        if all(map(_failed, scores)):
+            self.failed_steps += 1
+            self.failed_samples += len(scores)
+        else:
+            self.has_worked, self.failed_steps, self.failed_samples = True, 0, 0
+
+    @property
+    def hopeless(self) -> bool:
+        if not self.has_worked and self.statuses["error"] >= ERRORS_FROM_THE_START:
+            return True
+        return self.failed_steps >= STEPS_IN_A_ROW and self.failed_samples >= SAMPLES_IN_A_ROW
+
+
+class FailureLog:
+    """Reports each kind of failure once, and stops a run whose reward does not work."""
+
+    def __init__(self) -> None:
+        self._histories: defaultdict[str, _History] = defaultdict(_History)
+
+    def record(self, scores_per_sample: Iterable[Mapping[str, Score]]) -> None:
+        """Takes one step's scores."""
+        by_reward: defaultdict[str, list[Score]] = defaultdict(list)
+        for scores in scores_per_sample:
+            for name, score in scores.items():
+                if score.value is not None or _failed(score):
+                    by_reward[name].append(score)
+        for name, given in by_reward.items():
+            history = self._histories[name]
+            history.add_step(given)
+            failures = [score for score in given if _failed(score)]
+            if history.hopeless:
+                example = next((score for score in failures if score.status == "error"), failures[0])
+                raise RunError(
+                    f"The reward {name} failed on {'each of the last' if history.has_worked else 'all'} "
+                    f"{history.failed_samples} samples: {example.detail or example.status}\n"
+                    "Try it on saved responses with `surefoot grade`."
+                )
+            for score in failures:
+                # The type and place of an error make its kind; the message often quotes the sample.
+                kind = (score.detail.partition(":")[0] or score.status, score.detail.partition(" [at ")[2])
+                if kind not in history.warned:
+                    history.warned.add(kind)
+                    log.warning(
+                        "The reward %s failed: %s\nSuch samples are left out and counted; this is not shown again.",
+                        name,
+                        score.detail or score.status,
+                    )
+
+    def summary(self) -> None:
+        for name, history in self._histories.items():
+            counts = history.statuses
+            if counts["error"] or counts["timeout"]:
+                message = "The reward %s had %d errors and %d timeouts in %d samples."
+                log.warning(message, name, counts["error"], counts["timeout"], counts.total())
