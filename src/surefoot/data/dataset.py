@@ -1,0 +1,150 @@
+"""A data set as a list of examples, with an account of every row that was left out."""
+
+import hashlib
+import random
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Any
+
+from surefoot.config import DataSpec
+from surefoot.data.files import data_name, read_rows
+from surefoot.data.messages import Unusable
+from surefoot.data.shapes import Ambiguous, Purpose, check_roles, understand
+from surefoot.data.text import column_key
+from surefoot.errors import InputError, log
+from surefoot.groups import Example
+
+_PLACES_SHOWN = 3
+
+
+@dataclass
+class DataSet:
+    name: str
+    weight: float = 1.0
+    examples: list[Example] = field(default_factory=list, repr=False)
+    skipped: Counter[str] = field(default_factory=Counter)
+    """How many rows were left out, by reason."""
+    rows_read: int = 0
+    _unreported: dict[str, list[str]] = field(default_factory=dict, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        self.rows_read = self.rows_read or len(self.examples) + self.skipped.total()
+
+    def skip(self, example_or_where: Example | str, reason: str) -> None:
+        """Counts a row as left out. The caller takes it out of `examples`."""
+        where = example_or_where if isinstance(example_or_where, str) else example_or_where.where
+        self.skipped[reason] += 1
+        self._unreported.setdefault(reason, []).append(where)
+
+    def report(self, limit: float) -> None:
+        """Warns of the rows skipped since the last report, and stops if the share of all skipped is over `limit`."""
+        unreported, self._unreported = self._unreported, {}
+        for reason, places in unreported.items():
+            shown = ", ".join(places[:_PLACES_SHOWN]) + (", ..." if len(places) > _PLACES_SHOWN else "")
+            log.warning(f"{self.name}: skipped {len(places)} of {self.rows_read} rows: {reason} ({shown})")
+        total = self.skipped.total()
+        reasons = "; ".join(
+            f"{count} for: {reason}" + (f" (first at {unreported[reason][0]})" if reason in unreported else "")
+            for reason, count in self.skipped.most_common(_PLACES_SHOWN)
+        )
+        if not self.examples or total >= self.rows_read:
+            raise InputError(f"{self.name}: no row is left to use. Skipped {reasons or 'none'}. Repair the rows.")
+        if total / self.rows_read > limit:
+            raise InputError(
+                f"{self.name}: {total} of {self.rows_read} rows were skipped, more than limits.skipped={limit:g} "
+                f"allows: {reasons}. Repair the rows, or raise limits.skipped."
+            )
+
+
+def load_data(spec: DataSpec, purpose: Purpose | None, columns: Mapping[str, str], skipped_limit: float) -> DataSet:
+    """Without a purpose, everything that was understood is kept."""
+    check_roles(columns)
+    dataset = DataSet(data_name(spec), spec.weight)
+    for _, rows in groupby(read_rows(spec, columns), key=lambda item: item[0]):
+        _add_file(dataset, rows, purpose, columns)
+    dataset.report(skipped_limit)
+    return dataset
+
+
+def _add_file(
+    dataset: DataSet,
+    rows: Iterable[tuple[str, int, dict[str, Any]]],
+    purpose: Purpose | None,
+    columns: Mapping[str, str],
+) -> None:
+    before, seen, lacking = len(dataset.examples), {}, None
+    for file, line, row in rows:
+        dataset.rows_read += 1
+        seen.update(row)
+        try:
+            dataset.examples.append(understand(row, file, line, columns, purpose, dataset.name))
+        except Ambiguous as problem:
+            raise InputError(f"{file}:{line}: {problem}. The columns are {_listed(row)}.") from None
+        except RecursionError:
+            dataset.skip(f"{file}:{line}", "the row is nested too deeply")
+        except Unusable as problem:
+            dataset.skip(f"{file}:{line}", str(problem))
+            if problem.roles and not lacking:
+                settings = ", ".join(f"columns.{role}=<column>" for role in problem.roles)
+                lacking = f"{file}:{line}: {problem}", settings
+    present = set(map(column_key, seen))
+    unused = ", ".join(f"columns.{role}={name}" for role, name in columns.items() if column_key(name) not in present)
+    if lacking and len(dataset.examples) == before:
+        raise InputError(
+            f"{lacking[0]}, and no other row can be used{f' as {purpose}' if purpose else ''}. "
+            f"The columns are {_listed(seen)}{f', so {unused} does not apply' if unused else ''}. "
+            f"Say which holds what ({lacking[1]}), or check that the data suits the algorithm."
+        )
+    if unused:
+        log.warning(f"{unused} does not apply to {file}, whose columns are {_listed(seen)}.")
+
+
+def _listed(names: Iterable[Any]) -> str:
+    return ", ".join(str(name)[:40] for name in list(names)[:30]) or "none"
+
+
+def hold_out(dataset: DataSet, amount: float, seed: int) -> tuple[DataSet, DataSet]:
+    """(train, held). `amount` counts distinct prompts, or below 1 is a share of them; a prompt's rows stay together."""
+    keys = [
+        hashlib.sha256(ascii((example.prompt, example.images)).encode()).digest() if example.prompt else index
+        for index, example in enumerate(dataset.examples)
+    ]
+    distinct = list(dict.fromkeys(keys))
+    count = int(amount) if amount >= 1 or not amount else max(1, round(amount * len(distinct)))
+    if count >= len(distinct):
+        raise InputError(
+            f"eval.holdout={amount:g} leaves nothing to train on: {dataset.name} has {len(distinct)} distinct prompts. "
+            "Lower it, or give eval.data."
+        )
+    chosen = set(random.Random(seed).sample(distinct, count))
+    train = [example for example, key in zip(dataset.examples, keys, strict=True) if key not in chosen]
+    held = [example for example, key in zip(dataset.examples, keys, strict=True) if key in chosen]
+    return (
+        DataSet(dataset.name, dataset.weight, train, dataset.skipped.copy(), dataset.rows_read),
+        DataSet(dataset.name, dataset.weight, held),
+    )
+
+
+def describe(example: Example) -> dict[str, Any]:
+    """What was understood, ready for JSON. Parts that the row does not have are left out."""
+    parts = {
+        "replies": [{"content": reply.content, "score": reply.score} for reply in example.replies] or None,
+        "gold": example.gold,
+        "tools": example.tools,
+        "images": example.images or None,
+        "train_history": example.train_history or None,
+    }
+    present = {key: value for key, value in parts.items() if value is not None}
+    return _plain({"where": example.where, "source": example.source, "prompt": example.prompt, **present})
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, bytes):
+        return f"<{len(value)} bytes>"
+    return value if isinstance(value, str | int | float | None) else str(value)

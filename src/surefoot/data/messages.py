@@ -1,0 +1,171 @@
+"""Chat turns and tools in the many forms that files have, brought to the one form that chat templates take."""
+
+import ast
+import json
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from surefoot.groups import Message
+
+_SPEAKERS = {
+    **dict.fromkeys(["user", "human", "prompter"], "user"),
+    **dict.fromkeys(["assistant", "gpt", "bot", "model", "chatgpt"], "assistant"),
+    **dict.fromkeys(["system", "developer"], "system"),
+    **dict.fromkeys(["tool", "observation", "function", "tool_response", "ipython"], "tool"),
+    **dict.fromkeys(["function_call", "tool_call"], "call"),
+}
+_KEPT_KEYS = ("name", "tool_call_id", "reasoning_content", "thinking")
+_TRANSCRIPT_TURN = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
+_WRITTEN_TURNS = re.compile(r"""\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+
+
+class Unusable(Exception):
+    """The row cannot be used. The reason is the same for all rows with this fault, so that they are counted as one."""
+
+    def __init__(self, reason: str, *roles: str) -> None:
+        super().__init__(reason)
+        self.roles = roles
+        """The `columns` settings that might supply what is missing."""
+
+
+def without_nulls(value: Any) -> Any:
+    """Parquet gives every row the keys of all the others, as nulls. Data frames give arrays for lists."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, Mapping):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list | tuple):
+        return [without_nulls(item) for item in value]
+    return without_nulls(value.tolist()) if hasattr(value, "tolist") else value
+
+
+def structure(value: Any, what: str) -> Any:
+    """A list or dict, which a table's cell holds as JSON or as Python prints it."""
+    if not isinstance(value, str):
+        return without_nulls(value)
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, TypeError, MemoryError):
+            return parse(value)
+    raise Unusable(f"{what} is not valid JSON")
+
+
+def as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def as_text(value: Any, what: str) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        raise Unusable(f"{what} is a {type(value).__name__}, not text")
+    text = str(value)
+    if not text.isascii() and re.search("[\ud800-\udfff]", text):
+        raise Unusable(f"{what} holds half of a character (a lone surrogate)")
+    return text
+
+
+def text_or_turns(value: Any, what: str, images: list[Any]) -> str | list[Message]:
+    if isinstance(value, str) and _WRITTEN_TURNS.match(value):
+        with suppress(Unusable):
+            return turns(value, images)
+    value = without_nulls(value)
+    return turns(value, images) if isinstance(value, list | dict) else as_text(value, what)
+
+
+def turns(value: Any, images: list[Any]) -> list[Message]:
+    """Adds the images that are given inside the turns to `images`."""
+    result: list[Message] = []
+    for item in as_list(structure(value, "the conversation")):
+        turn = _turn(item, images)
+        if result and "tool_calls" in turn and not turn["content"] and result[-1]["role"] == "assistant":
+            result[-1].setdefault("tool_calls", []).extend(turn["tool_calls"])  # Parallel calls are one turn.
+        else:
+            result.append(turn)
+    return result
+
+
+def _turn(item: Any, images: list[Any]) -> Message:
+    if not isinstance(item, dict):
+        raise Unusable("a turn is not an object with role and content")
+    if "role" not in item or "content" not in item:
+        item = {str(key).lower(): value for key, value in item.items()}
+    speaker = str(item.get("role", item.get("from", ""))).strip().lower()
+    if speaker not in _SPEAKERS:
+        raise Unusable(f"a turn has the unknown role {speaker[:20]!r}" if speaker else "a turn has no role")
+    role, content = _SPEAKERS[speaker], item.get("content", item.get("value"))
+    calls = item.get("tool_calls") or item.get("function_call")
+    if role == "call":
+        role, content, calls = "assistant", None, content
+    if content is None and not calls:
+        raise Unusable("a turn has no content")
+    if role == "tool" and not isinstance(content, str) and not _are_parts(content):
+        content = json.dumps(content, ensure_ascii=False, default=str)
+    turn: Message = {"role": role, "content": "" if content is None else _content(content, images)}
+    if calls:
+        turn["tool_calls"] = [_call(call) for call in as_list(structure(calls, "a tool call"))]
+    if len(item) > 2:
+        turn.update((key, item[key]) for key in _KEPT_KEYS if item.get(key))
+    return turn
+
+
+def _are_parts(content: Any) -> bool:
+    return isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
+
+
+def _content(content: Any, images: list[Any]) -> str:
+    if not _are_parts(content):
+        return as_text(content, "a turn's content")
+    texts = []
+    for part in content:
+        if part["type"] in ("text", "input_text", "output_text"):
+            texts.append(as_text(part.get("text", ""), "a text part"))
+        elif part["type"] in ("image", "image_url", "input_image"):
+            texts.append("<image>")
+            images += [part[key] for key in ("image", "image_url", "url", "path") if key in part][:1]
+        else:
+            raise Unusable(f"a turn has a part of type {str(part['type'])[:20]!r}")
+    return "".join(texts)
+
+
+def _function(item: Any, what: str) -> dict[str, Any]:
+    function = item.get("function", item) if isinstance(item, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise Unusable(f"{what} has no name")
+    return function
+
+
+def _call(call: Any) -> dict[str, Any]:
+    function = _function(call, "a tool call")
+    arguments = function.get("arguments") or function.get("parameters") or {}
+    if isinstance(arguments, str):
+        arguments = structure(arguments, "a tool call's argument text")
+    if not isinstance(arguments, dict):
+        raise Unusable("a tool call's arguments are not an object")
+    named = {"id": call["id"]} if "id" in call else {}
+    return {**named, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
+
+
+def tool_schemas(value: Any) -> list[dict[str, Any]] | None:
+    tools = [
+        structure(tool, "a tool") if isinstance(tool, str) else tool for tool in as_list(structure(value, "tools"))
+    ]
+    return [{"type": "function", "function": _function(tool, "a tool")} for tool in tools] or None
+
+
+def history_turns(value: Any, images: list[Any]) -> list[Message]:
+    pairs = as_list(structure(value, "history"))
+    if all(isinstance(pair, dict) for pair in pairs):
+        return turns(pairs, images)
+    if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
+        raise Unusable("history is not a list of [user, assistant] pairs")
+    sides = (side for pair in pairs for side in zip(("user", "assistant"), pair, strict=True))
+    return [{"role": role, "content": as_text(text, "a turn of history")} for role, text in sides]
+
+
+def transcript_turns(text: str) -> list[Message] | None:
+    """The turns of a "Human: ... Assistant: ..." transcript; None for any other text."""
+    before, *parts = _TRANSCRIPT_TURN.split(text)
+    if before or parts[:1] != ["Human"] or "Assistant" not in parts[::2]:
+        return None
+    pairs = zip(parts[::2], parts[1::2], strict=True)
+    return [{"role": _SPEAKERS[speaker.lower()], "content": said.strip()} for speaker, said in pairs]

@@ -1,0 +1,361 @@
+"""Recognises a row's shape and turns it into an `Example`. Each row is read as it would be alone."""
+
+import base64
+import difflib
+import math
+import os
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any, Literal
+
+from surefoot.data import messages as chat
+from surefoot.data.messages import Unusable
+from surefoot.data.text import column_key
+from surefoot.errors import InputError
+from surefoot.groups import Example, Message, Reply
+
+Purpose = Literal["prompts", "demonstrations", "preferences"]
+Content = str | list[Message]
+Fields = dict[str, Any]
+"""A row's values by role, without the blank ones."""
+
+_PROMPTS = ("question", "problem", "query", "instruction", "input")
+_COMPLETIONS = ("response", "output")
+_RIVALS = {
+    "prompt": (*_PROMPTS, "messages", "text"),
+    "messages": ("prompt", *_PROMPTS, "text"),
+    "text": ("prompt", *_PROMPTS, "messages", "chosen", "rejected"),
+    "completion": (*_COMPLETIONS, "answers", "chosen"),
+    "response": ("completion", "output", "answers", "chosen"),
+}
+"""The columns that are no longer looked at once the user has said where a role is."""
+ROLES = (*_RIVALS, "chosen", "rejected", "answer", "tests", "system", "history", "input", "label", "tools", "images")
+_ALIASES = {
+    **dict.fromkeys(["conversations", "conversation"], "messages"),
+    **dict.fromkeys(["rejected_response", "rejected_messages"], "rejected"),
+    "q": "question",
+    "a": "answer",
+    "image": "images",
+    "system_prompt": "system",
+}
+COLUMN_NAMES = frozenset({*ROLES, *_PROMPTS, *_COMPLETIONS, *_ALIASES, "answers", "solution"})
+"""A table's header is known by these."""
+_LAST_LINE_ANSWER = re.compile(r"####[ \t]*([^\s#][^\n#]{0,200})\Z")
+
+
+class Ambiguous(Exception):
+    """The row can be read in two ways, and only the user knows which is meant."""
+
+
+def check_roles(columns: Mapping[str, str]) -> None:
+    for role, column in columns.items():
+        if role not in ROLES:
+            nearest = difflib.get_close_matches(role, ROLES, n=1)
+            guess = f"Did you mean columns.{nearest[0]}? " if nearest else ""
+            raise InputError(f"columns.{role}={column}: no such role. {guess}The roles are {', '.join(ROLES)}.")
+
+
+def understand(
+    row: Mapping[str, Any], file: str, line: int, columns: Mapping[str, str], purpose: Purpose | None, name: str
+) -> Example:
+    fields = _fields(row, columns)
+    inline: list[Any] = []
+    prompt, replies, whole = _exchange(fields, purpose, inline)
+    gold = _gold(fields, replies if purpose == "prompts" else [])
+    if purpose != "prompts":
+        replies = _labelled(fields, replies or _worked_answer(fields, prompt), purpose)
+    _check(prompt, replies, purpose, may_lack_prompt="rejected" in fields)
+    return Example(
+        prompt=prompt,
+        replies=() if purpose == "prompts" else tuple(replies),
+        gold=gold,
+        row=row,
+        source=str(fields.get("data_source", name)),
+        file=file,
+        line=line,
+        tools=chat.tool_schemas(fields["tools"]) if "tools" in fields else None,
+        images=_images(fields.get("images", inline), file),
+        train_history=whole or "history" in fields,
+    )
+
+
+def example_for_grading(row: Mapping[str, Any], file: str, line: int, columns: Mapping[str, str]) -> Example:
+    """The prompt and gold answer of a row whose response is to be graded, and so is never taken for the gold."""
+    check_roles(columns)
+    fields = _fields(row, columns)
+    fields.pop("response" if "response" in fields else "completion", None)
+    try:
+        prompt, replies, _ = _exchange(fields, "prompts", [])
+    except (Unusable, Ambiguous):
+        prompt, replies = "", []
+    try:
+        gold = _gold(fields, replies)
+    except (Unusable, Ambiguous) as problem:
+        raise InputError(f"{file}:{line}: {problem}.") from None
+    return Example(prompt or "", gold=gold, row=row, source=str(fields.get("data_source", "")), file=file, line=line)
+
+
+@lru_cache(maxsize=256)
+def _layout(keys: tuple[Any, ...], mapping: tuple[tuple[str, str], ...]) -> list[tuple[str, Any]]:
+    """(role, column) for a row with these columns. Of two columns for one role, the later wins unless it is blank."""
+    by_name = {column_key(key): key for key in keys}
+    mapped = {role: name if name in keys else by_name.get(column_key(name)) for role, name in mapping}
+    mapped = {role: key for role, key in mapped.items() if key is not None}
+    overruled = {*mapped, *(rival for role in mapped for rival in _RIVALS.get(role, ()))}
+    natural = [(_ALIASES[name], key) for name, key in by_name.items() if name in _ALIASES]
+    natural += [(column_key(key), key) for key in keys]
+    layout = [(role, key) for role, key in natural if role not in overruled and key not in mapped.values()]
+    renamed = {"input": "suffix", "label": "desirable"}  # Mapped, these two have one meaning each.
+    return layout + [(renamed.get(role, role), key) for role, key in mapped.items()]
+
+
+def _fields(row: Mapping[str, Any], columns: Mapping[str, str]) -> Fields:
+    return {role: row[key] for role, key in _layout(tuple(row), tuple(columns.items())) if not _is_blank(row[key])}
+
+
+def _is_blank(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value or value.isspace()
+    return value is None or (isinstance(value, float) and math.isnan(value)) or (type(value) is list and not value)
+
+
+def _one_of(fields: Fields, role: str, names: tuple[str, ...]) -> Any:
+    if role in fields:
+        return fields[role]
+    found = [name for name in names if name in fields]
+    if len({str(fields[name]) for name in found}) > 1:
+        settings = " or ".join(f"columns.{role}={name}" for name in found)
+        raise Ambiguous(f"the {role} could be {' or '.join(found)}. Say which with {settings}")
+    return fields[found[0]] if found else None
+
+
+def _exchange(fields: Fields, purpose: Purpose | None, images: list[Any]) -> tuple[Content | None, list[Reply], bool]:
+    """The prompt, the replies, and whether they came as one whole conversation."""
+    prompt = _prompt(fields, images)
+    last: list[Reply] = []
+    if isinstance(prompt, list):
+        prompt, last = _without_last_reply(prompt, purpose, fields)
+    if "chosen" in fields or "rejected" in fields:
+        prompt, replies = _pair(fields, prompt, last, purpose)
+    elif prompt is None and "text" in fields:
+        return None, [Reply(chat.as_text(fields["text"], "the text"))], False
+    else:
+        replies = last or _supplied(fields, purpose)
+    if prompt is None:
+        raise Unusable("no prompt", "prompt", "messages", *(() if purpose in ("prompts", "preferences") else ["text"]))
+    before = chat.history_turns(fields["history"], images) if "history" in fields else []
+    if "system" in fields and not (prompt and isinstance(prompt, list) and prompt[0]["role"] == "system"):
+        before.insert(0, {"role": "system", "content": chat.as_text(fields["system"], "the system prompt")})
+    if before:
+        prompt = before + (prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}])
+    return prompt, replies, replies is last and bool(last)
+
+
+def _prompt(fields: Fields, images: list[Any]) -> Content | None:
+    if "messages" in fields:
+        return chat.turns(fields["messages"], images)
+    is_alpaca = "instruction" in fields and "prompt" not in fields
+    value = _one_of(fields, "prompt", _PROMPTS[:-1] if is_alpaca else _PROMPTS)
+    if value is None and "test_list" in fields:
+        value = fields.get("text")
+    if value is None:
+        return None
+    prompt = chat.text_or_turns(value, "the prompt", images)
+    if isinstance(prompt, list):
+        return prompt
+    for role in ("input" if is_alpaca else "suffix", "prefix" if "answers" in fields else ""):
+        if role and role in fields:
+            prompt += "\n" + chat.as_text(fields[role], role)
+    if "test_list" in fields and (tests := chat.as_list(chat.structure(fields["test_list"], "test_list"))):
+        prompt += f"\nYour code should pass this test:\n{tests[0]}"  # Nothing else gives the function's name.
+    return prompt
+
+
+def _without_last_reply(
+    turns: list[Message], purpose: Purpose | None, fields: Fields
+) -> tuple[list[Message], list[Reply]]:
+    spoken = [index for index, turn in enumerate(turns) if turn["role"] == "assistant"]
+    answered_elsewhere = any(role in fields for role in ("completion", *_COMPLETIONS, "chosen", "answer", "solution"))
+    # SFT can use a conversation that ends on a question nobody answered: up to the last answer.
+    if spoken and (spoken[-1] == len(turns) - 1 or (purpose == "demonstrations" and not answered_elsewhere)):
+        return turns[: spoken[-1]], [_reply([turns[spoken[-1]]])]
+    return turns, []
+
+
+def _reply(content: Content, score: float = 0.0) -> Reply:
+    if isinstance(content, list):
+        if not content or content[0]["role"] != "assistant":
+            raise Unusable("a reply does not begin with an assistant turn")
+        if len(content) == 1 and len(content[0]) == 2:
+            return Reply(content[0]["content"], score)
+    return Reply(content, score)
+
+
+def _supplied(fields: Fields, purpose: Purpose | None) -> list[Reply]:
+    """The replies in a completion column: one, a ranked list, or a scored list."""
+    try:
+        value = _one_of(fields, "completion", (*_COMPLETIONS, "answers"))
+    except Ambiguous:
+        if purpose == "prompts":
+            return []
+        raise
+    if value is None:
+        return []
+    value = chat.without_nulls(value)
+    if isinstance(value, str) and re.match(r"""\[\s*\{\s*["'](answer|score)["']""", value) and "answers" in fields:
+        value = chat.structure(value, "answers")
+    if isinstance(value, list) and value and all(isinstance(item, dict) and "score" in item for item in value):
+        return sorted(map(_scored, value), key=lambda reply: -reply.score)
+    if isinstance(value, list) and not any(isinstance(item, dict) for item in value):
+        if purpose == "preferences" and not any(role in fields for role in ("completion", *_COMPLETIONS)):
+            raise Ambiguous("answers has no scores. If it is ranked, best first, set columns.completion=answers")
+        return [Reply(chat.as_text(item, "a reply"), len(value) - rank - 1.0) for rank, item in enumerate(value)]
+    try:
+        return [_reply(chat.text_or_turns(value, "the reply", []))]
+    except Unusable:
+        if purpose == "prompts":  # Then it is just a column for the rewards.
+            return []
+        raise
+
+
+def _scored(item: dict[str, Any]) -> Reply:
+    try:
+        score = float(item["score"])
+    except (TypeError, ValueError, OverflowError):
+        score = math.nan
+    if not math.isfinite(score):
+        raise Unusable("a score is not a finite number")
+    text = next((item[key] for key in ("answer", "response", "text", "content") if key in item), None)
+    return Reply(chat.as_text(text, "a scored answer"), score)
+
+
+def _pair(
+    fields: Fields, prompt: Content | None, last: list[Reply], purpose: Purpose | None
+) -> tuple[Content | None, list[Reply]]:
+    sides = [chat.text_or_turns(fields[role], role, []) for role in ("chosen", "rejected") if role in fields]
+    if "chosen" not in fields:
+        if not (best := last or _supplied(fields, purpose)):
+            raise Unusable("no chosen reply", "chosen")
+        sides.insert(0, best[0].content)
+    if prompt is None and all(isinstance(side, str) for side in sides):
+        texts = [str(side) for side in sides]
+        sides = [chat.transcript_turns(text) or text for text in texts]
+        if any(isinstance(side, str) for side in sides):
+            shared = _shared_words(texts[0], texts[-1]) if len(texts) == 2 else 0
+            prompt, sides = texts[0][:shared], [text[shared:] for text in texts]
+    whole = [side for side in sides if isinstance(side, list) and side and side[0]["role"] != "assistant"]
+    if whole:  # These repeat the prompt.
+        shared = _shared_turns(whole[0], whole[-1])
+        prompt, sides = whole[0][:shared], [side[shared:] if side in whole else side for side in sides]
+    return prompt, [_reply(side, score) for side, score in zip(sides, (1.0, 0.0), strict=False)]
+
+
+def _shared_turns(one: list[Message], other: list[Message]) -> int:
+    """How many leading turns are the same and are followed, on both sides, by the assistant."""
+    shared = 0
+    for index in range(1, min(len(one), len(other))):
+        if one[index - 1] != other[index - 1]:
+            break
+        if one[index]["role"] == other[index]["role"] == "assistant" != one[index - 1]["role"]:
+            shared = index
+    if not shared:
+        raise Unusable("chosen and rejected answer different prompts")
+    return shared
+
+
+def _shared_words(one: str, other: str) -> int:
+    """The length of the common start, cut before a space or, in scripts without spaces, after any character."""
+    for end in range(min(len(os.path.commonprefix([one, other])), len(one) - 1, len(other) - 1), 0, -1):
+        at_space = one[end].isspace() and other[end].isspace() and not one[end - 1].isspace()
+        if at_space or "\u3001" <= one[end - 1] <= "\u9fff" or "\uff01" <= one[end - 1] <= "\uff1f":
+            return end
+    return 0
+
+
+def _worked_answer(fields: Fields, prompt: Content | None) -> list[Reply]:
+    names = ["solution", "canonical_solution", *(["code"] if "test_list" in fields else []), "answer"]
+    value = next((fields[name] for name in names if type(fields.get(name)) in (str, int, float)), None)
+    return [] if value is None else [Reply(chat.as_text(value, "the answer"))]
+
+
+def _labelled(fields: Fields, replies: list[Reply], purpose: Purpose | None) -> list[Reply]:
+    """Unpaired preference rows say in `label` whether their one reply is good."""
+    is_unpaired = len(replies) == 1 and any(role in fields for role in ("completion", *_COMPLETIONS))
+    if not is_unpaired or purpose == "preferences":
+        return replies
+    label = str(fields.get("desirable", fields.get("label"))).strip().lower()
+    if label in ("0", "1") and "desirable" not in fields:
+        raise Ambiguous(
+            "label could rate the reply or be the gold answer. Say which with columns.label=label or columns.answer=label"
+        )
+    if label in ("false", "0") and purpose == "demonstrations":
+        raise Unusable("its label marks the reply as bad")
+    return [Reply(replies[0].content, 1.0)] if label in ("true", "1") else replies
+
+
+def _gold(fields: Fields, replies: list[Reply]) -> Any:
+    gold = fields.get("answer")
+    if gold is None and "reward_model" in fields:
+        grading = chat.structure(fields["reward_model"], "reward_model")
+        gold = grading.get("ground_truth") if isinstance(grading, dict) else None
+    for candidate in (_tests(fields), *map(fields.get, ("solution", "ground_truth", "gold"))):
+        gold = candidate if _is_blank(gold) else gold
+    if gold is None and "label" in fields:
+        rates_a_reply = any(role in fields for role in ("completion", *_COMPLETIONS, "messages"))
+        gold = None if rates_a_reply and str(fields["label"]).lower() in ("true", "false") else fields["label"]
+    if gold is None and replies and "rejected" not in fields and str(fields.get("label")).lower() != "false":
+        accepted = chat.without_nulls(fields.get("answers"))
+        are_accepted = isinstance(accepted, list) and not any(isinstance(item, dict) for item in accepted)
+        gold = accepted if are_accepted else replies[0].content
+    if isinstance(gold, str) and "####" in gold and (marked := _LAST_LINE_ANSWER.search(gold.rstrip())):
+        return marked[1]
+    return chat.without_nulls(gold) if gold is not None else None
+
+
+def _tests(fields: Fields) -> Any:
+    if "test_list" in fields:
+        setup = fields.get("test_setup_code") or "\n".join(map(str, chat.as_list(fields.get("test_imports", []))))
+        return {"assert_case": chat.structure(fields["test_list"], "test_list"), "setup": setup}
+    if "test" in fields and "entry_point" in fields:
+        return {"test_code": fields["test"], "entry_point": fields["entry_point"], "prompt": fields.get("prompt", "")}
+    return fields.get("tests", fields.get("input_output"))
+
+
+def _check(prompt: Content | None, replies: list[Reply], purpose: Purpose | None, may_lack_prompt: bool) -> None:
+    asked = (
+        any(turn["role"] != "system" and turn["content"].strip() for turn in prompt) if type(prompt) is list else prompt
+    )
+    if not asked and (purpose in ("prompts", "preferences") or prompt is not None):
+        if purpose == "prompts" or not may_lack_prompt:
+            raise Unusable("no prompt", "prompt", "messages")
+    if purpose == "demonstrations" and (not replies or _is_blank(replies[0].content)):
+        raise Unusable("no reply to learn from", "completion")
+    if purpose == "preferences":
+        if len(replies) < 2:
+            raise Unusable("fewer than two replies to compare", "chosen", "rejected")
+        if replies[0].score == replies[-1].score:
+            raise Unusable("all replies have the same score")
+        if all(reply.content == replies[0].content for reply in replies):
+            raise Unusable("the replies are identical")
+
+
+def _images(value: Any, file: str) -> tuple[Any, ...]:
+    if isinstance(value, str) and value.startswith("["):
+        value = chat.structure(value, "images")
+    return tuple(_image(item, file) for item in chat.as_list(chat.without_nulls(value)) if item is not None)
+
+
+def _image(item: Any, file: str) -> Any:
+    """A path, a URL, bytes, or an image object from Python."""
+    if isinstance(item, dict):
+        if isinstance(item.get("bytes"), str):
+            try:
+                return base64.b64decode(item["bytes"])
+            except ValueError:
+                raise Unusable("an image's bytes are not base64") from None
+        item = next((item[key] for key in ("bytes", "path", "url", "image") if key in item), item)
+    if isinstance(item, str) and not re.match(r"\w+://|data:", item):
+        folder = os.path.dirname(file) if os.path.isfile(file) else ""
+        return os.path.abspath(os.path.join(folder, os.path.expanduser(item)))
+    return item
