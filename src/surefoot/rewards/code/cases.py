@@ -69,6 +69,8 @@ def assert_case(statements: list[ast.stmt], ending: str = "") -> ValueCase:
     module = ast.Module(statements, [])
     if not any(isinstance(node, ast.Assert) for node in ast.walk(module)):
         raise ValueError("a test has no assert statement")
+    if not ending and all(isinstance(node, ast.FunctionDef | ast.Import | ast.ImportFrom) for node in statements):
+        raise ValueError("a test's asserts are in functions that are never called")
     return ValueCase(f"{ast.unparse(rewriter.visit(module))}\n{ending}", rewriter.expected)
 
 
@@ -83,6 +85,9 @@ class _AssertRewriter(ast.NodeTransformer):
 
     def visit_Try(self, node: ast.Try) -> ast.AST:
         return node  # It may count on an assert raising.
+
+    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
+        return node  # NumPy's `(a == b).all()` needs the real operator.
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
         self.generic_visit(node)

@@ -128,12 +128,13 @@ def _run_case(sources: list[str], case: OutputCase | ValueCase, settings: Option
     """Why the test failed, or None."""
     if isinstance(case, OutputCase):
         script = "".join(f"exec(compile({source!r}, 'solution.py', 'exec'))\n" for source in sources)
-        result = run_python(prelude("\n".join(sources)) + script, case.stdin, settings)
+        result = run_python(prelude(" ".join(sources)) + script, case.stdin, settings)
         if result.status != "ok":
             return _failure(result)
         return None if case.accepts(result.stdout, settings.tolerance) else "wrong answer"
     sources, receipt = [*sources, case.source], os.urandom(16).hex()
-    result = run_python(f"{_HARNESS}\nrun({[prelude(chr(10).join(sources)), *sources]!r}, {receipt!r})", "", settings)
+    sources.insert(0, prelude(" ".join(sources)))
+    result = run_python(f"{_HARNESS}\nrun({sources!r}, {receipt!r})", "", settings)
     if result.status != "ok":
         return _failure(result)
     try:
@@ -148,4 +149,5 @@ def _run_case(sources: list[str], case: OutputCase | ValueCase, settings: Option
 def _failure(result: Result) -> str:
     if result.status != "failed":
         return result.status.replace("_", " ")
-    return f"exit status {result.exit_code} {result.stderr.strip().rpartition(chr(10))[2][:200]}".strip()
+    last_line = result.stderr.strip().rpartition("\n")[2]
+    return f"exit status {result.exit_code} {last_line[:200]}".strip()

@@ -20,7 +20,7 @@ def encode(value: object) -> object:
         return ["dict", [[encode(key), encode(item)] for key, item in value.items()]]
     for name, kind in _COLLECTIONS.items():
         if isinstance(value, kind):
-            return [name, [encode(item) for item in value]]  # type: ignore[attr-defined]
+            return [name, [encode(item) for item in value]]
     if isinstance(value, bytes | bytearray):
         return ["bytes", value.hex()]
     if isinstance(value, complex):

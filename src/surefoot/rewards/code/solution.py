@@ -8,7 +8,7 @@ import textwrap
 import warnings
 from functools import cache
 
-_FENCE = re.compile(r"(?P<before>.*?)(?P<ticks>`{3,})[ \t]*(?P<label>[\w+#-]*)[^`]*")
+_FENCE = re.compile(r"(?P<before>.*)(?<!`)(?P<ticks>`{3,})[ \t]*(?P<label>[\w+#-]*)[^`]*")
 # Where two modules have the same name in them, the later one wins.
 _OPEN_MODULES = (
     "string re datetime copy random statistics operator typing collections heapq bisect math itertools functools"
@@ -28,7 +28,7 @@ def extract_code(completion: str) -> str:
             opening, lines = blocks[-1]
             inside = not (line.strip().startswith(opening["ticks"]) or line.rstrip().endswith(opening["ticks"]))
             lines.append(line if inside else line.partition(opening["ticks"])[0])
-        elif "```" in line and (fence := _FENCE.fullmatch(line[-200:])) and "```" not in fence["before"]:
+        elif "```" in line and (fence := _FENCE.fullmatch(line[-200:])) and fence["before"].count("```") % 2 == 0:
             blocks.append((fence, []))
             inside = True
     for labels in (("python", "python3", "py", "py3"), ("",)):
