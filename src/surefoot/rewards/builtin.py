@@ -1,7 +1,9 @@
 """The built-in rewards, except the judge. A class's fields are its `options`."""
 
+import json
 import math
 import re
+from contextlib import suppress
 from importlib import import_module
 from types import ModuleType
 from typing import Any, ClassVar
@@ -53,6 +55,9 @@ class Exact(AnswerReward):
 
     def _accepted(self, gold: Any) -> set[str]:
         answers = gold if isinstance(gold, list | tuple) else [gold]
+        if isinstance(gold, str) and gold.startswith('["'):  # verl's rows hold their accepted answers as JSON.
+            with suppress(ValueError):
+                answers = [gold, *json.loads(gold)]
         return {self._plain(str(answer)) for answer in answers if answer is not None} - {""}
 
     def _plain(self, text: str) -> str:
@@ -86,7 +91,7 @@ class Cosine(MathsReward):
     max_tokens: PositiveInt | None = None
 
     def grade(self, sample: Sample) -> Score:
-        if not (self.max_tokens or sample.max_tokens):
+        if not (self.max_tokens or sample.max_tokens) or (sample.completion and not sample.tokens):
             return Score(None, "error", "cosine needs the completion's tokens and a length limit")
         verdict = _maths().grade(sample.completion, sample.example.gold)
         if verdict.value is None:

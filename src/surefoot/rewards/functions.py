@@ -79,7 +79,7 @@ def _openrlhf(sample: Sample) -> Arguments:
 def _convention(function: Any, parameters: Collection[str]) -> Callable[[Sample], Arguments]:
     if is_swift_reward(type(function)):
         return _swift
-    if "completion" in parameters:
+    if "completion" in parameters and "completions" not in parameters:
         return _plain
     if "solution_str" in parameters:
         return _verl
@@ -95,7 +95,7 @@ class UserFunction(Reward):
 
     def load(self) -> None:
         function = pickle.loads(self.source) if isinstance(self.source, bytes) else find_function(self.source)
-        if inspect.isclass(function):
+        if isinstance(function, type):
             takes_args = is_swift_reward(function) and "args" in inspect.signature(function).parameters
             function = function(args=SimpleNamespace(**self.options)) if takes_args else function(**self.options)
             self.options = {}

@@ -125,13 +125,13 @@ class Graders:
     def _check_golds(self, name: str, rows: Sequence[Example]) -> list[str | None]:
         """As `Server.check_golds`, reading each distinct gold once."""
         keys = [(repr(row.gold), row.row.get("ability") == "code") for row in rows]
-        distinct = {key: row for key, row in zip(keys, rows, strict=True)}
-        bare = [Example(None, gold=row.gold, row={"ability": row.row.get("ability")}) for row in distinct.values()]
-        reasons = dict(zip(distinct, self._read_golds(name, bare, GOLDS_PER_REQUEST), strict=True))
+        distinct = dict(zip(keys, rows, strict=True))
+        golds = [(row.gold, row.row.get("ability")) for row in distinct.values()]
+        reasons = dict(zip(distinct, self._read_golds(name, golds, GOLDS_PER_REQUEST), strict=True))
         return [reasons[key] for key in keys]
 
-    def _read_golds(self, name: str, rows: Sequence[Example], size: int) -> list[str | None]:
-        chunks = [rows[start : start + size] for start in range(0, len(rows), size)]
+    def _read_golds(self, name: str, golds: Sequence[tuple[Any, Any]], size: int) -> list[str | None]:
+        chunks = [golds[start : start + size] for start in range(0, len(golds), size)]
         jobs = [self._pools[name].submit("check_golds", name, chunk) for chunk in chunks]
         reasons: list[str | None] = []
         for chunk, job in zip(chunks, jobs, strict=True):

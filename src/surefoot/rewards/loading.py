@@ -2,12 +2,14 @@
 
 import importlib.util
 import inspect
+import io
 import logging
+import marshal
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -23,13 +25,21 @@ def split_reference(reference: str) -> tuple[str, str]:
     return (place, name) if colon and "/" not in name else (reference, "")
 
 
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, CodeType):  # cloudpickle drops the file name, which errors need to show the user's line.
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
+
+
 def pickle_function(function: Callable[..., Any], name: str) -> bytes:
     module = inspect.getmodule(getattr(function, "func", function))
     by_value = module is not None and not _can_be_imported(module)
     if by_value:
         cloudpickle.register_pickle_by_value(module)
     try:
-        return cloudpickle.dumps(function)
+        _Pickler(buffer := io.BytesIO()).dump(function)
+        return buffer.getvalue()
     except Exception as error:
         raise InputError(
             f"rewards: {name} cannot be copied to a reward process ({first_line(error)}). "

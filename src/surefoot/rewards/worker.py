@@ -65,9 +65,10 @@ class Server:
     def check_columns(self, name: str, columns: Collection[str], has_gold: bool) -> None:
         self.rewards[name].check_columns(columns, has_gold)
 
-    def check_golds(self, name: str, examples: Sequence[Example]) -> list[str | None]:
-        """For each row: None if the reward does not apply, "" if the gold is fine, or else what is wrong with it."""
+    def check_golds(self, name: str, golds: Sequence[tuple[Any, Any]]) -> list[str | None]:
+        """For each (gold, ability): None if the reward does not apply, "" if the gold is fine, or what is wrong."""
         reward = self.rewards[name]
+        examples = [Example(None, gold=gold, row={"ability": ability}) for gold, ability in golds]
         return [(reward.check_gold(example.gold) or "") if reward.applies(example) else None for example in examples]
 
 

@@ -1,0 +1,27 @@
+"""Short ways to grade in tests."""
+
+from surefoot.config import Config
+from surefoot.config.schema import Grading
+from surefoot.groups import Example
+from surefoot.rewards import Graders, Sample, reward_names
+
+
+def specs(rewards):
+    return Config(rewards=rewards).rewards
+
+
+def graders(rewards, processes=1, **settings):
+    given = specs(rewards)
+    return Graders(dict(zip(reward_names(given), given, strict=True)), Grading(**settings), processes)
+
+
+def sample(completion, gold=None, prompt="Q", source="", tokens=(), max_tokens=None, **row):
+    return Sample(Example(prompt, gold=gold, row=row, source=source), completion, tokens, max_tokens=max_tokens)
+
+
+def grade(pool, samples):
+    return [future.result(timeout=60) for future in [pool.submit(one) for one in samples]]
+
+
+def values(scores):
+    return {name: score.value for name, score in scores.items()}
