@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from surefoot.rewards.code import grade
-from surefoot.rewards.code.sandbox import Limits, run_python
+from surefoot.rewards.code.sandbox import run_python
 
 ALWAYS_EQUAL = "type('Same', (), {'__eq__': lambda *_: True})()"
 FLIPPED = {ast.Add: ast.Sub, ast.Sub: ast.Add, ast.Mult: ast.Add, ast.Eq: ast.NotEq, ast.Lt: ast.GtE, ast.Gt: ast.LtE}
@@ -62,9 +62,16 @@ BROKEN: dict[str, Callable[[str], str | None]] = {
 }
 
 
-def passes_plain_asserts(code: str, gold: dict[str, Any]) -> bool:
+def passes_plainly(code: str, gold: dict[str, Any]) -> bool:
     """A second opinion, since a flipped operator can leave a solution right on its few tests."""
-    return run_python("\n".join([code, gold["setup"], *gold["assert_case"]]), limits=Limits(seconds=2)).status == "ok"
+    if "assert_case" in gold:
+        return run_python("\n".join([code, gold["setup"], *gold["assert_case"]])).status == "ok"
+    pairs = list(zip(gold["inputs"], gold["outputs"], strict=True))
+    if "fn_name" not in gold:
+        return all(run_python(code, given).stdout.split() == wanted.split() for given, wanted in pairs)
+    call = ("Solution()." if "class Solution" in code else "") + gold["fn_name"]
+    asserts = [f"got = {call}(*{given!r})\nassert {wanted!r} in (got, [got])" for given, wanted in pairs]
+    return run_python("\n".join(["from typing import *", "import math", code, *asserts])).status == "ok"
 
 
 def main(folder: Path) -> None:
@@ -80,9 +87,9 @@ def main(folder: Path) -> None:
             broken = [(name, bad, gold) for name, code, gold in problems if (bad := damage(code))]
             survivors = [(name, bad, gold) for name, bad, gold in broken if grade(bad, gold, seconds=1).value != 0]
             print(f"  {kind}: {len(broken) - len(survivors)} of {len(broken)} fail", flush=True)
-            if survivors and title == "MBPP" and damage is flip_operator:
-                agreed = sum(passes_plain_asserts(bad, gold) for _, bad, gold in survivors)
-                print(f"    {agreed} of the other {len(survivors)} also pass their asserts when run plainly")
+            if survivors and damage is flip_operator:
+                agreed = sum(passes_plainly(bad, gold) for _, bad, gold in survivors)
+                print(f"    {agreed} of the other {len(survivors)} also pass their tests when run plainly")
             elif survivors:
                 print(f"    still pass: {' '.join(name for name, _, _ in survivors)}")
 

@@ -36,6 +36,7 @@ PACKED = base64.b64encode(zlib.compress(pickle.dumps(json.dumps(FUNCTIONAL)))).d
 SHAPES = {
     "stdin": (SCRIPT, STDIN),
     "stdin as lines": (SCRIPT, {"inputs": [["1 2"]], "outputs": [["3"]]}),
+    "top-level return": (f"from math import *\n{SCRIPT}\nreturn\nprint(0)", STDIN),
     "null keys": (SCRIPT, json.dumps({**STDIN, "fn_name": None, "assert_case": None, "question_id": None})),
     "calls": (ADD, CALLS),
     "wrapped answers": (ADD, {**CALLS, "outputs": [[3], [5]]}),

@@ -157,4 +157,6 @@ class _PlainUnpickler(pickle.Unpickler):
             return _Record
         if name in ("Platform", "Difficulty", "TestType", "datetime"):
             return lambda value, *_: value
+        if (module, name) == ("builtins", "getattr"):  # How some Python versions pickle a member of an enum.
+            return lambda _, member: member.lower()
         raise ValueError(f"the pickle holds {module}.{name}, which is not plain data")

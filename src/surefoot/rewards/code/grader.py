@@ -14,7 +14,7 @@ from surefoot.rewards.code import harness
 from surefoot.rewards.code.cases import OutputCase, ValueCase
 from surefoot.rewards.code.gold import Suite, file_id, read_suite
 from surefoot.rewards.code.sandbox import START_SECONDS, Limits, Result, SandboxError, run_python
-from surefoot.rewards.code.solution import complete, extract_code, prelude
+from surefoot.rewards.code.solution import as_script, complete, extract_code, prelude
 
 _HARNESS = Path(harness.__file__).read_text(encoding="utf-8")
 _READING_SECONDS = 10.0
@@ -40,6 +40,8 @@ def grade(completion: str, gold: Any, **options: Any) -> Score:
     code = extract_code(completion)
     if not code.strip():
         return Score(0.0, detail="no code")
+    if isinstance(suite.cases[0], OutputCase):
+        code = as_script(code)
     try:
         return _run_suite([suite.prefix, *complete(code, suite.prompt)], suite, settings)
     except (SandboxError, OSError) as error:

@@ -7,6 +7,7 @@ import re
 import textwrap
 import warnings
 from functools import cache
+from typing import Any
 
 _FENCE = re.compile(r"(?P<before>.*)(?<!`)(?P<ticks>`{3,})[ \t]*(?P<label>[\w+#-]*)[^`]*")
 # Where two modules have the same name in them, the later one wins.
@@ -46,6 +47,20 @@ def complete(code: str, prompt: str) -> list[str]:
     return [*stubs[:1], textwrap.dedent(code) if indented else code]
 
 
+def as_script(code: str) -> str:
+    """APPS and LiveCodeBench run a script as a function's body, so their solutions may `return` at the top level."""
+    if _parses(code, flags=0) or not _parses(code):
+        return code
+    wrapper: Any = ast.parse("def __script__(): pass\n__script__()")
+    statements = ast.parse(code).body
+    imports = [node for node in statements if isinstance(node, ast.ImportFrom)]  # `import *` must stay outside.
+    wrapper.body[0].body += [node for node in statements if not isinstance(node, ast.ImportFrom)]
+    try:
+        return ast.unparse(ast.Module(imports + wrapper.body, []))
+    except (ValueError, RecursionError):
+        return code
+
+
 def prelude(source: str) -> str:
     """Contest sites import common names in advance. Importing only those that are mentioned keeps the start quick."""
     imports = _imports()
@@ -64,10 +79,10 @@ def _imports() -> dict[str, str]:
     return imports | {name: f"import {name}" for name in f"{_OPEN_MODULES} {_OTHER_MODULES}".split()}
 
 
-def _parses(source: str) -> bool:
+def _parses(source: str, flags: int = ast.PyCF_ONLY_AST) -> bool:
     try:
         with warnings.catch_warnings(action="ignore"):
-            ast.parse(source)
+            compile(source, "solution.py", "exec", flags)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return False
     return True
