@@ -34,12 +34,10 @@ ROLES = (*_RIVALS, "chosen", "rejected", "answer", "tests", "system", "history",
 _ALIASES = {
     **dict.fromkeys(["conversations", "conversation"], "messages"),
     **dict.fromkeys(["rejected_response", "rejected_messages"], "rejected"),
-    "q": "question",
-    "a": "answer",
     "image": "images",
     "system_prompt": "system",
 }
-COLUMN_NAMES = frozenset({*ROLES, *_PROMPTS, *_COMPLETIONS, *_ALIASES, "answers", "solution"})
+COLUMN_NAMES = frozenset({*ROLES, *_PROMPTS, *_COMPLETIONS, *_ALIASES, "q", "answers", "solution"})
 """A table's header is known by these."""
 _LAST_LINE_ANSWER = re.compile(r"####[ \t]*([^\s#][^\n#]{0,200})\Z")
 
@@ -103,7 +101,8 @@ def _layout(keys: tuple[Any, ...], mapping: tuple[tuple[str, str], ...]) -> list
     mapped = {role: name if name in keys else by_name.get(column_key(name)) for role, name in mapping}
     mapped = {role: key for role, key in mapped.items() if key is not None}
     overruled = {*mapped, *(rival for role in mapped for rival in _RIVALS.get(role, ()))}
-    natural = [(_ALIASES[name], key) for name, key in by_name.items() if name in _ALIASES]
+    aliases = _ALIASES | ({"q": "question", "a": "answer"} if "q" in by_name else {})  # A lone "A" is an option.
+    natural = [(aliases[name], key) for name, key in by_name.items() if name in aliases]
     natural += [(column_key(key), key) for key in keys]
     layout = [(role, key) for role, key in natural if role not in overruled and key not in mapped.values()]
     renamed = {"input": "suffix", "label": "desirable"}  # Mapped, these two have one meaning each.
@@ -118,6 +117,10 @@ def _is_blank(value: Any) -> bool:
     if isinstance(value, str):
         return not value or value.isspace()
     return value is None or (isinstance(value, float) and math.isnan(value)) or (type(value) is list and not value)
+
+
+def _has_completion(fields: Fields) -> bool:
+    return not fields.keys().isdisjoint(("completion", *_COMPLETIONS))
 
 
 def _one_of(fields: Fields, role: str, names: tuple[str, ...]) -> Any:
@@ -137,7 +140,7 @@ def _exchange(fields: Fields, purpose: Purpose | None, images: list[Any]) -> tup
     if isinstance(prompt, list):
         prompt, last = _without_last_reply(prompt, purpose, fields)
     if "chosen" in fields or "rejected" in fields:
-        prompt, replies = _pair(fields, prompt, last, purpose)
+        prompt, replies = _pair(fields, prompt, last, purpose, images)
     elif prompt is None and "text" in fields:
         return None, [Reply(chat.as_text(fields["text"], "the text"))], False
     else:
@@ -176,9 +179,12 @@ def _without_last_reply(
     turns: list[Message], purpose: Purpose | None, fields: Fields
 ) -> tuple[list[Message], list[Reply]]:
     spoken = [index for index, turn in enumerate(turns) if turn["role"] == "assistant"]
-    answered_elsewhere = any(role in fields for role in ("completion", *_COMPLETIONS, "chosen", "answer", "solution"))
+    is_answered = _has_completion(fields) or "chosen" in fields
+    if is_answered and "messages" not in fields and purpose != "prompts":
+        return turns, []
     # SFT can use a conversation that ends on a question nobody answered: up to the last answer.
-    if spoken and (spoken[-1] == len(turns) - 1 or (purpose == "demonstrations" and not answered_elsewhere)):
+    may_trim = purpose == "demonstrations" and not (is_answered or "answer" in fields or "solution" in fields)
+    if spoken and (spoken[-1] == len(turns) - 1 or may_trim):
         return turns[: spoken[-1]], [_reply([turns[spoken[-1]]])]
     return turns, []
 
@@ -208,7 +214,7 @@ def _supplied(fields: Fields, purpose: Purpose | None) -> list[Reply]:
     if isinstance(value, list) and value and all(isinstance(item, dict) and "score" in item for item in value):
         return sorted(map(_scored, value), key=lambda reply: -reply.score)
     if isinstance(value, list) and not any(isinstance(item, dict) for item in value):
-        if purpose == "preferences" and not any(role in fields for role in ("completion", *_COMPLETIONS)):
+        if purpose == "preferences" and not _has_completion(fields):
             raise Ambiguous("answers has no scores. If it is ranked, best first, set columns.completion=answers")
         return [Reply(chat.as_text(item, "a reply"), len(value) - rank - 1.0) for rank, item in enumerate(value)]
     try:
@@ -231,9 +237,10 @@ def _scored(item: dict[str, Any]) -> Reply:
 
 
 def _pair(
-    fields: Fields, prompt: Content | None, last: list[Reply], purpose: Purpose | None
+    fields: Fields, prompt: Content | None, last: list[Reply], purpose: Purpose | None, images: list[Any]
 ) -> tuple[Content | None, list[Reply]]:
-    sides = [chat.text_or_turns(fields[role], role, []) for role in ("chosen", "rejected") if role in fields]
+    found = {"chosen": images if prompt is None else [], "rejected": []}  # Both sides repeat the prompt's images.
+    sides = [chat.text_or_turns(fields[role], role, found[role]) for role in found if role in fields]
     if "chosen" not in fields:
         if not (best := last or _supplied(fields, purpose)):
             raise Unusable("no chosen reply", "chosen")
@@ -266,7 +273,8 @@ def _shared_turns(one: list[Message], other: list[Message]) -> int:
 
 def _shared_words(one: str, other: str) -> int:
     """The length of the common start, cut before a space or, in scripts without spaces, after any character."""
-    for end in range(min(len(os.path.commonprefix([one, other])), len(one) - 1, len(other) - 1), 0, -1):
+    last = min(len(one), len(other)) - 1
+    for end in range(next((index for index in range(last) if one[index] != other[index]), last), 0, -1):
         at_space = one[end].isspace() and other[end].isspace() and not one[end - 1].isspace()
         if at_space or "\u3001" <= one[end - 1] <= "\u9fff" or "\uff01" <= one[end - 1] <= "\uff1f":
             return end
@@ -281,13 +289,13 @@ def _worked_answer(fields: Fields, prompt: Content | None) -> list[Reply]:
 
 def _labelled(fields: Fields, replies: list[Reply], purpose: Purpose | None) -> list[Reply]:
     """Unpaired preference rows say in `label` whether their one reply is good."""
-    is_unpaired = len(replies) == 1 and any(role in fields for role in ("completion", *_COMPLETIONS))
+    is_unpaired = len(replies) == 1 and _has_completion(fields)
     if not is_unpaired or purpose == "preferences":
         return replies
     label = str(fields.get("desirable", fields.get("label"))).strip().lower()
     if label in ("0", "1") and "desirable" not in fields:
         raise Ambiguous(
-            "label could rate the reply or be the gold answer. Say which with columns.label=label or columns.answer=label"
+            "label could rate the reply or be the gold answer. Set columns.label=label or columns.answer=label"
         )
     if label in ("false", "0") and purpose == "demonstrations":
         raise Unusable("its label marks the reply as bad")
@@ -302,7 +310,7 @@ def _gold(fields: Fields, replies: list[Reply]) -> Any:
     for candidate in (_tests(fields), *map(fields.get, ("solution", "ground_truth", "gold"))):
         gold = candidate if _is_blank(gold) else gold
     if gold is None and "label" in fields:
-        rates_a_reply = any(role in fields for role in ("completion", *_COMPLETIONS, "messages"))
+        rates_a_reply = _has_completion(fields) or "messages" in fields
         gold = None if rates_a_reply and str(fields["label"]).lower() in ("true", "false") else fields["label"]
     if gold is None and replies and "rejected" not in fields and str(fields.get("label")).lower() != "false":
         accepted = chat.without_nulls(fields.get("answers"))
@@ -323,12 +331,11 @@ def _tests(fields: Fields) -> Any:
 
 
 def _check(prompt: Content | None, replies: list[Reply], purpose: Purpose | None, may_lack_prompt: bool) -> None:
-    asked = (
-        any(turn["role"] != "system" and turn["content"].strip() for turn in prompt) if type(prompt) is list else prompt
-    )
-    if not asked and (purpose in ("prompts", "preferences") or prompt is not None):
-        if purpose == "prompts" or not may_lack_prompt:
-            raise Unusable("no prompt", "prompt", "messages")
+    if isinstance(prompt, list):
+        prompt = "".join(turn["content"] for turn in prompt if turn["role"] != "system").strip()
+    is_text = prompt is None and purpose in (None, "demonstrations")
+    if not (prompt or is_text or (may_lack_prompt and purpose != "prompts")):
+        raise Unusable("no prompt", "prompt", "messages")
     if purpose == "demonstrations" and (not replies or _is_blank(replies[0].content)):
         raise Unusable("no reply to learn from", "completion")
     if purpose == "preferences":

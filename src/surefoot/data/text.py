@@ -9,7 +9,8 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
+from statistics import median_low
 from typing import Any
 
 from surefoot.errors import InputError, first_line, log
@@ -190,15 +191,27 @@ def _table(lines: Iterator[str], file: str, suffix: str, names: Collection[str])
     csv.field_size_limit(max(csv.field_size_limit(), ROW_LIMIT))
     sample = list(islice(lines, 1000))
     delimiter = max(",\t;|" if suffix == ".csv" else "\t,;|", key=lambda mark: _fit(sample, mark, names))
-    quoted = delimiter != "\t" or _is_quoted(sample)
-    records = _records(chain(sample, lines), file, delimiter, quoted)
+    first = next((line for line in sample if delimiter in line), "")
+    reader = csv.reader(
+        chain(sample, lines),
+        delimiter=delimiter,
+        quoting=csv.QUOTE_MINIMAL if delimiter != "\t" or _is_quoted(sample) else csv.QUOTE_NONE,
+        skipinitialspace=first.count(delimiter) == first.count(delimiter + " ") > 0,  # Typed as "a, b, c".
+        strict=True,
+    )
+    records = _records(reader, file)
     head = list(islice(records, 20))
     if not head:
         return
     header, start = _header([cells for _, cells in head], names)
     if repeated := [name for name, count in Counter(header).items() if count > 1]:
         raise InputError(f"{file}:{head[start - 1][0]}: two columns are named {repeated[0]!r}. Rename one.")
-    for line, cells in chain(head[start:], records):
+    for (line, cells), following in pairwise(chain(head[start:], records, [(0, [])])):
+        if len(cells) < len(header) and not following[0]:
+            raise InputError(
+                f"{file}:{line}: the last row is cut off: it has {len(cells)} of {len(header)} cells. "
+                "Complete or remove it."
+            )
         if any(cell.strip() for cell in cells[len(header) :]):
             raise InputError(
                 f"{file}:{line}: {len(cells)} cells, but the table has {len(header)} columns. "
@@ -211,9 +224,13 @@ def _table(lines: Iterator[str], file: str, suffix: str, names: Collection[str])
 def _fit(sample: list[str], delimiter: str, names: Collection[str]) -> tuple[int, float]:
     """How well a delimiter explains the lines: by the column names it finds, then by rows of one width."""
     records = [cells for cells in csv.reader(sample, delimiter=delimiter) if cells] or [[]]
-    named = max(sum(column_key(cell) in names for cell in cells if not cell.isdigit()) for cells in records[:10])
+    named = max(_count_names(cells, names) for cells in records[:10])
     width, count = Counter(map(len, records)).most_common(1)[0]
     return named, round(count / len(records), 1) if width > 1 else 0
+
+
+def _count_names(cells: list[str], names: Collection[str]) -> int:
+    return sum(column_key(cell) in names for cell in cells if not cell.isdigit())
 
 
 def _is_quoted(sample: list[str]) -> bool:
@@ -226,10 +243,7 @@ def _is_quoted(sample: list[str]) -> bool:
     return False
 
 
-def _records(lines: Iterator[str], file: str, delimiter: str, quoted: bool) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(
-        lines, delimiter=delimiter, quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE, strict=True
-    )
+def _records(reader: Any, file: str) -> Iterator[tuple[int, list[str]]]:
     line = 1
     try:
         for cells in reader:
@@ -250,10 +264,12 @@ def _records(lines: Iterator[str], file: str, delimiter: str, quoted: bool) -> I
 def _header(head: list[list[str]], names: Collection[str]) -> tuple[list[str], int]:
     """The column names, or their numbers from 1 if there is no header, and the index of the first row of data."""
     filled = [sum(bool(cell.strip()) for cell in cells) for cells in head]
-    named = [sum(column_key(cell) in names for cell in cells if not cell.isdigit()) for cells in head[:10]]
-    if any(named):
-        at = named.index(max(named))
-    else:  # A title above the table fills one cell.
+    # Titles and notes above the table fill one cell, or fewer than most rows do.
+    usual = max(min(2, max(filled)), median_low(filled))
+    above = head[: 1 + next(index for index, count in enumerate(filled) if count >= usual)]
+    named = [_count_names(cells, names) for cells in above]
+    at = max(range(len(above)), key=lambda index: (named[index], index))
+    if not named[at]:
         at = next((index for index, count in enumerate(filled) if count > 1), 0)
         like_names = all(re.fullmatch(r"([^\W\d][\w -]{0,30})?", cell.strip()) for cell in head[at])
         if not like_names or any(name.isdigit() for name in names):
