@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -97,3 +97,9 @@ class Group:
 
 def completions_of(groups: Sequence[Group]) -> Iterator[Completion]:
     return (completion for group in groups for completion in group.completions)
+
+
+def keep_completions(groups: Sequence[Group], keep: Callable[[Completion], bool]) -> list[Group]:
+    """The groups with only the completions to keep, and without those that have none left."""
+    thinned = (group.with_completions(filter(keep, group.completions)) for group in groups)
+    return [group for group in thinned if group.completions]

@@ -1,0 +1,21 @@
+from surefoot.algorithms.base import Algorithm, Term
+from surefoot.algorithms.policy_gradient import PolicyGradient
+from surefoot.algorithms.preference import BradleyTerry, Dpo
+from surefoot.algorithms.sft import Sft
+from surefoot.config import Config
+from surefoot.config.plugins import load_function
+
+__all__ = ["Algorithm", "Sft", "Term", "choose_algorithm"]
+
+OFFLINE: dict[str, type[Algorithm]] = {"sft": Sft, "reward": BradleyTerry, "dpo": Dpo}
+
+
+def choose_algorithm(config: Config) -> Algorithm:
+    if config.algorithm in OFFLINE:
+        return OFFLINE[config.algorithm](config)
+    advantage, loss = config.advantage.function, config.loss.function
+    return PolicyGradient(
+        config,
+        load_function(advantage, "advantage.function") if advantage else None,
+        load_function(loss, "loss.function") if loss else None,
+    )

@@ -1,0 +1,28 @@
+"""Per-token losses, as free functions on tensors."""
+
+import torch
+from torch import Tensor
+
+LARGEST_LOG_RATIO = 20.0
+"""Log-ratios are clamped to this before `exp`, so that the loss and its gradient stay finite."""
+
+
+def ratio_of(log_ratio: Tensor) -> Tensor:
+    return log_ratio.clamp(-LARGEST_LOG_RATIO, LARGEST_LOG_RATIO).exp()
+
+
+def clipped(ratio: Tensor, advantages: Tensor, low: float, high: float) -> Tensor:
+    return -torch.minimum(ratio * advantages, ratio.clamp(1 - low, 1 + high) * advantages)
+
+
+def cispo(ratio: Tensor, advantages: Tensor, logprobs: Tensor, high: float) -> Tensor:
+    return -ratio.detach().clamp(max=1 + high) * advantages * logprobs
+
+
+def k3(logprobs: Tensor, reference: Tensor) -> Tensor:
+    gap = (reference - logprobs).clamp(max=LARGEST_LOG_RATIO)
+    return gap.exp() - gap - 1
+
+
+def clipped_value(values: Tensor, old: Tensor, targets: Tensor, clip: float) -> Tensor:
+    return 0.5 * torch.maximum((values - targets) ** 2, (values.clamp(old - clip, old + clip) - targets) ** 2)

@@ -1,0 +1,42 @@
+"""The order in which rows are trained on. Its whole state is one number."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from surefoot.groups import Group
+
+
+class Stream:
+    def __init__(self, sets: Sequence[tuple[list[Group], float]], size: int, seed: int, shuffle: bool) -> None:
+        """`sets` are (groups, weight). An epoch passes over each set `weight` times; a fraction moves on each epoch."""
+        self.sets = [groups for groups, _ in sets]
+        self.counts = [max(1, round(len(groups) * weight)) for groups, weight in sets]
+        self.size, self.seed, self.shuffle = size, seed, shuffle
+        self.position = 0
+        self._epoch: tuple[int, list[Group]] = (-1, [])
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(sum(self.counts) / self.size)
+
+    def take(self) -> dict[int, Group]:
+        """The next batch, by position in the stream. The last of an epoch may be short, so that no row is left out."""
+        epoch, start = divmod(self.position, sum(self.counts))
+        if self._epoch[0] != epoch:
+            self._epoch = epoch, self._order(epoch)
+        batch = dict(enumerate(self._epoch[1][start : start + self.size], self.position))
+        self.position += len(batch)
+        return batch
+
+    def _order(self, epoch: int) -> list[Group]:
+        rows = []
+        for groups, count in zip(self.sets, self.counts, strict=True):
+            cycle = self._permutation(len(groups), 0)
+            rows += [groups[cycle[index % len(groups)]] for index in range(epoch * count, (epoch + 1) * count)]
+        return [rows[index] for index in self._permutation(len(rows), epoch + 1)]
+
+    def _permutation(self, count: int, number: int) -> np.ndarray:
+        # RandomState's sequence is frozen across numpy versions, which a resumed run relies on.
+        return np.random.RandomState([self.seed % 2**32, number]).permutation(count) if self.shuffle else np.arange(count)

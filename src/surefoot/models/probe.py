@@ -1,0 +1,102 @@
+"""Decides whether a network takes the fast path, by comparing that path with transformers' own forward pass."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from surefoot.batch import Batch
+from surefoot.errors import first_line
+from surefoot.groups import Completion, Example, Group
+from surefoot.models import attention
+from surefoot.models.network import Network
+from surefoot.ops.attention import packed_attention
+from surefoot.ops.cache import SharedCache
+from surefoot.parallel.pack import pack, shape_of
+from surefoot.parallel.plan import plan
+
+PROMPT, TAIL = 5, 4
+
+
+@torch.no_grad()
+def probe(network: Network, vocabulary: int, longest: int) -> str | None:
+    """Sets `network.packed` and `network.plain_head`. Returns why the general path is needed, if it is."""
+    # Where the weights are fp32, so is the comparison, which then sees much smaller differences.
+    exact = network.placement.dtype == torch.float32 or (
+        not network.sharded and all(weight.dtype == torch.float32 for weight in network.weights.values())
+    )
+    tolerance = 2e-4 if exact else 0.05
+
+    def run(work: Callable[[], Tensor]) -> Tensor:
+        return network(work, autocast=not exact).float()
+
+    world = network.placement.world
+    # Sharded workers must stay in step, so the first one's verdict holds for all.
+    network.plain_head = world.gather(_has_plain_head(network, run, _batch(network, vocabulary), tolerance))[0]
+    reason = attention.obstacle(network.text_config, longest)
+    if not network.plain_head:
+        reason = reason or "its logits are not a plain function of its last hidden state"
+    try:
+        reason = reason or _compare(network, run, vocabulary, tolerance)
+    except Exception as error:
+        reason = f"it does not run on transformers' attention interface as expected ({first_line(error)})"
+    reason = world.gather(reason)[0]
+    network.packed = reason is None
+    network.release()
+    return reason
+
+
+def _batch(network: Network, vocabulary: int, first_sibling: int = 1) -> Batch:
+    """A prompt with two siblings. `first_sibling` changes that one alone."""
+
+    def tokens(seed: int, count: int) -> np.ndarray:
+        return np.random.default_rng(seed).integers(vocabulary // 8, vocabulary, count)
+
+    siblings = [Completion(tokens(seed, TAIL + 1), np.ones(TAIL + 1, bool)) for seed in (first_sibling, 2)]
+    group = Group(Example(""), tokens(0, PROMPT), tuple(siblings))
+    return pack([group], plan([shape_of(group)], 1, 100)[0][0], network.device)
+
+
+def _differs(got: Tensor, expected: Tensor, tolerance: float) -> bool:
+    """NaN is no difference: a model that overflows is diagnosed later, on the user's own rows."""
+    return bool(((got - expected).norm(dim=-1) / expected.norm(dim=-1)).mean() > tolerance)
+
+
+def _has_plain_head(network: Network, run: Callable[..., Tensor], batch: Batch, tolerance: float) -> bool:
+    layer = network.lm.get_output_embeddings()
+    if layer is None:
+        return True  # A classifier, which has scalar heads only.
+    if not isinstance(layer, torch.nn.Linear) or network.lm.base_model is network.lm:
+        return False
+    expected = run(lambda: network.run_rows(batch, logits=True)).log_softmax(1)
+    got = network.softmax().logprobs(run(lambda: layer(network.run_rows(batch))))
+    return not _differs(*(each - each.mean(1, keepdim=True) for each in (got, expected)), tolerance)
+
+
+def _compare(network: Network, run: Callable[..., Tensor], vocabulary: int, tolerance: float) -> str | None:
+    def packed(batch: Batch) -> Tensor:
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, rule: attention.Rule) -> Tensor:
+            calls.append(layer)
+            return packed_attention(query, key, value, batch.spans, rule)
+
+        return run(lambda: network.run_packed(batch.tokens, batch.positions, attend))
+
+    calls: list[int] = []
+    batch = _batch(network, vocabulary)
+    expected, got = run(lambda: network.run_rows(batch)), packed(batch)
+    if not calls:
+        return "it does not use transformers' attention interface"
+    if _differs(packed(_batch(network, vocabulary, first_sibling=3))[-TAIL:], got[-TAIL:], tolerance / 10):
+        return "sequences packed into one row affect each other"
+    if _differs(got, expected, tolerance):
+        return "a packed pass differs from its plain forward pass"
+
+    cache = SharedCache(1, PROMPT, 1, 2)
+    run(lambda: network.run_packed(batch.tokens[:PROMPT], batch.positions[:PROMPT], cache.prefill([0], [PROMPT])))
+    for age in range(2):
+        place = slice(PROMPT + age, PROMPT + age + 1)
+        inputs = batch.tokens[place], batch.positions[place], cache.decode([0], [age], network.device)
+        if _differs(run(lambda inputs=inputs: network.run_packed(*inputs)), expected[place], tolerance):
+            return "decoding from a cache differs from a full pass"
+    return None

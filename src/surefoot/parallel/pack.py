@@ -1,0 +1,71 @@
+"""Turns a planned micro-batch into tensors. The next-token shift lives here alone."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import permutations
+
+import numpy as np
+import torch
+
+from surefoot.batch import Batch, Span
+from surefoot.groups import Group
+from surefoot.parallel.plan import MicroBatch, Shape
+
+
+def shape_of(group: Group) -> Shape:
+    return Shape(len(group.prompt), [len(completion.tokens) for completion in group.completions])
+
+
+def pack(groups: Sequence[Group], pieces: MicroBatch, device: torch.device, paired: bool = False) -> Batch:
+    parts: defaultdict[str, list[np.ndarray]] = defaultdict(list)
+    columns: defaultdict[str, list[np.ndarray]] = defaultdict(list)
+    spans: list[Span] = []
+    keys: list[tuple[int, int]] = []
+    pairs: list[tuple[int, int]] = []
+    size = 0
+
+    def feed(tokens: np.ndarray, position: int) -> np.ndarray:
+        nonlocal size
+        parts["tokens"].append(tokens)
+        parts["positions"].append(np.arange(position, position + len(tokens)))
+        size += len(tokens)
+        return np.arange(size - len(tokens), size)
+
+    for piece in pieces:
+        prompt = groups[piece.group].prompt
+        completions = [groups[piece.group].completions[sibling] for sibling in piece.siblings]
+        # The prompt's last place predicts every sibling's first token. With no prompt, that token is never trained.
+        last = feed(prompt, 0)[-1] if len(prompt) else -1
+        for number, completion in enumerate(completions, len(keys)):
+            places = feed(completion.tokens[:-1], len(prompt))
+            parts["sources"].append(np.append(last, places)[completion.trained])
+            parts["targets"].append(completion.tokens[completion.trained])
+            parts["owners"].append(np.full(completion.actions, number))
+            parts["lengths"].append(np.array([completion.actions]))
+            for name, column in completion.columns.items():
+                columns[name].append(column)
+        if paired:
+            ranks = enumerate((completion.reward or 0.0 for completion in completions), len(keys))
+            pairs += [(first, second) for (first, high), (second, low) in permutations(ranks, 2) if high > low]
+        keys += [(piece.group, sibling) for sibling in piece.siblings]
+        spans += _spans(len(prompt), tuple(len(each.tokens) - 1 for each in completions if len(each.tokens) > 1))
+    if not pieces:
+        feed(np.zeros(1, np.int64), 0)
+        spans.append(Span(1))
+
+    def join(arrays: list[np.ndarray], dtype: torch.dtype = torch.int64) -> torch.Tensor:
+        return torch.as_tensor(np.concatenate(arrays or [np.zeros(0)]), dtype=dtype, device=device)
+
+    return Batch(
+        **{name: join(parts[name]) for name in ("tokens", "positions", "sources", "targets", "owners", "lengths")},
+        spans=tuple(spans),
+        columns={name: join(column, torch.float32) for name, column in columns.items()},
+        pairs=torch.tensor(pairs, dtype=torch.int64, device=device).view(-1, 2),
+        keys=tuple(keys),
+    )
+
+
+def _spans(prompt: int, tails: tuple[int, ...]) -> list[Span]:
+    if not prompt:
+        return [Span(tail) for tail in tails]
+    return [Span(prompt, tails) if len(tails) > 1 else Span(prompt + sum(tails))]

@@ -1,0 +1,73 @@
+"""Puts a model's weights where they belong: on the device, in their precision, and sharded by FSDP2 if asked."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from surefoot.parallel.world import World
+
+
+@dataclass(frozen=True)
+class Placement:
+    world: World
+    dtype: torch.dtype = torch.float32
+    """Of the computation and of frozen weights. Trained weights are fp32."""
+    shard: str = "none"
+    offload: bool = False
+
+    def shards(self, model: nn.Module) -> bool:
+        trained = any(weight.requires_grad for weight in model.parameters())
+        return self.shard == "full" or self.offload or (self.shard == "optimizer" and trained)
+
+    def place(self, model: nn.Module, blocks: Sequence[nn.Module]) -> None:
+        """Goes block by block. Weights arrive memory-mapped, so a worker holds only one whole block at a time."""
+        sharded = self.shards(model)
+        for unit in (*blocks, model):
+            for weight in unit.parameters():
+                if not is_sharded(weight) and weight.is_floating_point():
+                    dtype = torch.float32 if weight.requires_grad else self.dtype
+                    weight.data = weight.data.to(self.world.device, dtype, copy=True)
+            if sharded:
+                self._shard(unit)
+
+    def _shard(self, unit: Any) -> None:
+        from torch.distributed.device_mesh import DeviceMesh
+        from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+
+        kind = self.world.device.type
+        fully_shard(
+            unit,
+            mesh=DeviceMesh.from_group(torch.distributed.distributed_c10d._get_default_group(), kind),
+            reshard_after_forward=self.shard == "full",
+            mp_policy=MixedPrecisionPolicy(self.dtype, torch.float32, cast_forward_inputs=False),
+            offload_policy=CPUOffloadPolicy(pin_memory=kind == "cuda") if self.offload else OffloadPolicy(),
+        )
+        # Losses are already divided by a global count, so gradients are summed. Every unit needs both calls.
+        unit.set_gradient_divide_factor(1.0)
+        unit.set_force_sum_reduction_for_comms(True)
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "device_mesh")
+
+
+def local(tensor: Any) -> Tensor:
+    """This worker's part of a tensor, as a view."""
+    return tensor.detach().to_local() if is_sharded(tensor) else tensor.detach()
+
+
+def whole(tensor: Any, dtype: torch.dtype | None = None) -> Tensor:
+    """All of a tensor. Every worker must ask for a sharded one at the same time."""
+    tensor = tensor.detach().to(dtype or tensor.dtype)
+    return tensor.to(tensor.device_mesh.device_type).full_tensor() if is_sharded(tensor) else tensor
+
+
+def part_like(full: Tensor, model: Any) -> Tensor:
+    """The rows of `full` that this worker holds of `model`, a tensor of the same shape."""
+    if not is_sharded(model):
+        return full
+    rows = -(-len(full) // model.device_mesh.size())
+    return full[model.device_mesh.get_local_rank() * rows :][:rows].to(local(model).device)

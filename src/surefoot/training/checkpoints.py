@@ -1,0 +1,182 @@
+"""Checkpoints: tensors through torch.distributed.checkpoint, and a manifest with the rest. See docs/scaling.md."""
+
+import json
+import os
+import pickle
+import shutil
+import warnings
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+
+from surefoot.errors import InputError, RunError, first_line, log
+from surefoot.parallel.world import World
+from surefoot.reporting.folder import replace_folder
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+
+
+@dataclass(frozen=True)
+class Saved:
+    path: Path
+    step: int
+    score: float | None
+    identity: dict[str, Any]
+    """What makes it this run and no other."""
+    state: dict[str, Any]
+
+
+@dataclass
+class Checkpoints:
+    folder: Path
+    world: World
+    keep: int = 2
+
+    def save(self, saved: Saved, tensors: Mapping[str, Tensor]) -> None:
+        """The folder gets its name only when it is whole, and older ones go only after that."""
+        draft = self.folder / ".partial"
+        self.world.on_leader(lambda: shutil.rmtree(draft, ignore_errors=True))
+        try:
+            with _quietly():
+                dcp.save(dict(tensors), checkpoint_id=draft, no_dist=self.world.size == 1)
+            names = self.world.on_leader(lambda: sorted(path.name for path in draft.iterdir()))
+            shares = self.world.together(lambda: {name: _checksum(draft / name) for name in self._share(names)})
+            files = {name: checksum for share in shares for name, checksum in share.items()}
+            self.world.on_leader(lambda: self._publish(draft, saved, files))
+        except (OSError, dcp.CheckpointException) as error:
+            cause = next(iter(error.failures.values()))[0] if isinstance(error, dcp.CheckpointException) else error
+            if not isinstance(cause, OSError | RuntimeError):
+                raise
+            self.world.on_leader(lambda: shutil.rmtree(draft, ignore_errors=True))
+            raise RunError(
+                f"Could not save step {saved.step} in {self.folder} ({first_line(cause)}). Is the disk full? Earlier "
+                "checkpoints are intact, and the same command resumes from the newest."
+            ) from None
+
+    def path_of(self, step: int) -> Path:
+        return self.folder / f"step-{step:06d}"
+
+    def _share(self, names: list[str]) -> list[str]:
+        return names[self.world.rank :: self.world.size]
+
+    def _publish(self, draft: Path, saved: Saved, files: dict[str, int]) -> None:
+        record = {"step": saved.step, "score": saved.score, "identity": saved.identity, "state": saved.state, "files": files}
+        with (draft / MANIFEST).open("w") as file:
+            json.dump({"format": FORMAT, **record, "checksum": _record_checksum(record)}, file, indent=1)
+            file.flush()
+            os.fsync(file.fileno())
+        replace_folder(draft, saved.path)
+        paths = self._paths()
+        scores = {path: manifest["score"] for path in paths if (manifest := _read(path)) and manifest["score"] is not None}
+        best = max(scores, key=scores.__getitem__, default=None)
+        for path in paths[self.keep :]:
+            if path != best:
+                # Renamed first, so that a kill leaves no half-deleted checkpoint.
+                shutil.rmtree(path.rename(draft))
+
+    def _paths(self) -> list[Path]:
+        """Newest first."""
+        paths = [path for path in self.folder.glob("step-*") if path.name[5:].isdigit()]
+        return sorted(paths, key=lambda path: -int(path.name[5:]))
+
+    def newest(self) -> Saved | None:
+        """The newest checkpoint that is whole. Damaged ones that are newer are moved out of the way."""
+        paths = self.world.on_leader(self._paths)
+        for index, path in enumerate(paths):
+            if saved := self.verify(path):
+                for damaged in paths[:index]:
+                    self.world.on_leader(lambda: replace_folder(damaged, damaged.with_name(f"damaged-{damaged.name}")))  # noqa: B023
+                return saved
+        if paths:
+            raise RunError(f"Every checkpoint in {self.folder} is damaged. Restore one, or start again in another folder.")
+        return None
+
+    def verify(self, path: Path) -> Saved | None:
+        manifest = self.world.on_leader(lambda: _read(path))
+        files = manifest["files"] if manifest else {}
+        wrong = [name for name in self._share(sorted(files)) if not (path / name).is_file() or _checksum(path / name) != files[name]]
+        wrong = [name for share in self.world.gather(wrong) for name in share]
+        if wrong or manifest is None:
+            log.warning(f"The checkpoint {path} is damaged ({', '.join(wrong) or MANIFEST}), and is not used.")
+            return None
+        return Saved(path, manifest["step"], manifest["score"], manifest["identity"], manifest["state"])
+
+    def load(self, saved: Saved, tensors: Mapping[str, Tensor]) -> None:
+        reader = _SafeReader(saved.path)
+        self.world.together(lambda: bool(reader.read_metadata()))
+        with _quietly():
+            dcp.load(dict(tensors), storage_reader=reader, no_dist=self.world.size == 1)
+
+
+def check_same_run(saved: Saved, identity: Mapping[str, Any]) -> None:
+    changes = [f"{key} was {old}, and is now {identity[key]}" for key, old in saved.identity.items() if identity.get(key, old) != old]
+    if changes:
+        raise InputError(
+            f"output={saved.path.parent.parent} holds another run, at step {saved.step}: {'; '.join(changes)}. Undo that "
+            "to resume it, or choose another output folder."
+        )
+
+
+def _read(path: Path) -> dict[str, Any] | None:
+    try:
+        manifest = json.loads((path / MANIFEST).read_bytes())
+        version = manifest.pop("format")
+        if version <= FORMAT:
+            return manifest if manifest.pop("checksum") == _record_checksum(manifest) else None
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return None
+    raise InputError(f"{path} has format {version}, and this surefoot reads formats up to {FORMAT}. Upgrade surefoot.")
+
+
+def _record_checksum(record: Mapping[str, Any]) -> int:
+    return zlib.crc32(json.dumps(record, sort_keys=True).encode())
+
+
+def _checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(2**22):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is disabled")
+        yield
+
+
+class _SafeReader(dcp.FileSystemReader):
+    """torch keeps its index of tensors as a pickle. This reads it without letting it name anything else."""
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
+        with (Path(self.path) / ".metadata").open("rb") as file:
+            metadata = _IndexUnpickler(file).load()
+        if not all(isinstance(item, dcp.TensorStorageMetadata) for item in metadata.state_dict_metadata.values()):
+            raise InputError(f"{self.path} holds objects other than tensors, so surefoot did not write it.")
+        return metadata
+
+
+class _IndexUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        records = ("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties", "_MEM_FORMAT_ENCODING")
+        allowed = {
+            "torch.distributed.checkpoint.metadata": (*records, "TensorStorageMetadata", "ChunkStorageMetadata"),
+            "torch.distributed.checkpoint.filesystem": ("_StorageInfo",),
+            "torch.serialization": ("_get_layout",),
+            "torch": ("Size", "float32"),
+            "pathlib": ("PosixPath",),
+            "pathlib._local": ("PosixPath",),
+        }
+        if name not in allowed.get(module, ()):
+            raise InputError(f"A checkpoint's index refers to {module}.{name}, so surefoot did not write it. Not loaded.")
+        return super().find_class(module, name)

@@ -1,0 +1,125 @@
+"""What training and evaluation both need, put together in the order that finds wrong input soonest."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from surefoot.algorithms import Algorithm, choose_algorithm
+from surefoot.config import Config
+from surefoot.errors import InputError, log
+from surefoot.groups import Group
+from surefoot.models.load import quieten_transformers
+from surefoot.models.model import Model
+from surefoot.models.roles import load_roles
+from surefoot.ops import host
+from surefoot.parallel.shard import Placement
+from surefoot.parallel.world import World
+from surefoot.reporting.metrics import evaluation_metrics
+from surefoot.rewards import Graders, is_function, reward_names
+from surefoot.sampling.base import Sampler
+from surefoot.sampling.native import NativeSampler
+from surefoot.sampling.stock import TransformersSampler
+from surefoot.training.inputs import Encoded, Inputs, read_inputs
+from surefoot.training.judging import RewardModel, find_reward_model
+from surefoot.training.learner import measure
+from surefoot.training.passes import Passes
+from surefoot.training.rollouts import Rollouts
+
+DEFAULT_TOKENS = {"cpu": 1536, "cuda": 8192}
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """Checked input, with no weights loaded yet."""
+
+    config: Config
+    """With `precision` and `parallel.shard` decided."""
+    world: World
+    algorithm: Algorithm
+    graders: Graders
+    inputs: Inputs
+    reward_folders: dict[str, Any]
+
+
+@contextmanager
+def prepare(config: Config, world: World) -> Iterator[Prepared]:
+    quieten_transformers()
+    if world.device.type == "cpu":
+        host.keep_freed_memory()
+    config = _decide(config, world)
+    algorithm = choose_algorithm(config)
+    rewards = dict(zip(reward_names(config.rewards), config.rewards, strict=True))
+    functions = {name: spec for name, spec in rewards.items() if is_function(spec)}
+    processes = config.grading.workers or max(1, min(16, torch.get_num_threads(), os.cpu_count() or 1))
+    with Graders(functions, config.grading, processes) as graders:
+        inputs = read_inputs(config, algorithm.encoding, graders, world.team.smallest)
+        folders = {name: find_reward_model(spec) for name, spec in rewards.items() if name not in functions}
+        yield Prepared(config, world, algorithm, graders, inputs, folders)
+
+
+def _decide(config: Config, world: World) -> Config:
+    on_gpu = world.device.type == "cuda"
+    has_bf16 = all(world.gather(torch.cuda.is_bf16_supported(False) if on_gpu else host.has_fast_bf16()))
+    precision = ("bf16" if has_bf16 else "fp32") if config.precision == "auto" else config.precision
+    shard = config.parallel.shard
+    if shard == "auto":
+        shard = "full" if config.parallel.offload or (on_gpu and world.size > 1 and not config.lora.base_bits) else "none"
+    if config.parallel.sequence > world.size:
+        log.warning(f"parallel.sequence={config.parallel.sequence} is more than the {world.size} workers there are.")
+    parallel = config.parallel.model_copy(update={"shard": shard})
+    return config.model_copy(update={"precision": precision, "parallel": parallel})
+
+
+class Session:
+    def __init__(self, prepared: Prepared, trains: bool = True) -> None:
+        self.config = config = prepared.config
+        self.world, self.algorithm, self.inputs = world, algorithm, inputs = prepared.world, prepared.algorithm, prepared.inputs
+        dtype = torch.bfloat16 if config.precision == "bf16" else torch.float32
+        shard = config.parallel.shard if world.size > 1 or config.parallel.offload else "none"
+        placement = Placement(world, dtype, shard, config.parallel.offload)
+        needs = {*algorithm.columns.values()} if trains else None
+        roles = load_roles(config, inputs.folder, inputs.tokenizer, placement, needs, prepared.reward_folders, inputs.longest)
+        self.policy = roles.models["policy"]
+        # Supplied text is scored as it is, whatever temperature the rollouts have.
+        self.models: dict[str, Model] = roles.models | {"untempered": replace(self.policy, temperature=1.0, banned=None)}
+        budget = config.batch.tokens or max(DEFAULT_TOKENS[world.device.type], -(-inputs.longest // world.team.smallest))
+        self.passes = Passes(world, budget, inputs.longest, lockstep=shard != "none" or world.team.size > 1)
+        specs = dict(zip(reward_names(config.rewards), config.rewards, strict=True))
+        judges = {name: RewardModel(specs[name], prepared.reward_folders[name], model, self.passes) for name, model in roles.rewards.items()}
+        weights = {name: spec.weight for name, spec in specs.items()}
+        self.rollouts = Rollouts(world, self._sampler(), inputs.tokenizer, inputs.encoder.limit, prepared.graders, judges, weights)
+
+    def _sampler(self) -> Sampler:
+        settings, network = self.config.rollout, self.policy.network
+        configured = getattr(getattr(network.lm, "generation_config", None), "eos_token_id", None)
+        stop_ids = self.inputs.encoder.template.stop_ids(configured)
+        if settings.engine == "native" and not network.packed:
+            raise InputError("rollout.engine=native needs the fast path, which this model cannot take. Use `auto`.")
+        if settings.engine == "transformers" or not network.packed:
+            return TransformersSampler(stop_ids)
+        return NativeSampler(stop_ids, self.passes.budget, settings.cache_gb and settings.cache_gb * 2**30)
+
+    def add_columns(self, groups: list[Group]) -> list[Group]:
+        """The frozen columns that the algorithm needs."""
+        return self.passes.add_columns(groups, {name: self.models[role] for name, role in self.algorithm.columns.items()})
+
+    def evaluate(self, data: Encoded) -> tuple[dict[str, Any], list[Group]]:
+        """The metrics, with `score`, and the groups if they were sampled. Every evaluation uses the same keys."""
+        config, settings = self.config, self.config.eval
+        if not config.online:
+            if any(name not in data.groups[0].completions[0].columns for name in self.algorithm.columns):
+                data.groups = self.add_columns(data.groups)
+            terms = [replace(term, weight=0.0) for term in self.algorithm.evaluation_terms(data.groups)]
+            metrics = measure(terms, self.models, self.passes).metrics
+            return {"score": metrics["accuracy"], "loss": metrics["loss"], "prompts": len(data.groups)}, []
+        temperature = settings.temperature
+        if temperature is None:
+            temperature = config.rollout.temperature if settings.samples > 1 else 0.0
+        prompts = {(config.seed, "eval", index): group for index, group in enumerate(data.groups)}
+        model, limit = replace(self.policy, temperature=temperature or 1.0), settings.max_tokens or config.longest_completion
+        groups = self.rollouts.run(model, prompts, settings.samples, limit, greedy=not temperature)
+        return evaluation_metrics(groups), groups
