@@ -56,7 +56,10 @@ class PolicyGradient(Algorithm):
                 group.with_completions(each.with_columns(advantage=next(columns)) for each in group.completions)
                 for group in groups
             ]
-        return groups, {"completions": sum(1 for _ in completions_of(groups)), "signal": sum(map(_has_signal, completions_of(groups)))}
+        return groups, {
+            "completions": sum(1 for _ in completions_of(groups)),
+            "signal": sum(map(_has_signal, completions_of(groups))),
+        }
 
     def _with_advantages(self, group: Group, limit: int) -> Group:
         settings = self.config.advantage
@@ -83,11 +86,18 @@ class PolicyGradient(Algorithm):
         limit = self.config.max_tokens_at(step)
         count = {"tokens": sum(lengths), "limit": len(lengths) * limit}.get(self.config.loss.average, len(lengths))
         # An advantage of 0 gives no gradient, unless another term is on. Such completions still count.
-        needs_all = (self.config.loss.kl and not self.kl_in_reward) or self.own_loss or self.state.get("entropy_gate") is not None or self.entropy_weight
+        needs_all = (
+            (self.config.loss.kl and not self.kl_in_reward)
+            or self.own_loss
+            or self.state.get("entropy_gate") is not None
+            or self.entropy_weight
+        )
         useful = groups if needs_all else keep_completions(groups, _has_signal)
         trains = bool(useful) and not (self.has_critic and step <= self.config.critic.warmup)
         terms = [Term("loss", "policy", useful or groups[:1], count, self._policy_loss, weight=float(trains))]
-        return [*terms, Term("value_loss", "critic", groups, sum(lengths), self._value_loss)] if self.has_critic else terms
+        return (
+            [*terms, Term("value_loss", "critic", groups, sum(lengths), self._value_loss)] if self.has_critic else terms
+        )
 
     def _policy_loss(self, batch: Batch, scores: Scores) -> Loss:
         settings, logprobs = self.config.loss, scores.values
@@ -97,7 +107,13 @@ class PolicyGradient(Algorithm):
             log_ratio = (batch.sum_by_completion(log_ratio) / batch.lengths)[batch.owners]
         ratio = losses.ratio_of(log_ratio)
         if self.own_loss:
-            offered = {"logprobs": logprobs, "old_logprobs": old, "ratio": ratio, "advantages": advantages, "entropy": scores.entropy}
+            offered = {
+                "logprobs": logprobs,
+                "old_logprobs": old,
+                "ratio": ratio,
+                "advantages": advantages,
+                "entropy": scores.entropy,
+            }
             wanted = {name: offered[name] for name in inspect.signature(self.own_loss).parameters if name in offered}
             loss = _call("loss", self.own_loss, logprobs.shape, **wanted)
         elif settings.surrogate == "cispo":
@@ -118,7 +134,9 @@ class PolicyGradient(Algorithm):
         return (loss / batch.lengths[batch.owners] if settings.average == "sequence_means" else loss).sum(), metrics
 
     def _value_loss(self, batch: Batch, scores: Scores) -> Loss:
-        loss = losses.clipped_value(scores.values, batch.columns["value"], batch.columns["target"], self.config.critic.clip)
+        loss = losses.clipped_value(
+            scores.values, batch.columns["value"], batch.columns["target"], self.config.critic.clip
+        )
         return loss.sum(), {"value": scores.values}
 
     def has_gone_far_enough(self, metrics: Mapping[str, float]) -> bool:
@@ -147,5 +165,7 @@ def _call(section: str, function: Plugin, shape: Sequence[int], *values: np.ndar
         raise InputError(f"{section}.function failed with {first_line(error)}") from None
     if (got := tuple(np.shape(result))) != tuple(shape):
         unit = "token" if section == "loss" else "reward"
-        raise InputError(f"{section}.function returned shape {got}. It must give one number per {unit}: {tuple(shape)}.")
+        raise InputError(
+            f"{section}.function returned shape {got}. It must give one number per {unit}: {tuple(shape)}."
+        )
     return result

@@ -3,7 +3,15 @@
 import os
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from surefoot.config.specs import DataList, RewardList, Section
 
@@ -22,7 +30,11 @@ PRESETS: dict[str, dict[str, Any]] = {
         "loss": {"kl": 0.02, "kl_in": "reward"},
     },
     "dr_grpo": {"advantage": {"scale": "none"}, "loss": {"average": "limit"}},
-    "dapo": {"rollout": {"drop_constant": True, "refill": 4}, "shaping": {"overlong": 0.2}, "loss": {"clip_high": 0.28}},
+    "dapo": {
+        "rollout": {"drop_constant": True, "refill": 4},
+        "shaping": {"overlong": 0.2},
+        "loss": {"clip_high": 0.28},
+    },
     "gspo": {"loss": {"ratio": "sequence", "average": "sequence_means", "clip_low": 3e-4, "clip_high": 4e-4}},
     "rloo": {"advantage": {"baseline": "others", "scale": "none"}, "loss": {"average": "sequences"}},
     "cispo": {"loss": {"surrogate": "cispo", "clip_high": 4.0}},

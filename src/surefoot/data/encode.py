@@ -6,7 +6,8 @@ from itertools import combinations
 import numpy as np
 
 from surefoot.data.dataset import DataSet
-from surefoot.data.template import Template, Unusable, messages_of
+from surefoot.data.messages import Unusable
+from surefoot.data.template import Template, messages_of
 from surefoot.errors import log
 from surefoot.groups import Completion, Example, Group, Message, Reply
 

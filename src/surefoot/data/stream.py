@@ -39,4 +39,6 @@ class Stream:
 
     def _permutation(self, count: int, number: int) -> np.ndarray:
         # RandomState's sequence is frozen across numpy versions, which a resumed run relies on.
-        return np.random.RandomState([self.seed % 2**32, number]).permutation(count) if self.shuffle else np.arange(count)
+        return (
+            np.random.RandomState([self.seed % 2**32, number]).permutation(count) if self.shuffle else np.arange(count)
+        )

@@ -4,16 +4,13 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+from surefoot.data.messages import Unusable
 from surefoot.errors import InputError, first_line
 from surefoot.groups import Example, Message
 
 PLAIN = "{prompt}{response}"
 DIALOGUE = "User: {prompt}\n\nAssistant: {response}"
 _MARK = "<<reply>>"
-
-
-class Unusable(Exception):
-    """A row that this template or these limits cannot take. The message is the reason, the same for all such rows."""
 
 
 class Template:
@@ -35,7 +32,9 @@ class Template:
             raise InputError(f"The model has a broken template: {error}. Give your own with template=.") from None
         closing = sample.rpartition(_MARK)[2] if _MARK in sample else ""
         specials = {*tokenizer.all_special_tokens, *tokenizer.get_added_vocab()}
-        found = sorted((closing.find(token), -len(token), token) for token in specials if token.strip() and token in closing)
+        found = sorted(
+            (closing.find(token), -len(token), token) for token in specials if token.strip() and token in closing
+        )
         self.end: str = found[0][2] if found else tokenizer.eos_token or ""
         """The token that ends an assistant's turn."""
         self.after_end: str | None = closing.partition(self.end)[2] if found else None
@@ -93,7 +92,9 @@ def _as_jinja(text: str, bos: bool, closes: bool) -> str:
     between, after = rest.split("{response}", 1)
     # The space before a reply belongs to its first token, so the prompt must not end in it.
     asking = between.rstrip(" ")
-    space, opening, asking, after = (json.dumps(each, ensure_ascii=False) for each in (between[len(asking) :], opening, asking, after))
+    space, opening, asking, after = (
+        json.dumps(each, ensure_ascii=False) for each in (between[len(asking) :], opening, asking, after)
+    )
     return (
         ("{{ bos_token }}" if bos else "")
         + "{% for message in messages %}{% if message.role == 'system' %}{{ message.content ~ '\\n\\n' }}"

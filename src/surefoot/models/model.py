@@ -58,7 +58,10 @@ class Model:
 
         if team.size > 1:
             part = Slice(team, len(batch.tokens))
-            hidden, held = network.run_packed(part.cut(batch.tokens), part.cut(batch.positions), attend), part.holds(batch.sources)
+            hidden, held = (
+                network.run_packed(part.cut(batch.tokens), part.cut(batch.positions), attend),
+                part.holds(batch.sources),
+            )
             scores = self._read(hidden[batch.sources[held] - part.start], batch.targets[held], hits)
             return tuple(part.join(score, held) for score in scores)
         if network.packed:

@@ -48,8 +48,14 @@ class Progress:
             from rich import progress
             from rich.console import Console
 
-            columns = progress.SpinnerColumn(), progress.BarColumn(12), progress.TextColumn("{task.description}", markup=False)
-            self.bar = progress.Progress(*columns, console=Console(stderr=True), refresh_per_second=2, redirect_stdout=False)
+            columns = (
+                progress.SpinnerColumn(),
+                progress.BarColumn(12),
+                progress.TextColumn("{task.description}", markup=False),
+            )
+            self.bar = progress.Progress(
+                *columns, console=Console(stderr=True), refresh_per_second=2, redirect_stdout=False
+            )
             self.task = self.bar.add_task(f"step {done}/{steps}", total=steps, completed=done)
 
     def __enter__(self) -> "Progress":

@@ -11,7 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from surefoot.config import Config, dump_config
+from surefoot.config import Config, DataSpec, dump_config
+from surefoot.config.paths import with_absolute_paths
+from surefoot.data import write_rows
 from surefoot.errors import InputError
 from surefoot.groups import Group
 
@@ -50,7 +52,9 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
 
 
 def as_line(record: Mapping[str, Any]) -> str:
-    finite = {key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in record.items()}
+    finite = {
+        key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in record.items()
+    }
     return json.dumps(finite, ensure_ascii=False, default=str) + "\n"
 
 
@@ -72,7 +76,10 @@ def replace_folder(draft: Path, target: Path) -> None:
 
 
 def samples_file(folder: Path, step: int | None, data: str | None = None) -> Path:
-    parts = ["step" if data is None else "eval-" + re.sub(r"[^\w.-]", "_", data), *([] if step is None else [f"{step:06d}"])]
+    parts = [
+        "step" if data is None else "eval-" + re.sub(r"[^\w.-]", "_", data),
+        *([] if step is None else [f"{step:06d}"]),
+    ]
     return folder / "samples" / f"{'-'.join(parts)}.jsonl"
 
 
@@ -90,7 +97,8 @@ def write_samples(path: Path, step: int, groups: Sequence[Group]) -> None:
             "stop": completion.stop,
             "reward": completion.reward,
             "rewards": {
-                name: {"value": score.value, "status": score.status} | ({"detail": score.detail} if score.detail else {})
+                name: {"value": score.value, "status": score.status}
+                | ({"detail": score.detail} if score.detail else {})
                 for name, score in completion.scores.items()
             },
         }
@@ -112,14 +120,20 @@ class RunWriter:
         try:
             is_run = settings.is_file() and settings.read_bytes().startswith(_HEADER[:36].encode())
             if not is_run and (found := [name for name in _OURS if (self.path / name).exists()]):
-                raise InputError(f"output={self.path} holds {found[0]}, which no run of ours wrote. Choose another folder.")
+                raise InputError(
+                    f"output={self.path} holds {found[0]}, which no run of ours wrote. Choose another folder."
+                )
             self.path.mkdir(parents=True, exist_ok=True)
             self.lock = (self.path / ".lock").open("w")
             fcntl.flock(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise InputError(f"output={self.path} is in use by another run. Stop that, or choose another folder.") from None
+            raise InputError(
+                f"output={self.path} is in use by another run. Stop that, or choose another folder."
+            ) from None
         except OSError as error:
-            raise InputError(f"output={self.path} cannot be written: {error.strerror}. Choose another folder.") from None
+            raise InputError(
+                f"output={self.path} cannot be written: {error.strerror}. Choose another folder."
+            ) from None
 
     def close(self) -> None:
         if self.lock:
@@ -127,13 +141,29 @@ class RunWriter:
 
     def begin(self, config: Config, step: int) -> None:
         """Forgets what was recorded after the checkpoint of `step`, since those steps are done again."""
-        write_atomically(self.path / "config.yaml", [_HEADER, dump_config(config)])
+        write_atomically(
+            self.path / "config.yaml", [_HEADER, dump_config(with_absolute_paths(self._with_rows_saved(config)))]
+        )
         last = step or -1  # With no checkpoint, the evaluation before training is done again too.
         for path in (self.path / "metrics.jsonl", self.path / "eval.jsonl"):
             write_atomically(path, [as_line(record) for record in read_lines(path) if record["step"] <= last])
         for path in self.path.glob("samples/*-[0-9][0-9][0-9][0-9][0-9][0-9]*.jsonl"):
             if (number := path.stem.rpartition("-")[2]).isdigit() and int(number) > last:
                 path.unlink()
+
+    def _with_rows_saved(self, config: Config) -> Config:
+        """Lists of rows from Python become files, so that config.yaml alone repeats the run."""
+
+        def saved(part: str, specs: list[DataSpec]) -> dict[str, list[DataSpec]]:
+            files = [self.path / "rows" / part / f"data{index or ''}.jsonl" for index in range(len(specs))]
+            for spec, file in zip(specs, files, strict=True):
+                if isinstance(spec.rows, list) and all(isinstance(row, Mapping) for row in spec.rows):
+                    write_rows(file, spec.rows)
+                    specs = [DataSpec(name=str(file), weight=spec.weight) if each is spec else each for each in specs]
+            return {"data": specs}
+
+        held_out = config.eval.model_copy(update=saved("eval", config.eval.data))
+        return config.model_copy(update=saved("train", config.data) | {"eval": held_out})
 
     def append(self, name: str, record: Mapping[str, Any]) -> None:
         if self.writes:

@@ -19,7 +19,10 @@ def rollout_metrics(groups: Sequence[Group]) -> dict[str, Any]:
                 series["reward"].append(completion.reward)
                 series[f"source/{group.example.source}"].append(completion.reward)
             for name, score in completion.scores.items():
-                for key, value in [(name, score.value), *((f"{name}/{key}", value) for key, value in score.extras.items())]:
+                for key, value in [
+                    (name, score.value),
+                    *((f"{name}/{key}", value) for key, value in score.extras.items()),
+                ]:
                     if value is not None:
                         series[f"reward/{key}"].append(value)
     statuses = [status(completion.scores) for completion in completions]

@@ -127,7 +127,7 @@ class Code(Section, Reward):
         return _code().time_needed(gold, **self.model_dump()) if _code().is_tests(gold) else 0.0
 
     def check_gold(self, gold: Any) -> str | None:
-        return _code().check_gold(gold)
+        return _code().check_gold(gold, **({"tests_dir": None} | self.model_dump()))
 
 
 class Format(Section, Reward):

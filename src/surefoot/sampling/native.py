@@ -78,7 +78,9 @@ class _Decoding:
         self.sampler, self.requests, self.deliver, self.greedy = sampler, requests, deliver, greedy
         self.network, self.softmax = model.network, model.softmax
         self.cache = sampler.size_cache(model, requests)
-        self.waiting = deque((index, sibling) for index, each in enumerate(requests) for sibling in range(len(each.keys)))
+        self.waiting = deque(
+            (index, sibling) for index, each in enumerate(requests) for sibling in range(len(each.keys))
+        )
         self.unfinished = [len(each.keys) for each in requests]
         self.free_slots = list(reversed(range(self.cache.prompt_shape[0])))
         self.slots: dict[int, int] = {}
@@ -110,7 +112,10 @@ class _Decoding:
                 if not self.free_slots:
                     break
                 self.slots[index] = self.free_slots.pop()
-                if fresh and sum(len(self.requests[each].prompt) for each in [*fresh, index]) > self.sampler.prefill_tokens:
+                if (
+                    fresh
+                    and sum(len(self.requests[each].prompt) for each in [*fresh, index]) > self.sampler.prefill_tokens
+                ):
                     self._prefill(fresh)
                     fresh = []
                 fresh.append(index)

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
@@ -68,14 +67,22 @@ class Checkpoints:
         return names[self.world.rank :: self.world.size]
 
     def _publish(self, draft: Path, saved: Saved, files: dict[str, int]) -> None:
-        record = {"step": saved.step, "score": saved.score, "identity": saved.identity, "state": saved.state, "files": files}
+        record = {
+            "step": saved.step,
+            "score": saved.score,
+            "identity": saved.identity,
+            "state": saved.state,
+            "files": files,
+        }
         with (draft / MANIFEST).open("w") as file:
             json.dump({"format": FORMAT, **record, "checksum": _record_checksum(record)}, file, indent=1)
             file.flush()
             os.fsync(file.fileno())
         replace_folder(draft, saved.path)
         paths = self._paths()
-        scores = {path: manifest["score"] for path in paths if (manifest := _read(path)) and manifest["score"] is not None}
+        scores = {
+            path: manifest["score"] for path in paths if (manifest := _read(path)) and manifest["score"] is not None
+        }
         best = max(scores, key=scores.__getitem__, default=None)
         for path in paths[self.keep :]:
             if path != best:
@@ -96,13 +103,19 @@ class Checkpoints:
                     self.world.on_leader(lambda: replace_folder(damaged, damaged.with_name(f"damaged-{damaged.name}")))  # noqa: B023
                 return saved
         if paths:
-            raise RunError(f"Every checkpoint in {self.folder} is damaged. Restore one, or start again in another folder.")
+            raise RunError(
+                f"Every checkpoint in {self.folder} is damaged. Restore one, or start again in another folder."
+            )
         return None
 
     def verify(self, path: Path) -> Saved | None:
         manifest = self.world.on_leader(lambda: _read(path))
         files = manifest["files"] if manifest else {}
-        wrong = [name for name in self._share(sorted(files)) if not (path / name).is_file() or _checksum(path / name) != files[name]]
+        wrong = [
+            name
+            for name in self._share(sorted(files))
+            if not (path / name).is_file() or _checksum(path / name) != files[name]
+        ]
         wrong = [name for share in self.world.gather(wrong) for name in share]
         if wrong or manifest is None:
             log.warning(f"The checkpoint {path} is damaged ({', '.join(wrong) or MANIFEST}), and is not used.")
@@ -117,7 +130,11 @@ class Checkpoints:
 
 
 def check_same_run(saved: Saved, identity: Mapping[str, Any]) -> None:
-    changes = [f"{key} was {old}, and is now {identity[key]}" for key, old in saved.identity.items() if identity.get(key, old) != old]
+    changes = [
+        f"{key} was {old}, and is now {identity[key]}"
+        for key, old in saved.identity.items()
+        if identity.get(key, old) != old
+    ]
     if changes:
         raise InputError(
             f"output={saved.path.parent.parent} holds another run, at step {saved.step}: {'; '.join(changes)}. Undo that "
@@ -178,5 +195,7 @@ class _IndexUnpickler(pickle.Unpickler):
             "pathlib._local": ("PosixPath",),
         }
         if name not in allowed.get(module, ()):
-            raise InputError(f"A checkpoint's index refers to {module}.{name}, so surefoot did not write it. Not loaded.")
+            raise InputError(
+                f"A checkpoint's index refers to {module}.{name}, so surefoot did not write it. Not loaded."
+            )
         return super().find_class(module, name)

@@ -70,7 +70,14 @@ def read_inputs(config: Config, encoding: str, graders: Graders, team_size: int 
     def encode(sets: list[DataSet], kind: str) -> list[Encoded]:
         return [Encoded(each.name, each.weight, encoder.encode_all(each, kind, config.limits.skipped)) for each in sets]
 
-    inputs = Inputs(folder, encoder, encode(train, encoding), encode(held_out, encoding), encode(pretrain, "demonstration"), dialogue)
+    inputs = Inputs(
+        folder,
+        encoder,
+        encode(train, encoding),
+        encode(held_out, encoding),
+        encode(pretrain, "demonstration"),
+        dialogue,
+    )
     inputs.longest = _check_lengths(config, inputs, PURPOSES[encoding] == "preferences", team_size)
     return inputs
 
@@ -120,7 +127,9 @@ def _check_lengths(config: Config, inputs: Inputs, paired: bool, team_size: int)
 
 
 def stream_of(sets: Sequence[Encoded], config: Config) -> Stream:
-    return Stream([(data.groups, data.weight) for data in sets], config.batch.prompts, config.seed, config.batch.shuffle)
+    return Stream(
+        [(data.groups, data.weight) for data in sets], config.batch.prompts, config.seed, config.batch.shuffle
+    )
 
 
 def describe_data(sets: Sequence[Encoded]) -> str:

@@ -66,6 +66,10 @@ def _save_evaluation(config: Config, sampled: dict[str, list[Group]]) -> None:
             log.info(f"Samples: {path}")
     if config.eval.filter_to:
         groups = [group for own in sampled.values() for group in own]
-        mixed = [group for group in groups if len({is_solved(each) for each in group.completions if each.reward is not None}) == 2]
+        mixed = [
+            group
+            for group in groups
+            if len({is_solved(each) for each in group.completions if each.reward is not None}) == 2
+        ]
         write_rows(Path(config.eval.filter_to), [group.example.row for group in mixed])
         log.info(f"{len(mixed)} of {len(groups)} rows were solved sometimes but not always: {config.eval.filter_to}")

@@ -7,7 +7,8 @@ import numpy as np
 
 from surefoot.config import RewardSpec
 from surefoot.data.encode import Encoder, share_prompt
-from surefoot.data.template import Template, Unusable, messages_of
+from surefoot.data.messages import Unusable
+from surefoot.data.template import Template, messages_of
 from surefoot.errors import InputError
 from surefoot.groups import Completion, Example, Group, Reply, Score
 from surefoot.models.classifier import Classifier
@@ -36,14 +37,18 @@ class RewardModel:
         self.limit = min(folder.context or 2**30, tokenizer.model_max_length)
         self.label = folder.config.label2id[spec.options["label"]] if spec.options else -1
         self.chats = bool(tokenizer.chat_template)
-        self.encoder = Encoder(Template(tokenizer, closes=False), folder.config.get_text_config().vocab_size, self.limit)
+        self.encoder = Encoder(
+            Template(tokenizer, closes=False), folder.config.get_text_config().vocab_size, self.limit
+        )
 
     def score(self, groups: Sequence[Group]) -> dict[tuple[int, int], Score]:
         """By (group, sibling). All workers call this with the same groups."""
         scores, texts = {}, {}
         for index, group in enumerate(groups):
             for sibling, completion in enumerate(group.completions):
-                if completion.stop == "nonfinite" or (self.spec.sources and group.example.source not in self.spec.sources):
+                if completion.stop == "nonfinite" or (
+                    self.spec.sources and group.example.source not in self.spec.sources
+                ):
                     scores[index, sibling] = Score(None)
                     continue
                 try:
@@ -77,7 +82,11 @@ class RewardModel:
         families: dict[int, list[tuple[int, int]]] = {}
         for key in texts:
             families.setdefault(key[0], []).append(key)
-        judged = {key: Completion(np.append(text, 0), np.arange(len(text) + 1) == len(text)) for key, text in texts.items()}
+        judged = {
+            key: Completion(np.append(text, 0), np.arange(len(text) + 1) == len(text)) for key, text in texts.items()
+        }
         groups = [share_prompt(Example(""), [judged[key] for key in keys]) for keys in families.values()]
         column = self.passes.column(groups, model)
-        return {key: column[at, own].item() for at, keys in enumerate(families.values()) for own, key in enumerate(keys)}
+        return {
+            key: column[at, own].item() for at, keys in enumerate(families.values()) for own, key in enumerate(keys)
+        }

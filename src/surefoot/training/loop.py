@@ -25,7 +25,9 @@ class Trainer:
         self.session, self.algorithm = session, session.algorithm
         self.config = config = session.config
         stream = stream_of(session.inputs.train, config)
-        self.source = SampledSource(stream, config, session.rollouts, session.policy) if config.online else Source(stream)
+        self.source = (
+            SampledSource(stream, config, session.rollouts, session.policy) if config.online else Source(stream)
+        )
         self.pretrain = Source(stream_of(session.inputs.pretrain, config)) if session.inputs.pretrain else None
         self.learner = Learner(config, session.models, session.passes)
         self.watch = Watch(config, session.models)
@@ -77,7 +79,11 @@ class Trainer:
         if updates:
             self.learner.move_average()
         metrics = {"loss": 0.0, "grad_norm": 0.0} | _means([measured.as_metrics() for measured in finite])
-        return metrics | {"lr": self.config.optim.lr * share, "updates": updates} | ({} if updates else {"skipped": skipped})
+        return (
+            metrics
+            | {"lr": self.config.optim.lr * share, "updates": updates}
+            | ({} if updates else {"skipped": skipped})
+        )
 
     def _objectives(self, groups: Sequence[Group], step: int) -> Iterator[list[Term]]:
         """The terms of each update in the step. Mini-batches take every n-th group, whatever the workers."""

@@ -89,6 +89,8 @@ class Optimizer:
             else:
                 rows = self.moments[f"rows/{name}"].lerp_(square.mean(-1), fresh)
                 columns = self.moments[f"columns/{name}"].lerp_(square.mean(-2), fresh)
-                update = gradient * (rows / rows.mean(-1, keepdim=True)).rsqrt()[..., None] * columns.rsqrt()[..., None, :]
+                update = (
+                    gradient * (rows / rows.mean(-1, keepdim=True)).rsqrt()[..., None] * columns.rsqrt()[..., None, :]
+                )
             update /= update.square().mean().sqrt().clamp(min=1.0)
             local(weight).mul_(1 - lr * self.settings.weight_decay).sub_(part_like(update, weight), alpha=lr)

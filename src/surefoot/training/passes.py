@@ -51,7 +51,8 @@ class Passes:
             columns = self.column(groups, model)
             groups = [
                 group.with_completions(
-                    each.with_columns(**{name: columns[index, sibling]}) for sibling, each in enumerate(group.completions)
+                    each.with_columns(**{name: columns[index, sibling]})
+                    for sibling, each in enumerate(group.completions)
                 )
                 for index, group in enumerate(groups)
             ]

@@ -67,13 +67,17 @@ class Record:
             self._evaluate(trainer.session, 0)
         return step
 
-    def step(self, trainer: "Trainer", metrics: Mapping[str, Any], sampled: Sequence[Group], last: bool, stopping: bool) -> None:
+    def step(
+        self, trainer: "Trainer", metrics: Mapping[str, Any], sampled: Sequence[Group], last: bool, stopping: bool
+    ) -> None:
         step = metrics["step"]
         self.writer.samples(step, sampled)
         self.writer.append("metrics.jsonl", metrics)
         if last or _is_due(step, self.config.eval.every):
             self._evaluate(trainer.session, step)
-        is_best = step in self.scores and all(self.scores[step] > old for at, old in self.scores.items() if 0 < at < step)
+        is_best = step in self.scores and all(
+            self.scores[step] > old for at, old in self.scores.items() if 0 < at < step
+        )
         if last or stopping or is_best or _is_due(step, self.config.checkpoint.every):
             saved = Saved(self.checkpoints.path_of(step), step, self.scores.get(step), self.identity, trainer.state())
             self.checkpoints.save(saved, trainer.learner.tensors())

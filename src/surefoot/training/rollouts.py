@@ -60,12 +60,15 @@ class Rollouts:
         sampled: dict[Place, Completion] = {}
         grading: dict[Place, Future[dict[str, Score]]] = {}
 
+        rendered = [self.tokenizer.decode(request.prompt.tolist()) for request in requests]
+
         def deliver(request: int, sibling: int, completion: Completion) -> None:
             place, tokens, ended = places[request][sibling], completion.tokens.tolist(), completion.stop == "end"
             text = self.tokenizer.decode(tokens[:-1] if ended else tokens, clean_up_tokenization_spaces=False)
             sampled[place] = replace(completion, text=text)
             if completion.stop != "nonfinite":
-                sample = Sample(groups[place[0]].example, text, tuple(tokens), ended, requests[request].max_tokens)
+                example, limit = groups[place[0]].example, requests[request].max_tokens
+                sample = Sample(example, text, tuple(tokens), ended, limit, rendered[request])
                 grading[place] = self.graders.submit(sample)
 
         while True:
@@ -76,11 +79,15 @@ class Rollouts:
                 if not is_out_of_memory(error):
                     raise
                 if not self.sampler.shrink():
-                    raise RunError(f"Out of memory while sampling; lower rollout.max_tokens. ({first_line(error)})") from None
+                    raise RunError(
+                        f"Out of memory while sampling; lower rollout.max_tokens. ({first_line(error)})"
+                    ) from None
                 log.warning("Out of memory while sampling: starting again with fewer rows at once.")
         return sampled | {place: replace(sampled[place], scores=future.result()) for place, future in grading.items()}
 
-    def _explain_overflow(self, model: Model, groups: Sequence[Group], sampled: Mapping[Place, Completion]) -> str | None:
+    def _explain_overflow(
+        self, model: Model, groups: Sequence[Group], sampled: Mapping[Place, Completion]
+    ) -> str | None:
         broken = [place for place, completion in sampled.items() if completion.stop == "nonfinite"]
         if not broken:
             return None

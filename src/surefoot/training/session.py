@@ -67,7 +67,9 @@ def _decide(config: Config, world: World) -> Config:
     precision = ("bf16" if has_bf16 else "fp32") if config.precision == "auto" else config.precision
     shard = config.parallel.shard
     if shard == "auto":
-        shard = "full" if config.parallel.offload or (on_gpu and world.size > 1 and not config.lora.base_bits) else "none"
+        shard = (
+            "full" if config.parallel.offload or (on_gpu and world.size > 1 and not config.lora.base_bits) else "none"
+        )
     if config.parallel.sequence > world.size:
         log.warning(f"parallel.sequence={config.parallel.sequence} is more than the {world.size} workers there are.")
     parallel = config.parallel.model_copy(update={"shard": shard})
@@ -77,21 +79,36 @@ def _decide(config: Config, world: World) -> Config:
 class Session:
     def __init__(self, prepared: Prepared, trains: bool = True) -> None:
         self.config = config = prepared.config
-        self.world, self.algorithm, self.inputs = world, algorithm, inputs = prepared.world, prepared.algorithm, prepared.inputs
+        self.world, self.algorithm, self.inputs = world, algorithm, inputs = (
+            prepared.world,
+            prepared.algorithm,
+            prepared.inputs,
+        )
         dtype = torch.bfloat16 if config.precision == "bf16" else torch.float32
         shard = config.parallel.shard if world.size > 1 or config.parallel.offload else "none"
         placement = Placement(world, dtype, shard, config.parallel.offload)
         needs = {*algorithm.columns.values()} if trains else None
-        roles = load_roles(config, inputs.folder, inputs.tokenizer, placement, needs, prepared.reward_folders, inputs.longest)
+        roles = load_roles(
+            config, inputs.folder, inputs.tokenizer, placement, needs, prepared.reward_folders, inputs.longest
+        )
         self.policy = roles.models["policy"]
         # Supplied text is scored as it is, whatever temperature the rollouts have.
-        self.models: dict[str, Model] = roles.models | {"untempered": replace(self.policy, temperature=1.0, banned=None)}
-        budget = config.batch.tokens or max(DEFAULT_TOKENS[world.device.type], -(-inputs.longest // world.team.smallest))
+        self.models: dict[str, Model] = roles.models | {
+            "untempered": replace(self.policy, temperature=1.0, banned=None)
+        }
+        budget = config.batch.tokens or max(
+            DEFAULT_TOKENS[world.device.type], -(-inputs.longest // world.team.smallest)
+        )
         self.passes = Passes(world, budget, inputs.longest, lockstep=shard != "none" or world.team.size > 1)
         specs = dict(zip(reward_names(config.rewards), config.rewards, strict=True))
-        judges = {name: RewardModel(specs[name], prepared.reward_folders[name], model, self.passes) for name, model in roles.rewards.items()}
+        judges = {
+            name: RewardModel(specs[name], prepared.reward_folders[name], model, self.passes)
+            for name, model in roles.rewards.items()
+        }
         weights = {name: spec.weight for name, spec in specs.items()}
-        self.rollouts = Rollouts(world, self._sampler(), inputs.tokenizer, inputs.encoder.limit, prepared.graders, judges, weights)
+        self.rollouts = Rollouts(
+            world, self._sampler(), inputs.tokenizer, inputs.encoder.limit, prepared.graders, judges, weights
+        )
 
     def _sampler(self) -> Sampler:
         settings, network = self.config.rollout, self.policy.network
@@ -105,7 +122,9 @@ class Session:
 
     def add_columns(self, groups: list[Group]) -> list[Group]:
         """The frozen columns that the algorithm needs."""
-        return self.passes.add_columns(groups, {name: self.models[role] for name, role in self.algorithm.columns.items()})
+        return self.passes.add_columns(
+            groups, {name: self.models[role] for name, role in self.algorithm.columns.items()}
+        )
 
     def evaluate(self, data: Encoded) -> tuple[dict[str, Any], list[Group]]:
         """The metrics, with `score`, and the groups if they were sampled. Every evaluation uses the same keys."""
@@ -120,6 +139,9 @@ class Session:
         if temperature is None:
             temperature = config.rollout.temperature if settings.samples > 1 else 0.0
         prompts = {(config.seed, "eval", index): group for index, group in enumerate(data.groups)}
-        model, limit = replace(self.policy, temperature=temperature or 1.0), settings.max_tokens or config.longest_completion
+        model, limit = (
+            replace(self.policy, temperature=temperature or 1.0),
+            settings.max_tokens or config.longest_completion,
+        )
         groups = self.rollouts.run(model, prompts, settings.samples, limit, greedy=not temperature)
         return evaluation_metrics(groups), groups

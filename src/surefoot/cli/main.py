@@ -1,0 +1,122 @@
+"""The commands. Each imports what it needs when it runs, so that `--help` answers at once."""
+
+import json
+import os
+import sys
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from surefoot.errors import InputError, RunError
+
+app = typer.Typer(
+    help="Post-training for language models: SFT, reward models, DPO, PPO and GRPO.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+Words = Annotated[list[str] | None, typer.Argument(metavar="[CONFIG.yaml] [key=value ...]", show_default=False)]
+Settings = Annotated[list[str] | None, typer.Argument(metavar="[key=value ...]", show_default=False)]
+File = Annotated[str, typer.Argument(metavar="FILE", show_default=False)]
+_TAKES_SETTINGS = {"ignore_unknown_options": True}  # So that `--lr=1` gets our suggestion.
+
+
+@app.command(context_settings=_TAKES_SETTINGS)
+def demo(settings: Settings = None) -> None:
+    """Run GRPO on built-in word problems. Needs no file."""
+    from surefoot.cli.demo import run_demo
+    from surefoot.config import read_settings
+
+    run_demo(read_settings(settings or []))
+
+
+@app.command(context_settings=_TAKES_SETTINGS)
+def train(words: Words = None) -> None:
+    """Train a model. The same command again resumes.
+
+    Example: surefoot train model=HuggingFaceTB/SmolLM2-135M-Instruct data=train.jsonl rewards=math
+    """
+    from surefoot import api
+    from surefoot.config import read_settings
+
+    run = api.train(**read_settings(words or []))
+    if _leads():
+        print(run.final)
+
+
+@app.command("eval", context_settings=_TAKES_SETTINGS)
+def evaluate(words: Words = None) -> None:
+    """Score a model on `data`. Prints one line of JSON, with "score"."""
+    from surefoot import api
+    from surefoot.config import read_settings
+    from surefoot.reporting.folder import as_line
+
+    result = api.evaluate(**read_settings(words or []))
+    if _leads():
+        print(as_line(result), end="")
+
+
+@app.command(context_settings=_TAKES_SETTINGS)
+def grade(file: File, settings: Settings = None) -> None:
+    """Apply `rewards` to each row's "response", with no model."""
+    from surefoot.cli.rows import graded_rows
+
+    for record in graded_rows(file, settings or []):
+        _print_json(record)
+
+
+@app.command(context_settings=_TAKES_SETTINGS)
+def inspect(file: File, settings: Settings = None) -> None:
+    """Print the rows as they were understood; with model=, also which tokens are trained."""
+    from surefoot.cli.rows import inspected_rows
+
+    for record in inspected_rows(file, settings or []):
+        _print_json(record)
+
+
+@app.command()
+def export(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder, or one of its checkpoints.")],
+    to: Annotated[Path, typer.Option(metavar="DIR", help="A new folder.")],
+    merge: Annotated[bool, typer.Option("--merge", help="Fold a LoRA adapter into its base.")] = False,
+) -> None:
+    """Write a checkpoint as a plain transformers or PEFT folder."""
+    from surefoot.training import export as exporting
+
+    exporting.export(run, to, merge)
+    print(to)
+
+
+def _print_json(record: object) -> None:
+    line = json.dumps(record, ensure_ascii=False)
+    print(line if line.isprintable() and sys.stdout.encoding.lower() == "utf-8" else json.dumps(record))
+
+
+def _leads() -> bool:
+    from surefoot.launch.job import is_under_torchrun
+
+    return not is_under_torchrun() or os.environ["RANK"] == "0"
+
+
+def main() -> None:
+    from surefoot.reporting.console import messages_to_stderr, printable
+
+    try:
+        with messages_to_stderr():
+            # typer would answer Ctrl-C with a bare exit status.
+            if app(prog_name="surefoot", standalone_mode=False) == 130:
+                raise RunError("Stopped on request. The same command resumes from the last checkpoint.")
+    except (InputError, RunError) as error:
+        if not _leads():
+            time.sleep(5)  # The first worker usually has the same error, and torchrun then ends this one.
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)
+    except Exception as error:
+        if not hasattr(error, "show"):
+            raise
+        error.show()  # A usage error.
+        sys.exit(2)

@@ -1,0 +1,91 @@
+"""`surefoot inspect` and `surefoot grade`: a file's rows, one record each, with no weights loaded."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
+from typing import Any
+
+from surefoot.config import Config, load_config, read_settings
+from surefoot.data import DataSet, Purpose, describe, example_for_grading, load_data, read_rows
+from surefoot.data.text import column_key
+from surefoot.errors import InputError, log
+from surefoot.groups import Score
+from surefoot.rewards import Graders, Sample, is_function, reward_names, status, total
+
+_PURPOSES: dict[str, Purpose] = {"sft": "demonstrations", "reward": "preferences", "dpo": "preferences"}
+
+
+def inspected_rows(file: str, words: Sequence[str]) -> Iterator[dict[str, Any]]:
+    settings = read_settings(words)
+    config = load_config(settings | {"data": file})
+    purpose = _PURPOSES.get(config.algorithm, "prompts") if "algorithm" in settings else None
+    data = load_data(config.data[0], purpose, config.columns, config.limits.skipped)
+    if not config.model:
+        return map(describe, data.examples)
+    if purpose is None:
+        replies = min(len(example.replies) for example in data.examples)
+        config = load_config(settings | {"algorithm": ("grpo", "sft", "dpo")[min(replies, 2)]})
+        log.info(f"Showing the tokens for algorithm={config.algorithm}.")
+    return _with_tokens(config, data)
+
+
+def _with_tokens(config: Config, data: DataSet) -> Iterator[dict[str, Any]]:
+    from surefoot.algorithms import choose_algorithm
+    from surefoot.models.folders import find
+    from surefoot.models.load import quieten_transformers
+    from surefoot.training.inputs import encoder_for
+
+    quieten_transformers()
+    encoder = encoder_for(config, find(config.model), any(isinstance(each.prompt, list) for each in data.examples))
+    decode = encoder.template.tokenizer.decode
+    for group in encoder.encode_all(data, choose_algorithm(config).encoding, config.limits.skipped):
+        prompt = [(token, False) for token in group.prompt.tolist()]
+        marked = [prompt + list(zip(c.tokens.tolist(), c.trained.tolist(), strict=True)) for c in group.completions]
+        sequences = []
+        for sequence in marked or [prompt]:
+            # A reward model's last token only marks where the score is read.
+            runs = groupby(sequence[:-1] if config.algorithm == "reward" else sequence, lambda pair: pair[1])
+            spans = [([token for token, _ in run], trained) for trained, run in runs]
+            sequences.append([{"text": decode(ids), "tokens": len(ids), "trained": trained} for ids, trained in spans])
+        yield describe(group.example) | {"sequences": sequences}
+
+
+def graded_rows(file: str, words: Sequence[str]) -> Iterator[dict[str, Any]]:
+    config = load_config(read_settings(words) | {"data": file})
+    if not config.rewards:
+        raise InputError("The setting rewards is missing. Give it, as in rewards=math.")
+    if models := [spec.name for spec in config.rewards if not is_function(spec)]:
+        raise InputError(f"rewards={models[0]} is a model, and `grade` loads none. Use `surefoot eval`.")
+    samples = [
+        Sample(example_for_grading(row, name, line, config.columns), _response(row, f"{name}:{line}", config))
+        for name, line, row in read_rows(config.data[0], config.columns)
+    ]
+    specs = dict(zip(reward_names(config.rewards), config.rewards, strict=True))
+    with Graders(specs, config.grading, config.grading.workers or min(16, os.cpu_count() or 1)) as graders:
+        # Finds a missing column. A gold answer that cannot be read only costs its own row.
+        graders.check([sample.example for sample in samples])
+        for job in [graders.submit(sample) for sample in samples]:
+            yield _record(job.result(), {name: spec.weight for name, spec in specs.items()})
+
+
+def _response(row: Mapping[str, Any], where: str, config: Config) -> str:
+    cells = {column_key(name): value for name, value in row.items() if value is not None}
+    for name in [config.columns["response"]] if "response" in config.columns else ["response", "completion"]:
+        response = cells.get(column_key(name))
+        if isinstance(response, list) and response and isinstance(response[-1], Mapping):
+            response = response[-1].get("content")
+        if isinstance(response, str | int | float):
+            return str(response)
+    raise InputError(
+        f'{where} has no text in a "response" column; its columns are {", ".join(map(str, row))}. Name the one to '
+        "grade with columns.response=<column>."
+    )
+
+
+def _record(scores: Mapping[str, Score], weights: Mapping[str, float]) -> dict[str, Any]:
+    record: dict[str, Any] = {"reward": total(scores, weights), "status": status(scores)}
+    if len(scores) > 1:
+        record["rewards"] = {name: score.value for name, score in scores.items()}
+    if details := [score.detail for score in scores.values() if score.status != "ok" and score.detail]:
+        record["detail"] = details[0]
+    return record

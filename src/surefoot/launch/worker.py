@@ -1,0 +1,47 @@
+"""One worker: joins the others, and runs the job."""
+
+import os
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from surefoot.errors import RunError
+from surefoot.launch.failures import Report
+from surefoot.launch.job import Job
+from surefoot.parallel.world import World, check_collectives
+from surefoot.reporting.console import messages_to_stderr
+
+
+def run(job: Job, world: World, stop_requested: Callable[[], bool]) -> Any:
+    from surefoot.training import jobs
+
+    with messages_to_stderr(speaks=world.leads):
+        check_collectives(world)
+        return (jobs.train if job.kind == "train" else jobs.evaluate)(job.config, world, stop_requested)
+
+
+def run_alone(job: Job, stop_requested: Callable[[], bool]) -> Any:
+    try:
+        return run(job, World(torch.device("cpu")), stop_requested)
+    except (OSError, MemoryError) as error:
+        raise RunError(Report.of(error).message) from error
+
+
+def run_in_group(job: Job, stop_requested: Callable[[], bool], rendezvous: str) -> Any:
+    """Reads its place from RANK, LOCAL_RANK and WORLD_SIZE, as torchrun sets them."""
+    settings, device = job.config.parallel, torch.device("cpu")
+    if job.config.device != "cpu" and torch.cuda.is_available():
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(device)
+    if not dist.is_initialized():  # A script may train several stages.
+        dist.init_process_group(
+            "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
+            rendezvous,
+            timedelta(seconds=settings.timeout),
+            int(os.environ["WORLD_SIZE"]),
+            int(os.environ["RANK"]),
+        )
+    return run(job, World.of_process_group(device, settings.sequence, settings.timeout), stop_requested)
