@@ -21,6 +21,7 @@ _MAX_BITS = 100_000
 _HUGE = sympy.Function("huge", positive=True)  # Stands for a number too large to write out.
 _RELATIONS = {"=": sympy.Eq, "<": sympy.Lt, ">": sympy.Gt, r"\le": sympy.Le, r"\ge": sympy.Ge, r"\ne": sympy.Ne}
 _RELATION = r"[=<>]|\\(?:le|ge|ne)(?![a-z])"
+_LARGE_BINOMIAL = re.compile(r"\\[dt]?binom\{(\d{5,}|[^{}^]*\^(?:\{\d+\}|\d))\}\{((?:[^{}]|\{\d+\})+)\}")
 # Units are gone by now, and math-verify would take the last letter of "2 c" for one.
 _LATEX = LatexExtractionConfig(normalization_config=LatexNormalizationConfig(malformed_operators=True, nits=True))
 
@@ -56,7 +57,10 @@ def _contained(compare: Callable[..., bool]) -> Callable[..., bool]:
 
 @_contained
 def same_expression(gold_text: str, answer_text: str, scale: Fraction, tolerance: Fraction) -> bool:
-    gold, answer = _read(gold_text), _read(answer_text) * sympy.Rational(scale)
+    return _equal(_read(gold_text), _read(answer_text) * sympy.Rational(scale), tolerance)
+
+
+def _equal(gold: Any, answer: Any, tolerance: Fraction = Fraction(0)) -> bool:
     if gold.has(sympy.nan, sympy.zoo) or gold == answer:
         return not gold.has(sympy.nan, sympy.zoo)
     difference = gold - answer
@@ -86,7 +90,11 @@ def same_region(golds: tuple[str, ...], answers: tuple[str, ...]) -> bool:
         links = [link for item in gold + answer for link in item]
         if len(sympy.Tuple(*links).free_symbols) > 1 or all(link.rel_op == "==" for link in links):
             return False
-    return _verified(_real_set(golds), _real_set(answers))
+    regions = _real_set(golds), _real_set(answers)
+    if regions[0] == regions[1]:
+        return True
+    # math-verify checks the shape, but rounds end points.
+    return _verified(*regions) and all(map(_equal, *(sorted(region.boundary) for region in regions)))
 
 
 def _verified(gold: Any, answer: Any) -> bool:
@@ -99,6 +107,9 @@ def _read(text: str) -> Any:
     if "e" not in text and (number := plain_number(text)) is not None:
         return sympy.Rational(number)
     text = re.sub(r"(?<![_^\d])(\d+|\)) ?(?=\()", r"\1\\cdot", text)  # math-verify reads "2(3)" as 2+3.
+    text = _LARGE_BINOMIAL.sub(r"\\frac{(\1)!}{(\2)!\\cdot(\1-(\2))!}", text)  # The parser would multiply it out.
+    if re.search(r"\\(?:gcd|lcm|[dt]?binom|sqrt\[|\{).*(?:\^\{?\d+){2}", text):
+        raise ValueError("the parser would evaluate a power tower here")
     text = re.sub(r"(?<![\\a-z])pi\b", r"\\pi", text)
     return _evaluate(parse(f"$${text}$$", [_LATEX], "no_fallback", "first_match", 0, raise_on_error=True)[0])
 
@@ -113,25 +124,36 @@ def _evaluate(node: Any) -> Any:
         return sympy.I if node.name == "i" else sympy.Symbol(node.name, real=True)
     if not node.args:
         return node
+    if node.is_Pow and node.base.is_Pow and node.exp.is_Integer:
+        return _power(_evaluate(node.base.base), _evaluate(node.base.exp) * node.exp)
     parts = [_evaluate(part) for part in node.args]
     if node.is_Pow or node.func is sympy.exp:
         return _power(*[sympy.E, *parts][-2:])
-    if node.func in (sympy.factorial, sympy.gamma) and parts[0].is_Rational and parts[0] > 5000:
-        return _HUGE(sympy.Symbol(node.func.__name__), parts[0])
+    if node.func in (sympy.factorial, sympy.gamma) and parts[0].is_Integer and parts[0] > 5000:
+        count = parts[0] - int(node.func is sympy.gamma)
+        kept = _remainder(count) if count < 10**30 else 0
+        return _HUGE(count - kept) * sympy.rf(count - kept + 1, kept)
     return node.func(*parts).doit(deep=False)
 
 
+def _remainder(count: Any) -> Any:
+    """The part of a huge exponent or factorial that is multiplied out, so that 2*2^n meets 2^(n+1)."""
+    return (count + 498) % 997 - 498
+
+
 def _power(base: Any, exponent: Any) -> Any:
+    if base.is_negative and exponent.is_Rational and exponent.q % 2 == 1 < exponent.q:
+        return (-1) ** (exponent.p % 2) * _power(-base, exponent)  # The real root, where SymPy takes a complex one.
     bits = max(abs(base.p), base.q).bit_length() if base.is_Rational else 100
     if not exponent.has(_HUGE) and not (exponent.is_number and abs(exponent.evalf()) * bits > _MAX_BITS):
         return base**exponent
     if not base.is_Rational or base == 0:
         return _HUGE(base, exponent)
-    # By prime factors, 4^n meets 2^(2n). Keeping a small remainder outside lets 2*2^n meet 2^(n+1).
+    # By prime factors, 4^n meets 2^(2n).
     product = sympy.S.One
     for prime, count in sympy.factorrat(base, limit=1000).items():
         total = sympy.expand(count * exponent)
-        remainder = (total.as_coeff_Add()[0] + 498) % 997 - 498
+        remainder = _remainder(total.as_coeff_Add()[0])
         large = _HUGE(prime, total - remainder) if total != remainder else 1
         product *= sympy.S(prime) ** total if prime == -1 else large * sympy.S(prime) ** remainder
     return product

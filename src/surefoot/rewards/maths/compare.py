@@ -2,6 +2,7 @@
 
 import re
 from fractions import Fraction
+from itertools import permutations
 from types import ModuleType
 
 from surefoot.rewards.maths.notation import bracketed, plain_number, quantity, split
@@ -21,13 +22,13 @@ def same_answer(gold: str, answer: str) -> bool:
     if _REGION.search(gold) or _REGION.search(answer):
         return bool(_algebra().same_region(tuple(golds), tuple(answers)))
     point, other = _point(golds), _point(answers)
-    if bool(point) != bool(other):  # "x=2, y=5" against "(2,5)" or "2, 5": the order is all there is to go by.
-        unnamed = answers if point else golds
-        inner = bracketed(unnamed[0]) if len(unnamed) == 1 else None
-        entries = inner[1] if inner and inner[0] == "()" else unnamed
-        return _same_order(point, entries) if point else _same_order(entries, other)
-    if len(golds) != len(answers) and len(set(golds)) < len(golds):  # The gold counts repeated roots.
-        return False
+    # Against "x=2, y=5" or "(2,5,1)", a bare list has only its order to go by. "(2,5)" alone may be an interval.
+    ordered = len(golds) == 1 and (other or len(split(answer, ",")) > 2) and len(_coordinates(golds)) > 1
+    if ordered or (point and not other):
+        return _same_order(_coordinates(golds), _coordinates(answers))
+    if len(set(golds)) < len(golds):  # The gold counts repeated roots.
+        counts = [sum(_same_item(one, given) for given in answers) for one in golds]
+        return len(golds) == len(answers) and counts == [golds.count(one) for one in golds]
     return all(any(_same_item(one, given) for one in golds) for given in answers) and all(
         len(golds) == 1 == len(answers) or any(_same_item(one, given) for given in answers) for one in golds
     )
@@ -51,24 +52,29 @@ def _items(text: str) -> list[str]:
         *left, value = split(part, _EQUALS)
         inner, names = bracketed(value), bracketed(left[0]) if left else None
         if left:
-            name = re.sub(r"^x_\{?\d\}?$", "x", left[0]) + "="  # Numbered roots come in any order.
+            name = re.sub(r"^x_\{?\d\}?=", "x=", "=".join(left) + "=")  # Numbered roots come in any order.
         if inner and names and len(inner[1]) == len(names[1]) and inner[0] == "()" and len(split(text, ",")) == 1:
             return [f"{one}={entry}" for one, entry in zip(names[1], inner[1], strict=True)]
         if builder := re.fullmatch(r"\\\{ ?[a-z](?: ?\\in ?\\mathbb\{R\})? ?(?:\||:|\\mid)(.*)\\\}", value):
             items += _items(builder[1].strip())
             continue
         for member in inner[1] if inner and inner[0] == "{}" and inner[1] else [value]:
-            signed = re.search(r"\\(?:pm|mp)(?![a-z])", member)
+            item = (name if left or not _REGION.search(member) else "") + member
+            signed = re.search(r"\\(?:pm|mp)(?![a-z])", item)
             for plus, minus in ("+-", "-+") if signed else ("+-",):
-                chosen = re.sub(r"\\pm(?![a-z]) ?", plus, re.sub(r"\\mp(?![a-z]) ?", minus, member))
-                items.append((name if left or not _REGION.search(member) else "") + chosen)
+                items.append(re.sub(r"\\pm(?![a-z]) ?", plus, re.sub(r"\\mp(?![a-z]) ?", minus, item)))
     return items
 
 
 def _point(items: list[str]) -> list[str]:
     """The items, if they give values to several different variables."""
-    names = [split(item, "=")[:-1] for item in items]
+    names = [[side for side in split(item, "=")[:-1] if _NAME.fullmatch(side)] for item in items]
     return items if all(names) and len({name[0] for name in names}) == len(items) > 1 else []
+
+
+def _coordinates(items: list[str]) -> list[str]:
+    inner = bracketed(split(items[0], "=")[-1]) if len(items) == 1 else None
+    return inner[1] if inner and inner[0] == "()" else items
 
 
 def _same_order(golds: list[str], answers: list[str]) -> bool:
@@ -77,14 +83,17 @@ def _same_order(golds: list[str], answers: list[str]) -> bool:
 
 def _same_item(gold: str, answer: str) -> bool:
     (*gold_left, gold_value), (*left, value) = split(gold, "="), split(answer, "=")
+    if len({plain_number(side) for side in [*left, value]} - {None}) > 1:  # "x=5=6" is a hedge.
+        return False
     if gold_left and left:
-        if _squash(gold_left[0]) == _squash(left[0]):
+        if len({re.sub(r"^f\(x\)$", "y", _squash(sides[0])) for sides in (gold_left, left)}) == 1:
             return _same_value(gold_value, value)
         return not (bracketed(gold_value) or bracketed(value)) and bool(_algebra().same_region((gold,), (answer,)))
     if gold_left and not (_NAME.fullmatch(gold_left[0]) or bracketed(gold_left[0])):
         return False
     # "a+b=7" and "3+4=7" state a value, but "2x-y=0" is a line.
-    if left and all(re.search(sign, left[0]) for sign in (r"(?<![\\a-z])[a-z]", r".[-+]", r"\d|^0$")):
+    has_terms = left and re.search(r"(?<![\\a-z])[a-z](?![a-z])", left[0]) and re.search(r".[-+]", left[0])
+    if has_terms and len(left) == 1 and (value == "0" or re.search(r"(?<![_{\d])\d ?[a-z]", left[0])):
         return False
     return _same_value(gold_value, value)
 
@@ -94,6 +103,8 @@ def _same_value(gold: str, answer: str) -> bool:
         return bool(gold)
     gold_list, answer_list = bracketed(gold), bracketed(answer)
     if gold_list and answer_list:
+        if gold_list[0] == answer_list[0] == "{}":
+            return bool(gold_list[1] and answer_list[1]) and same_answer(gold, answer)
         return gold_list[0] == answer_list[0] and _same_order(gold_list[1], answer_list[1])
     if (gold_list or answer_list) and not all("matrix" in side for side in (gold, answer)):
         return False
@@ -102,7 +113,7 @@ def _same_value(gold: str, answer: str) -> bool:
         return _same_value(gold, letter if re.fullmatch(r"\(?[A-E]\)?", gold) else rest)
     gold_time, time = _clock(gold), _clock(answer)
     if gold_time and time:
-        return (gold_time[0] - time[0]) % (24 * 60 if gold_time[1] and time[1] else 12 * 60) == 0
+        return gold_time[0] == time[0] or (gold_time[1] == time[1] and gold_time[2] != time[2])
     if gold_time or time:  # "1:20" may be a ratio, but is then not reduced like one.
         return re.findall(r"\d+|-", gold) == re.findall(r"\d+|-", answer) and bool(re.search("/|frac", gold + answer))
     if gold.count(":") > 1 or answer.count(":") > 1:
@@ -110,19 +121,21 @@ def _same_value(gold: str, answer: str) -> bool:
     return _same_quantity(gold, answer)
 
 
-def _clock(text: str) -> tuple[int, bool] | None:
-    """Minutes since midnight, and whether the half of the day was given."""
+def _clock(text: str) -> tuple[int, int, bool] | None:
+    """Minutes since midnight, the hour and minutes as written, and whether a.m. or p.m. was given."""
     match = re.fullmatch(r"([01]?\d|2[0-3])(?::([0-5]\d)|(?=[ap]\.?m))(?:([ap])\.?m\.?)?", _squash(text).lower())
     if not match:
         return None
     hour = int(match[1]) % 12 + 12 * (match[3] == "p") if match[3] else int(match[1])
-    return 60 * hour + int(match[2] or 0), bool(match[3]) or hour > 12 or match[1][0] == "0"
+    return 60 * hour + int(match[2] or 0), 60 * int(match[1]) + int(match[2] or 0), bool(match[3])
 
 
 def _same_quantity(gold_text: str, answer_text: str) -> bool:
     """A unit may be left out, but two units must agree."""
     gold, answer = quantity(gold_text), quantity(answer_text)
     if gold.nouns and answer.nouns and not gold.nouns & answer.nouns:
+        return False
+    if any(one.dimensions and not two.dimensions and two.nouns - {"unit"} for one, two in permutations((gold, answer))):
         return False
     scale = answer.multiplier / gold.multiplier
     if gold.dimensions and answer.dimensions:
@@ -133,7 +146,9 @@ def _same_quantity(gold_text: str, answer_text: str) -> bool:
     if answer.dimensions == _PERCENT:
         if _same_number(gold.value, answer.value, scale / 100):
             return True
-        if 0 < abs(plain_number(gold.value) or 1) < 1:  # A gold of 35 may be a percentage; 0.35 is a proportion.
+        if (
+            0 < abs(plain_number(gold.value) or Fraction(1)) < 1
+        ):  # A gold of 35 may be a percentage; 0.35 is a proportion.
             return False
     return _same_number(gold.value, answer.value, scale)
 
@@ -149,8 +164,9 @@ def _same_number(gold: str, answer: str, scale: Fraction) -> bool:
         return words[0] == words[1]  # As algebra, "east" would equal "seat".
     if re.search(r"\d\}?_|\d \d", f"{gold},{answer}"):  # math-verify drops a number's base, and adds "1 2" up.
         return False
+    has_euler = all(re.search(r"(?<![a-z\\])e(?![a-z])", side) for side in (gold, answer))  # Then "2e-1" is not 0.2.
     gold, answer = (
-        side if value is None else rf"\frac{{{value.numerator}}}{{{value.denominator}}}"
+        side if value is None or has_euler else rf"\frac{{{value.numerator}}}{{{value.denominator}}}"
         for side, value in ((gold, gold_number), (answer, number))
     )
     return bool(_algebra().same_expression(gold, answer, scale, tolerance))
