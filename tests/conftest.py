@@ -1,7 +1,12 @@
 import os
+from functools import cache
 from pathlib import Path
 
 import pytest
+
+# Tiny models gain nothing from threads, and lose much when reward processes compete with them.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
 
 @pytest.fixture(scope="session")
@@ -10,3 +15,16 @@ def public_data():
     if not folder or not Path(folder).is_dir():
         pytest.skip("SUREFOOT_TEST_DATA does not point to a folder of the public data sets")
     return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """The folder of a tiny random model of the given family."""
+    from tiny import save_model
+
+    return cache(lambda family: save_model(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture(scope="session")
+def llama(models):
+    return models("llama")

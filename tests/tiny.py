@@ -1,0 +1,175 @@
+"""Tiny random models with a character tokenizer, small data, and ways to look inside a run."""
+
+import json
+import random
+import string
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, processors
+
+from surefoot.config import load_config
+from surefoot.config.parse import merge
+from surefoot.groups import Completion, Example, Group
+from surefoot.parallel.shard import whole
+from surefoot.parallel.world import World
+from surefoot.training.loop import Trainer
+from surefoot.training.session import Session, prepare
+
+transformers.utils.logging.disable_progress_bar()
+
+SPECIALS = ["<pad>", "<s>", "</s>", "<unk>", "<|user|>", "<|assistant|>", "<|system|>", "<|end|>"]
+CHARACTERS = string.ascii_lowercase + string.digits + " \n.,:?<>/[]{}\"_UAIN"
+END = SPECIALS.index("<|end|>")
+TEMPLATE = (
+    "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|end|>{{ '\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
+ALONE = World(torch.device("cpu"))
+
+
+def make_tokenizer(template=TEMPLATE, pad="<pad>", adds_bos=False, characters=CHARACTERS):
+    """64 tokens: one per character, and `ab`."""
+    vocabulary = {token: index for index, token in enumerate([*SPECIALS, *characters, "ab"])}
+    core = Tokenizer(models.BPE(vocabulary, [("a", "b")], unk_token="<unk>"))
+    core.decoder = decoders.Fuse()
+    if adds_bos:
+        core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    specials = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "extra_special_tokens": SPECIALS[4:]}
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, pad_token=pad, **specials)
+    tokenizer.chat_template = template
+    return tokenizer
+
+
+def save_model(folder, family="llama", tokenizer=None, edit=None, classifier=False, **changes):
+    sizes = {
+        "vocab_size": 64,
+        "hidden_size": 24,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 3,
+        "max_position_embeddings": 256,
+        "initializer_range": 0.15,
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+        "pad_token_id": None,
+    }
+    if family not in ("gpt2", "bloom"):
+        sizes |= {"intermediate_size": 32, "num_key_value_heads": 1, "head_dim": 8}
+    if family == "qwen3":
+        sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "tie_word_embeddings": True}
+    torch.manual_seed(0)
+    kind = transformers.AutoModelForSequenceClassification if classifier else transformers.AutoModelForCausalLM
+    model = kind.from_config(transformers.AutoConfig.for_model(family, **sizes | changes))
+    if edit:
+        with torch.no_grad():
+            edit(model)
+    model.save_pretrained(folder)
+    (tokenizer or make_tokenizer()).save_pretrained(folder)
+    return str(folder)
+
+
+def favour(token, strength):
+    """An `edit` that raises one token's logit everywhere, through a hidden unit that is always large."""
+
+    def edit(model):
+        model.get_input_embeddings().weight[:, 0] = 8.0
+        model.lm_head.weight[:, 0] = 0.0
+        model.lm_head.weight[token, 0] = strength
+
+    return edit
+
+
+def rows_for(algorithm, count, seed=0):
+    rng = random.Random(seed)
+
+    def text(longest):
+        return "".join(rng.choices("cdefghij", k=rng.randint(1, longest)))
+
+    if algorithm == "sft":
+        return [{"prompt": text(12), "completion": text(20)} for _ in range(count)]
+    if algorithm in ("dpo", "reward"):
+        return [{"prompt": text(12), "chosen": text(12) + "x", "rejected": text(12) + "y"} for _ in range(count)]
+    return [{"prompt": text(12)} for _ in range(count)]
+
+
+def settings_for(model, algorithm="grpo", rows=7, **changes):
+    settings = {"model": model, "algorithm": algorithm, "device": "cpu", "precision": "fp32", "optim.lr": 1e-3}
+    if algorithm not in ("sft", "dpo", "reward"):
+        settings |= {"rewards": "toy_rewards:scrambled", "rollout": {"samples": 4, "max_tokens": 12}}
+    return merge(merge({"data": rows_for(algorithm, rows)}, settings), changes)
+
+
+@contextmanager
+def trainer_for(model, algorithm="grpo", world=ALONE, **changes):
+    with prepare(load_config(settings_for(model, algorithm, **changes)), world) as prepared:
+        yield Trainer(Session(prepared))
+
+
+def take_step(trainer, step=1):
+    """(metrics, sampled groups, the gradients of the step's last update by name)."""
+    gradients, apply = {}, trainer.learner.apply
+
+    def keep(measured, share):
+        for role in measured.norms:
+            weights = trainer.learner.optimizers[role].weights
+            gradients.update({f"{role}/{name}": whole(weight.grad).clone() for name, weight in weights.items()})
+        apply(measured, share)
+
+    trainer.learner.apply = keep
+    try:
+        return *trainer.step(step), gradients
+    finally:
+        del trainer.learner.apply
+
+
+def tokens_of(groups):
+    return [[completion.tokens.tolist() for completion in group.completions] for group in groups]
+
+
+def assert_same_tensors(got, expected, tolerance=1e-4):
+    """Relative to the largest entry of all, since some gradients are exactly zero but for rounding."""
+    assert expected and got.keys() == expected.keys()
+    scale = max(tensor.abs().max() for tensor in expected.values())
+    assert scale > 0
+    for name, tensor in expected.items():
+        assert (got[name] - tensor).abs().max() <= tolerance * scale, name
+
+
+def load_plain(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+
+
+def plain_logprobs(model, groups, temperature=1.0):
+    """Per completion, the log-probs of its trained tokens, from one padded batch through transformers."""
+    pairs = [(group.prompt.tolist(), each) for group in groups for each in group.completions]
+    rows = [prompt + each.tokens.tolist() for prompt, each in pairs]
+    width = max(map(len, rows))
+    ids = torch.tensor([row + [0] * (width - len(row)) for row in rows])
+    mask = torch.tensor([[1] * len(row) + [0] * (width - len(row)) for row in rows])
+    logits = model(input_ids=ids, attention_mask=mask).logits[:, :-1] / temperature
+    chosen = logits.log_softmax(-1).gather(2, ids[:, 1:, None])[..., 0]
+    return [chosen[row, len(prompt) - 1 + np.flatnonzero(each.trained)] for row, (prompt, each) in enumerate(pairs)]
+
+
+def plain_gradients(model):
+    return {f"policy/lm.{name}": weight.grad for name, weight in model.named_parameters()}
+
+
+def group_of(prompt, *completions, rewards=None):
+    def completion(tokens, reward):
+        zeros = {"sampler": np.zeros(len(tokens), np.float32)}
+        return Completion(np.array(tokens), np.ones(len(tokens), bool), reward=reward, columns=zeros)
+
+    rewards = rewards or [0.0] * len(completions)
+    return Group(Example(""), np.array(prompt), tuple(map(completion, completions, rewards)))
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
+
+
+def without_times(metrics):
+    return [{key: value for key, value in line.items() if not key.startswith("seconds")} for line in metrics]

@@ -1,0 +1,27 @@
+"""Reward processes import this, so it imports nothing heavy."""
+
+import zlib
+
+
+def scrambled(completion):
+    return zlib.crc32(completion.encode()) % 1000 / 1000
+
+
+def share_of_a(completion):
+    return completion.count("a") / max(1, len(completion))
+
+
+def ends(finished):
+    return float(finished)
+
+
+def constant(completion):
+    return 0.35
+
+
+def scrambled_if_marked(completion, marked):
+    return scrambled(completion) if marked else 1.0
+
+
+def broken(completion):
+    raise KeyError("no such thing")
