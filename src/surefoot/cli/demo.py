@@ -15,9 +15,9 @@ from surefoot.reporting.folder import Run, as_line, read_lines, samples_file, wr
 SETTINGS = {
     "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "rewards": "surefoot.cli.problems:right_and_finished",
-    "steps": 16,
+    "steps": 14,
     "batch": {"prompts": 8},
-    "rollout": {"samples": 8, "max_tokens": 24},
+    "rollout": {"samples": 8, "max_tokens": 32, "temperature": 0.8},
     "optim": {"lr": 3e-5, "schedule": "linear"},
 }
 TRAINING_PROBLEMS, HELD_OUT_PROBLEMS, SHOWN = 1200, 100, 3

@@ -8,27 +8,27 @@ NAMES = ("Ana", "Ben", "Chen", "Dara", "Eli", "Femi", "Gita", "Hugo", "Ines", "J
 THINGS = ("apples", "books", "coins", "eggs", "keys", "pens", "shells", "stamps", "cards", "cups")
 WORDINGS = {
     "+": (
-        "{name} has {a} {things} and gets {b} more. How many now?",
-        "{name} has {a} {things} and buys {b} more. How many in all?",
+        "{name} has {a} {things} and buys {b} more. How many {things} does {name} have in total?",
+        "{name} has {a} {things} and finds {b} more. How many {things} in total?",
     ),
     "-": (
-        "{name} has {a} {things} and loses {b}. How many are left?",
-        "{name} has {a} {things} and sells {b}. How many are left?",
+        "{name} has {a} {things} and gives away {b}. How many {things} are left?",
+        "{name} has {a} {things} and loses {b}. How many {things} are left?",
     ),
     "*": (
-        "{name} has {a} bags with {b} {things} each. How many {things}?",
-        "{name} has {a} boxes of {b} {things} each. How many {things}?",
+        "{name} has {a} bags with {b} {things} each. How many {things} in total?",
+        "{name} has {a} boxes with {b} {things} each. How many {things} in total?",
     ),
 }
-SYSTEM = "Be brief."
+SYSTEM = "Solve the problem."
 
 
 def make_problems(seed: int, train: int, held_out: int) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
     """No sum behind a held-out problem is trained on, in any wording or with its numbers swapped."""
     rng = random.Random(seed)
     facts = {
-        "+": [(a, b, a + b) for a in range(2, 16) for b in range(2, min(a, 9) + 1)],
-        "-": [(a, b, a - b) for a in range(3, 16) for b in range(2, min(a, 10))],
+        "+": [(a, b, a + b) for a in range(2, 11) for b in range(2, a + 1)],
+        "-": [(a, b, a - b) for a in range(3, 11) for b in range(2, a)],
         "*": [(a, b, a * b) for a in range(2, 10) for b in range(2, a + 1)],
     }
     for own in facts.values():
