@@ -10,7 +10,7 @@ demo: .venv/installed
 	$(BIN)/surefoot demo
 
 test: .venv/installed-dev
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist loadfile
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

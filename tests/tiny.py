@@ -6,6 +6,7 @@ import string
 from contextlib import contextmanager
 
 import numpy as np
+import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, processors
@@ -173,3 +174,8 @@ def write_jsonl(path, rows):
 
 def without_times(metrics):
     return [{key: value for key, value in line.items() if not key.startswith("seconds")} for line in metrics]
+
+
+def assert_same_metrics(got, expected):
+    for line, wanted in zip(without_times(got), without_times(expected), strict=True):
+        assert line == pytest.approx(wanted, rel=1e-3, abs=1e-5)

@@ -1,5 +1,6 @@
 """Reward processes import this, so it imports nothing heavy."""
 
+import time
 import zlib
 
 
@@ -25,3 +26,8 @@ def scrambled_if_marked(completion, marked):
 
 def broken(completion):
     raise KeyError("no such thing")
+
+
+def scrambled_slowly(completion):
+    time.sleep(0.02)  # So that a test can step in while the run is under way.
+    return scrambled(completion)

@@ -4,6 +4,8 @@ import logging
 
 log = logging.getLogger("surefoot")
 
+STOPPED = "Stopped on request. The same command resumes from the last checkpoint."
+
 
 class InputError(ValueError):
     """The input is wrong. The message names the setting, or the file and line, and the fix. Exit status 2."""

@@ -147,7 +147,7 @@ class PolicyGradient(Algorithm):
         if loss.kl_target and "kl_completion" in metrics:
             error = min(max(metrics["kl_completion"] / loss.kl_target - 1, -0.2), 0.2)
             self.state["kl_weight"] *= 1 + error * min(1.0, metrics["completions"] / loss.kl_horizon)
-        if entropy.target and "entropy" in metrics:
+        if entropy.target and metrics.get("entropy") is not None:
             low = metrics["entropy"] < entropy.target
             moved = self.state["entropy_weight"] + (entropy.delta if low else -entropy.delta)
             self.state["entropy_weight"] = min(max(moved, entropy.min_weight), entropy.max_weight)
@@ -161,6 +161,8 @@ def _has_signal(completion: Completion) -> bool:
 def _call(section: str, function: Plugin, shape: Sequence[int], *values: np.ndarray, **named: Tensor) -> Any:
     try:
         result = function(*values, **named)
+    except (torch.OutOfMemoryError, MemoryError):
+        raise
     except Exception as error:
         raise InputError(f"{section}.function failed with {first_line(error)}") from None
     if (got := tuple(np.shape(result))) != tuple(shape):

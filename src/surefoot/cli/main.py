@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from surefoot.errors import InputError, RunError
+from surefoot.errors import STOPPED, InputError, RunError
 
 app = typer.Typer(
     help="Post-training for language models: SFT, reward models, DPO, PPO and GRPO.",
@@ -109,7 +109,7 @@ def main() -> None:
         with messages_to_stderr():
             # typer would answer Ctrl-C with a bare exit status.
             if app(prog_name="surefoot", standalone_mode=False) == 130:
-                raise RunError("Stopped on request. The same command resumes from the last checkpoint.")
+                raise RunError(STOPPED)
     except (InputError, RunError) as error:
         if not _leads():
             time.sleep(5)  # The first worker usually has the same error, and torchrun then ends this one.

@@ -16,7 +16,7 @@ from surefoot.errors import InputError
 _REFUSED = {
     r"top_[pk]|min_p|repetition_penalty": "Training samples from the whole softmax, as the loss assumes. "
     "Lower rollout.temperature instead.",
-    r"micro_batch|accumulation|per_device": "Micro-batches are derived: set batch.prompts, and batch.tokens for memory.",
+    r"micro_batch|accumulation|per_device": "That is derived: set batch.prompts, and batch.tokens for memory.",
 }
 _TEXT_SETTINGS = re.compile(r"model|output|template|cluster|columns\..+")
 

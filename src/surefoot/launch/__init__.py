@@ -1,6 +1,7 @@
 """Places a job's workers, and restarts them. No tensor passes through here."""
 
 import os
+from importlib.util import find_spec
 from typing import Any
 
 from surefoot.errors import InputError
@@ -12,6 +13,8 @@ def launch(job: Job) -> Any:
     config = job.config
     with messages_to_stderr(), StopSignal() as stop:
         if config.cluster:
+            if not find_spec("ray"):
+                raise InputError('`cluster` needs Ray. Install the extra on every machine: pip install ".[ray]"')
             from surefoot.launch.cluster import run_on_cluster
 
             return run_on_cluster(job, stop)

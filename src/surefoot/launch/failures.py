@@ -1,16 +1,16 @@
 """When one worker fails, the others fail too. This finds the cause among their reports, and whether to try again."""
 
 import re
-import signal
 import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
-from surefoot.errors import InputError, RunError, first_line, log
+from surefoot.errors import STOPPED, InputError, RunError, first_line, log
 
-STOPPED = "Stopped on request. The same command resumes from the last checkpoint."
+GRACE_SECONDS = 3.0
+"""After one worker has failed, the time that the others get to say what they saw."""
 
 Kind = Literal["input", "run", "stopped", "bug", "memory", "device", "timeout", "contact"]
 _SIGNS: dict[Kind, str] = {
@@ -58,9 +58,9 @@ class Lost(Exception):
 
 
 def diagnose(
-    reports: Mapping[int, Report], dead: Mapping[int, int], silent: Sequence[int], timeout: float
+    reports: Mapping[int, Report], dead: Mapping[int, str], silent: Sequence[int], timeout: float, otherwise: str = ""
 ) -> Exception:
-    """`dead` holds the exit codes of workers that left no report; `silent` ones were still running."""
+    """Of the workers that left no report, `dead` says how some ended, and the `silent` ones were still running."""
 
     def first(*kinds: Kind) -> tuple[int, Report] | None:
         matching = [(rank, report) for rank, report in reports.items() if report.kind in kinds]
@@ -72,16 +72,15 @@ def diagnose(
         # Halving the budget ends by itself, so it needs no bound on restarts.
         return Lost(f"Worker {found[0]} failed: {found[1].message}", counts=found[1].kind == "device")
     if dead:
-        rank, code = min(dead.items(), key=lambda item: item[1] != -signal.SIGKILL)
-        hint = " (often the system running out of memory)" if code == -signal.SIGKILL else ""
-        how = f"was killed by {signal.Signals(-code).name}{hint}" if code < 0 else f"exited with status {code}"
-        return Lost(f"Worker {rank} {how}")
+        return Lost("; ".join(f"Worker {rank} {how}" for rank, how in list(dead.items())[:3]))
     if found := first("bug"):
         return RunError(f"Worker {found[0]} failed with an unexpected error:\n{found[1].message}")
     if silent and first("timeout"):
         return Lost(f"Worker {', '.join(map(str, silent))} hung: no answer in {timeout:g} s (parallel.timeout)")
-    found = first("timeout", "contact")
-    return Lost(f"Worker {found[0]} lost contact with the others: {found[1].message}" if found else "A worker was lost")
+    if found := first("timeout", "contact"):
+        missing = f"worker {', '.join(map(str, silent[:8]))}" if silent else "the others"
+        return Lost(f"Worker {found[0]} lost contact with {missing}")
+    return Lost(f"The workers could not be started or reached ({otherwise})")
 
 
 def with_restarts(attempt: Callable[[], Any], restarts: int, stop_requested: Callable[[], bool]) -> Any:

@@ -15,11 +15,8 @@ from typing import Any
 import torch
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
 
-from surefoot.launch.failures import Report, diagnose, with_restarts
+from surefoot.launch.failures import GRACE_SECONDS, Report, diagnose, with_restarts
 from surefoot.launch.job import Job, StopSignal
-
-GRACE_SECONDS = 3.0
-"""After one worker has failed, the time that the others get to say what they saw."""
 
 
 def run_locally(job: Job, count: int, stop: StopSignal) -> Any:
@@ -36,12 +33,19 @@ def run_locally(job: Job, count: int, stop: StopSignal) -> Any:
             return outcomes[0]
         raise diagnose(
             {rank: outcome for rank, outcome in outcomes.items() if isinstance(outcome, Report)},
-            {rank: code for rank, code in enumerate(codes) if code is not None and rank not in outcomes},
+            {rank: _ending(code) for rank, code in enumerate(codes) if code is not None and rank not in outcomes},
             [rank for rank, code in enumerate(codes) if code is None and rank not in outcomes],
             job.config.parallel.timeout,
         )
 
     return with_restarts(attempt, job.config.parallel.restarts, stop)
+
+
+def _ending(code: int) -> str:
+    if code >= 0:
+        return f"exited with status {code}"
+    hint = " (often the system running out of memory)" if code == -signal.SIGKILL else ""
+    return f"was killed by {signal.Signals(-code).name}{hint}"
 
 
 def _start(folder: Path, count: int) -> list[Popen[Any]]:

@@ -32,16 +32,17 @@ def run_alone(job: Job, stop_requested: Callable[[], bool]) -> Any:
 
 def run_in_group(job: Job, stop_requested: Callable[[], bool], rendezvous: str) -> Any:
     """Reads its place from RANK, LOCAL_RANK and WORLD_SIZE, as torchrun sets them."""
-    settings, device = job.config.parallel, torch.device("cpu")
-    if job.config.device != "cpu" and torch.cuda.is_available():
-        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+    on_gpu = job.config.device != "cpu" and torch.cuda.is_available()
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_gpu else torch.device("cpu")
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    return run(job, join(job, device, init_method=rendezvous, rank=rank, world_size=size), stop_requested)
+
+
+def join(job: Job, device: torch.device, **rendezvous: Any) -> World:
+    settings = job.config.parallel
+    if device.type == "cuda":
         torch.cuda.set_device(device)
-    if not dist.is_initialized():  # A script may train several stages.
-        dist.init_process_group(
-            "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
-            rendezvous,
-            timedelta(seconds=settings.timeout),
-            int(os.environ["WORLD_SIZE"]),
-            int(os.environ["RANK"]),
-        )
-    return run(job, World.of_process_group(device, settings.sequence, settings.timeout), stop_requested)
+    if not dist.is_initialized():  # A script under torchrun may train several stages.
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, timeout=timedelta(seconds=settings.timeout), **rendezvous)
+    return World.of_process_group(device, settings.sequence, settings.timeout)

@@ -137,8 +137,8 @@ def check_same_run(saved: Saved, identity: Mapping[str, Any]) -> None:
     ]
     if changes:
         raise InputError(
-            f"output={saved.path.parent.parent} holds another run, at step {saved.step}: {'; '.join(changes)}. Undo that "
-            "to resume it, or choose another output folder."
+            f"output={saved.path.parent.parent} holds another run, at step {saved.step}: {'; '.join(changes)}. "
+            "Undo that to resume it, or choose another output folder."
         )
 
 

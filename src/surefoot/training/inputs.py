@@ -116,10 +116,11 @@ def _check_lengths(config: Config, inputs: Inputs, paired: bool, team_size: int)
     if config.batch.tokens and needed(group) > config.batch.tokens * team_size and (inputs.train or group.completions):
         reply = f"up to {config.longest_completion} new ones (rollout.max_tokens)"
         what = "the longest pair" if paired else "the reply" if group.completions else reply
+        other = "cut long rows with limits.tokens" if group.completions else "skip long rows with limits.prompt_tokens"
         raise InputError(
-            f"{group.example.where} can never fit batch.tokens={config.batch.tokens}: its prompt of {len(group.prompt)} "
-            f"tokens and {what} need {needed(group)}. Set batch.tokens={-(-needed(group) // team_size)} or more, or "
-            f"{'cut long rows with limits.tokens' if group.completions else 'skip long rows with limits.prompt_tokens'}."
+            f"{group.example.where} can never fit batch.tokens={config.batch.tokens}: its prompt of "
+            f"{len(group.prompt)} tokens and {what} need {needed(group)}. Set "
+            f"batch.tokens={-(-needed(group) // team_size)} or more, or {other}."
         )
     if not group.completions and needed(group) < len(group.prompt) + config.longest_completion:
         log.warning(f"Completions of long prompts end early, at {inputs.encoder.limit} tokens in all (limits.tokens).")

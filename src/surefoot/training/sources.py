@@ -49,7 +49,9 @@ class SampledSource(Source):
             if len(kept) >= self.config.batch.prompts:
                 break
         kept = kept[: self.config.batch.prompts]
-        metrics = rollout_metrics(sampled) | {"groups": len(kept), "max_tokens": limit}
+        # The update measures these two, unless every group was dropped.
+        unmeasured = {"entropy": None, "logprob_gap": None}
+        metrics = rollout_metrics(sampled) | unmeasured | {"groups": len(kept), "max_tokens": limit}
         return Taken(kept, metrics | {"seconds_rollout": time.perf_counter() - started}, sampled)
 
 

@@ -34,8 +34,8 @@ class Watch:
         if gap > LARGEST_GAP[self.config.precision]:
             raise RunError(
                 f"Step {step}: the sampler's log-probs differ from the trainer's by {gap:.3g} per token, more than "
-                f"{self.config.precision} rounding explains, so they are not running the same model. Nothing was trained "
-                "on these samples. Try rollout.engine=transformers, or precision=fp32."
+                f"{self.config.precision} rounding explains, so they are not running the same model. Nothing was "
+                "trained on these samples. Try rollout.engine=transformers, or precision=fp32."
             )
         return True
 

@@ -1,0 +1,27 @@
+"""Times the planner on 4,096 sequences of up to 32k tokens for 1,024 workers, and says how evenly it divides them."""
+
+import random
+import time
+from statistics import fmean
+
+from surefoot.parallel.plan import Shape, plan
+
+WORKERS, BUDGET = 1024, 34_816
+rng = random.Random(0)
+LENGTHS = {
+    "uniform": lambda: rng.randint(1, 32_768),
+    "log-normal around 8k": lambda: min(32_768, round(rng.lognormvariate(9, 0.8))),
+}
+
+for name, length in LENGTHS.items():
+    shapes = [Shape(rng.randint(50, 2048), [length() for _ in range(16)]) for _ in range(256)]
+    began = time.perf_counter()
+    plans = plan(shapes, WORKERS, BUDGET)
+    seconds = time.perf_counter() - began
+    loads = [sum(piece.tokens for batch in own for piece in batch) for own in plans]
+    # Under full sharding, workers wait for each other after every micro-batch.
+    lockstep = sum(max(sum(piece.tokens for piece in batch) for batch in turn) for turn in zip(*plans, strict=True))
+    print(
+        f"{name}: {seconds * 1000:.0f} ms; the busiest worker has {max(loads) / fmean(loads):.3f} times the mean tokens; "
+        f"{len(plans[0])} micro-batches in lockstep take {lockstep / fmean(loads):.2f} times the mean"
+    )

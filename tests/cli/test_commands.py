@@ -1,0 +1,148 @@
+import json
+import os
+import pty
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from tiny import favour, load_plain, rows_for, save_model, write_jsonl
+
+import surefoot
+from surefoot.cli.main import main
+from surefoot.cli.problems import make_problems
+from surefoot.reporting.metrics import pass_at
+
+
+@pytest.fixture
+def command(monkeypatch, capsys, tmp_path):
+    """Runs a command line in this process. Returns (exit status, stdout, stderr)."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(line):
+        monkeypatch.setattr(sys, "argv", ["surefoot", *line.split()])
+        try:
+            status = main() or 0
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    write_jsonl(tmp_path / "rows.jsonl", [row | {"answer": "c"} for row in rows_for("grpo", 3)])
+    return run
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("rollout.sample=4", "Did you mean rollout.samples?"),
+        ("--learning_rate=1", "Did you mean optim.lr?"),
+        ("steps=many", "steps='many'"),
+        ("model=./nowhere", "no such folder"),
+        ("rewards=nowhere.py:score", "there is no file nowhere.py"),
+        ("rewards=maths", "Did you mean math?"),
+        ("rewards=", "rewards is missing"),
+        ("algorithm=sft", "would ignore `rewards`"),
+        ("rollout.samples=1", "nothing to compare"),
+        ("data=nowhere.jsonl", "nowhere.jsonl"),
+        ("data=empty.jsonl", "empty.jsonl"),
+        ("data=cut.jsonl", "cut.jsonl:2"),
+        ("batch.tokens=8", "can never fit batch.tokens=8"),
+        ("output=rows.jsonl/run", "cannot be written"),
+    ],
+)
+def test_wrong_input_is_one_message_and_status_two(command, llama, words, message):
+    Path("empty.jsonl").touch()
+    Path("cut.jsonl").write_text('{"prompt": "c", "answer": "c"}\n{"prompt": "c", "ans')
+    status, out, err = command(f"train model={llama} data=rows.jsonl rewards=exact rollout.max_tokens=4 {words}")
+    assert (status, out) == (2, "") and message in err and len(err.splitlines()) == 1
+    assert not Path("runs").exists()
+
+
+def test_help_imports_nothing_heavy():
+    done = subprocess.run([sys.executable, "-X", "importtime", "-m", "surefoot", "--help"], capture_output=True, text=True)
+    assert done.returncode == 0 and "train" in done.stdout
+    assert not {"torch", "transformers", "numpy", "pydantic"} & set(done.stderr.split())
+
+
+def test_the_public_names():
+    assert surefoot.__all__ == ["InputError", "Run", "RunError", "evaluate", "train"]
+    assert all(callable(getattr(surefoot, name)) for name in surefoot.__all__)
+
+
+def test_train_from_yaml_then_export(command, llama):
+    Path("job.yaml").write_text(f"model: {llama}\ndata: rows.jsonl\nrewards: toy_rewards:scrambled\nsteps: 9\n")
+    status, out, err = command("train job.yaml steps=2 rollout.max_tokens=4")
+    assert (status, Path(out.strip())) == (0, Path("runs/grpo/final").absolute())
+    assert "step 2/2  reward" in err and "\x1b" not in err
+    assert command("export runs/grpo --to out")[0] == 0
+    assert load_plain("out").lm_head.weight.equal(load_plain(out.strip()).lm_head.weight)
+    assert command("export runs/grpo --to out")[0] == command("export runs/grpo")[0] == 2
+
+
+def test_eval_reports_pass_rates_per_source_and_filters(command, tmp_path):
+    model = save_model(tmp_path / "model", edit=favour(10, 0.85))  # c, about half of the time
+    rows = [{"prompt": "q", "answer": answer, "data_source": answer} for answer in ("c", "c", "never")]
+    write_jsonl(Path("mixed.jsonl"), rows)
+    words = "rewards=exact rollout.max_tokens=1 eval.samples=16 eval.filter_to=kept.jsonl"
+    status, out, _ = command(f"eval model={model} data=mixed.jsonl {words}")
+    result = json.loads(out.splitlines()[-1])
+    samples = [json.loads(line) for line in Path("runs/eval/samples/eval-mixed.jsonl").read_text().splitlines()]
+    assert status == 0 and result["score"] == pytest.approx(sum(each["completion"] == "c" for each in samples) / 48)
+    assert result["pass@16"] == pytest.approx(2 / 3) and result["pass@16_stderr"] == pytest.approx(1 / 3)
+    assert result["sources"]["never"]["score"] == 0
+    assert [json.loads(line) for line in Path("kept.jsonl").read_text().splitlines()] == rows[:2]
+
+
+def test_pass_at_k_counts_subsets():
+    assert pass_at(2, 4, 1) == 3 / 6 and pass_at(2, 5, 2) == pytest.approx(7 / 10)
+
+
+def test_grade(command):
+    rows = [{"answer": 0, "response": "It is 0."}, {"solution": "4", "response": "\\boxed{5}"}]
+    write_jsonl(Path("saved.jsonl"), [*rows, {"reward_model": {"ground_truth": "}{"}, "response": "1"}])
+    status, out, _ = command("grade saved.jsonl rewards=math")
+    right, wrong, unreadable = map(json.loads, out.splitlines())
+    assert (status, right, wrong) == (0, {"reward": 1.0, "status": "ok"}, {"reward": 0.0, "status": "ok"})
+    assert (unreadable["reward"], unreadable["status"]) == (None, "error")
+    assert "columns.response" in command("grade rows.jsonl rewards=exact")[2]
+
+
+def test_inspect_shows_trained_tokens_and_no_control_characters(command, llama):
+    write_jsonl(Path("pairs.jsonl"), [{"q": "c\x9b\x1b[2J", "a": "de"}])
+    status, out, _ = command(f"inspect pairs.jsonl columns.prompt=q columns.response=a model={llama}")
+    record = json.loads(out)
+    assert status == 0 and out.strip().isprintable() and record["prompt"] == "c\x9b\x1b[2J"
+    assert [span["text"] for span in record["sequences"][0] if span["trained"]] == ["de<|end|>"]
+
+
+def test_the_demo_reports_what_it_measured(command, llama):
+    status, out, _ = command(f"demo model={llama} steps=1 eval.rows=5 rollout.max_tokens=3")
+    before, after = (line["score"] for line in surefoot.Run(Path("runs/demo-0")).evaluations)
+    assert status == 0 and f"5 held-out problems: {before:.0%} before, {after:.0%} after" in out
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_demo_holds_out_whole_sums(seed):
+    def sums(rows):
+        return {tuple(sorted(row["sum"].split())) for row in rows}
+
+    train, held_out = make_problems(seed, 1200, 100)
+    assert not sums(train) & sums(held_out)
+    assert all(str(eval(row["sum"])) == row["answer"] for row in train + held_out)
+
+
+def test_a_script_with_no_guard_closures_two_workers_and_a_terminal(llama, tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(
+        "import surefoot\nbonus = 3\n"
+        f"run = surefoot.train(model={llama!r}, data=[{{'prompt': 'c', 'size': 2}}], workers=2, device='cpu', steps=2,\n"
+        "    rewards=[lambda completion, size: bonus + size + len(completion) / 1000], rollout={'max_tokens': 4})\n"
+        "print(int(run.metrics[0]['reward']))\n"
+    )
+    screen, terminal = pty.openpty()
+    environment = os.environ | {"TERM": "xterm", "COLUMNS": "100"}
+    done = subprocess.run([sys.executable, script], cwd=tmp_path, stdout=subprocess.PIPE, stderr=terminal, env=environment)
+    os.close(terminal)
+    shown = os.read(screen, 2**16).decode()
+    os.close(screen)
+    assert (done.returncode, done.stdout) == (0, b"5\n") and "━" in shown and "step 2/2  reward 5.0" in shown

@@ -1,0 +1,89 @@
+"""One worker against two and three. The workers start once, and do all of worker_cases.py."""
+
+import json
+import shutil
+import subprocess
+import sys
+from functools import cache
+
+import pytest
+import torch
+import worker_cases
+from tiny import ALONE, assert_same_tensors, load_plain, without_times
+from worker_cases import CASES, resumable, two_steps
+
+from surefoot import Run
+from surefoot.training import jobs
+
+
+@pytest.fixture(scope="module")
+def folders(models):
+    return {family: models(family) for family, _, _ in CASES.values()}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("workers")
+
+
+@pytest.fixture(scope="module")
+def results(folder, folders):
+    (folder / "models.json").write_text(json.dumps(folders))
+    for size in (2, 3):
+        command = [sys.executable, worker_cases.__file__, folder]
+        workers = [subprocess.Popen([*command, str(rank), str(size)]) for rank in range(size)]
+        try:
+            assert [worker.wait(timeout=600) for worker in workers] == [0] * size
+        finally:
+            for worker in workers:
+                worker.kill()
+    return {size: torch.load(folder / f"results-{size}") for size in (2, 3)}
+
+
+@pytest.fixture(scope="module")
+def alone(folders):
+    return cache(lambda name: two_steps(name, folders, lambda _: ALONE))
+
+
+def assert_same_steps(got, expected):
+    for (metrics, samples, gradients), wanted in zip(got, expected, strict=True):
+        assert samples == wanted[1]
+        assert_same_tensors(gradients, wanted[2])
+        assert without_times([metrics])[0] == pytest.approx(without_times([wanted[0]])[0], rel=1e-4, abs=1e-5)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_same_samples_and_gradients(results, alone, name):
+    for size in (2, 3):
+        assert_same_steps(results[size][name], alone(name))
+
+
+def test_a_nan_gradient_on_one_worker_is_skipped_by_all(results):
+    for size in (2, 3):
+        assert results[size]["nan"] == [[("nonfinite", True)] * size] * 2
+
+
+def test_one_worker_running_out_of_memory_changes_nothing(results, alone):
+    assert_same_steps(results[2]["out of memory"], alone("sft none sequence=1"))
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_what_each_shard_mode_divides(results, size):
+    share = pytest.approx(1 / size, rel=0.05)
+    assert results[size]["held"] == {"none": [1, 1], "optimizer": [share, 1], "full": [share, share]}
+
+
+def test_corrupt_transfers_are_found_at_the_start(results):
+    assert "wrong values from all-to-all on worker 1." in results[3]["corrupted"]
+
+
+def test_saved_on_two_workers_and_resumed_on_one_and_three(results, folder, llama):
+    shutil.copytree(folder / "run-2", folder / "run-1")
+    for name in ("run-1", "unbroken"):
+        jobs.train(resumable(llama, folder / name, 4, "none"), ALONE, lambda: False)
+    unbroken = Run(folder / "unbroken")
+    for run in (Run(folder / "run-1"), Run(folder / "run-3")):
+        for got, expected in zip(without_times(run.metrics), without_times(unbroken.metrics), strict=True):
+            assert got == pytest.approx(expected, rel=1e-4, abs=1e-5)
+        for name in ("final", "final-ema"):
+            assert_same_tensors(*(load_plain(each.path / name).state_dict() for each in (run, unbroken)))

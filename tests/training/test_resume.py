@@ -1,0 +1,141 @@
+import errno
+import json
+import os
+import pickle
+from itertools import count
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from tiny import ALONE, load_plain, rows_for, settings_for, without_times
+
+import surefoot
+from surefoot import InputError, RunError
+from surefoot.config import load_config
+from surefoot.reporting.folder import RunWriter
+from surefoot.training import checkpoints, jobs
+from surefoot.training.export import export
+
+CASES = {
+    "sft": {"optim": {"schedule": "cosine", "warmup": 2, "ema": 0.5, "name": "adafactor"}},
+    "ppo": {"loss": {"kl_target": 0.01, "kl_horizon": 10}, "lora.rank": 2, "pretrain.data": rows_for("sft", 4)},
+    "dapo": {"entropy": {"target": 9.0, "delta": 0.001}, "loss.kl": 0.1},
+}
+
+
+def final_weights(run):
+    return [load_file(path) for path in sorted(run.path.glob("final*/*.safetensors"))]
+
+
+@pytest.mark.parametrize("algorithm", CASES)
+def test_stopping_after_every_step_of_two_epochs_changes_nothing(llama, tmp_path, algorithm):
+    settings = settings_for(llama, algorithm, rows=5, epochs=2, batch={"prompts": 2}, **CASES[algorithm])
+    unbroken = surefoot.train(**settings, output=tmp_path / "unbroken")
+    for step in range(1, 6):
+        with pytest.raises(RunError, match=f"after step {step}, which is saved"):
+            jobs.train(load_config(settings | {"output": tmp_path / "broken"}), ALONE, lambda: True)
+    resumed = surefoot.train(**settings, output=tmp_path / "broken")
+    assert len(resumed.metrics) == 6 and without_times(resumed.metrics) == without_times(unbroken.metrics)
+    torch.testing.assert_close(final_weights(resumed), final_weights(unbroken), rtol=0, atol=0)
+
+
+@pytest.fixture
+def train(llama, tmp_path):
+    return lambda **changes: surefoot.train(**settings_for(llama, "sft", output=tmp_path / "run", **changes))
+
+
+def saved_steps(run):
+    return sorted(int(path.name[5:]) for path in run.path.glob("checkpoints/step-*"))
+
+
+def test_more_steps_are_fine_but_another_run_is_refused(train, llama, models, tmp_path):
+    train(steps=1)
+    run = train(steps=3)
+    assert [line["step"] for line in run.metrics] == [1, 2, 3]
+    for changes, difference in [
+        ({"data": rows_for("sft", 6)}, "data was 7 rows .* now 6 rows"),
+        ({"seed": 4}, "seed was 0, and is now 4"),
+        ({"lora.rank": 2}, "lora.rank was 0"),
+    ]:
+        with pytest.raises(InputError, match=difference):
+            train(steps=4, **changes)
+    for model, algorithm, difference in [(models("qwen3"), "sft", "model was"), (llama, "dpo", "algorithm was sft")]:
+        with pytest.raises(InputError, match=difference):
+            surefoot.train(**settings_for(model, algorithm, output=tmp_path / "run"))
+    assert len(run.metrics) == 3
+
+
+def test_the_newest_and_the_best_are_kept(train):
+    held_out = [{"prompt": "c", "completion": "cdefghij" * 2}]
+    run = train(steps=8, checkpoint={"every": 1, "keep": 2}, eval={"data": held_out, "every": 1}, optim={"lr": 0.03})
+    scores = {line["step"]: line["score"] for line in run.evaluations if line["step"]}
+    assert {7, 8} <= set(saved_steps(run)) and len(saved_steps(run)) <= 3
+    assert max(scores[step] for step in saved_steps(run)) == max(scores.values())
+
+
+def test_a_full_disk_leaves_the_older_checkpoint(train, monkeypatch):
+    run = train(steps=1, checkpoint={"keep": 1})
+
+    def full(*_, **__):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "save", full)
+        with pytest.raises(RunError, match="Could not save step 2"):
+            train(steps=2, checkpoint={"keep": 1})
+    assert os.listdir(run.path / "checkpoints") == ["step-000001"]
+    assert [line["step"] for line in train(steps=2).metrics] == [1, 2]
+
+
+@pytest.mark.parametrize("pattern", ["*.distcp", "manifest.json", ".metadata"])
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(train, capsys, pattern):
+    run = train(steps=2, checkpoint={"every": 1})
+    expected, (file,) = final_weights(run), (run.path / "checkpoints" / "step-000002").glob(pattern)
+    file.write_bytes(file.read_bytes()[:-9])
+    train(steps=2)
+    assert "is damaged" in (said := capsys.readouterr().err) and "Resuming after step 1" in said
+    torch.testing.assert_close(final_weights(run), expected, rtol=0, atol=0)
+
+
+def test_a_newer_format_is_refused(train):
+    manifest = train(steps=1).path / "checkpoints" / "step-000001" / "manifest.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 99}))
+    with pytest.raises(InputError, match="format 99"):
+        train(steps=2)
+
+
+def test_loading_runs_no_code(train, tmp_path, monkeypatch):
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    monkeypatch.setattr(checkpoints, "_checksum", lambda path: 0)
+    (train(steps=1).path / "checkpoints" / "step-000001" / ".metadata").write_bytes(pickle.dumps(MakesAFolder()))
+    with pytest.raises(InputError, match="mkdir"):
+        train(steps=2)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_two_runs_cannot_share_a_folder(train, tmp_path):
+    other = RunWriter(tmp_path / "run", True)
+    other.claim()
+    with pytest.raises(InputError, match="in use by another run"):
+        train()
+    other.close()
+
+
+def test_files_that_we_did_not_write_are_left_alone(train, tmp_path):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run" / "metrics.jsonl").write_text("mine")
+    with pytest.raises(InputError, match="no run of ours"):
+        train()
+    assert (tmp_path / "run" / "metrics.jsonl").read_text() == "mine"
+
+
+def test_an_unfinished_run_exports_its_checkpoint(train, llama, tmp_path):
+    calls = count(1)
+    config = load_config(settings_for(llama, "sft", steps=9, output=tmp_path / "stopped"))
+    with pytest.raises(RunError):
+        jobs.train(config, ALONE, lambda: next(calls) == 2)
+    export(tmp_path / "stopped", tmp_path / "out", merge=False)
+    torch.testing.assert_close(load_plain(tmp_path / "out").state_dict(), load_plain(train(steps=2).final).state_dict())
