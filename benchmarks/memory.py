@@ -45,7 +45,10 @@ def sharded(rank: int, size: int, store: str) -> None:
         trainer.step(1)
         tensors, resident = megabytes(trainer.learner.tensors().values()), resident_mb() - before
     if rank == 0:
-        print(f"{size} workers: {tensors:.0f} MB of tensors each, {resident:.0f} MB more resident after a step", flush=True)
+        print(
+            f"{size} workers: {tensors:.0f} MB of tensors each, {resident:.0f} MB more resident after a step",
+            flush=True,
+        )
     dist.destroy_process_group()
 
 

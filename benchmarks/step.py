@@ -35,7 +35,10 @@ def run_ours(workload: str, gsm8k: Path, steps: int) -> dict:
 
     settings = {"model": MODEL, "data": rows_of(workload, gsm8k, steps), "batch.prompts": PROMPTS[workload]}
     if workload in NEW_TOKENS:
-        settings |= {"rewards": "workloads:text_hash", "rollout": {"samples": SAMPLES, "max_tokens": NEW_TOKENS[workload]}}
+        settings |= {
+            "rewards": "workloads:text_hash",
+            "rollout": {"samples": SAMPLES, "max_tokens": NEW_TOKENS[workload]},
+        }
     else:
         settings["algorithm"] = workload
     with prepare(load_config(settings | {"batch.shuffle": False}), World(torch.device("cpu"))) as prepared:
@@ -65,7 +68,9 @@ def report(workload: str, arguments: argparse.Namespace, rate: float) -> None:
         script = Path(__file__).with_name("trl_step.py")
         peer = in_own_process(arguments.peer, script, arguments.gsm8k, workload, arguments.steps, ours["precision"])
         ratio = peer["seconds"] / ours["seconds"]
-        print(f"  TRL {peer['version']}: {peer['seconds']:.1f} s, peak {peer['peak_gb']:.2f} GB: {ratio:.2f} times ours")
+        print(
+            f"  TRL {peer['version']}: {peer['seconds']:.1f} s, peak {peer['peak_gb']:.2f} GB: {ratio:.2f} times ours"
+        )
 
 
 def main() -> None:

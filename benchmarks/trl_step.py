@@ -52,7 +52,9 @@ def main(gsm8k: str, workload: str, steps: str, precision: str) -> None:
         elif workload == "dpo":
             trainer = trl.DPOTrainer(MODEL, args=trl.DPOConfig(**settings), **given)
         else:
-            config = trl.GRPOConfig(num_generations=SAMPLES, max_completion_length=NEW_TOKENS[workload], beta=0, **settings)
+            config = trl.GRPOConfig(
+                num_generations=SAMPLES, max_completion_length=NEW_TOKENS[workload], beta=0, **settings
+            )
             trainer = trl.GRPOTrainer(MODEL, reward_funcs=reward, args=config, **given)
         trainer.train()
     print(json.dumps({"seconds": min(watch.seconds), "peak_gb": peak_gb(), "version": trl.__version__}))

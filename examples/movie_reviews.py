@@ -100,9 +100,13 @@ def main() -> None:
         run = surefoot.train(algorithm=stage, output=arguments.output / stage, lora={"rank": 8}, **settings[stage])
         print(f"{stage}: {run.final}")
         if run.evaluations:
-            print(f"  {run.evaluations[-1]['score']:.1%} of {run.evaluations[-1]['prompts']} held-out pairs are ranked right")
+            print(
+                f"  {run.evaluations[-1]['score']:.1%} of {run.evaluations[-1]['prompts']} held-out pairs are ranked right"
+            )
         if stage == "ppo":
-            print(f"  KL from the SFT model: {fmean(line['kl_completion'] for line in run.metrics[-3:]):.1f} per completion")
+            print(
+                f"  KL from the SFT model: {fmean(line['kl_completion'] for line in run.metrics[-3:]):.1f} per completion"
+            )
         if stage != "reward":
             judge(run, reviews)
 

@@ -41,7 +41,9 @@ class Command:
         return found
 
     def worker(self, rank):
-        return next(each for each in psutil.Process(self.process.pid).children() if each.environ().get("RANK") == str(rank))
+        return next(
+            each for each in psutil.Process(self.process.pid).children() if each.environ().get("RANK") == str(rank)
+        )
 
     def reach(self, step):
         wait_until(lambda: len(self.run.metrics) >= step or self.process.poll() is not None)

@@ -24,7 +24,10 @@ def saved_step(run):
 
 def kill_once(settings, folder, rng, moment):
     """Returns whether a checkpoint was being written when the run died."""
-    changes = {"workers": rng.randint(1, 3), "parallel": {"shard": rng.choice(["none", "optimizer", "full"]), "restarts": 0}}
+    changes = {
+        "workers": rng.randint(1, 3),
+        "parallel": {"shard": rng.choice(["none", "optimizer", "full"]), "restarts": 0},
+    }
     with started(settings | changes, folder) as command:
         before, draft = saved_step(command.run), command.run.path / "checkpoints" / ".partial"
         if moment == "start":

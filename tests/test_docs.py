@@ -26,7 +26,9 @@ def test_the_settings_in_every_command_are_valid(monkeypatch):
     commands = re.findall(r"^(?:\.venv/bin/)?surefoot (?:train|eval|demo) (.*)", text, re.MULTILINE)
     assert len(commands) > 10
     for command in commands:
-        load_config(read_settings([word for word in shlex.split(command, comments=True) if "=" in word or Path(word).is_file()]))
+        load_config(
+            read_settings([word for word in shlex.split(command, comments=True) if "=" in word or Path(word).is_file()])
+        )
 
 
 @pytest.mark.parametrize("size", ["7b", "32b"])

@@ -22,7 +22,7 @@ from surefoot.training.session import Session, prepare
 transformers.utils.logging.disable_progress_bar()
 
 SPECIALS = ["<pad>", "<s>", "</s>", "<unk>", "<|user|>", "<|assistant|>", "<|system|>", "<|end|>"]
-CHARACTERS = string.ascii_lowercase + string.digits + " \n.,:?<>/[]{}\"_UAIN"
+CHARACTERS = string.ascii_lowercase + string.digits + ' \n.,:?<>/[]{}"_UAIN'
 END = SPECIALS.index("<|end|>")
 TEMPLATE = (
     "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|end|>{{ '\\n' }}{% endfor %}"

@@ -21,19 +21,31 @@ FULL = {"parallel.shard": "full"}
 UNEVEN = [{"prompt": "c", "completion": "d" * size} for size in (50, 50, 50, 50, 50, 50, 1)]
 HALF_CONSTANT = [{"prompt": "c" * 9, "marked": index == 0} for index in range(5)]
 CASES = {
-    f"{algorithm} {shard} sequence={sequence}": ("llama", algorithm, {"parallel": {"shard": shard, "sequence": sequence}})
+    f"{algorithm} {shard} sequence={sequence}": (
+        "llama",
+        algorithm,
+        {"parallel": {"shard": shard, "sequence": sequence}},
+    )
     for algorithm in ("sft", "dpo", "ppo", "grpo")
     for shard in ("none", "optimizer", "full")
     for sequence in (1, 2)
 } | {
     "reward model": ("llama", "reward", FULL | {"parallel.sequence": 2}),
     "LoRA roles": ("qwen3", "ppo", FULL | {"lora.rank": 2, "batch.recompute": True}),
-    "tied embeddings, grouped heads": ("qwen3", "grpo", FULL | {"parallel.sequence": 2, "loss.kl": 0.1, "rollout.samples": 8}),
+    "tied embeddings, grouped heads": (
+        "qwen3",
+        "grpo",
+        FULL | {"parallel.sequence": 2, "loss.kl": 0.1, "rollout.samples": 8},
+    ),
     "three share a sequence": ("gpt2", "gspo", {"parallel.sequence": 3, "batch.updates": 2, "batch.recompute": True}),
     "offload": ("llama", "ppo", {"parallel.offload": True, "optim.ema": 0.5, "optim.name": "adafactor"}),
     "general path": ("bloom", "grpo", FULL),
     "uneven work": ("llama", "sft", FULL | {"data": UNEVEN, "batch.prompts": 7}),
-    "one group has signal": ("llama", "grpo", FULL | {"data": HALF_CONSTANT, "rewards": "toy_rewards:scrambled_if_marked"}),
+    "one group has signal": (
+        "llama",
+        "grpo",
+        FULL | {"data": HALF_CONSTANT, "rewards": "toy_rewards:scrambled_if_marked"},
+    ),
 }
 
 
@@ -60,7 +72,9 @@ def nan_on_one_worker(model, world, shard):
         before = [whole(tensor).clone() for tensor in trainer.learner.tensors().values()]
         if world.rank == 1:
             norm = trainer.session.policy.network.lm.model.norm
-            norm.register_forward_hook(lambda _, __, output: output.register_hook(lambda grad: grad * torch.nan) and None)
+            norm.register_forward_hook(
+                lambda _, __, output: output.register_hook(lambda grad: grad * torch.nan) and None
+            )
         skipped = trainer.step(2)[0].get("skipped")
         untouched = all(map(torch.equal, before, [whole(tensor) for tensor in trainer.learner.tensors().values()]))
     return world.gather((skipped, untouched))

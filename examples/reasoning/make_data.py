@@ -40,8 +40,14 @@ def code_rows() -> list[dict]:
     rows = []
     for sign, operation in OPERATIONS.items():
         for number in range(2, 38):
-            tests = {"fn_name": "f", "inputs": [[x] for x in (0, 3, 50)], "outputs": [operation(x, number) for x in (0, 3, 50)]}
-            rows.append(row("code", f"Write a Python function f(x) that returns {FUNCTIONS[sign].format(number)}.", tests))
+            tests = {
+                "fn_name": "f",
+                "inputs": [[x] for x in (0, 3, 50)],
+                "outputs": [operation(x, number) for x in (0, 3, 50)],
+            }
+            rows.append(
+                row("code", f"Write a Python function f(x) that returns {FUNCTIONS[sign].format(number)}.", tests)
+            )
     return rows
 
 

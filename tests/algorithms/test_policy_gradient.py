@@ -21,14 +21,18 @@ LIMIT, LENGTHS, REWARDS = 10, [[1, 4, 10], [9, 2, 3]], [[1.0, 0.0, 0.25], [0.5, 
 
 
 def algorithm_for(name="grpo", **settings):
-    return choose_algorithm(load_config({"algorithm": name, "rollout.max_tokens": LIMIT, "batch.epochs": 2, **settings}))
+    return choose_algorithm(
+        load_config({"algorithm": name, "rollout.max_tokens": LIMIT, "batch.epochs": 2, **settings})
+    )
 
 
 def example_groups():
     rng = np.random.default_rng(0)
 
     def filled(each):
-        return each.with_columns(**{name: rng.normal(-1, 0.4, each.actions) for name in ("old", "reference", "value", "new")})
+        return each.with_columns(
+            **{name: rng.normal(-1, 0.4, each.actions) for name in ("old", "reference", "value", "new")}
+        )
 
     groups = [group_of([1], *([5] * n for n in own), rewards=r) for own, r in zip(LENGTHS, REWARDS, strict=True)]
     return [group.with_completions(map(filled, group.completions)) for group in groups]
@@ -61,7 +65,9 @@ def plain_advantages(name, completions):
             per_token[-1] += reward
             values, row, following = [*columns["value"], 0.0], [], 0.0
             for t in reversed(range(each.actions)):
-                following = per_token[t] + (values[t + 1] - values[t] + 0.95 * following if name == "ppo" else following)
+                following = per_token[t] + (
+                    values[t + 1] - values[t] + 0.95 * following if name == "ppo" else following
+                )
                 row.insert(0, following)
         elif name == "rloo":
             row = [reward - (sum(rewards) - reward) / 2] * each.actions
@@ -106,7 +112,9 @@ def test_clipped_value_loss():
 
 def test_kl_and_entropy_terms():
     groups = example_groups()
-    new, reference = (np.concatenate([c.columns[name] for c in completions_of(groups)]) for name in ("new", "reference"))
+    new, reference = (
+        np.concatenate([c.columns[name] for c in completions_of(groups)]) for name in ("new", "reference")
+    )
     extra = 0.3 * np.mean(np.exp(reference - new) - (reference - new) - 1) - 0.1 * np.mean(new**2)
     both = our_loss(algorithm_for(loss={"kl": 0.3}, entropy={"weight": 0.1}), groups)[0]
     assert both - our_loss(algorithm_for(), groups)[0] == pytest.approx(extra, abs=1e-5)
@@ -114,8 +122,12 @@ def test_kl_and_entropy_terms():
 
 def advantages_of(rewards, stops=None, **settings):
     group = group_of([1], *[[5]] * len(rewards), rewards=rewards)
-    group = group.with_completions(replace(c, stop=s) for c, s in zip(group.completions, stops or ["end"] * 99, strict=False))
-    return [each.columns["advantage"].item() for each in completions_of(algorithm_for(**settings).advantages([group], 1)[0])]
+    group = group.with_completions(
+        replace(c, stop=s) for c, s in zip(group.completions, stops or ["end"] * 99, strict=False)
+    )
+    return [
+        each.columns["advantage"].item() for each in completions_of(algorithm_for(**settings).advantages([group], 1)[0])
+    ]
 
 
 @pytest.mark.parametrize("name", ["grpo", "rloo", "dr_grpo"])

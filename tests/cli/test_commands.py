@@ -59,7 +59,9 @@ def test_wrong_input_is_one_message_and_status_two(command, llama, words, messag
 
 
 def test_help_imports_nothing_heavy():
-    done = subprocess.run([sys.executable, "-X", "importtime", "-m", "surefoot", "--help"], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "surefoot", "--help"], capture_output=True, text=True
+    )
     assert done.returncode == 0 and "train" in done.stdout
     assert not {"torch", "transformers", "numpy", "pydantic"} & set(done.stderr.split())
 
@@ -141,7 +143,9 @@ def test_a_script_with_no_guard_closures_two_workers_and_a_terminal(llama, tmp_p
     )
     screen, terminal = pty.openpty()
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "100"}
-    done = subprocess.run([sys.executable, script], cwd=tmp_path, stdout=subprocess.PIPE, stderr=terminal, env=environment)
+    done = subprocess.run(
+        [sys.executable, script], cwd=tmp_path, stdout=subprocess.PIPE, stderr=terminal, env=environment
+    )
     os.close(terminal)
     shown = os.read(screen, 2**16).decode()
     os.close(screen)

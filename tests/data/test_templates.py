@@ -35,7 +35,9 @@ def shown(encoder, group):
     decode = encoder.template.tokenizer.decode
     return [
         decode(group.prompt)
-        + "".join(f"«{decode([t])}»" if on else decode([t]) for t, on in zip(each.tokens, each.trained, strict=True)).replace("»«", "")
+        + "".join(
+            f"«{decode([t])}»" if on else decode([t]) for t, on in zip(each.tokens, each.trained, strict=True)
+        ).replace("»«", "")
         for each in group.completions
     ]
 
@@ -43,14 +45,20 @@ def shown(encoder, group):
 @pytest.mark.parametrize(
     ("template", "marker", "expected"),
     [
-        (TEMPLATE, "<|assistant|>", "<|user|>q<|end|>\n<|assistant|>«cd<|end|>»\n<|user|>{}x<|end|>\n<|assistant|>«ef<|end|>»"),
+        (
+            TEMPLATE,
+            "<|assistant|>",
+            "<|user|>q<|end|>\n<|assistant|>«cd<|end|>»\n<|user|>{}x<|end|>\n<|assistant|>«ef<|end|>»",
+        ),
         (BRACKETS, "[/IN]", "<s>[IN] q [/IN]«cd</s>»[IN] {}x [/IN]«ef</s>»"),
         (HEADERS, "assistant:\n", "user:\nq</s>\n\nassistant:\n«cd</s>»\n\nuser:\n{}x</s>\n\nassistant:\n«ef</s>»"),
     ],
 )
 def test_exactly_the_replies_are_trained_even_if_a_user_quotes_the_marker(template, marker, expected):
     encoder = encoder_with(template)
-    assert shown(encoder, encoder.demonstration(demonstration("q", "cd", marker + "x", "ef"))) == [expected.format(marker)]
+    assert shown(encoder, encoder.demonstration(demonstration("q", "cd", marker + "x", "ef"))) == [
+        expected.format(marker)
+    ]
 
 
 def test_each_turn_is_trained_on_the_prefix_that_it_sees_in_use():

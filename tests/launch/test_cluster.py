@@ -53,7 +53,9 @@ def two_nodes(home):
 
 def test_losing_a_node_changes_nothing(llama, tmp_path):
     (tmp_path / "neighbour.py").write_text("import time\ndef slowly(value):\n    time.sleep(0.03)\n    return value\n")
-    (tmp_path / "mine.py").write_text("from neighbour import slowly\ndef score(tokens): return slowly(sum(tokens) % 7)\n")
+    (tmp_path / "mine.py").write_text(
+        "from neighbour import slowly\ndef score(tokens): return slowly(sum(tokens) % 7)\n"
+    )
     changes = {"steps": 8, "checkpoint.every": 2, "optim.lr": 1e-4, "rewards": f"{tmp_path}/mine.py:score"}
     settings = settings_for(llama, output=str(tmp_path / "run"), **changes)
     unbroken = surefoot.train(**settings | {"output": tmp_path / "unbroken"})

@@ -50,7 +50,9 @@ def test_adapter_and_merged_model_give_the_live_log_probs(models, tmp_path, fami
     with trainer_for(models(family), "sft", **changes) as trainer:
         trainer.step(1), trainer.step(2)
         groups = trainer.session.inputs.train[0].groups
-        live = np.concatenate([part for _, part in sorted(trainer.session.passes.column(groups, trainer.session.policy).items())])
+        live = np.concatenate(
+            [part for _, part in sorted(trainer.session.passes.column(groups, trainer.session.policy).items())]
+        )
     run = surefoot.train(**settings_for(models(family), "sft", output=tmp_path / "run", **changes))
     export(run.path, tmp_path / "adapter", merge=False)
     export(run.path, tmp_path / "merged", merge=True)
@@ -64,7 +66,9 @@ def test_adapter_and_merged_model_give_the_live_log_probs(models, tmp_path, fami
 @pytest.mark.parametrize("rank", [4, 0])
 def test_the_reference_is_the_trained_adapter_and_stays_fixed(stages, rank):
     plain = AutoPeftModelForCausalLM.from_pretrained(Path(stages["sft"], "final")).eval()
-    with trainer_for(stages["sft"], "ppo", lora={"rank": rank}, rewards=stages["adapter"], optim={"lr": 0.01}) as trainer:
+    with trainer_for(
+        stages["sft"], "ppo", lora={"rank": rank}, rewards=stages["adapter"], optim={"lr": 0.01}
+    ) as trainer:
         first, (second, groups) = trainer.step(1)[0], trainer.step(2)
         reference = [each.columns["reference"] for _, each in completions(trainer.session.add_columns(groups))]
     assert abs(first["kl"]) < 1e-6 < abs(second["kl"])
@@ -154,5 +158,8 @@ def test_a_four_bit_base_learns(tmp_path):
         layer = trainer.session.policy.network.lm.model.layers[0].mlp.up_proj
         assert layer.weight.numel() * layer.weight.element_size() == 192 * 64 / 2
         assert [trainer.step(step)[0]["logprob_gap"] < 1e-4 for step in (1, 2)] == [True, True]
-    losses = [line["loss"] for line in surefoot.train(**settings_for(model, "sft", steps=8, output=tmp_path / "run", **changes)).metrics]
+    losses = [
+        line["loss"]
+        for line in surefoot.train(**settings_for(model, "sft", steps=8, output=tmp_path / "run", **changes)).metrics
+    ]
     assert losses[-1] < 0.8 * losses[0]

@@ -13,11 +13,21 @@ SPANS = [Span(5, (3, 1, 7)), Span(4), Span(1, (2, 2))]
 
 
 def plain_attention(query, key, value, spans, rule):
-    owners = [(at, part) for at, span in enumerate(spans) for part, n in enumerate((span.prompt, *span.tails)) for _ in range(n)]
-    places = [p for span in spans for p in (*range(span.prompt), *(span.prompt + t for n in span.tails for t in range(n)))]
+    owners = [
+        (at, part)
+        for at, span in enumerate(spans)
+        for part, n in enumerate((span.prompt, *span.tails))
+        for _ in range(n)
+    ]
+    places = [
+        p for span in spans for p in (*range(span.prompt), *(span.prompt + t for n in span.tails for t in range(n)))
+    ]
     seen = torch.tensor(
         [
-            [a == b and j in (0, i) and 0 <= p - q < (rule.window or 99) for (b, j), q in zip(owners, places, strict=True)]
+            [
+                a == b and j in (0, i) and 0 <= p - q < (rule.window or 99)
+                for (b, j), q in zip(owners, places, strict=True)
+            ]
             for (a, i), p in zip(owners, places, strict=True)
         ]
     )
@@ -52,7 +62,9 @@ def test_chunked_head(scale, cap, temperature, uses_entropy, monkeypatch):
     got = head.score_in_chunks(hidden, weight, bias, targets, softmax, torch.float32)
     torch.testing.assert_close(got, expected)
     used = 1 + uses_entropy
-    torch.testing.assert_close(*(torch.autograd.grad(each[:used], inputs, list(pulls[:used])) for each in (got, expected)))
+    torch.testing.assert_close(
+        *(torch.autograd.grad(each[:used], inputs, list(pulls[:used])) for each in (got, expected))
+    )
 
 
 class Largest(TorchDispatchMode):

@@ -34,7 +34,9 @@ def test_every_completion_is_planned_once_within_the_budget(shapes, workers, bud
 def test_each_two_siblings_meet_once_when_paired(shapes, workers, budget):
     pieces = pieces_of(plan(shapes, workers, budget, paired=True))
     met = Counter((piece.group, pair) for piece in pieces for pair in combinations(piece.siblings, 2))
-    everyone = [(at, pair) for at, shape in enumerate(shapes) for pair in combinations(range(len(shape.completions)), 2)]
+    everyone = [
+        (at, pair) for at, shape in enumerate(shapes) for pair in combinations(range(len(shape.completions)), 2)
+    ]
     assert met == Counter(everyone)
 
 

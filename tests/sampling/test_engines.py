@@ -44,7 +44,9 @@ def test_engines_give_the_same_samples_with_the_plain_log_probs(models, family):
     results = [generate(engine, policy) for engine in ENGINES]
     tokens = [[[each.tokens.tolist() for each in own] for own in result] for result in results]
     assert all(each == tokens[0] for each in tokens)
-    expected = plain_logprobs(plain, [group_of(r.prompt, *own) for r, own in zip(REQUESTS, tokens[0], strict=True)], 0.6)
+    expected = plain_logprobs(
+        plain, [group_of(r.prompt, *own) for r, own in zip(REQUESTS, tokens[0], strict=True)], 0.6
+    )
     for result in results:
         got = np.concatenate([each.columns["sampler"] for own in result for each in own])
         np.testing.assert_allclose(got, torch.cat(expected).detach(), atol=1e-4)

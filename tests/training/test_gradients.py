@@ -76,12 +76,17 @@ def test_any_token_budget_gives_the_same_samples_and_gradient(models, family):
         assert_same_tensors(gradients, results[0][2])
 
 
-@pytest.mark.parametrize("algorithm", ["sft", "dpo", "reward", "grpo", "dr_grpo", "gspo", "rloo", "cispo", "ppo", "reinforce_pp"])
+@pytest.mark.parametrize(
+    "algorithm", ["sft", "dpo", "reward", "grpo", "dr_grpo", "gspo", "rloo", "cispo", "ppo", "reinforce_pp"]
+)
 def test_uneven_lengths_in_one_two_and_four_micro_batches(llama, algorithm):
     replies = [[10 + index] * length for index, length in enumerate((1, 2, 9, 30))]
     group = group_of([30, 31], *replies, rewards=[0.9, 0.1, 0.5, 0.3])
     if algorithm == "reward":
-        marked = [type(each)(each.tokens, np.arange(each.actions) == each.actions - 1, reward=each.reward) for each in group.completions]
+        marked = [
+            type(each)(each.tokens, np.arange(each.actions) == each.actions - 1, reward=each.reward)
+            for each in group.completions
+        ]
         group = group.with_completions(marked)
     results = []
     with trainer_for(llama, algorithm, optim={"lr": 0}) as trainer:

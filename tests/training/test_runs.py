@@ -192,7 +192,9 @@ def test_optimizers_equal_the_libraries(llama, name):
 
 def test_schedules():
     def shares(name):
-        return [schedule(load_config({"optim": {"warmup": 2, "schedule": name}}).optim, step, 6) for step in range(1, 7)]
+        return [
+            schedule(load_config({"optim": {"warmup": 2, "schedule": name}}).optim, step, 6) for step in range(1, 7)
+        ]
 
     assert shares("linear") == [0.5, 1, 1, 0.75, 0.5, 0.25]
     assert shares("cosine") == pytest.approx([0.5, 1, 1, 0.8536, 0.5, 0.1464], abs=1e-4)

@@ -17,7 +17,9 @@ This page is generated: `python -m surefoot.config.reference > docs/settings.md`
 
 
 def reference() -> str:
-    sections = {name: field.default for name, field in Config.model_fields.items() if isinstance(field.default, BaseModel)}
+    sections = {
+        name: field.default for name, field in Config.model_fields.items() if isinstance(field.default, BaseModel)
+    }
     parts = [_OPENING, _table(Config(), "")]
     parts += [f"## {name}\n\n{_table(section, f'{name}.')}" for name, section in sections.items()]
     presets = "".join(
@@ -27,7 +29,9 @@ def reference() -> str:
         for name, changes in PRESETS.items()
         if changes
     )
-    return "\n".join([*parts, f"## Defaults that depend on the algorithm\n\n| `algorithm` | Changes |\n| --- | --- |\n{presets}"])
+    return "\n".join(
+        [*parts, f"## Defaults that depend on the algorithm\n\n| `algorithm` | Changes |\n| --- | --- |\n{presets}"]
+    )
 
 
 def _table(section: BaseModel, prefix: str) -> str:
@@ -37,7 +41,9 @@ def _table(section: BaseModel, prefix: str) -> str:
             choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
             meaning = " ".join((field.description or "").split())
             meaning += f" One of {', '.join(f'`{choice}`' for choice in choices)}." if choices else ""
-            rows.append(f"| `{prefix}{name}` | {'' if default in (None, '', [], {}) else f'`{_shown(default)}`'} | {meaning} |")
+            rows.append(
+                f"| `{prefix}{name}` | {'' if default in (None, '', [], {}) else f'`{_shown(default)}`'} | {meaning} |"
+            )
     return "\n".join(rows) + "\n"
 
 
