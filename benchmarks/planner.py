@@ -22,6 +22,6 @@ for name, length in LENGTHS.items():
     # Under full sharding, workers wait for each other after every micro-batch.
     lockstep = sum(max(sum(piece.tokens for piece in batch) for batch in turn) for turn in zip(*plans, strict=True))
     print(
-        f"{name}: {seconds * 1000:.0f} ms; the busiest worker has {max(loads) / fmean(loads):.3f} times the mean tokens; "
+        f"{name}: {seconds * 1000:.0f} ms; the busiest worker has {max(loads) / fmean(loads):.3f} times the mean; "
         f"{len(plans[0])} micro-batches in lockstep take {lockstep / fmean(loads):.2f} times the mean"
     )

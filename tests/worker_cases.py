@@ -1,4 +1,4 @@
-"""Cases that must come out the same on any number of workers. Run as a script, this is one worker that does them all."""
+"""Cases that must come out the same on any number of workers. As a script, this is one worker that does them all."""
 
 import json
 import shutil

@@ -89,7 +89,8 @@ def test_eval_reports_pass_rates_per_source_and_filters(command, tmp_path):
     status, out, _ = command(f"eval model={model} data=mixed.jsonl {words}")
     result = json.loads(out.splitlines()[-1])
     samples = [json.loads(line) for line in Path("runs/eval/samples/eval-mixed.jsonl").read_text().splitlines()]
-    assert status == 0 and result["score"] == pytest.approx(sum(each["completion"] == "c" for each in samples) / 48)
+    right = sum(each["completion"] == each["answer"] for each in samples)
+    assert status == 0 and result["score"] == pytest.approx(right / 48)
     assert result["pass@16"] == pytest.approx(2 / 3) and result["pass@16_stderr"] == pytest.approx(1 / 3)
     assert result["sources"]["never"]["score"] == 0
     assert [json.loads(line) for line in Path("kept.jsonl").read_text().splitlines()] == rows[:2]
@@ -137,8 +138,9 @@ def test_a_script_with_no_guard_closures_two_workers_and_a_terminal(llama, tmp_p
     script = tmp_path / "script.py"
     script.write_text(
         "import surefoot\nbonus = 3\n"
-        f"run = surefoot.train(model={llama!r}, data=[{{'prompt': 'c', 'size': 2}}], workers=2, device='cpu', steps=2,\n"
-        "    rewards=[lambda completion, size: bonus + size + len(completion) / 1000], rollout={'max_tokens': 4})\n"
+        f"run = surefoot.train(model={llama!r}, data=[{{'prompt': 'c', 'size': 2}}], workers=2, device='cpu',\n"
+        "    steps=2, rewards=[lambda completion, size: bonus + size + len(completion) / 1000],\n"
+        "    rollout={'max_tokens': 4})\n"
         "print(int(run.metrics[0]['reward']))\n"
     )
     screen, terminal = pty.openpty()

@@ -41,7 +41,9 @@ def weights_of(trainer):
 @pytest.mark.parametrize("algorithm", ["grpo", "dr_grpo", "dapo", "gspo", "rloo", "cispo", "reinforce_pp", "ppo"])
 def test_each_preset_learns(train, algorithm):
     changes = {"rewards": "toy_rewards:share_of_a", "rollout": {"samples": 8, "max_tokens": 5}, "optim.lr": 1e-2}
-    rewards = [line["reward"] for line in train(algorithm, steps=20, **changes).metrics]
+    if algorithm == "dapo":
+        changes["rewards"] += "@10"  # Its length penalty of 1 would otherwise be the larger part of the task.
+    rewards = [line["reward/share_of_a"] for line in train(algorithm, steps=20, **changes).metrics]
     assert rewards[0] < 0.1 and fmean(rewards[-3:]) > 0.35
 
 
@@ -109,13 +111,14 @@ def test_constant_rewards_are_a_counted_skip_and_then_a_stop(train, tmp_path, ca
 
 
 def test_all_completions_masked_is_a_counted_skip(train, tmp_path):
-    model = save_model(tmp_path / "model", edit=favour(30, 1.0))
+    model = save_model(tmp_path / "model", edit=favour([2, END], -9.0))
     (line,) = train(model=model, rollout={"mask_truncated": True, "max_tokens": 3}).metrics
     assert (line["truncated"], line["skipped"]) == (1, "no_signal")
 
 
 def test_completions_that_are_only_the_end_token(train, tmp_path):
-    (line,) = train("ppo", model=save_model(tmp_path / "model", edit=favour(END, 9.0))).metrics
+    model = save_model(tmp_path / "model", edit=favour(END, 9.0))
+    (line,) = train("ppo", model=model, rewards="toy_rewards:ends").metrics
     assert (line["empty"], line["completion_tokens"]) == (1, 7 * 4)
     assert line["loss"] is not None and line["value_loss"] > 0
 

@@ -24,7 +24,7 @@ class DataSpec(Section):
     """How many times an epoch passes over these rows."""
     subset: str | None = None
     split: str | None = None
-    rows: Any = Field(None, exclude=True, repr=False)
+    rows: Any = Field(default=None, exclude=True, repr=False)
     """A list of rows or a `datasets.Dataset`, when given from Python."""
 
 
@@ -35,7 +35,7 @@ class RewardSpec(Section):
     sources: list[str] = Field(default_factory=list)
     """Grade only rows of these sources; empty means all."""
     options: dict[str, Any] = Field(default_factory=dict)
-    function: Callable[..., Any] | None = Field(None, exclude=True, repr=False)
+    function: Callable[..., Any] | None = Field(default=None, exclude=True, repr=False)
     """The reward itself, when given from Python."""
 
 

@@ -130,7 +130,7 @@ def _load_dataset(spec: DataSpec, path: Path) -> Any:
     try:
         import datasets
     except ImportError:
-        raise InputError(f"Reading {spec.name} needs the datasets package: pip install 'surefoot[hub]'.") from None
+        raise InputError(f"Reading {spec.name} needs the datasets package: pip install '.[hub]'.") from None
     try:
         if path.is_dir():
             return datasets.load_from_disk(str(path))

@@ -71,7 +71,7 @@ def work(given: dict[str, Any]) -> Any:
         torch.set_num_threads(given["threads"] or max(1, (os.cpu_count() or 1) // context.get_local_world_size()))
         store = _store(rank, size, timedelta(seconds=max(60, job.config.parallel.timeout)))
         world = worker.join(job, get_device(), store=store, rank=rank, world_size=size)
-        with redirect_stderr(_Relay(mailbox) if world.leads else io.StringIO()):  # type: ignore[type-var]
+        with redirect_stderr(_Relay(mailbox) if world.leads else io.StringIO()):
             return worker.run(job, world, lambda: ray.get(mailbox.stop_requested.remote()))
     except Exception as error:
         ray.get(mailbox.file.remote(rank, Report.of(error)))
@@ -81,7 +81,8 @@ def work(given: dict[str, Any]) -> Any:
 
 def _store(rank: int, size: int, timeout: timedelta) -> dist.Store:
     if rank:
-        return dist.TCPStore(*broadcast_from_rank_zero(None), size, False, timeout)
+        host, port = broadcast_from_rank_zero(None)
+        return dist.TCPStore(host, port, size, False, timeout)
     host = ray.util.get_node_ip_address()
     listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     port = broadcast_from_rank_zero((host, listener.getsockname()[1]))[1]

@@ -105,9 +105,8 @@ def _drop_invalid_sampling_defaults(lm: Any) -> None:
     """transformers loads, but refuses to save, settings such as a `top_k` without `do_sample`."""
     from transformers import GenerationConfig
 
-    settings = getattr(lm, "generation_config", None)
+    settings = getattr(lm, "generation_config", None) or GenerationConfig()
     try:
-        if settings is not None:
-            settings.validate(strict=True)
+        settings.validate(strict=True)
     except ValueError:
         lm.generation_config = GenerationConfig(eos_token_id=settings.eos_token_id)

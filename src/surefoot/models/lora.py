@@ -78,10 +78,13 @@ def train_only(lm: Any, names: list[str]) -> None:
 
 
 def merge(lm: Any, folder: Folder) -> Any:
-    from peft import PeftModel
+    from peft import PeftConfig, PeftModel
 
     try:
-        return PeftModel.from_pretrained(lm, folder.adapter, torch_device="cpu").merge_and_unload()
+        config = PeftConfig.from_pretrained(folder.adapter)
+        if not folder.is_classifier:
+            config.task_type = None  # A language model's adapter may start a reward model.
+        return PeftModel.from_pretrained(lm, folder.adapter, config=config, torch_device="cpu").merge_and_unload()
     except (ValueError, RuntimeError, KeyError, OSError) as error:
         raise InputError(f"{folder.given} cannot be merged into {folder.base}. {first_line(error)}") from None
 

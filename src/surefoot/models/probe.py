@@ -71,7 +71,7 @@ def _has_plain_head(network: Network, run: Callable[..., Tensor], batch: Batch, 
         return False
     expected = run(lambda: network.run_rows(batch, logits=True)).log_softmax(1)
     got = network.softmax().logprobs(run(lambda: layer(network.run_rows(batch))))
-    return not _differs(*(each - each.mean(1, keepdim=True) for each in (got, expected)), tolerance)
+    return not _differs(got - got.mean(1, keepdim=True), expected - expected.mean(1, keepdim=True), tolerance)
 
 
 def _compare(network: Network, run: Callable[..., Tensor], vocabulary: int, tolerance: float) -> str | None:

@@ -68,7 +68,7 @@ class _Builder:
         lm = load_weights(folder, classifier=classifier, merge=not adapts, four_bit=four_bit)
         if classifier and not hasattr(lm, "score"):
             raise InputError(f"{folder.given} is a {type(lm).__name__}. Reward training needs a decoder-only model.")
-        network = Network(lm.requires_grad_(trained), self.placement)
+        network = Network(lm.requires_grad_(trained and not adapts), self.placement)
         self.networks[network] = folder
         return network
 

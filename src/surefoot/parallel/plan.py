@@ -33,7 +33,7 @@ def plan(
     pair) is alone.
     """
     share = sum(shape.prompt + sum(shape.completions) for shape in shapes) // workers
-    pieces = []
+    pieces: list[Piece] = []
     for index, shape in enumerate(shapes):
         # Small pieces balance the workers, but each repeats the prompt.
         limit = budget if workers == 1 or paired else min(budget, max(share // 8, 4 * shape.prompt))
