@@ -40,7 +40,11 @@ def evaluate(config: str | os.PathLike[str] | None = None, /, **settings: Any) -
     settings = merge({"output": "runs/eval"}, _settings(config, settings))
     given = load_config(settings)
     _require(given, "model", *([] if given.eval.data else ["data"]))
-    if "algorithm" not in settings and not given.rewards and find(given.model).is_classifier:
+    if (
+        "algorithm" not in settings
+        and not given.rewards
+        and find(given.model, remote_code=given.remote_code).is_classifier
+    ):
         given = load_config(settings | {"algorithm": "reward"})
     _check_rewards(given)
     # With no training, `rollout.samples` and `rollout.temperature` can only be meant for the evaluation.

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from surefoot.groups import Picture
+
 
 class Span(NamedTuple):
     """Who attends to whom in a stretch of the flat row: a causal prompt, then tails that see it and themselves."""
@@ -16,6 +18,14 @@ class Span(NamedTuple):
     @property
     def size(self) -> int:
         return self.prompt + sum(self.tails)
+
+
+class Placed(NamedTuple):
+    """A picture in the flat row. It may move the positions of the tokens after it, up to `reach`."""
+
+    picture: Picture
+    start: int
+    reach: int
 
 
 @dataclass(frozen=True)
@@ -42,6 +52,7 @@ class Batch:
     """Rows of (better, worse) completion, for algorithms that compare them."""
     keys: tuple[tuple[int, int], ...]
     """Per completion: (group, sibling). Empty for filler."""
+    pictures: tuple[Placed, ...] = ()
 
     def sum_by_completion(self, per_action: Tensor) -> Tensor:
         return per_action.new_zeros(len(self.lengths)).index_add(0, self.owners, per_action)
@@ -52,3 +63,5 @@ class Scores(NamedTuple):
     """Per action: the log-prob from a language model, or the output of a scalar head."""
     entropy: Tensor
     """Per action; zero from a scalar head."""
+    balance: Tensor | None = None
+    """Per action, from a mixture of experts: its part of its completion's load-balancing loss."""

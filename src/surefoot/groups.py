@@ -65,6 +65,17 @@ class Score:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
+class Picture:
+    """An image, which is opened only when a model needs it, and its place in a sequence."""
+
+    source: Any
+    tokens: ndarray
+    """The placeholders and markers that stand for it."""
+    start: int = 0
+    """Counted from the start of the prompt."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
 class Completion:
     tokens: ndarray
     trained: ndarray
@@ -76,6 +87,7 @@ class Completion:
     scores: Mapping[str, Score] = field(default_factory=dict)
     columns: Mapping[str, ndarray] = field(default_factory=dict)
     """One number per trained token: `sampler`, `old` and `reference` log-probs, `value`, `advantage`, `target`."""
+    pictures: tuple[Picture, ...] = ()
 
     @property
     def actions(self) -> int:
@@ -90,6 +102,8 @@ class Group:
     example: Example
     prompt: ndarray
     completions: tuple[Completion, ...] = ()
+    pictures: tuple[Picture, ...] = ()
+    """Those in the prompt."""
 
     def with_completions(self, completions: Iterable[Completion]) -> Group:
         return replace(self, completions=tuple(completions))

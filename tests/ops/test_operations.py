@@ -1,13 +1,18 @@
 """Each optimised operation against its plain twin."""
 
+import random
+
 import pytest
 import torch
+from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from surefoot.batch import Span
 from surefoot.ops import attention, head, host
-from surefoot.ops.attention import Rule
+from surefoot.ops.attention import PackedAttention
 from surefoot.ops.draw import draw, key_of
+from surefoot.ops.norm import rms_norm
+from surefoot.ops.tiles import Rule
 
 SPANS = [Span(5, (3, 1, 7)), Span(4), Span(1, (2, 2))]
 
@@ -36,14 +41,49 @@ def plain_attention(query, key, value, spans, rule):
     return logits.masked_fill(~seen, -torch.inf).softmax(-1) @ value.repeat_interleave(2, 1)
 
 
-@pytest.mark.parametrize("form", [attention.packed_attention, attention.attention_by_sequence])
-@pytest.mark.parametrize("rule", [Rule(0.3), Rule(0.3, window=4), Rule(0.3, softcap=1.5)])
-def test_packed_attention(form, rule, monkeypatch):
-    monkeypatch.setattr(attention, "QUERY_BLOCK", 3)
-    torch.manual_seed(0)
-    inputs = [torch.randn(1, heads, 25, 8, requires_grad=True) for heads in (4, 2, 2)]
-    pull = torch.randn(1, 4, 25, 8)
-    got, expected = form(*inputs, SPANS, rule), plain_attention(*inputs, SPANS, rule)
+@pytest.mark.parametrize("seed", range(12))
+def test_packed_attention(seed, monkeypatch):
+    rng = random.Random(seed)
+    monkeypatch.setattr(attention, "tile_rows", lambda *_: (3, 8, 64)[seed % 3])
+    spans = [Span(rng.randint(1, 40), tuple(rng.choices(range(1, 30), k=rng.randint(0, 3)))) for _ in range(3)]
+    rule, tokens = Rule(0.3, rng.choice([None, 1, 4, 20]), rng.choice([None, 1.5])), sum(span.size for span in spans)
+    torch.manual_seed(seed)
+    inputs = [torch.randn(1, heads, tokens, 8, requires_grad=True) for heads in (4, 2, 2)]
+    pull = torch.randn(1, 4, tokens, 8)
+    got, expected = PackedAttention(spans)(0, *inputs, rule), plain_attention(*inputs, spans, rule)
+    torch.testing.assert_close(got, expected)
+    torch.testing.assert_close(torch.autograd.grad(got, inputs, pull), torch.autograd.grad(expected, inputs, pull))
+
+
+def test_a_group_that_is_not_finite_leaves_the_others_in_its_tile_alone():
+    query, key, value = (torch.randn(1, 2, 25, 8) for _ in range(3))
+    value[:, :, 17] = torch.nan
+    finite = PackedAttention(SPANS)(0, query, key, value, Rule(1.0)).isfinite().all(3).all(1)[0]
+    assert finite[:16].all() and finite[20:].all() and not finite[17]
+
+
+@pytest.mark.parametrize("queries_are_last", [True, False])
+def test_the_flash_form_around_a_plain_kernel(monkeypatch, queries_are_last):
+    """The kernel itself needs a GPU. Its check passes a kernel that does as documented, and no other."""
+
+    def kernel(query, key, value, query_bounds, key_bounds, *_, scale, window_size, enable_gqa):
+        outputs = []
+        sizes = [bounds.diff().tolist() for bounds in (query_bounds, key_bounds, key_bounds)]
+        for q, k, v in zip(*map(torch.split, (query, key, value), sizes), strict=True):
+            distance = torch.arange(len(q))[:, None] + (len(k) - len(q)) * queries_are_last - torch.arange(len(k))
+            seen = (distance >= -window_size[1]) & (distance <= (window_size[0] if window_size[0] >= 0 else len(k)))
+            heads_first = (each.transpose(0, 1) for each in (q, k, v))
+            outputs.append(scaled_dot_product_attention(*heads_first, seen, scale=scale, enable_gqa=enable_gqa))
+        return torch.cat(outputs, 1).transpose(0, 1)
+
+    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", kernel)
+    assert attention.flash_agrees(torch.device("cpu")) == queries_are_last
+
+
+def test_rms_norm():
+    inputs = [torch.randn(shape, requires_grad=True) for shape in ((2, 5, 16), (16,))]
+    got = rms_norm(*inputs, 0.1, torch.float32)
+    expected, pull = inputs[0] * (inputs[0].square().mean(2, True) + 0.1).rsqrt() * inputs[1], torch.randn(2, 5, 16)
     torch.testing.assert_close(got, expected)
     torch.testing.assert_close(torch.autograd.grad(got, inputs, pull), torch.autograd.grad(expected, inputs, pull))
 
@@ -51,7 +91,8 @@ def test_packed_attention(form, rule, monkeypatch):
 @pytest.mark.parametrize("uses_entropy", [False, True])
 @pytest.mark.parametrize(("scale", "cap", "temperature"), [(1.0, None, 1.0), (0.5, None, 0.6), (2.0, 3.0, 0.7)])
 def test_chunked_head(scale, cap, temperature, uses_entropy, monkeypatch):
-    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 120)
+    monkeypatch.setitem(head.CHUNK_BYTES, "cpu", 480)
+    monkeypatch.setitem(head.STRIP_LOGITS, "cpu", 60)
     torch.manual_seed(0)
     hidden, weight, bias = inputs = [torch.randn(shape, requires_grad=True) for shape in ((11, 8), (30, 8), (30,))]
     targets, pulls = torch.randint(28, (11,)), torch.randn(2, 11)
@@ -78,7 +119,7 @@ class Largest(TorchDispatchMode):
 
 
 def test_no_tensor_grows_as_tokens_times_vocabulary(monkeypatch):
-    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 50_000)
+    monkeypatch.setitem(head.CHUNK_BYTES, "cpu", 200_000)
     hidden, weight = torch.randn(2000, 4, requires_grad=True), torch.randn(5000, 4, requires_grad=True)
     with Largest() as largest:
         scores = head.score_in_chunks(hidden, weight, None, torch.zeros(2000).long(), head.Softmax(), torch.float32)
@@ -87,10 +128,14 @@ def test_no_tensor_grows_as_tokens_times_vocabulary(monkeypatch):
 
 
 def test_no_tensor_grows_as_the_square_of_the_row():
-    inputs = [torch.randn(1, 2, 2000, 4, requires_grad=True) for _ in range(3)]
-    with Largest() as largest:
-        attention.packed_attention(*inputs, [Span(1000, (500, 500))], Rule(1.0)).sum().backward()
-    assert 0 < largest.numbers <= inputs[0].numel()
+    def largest_for(tokens):
+        inputs = [torch.randn(1, 2, 3 * tokens, 4, requires_grad=True) for _ in range(3)]
+        attend = PackedAttention([Span(tokens, (tokens, tokens))])
+        with Largest() as largest:
+            attend(0, *inputs, Rule(1.0)).sum().backward()
+        return largest.numbers, sum(tile.mask.numel() for tile in attend.tiles[None])
+
+    assert all(0 < long < 5 * short for short, long in zip(largest_for(500), largest_for(2000), strict=True))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -89,6 +89,7 @@ class PolicyGradient(Algorithm):
         needs_all = (
             (self.config.loss.kl and not self.kl_in_reward)
             or self.own_loss
+            or self.config.loss.router
             or self.state.get("entropy_gate") is not None
             or self.entropy_weight
         )

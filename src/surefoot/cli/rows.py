@@ -36,7 +36,11 @@ def _with_tokens(config: Config, data: DataSet) -> Iterator[dict[str, Any]]:
     from surefoot.training.inputs import encoder_for
 
     quieten_transformers()
-    encoder = encoder_for(config, find(config.model), any(isinstance(each.prompt, list) for each in data.examples))
+    encoder = encoder_for(
+        config,
+        find(config.model, remote_code=config.remote_code, weights=False),
+        any(isinstance(each.prompt, list) for each in data.examples),
+    )
     decode = encoder.template.tokenizer.decode
     for group in encoder.encode_all(data, choose_algorithm(config).encoding, config.limits.skipped):
         prompt = [(token, False) for token in group.prompt.tolist()]

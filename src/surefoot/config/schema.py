@@ -3,6 +3,7 @@
 import os
 from typing import Annotated, Any, Literal, Self
 
+import yaml
 from pydantic import (
     BeforeValidator,
     Field,
@@ -10,6 +11,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    field_validator,
     model_validator,
 )
 
@@ -53,6 +55,32 @@ class Limits(Section):
     """Longest prompt plus supplied reply; replies are cut to fit. Default: the model's context length."""
     skipped: Share = 0.1
     """The run stops if a larger share of a data set's rows is skipped."""
+
+
+class Images(Section):
+    resize_to: PositiveInt = 2**20
+    """Larger images are scaled down to this many pixels before the model's processor sees them."""
+    max_pixels: PositiveInt = 100_000_000
+    """Rows with a larger image are skipped, without decoding it."""
+    processor: dict[str, Any] = Field(default_factory=dict)
+    """Options of the model's image processor, such as `do_image_splitting: false`."""
+    urls: bool = False
+    """Fetch images that rows give as http or https URLs."""
+    train_tower: bool = False
+    """Also train the image encoder and its projection."""
+
+    @field_validator("processor")
+    @classmethod
+    def _read_words(cls, options: dict[str, Any]) -> dict[str, Any]:
+        """On a command line, every value arrives as text."""
+        return {
+            name: cls._read_words(value)
+            if isinstance(value, dict)
+            else yaml.safe_load(value)
+            if isinstance(value, str)
+            else value
+            for name, value in options.items()
+        }
 
 
 class Batch(Section):
@@ -142,6 +170,8 @@ class Loss(Section):
     """Completions over which the adaptive KL weight changes by about a fifth."""
     stop_kl: PositiveFloat | None = None
     """End a step's updates once the KL per token from the policy that sampled passes this."""
+    router: NonNegativeFloat | None = None
+    """Weight of the load-balancing loss of a mixture of experts. Default: the model's `router_aux_loss_coef`."""
     preference: Literal["dpo", "ipo", "simpo"] = "dpo"
     """The loss of `algorithm=dpo`."""
     beta: PositiveFloat = 0.1
@@ -288,10 +318,13 @@ class Config(Section):
     """Processes, one per device. Default: every visible GPU, or one on a CPU."""
     cluster: str | None = None
     """A Ray address; without it the workers run on this machine."""
+    remote_code: bool = False
+    """Run the Python files that come with a model which transformers does not know."""
     patience: PositiveInt = 20
     """The run stops after this many steps in a row without an update."""
 
     limits: Limits = Limits()
+    images: Images = Images()
     batch: Batch = Batch()
     rollout: Rollout = Rollout()
     shaping: Shaping = Shaping()

@@ -7,9 +7,10 @@ import numpy as np
 
 from surefoot.data.dataset import DataSet
 from surefoot.data.messages import Unusable
+from surefoot.data.pictures import locate
 from surefoot.data.template import Template, messages_of
 from surefoot.errors import log
-from surefoot.groups import Completion, Example, Group, Message, Reply
+from surefoot.groups import Completion, Example, Group, Message, Picture, Reply
 
 Marked = tuple[list[int], list[bool]]
 """A whole sequence, and which of its tokens are trained."""
@@ -23,14 +24,15 @@ class Encoder:
     limit: int | None = None
     prompt_limit: int | None = None
     cut: int = 0
+    described: tuple[Example | None, list[Picture]] = (None, [])
 
     def encode_all(self, data: DataSet, kind: str, skipped_limit: float) -> list[Group]:
         """`kind` names the method below that encodes each row. Rows that cannot be used are counted and named."""
         groups, self.cut = [], 0
         for example in data.examples:
             try:
-                if example.images:
-                    raise Unusable("it has images, and only text can be trained on")
+                if example.images and not self.template.pictures:
+                    raise Unusable("it has images, which this model cannot take; see docs/models.md")
                 groups.append(getattr(self, kind)(example))
             except Unusable as reason:
                 data.skip(example, str(reason))
@@ -40,16 +42,28 @@ class Encoder:
             log.warning(f"{data.name}: {self.cut} sequences were cut to {self.limit} tokens (limits.tokens).")
         return groups
 
+    def pictures(self, example: Example) -> list[Picture]:
+        """A row's images are read once, however many sequences it gives."""
+        if self.described[0] is not example:
+            reader = self.template.pictures
+            self.described = example, [reader.describe(source) for source in example.images] if reader else []
+        return self.described[1]
+
     def prompt(self, example: Example) -> Group:
-        tokens = self.template.tokens(self.template.render(messages_of(example), example.tools, ask=True))
-        if not tokens:
+        text = self.template.render(messages_of(example), example.tools, ask=True)
+        if not (tokens := self.template.tokens(text, self.pictures(example))):
             raise Unusable("its prompt is empty")
         self._check_prompt(len(tokens))
-        return Group(example, self.checked(tokens))
+        ids = self.checked(tokens)
+        if len(pictures := locate(ids, self.pictures(example))) < len(self.pictures(example)):
+            raise Unusable("the chat template leaves out an image")
+        return Group(example, ids, pictures=pictures)
 
     def demonstration(self, example: Example) -> Group:
         reply = example.replies[0]
         if example.prompt is None:
+            if example.images:
+                raise Unusable("it has images, and no prompt to hold them")
             end = self.template.tokenizer.eos_token_id
             tokens = self.template.bos + self.template.tokens(str(reply.content)) + ([] if end is None else [end])
             return self._group(example, [self._fit(tokens, [True] * len(tokens))])
@@ -69,7 +83,9 @@ class Encoder:
         transformers' classifiers skip a pad token at the end, so a template's last token is left out if it is one.
         """
         text = self.template.render(messages_of(example) + _as_turns(reply), example.tools)
-        tokens = self.template.tokens(text.removesuffix(self.template.tokenizer.pad_token or "") or text)
+        tokens = self.template.tokens(
+            text.removesuffix(self.template.tokenizer.pad_token or "") or text, self.pictures(example)
+        )
         tokens, marks = self._fit(tokens, [False] * len(tokens))
         return [*tokens, 0], [*marks, True]
 
@@ -82,7 +98,7 @@ class Encoder:
             if messages[index]["role"] != "assistant":
                 continue
             before, written = self.template.turn(messages[: index + 1], example.tools)
-            seen, both = self.template.tokens(before), self.template.tokens(before + written)
+            seen, both = (self.template.tokens(text, self.pictures(example)) for text in (before, before + written))
             # Together if possible, as some tokenizers start any text with a space; apart if a token spans the seam.
             answer = both[len(seen) :] if both[: len(seen)] == seen else self.template.tokens(written)
             continues = sequences and seen[: len(sequences[-1][0])] == sequences[-1][0]
@@ -109,7 +125,9 @@ class Encoder:
         kept = []
         for (tokens, marks), score in zip(sequences, scores or [0.0] * len(sequences), strict=True):
             if any(marks[1:]):  # Nothing predicts the first token.
-                kept.append(Completion(self.checked(tokens), np.array([False, *marks[1:]]), reward=score))
+                end = len(marks) - marks[::-1].index(True)  # So a limit that falls inside an image leaves none of it.
+                ids, trained = self.checked(tokens[:end]), np.array([False, *marks[1:end]])
+                kept.append(Completion(ids, trained, reward=score, pictures=locate(ids, self.pictures(example))))
         if not kept:
             raise Unusable(f"no reply token is within its first {self.limit} tokens (limits.tokens)")
         if self.prompt_limit and example.prompt:
@@ -135,8 +153,13 @@ def share_prompt(example: Example, sequences: list[Completion]) -> Group:
     shared = min(int(each.trained.argmax()) for each in sequences)
     for each in sequences[1:]:
         shared = int(np.append(each.tokens[:shared] != first[:shared], True).argmax())
-    tails = (replace(each, tokens=each.tokens[shared:], trained=each.trained[shared:]) for each in sequences)
-    return Group(example, first[:shared], tuple(tails))
+
+    def tail(whole: Completion) -> Completion:
+        own = tuple(picture for picture in whole.pictures if picture.start >= shared)
+        return replace(whole, tokens=whole.tokens[shared:], trained=whole.trained[shared:], pictures=own)
+
+    pictures = tuple(picture for picture in sequences[0].pictures if picture.start < shared)
+    return Group(example, first[:shared], tuple(map(tail, sequences)), pictures)
 
 
 def _as_turns(reply: Reply) -> list[Message]:

@@ -1,30 +1,42 @@
 """A tokenizer with its chat template: how conversations become text, and where a turn ends."""
 
 import json
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from surefoot.data.messages import Unusable
+from surefoot.data.pictures import Pictures
 from surefoot.errors import InputError, first_line
-from surefoot.groups import Example, Message
+from surefoot.groups import Example, Message, Picture
 
 PLAIN = "{prompt}{response}"
 DIALOGUE = "User: {prompt}\n\nAssistant: {response}"
-_MARK = "<<reply>>"
+_MARK, _IMAGE = "<<reply>>", "\ufdd0"  # Unicode keeps this one for programs' own use.
 
 
 class Template:
-    def __init__(self, tokenizer: Any, text: str | None = None, dialogue: bool = False, closes: bool = True) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        text: str | None = None,
+        dialogue: bool = False,
+        closes: bool = True,
+        pictures: Pictures | None = None,
+    ) -> None:
         """`text` replaces the chat template. A tokenizer with neither gets `DIALOGUE` or `PLAIN`.
 
         The result becomes the tokenizer's own template, so that it is saved with the model. Unless it `closes`, it
         puts no end token after a reply.
         """
-        self.tokenizer = tokenizer
-        first = tokenizer("a")["input_ids"][:1]
-        self.bos: list[int] = first if first == [tokenizer.bos_token_id] else []
+        self.tokenizer, self.pictures = tokenizer, pictures
+        marked, first = tokenizer("a")["input_ids"], self.tokens("a")[:1]
+        self.bos: list[int] = marked[: marked.index(first[0])] if first and first[0] in marked else []
+        """What the tokenizer puts before any text."""
+        self.takes_parts = bool(pictures and tokenizer.chat_template and not text)
         if text or not tokenizer.chat_template:
-            tokenizer.chat_template = _as_jinja(text or (DIALOGUE if dialogue else PLAIN), bool(self.bos), closes)
+            bos = "".join(tokenizer.convert_ids_to_tokens(self.bos))
+            tokenizer.chat_template = _as_jinja(text or (DIALOGUE if dialogue else PLAIN), bos, closes)
         self.knows_tools = "tool_calls" in str(tokenizer.chat_template)
         try:
             sample = self.render([{"role": "user", "content": "a"}, {"role": "assistant", "content": _MARK}])
@@ -45,18 +57,32 @@ class Template:
         ends = self.tokenizer.convert_tokens_to_ids([self.end]) if self.end else []
         return frozenset(each for each in (*ids, *ends, self.tokenizer.eos_token_id) if each is not None)
 
-    def tokens(self, text: str) -> list[int]:
+    def tokens(self, text: str, pictures: Sequence[Picture] = ()) -> list[int]:
         """The template writes every special token itself, so the tokenizer adds none."""
-        return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        if not (pictures and self.pictures):
+            return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        first, *others = map(self.tokens, text.split(self.pictures.tag))
+        if len(others) > len(pictures):
+            raise Unusable(f"its text holds the model's own image marker {self.pictures.tag}")
+        pairs = zip(pictures, others, strict=False)
+        return first + [token for picture, after in pairs for token in (*picture.tokens.tolist(), *after)]
 
     def render(self, messages: list[Message], tools: list[dict[str, Any]] | None = None, ask: bool = False) -> str:
         """With `ask`, the text ends where the assistant's next turn begins."""
         if not self.knows_tools:
             messages, tools = _tools_as_text(messages, tools), None
+        messages = [message | {"content": self._content(message["content"])} for message in messages]
         try:
             return self.tokenizer.apply_chat_template(messages, tools=tools, add_generation_prompt=ask, tokenize=False)
         except Exception as error:
             raise Unusable(f"the chat template refuses it ({first_line(error)})") from None
+
+    def _content(self, text: str) -> str | list[dict[str, str]]:
+        if not self.takes_parts:
+            return text.replace(_IMAGE, self.pictures.tag if self.pictures else "")
+        pieces = filter(None, re.split(f"({_IMAGE})", text))
+        parts = [{"type": "image"} if piece == _IMAGE else {"type": "text", "text": piece} for piece in pieces]
+        return parts or [{"type": "text", "text": ""}]
 
     def turn(self, messages: list[Message], tools: list[dict[str, Any]] | None) -> tuple[str, str]:
         """What the model sees before the last message, and what it should then write, up to its end token."""
@@ -77,8 +103,20 @@ class Template:
 
 
 def messages_of(example: Example) -> list[Message]:
+    """The prompt's turns. Images that have no tags go before the first user turn."""
     prompt = example.prompt or ""
-    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+    if not example.images:
+        return messages
+    tags = sum(message["content"].count("<image>") for message in messages)
+    if tags not in (0, len(example.images)):
+        raise Unusable(f"its prompt has {tags} <image> tags for {len(example.images)} images")
+    first = next((message for message in messages if message["role"] == "user"), messages[0])
+    untagged = _IMAGE * (len(example.images) - tags)
+    return [
+        message | {"content": untagged * (message is first) + message["content"].replace("<image>", _IMAGE)}
+        for message in messages
+    ]
 
 
 def _common_length(first: str, second: str) -> int:
@@ -87,7 +125,7 @@ def _common_length(first: str, second: str) -> int:
     return next((at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), len(second))
 
 
-def _as_jinja(text: str, bos: bool, closes: bool) -> str:
+def _as_jinja(text: str, bos: str, closes: bool) -> str:
     opening, rest = text.split("{prompt}", 1)
     between, after = rest.split("{response}", 1)
     # The space before a reply belongs to its first token, so the prompt must not end in it.
@@ -96,7 +134,7 @@ def _as_jinja(text: str, bos: bool, closes: bool) -> str:
         json.dumps(each, ensure_ascii=False) for each in (between[len(asking) :], opening, asking, after)
     )
     return (
-        ("{{ bos_token }}" if bos else "")
+        (f"{{{{ {json.dumps(bos, ensure_ascii=False)} }}}}" if bos else "")
         + "{% for message in messages %}{% if message.role == 'system' %}{{ message.content ~ '\\n\\n' }}"
         + f"{{% elif message.role == 'assistant' %}}{{{{ {space} ~ message.content ~ {after} }}}}"
         + ("{{ eos_token }}" if closes else "")

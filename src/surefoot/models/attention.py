@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-from surefoot.ops.attention import Rule
-from surefoot.ops.cache import Attend
+from surefoot.ops.attention import Attend
+from surefoot.ops.tiles import Rule
 
 NAME = "surefoot"
 
@@ -19,7 +19,7 @@ def _attention(
         raise NotImplementedError("attention sinks")
     scale = options.get("scaling") or query.shape[-1] ** -0.5
     rule = Rule(scale, _window(module, options), options.get("softcap"))
-    # Under autocast the rotary embedding leaves queries and keys in fp32.
+    # Under autocast a norm may leave queries and keys in fp32.
     query, key = query.to(value.dtype), key.to(value.dtype)
     with torch.autocast(query.device.type, enabled=False):
         return surefoot_attend(module.layer_idx, query, key, value, rule).transpose(1, 2), None

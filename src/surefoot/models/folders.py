@@ -8,6 +8,8 @@ from typing import Any
 
 from surefoot.errors import InputError, first_line
 
+HEAD_FILE = "score.safetensors"
+"""The head of a vision-language reward model, for which transformers has no class."""
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model")
 
 
@@ -20,6 +22,11 @@ class Folder:
     adapter: str | None
     config: Any
     is_classifier: bool
+    remote_code: bool = False
+
+    @property
+    def has_tower(self) -> bool:
+        return getattr(self.config, "vision_config", None) is not None
 
     @property
     def kind(self) -> str:
@@ -37,7 +44,7 @@ class Folder:
         for place in places:
             if not Path(place).is_dir() or any((Path(place) / name).exists() for name in _TOKENIZER_FILES):
                 try:
-                    return AutoTokenizer.from_pretrained(place, trust_remote_code=False)
+                    return AutoTokenizer.from_pretrained(place, trust_remote_code=self.remote_code)
                 except Exception as error:
                     if place == self.base:
                         raise InputError(f"{self.given}: cannot load its tokenizer. {first_line(error)}") from None
@@ -57,8 +64,11 @@ class Folder:
         return " + ".join(marks)
 
 
-def find(name: str, setting: str = "model") -> Folder:
-    from transformers import AutoConfig
+def find(name: str, setting: str = "model", remote_code: bool = False, weights: bool = True) -> Folder:
+    """Without `weights`, none are fetched or mapped, and the folder may have none."""
+    from transformers import AutoConfig, PreTrainedConfig
+
+    from surefoot.models.convert import native_folder
 
     given = f"{setting}={name}"
     place = _locate(name, given)
@@ -69,18 +79,25 @@ def find(name: str, setting: str = "model") -> Folder:
         given_base = f"{given} is a LoRA adapter, and its base model {base!r} (see adapter_config.json)"
         base = _locate(base, given_base)
     try:
-        config = AutoConfig.from_pretrained(base, trust_remote_code=False)
+        written = PreTrainedConfig.get_config_dict(base)[0]
+        base = base if remote_code else native_folder(base, written, given, weights)
+        config = AutoConfig.from_pretrained(base, trust_remote_code=remote_code)
+    except InputError:
+        raise
     except OSError as error:
         raise InputError(
             f"{given}: {base} is neither a folder here nor a Hub model that can be reached. Check the spelling, the "
             f"network, and HF_TOKEN for a gated model. ({first_line(error)})"
         ) from None
     except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise InputError(f"{given} comes with its own code. If you trust it, set remote_code=true.") from None
         raise InputError(f"{given}: transformers cannot read this model's config. {first_line(error)}") from None
     is_classifier = any(kind.endswith("ForSequenceClassification") for kind in config.architectures or ())
     if adapter is not None:
         is_classifier = adapter.get("task_type") == "SEQ_CLS"
-    return Folder(given, base, None if adapter is None else place, config, is_classifier)
+    is_classifier = is_classifier or Path(place, HEAD_FILE).exists()
+    return Folder(given, base, None if adapter is None else place, config, is_classifier, remote_code)
 
 
 def _locate(name: str, given: str) -> str:

@@ -10,9 +10,11 @@ from torch import Tensor, nn
 
 from surefoot.errors import InputError, first_line
 from surefoot.models import lora
-from surefoot.models.folders import Folder
+from surefoot.models.folders import HEAD_FILE, Folder
 from surefoot.models.model import Model
 from surefoot.models.network import Network
+from surefoot.models.processors import save_processor
+from surefoot.models.vision import has_tower
 from surefoot.parallel.shard import Placement, whole
 
 
@@ -26,8 +28,7 @@ def quieten_transformers() -> None:
 
 def load_weights(folder: Folder, *, classifier: bool, merge: bool, four_bit: Placement | None = None) -> Any:
     """The transformers model, memory-mapped in its stored precision. With `merge`, an adapter is folded in."""
-    from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
-
+    classifier = classifier and not folder.has_tower
     merge = merge and folder.adapter is not None
     options: dict[str, Any] = {"dtype": torch.float32 if merge else "auto"}
     if classifier and (folder.adapter or not folder.is_classifier):
@@ -36,11 +37,11 @@ def load_weights(folder: Folder, *, classifier: bool, merge: bool, four_bit: Pla
         options["attn_implementation"] = "eager"  # The default, SDPA, drops the cap.
     if four_bit:
         options |= _four_bit_options(four_bit)
-    if merge and folder.is_classifier and lora.saved_head(folder) is None:
+    if merge and folder.is_classifier and saved_head(folder) is None:
         raise headless(folder)
     try:
-        lm, report = (AutoModelForSequenceClassification if classifier else AutoModelForCausalLM).from_pretrained(
-            folder.base, output_loading_info=True, trust_remote_code=False, **options
+        lm, report = auto_class(folder, classifier).from_pretrained(
+            folder.base, output_loading_info=True, trust_remote_code=folder.remote_code, **options
         )
     except Exception as error:
         raise InputError(f"{folder.given}: cannot load {folder.base}. {first_line(error)}") from None
@@ -53,6 +54,23 @@ def load_weights(folder: Folder, *, classifier: bool, merge: bool, four_bit: Pla
     if report["missing_keys"] and folder.is_classifier and not folder.adapter:
         raise headless(folder)
     return lora.merge(lm, folder) if merge else lm
+
+
+def auto_class(folder: Folder, classifier: bool = False) -> Any:
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForSequenceClassification
+
+    if folder.has_tower and not folder.remote_code:
+        return AutoModelForImageTextToText
+    return AutoModelForSequenceClassification if classifier else AutoModelForCausalLM
+
+
+def saved_head(folder: Folder) -> Tensor | None:
+    """The scalar head that is not among the base's weights."""
+    from safetensors.torch import load_file
+
+    if (file := Path(folder.adapter or folder.base, HEAD_FILE)).exists():
+        return load_file(file)["score.weight"]
+    return lora.saved_head(folder) if folder.adapter else None
 
 
 def headless(folder: Folder) -> InputError:
@@ -81,14 +99,21 @@ def add_head(network: Network, name: str, weight: Tensor | None, trained: bool) 
 
 def save_model(model: Model, weights: Mapping[str, Tensor], tokenizer: Any, base: str, target: Path) -> None:
     """`weights` stand in for the model's trained ones. All workers call this, and the first one writes."""
-    leads, lm = model.network.placement.world.leads, model.network.lm
+    from safetensors.torch import save_file
+
+    leads, lm, vision = model.network.placement.world.leads, model.network.lm, model.network.vision
     tensors = {}
-    for name, weight in weights.items():
-        full = whole(weight)
+    for name, weight in (weights if model.adapter else {**model.network.weights, **weights}).items():
+        full = whole(weight, torch.float32)
         if leads:
             tensors["score.weight" if name.startswith("heads.") else name.removeprefix("lm.")] = full.cpu().contiguous()
 
     def write() -> None:
+        target.mkdir(parents=True, exist_ok=True)
+        if has_tower(lm):
+            save_processor(base, vision.pictures if vision else None, target)
+            if model.head:
+                save_file({"score.weight": tensors.pop("score.weight")}, target / HEAD_FILE)
         if model.adapter:
             lora.save(lm, model.adapter, tensors, base, target)
         else:

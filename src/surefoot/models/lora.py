@@ -1,7 +1,8 @@
 """LoRA through peft. Several roles keep their adapters in one base, and one adapter is active at a time."""
 
 import copy
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,8 @@ def activate(lm: Any, adapter: str | None) -> None:
         layer._active_adapter = [adapter] if adapter else []
 
 
-def add_new(lm: Any, name: str, settings: Lora) -> None:
+def add_new(lm: Any, name: str, settings: Lora, spared: Sequence[str] = ()) -> None:
+    """The modules inside those that are `spared` get no adapter."""
     from peft import LoraConfig
     from transformers.pytorch_utils import Conv1D
 
@@ -30,6 +32,7 @@ def add_new(lm: Any, name: str, settings: Lora) -> None:
         r=settings.rank,
         lora_alpha=settings.alpha or 2 * settings.rank,
         target_modules=list(settings.targets) or "all-linear",
+        exclude_modules="|".join(f"{re.escape(each)}(\\..*)?" for each in spared) or None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in lm.modules()),
     )
     try:
@@ -57,6 +60,10 @@ def add_saved(lm: Any, name: str, folder: Folder) -> None:
         weight.data.copy_(saved)
 
 
+def adapts(module: Any) -> bool:
+    return any("lora_" in name for name, _ in module.named_parameters())
+
+
 def saved_head(folder: Folder) -> Tensor | None:
     return _read(folder).get(_HEAD)
 
@@ -82,7 +89,7 @@ def merge(lm: Any, folder: Folder) -> Any:
 
     try:
         config = PeftConfig.from_pretrained(folder.adapter)
-        if not folder.is_classifier:
+        if not folder.is_classifier or folder.has_tower:
             config.task_type = None  # A language model's adapter may start a reward model.
         return PeftModel.from_pretrained(lm, folder.adapter, config=config, torch_device="cpu").merge_and_unload()
     except (ValueError, RuntimeError, KeyError, OSError) as error:

@@ -1,6 +1,6 @@
 """A role's view of a network. Policy, reference, critic and reward model are all a `Model`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,10 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from surefoot.batch import Batch, Scores
+from surefoot.groups import Completion, Group, Picture
 from surefoot.models import lora
-from surefoot.models.network import Network
-from surefoot.ops.attention import Rule, packed_attention
-from surefoot.ops.head import Softmax, logits_in_chunks, score_in_chunks
+from surefoot.models.fuse import compute_dtype
+from surefoot.models.network import Hidden, Network
+from surefoot.models.vision import Row
+from surefoot.ops.attention import PackedAttention
+from surefoot.ops.head import Softmax, chunks, score_in_chunks
+from surefoot.parallel.pack import pack
+from surefoot.parallel.plan import Piece
 from surefoot.parallel.ulysses import Slice
 
 
@@ -25,6 +30,8 @@ class Model:
     """The name of a scalar head, or None for the language-model head."""
     temperature: float = 1.0
     banned: Tensor | None = None
+    router: float = 0.0
+    """Weight of the load-balancing loss of a mixture of experts."""
 
     @property
     def softmax(self) -> Softmax:
@@ -39,8 +46,8 @@ class Model:
         return {name: weight for name, weight in self.network.weights.items() if weight.requires_grad and is_own(name)}
 
     @contextmanager
-    def unsharded(self) -> Iterator["Model"]:
-        with self.network.unsharded() as network:
+    def unsharded(self, instead: Mapping[str, Tensor] | None = None) -> Iterator["Model"]:
+        with self.network.unsharded(instead) as network:
             lora.activate(network.lm, self.adapter)
             yield replace(self, network=network)
 
@@ -51,24 +58,37 @@ class Model:
 
     def _score(self, batch: Batch, hits: bool) -> tuple[Tensor, ...]:
         network, team = self.network, self.network.placement.world.team
+        routed = self.router > 0 and torch.is_grad_enabled()
+        if not network.packed:
+            hidden = network.run_rows(batch, routed, logits=not (self.head or network.plain_head))
+            return self._scores(hidden.at(batch.sources), batch, slice(None), hits)
+        row = network.row(batch.tokens, batch.positions, batch.pictures)
+        attend = PackedAttention(batch.spans, network.use_flash)
+        if team.size == 1:
+            return self._scores(network.run_packed(row, attend, routed).at(batch.sources), batch, slice(None), hits)
+        part = Slice(team, len(batch.tokens))
+        held = part.holds(batch.sources)
+        hidden = network.run_packed(Row(*map(part.cut, row)), partial(part.attend, attend), routed)
+        scores = self._scores(hidden.at(batch.sources[held] - part.start), batch, held, hits, part.sum)
+        return tuple(part.join(score, held) for score in scores)
 
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
-            attention = partial(packed_attention, spans=batch.spans, rule=rule)
-            return part.attend(attention, query, key, value) if team.size > 1 else attention(query, key, value)
-
-        if team.size > 1:
-            part = Slice(team, len(batch.tokens))
-            hidden, held = (
-                network.run_packed(part.cut(batch.tokens), part.cut(batch.positions), attend),
-                part.holds(batch.sources),
-            )
-            scores = self._read(hidden[batch.sources[held] - part.start], batch.targets[held], hits)
-            return tuple(part.join(score, held) for score in scores)
-        if network.packed:
-            hidden = network.run_packed(batch.tokens, batch.positions, attend)
-        else:
-            hidden = network.run_rows(batch, logits=not (self.head or network.plain_head))
-        return self._read(hidden[batch.sources], batch.targets, hits)
+    def _scores(
+        self,
+        hidden: Hidden,
+        batch: Batch,
+        held: Tensor | slice,
+        hits: bool,
+        total: Callable[[Tensor], Tensor] = lambda own: own,
+    ) -> tuple[Tensor, ...]:
+        """`hidden` is of the actions that this worker `held`, and `total` sums over the workers with the others."""
+        scores = self._read(hidden.states, batch.targets[held], hits)
+        if hidden.routers is None:
+            return scores
+        # Switch Transformer's loss, with the experts' loads taken per completion, so that no plan can change it.
+        probs, owners = hidden.routers.float().softmax(2), batch.owners[held]
+        chosen = torch.zeros_like(probs).scatter(2, probs.topk(self.network.text_config.num_experts_per_tok)[1], 1.0)
+        loads = total(probs.new_zeros(len(batch.lengths), *probs.shape[1:]).index_add(0, owners, chosen))
+        return *scores, probs.shape[2] * (loads[owners] * probs).sum(2).mean(1) / batch.lengths[owners] ** 2
 
     def _read(self, hidden: Tensor, targets: Tensor, hits: bool) -> tuple[Tensor, Tensor]:
         nothing = hidden.new_zeros(len(hidden), dtype=torch.float32)
@@ -80,15 +100,13 @@ class Model:
             return ((hidden.argmax(1) == targets).float(), nothing) if hits else softmax.score(hidden, targets)
         layer = self.network.lm.get_output_embeddings()
         if hits:
-            best = [logits.argmax(1) for _, logits in logits_in_chunks(hidden, layer.weight, layer.bias)]
+            best = [layer(hidden[rows]).argmax(1) for rows in chunks(hidden, layer.weight)]
             return (torch.cat([targets[:0], *best]) == targets).float(), nothing
-        kind = self.network.device.type
-        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else hidden.dtype
-        return score_in_chunks(hidden, layer.weight, layer.bias, targets, self.softmax, dtype)
+        return score_in_chunks(hidden, layer.weight, layer.bias, targets, self.softmax, compute_dtype(hidden))
 
     @torch.no_grad()
-    def explain_overflow(self, tokens: np.ndarray) -> str:
-        """Names the first layer whose output on `tokens` is not finite. The model must be unsharded."""
+    def explain_overflow(self, group: Group, tail: np.ndarray, pictures: Sequence[Picture] = ()) -> str:
+        """Names the first layer whose output on the prompt and `tail` is not finite. The model must be unsharded."""
         broken: list[str] = []
 
         def watch(name: str, module: nn.Module, inputs: object, output: object) -> None:
@@ -96,11 +114,19 @@ class Model:
             if isinstance(first, Tensor) and not first.isfinite().all():
                 broken.append(name)
 
-        lm = self.network.stock()
-        hooks = [module.register_forward_hook(partial(watch, name)) for name, module in lm.named_modules()]
+        def run() -> None:
+            hidden = network.run_rows(batch, logits=not (self.head or network.plain_head)).states
+            if network.plain_head and not self.head:
+                network.lm.get_output_embeddings()(hidden[-1:])
+
+        network, tokens = self.network, np.append(tail, 0)
+        alone = group.with_completions([Completion(tokens, np.zeros(len(tokens), bool), pictures=tuple(pictures))])
+        batch = pack([alone], [Piece(0, (0,), 0)], network.device)
+        if network.vision:
+            network.vision.forget()  # So that the tower runs, and is watched.
+        hooks = [module.register_forward_hook(partial(watch, name)) for name, module in network.lm.named_modules()]
         try:
-            ids = torch.as_tensor(tokens, dtype=torch.int64, device=self.network.device)[None]
-            self.network(lambda: lm.base_model(input_ids=ids) if self.head else lm(input_ids=ids, logits_to_keep=1))
+            network(run)
         finally:
             for hook in hooks:
                 hook.remove()

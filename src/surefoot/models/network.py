@@ -1,65 +1,80 @@
 """One set of transformers weights, with the adapters and scalar heads of the roles that use it."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
-from surefoot.batch import Batch
+from surefoot.batch import Batch, Placed
 from surefoot.models import attention
-from surefoot.ops.cache import Attend
+from surefoot.models.fuse import fuse
+from surefoot.models.vision import Row, Vision, decoder_of
+from surefoot.ops.attention import Attend
 from surefoot.ops.head import Softmax
 from surefoot.parallel.shard import Placement, whole
 
 T = TypeVar("T")
 
 
+class Hidden(NamedTuple):
+    states: Tensor
+    """Per token: the last hidden state."""
+    routers: Tensor | None
+    """Per token, layer and expert: the router's logit, if it was asked for."""
+
+    def at(self, places: Tensor) -> "Hidden":
+        return Hidden(self.states[places], None if self.routers is None else self.routers[places])
+
+
 class Network(nn.Module):
-    def __init__(self, lm: Any, placement: Placement) -> None:
+    def __init__(self, lm: Any, placement: Placement, vision: Vision | None = None) -> None:
         super().__init__()
         # Evaluation mode for good: dropout would make the trainer differ from the sampler, and one plan from another.
         self.lm: Any = lm.eval()
         self.heads = nn.ModuleDict()
-        self.placement = placement
-        self.text_config = lm.config.get_text_config()
+        self.placement, self.vision = placement, vision
+        self.text_config = decoder_of(lm).config
         self.stock_attention = self.text_config._attn_implementation
         self.packed = False
         """Whether it takes the fast path. The probe decides."""
         self.plain_head = False
         """Whether the logits are `softmax()` of the output layer, so that they can be made in chunks."""
+        self.use_flash = self.use_graphs = False
+        """Whether the CUDA forms of attention and decoding were found equal to the plain ones."""
         self.weights: dict[str, nn.Parameter] = {}
         """The stored weights. FSDP swaps others into the modules while they run."""
-        self._copies: list[Network] = []
+        self.sharded = False
+        self._twins: list[Network] = []
 
     @property
     def device(self) -> torch.device:
         return self.placement.world.device
 
-    @property
-    def sharded(self) -> bool:
-        return bool(self._copies)
-
     def place(self, recompute: bool = False) -> None:
+        fuse(decoder_of(self.lm))
         for module in self.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(self.device))
-        if self.placement.shards(self):
-            hollow: dict[int, Any] = {id(self.placement): self.placement}
-            for weight in self.parameters():
-                hollow[id(weight)] = nn.Parameter(torch.empty(0, device=self.device), requires_grad=False)
-            self._copies = [copy.deepcopy(self, hollow)]
-        lists = [child for child in self.lm.modules() if isinstance(child, nn.ModuleList)]
+        self.sharded = self.placement.shards(self)
+        self._twins = [self._hollow_copy()] if self.sharded else []  # FSDP's modules cannot be copied later.
+        lists = [child for child in decoder_of(self.lm).modules() if isinstance(child, nn.ModuleList)]
         blocks = list(max(lists, key=lambda layers: sum(weight.numel() for weight in layers.parameters())))
         for block in blocks if recompute else ():
-            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+            block.forward = partial(_recomputed, block)
         self.placement.place(self, blocks)
         self.weights = dict(self.named_parameters())
+
+    def _hollow_copy(self) -> "Network":
+        same: dict[int, Any] = {id(each): each for each in (self.placement, self.vision)}
+        for weight in self.parameters():
+            same[id(weight)] = nn.Parameter(torch.empty(0, device=self.device), requires_grad=False)
+        return copy.deepcopy(self, same)
 
     def forward(self, work: Callable[[], T], autocast: bool = True) -> T:
         """Whatever reads the weights runs through here, since FSDP gathers them around this call."""
@@ -73,20 +88,23 @@ class Network(nn.Module):
             getattr(module, "reshard", lambda: None)()
 
     @contextmanager
-    def unsharded(self) -> Iterator["Network"]:
-        """The current weights, usable without the other workers. All workers must enter together."""
-        if not self.sharded:
+    def unsharded(self, instead: Mapping[str, Tensor] | None = None) -> Iterator["Network"]:
+        """The weights, with some given `instead`, usable without the other workers. All must enter together."""
+        if not self.sharded and not instead:
             yield self
             return
-        twin = self._copies[0]
-        twin.packed, twin.plain_head = self.packed, self.plain_head
+        self._twins = self._twins or [self._hollow_copy()]
+        twin, weights = self._twins[0], {**self.weights, **(instead or {})}
+        for finding in ("packed", "plain_head", "use_flash", "use_graphs"):
+            setattr(twin, finding, getattr(self, finding))
         try:
-            for name, weight in twin.named_parameters():
-                weight.data = whole(self.weights[name], self.placement.dtype)
+            for name in self.weights:
+                _set_weight(twin, name, weights[name], self.placement.dtype)
             yield twin
         finally:
             for weight in twin.parameters():
-                weight.data = weight.new_empty(0)
+                if type(weight) is nn.Parameter:
+                    weight.data = weight.new_empty(0)
 
     def softmax(self, temperature: float = 1.0, banned: Tensor | None = None) -> Softmax:
         config = self.text_config
@@ -98,15 +116,16 @@ class Network(nn.Module):
         self.text_config._attn_implementation = self.stock_attention
         return self.lm
 
-    def run_packed(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        """The last hidden state of each token of a flat row."""
-        self.text_config._attn_implementation = attention.NAME
-        output = self.lm.base_model(
-            input_ids=tokens[None], position_ids=positions[None], use_cache=False, surefoot_attend=attend
-        )
-        return output.last_hidden_state[0]
+    def row(self, tokens: Tensor, positions: Tensor, pictures: Sequence[Placed] = ()) -> Row:
+        """What the decoder is fed for these tokens."""
+        return self.vision.row(self.lm, tokens, positions, pictures) if self.vision else Row(tokens, positions)
 
-    def run_rows(self, batch: Batch, logits: bool = False) -> Tensor:
+    def run_packed(self, row: Row, attend: Attend, routed: bool = False) -> Hidden:
+        self.text_config._attn_implementation = attention.NAME
+        positions = row.positions[None] if row.positions.ndim == 1 else row.positions.T[:, None]
+        return self._decode(row.inputs[None], routed, position_ids=positions, surefoot_attend=attend)
+
+    def run_rows(self, batch: Batch, routed: bool = False, logits: bool = False) -> Hidden:
         """The same through stock attention, with each sequence in a row of its own, padded on the right."""
         rows: list[Tensor] = []
         places = torch.arange(len(batch.tokens), device=self.device)
@@ -114,10 +133,37 @@ class Network(nn.Module):
             prompt, *tails = part.split([span.prompt, *span.tails])
             rows += [torch.cat([prompt, tail]) for tail in tails] or [prompt]
         grid = pad_sequence(rows, batch_first=True, padding_value=-1)
-        inputs = {"input_ids": batch.tokens[grid], "attention_mask": (grid >= 0).long(), "use_cache": False}
-        output = self.stock()(**inputs).logits if logits else self.stock().base_model(**inputs).last_hidden_state
+        row, options = self.row(batch.tokens, batch.positions, batch.pictures), {"attention_mask": (grid >= 0).long()}
+        if row.positions.ndim > 1:
+            options["position_ids"] = row.positions[grid].permute(2, 0, 1)
+        self.stock()
+        output = self._decode(row.inputs[grid], routed, logits, **options)
         cells = torch.arange(grid.numel(), device=self.device)
         first_cell = places.new_zeros(len(places) + 1).scatter_reduce(
             0, grid.flatten() + 1, cells, "amin", include_self=False
         )
-        return output.flatten(0, 1)[first_cell[1:]]
+        return output.at(first_cell[1:])
+
+    def _decode(self, inputs: Tensor, routed: bool, logits: bool = False, **options: Any) -> Hidden:
+        options |= {"inputs_embeds" if inputs.is_floating_point() else "input_ids": inputs, "use_cache": False}
+        if routed:
+            options["output_router_logits"] = True
+        output = self.lm(**options) if logits else decoder_of(self.lm)(**options)
+        routers = [each.reshape(-1, each.shape[-1]) for each in output.router_logits] if routed else None
+        states = output.logits if logits else output.last_hidden_state
+        return Hidden(states.flatten(0, 1), torch.stack(routers, 1) if routers else None)
+
+
+def _recomputed(block: nn.Module, *inputs: Any, **options: Any) -> Any:
+    forward = partial(type(block).forward, block)
+    if not torch.is_grad_enabled():
+        return forward(*inputs, **options)
+    return checkpoint(forward, *inputs, use_reentrant=False, **options)
+
+
+def _set_weight(twin: Network, name: str, weight: Tensor, dtype: torch.dtype) -> None:
+    if weight.is_floating_point():
+        twin.get_parameter(name).data = whole(weight, dtype)
+    else:  # A 4-bit weight carries its own scales, and never changes.
+        owner, _, attribute = name.rpartition(".")
+        setattr(twin.get_submodule(owner), attribute, weight)

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from surefoot.batch import Batch
-from surefoot.errors import first_line
+from surefoot.errors import first_line, log
 from surefoot.groups import Completion, Example, Group
 from surefoot.models import attention
 from surefoot.models.network import Network
-from surefoot.ops.attention import packed_attention
+from surefoot.models.vision import Row
+from surefoot.ops.attention import PackedAttention, flash_agrees
 from surefoot.ops.cache import SharedCache
 from surefoot.parallel.pack import pack, shape_of
 from surefoot.parallel.plan import plan
@@ -44,7 +45,21 @@ def probe(network: Network, vocabulary: int, longest: int) -> str | None:
     reason = world.gather(reason)[0]
     network.packed = reason is None
     network.release()
+    if network.packed and network.device.type == "cuda" and network.placement.dtype == torch.bfloat16:
+        network.use_flash = passes("Flash attention", lambda: flash_agrees(network.device))
     return reason
+
+
+def passes(form: str, equals_plain_form: Callable[[], bool]) -> bool:
+    """Whether a CUDA form may be used. If not, the run goes on with the plain one and says so."""
+    try:
+        if equals_plain_form():
+            return True
+        fault = "it differs from the plain form"
+    except Exception as error:
+        fault = first_line(error)
+    log.warning(f"{form} is not used, so steps are slower: {fault}")
+    return False
 
 
 def _batch(network: Network, vocabulary: int, first_sibling: int = 1) -> Batch:
@@ -69,8 +84,8 @@ def _has_plain_head(network: Network, run: Callable[..., Tensor], batch: Batch, 
         return True  # A classifier, which has scalar heads only.
     if not isinstance(layer, torch.nn.Linear) or network.lm.base_model is network.lm:
         return False
-    expected = run(lambda: network.run_rows(batch, logits=True)).log_softmax(1)
-    got = network.softmax().logprobs(run(lambda: layer(network.run_rows(batch))))
+    expected = run(lambda: network.run_rows(batch, logits=True).states).log_softmax(1)
+    got = network.softmax().logprobs(run(lambda: layer(network.run_rows(batch).states)))
     return not _differs(got - got.mean(1, keepdim=True), expected - expected.mean(1, keepdim=True), tolerance)
 
 
@@ -78,13 +93,16 @@ def _compare(network: Network, run: Callable[..., Tensor], vocabulary: int, tole
     def packed(batch: Batch) -> Tensor:
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, rule: attention.Rule) -> Tensor:
             calls.append(layer)
-            return packed_attention(query, key, value, batch.spans, rule)
+            return PackedAttention(batch.spans)(layer, query, key, value, rule)
 
-        return run(lambda: network.run_packed(batch.tokens, batch.positions, attend))
+        return fed(batch, slice(None), attend)
+
+    def fed(batch: Batch, places: slice, attend: attention.Attend) -> Tensor:
+        return run(lambda: network.run_packed(Row(batch.tokens[places], batch.positions[places]), attend).states)
 
     calls: list[int] = []
     batch = _batch(network, vocabulary)
-    expected, got = run(lambda: network.run_rows(batch)), packed(batch)
+    expected, got = run(lambda: network.run_rows(batch).states), packed(batch)
     if not calls:
         return "it does not use transformers' attention interface"
     if _differs(packed(_batch(network, vocabulary, first_sibling=3))[-TAIL:], got[-TAIL:], tolerance / 10):
@@ -93,10 +111,10 @@ def _compare(network: Network, run: Callable[..., Tensor], vocabulary: int, tole
         return "a packed pass differs from its plain forward pass"
 
     cache = SharedCache(1, PROMPT, 1, 2)
-    run(lambda: network.run_packed(batch.tokens[:PROMPT], batch.positions[:PROMPT], cache.prefill([0], [PROMPT])))
+    fed(batch, slice(PROMPT), cache.prefill([0], [PROMPT]))
     for age in range(2):
         place = slice(PROMPT + age, PROMPT + age + 1)
-        inputs = batch.tokens[place], batch.positions[place], cache.decode([0], [age], network.device)
-        if _differs(run(lambda inputs=inputs: network.run_packed(*inputs)), expected[place], tolerance):
+        attend = cache.seat([0], 2).attention(batch.positions[place] - PROMPT)
+        if _differs(fed(batch, place, attend), expected[place], tolerance):
             return "decoding from a cache differs from a full pass"
     return None

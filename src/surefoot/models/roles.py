@@ -1,24 +1,30 @@
 """Builds the models that a run needs. Under LoRA, every role that can shares the policy's frozen base."""
 
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from surefoot.config import Config
+from surefoot.data.pictures import Pictures
+from surefoot.data.template import Template
 from surefoot.errors import InputError, log
 from surefoot.models import lora
 from surefoot.models.classifier import Classifier, is_decoder
 from surefoot.models.folders import Folder
-from surefoot.models.load import add_head, headless, load_weights
+from surefoot.models.load import add_head, headless, load_weights, saved_head
 from surefoot.models.model import Model
 from surefoot.models.network import Network
 from surefoot.models.probe import probe
+from surefoot.models.processors import load_pictures
+from surefoot.models.vision import Vision, tower_of
 from surefoot.parallel.shard import Placement
 
-_PLACEHOLDERS = ("image_token_id", "video_token_id", "audio_token_id")
+_PLACEHOLDERS = re.compile(r"(image|video|audio|vision)(_start|_end)?_token_id|visual_indicator_token_ids")
 
 
 @dataclass
@@ -31,7 +37,7 @@ class Roles:
 def load_roles(
     config: Config,
     folder: Folder,
-    tokenizer: Any,
+    template: Template,
     placement: Placement,
     needs: Collection[str] | None,
     reward_folders: Mapping[str, Folder],
@@ -39,7 +45,8 @@ def load_roles(
 ) -> Roles:
     """`needs` names the roles besides the policy. With None, nothing is trained."""
     torch.manual_seed(config.seed)
-    builder = _Builder(config, folder, placement, trains=needs is not None)
+    builder = _Builder(config, folder, placement, trains=needs is not None, pictures=template.pictures)
+    tokenizer = template.tokenizer
     roles = Roles({"policy": builder.policy(tokenizer.pad_token_id)})
     if needs and "reference" in needs:
         roles.models["reference"] = builder.reference()
@@ -48,6 +55,7 @@ def load_roles(
     for number, (name, reward) in enumerate(reward_folders.items()):
         roles.rewards[name] = builder.reward(f"reward{number}", reward)
     builder.finish(longest)
+    roles.models["policy"] = replace(roles.models["policy"], router=config.loss.router or 0.0)
     if config.online:
         banned = _banned_ids(builder.shared, len(tokenizer))
         for role, model in roles.models.items():
@@ -56,8 +64,11 @@ def load_roles(
 
 
 class _Builder:
-    def __init__(self, config: Config, folder: Folder, placement: Placement, trains: bool) -> None:
+    def __init__(
+        self, config: Config, folder: Folder, placement: Placement, trains: bool, pictures: Pictures | None
+    ) -> None:
         self.config, self.folder, self.placement, self.trains = config, folder, placement, trains
+        self.vision = pictures and Vision(pictures, frozen=not config.images.train_tower)
         self.networks: dict[Network, Folder] = {}
         self.trained_adapters: dict[Network, list[str]] = {}
         self.shared = self._network(folder, config.algorithm == "reward", trains)
@@ -66,9 +77,18 @@ class _Builder:
         adapts = trained and self.config.lora.rank > 0
         four_bit = self.placement if adapts and self.config.lora.base_bits else None
         lm = load_weights(folder, classifier=classifier, merge=not adapts, four_bit=four_bit)
-        if classifier and not hasattr(lm, "score"):
+        if classifier and not hasattr(lm, "score") and not folder.has_tower:
             raise InputError(f"{folder.given} is a {type(lm).__name__}. Reward training needs a decoder-only model.")
-        network = Network(lm.requires_grad_(trained and not adapts), self.placement)
+        lm.requires_grad_(trained and not adapts)
+        for _, module in () if self.config.images.train_tower else tower_of(lm):
+            module.requires_grad_(False)
+        if classifier and folder.has_tower and not lm.config.tie_word_embeddings:
+            lm.get_output_embeddings().requires_grad_(False)
+        vision = self.vision
+        if folder is not self.folder:
+            pictures = load_pictures(folder, folder.load_tokenizer(), self.config.images) if folder.has_tower else None
+            vision = pictures and Vision(pictures, frozen=not self.config.images.train_tower)
+        network = Network(lm, self.placement, vision)
         self.networks[network] = folder
         return network
 
@@ -78,7 +98,10 @@ class _Builder:
         if adapts and folder.adapter:
             lora.add_saved(network.lm, name, folder)
         elif adapts and trained:
-            lora.add_new(network.lm, name, self.config.lora)
+            spared = [] if self.config.images.train_tower else [part for part, _ in tower_of(network.lm)]
+            lora.add_new(network.lm, name, self.config.lora, spared)
+        if adapts and folder.adapter and network.vision and any(lora.adapts(each) for _, each in tower_of(network.lm)):
+            network.vision.frozen = False  # Its results now depend on the role.
         if adapts and trained:
             self.trained_adapters.setdefault(network, []).append(name)
         if scalar:
@@ -92,7 +115,7 @@ class _Builder:
         if not folder.is_classifier:
             log.warning(f"The {'critic' if name == 'critic' else 'reward model'} starts with a new head of zeros.")
             return None
-        weight = lora.saved_head(folder) if folder.adapter else loaded
+        weight = saved_head(folder) if folder.adapter or folder.has_tower else loaded
         if weight is None:
             raise headless(folder)
         if len(weight) != 1:
@@ -153,6 +176,8 @@ def _critic_start(reward_folders: Mapping[str, Folder], tokenizer: Any) -> Folde
 def _banned_ids(network: Network, vocabulary: int) -> Tensor | None:
     """Output rows that no text decodes from, and placeholders that stand for an input."""
     rows = network.lm.get_output_embeddings().weight.shape[0]
-    placeholders = {getattr(network.lm.config, name, None) for name in _PLACEHOLDERS}
-    banned = sorted({*range(vocabulary, rows), *(each for each in placeholders if each is not None and each < rows)})
+    config = network.lm.config
+    named = [getattr(config, name, None) for name in ("image_token_id", *filter(_PLACEHOLDERS.fullmatch, vars(config)))]
+    placeholders = [int(each) for ids in named if ids is not None for each in np.ravel(ids)]
+    banned = sorted({*range(vocabulary, rows), *(each for each in placeholders if each < rows)})
     return torch.tensor(banned, device=network.device) if banned else None

@@ -1,123 +1,60 @@
-"""Attention over a packed row in which siblings share their prompt. Memory is linear in the row's length.
+"""Attention over a packed row in which siblings share their prompt, in the form that suits the device."""
 
-Tensors are [1, heads, tokens, head size]; keys and values may have fewer heads than queries.
-"""
-
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
-from torch.utils.checkpoint import checkpoint
 
 from surefoot.batch import Span
+from surefoot.ops import flash
+from surefoot.ops.tiles import Rule, Tile, attend_in_tiles, plan_tiles
 
-QUERY_BLOCK = 256
-
-
-class Rule(NamedTuple):
-    """How one layer turns queries and keys into weights."""
-
-    scale: float
-    window: int | None = None
-    softcap: float | None = None
-
-    def logits(self, query: Tensor, key: Tensor) -> Tensor:
-        logits = (query @ key.mT).float() * self.scale
-        return torch.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
+Attend = Callable[[int, Tensor, Tensor, Tensor, Rule], Tensor]
+"""(layer, query, key, value, rule) to output, each tensor as [1, heads, tokens, head size]."""
 
 
-def packed_attention(query: Tensor, key: Tensor, value: Tensor, spans: Sequence[Span], rule: Rule) -> Tensor:
-    if rule.window and rule.window >= max(span.prompt + max(span.tails, default=0) for span in spans):
-        rule = rule._replace(window=None)
-    if query.device.type == "cpu" and not rule.window and not rule.softcap:
-        return _MergedAttention.apply(query, key, value, spans, rule.scale)
-    return attention_by_sequence(query, key, value, spans, rule)
+class PackedAttention:
+    """An `Attend` for one row. Who sees whom is worked out once, for all layers."""
+
+    def __init__(self, spans: Sequence[Span], use_flash: bool = False) -> None:
+        self.spans, self.use_flash = spans, use_flash
+        self.longest = max(span.prompt + max(span.tails, default=0) for span in spans)
+        self.tiles: dict[int | None, list[Tile]] = {}
+        self.sequences: flash.Sequences | None = None
+
+    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
+        if rule.window and rule.window >= self.longest:
+            rule = rule._replace(window=None)
+        if self.use_flash and flash.suits(query, rule):
+            self.sequences = self.sequences or flash.plan_sequences(self.spans, query.device)
+            return flash.attend_with_flash(query, key, value, self.sequences, rule)
+        if len(self.spans) > 1 and not (key.detach().sum() + value.detach().sum()).isfinite():
+            # A weight of 0 times NaN would reach the other groups in a tile.
+            parts = (each.split([span.size for span in self.spans], 2) for each in (query, key, value))
+            alone = zip(self.spans, *parts, strict=True)
+            return torch.cat([PackedAttention([span])(layer, q, k, v, rule) for span, q, k, v in alone], 2)
+        if rule.window not in self.tiles:
+            self.tiles[rule.window] = plan_tiles(self.spans, tile_rows(self.longest, query.device), rule.window, query)
+        return attend_in_tiles(query, key, value, self.tiles[rule.window], rule)
 
 
-def attention_by_sequence(query: Tensor, key: Tensor, value: Tensor, spans: Sequence[Span], rule: Rule) -> Tensor:
-    """The form for any device: each tail gets its own copy of the prompt's keys and values."""
-    sizes = [size for span in spans for size in (span.prompt, *span.tails)]
-    parts = zip(query.split(sizes, 2), key.split(sizes, 2), value.split(sizes, 2), strict=True)
-    outputs = []
-    for span in spans:
-        queries, prompt_keys, prompt_values = next(parts)
-        outputs.append(_attend_as_suffix(queries, prompt_keys, prompt_values, rule))
-        for _ in span.tails:
-            queries, keys, values = next(parts)
-            keys, values = torch.cat([prompt_keys, keys], 2), torch.cat([prompt_values, values], 2)
-            outputs.append(_attend_as_suffix(queries, keys, values, rule))
-    return torch.cat(outputs, 2)
+def tile_rows(longest: int, device: torch.device) -> int:
+    """Taller tiles make fewer calls, and spend more on keys that are masked."""
+    return 512 if device.type != "cpu" else 64 if longest <= 512 else 128
 
 
-def _attend_as_suffix(query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
-    """Causal attention in which the queries are the last positions of the keys."""
-    from torch.nn.attention.bias import causal_lower_right
-
-    # CUDA's fp32 kernel takes no grouped heads, and its fall-back holds the whole square of weights.
-    key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], 1) for part in (key, value))
-    queries, keys = query.shape[2], key.shape[2]
-    if not rule.window and not rule.softcap:
-        return scaled_dot_product_attention(query, key, value, causal_lower_right(queries, keys), scale=rule.scale)
-    blocks, end = [], keys - queries
-    for block in query.split(QUERY_BLOCK, 2):
-        seen = slice(max(0, end - rule.window + 1) if rule.window else 0, end + block.shape[2])
-        blocks.append(checkpoint(_attend_block, block, key[:, :, seen], value[:, :, seen], rule, use_reentrant=False))
-        end = seen.stop
-    return torch.cat(blocks, 2)
-
-
-def _attend_block(query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
-    places = torch.arange(key.shape[2], device=key.device)
-    distance = places[-query.shape[2] :, None] - places
-    unseen = (distance < 0) | (distance >= (rule.window or key.shape[2]))
-    return rule.logits(query, key).masked_fill(unseen, -torch.inf).softmax(-1).to(value.dtype) @ value
-
-
-def _tiles(spans: Sequence[Span]) -> Iterator[tuple[slice, slice, bool]]:
-    """(queries, keys, causal) for each kernel call: every part on itself, then all tails on their prompt."""
-    start = 0
-    for span in spans:
-        prompt = slice(start, start + span.prompt)
-        for size in (span.prompt, *span.tails):
-            yield slice(start, start + size), slice(start, start + size), True
-            start += size
-        if span.tails:
-            yield slice(prompt.stop, start), prompt, False
-
-
-class _MergedAttention(torch.autograd.Function):
-    """Needs no mask and copies no keys. The CPU flash kernel returns log-sum-exps, by which the tiles are merged."""
-
-    @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, spans: Sequence[Span], scale: float) -> Tensor:
-        _, heads, tokens, size = query.shape
-        output = query.new_empty(1, tokens, heads, size).transpose(1, 2)
-        logsum = query.new_empty(1, tokens, heads, dtype=torch.float32).transpose(1, 2)
-        for rows, seen, causal in _tiles(spans):
-            part, part_logsum = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-                query[:, :, rows], key[:, :, seen], value[:, :, seen], is_causal=causal, scale=scale
-            )
-            if not causal:
-                share = torch.sigmoid(part_logsum - logsum[:, :, rows])[..., None]
-                part = torch.lerp(output[:, :, rows].float(), part.float(), share)
-                part_logsum = torch.logaddexp(part_logsum, logsum[:, :, rows])
-            output[:, :, rows], logsum[:, :, rows] = part, part_logsum
-        ctx.save_for_backward(query, key, value, output, logsum)
-        ctx.spans, ctx.scale = spans, scale
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, output, logsum = ctx.saved_tensors
-        totals = [torch.zeros_like(part) for part in (query, key, value)]
-        for rows, seen, causal in _tiles(ctx.spans):
-            # Given the merged output and log-sum-exp, the kernel returns this tile's share of the gradient.
-            inputs = grad[:, :, rows], query[:, :, rows], key[:, :, seen], value[:, :, seen]
-            parts = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-                *inputs, output[:, :, rows], logsum[:, :, rows], 0.0, causal, scale=ctx.scale
-            )
-            for total, places, part in zip(totals, (rows, seen, seen), parts, strict=True):
-                total[:, :, places] += part
-        return *totals, None, None
+def flash_agrees(device: torch.device) -> bool:
+    """Whether the flash form gives the tiles' outputs and gradients, with and without a window."""
+    spans, generator = [Span(40, (30, 1, 7)), Span(150)], torch.Generator().manual_seed(0)
+    made = [torch.randn(1, heads, 228, 64, generator=generator, device="cpu") for heads in (4, 2, 2, 4)]
+    *inputs, pull = (each.to(device, torch.bfloat16).requires_grad_() for each in made)
+    for rule in (Rule(0.1), Rule(0.1, window=3)):
+        with torch.enable_grad():
+            outputs = [
+                PackedAttention(spans, use_flash)(0, inputs[0], inputs[1], inputs[2], rule)
+                for use_flash in (True, False)
+            ]
+        got, expected = ([each, *torch.autograd.grad(each, inputs, pull)] for each in outputs)
+        if not all((a - b).float().norm() < 0.03 * b.float().norm() for a, b in zip(got, expected, strict=True)):
+            return False
+    return True

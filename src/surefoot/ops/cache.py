@@ -1,49 +1,56 @@
 """Keys and values for decoding: one copy per prompt, which its siblings share, and a tail per row."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from surefoot.batch import Span
-from surefoot.ops.attention import Rule, packed_attention
-
-Attend = Callable[[int, Tensor, Tensor, Tensor, Rule], Tensor]
-"""(layer, query, key, value, rule) to output, each tensor as [1, heads, tokens, head size]."""
+from surefoot.ops.attention import Attend, PackedAttention
+from surefoot.ops.tiles import ALIGN, Rule
 
 
 class SharedCache:
-    """Live rows fill the first places of the tail store, so that decoding works on views and copies nothing."""
+    """Live rows fill the first places of the tail store, which grows with them, so decoding copies nothing."""
 
     def __init__(self, slots: int, prompt_tokens: int, rows: int, tail_tokens: int) -> None:
-        self.prompt_shape, self.tail_shape = (slots, prompt_tokens), (rows, tail_tokens)
+        self.slots, self.rows = slots, rows
+        self.prompt_tokens, self.most_tail_tokens, self.tail_tokens = _aligned(prompt_tokens), _aligned(tail_tokens), 0
         self.prompt_lengths = [0] * slots
         self.prompts: dict[int, Tensor] = {}
         self.tails: dict[int, Tensor] = {}
+        """By layer, both as [keys and values, slots or rows, heads, tokens, head size]."""
 
-    def prefill(self, slots: Sequence[int], lengths: Sequence[int]) -> Attend:
+    def prefill(self, slots: Sequence[int], lengths: Sequence[int], use_flash: bool = False) -> Attend:
         """Attention for prompts packed in one row, which stores each in its slot."""
-        spans = [Span(length) for length in lengths]
+        attention = PackedAttention([Span(length) for length in lengths], use_flash)
         for slot, length in zip(slots, lengths, strict=True):
             self.prompt_lengths[slot] = length
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
             if layer not in self.prompts:
-                for store, (count, tokens) in ((self.prompts, self.prompt_shape), (self.tails, self.tail_shape)):
-                    store[layer] = key.new_zeros(2, count, key.shape[1], tokens, key.shape[3])
+                self.prompts[layer] = key.new_zeros(2, self.slots, key.shape[1], self.prompt_tokens, key.shape[3])
+                self.tails[layer] = key.new_zeros(2, self.rows, key.shape[1], self.tail_tokens, key.shape[3])
             for slot, part in zip(slots, torch.cat([key, value]).split(list(lengths), 2), strict=True):
                 self.prompts[layer][:, slot, :, : part.shape[2]] = part
-            return packed_attention(query, key, value, spans, rule)
+            return attention(layer, query, key, value, rule)
 
         return attend
 
-    def decode(self, slots: Sequence[int], ages: Sequence[int], device: torch.device) -> Attend:
-        """Attention for one new token per row. Row i continues prompt `slots[i]`, and has `ages[i]` tokens stored."""
-        return _DecodeStep(self, slots, ages, device)
+    def seat(self, slots: Sequence[int], tail_tokens: int) -> "Seating":
+        """Gets ready for row i to continue prompt `slots[i]`, to tails of at most `tail_tokens`."""
+        if tail_tokens > self.tail_tokens:
+            grown = min(self.most_tail_tokens, _aligned(max(tail_tokens, self.tail_tokens * 9 // 8)))
+            for layer, tail in self.tails.items():
+                self.tails[layer] = pad(tail, (0, 0, 0, grown - self.tail_tokens))
+            self.tail_tokens = grown
+        return Seating(self, slots)
 
-    def move_row(self, source: int, target: int, tokens: int) -> None:
-        for tail in self.tails.values():
-            tail[:, target, :, :tokens] = tail[:, source, :, :tokens]
+    def move_row(self, source: int, target: int) -> None:
+        tails = self.tails.values()
+        torch._foreach_copy_([tail[:, target] for tail in tails], [tail[:, source] for tail in tails])
 
     def scrub(self) -> None:
         """Masked places get weight 0, but 0 x NaN would still reach the next row or prompt that is stored there."""
@@ -51,54 +58,69 @@ class SharedCache:
             store.nan_to_num_(0.0, 0.0, 0.0)
 
 
-class _DecodeStep:
-    """Works out the indices and masks once, for all layers."""
+def _aligned(tokens: int) -> int:
+    return tokens + -tokens % ALIGN
 
-    def __init__(self, cache: SharedCache, slots: Sequence[int], ages: Sequence[int], device: torch.device) -> None:
-        taken = [0] * (max(slots) + 1)
-        seats = []
+
+class Seating:
+    """Where each row's queries sit among those of its prompt's other rows. It holds until a row joins or leaves."""
+
+    def __init__(self, cache: SharedCache, slots: Sequence[int]) -> None:
+        store = next(iter(cache.prompts.values()))
+        self.cache, self.heads, self.prompts = cache, store.shape[2], max(slots) + 1
+        taken, seats = [0] * self.prompts, []
         for slot in slots:
             seats.append(taken[slot])
             taken[slot] += 1
-        lengths = [cache.prompt_lengths[slot] for slot in slots]
-        self.cache, self.grid = cache, (len(taken), max(taken))
-        self.prompt_tokens, self.tail_tokens = max(lengths), max(ages) + 1
-        table = torch.tensor([range(len(slots)), slots, seats, ages, lengths], device=device)
-        self.rows, self.slots, self.seats, self.ages, self.lengths = table
+        by_row = (np.c_[slots,] * self.heads + np.arange(self.heads)) * max(taken) + np.c_[seats,]
+        by_prompt = np.zeros(self.prompts * self.heads * max(taken), np.int64)  # What empty seats compute is not read.
+        by_prompt[by_row.ravel()] = np.arange(by_row.size)
+        self.by_row, self.by_prompt, self.lengths = (
+            torch.as_tensor(each, device=store.device)
+            for each in (by_row.ravel(), by_prompt, np.c_[[cache.prompt_lengths[slot] for slot in slots],])
+        )
+
+    def attention(self, ages: Tensor) -> Attend:
+        """For one new token per row, after `ages` stored ones. It reads nothing back from the device."""
+        return _DecodeStep(self, ages[:, None])
+
+
+class _DecodeStep:
+    def __init__(self, seating: Seating, ages: Tensor) -> None:
+        self.seating, self.cache, self.ages = seating, seating.cache, ages
+        starts = torch.arange(len(seating.by_row), device=ages.device) * self.cache.tail_tokens
+        self.places = (starts.view(len(ages), -1) + ages).flatten()
         self.masks: dict[int | None, Tensor] = {}
 
-    def _mask(self, window: int | None) -> Tensor:
+    def _mask(self, window: int | None, dtype: torch.dtype) -> Tensor:
         """0 where a row may look and -inf elsewhere, over its prompt's places and then its tail's."""
         if window not in self.masks:
-            ages, lengths = self.ages[:, None], self.lengths[:, None]
-            in_prompt = torch.arange(self.prompt_tokens, device=ages.device)
+            ages, lengths = self.ages, self.seating.lengths
+            in_prompt = torch.arange(self.cache.prompt_tokens, device=ages.device)
             to_prompt = torch.where(in_prompt < lengths, lengths + ages - in_prompt, -1)
-            distance = torch.cat([to_prompt, ages - torch.arange(self.tail_tokens, device=ages.device)], 1)
+            distance = torch.cat([to_prompt, ages - torch.arange(self.cache.tail_tokens, device=ages.device)], 1)
             unseen = (distance < 0) | (distance >= window) if window else distance < 0
-            self.masks[window] = torch.where(unseen, -torch.inf, 0.0)[:, None, None]
+            self.masks[window] = torch.zeros_like(unseen, dtype=dtype).masked_fill_(unseen, -torch.inf)[:, None]
         return self.masks[window]
 
-    def _by_prompt(self, per_row: Tensor) -> Tensor:
-        """[rows, key heads, queries per key head, n] to [slots, key heads, all of the slot's queries, n]."""
-        _, heads, repeats, size = per_row.shape
-        grid = per_row.new_zeros(self.grid[0], heads, self.grid[1], repeats, size)
-        grid[self.slots, :, self.seats] = per_row
-        return grid.flatten(2, 3)
-
-    def _by_row(self, per_prompt: Tensor) -> Tensor:
-        return per_prompt.unflatten(2, (self.grid[1], -1))[self.slots, :, self.seats]
+    def _with_prompts(self, per_row: Tensor, matrices: Tensor) -> Tensor:
+        """Multiplies [rows x key heads, queries per key head, n] by each row's own prompt's matrix."""
+        seated = per_row.index_select(0, self.seating.by_prompt).view(len(matrices), -1, per_row.shape[2])
+        products = torch.bmm(seated, matrices).view(-1, per_row.shape[1], matrices.shape[2])
+        return products.index_select(0, self.seating.by_row)
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
         _, heads, rows, size = key.shape
-        tail = self.cache.tails[layer]
-        tail[0][self.rows, :, self.ages] = key[0].transpose(0, 1)
-        tail[1][self.rows, :, self.ages] = value[0].transpose(0, 1)
-        tail_keys, tail_values = tail[:, :rows, :, : self.tail_tokens]
-        prompt_keys, prompt_values = self.cache.prompts[layer][:, : self.grid[0], :, : self.prompt_tokens]
+        tail_keys, tail_values = self.cache.tails[layer][:, :rows].flatten(1, 2)
+        prompt_keys, prompt_values = self.cache.prompts[layer][:, : self.seating.prompts].flatten(1, 2)
+        tail_keys.view(-1, size).index_copy_(0, self.places, key.transpose(1, 2).reshape(-1, size))
+        tail_values.view(-1, size).index_copy_(0, self.places, value.transpose(1, 2).reshape(-1, size))
 
-        query = query[0].transpose(0, 1).reshape(rows, heads, -1, size)
-        on_prompt = self._by_row(rule.logits(self._by_prompt(query), prompt_keys))
-        logits = torch.cat([on_prompt, rule.logits(query, tail_keys)], 3).add_(self._mask(rule.window))
-        to_prompt, to_tail = logits.softmax(3).to(value.dtype).split([self.prompt_tokens, self.tail_tokens], 3)
-        output = self._by_row(self._by_prompt(to_prompt) @ prompt_values) + to_tail @ tail_values
+        query = query.transpose(1, 2).reshape(rows * heads, -1, size) * rule.scale
+        logits = torch.cat([self._with_prompts(query, prompt_keys.mT), torch.bmm(query, tail_keys.mT)], 2)
+        if rule.softcap:
+            logits.div_(rule.softcap).tanh_().mul_(rule.softcap)
+        logits.view(rows, -1, logits.shape[2]).add_(self._mask(rule.window, logits.dtype))
+        to_prompt, to_tail = logits.softmax(2).split([self.cache.prompt_tokens, self.cache.tail_tokens], 2)
+        output = torch.bmm(to_tail, tail_values).add_(self._with_prompts(to_prompt, prompt_values))
         return output.view(1, rows, -1, size).transpose(1, 2)

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from surefoot.ops.head import exp
+
 BLOCK = 256
 
 
@@ -24,9 +26,9 @@ def draw(logprobs: Tensor, keys: Tensor, positions: Tensor, greedy: bool = False
         tokens = logprobs.argmax(1)
     else:
         spare = -vocabulary % BLOCK
-        blocks = (pad(logprobs, (0, spare), value=-torch.inf) if spare else logprobs).view(rows, -1, BLOCK)
+        blocks = (pad(logprobs, (0, spare), value=-torch.inf) if spare else logprobs).unflatten(1, (-1, BLOCK))
         noise = _gumbel(keys, positions, BLOCK + blocks.shape[1])
-        block = (blocks.exp().sum(2).log() + noise[:, BLOCK:]).argmax(1)
+        block = (exp(blocks).sum(2).log() + noise[:, BLOCK:]).argmax(1)
         inside = (blocks[torch.arange(rows, device=block.device), block] + noise[:, :BLOCK]).argmax(1)
         tokens = (block * BLOCK + inside).clamp(max=vocabulary - 1)
     return tokens, logprobs.gather(1, tokens[:, None])[:, 0]

@@ -1,6 +1,7 @@
 """From hidden states to log-probs and entropy, in chunks, so that memory never grows as tokens x vocabulary."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**27}
+CHUNK_BYTES = {"cpu": 2**27, "cuda": 2**29}
+STRIP_LOGITS = {"cpu": 2**20, "cuda": 2**26}
+"""A chunk goes through the fp32 softmax in strips, which on a CPU stay in the cache."""
 _NEVER = -1e30  # Finite, so that p * log p is 0 and not NaN.
 
 
@@ -31,62 +34,96 @@ class Softmax:
             logits = logits.index_fill(-1, self.banned, _NEVER)
         return logits.log_softmax(-1)
 
-    def slope(self, logits: Tensor) -> Tensor | float:
-        """The derivative of the softmax's input by the head's output."""
-        flattening = 1 - torch.tanh(logits.float() * (self.scale / self.softcap)) ** 2 if self.softcap else 1.0
-        return flattening * (self.scale / self.temperature)
+    @property
+    def slope(self) -> float:
+        """The derivative of the softmax's input by the head's output is this, times `flattening` under a cap."""
+        return self.scale / self.temperature
+
+    def flattening(self, logits: Tensor) -> Tensor:
+        return 1 - torch.tanh(logits.float() * (self.scale / (self.softcap or math.inf))) ** 2
 
     def score(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         logprobs = self.logprobs(logits)
         return logprobs.gather(1, targets[:, None])[:, 0], -(logprobs.exp() * logprobs).sum(1)
 
 
+def exp(logprobs: Tensor) -> Tensor:
+    """On some CPUs `exp2` is four times as fast as `exp`."""
+    return (logprobs * math.log2(math.e)).exp2_() if logprobs.is_cpu else logprobs.exp()
+
+
 def score_in_chunks(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, softmax: Softmax, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     """Equals `softmax.score(linear(hidden, weight, bias), targets)`, with the products in `dtype`."""
-    return _ChunkedHead.apply(hidden.to(dtype), weight, bias, targets, softmax)
+    return _ChunkedHead.apply(hidden.to(dtype), weight, bias, targets, softmax, torch.is_grad_enabled())
 
 
-def logits_in_chunks(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Iterator[tuple[slice, Tensor]]:
-    weight, bias = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
-    step = max(1, CHUNK_LOGITS.get(hidden.device.type, CHUNK_LOGITS["cpu"]) // len(weight))
-    for start in range(0, len(hidden), step):
-        yield slice(start, start + step), linear(hidden[start : start + step], weight, bias)
+def chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
+    """Rows whose logits are made at once, in parts of equal size."""
+    most = max(1, CHUNK_BYTES[hidden.device.type] // hidden.element_size() // len(weight))
+    count = -(-len(hidden) // most)
+    return [slice(index * len(hidden) // count, (index + 1) * len(hidden) // count) for index in range(count)]
+
+
+def _sweep(
+    logits: Tensor, targets: Tensor, softmax: Softmax, overwrite: bool, pulls: Sequence[Tensor] = ()
+) -> tuple[Tensor, Tensor]:
+    """Log-probs and entropy. If asked, `logits` become the gradient of minus the log-probs, without `softmax.slope`.
+
+    With `pulls` on the log-probs and on the entropy, they become that of minus the weighted sum.
+    """
+    chosen, entropy = (logits.new_empty(len(logits), 1, dtype=torch.float32) for _ in range(2))
+    step = max(1, STRIP_LOGITS[logits.device.type] // logits.shape[1])
+    for rows in (slice(start, start + step) for start in range(0, len(logits), step)):
+        logprobs, places = softmax.logprobs(logits[rows]), targets[rows, None]
+        chosen[rows], grad = logprobs.gather(1, places), exp(logprobs)
+        entropy[rows] = -logprobs.mul_(grad).sum(1, keepdim=True)
+        if overwrite:
+            of_entropy = logprobs.addcmul_(grad, entropy[rows]).mul_(pulls[1][rows, None]) if pulls else None
+            grad.scatter_(1, places, chosen[rows].expm1())
+            if of_entropy is not None:
+                grad = of_entropy.addcmul_(grad, pulls[0][rows, None])
+            logits[rows] = grad.mul_(softmax.flattening(logits[rows])) if softmax.softcap else grad
+    return chosen[:, 0], entropy[:, 0]
 
 
 class _ChunkedHead(torch.autograd.Function):
+    """Keeps the gradient of one chunk, often the only one, and makes the others again in the backward pass."""
+
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, softmax: Softmax
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, softmax: Softmax, trains: bool
     ) -> tuple[Tensor, Tensor]:
+        weight, bias = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
         chosen, entropy = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(2))
-        for rows, logits in logits_in_chunks(hidden, weight, bias):
-            chosen[rows], entropy[rows] = softmax.score(logits, targets[rows])
-        ctx.save_for_backward(hidden, weight, bias, targets, entropy)
+        for rows in chunks(hidden, weight):
+            ctx.kept = None
+            ctx.kept = linear(hidden[rows], weight, bias)
+            chosen[rows], entropy[rows] = _sweep(ctx.kept, targets[rows], softmax, trains and rows.stop == len(hidden))
+        ctx.save_for_backward(hidden, weight, bias, targets)
         ctx.softmax = softmax
         ctx.set_materialize_grads(False)
         return chosen, entropy
 
     @staticmethod
     def backward(ctx: Any, grad_chosen: Tensor | None, grad_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, targets, entropy = ctx.saved_tensors
-        grad_chosen = torch.zeros_like(entropy) if grad_chosen is None else grad_chosen
-        grad_hidden = torch.empty_like(hidden)
-        grad_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
-        grad_bias = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
-        weight = weight.to(hidden.dtype)
-        for rows, logits in logits_in_chunks(hidden, weight, bias):
-            logprobs, pull = ctx.softmax.logprobs(logits), grad_chosen[rows, None]
-            push = pull if grad_entropy is None else pull + grad_entropy[rows, None] * (logprobs + entropy[rows, None])
-            grad = logprobs.exp_().mul_(-push).scatter_add_(1, targets[rows, None], pull)
-            slope = ctx.softmax.slope(logits)
-            grad = (grad.mul_(slope) if torch.is_tensor(slope) or slope != 1 else grad).to(hidden.dtype)
-            grad_hidden[rows] = grad @ weight
-            if grad_weight is not None and grad.dtype == torch.float32:
-                grad_weight.addmm_(grad.T, hidden[rows])
-            elif grad_weight is not None:
-                grad_weight += grad.T @ hidden[rows]
-            if grad_bias is not None:
-                grad_bias += grad.sum(0)
-        return grad_hidden, grad_weight, grad_bias, None, None
+        hidden, weight, bias, targets = ctx.saved_tensors
+        pull = hidden.new_zeros(len(hidden), dtype=torch.float32) if grad_chosen is None else grad_chosen
+        factor = -ctx.softmax.slope * (pull if grad_entropy is None else torch.ones_like(pull))[:, None]
+        grad_hidden, totals = torch.empty_like(hidden), {}
+        for rows in reversed(chunks(hidden, weight)):
+            grad, ctx.kept = ctx.kept if grad_entropy is None else None, None
+            if grad is None:
+                grad = linear(hidden[rows], weight, bias)
+                pulls = () if grad_entropy is None else (pull[rows], grad_entropy[rows])
+                _sweep(grad, targets[rows], ctx.softmax, True, pulls)
+            grad_hidden[rows] = (grad @ weight) * factor[rows]
+            for index, inputs in ((1, hidden[rows] * factor[rows]), (2, factor[rows, 0])):
+                if ctx.needs_input_grad[index]:
+                    part = grad.T @ inputs.to(grad.dtype)
+                    totals[index] = totals[index].add_(part) if index in totals else part.float()
+        for index, like in ((1, weight), (2, bias)):
+            if ctx.needs_input_grad[index] and index not in totals:  # Filler, whose zeros sharded workers wait for.
+                totals[index] = torch.zeros_like(like)
+        return grad_hidden, totals.get(1), totals.get(2), None, None, None

@@ -7,7 +7,7 @@ from itertools import permutations
 import numpy as np
 import torch
 
-from surefoot.batch import Batch, Span
+from surefoot.batch import Batch, Placed, Span
 from surefoot.groups import Group
 from surefoot.parallel.plan import MicroBatch, Shape
 
@@ -22,6 +22,7 @@ def pack(groups: Sequence[Group], pieces: MicroBatch, device: torch.device, pair
     spans: list[Span] = []
     keys: list[tuple[int, int]] = []
     pairs: list[tuple[int, int]] = []
+    pictures: list[Placed] = []
     size = 0
 
     def feed(tokens: np.ndarray, position: int) -> np.ndarray:
@@ -34,10 +35,13 @@ def pack(groups: Sequence[Group], pieces: MicroBatch, device: torch.device, pair
     for piece in pieces:
         prompt = groups[piece.group].prompt
         completions = [groups[piece.group].completions[sibling] for sibling in piece.siblings]
+        end = size + len(prompt) + sum(len(each.tokens) - 1 for each in completions)
+        pictures += [Placed(each, size + each.start, end) for each in groups[piece.group].pictures]
         # The prompt's last place predicts every sibling's first token. With no prompt, that token is never trained.
         last = feed(prompt, 0)[-1] if len(prompt) else -1
         for number, completion in enumerate(completions, len(keys)):
             places = feed(completion.tokens[:-1], len(prompt))
+            pictures += [Placed(each, places[each.start - len(prompt)], size) for each in completion.pictures]
             parts["sources"].append(np.append(last, places)[completion.trained])
             parts["targets"].append(completion.tokens[completion.trained])
             parts["owners"].append(np.full(completion.actions, number))
@@ -62,6 +66,7 @@ def pack(groups: Sequence[Group], pieces: MicroBatch, device: torch.device, pair
         columns={name: join(column, torch.float32) for name, column in columns.items()},
         pairs=torch.tensor(pairs, dtype=torch.int64, device=device).view(-1, 2),
         keys=tuple(keys),
+        pictures=tuple(pictures),
     )
 
 

@@ -21,7 +21,8 @@ class Slice:
         self.padding = self.size * team.size - tokens
 
     def cut(self, row: Tensor) -> Tensor:
-        return pad(row, (0, self.padding))[self.start : self.start + self.size]
+        """Along the first dimension."""
+        return pad(row, (0, 0) * (row.ndim - 1) + (0, self.padding))[self.start : self.start + self.size]
 
     def holds(self, places: Tensor) -> Tensor:
         return (places >= self.start) & (places < self.start + self.size)
@@ -29,15 +30,19 @@ class Slice:
     def join(self, own: Tensor, held: Tensor) -> Tensor:
         """The whole team's numbers. Each member goes on to compute the same loss, and follows only its own part."""
         spread = own.new_zeros(len(held)).masked_scatter(held, own)
-        whole = spread.detach().clone()
-        dist.all_reduce(whole, group=self.team.group)
-        return torch.where(held, spread, whole)
+        return torch.where(held, spread, self.sum(spread.detach().clone()))
 
-    def attend(self, attention: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def sum(self, own: Tensor) -> Tensor:
+        dist.all_reduce(own, group=self.team.group)
+        return own
+
+    def attend(
+        self, attention: Callable[..., Tensor], layer: int, query: Tensor, key: Tensor, value: Tensor, rule: Any
+    ) -> Tensor:
         heads = query.shape[1]
         if key.shape[1] % self.team.size:
             key, value = (part.repeat_interleave(heads // part.shape[1], 1) for part in (key, value))
-        output = attention(*(self._to_heads(part)[:, :, : self.tokens] for part in (query, key, value)))
+        output = attention(layer, *(self._to_heads(part)[:, :, : self.tokens] for part in (query, key, value)), rule)
         parts = pad(output[0], (0, 0, 0, self.padding)).unflatten(1, (self.team.size, -1)).transpose(0, 1)
         return _Exchange.apply(parts, self.team.group).flatten(0, 1)[None, :heads]
 

@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from surefoot.groups import Completion
+from surefoot.groups import Completion, Picture
 from surefoot.models.model import Model
 
 
@@ -14,6 +14,7 @@ class Request(NamedTuple):
     keys: Sequence[int]
     """One per completion. It fixes that completion's randomness."""
     max_tokens: int
+    pictures: Sequence[Picture] = ()
 
 
 Deliver = Callable[[int, int, Completion], None]

@@ -1,21 +1,29 @@
 """The native sampler: one prefill per prompt, and a batch that finished rows leave and waiting ones join."""
 
+import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from surefoot.batch import Placed
+from surefoot.groups import Completion
 from surefoot.models.model import Model
+from surefoot.models.vision import Row
 from surefoot.ops.cache import SharedCache
 from surefoot.ops.draw import draw
+from surefoot.ops.graphs import repeat
 from surefoot.ops.host import prepacked
 from surefoot.sampling.base import Deliver, Draft, Request
 
 MOST_ROWS = {"cpu": 256, "cuda": 1024}
 """More rows are no faster, and each holds a vocabulary of logits."""
+BURST = {"cpu": 1, "cuda": 32}
+"""Tokens drawn between two looks at which rows have ended. A GPU would stand idle during each look."""
 
 
 @dataclass
@@ -63,12 +71,33 @@ def _default_cache_bytes(device: torch.device) -> float:
     return torch.cuda.mem_get_info(device)[0] / 2
 
 
+def graphs_agree(model: Model) -> bool:
+    """Whether decoding from a CUDA graph gives what it gives without one. The model must be unsharded."""
+    request = Request(np.arange(1, 6), [1, 2, 3], 12)
+    drawn: dict[bool, list[Completion]] = {False: [], True: []}
+    try:
+        for model.network.use_graphs in drawn:
+            sampler = NativeSampler(frozenset(), 8)
+            sampler.generate(model, [request], lambda _, __, each: drawn[model.network.use_graphs].append(each))
+    finally:
+        model.network.use_graphs = False
+    plain, replayed = (np.concatenate([each.columns["sampler"] for each in own]) for own in drawn.values())
+    return np.allclose(plain, replayed, atol=1e-3)
+
+
 @dataclass
 class _Row:
     request: int
     sibling: int
-    slot: int
     draft: Draft
+
+
+@dataclass
+class _Prompt:
+    slot: int
+    next_position: int
+    """Its length, unless an image takes fewer positions than tokens."""
+    unfinished: int
 
 
 class _Decoding:
@@ -78,82 +107,111 @@ class _Decoding:
         self.sampler, self.requests, self.deliver, self.greedy = sampler, requests, deliver, greedy
         self.network, self.softmax = model.network, model.softmax
         self.cache = sampler.size_cache(model, requests)
-        self.waiting = deque(
-            (index, sibling) for index, each in enumerate(requests) for sibling in range(len(each.keys))
-        )
-        self.unfinished = [len(each.keys) for each in requests]
-        self.free_slots = list(reversed(range(self.cache.prompt_shape[0])))
-        self.slots: dict[int, int] = {}
-        self.prompt_states: dict[int, Tensor] = {}
+        self.unread = deque(range(len(requests)))
+        self.free_slots = list(reversed(range(self.cache.slots)))
+        self.prompts: dict[int, _Prompt] = {}
+        self.waiting: deque[_Row] = deque()
+        """Rows that have their first token, and no place in the batch yet."""
         self.rows: list[_Row] = []
 
     def run(self) -> None:
-        while self.rows or self.waiting:
-            states = [self._advance()] if self.rows else []
-            states += [self.prompt_states[row.request][None] for row in self._admit()]
-            self._draw(torch.cat(states))
+        while self.rows or self.waiting or self.unread:
+            while indices := self._next_prompts():
+                self._prefill(indices)
+            while self.waiting and len(self.rows) < self.cache.rows:
+                self.rows.append(self.waiting.popleft())
+            if self.rows:
+                self._decode()
 
-    def _tensor(self, numbers: Sequence[int] | np.ndarray) -> Tensor:
+    def _tensor(self, numbers: Any) -> Tensor:
         return torch.as_tensor(numbers, dtype=torch.int64, device=self.network.device)
 
-    def _advance(self) -> Tensor:
-        ages = [len(row.draft.tokens) - 1 for row in self.rows]
-        tokens = [row.draft.tokens[-1] for row in self.rows]
-        positions = [len(self.requests[row.request].prompt) + age for row, age in zip(self.rows, ages, strict=True)]
-        attend = self.cache.decode([row.slot for row in self.rows], ages, self.network.device)
-        return self.network.run_packed(self._tensor(tokens), self._tensor(positions), attend)
+    def _logprobs(self, states: Tensor) -> Tensor:
+        return self.softmax.logprobs(self.network.lm.get_output_embeddings()(states))
 
-    def _admit(self) -> list[_Row]:
-        before = len(self.rows)
-        fresh: list[int] = []
-        while self.waiting and len(self.rows) < self.cache.tail_shape[0]:
-            index, sibling = self.waiting[0]
-            if index not in self.slots:
-                if not self.free_slots:
-                    break
-                self.slots[index] = self.free_slots.pop()
-                if (
-                    fresh
-                    and sum(len(self.requests[each].prompt) for each in [*fresh, index]) > self.sampler.prefill_tokens
-                ):
-                    self._prefill(fresh)
-                    fresh = []
-                fresh.append(index)
-            self.waiting.popleft()
-            draft = Draft(self.requests[index].max_tokens, self.sampler.stop_ids)
-            self.rows.append(_Row(index, sibling, self.slots[index], draft))
-        if fresh:
-            self._prefill(fresh)
-        return self.rows[before:]
+    def _next_prompts(self) -> list[int]:
+        """As many as the free rows call for, and as fit the free slots and one pass."""
+        indices: list[int] = []
+        tokens, rows = 0, len(self.rows) + len(self.waiting)
+        while self.unread and rows < self.cache.rows and len(indices) < len(self.free_slots):
+            request = self.requests[self.unread[0]]
+            tokens, rows = tokens + len(request.prompt), rows + len(request.keys)
+            if indices and tokens > self.sampler.prefill_tokens:
+                break
+            indices.append(self.unread.popleft())
+        return indices
 
     def _prefill(self, indices: list[int]) -> None:
-        prompts = [self.requests[index].prompt for index in indices]
-        lengths = [len(prompt) for prompt in prompts]
-        attend = self.cache.prefill([self.slots[index] for index in indices], lengths)
-        positions = np.concatenate([np.arange(length) for length in lengths])
-        hidden = self.network.run_packed(self._tensor(np.concatenate(prompts)), self._tensor(positions), attend)
-        self.prompt_states.update(zip(indices, hidden[self._tensor(np.cumsum(lengths) - 1)], strict=True))
+        requests, slots = [self.requests[index] for index in indices], [self.free_slots.pop() for _ in indices]
+        lengths = [len(request.prompt) for request in requests]
+        ends = np.cumsum(lengths)
+        row = self.network.row(
+            self._tensor(np.concatenate([request.prompt for request in requests])),
+            self._tensor(np.concatenate([np.arange(length) for length in lengths])),
+            [
+                Placed(picture, end - len(request.prompt) + picture.start, end)
+                for request, end in zip(requests, ends, strict=True)
+                for picture in request.pictures
+            ],
+        )
+        hidden = self.network.run_packed(row, self.cache.prefill(slots, lengths, self.network.use_flash))
+        lasts = self._tensor(ends - 1)
+        positions = row.positions[lasts].view(len(lasts), -1).amax(1).tolist()
+        firsts = zip(indices, slots, positions, self._logprobs(hidden.states[lasts]), strict=True)
+        for index, slot, position, logprobs in firsts:
+            keys = self._tensor(self.requests[index].keys)
+            self.prompts[index] = _Prompt(slot, position + 1, len(keys))
+            tokens, chosen = draw(logprobs.expand(len(keys), -1), keys, torch.zeros_like(keys), self.greedy)
+            for sibling, (token, logprob) in enumerate(zip(tokens.tolist(), chosen.tolist(), strict=True)):
+                new = _Row(index, sibling, Draft(self.requests[index].max_tokens, self.sampler.stop_ids))
+                if not self._extend(new, [token], [logprob]):
+                    self.waiting.append(new)
 
-    def _draw(self, states: Tensor) -> None:
-        logprobs = self.softmax.logprobs(self.network.lm.get_output_embeddings()(states))
-        keys = self._tensor([self.requests[row.request].keys[row.sibling] for row in self.rows])
-        tokens, chosen = draw(logprobs, keys, self._tensor([len(row.draft.tokens) for row in self.rows]), self.greedy)
+    def _decode(self) -> None:
+        """A burst of tokens for every row, with nothing read back until its end. Rows that end run on unheeded."""
+        drafts, prompts = [row.draft for row in self.rows], [self.prompts[row.request] for row in self.rows]
+        count = min(BURST[self.network.device.type], max(draft.limit - len(draft.tokens) for draft in drafts))
+        longest = max(min(len(draft.tokens) + count, draft.limit) for draft in drafts) - 1
+        seating = self.cache.seat([prompt.slot for prompt in prompts], longest)
+        tokens, ages, last_ages, offsets, keys = self._tensor(
+            [
+                [draft.tokens[-1] for draft in drafts],
+                [len(draft.tokens) - 1 for draft in drafts],
+                [draft.limit - 2 for draft in drafts],
+                [prompt.next_position for prompt in prompts],
+                [self.requests[row.request].keys[row.sibling] for row in self.rows],
+            ]
+        )
+        turn, drawn = self._tensor([0]), tokens.new_zeros(len(drafts), count)
+        logprobs = torch.zeros_like(drawn, dtype=torch.float32)
+
+        def step() -> None:
+            hidden = self.network.run_packed(Row(tokens, offsets + ages), seating.attention(ages))
+            new, chosen = draw(self._logprobs(hidden.states), keys, ages + 1, self.greedy)
+            drawn.index_copy_(1, turn, tokens.copy_(new)[:, None])
+            logprobs.index_copy_(1, turn, chosen[:, None])
+            ages.add_(1).clamp_(max=last_ages)
+            turn.add_(1)
+
+        repeat(step, count, self.network.use_graphs)
         # Backwards, so that the row which fills a freed place has had its turn.
-        for place, (token, logprob) in reversed(list(enumerate(zip(tokens.tolist(), chosen.tolist(), strict=True)))):
-            row = self.rows[place]
-            if (completion := row.draft.extend(token, logprob)) is not None:
-                self._retire(place)
-                if completion.stop == "nonfinite":
-                    self.cache.scrub()
-                self.deliver(row.request, row.sibling, completion)
+        for place, (new, chosen) in reversed(list(enumerate(zip(drawn.tolist(), logprobs.tolist(), strict=True)))):
+            if self._extend(self.rows[place], new, chosen):
+                last = self.rows.pop()
+                if place < len(self.rows):
+                    self.rows[place] = last
+                    self.cache.move_row(len(self.rows), place)
 
-    def _retire(self, place: int) -> None:
-        index = self.rows[place].request
-        last = self.rows.pop()
-        if place < len(self.rows):
-            self.rows[place] = last
-            self.cache.move_row(len(self.rows), place, len(last.draft.tokens))
-        self.unfinished[index] -= 1
-        if not self.unfinished[index]:
-            self.free_slots.append(self.slots.pop(index))
-            del self.prompt_states[index]
+    def _extend(self, row: _Row, tokens: list[int], logprobs: list[float]) -> bool:
+        """Returns whether the row has ended."""
+        completion = next(filter(None, map(row.draft.extend, tokens, logprobs)), None)
+        if completion is None:
+            return False
+        if not math.isfinite(sum(logprobs)):
+            self.cache.scrub()
+        self.deliver(row.request, row.sibling, completion)
+        prompt = self.prompts[row.request]
+        prompt.unfinished -= 1
+        if not prompt.unfinished:
+            self.free_slots.append(self.prompts.pop(row.request).slot)
+        return True

@@ -1,13 +1,19 @@
 """The `transformers` engine: `generate` with the model's own cache, one prompt at a time, and our draw."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from surefoot.batch import Placed
 from surefoot.models.model import Model
+from surefoot.models.network import Network
+from surefoot.models.vision import decoder_of
 from surefoot.ops.draw import draw
 from surefoot.ops.head import Softmax
 from surefoot.sampling.base import Deliver, Draft, Request
@@ -52,13 +58,28 @@ class TransformersSampler:
             return torch.full((len(keys),), not drafts, device=device)
 
         ids = torch.as_tensor(request.prompt, dtype=torch.int64, device=device).repeat(len(keys), 1)
-        model.network.lm.generate(
-            input_ids=ids,
-            attention_mask=torch.ones_like(ids),
-            max_new_tokens=request.max_tokens,
-            do_sample=False,
-            use_cache=True,
-            synced_gpus=False,
-            logits_processor=[choose],
-            stopping_criteria=[all_done],
-        )
+        with _with_pictures(model.network, ids[0], request) if model.network.vision else nullcontext():
+            model.network.lm.generate(
+                input_ids=ids,
+                attention_mask=torch.ones_like(ids),
+                max_new_tokens=request.max_tokens,
+                do_sample=False,
+                use_cache=True,
+                synced_gpus=False,
+                logits_processor=[choose],
+                stopping_criteria=[all_done],
+            )
+
+
+def _with_pictures(network: Network, prompt: Tensor, request: Request) -> AbstractContextManager[Any]:
+    """Feeds the decoder the trainer's embeddings and positions, since models keep offsets from their last call."""
+    placed = [Placed(picture, picture.start, len(prompt)) for picture in request.pictures]
+    row, calls = network.row(prompt, torch.arange(len(prompt), device=prompt.device), placed), count()
+
+    def feed(module: object, arguments: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        rows, age = len(request.keys), next(calls)
+        positions = (row.positions.amax().view(1) + age if age else row.positions).movedim(0, -1)
+        options["position_ids"] = positions.unsqueeze(-2).expand(*positions.shape[:-1], rows, -1)
+        return arguments, options if age else options | {"inputs_embeds": row.inputs.expand(rows, -1, -1)}
+
+    return decoder_of(network.lm).register_forward_pre_hook(feed, with_kwargs=True)

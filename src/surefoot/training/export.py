@@ -9,8 +9,9 @@ import torch
 from surefoot.config import load_config
 from surefoot.config.parse import read_yaml
 from surefoot.errors import InputError, RunError
-from surefoot.models.folders import Folder, find
+from surefoot.models.folders import HEAD_FILE, Folder, find
 from surefoot.models.load import load_weights, quieten_transformers, save_model
+from surefoot.models.processors import save_processor
 from surefoot.models.roles import load_roles
 from surefoot.parallel.shard import Placement
 from surefoot.parallel.world import World
@@ -48,13 +49,13 @@ def _write_checkpoint(source: Path, target: Path) -> None:
         raise RunError(f"{source} is damaged. Export another of the run's checkpoints.")
     settings = read_yaml(run / "config.yaml")
     config = load_config(settings | {"lora": settings.get("lora", {}) | {"base_bits": None}})
-    folder = find(config.model)
+    folder = find(config.model, remote_code=config.remote_code)
     check_same_run(saved, {"model": folder.fingerprint()})
-    tokenizer = encoder_for(config, folder, saved.state["dialogue"]).template.tokenizer
-    policy = load_roles(config, folder, tokenizer, Placement(world), (), {}, 0).models["policy"]
+    template = encoder_for(config, folder, saved.state["dialogue"]).template
+    policy = load_roles(config, folder, template, Placement(world), (), {}, 0).models["policy"]
     weights = policy.trained_weights()
     checkpoints.load(saved, {f"policy/weight/{name}": weight.detach() for name, weight in weights.items()})
-    save_model(policy, weights, tokenizer, folder.base, target)
+    save_model(policy, weights, template.tokenizer, folder.base, target)
 
 
 def _write_merged(folder: Folder, target: Path) -> None:
@@ -63,3 +64,7 @@ def _write_merged(folder: Folder, target: Path) -> None:
         lm.config.pad_token_id = tokenizer.pad_token_id
     lm.save_pretrained(target)
     tokenizer.save_pretrained(target)
+    if folder.has_tower and folder.adapter:
+        save_processor(folder.base, None, target)
+        for file in [*Path(folder.adapter).glob("*processor_config.json"), *Path(folder.adapter).glob(HEAD_FILE)]:
+            shutil.copyfile(file, target / file.name)

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from surefoot.config import Config, DataSpec
@@ -13,6 +14,7 @@ from surefoot.data.template import Template
 from surefoot.errors import InputError, log
 from surefoot.groups import Group
 from surefoot.models.folders import Folder, find
+from surefoot.models.processors import load_pictures
 from surefoot.rewards import Graders
 
 PURPOSES: dict[str, Purpose] = {
@@ -61,7 +63,7 @@ def read_inputs(config: Config, encoding: str, graders: Graders, team_size: int 
         data.name += f"-{index + 1}" if data.name in [other.name for other in held_out[:index]] else ""
     _skip_unreadable_golds([*train, *held_out], graders, config.limits.skipped)
 
-    folder = find(config.model)
+    folder = find(config.model, remote_code=config.remote_code)
     if folder.is_classifier and config.algorithm != "reward":
         raise InputError(f"{folder.given} is {folder.kind}, not a language model. Did you mean rewards={config.model}?")
     dialogue = any(isinstance(example.prompt, list) for data in train or held_out for example in data.examples)
@@ -84,12 +86,13 @@ def read_inputs(config: Config, encoding: str, graders: Graders, team_size: int 
 
 def encoder_for(config: Config, folder: Folder, dialogue: bool) -> Encoder:
     tokenizer = folder.load_tokenizer()
+    pictures = load_pictures(folder, tokenizer, config.images)
     if config.algorithm == "reward" and tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token  # transformers' classifiers need one to take a batch.
     if not config.template and not tokenizer.chat_template:
         joined = "as `User:` and `Assistant:` turns" if dialogue else "with nothing between them"
         log.warning(f"{folder.given} has no chat template, so prompts and replies are joined {joined}. See `template`.")
-    template = Template(tokenizer, config.template, dialogue, closes=config.algorithm != "reward")
+    template = Template(tokenizer, config.template, dialogue, closes=config.algorithm != "reward", pictures=pictures)
     limit = min(filter(None, (config.limits.tokens, folder.context)), default=None)
     return Encoder(template, folder.config.get_text_config().vocab_size, limit, config.limits.prompt_tokens)
 
@@ -140,6 +143,10 @@ def describe_data(sets: Sequence[Encoded]) -> str:
         digest.update(repr(data.weight).encode())
         for group in data.groups:
             digest.update(group.prompt.tobytes() + repr(group.example.gold).encode())
+            for image in group.example.images:
+                digest.update(
+                    image if isinstance(image, bytes) else Path(image).name.encode() if isinstance(image, str) else b""
+                )
             for completion in group.completions:
                 digest.update(completion.tokens.tobytes() + repr(completion.reward).encode())
     return f"{sum(len(data.groups) for data in sets)} rows with checksum {digest.hexdigest()}"

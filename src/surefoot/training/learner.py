@@ -72,8 +72,12 @@ def _run(term: Term, model: Model, batch: Batch, tally: _Tally) -> None:
         scores = model.score(batch, term.hits)
         # Filler has no actions, so its sum is 0; its backward pass joins the others' collectives.
         loss, metrics = term.loss(batch, scores) if batch.keys else (scores.values.sum(), {})
+        objective = loss / term.count
+        if scores.balance is not None:
+            metrics["router_loss"], units = _balance(term, batch, scores.balance)
+            objective = objective + model.router * metrics["router_loss"].sum() / units
         if term.weight:
-            (loss * (term.weight / term.count)).backward()
+            (objective * term.weight).backward()
     tally.sums[term.name] += loss.item() / term.count
     for name, values in metrics.items():
         tally.sums[name] += values.detach().double().sum().item()
@@ -81,6 +85,14 @@ def _run(term: Term, model: Model, batch: Batch, tally: _Tally) -> None:
     for owner in batch.owners[~scores.values.isfinite()][:1].tolist():
         group, sibling = batch.keys[owner]
         tally.culprit = term.role, term.groups[group].with_completions([term.groups[group].completions[sibling]])
+
+
+def _balance(term: Term, batch: Batch, per_action: Tensor) -> tuple[Tensor, float]:
+    """The load-balancing loss of each completion, or of each pair, and how many of those the whole term has."""
+    own = batch.sum_by_completion(per_action)
+    return (
+        (own[batch.pairs].mean(1), term.count) if term.paired else (own, sum(len(g.completions) for g in term.groups))
+    )
 
 
 class Learner:

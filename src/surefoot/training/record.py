@@ -133,6 +133,7 @@ def _identity(prepared: Prepared) -> dict[str, Any]:
         "batch.shuffle": config.batch.shuffle,
         "advantage.baseline": config.advantage.baseline,
         "loss.preference": config.loss.preference,
+        "images.train_tower": config.images.train_tower,
         "optim.name": config.optim.name,
         "optim.ema": "on" if config.optim.ema else "off",
         **{f"lora.{name}": value for name, value in config.lora.model_dump().items()},

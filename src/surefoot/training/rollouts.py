@@ -6,8 +6,6 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any
 
-import numpy as np
-
 from surefoot.errors import RunError, first_line, log
 from surefoot.groups import Completion, Group, Score, completions_of
 from surefoot.models.model import Model
@@ -44,7 +42,7 @@ class Rollouts:
             places.append([(index, number % samples) for number in own])
             room = self.context - len(groups[index].prompt) if self.context else max_tokens
             keys = [key_of(labels[index], sibling) for _, sibling in places[-1]]
-            requests.append(Request(groups[index].prompt, keys, min(max_tokens, room)))
+            requests.append(Request(groups[index].prompt, keys, min(max_tokens, room), groups[index].pictures))
         with model.unsharded() as whole:
             sampled = self._sample(whole, groups, requests, places, greedy)
             overflow = self._explain_overflow(whole, groups, sampled)
@@ -95,7 +93,7 @@ class Rollouts:
         tokens = sampled[index, sibling].tokens
         return (
             f"sample {sibling + 1} of {groups[index].example.where} got logits that are not finite after {len(tokens)} "
-            f"tokens. {model.explain_overflow(np.append(groups[index].prompt, tokens))}"
+            f"tokens. {model.explain_overflow(groups[index], tokens)}"
         )
 
     def _report_overflow(self, groups: Sequence[Group], overflow: str | None) -> None:

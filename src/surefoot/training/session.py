@@ -14,6 +14,7 @@ from surefoot.errors import InputError, log
 from surefoot.groups import Group
 from surefoot.models.load import quieten_transformers
 from surefoot.models.model import Model
+from surefoot.models.probe import passes
 from surefoot.models.roles import load_roles
 from surefoot.ops import host
 from surefoot.parallel.shard import Placement
@@ -21,7 +22,7 @@ from surefoot.parallel.world import World
 from surefoot.reporting.metrics import evaluation_metrics
 from surefoot.rewards import Graders, is_function, reward_names
 from surefoot.sampling.base import Sampler
-from surefoot.sampling.native import NativeSampler
+from surefoot.sampling.native import NativeSampler, graphs_agree
 from surefoot.sampling.stock import TransformersSampler
 from surefoot.training.inputs import Encoded, Inputs, read_inputs
 from surefoot.training.judging import RewardModel, find_reward_model
@@ -51,14 +52,15 @@ def prepare(config: Config, world: World) -> Iterator[Prepared]:
     if world.device.type == "cpu":
         host.keep_freed_memory()
     config = _decide(config, world)
-    algorithm = choose_algorithm(config)
     rewards = dict(zip(reward_names(config.rewards), config.rewards, strict=True))
     functions = {name: spec for name, spec in rewards.items() if is_function(spec)}
     processes = config.grading.workers or max(1, min(16, torch.get_num_threads(), os.cpu_count() or 1))
     with Graders(functions, config.grading, processes) as graders:
-        inputs = read_inputs(config, algorithm.encoding, graders, world.team.smallest)
-        folders = {name: find_reward_model(spec) for name, spec in rewards.items() if name not in functions}
-        yield Prepared(config, world, algorithm, graders, inputs, folders)
+        inputs = read_inputs(config, choose_algorithm(config).encoding, graders, world.team.smallest)
+        judges = {name: spec for name, spec in rewards.items() if name not in functions}
+        folders = {name: find_reward_model(spec, config.remote_code) for name, spec in judges.items()}
+        config = _with_router_weight(config, inputs.folder.config.get_text_config())
+        yield Prepared(config, world, choose_algorithm(config), graders, inputs, folders)
 
 
 def _decide(config: Config, world: World) -> Config:
@@ -76,6 +78,14 @@ def _decide(config: Config, world: World) -> Config:
     return config.model_copy(update={"precision": precision, "parallel": parallel})
 
 
+def _with_router_weight(config: Config, model: Any) -> Config:
+    usual = getattr(model, "router_aux_loss_coef", None)
+    weight = 0.0 if usual is None or config.algorithm == "reward" else config.loss.router
+    return config.model_copy(
+        update={"loss": config.loss.model_copy(update={"router": usual if weight is None else weight})}
+    )
+
+
 class Session:
     def __init__(self, prepared: Prepared, trains: bool = True) -> None:
         self.config = config = prepared.config
@@ -89,12 +99,12 @@ class Session:
         placement = Placement(world, dtype, shard, config.parallel.offload)
         needs = {*algorithm.columns.values()} if trains else None
         roles = load_roles(
-            config, inputs.folder, inputs.tokenizer, placement, needs, prepared.reward_folders, inputs.longest
+            config, inputs.folder, inputs.encoder.template, placement, needs, prepared.reward_folders, inputs.longest
         )
         self.policy = roles.models["policy"]
         # Supplied text is scored as it is, whatever temperature the rollouts have.
         self.models: dict[str, Model] = roles.models | {
-            "untempered": replace(self.policy, temperature=1.0, banned=None)
+            "untempered": replace(self.policy, temperature=1.0, banned=None, router=0.0)
         }
         budget = config.batch.tokens or max(
             DEFAULT_TOKENS[world.device.type], -(-inputs.longest // world.team.smallest)
@@ -118,6 +128,9 @@ class Session:
             raise InputError("rollout.engine=native needs the fast path, which this model cannot take. Use `auto`.")
         if settings.engine == "transformers" or not network.packed:
             return TransformersSampler(stop_ids)
+        if self.config.online and network.device.type == "cuda":
+            with self.policy.unsharded() as whole:
+                network.use_graphs = passes("Decoding from a CUDA graph", lambda: graphs_agree(whole))
         return NativeSampler(stop_ids, self.passes.budget, settings.cache_gb and settings.cache_gb * 2**30)
 
     def add_columns(self, groups: list[Group]) -> list[Group]:

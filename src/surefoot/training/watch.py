@@ -5,8 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from surefoot.config import Config
 from surefoot.errors import RunError, log
 from surefoot.models.model import Model
@@ -45,7 +43,7 @@ class Watch:
             return f"The model's outputs are finite, but the {names[0]} is not. Lower optim.lr, or check the loss."
         role, group = measured.culprit
         with self.models[role].unsharded() as model:
-            layer = model.explain_overflow(np.append(group.prompt, group.completions[0].tokens[:-1]))
+            layer = model.explain_overflow(group, group.completions[0].tokens[:-1], group.completions[0].pictures)
         return f"The {role}'s output on {group.example.where} is not finite. {layer}"
 
     def count(self, metrics: Mapping[str, Any]) -> None:

@@ -1,0 +1,57 @@
+"""What a converter returns, and the rewriting of weight files, one at a time."""
+
+import json
+import pickle
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+Named = Iterable[tuple[str, Tensor]]
+
+
+class Unmappable(Exception):
+    """The message completes "... cannot be mapped:"."""
+
+
+@dataclass
+class Conversion:
+    config: Any
+    tokenizer: Any
+    tensors: Callable[[str, Tensor], Named]
+    """From one original tensor to the native ones that it holds."""
+    extras: Sequence[Any] = ()
+    """Anything else that has `save_pretrained`."""
+    files: Mapping[str, Any] = field(default_factory=dict)
+    caveat: str = ""
+
+
+def renamed(name: str, rules: Mapping[str, str]) -> str:
+    for pattern, replacement in rules.items():
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def split_attention(name: str, fused: str, parts: Sequence[Tensor]) -> Named:
+    return [(name.replace(fused, f"{letter}_proj"), part) for letter, part in zip("qkv", parts, strict=True)]
+
+
+def write_weights(files: Sequence[Path], tensors: Callable[[str, Tensor], Named], target: Path) -> None:
+    places = {}
+    for number, file in enumerate(files, 1):
+        try:
+            is_safe = file.suffix == ".safetensors"
+            original = load_file(file) if is_safe else torch.load(file, "cpu", weights_only=True, mmap=True)
+        except (SafetensorError, pickle.UnpicklingError, RuntimeError):
+            raise Unmappable(f"{file.name} is damaged, or holds more than tensors") from None
+        mapped = {new: part.clone() for name, tensor in original.items() for new, part in tensors(name, tensor)}
+        shard = f"model-{number:05d}-of-{len(files):05d}.safetensors"
+        save_file({name: tensor.contiguous() for name, tensor in mapped.items()}, target / shard, {"format": "pt"})
+        places |= dict.fromkeys(mapped, shard)
+    (target / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))

@@ -1,0 +1,49 @@
+"""Swaps quicker forms into a decoder's modules, after checking that they compute the same."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from surefoot.ops.norm import rms_norm
+
+
+def compute_dtype(tensor: Tensor) -> torch.dtype:
+    kind = tensor.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else tensor.dtype
+
+
+def fuse(decoder: nn.Module) -> None:
+    """Both also return the compute precision, where transformers' own leave fp32 for each later layer to cast."""
+    offsets: dict[tuple[type, float], int | None] = {}
+    for module in decoder.modules():
+        kind = type(module)
+        if kind.__name__.endswith("RotaryEmbedding"):
+            module.register_forward_hook(_cast_angles)
+        eps = getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
+        if kind.__name__.endswith("RMSNorm") and eps and [name for name, _ in module.named_parameters()] == ["weight"]:
+            if (kind, eps) not in offsets:
+                offsets[kind, eps] = _weight_offset(module, eps)
+            if offsets[kind, eps] is not None:
+                module.forward = partial(_norm, module, eps, offsets[kind, eps])
+
+
+def _weight_offset(module: Any, eps: float) -> int | None:
+    """0 if the module scales by its weight, 1 if by one more, as Gemma's does, and None if it does something else."""
+    size = module.weight.numel()
+    weight, inputs = torch.linspace(0.5, 2, size, device="cpu"), torch.linspace(-1, 2, size, device="cpu") * eps**0.5
+    try:
+        expected = torch.func.functional_call(module, {"weight": weight}, inputs[None])
+    except (TypeError, RuntimeError):
+        return None
+    forms = (rms_norm(inputs[None], weight + offset, eps, torch.float32) for offset in (0, 1))
+    return next((offset for offset, got in enumerate(forms) if torch.allclose(got, expected, atol=1e-5)), None)
+
+
+def _norm(module: Any, eps: float, offset: int, inputs: Tensor) -> Tensor:
+    return rms_norm(inputs, module.weight.float() + offset if offset else module.weight, eps, compute_dtype(inputs))
+
+
+def _cast_angles(module: nn.Module, inputs: object, angles: Any) -> Any:
+    return tuple(each.to(compute_dtype(each)) for each in angles) if isinstance(angles, tuple) else angles
