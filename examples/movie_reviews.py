@@ -77,7 +77,7 @@ def stage_settings(reviews: list[tuple[float, list[str]]], folder: Path) -> dict
     }
 
 
-def judge(run: surefoot.Run, reviews: list[tuple[float, list[str]]]) -> None:
+def judge(run: surefoot.Run, reviews: list[tuple[float, list[str]]]) -> list[dict[str, str]]:
     """Continues held-out openings, and asks a classifier that no stage has seen."""
     prompts = [{"prompt": split(words)["prompt"]} for _, words in reviews[:HELD_OUT]]
     rewards = {"name": JUDGE, "options": {"label": "POSITIVE"}}
@@ -86,6 +86,17 @@ def judge(run: surefoot.Run, reviews: list[tuple[float, list[str]]]) -> None:
     print(f"  {fmean(sample['reward'] > 0 for sample in samples):.0%} of {len(samples)} continuations are positive:")
     for sample in samples[:4]:
         print(f"    {sample['prompt'] + sample['completion']!r}")
+    return [
+        {"prompt": each["prompt"], "completion": each["completion"].strip()}
+        for each in samples
+        if each["completion"].strip()
+    ]
+
+
+def kl(run: surefoot.Run, start: Path, samples: list[dict[str, str]]) -> float:
+    """Estimated as how much likelier the run's own samples are under it than under the model that it began as."""
+    own, before = (surefoot.evaluate(model=model, algorithm="sft", data=samples) for model in (run, start))
+    return (before["loss"] - own["loss"]) * own["tokens"] / len(samples)
 
 
 def main() -> None:
@@ -99,16 +110,12 @@ def main() -> None:
     for stage in arguments.stages:
         run = surefoot.train(algorithm=stage, output=arguments.output / stage, lora={"rank": 8}, **settings[stage])
         print(f"{stage}: {run.final}")
-        if run.evaluations:
-            print(
-                f"  {run.evaluations[-1]['score']:.1%} of {run.evaluations[-1]['prompts']} held-out pairs are ranked right"
-            )
-        if stage == "ppo":
-            print(
-                f"  KL from the SFT model: {fmean(line['kl_completion'] for line in run.metrics[-3:]):.1f} per completion"
-            )
+        for last in run.evaluations[-1:]:
+            print(f"  {last['score']:.1%} of {last['prompts']} held-out pairs are ranked right")
         if stage != "reward":
-            judge(run, reviews)
+            samples = judge(run, reviews)
+        if stage in ("ppo", "dpo"):
+            print(f"  KL from the SFT model: {kl(run, arguments.output / 'sft', samples):.1f} per continuation")
 
 
 if __name__ == "__main__":

@@ -140,10 +140,19 @@ def test_no_tensor_grows_as_the_square_of_the_row():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_prepacked_linear(dtype):
-    layer, inputs = torch.nn.Linear(256, 300).to(dtype), torch.randn(1, 5, 256, dtype=dtype)
-    with torch.no_grad(), host.prepacked(layer, dtype):
-        got = layer(inputs)
-    torch.testing.assert_close(got, layer(inputs), atol=1e-5 if dtype == torch.float32 else 0.02, rtol=0)
+    layers = torch.nn.ModuleDict({name: torch.nn.Linear(256, 300) for name in ("gate_proj", "up_proj", "other")})
+    first, second = torch.randn(2, 1, 5, 256, dtype=dtype)
+
+    def outputs():
+        return [
+            layer(inputs)
+            for given in ([first] * 3, [first, second, first])
+            for layer, inputs in zip(layers.values(), given, strict=True)
+        ]
+
+    with torch.no_grad(), host.prepacked(layers.to(dtype), dtype):
+        got = outputs()
+    torch.testing.assert_close(got, outputs(), atol=1e-5 if dtype == torch.float32 else 0.02, rtol=0)
 
 
 @pytest.mark.parametrize("varied", ["keys", "positions"])

@@ -122,7 +122,7 @@ class _ChunkedHead(torch.autograd.Function):
             for index, inputs in ((1, hidden[rows] * factor[rows]), (2, factor[rows, 0])):
                 if ctx.needs_input_grad[index]:
                     part = grad.T @ inputs.to(grad.dtype)
-                    totals[index] = totals[index].add_(part) if index in totals else part.float()
+                    totals[index] = totals[index].float().add_(part) if index in totals else part
         for index, like in ((1, weight), (2, bias)):
             if ctx.needs_input_grad[index] and index not in totals:  # Filler, whose zeros sharded workers wait for.
                 totals[index] = torch.zeros_like(like)

@@ -6,6 +6,7 @@ import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, partial
+from itertools import chain
 
 import psutil
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _MADV_HUGEPAGE = -1, -4, 14
 _WORTH_PACKING = 2**16
+_SAME_INPUT = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
 
 def has_fast_bf16() -> bool:
@@ -39,21 +41,50 @@ def keep_freed_memory() -> None:
 def prepacked(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
     """Linear layers use a copy of their weights in oneDNN's own layout, which spares a repacking per token."""
     available = torch.backends.mkldnn.is_available() and (dtype == torch.float32 or has_fast_bf16())
-    layers = [
-        layer
-        for layer in model.modules()
-        if available and type(layer) is nn.Linear and layer.weight.is_cpu and layer.weight.numel() >= _WORTH_PACKING
-    ]
+    teams = [team for parent in model.modules() if available for team in _teams(parent)]
     try:
-        for layer in layers:
-            weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach().to(dtype), 64)
-            bias = None if layer.bias is None else layer.bias.detach().to(dtype)
-            vars(layer)["forward"] = partial(_packed_linear, weight, bias)
+        for team in teams:
+            product = _Product(team, dtype)
+            for index, layer in enumerate(team):
+                vars(layer)["forward"] = partial(product.part, index)
         yield
     finally:
-        for layer in layers:
+        for layer in chain(*teams):
             vars(layer).pop("forward", None)
 
 
-def _packed_linear(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(inputs.to(weight.dtype), weight, bias, "none", [], "")
+def _teams(parent: nn.Module) -> list[list[nn.Linear]]:
+    """Its linear layers that are worth packing, with those together that usually get the same input."""
+    alone = {
+        name: layer
+        for name, layer in parent.named_children()
+        if type(layer) is nn.Linear and layer.weight.is_cpu and layer.weight.numel() >= _WORTH_PACKING
+    }
+    together = []
+    for names in _SAME_INPUT:
+        if len({(alone[name].in_features, alone[name].bias is None) if name in alone else name for name in names}) == 1:
+            together.append([alone.pop(name) for name in names])
+    return together + [[layer] for layer in alone.values()]
+
+
+class _Product:
+    """One matrix product for several layers. It is made again whenever the input is another."""
+
+    def __init__(self, layers: list[nn.Linear], dtype: torch.dtype) -> None:
+        self.dtype, self.sizes = dtype, [layer.out_features for layer in layers]
+        weights = [layer.weight.detach().to(dtype) for layer in layers]
+        self.weight = torch.ops.mkldnn._reorder_linear_weight(torch.cat(weights) if weights[1:] else weights[0], 64)
+        self.bias = None if layers[0].bias is None else torch.cat([each.bias.detach() for each in layers]).to(dtype)
+        self.inputs: Tensor | None = None
+        self.unread: dict[int, Tensor] = {}
+
+    def part(self, index: int, inputs: Tensor) -> Tensor:
+        if inputs is not self.inputs or index not in self.unread:
+            cast = inputs if inputs.dtype == self.dtype else inputs.to(self.dtype)
+            outputs = torch.ops.mkldnn._linear_pointwise.default(cast, self.weight, self.bias, "none", [], "")
+            if len(self.sizes) == 1:
+                return outputs
+            self.inputs, self.unread = inputs, dict(enumerate(outputs.split_with_sizes(self.sizes, -1)))
+        if len(self.unread) == 1:
+            self.inputs = None
+        return self.unread.pop(index)

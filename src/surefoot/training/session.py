@@ -11,7 +11,7 @@ import torch
 from surefoot.algorithms import Algorithm, choose_algorithm
 from surefoot.config import Config
 from surefoot.errors import InputError, log
-from surefoot.groups import Group
+from surefoot.groups import Group, completions_of
 from surefoot.models.load import quieten_transformers
 from surefoot.models.model import Model
 from surefoot.models.probe import passes
@@ -147,7 +147,8 @@ class Session:
                 data.groups = self.add_columns(data.groups)
             terms = [replace(term, weight=0.0) for term in self.algorithm.evaluation_terms(data.groups)]
             metrics = measure(terms, self.models, self.passes).metrics
-            return {"score": metrics["accuracy"], "loss": metrics["loss"], "prompts": len(data.groups)}, []
+            sizes = {"prompts": len(data.groups), "tokens": sum(each.actions for each in completions_of(data.groups))}
+            return {"score": metrics["accuracy"], "loss": metrics["loss"]} | sizes, []
         temperature = settings.temperature
         if temperature is None:
             temperature = config.rollout.temperature if settings.samples > 1 else 0.0

@@ -33,7 +33,10 @@ _TURNS = (
     "{% for part in m.content %}{{ '<image>\n' if part.type == 'image' else part.text }}{% endfor %}{% endif %}"
     "{{ '<|im_end|>\n' }}{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
 )
-_SYSTEM = "{% if messages[0].role != 'system' %}{{ '<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n' }}{% endif %}"
+_SYSTEM = (
+    "{% if messages[0].role != 'system' %}{{ '<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n' }}"
+    "{% endif %}"
+)
 
 
 def _text_parts(original: dict[str, Any], source: Path, markers: list[str], **named: str) -> tuple[Any, Any, list[int]]:
