@@ -21,8 +21,11 @@ def public_data():
 def models(tmp_path_factory):
     """The folder of a tiny random model of the given family."""
     from tiny import save_model
+    from tiny_vlm import VISION_FAMILIES, save_vlm
 
-    return cache(lambda family: save_model(tmp_path_factory.mktemp(family), family))
+    return cache(
+        lambda family: (save_vlm if family in VISION_FAMILIES else save_model)(tmp_path_factory.mktemp(family), family)
+    )
 
 
 @pytest.fixture(scope="session")

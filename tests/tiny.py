@@ -60,6 +60,8 @@ def save_model(folder, family="llama", tokenizer=None, edit=None, classifier=Fal
         sizes |= {"intermediate_size": 32, "num_key_value_heads": 1, "head_dim": 8}
     if family == "qwen3":
         sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "tie_word_embeddings": True}
+    if family in ("qwen3_moe", "qwen3_next"):
+        sizes |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
     torch.manual_seed(0)
     kind = transformers.AutoModelForSequenceClassification if classifier else transformers.AutoModelForCausalLM
     model = kind.from_config(transformers.AutoConfig.for_model(family, **sizes | changes))
@@ -155,7 +157,8 @@ def plain_logprobs(model, groups, temperature=1.0):
 
 
 def plain_gradients(model):
-    return {f"policy/lm.{name}": weight.grad for name, weight in model.named_parameters()}
+    weights = model.named_parameters()
+    return {f"policy/lm.{name}": torch.zeros_like(each) if each.grad is None else each.grad for name, each in weights}
 
 
 def group_of(prompt, *completions, rewards=None):

@@ -1,5 +1,6 @@
 """Reward processes import this, so it imports nothing heavy."""
 
+import random
 import time
 import zlib
 
@@ -31,3 +32,15 @@ def broken(completion):
 def scrambled_slowly(completion):
     time.sleep(0.02)  # So that a test can step in while the run is under way.
     return scrambled(completion)
+
+
+class Nagging:
+    """Asks again twice, and pays for each `a`."""
+
+    def reset(self, row):
+        self.asked = 0
+        return str(random.randrange(10))
+
+    def step(self, reply):
+        self.asked += 1
+        return f"{self.asked}?", reply.count("a"), self.asked == 3

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from tiny import rows_for, settings_for, take_step, tokens_of, trainer_for
+from tiny_vlm import rows_with_images
 
 from surefoot import RunError
 from surefoot.config import load_config
@@ -39,6 +40,14 @@ CASES = {
     ),
     "three share a sequence": ("gpt2", "gspo", {"parallel.sequence": 3, "batch.updates": 2, "batch.recompute": True}),
     "offload": ("llama", "ppo", {"parallel.offload": True, "optim.ema": 0.5, "optim.name": "adafactor"}),
+    "one worker has an image": (
+        "qwen2_5_vl",
+        "sft",
+        FULL | {"data": rows_with_images("sft")[:2], "images.train_tower": True},
+    ),
+    "images in a shared sequence": ("qwen2_5_vl", "grpo", FULL | {"data": rows_with_images(), "parallel.sequence": 2}),
+    "experts": ("qwen3_moe", "grpo", FULL | {"parallel.sequence": 2, "loss.router": 0.5}),
+    "lag and turns": ("llama", "grpo", FULL | {"rollout.lag": 1, "steps": 2, "environment": "toy_rewards:Nagging"}),
     "general path": ("bloom", "grpo", FULL),
     "uneven work": ("llama", "sft", FULL | {"data": UNEVEN, "batch.prompts": 7}),
     "one group has signal": (

@@ -74,9 +74,9 @@ def _require(config: Config, *names: str) -> None:
 
 
 def _check_rewards(config: Config) -> None:
-    if config.online:
+    if config.online and not config.environment:
         _require(config, "rewards")
-    elif config.rewards:
+    elif config.rewards and not config.online:
         raise InputError(
             f"algorithm={config.algorithm} learns from the replies in its data and would ignore `rewards`. Remove that "
             "setting, or use algorithm=grpo or ppo."

@@ -88,6 +88,8 @@ class Completion:
     columns: Mapping[str, ndarray] = field(default_factory=dict)
     """One number per trained token: `sampler`, `old` and `reference` log-probs, `value`, `advantage`, `target`."""
     pictures: tuple[Picture, ...] = ()
+    turns: tuple[Message, ...] = ()
+    """If it has several: what the model wrote and what it was told, as text."""
 
     @property
     def actions(self) -> int:
@@ -104,6 +106,8 @@ class Group:
     completions: tuple[Completion, ...] = ()
     pictures: tuple[Picture, ...] = ()
     """Those in the prompt."""
+    state: bytes | None = None
+    """The environment as its completions find it."""
 
     def with_completions(self, completions: Iterable[Completion]) -> Group:
         return replace(self, completions=tuple(completions))

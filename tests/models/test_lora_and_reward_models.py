@@ -23,6 +23,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 import surefoot
 from surefoot import InputError
 from surefoot.training.export import export
+from surefoot.training.rollouts import Order
 
 LORA = {"rank": 4, "alpha": 12}
 
@@ -80,7 +81,7 @@ def test_four_roles_share_one_base_and_the_critic_starts_from_the_reward_model(s
         session = trainer.session
         judge = session.rollouts.reward_models["reward"].model
         assert len({model.network for model in (*session.models.values(), judge)}) == 1
-        groups = session.rollouts.run(session.policy, {0: session.inputs.train[0].groups[0]}, 2, 5)
+        groups = session.rollouts.run(session.policy, Order({0: session.inputs.train[0].groups[0]}, 2, 5))
         np.testing.assert_equal(*(session.passes.column(groups, model) for model in (session.models["critic"], judge)))
 
 

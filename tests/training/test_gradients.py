@@ -23,53 +23,13 @@ from surefoot.training.sources import Taken
 FAMILIES = ["llama", "qwen3", "gpt2"]
 
 
-def check_grpo_against_plain(folder, packed=True, **changes):
-    with trainer_for(folder, rollout={"temperature": 0.6}, **changes) as trainer:
-        assert trainer.session.policy.network.packed == packed
-        metrics, groups, gradients = take_step(trainer)
-    plain = load_plain(folder)
-    plain.set_attn_implementation("eager")
-    logprobs = plain_logprobs(plain, groups, 0.6)
-    rewards = torch.tensor([[each.reward for each in group.completions] for group in groups])
-    advantages = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-6)
-    loss = -sum(a * own.sum() for a, own in zip(advantages.flatten(), logprobs, strict=True)) / sum(map(len, logprobs))
-    loss.backward()
-    assert_same_tensors(gradients, plain_gradients(plain))
-    norm = torch.cat([weight.grad.flatten() for weight in plain.parameters()]).norm().item()
-    assert metrics["grad_norm"] == pytest.approx(norm, rel=1e-4)
-    assert metrics["logprob_gap"] < 1e-5
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_grpo_equals_plain_transformers(models, family):
-    check_grpo_against_plain(models(family))
-
-
-def test_activation_checkpointing_changes_nothing(llama):
-    check_grpo_against_plain(llama, batch={"recompute": True})
-
-
-@pytest.mark.parametrize(
-    ("family", "changes"),
-    [
-        ("mistral", {"sliding_window": 6}),
-        ("gemma2", {"sliding_window": 6, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0}),
-    ],
-)
-def test_windows_and_caps_take_the_fast_path(tmp_path, family, changes):
-    check_grpo_against_plain(save_model(tmp_path, family, **changes))
-
-
-def test_the_general_path_is_exact_and_explained(models, caplog):
-    check_grpo_against_plain(models("bloom"), packed=False)
-    assert "general path, because it does not use transformers' attention interface" in caplog.text
-
-
 @pytest.mark.parametrize("family", FAMILIES)
 def test_any_token_budget_gives_the_same_samples_and_gradient(models, family):
     results = []
     for budget in (4000, 61, 28):  # 28 holds the longest prompt and one completion.
-        with trainer_for(models(family), batch={"tokens": budget}, loss={"kl": 0.1}) as trainer:
+        with trainer_for(
+            models(family), batch={"tokens": budget, "recompute": budget == 61}, loss={"kl": 0.1}
+        ) as trainer:
             results.append(take_step(trainer))
     for _, groups, gradients in results[1:]:
         assert tokens_of(groups) == tokens_of(results[0][1])

@@ -25,6 +25,9 @@ class PolicyGradient(Algorithm):
         self.own_advantage, self.own_loss = advantage, token_loss
         self.has_critic = config.advantage.baseline == "critic"
         self.kl_in_reward = config.loss.kl > 0 and config.loss.kl_in == "reward"
+        sampler_differs = config.rollout.lag or config.rollout.engine == "vllm"
+        automatic = "token" if sampler_differs else "none"
+        self.importance = automatic if config.loss.importance == "auto" else config.loss.importance
         # With one update per rollout, the old log-probs are the current ones and need no pass of their own.
         if config.batch.updates * config.batch.epochs > 1 or self.kl_in_reward:
             self.columns["old"] = "policy"
@@ -121,6 +124,10 @@ class PolicyGradient(Algorithm):
             loss = losses.cispo(ratio, advantages, logprobs, settings.clip_high)
         else:
             loss = losses.clipped(ratio, advantages, settings.clip_low, settings.clip_high)
+        if self.importance != "none":
+            gap = old - batch.columns["sampler"]
+            gap = gap if self.importance == "token" else batch.sum_by_completion(gap)[batch.owners]
+            loss = loss * losses.ratio_of(gap).clamp(max=settings.importance_cap)
         metrics = {"entropy": scores.entropy, "logprob_gap": (old - batch.columns["sampler"]).abs()}
         if "old" in batch.columns:
             metrics["update_kl"] = losses.k3(old, logprobs)

@@ -4,7 +4,7 @@ import glob
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from surefoot.config.schema import Config
 from surefoot.config.specs import DataSpec, Section
@@ -31,8 +31,10 @@ def with_absolute_paths(config: Config) -> Config:
 def with_code_at(config: Config, place: Callable[[Path], Path]) -> Config:
     """Points each `file.py:name` to `place(its absolute path)`, and each reward model to its absolute path."""
 
-    def moved(reference: str | None) -> str | None:
-        file, ending, name = (reference or "").rpartition(".py")
+    def moved(reference: Any) -> Any:
+        if not isinstance(reference, str):
+            return reference
+        file, ending, name = reference.rpartition(".py")
         if ending and name[:1] in ("", ":") and os.path.isfile(_absolute(file + ending)):
             return f"{place(Path(_absolute(file + ending)))}{name}"
         # A bare word may be a built-in reward, which wins over a folder of that name.
@@ -41,6 +43,8 @@ def with_code_at(config: Config, place: Callable[[Path], Path]) -> Config:
     return _changed(
         config,
         rewards=[_changed(spec, name=moved(spec.name)) for spec in config.rewards],
+        tools=[moved(tool) for tool in config.tools],
+        environment=moved(config.environment),
         advantage=_changed(config.advantage, function=moved(config.advantage.function)),
         loss=_changed(config.loss, function=moved(config.loss.function)),
     )

@@ -8,6 +8,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from surefoot.config.specs import FROM_PYTHON
 from surefoot.errors import InputError, first_line
 
 
@@ -40,6 +41,8 @@ def _run_file(path: Path) -> ModuleType:
 
 def load_function(reference: str, setting: str) -> Any:
     place, _, name = reference.rpartition(":")
+    if place == FROM_PYTHON:
+        raise InputError(f"{setting}: {name} was passed from Python, so it must be passed again, or put in a file.")
     if not place:
         raise InputError(f"{setting}={reference} does not name a function. Write it as file.py:name.")
     module = load_module(place, setting)

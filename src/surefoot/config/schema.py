@@ -15,7 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from surefoot.config.specs import DataList, RewardList, Section
+from surefoot.config.specs import Code, CodeList, DataList, RewardList, Section
 
 PathText = Annotated[str, BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)]
 Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
@@ -108,8 +108,10 @@ class Rollout(Section):
     """Later length limits, as `{first step: max_tokens}`."""
     temperature: PositiveFloat = 1.0
     """Used by both the sampler and the trainer."""
-    engine: Literal["auto", "native", "transformers"] = "auto"
-    """`auto` takes the native sampler when the model passes the probe."""
+    engine: Literal["auto", "native", "transformers", "vllm"] = "auto"
+    """`auto` takes the native sampler when the model passes the probe, and otherwise `transformers`."""
+    lag: NonNegativeInt = 0
+    """How many steps old the weights are that sample a step. From 1, sampling overlaps the update before it."""
     cache_gb: PositiveFloat | None = None
     """Memory for the sampler's keys and values on one worker. Default: 1 on a CPU, half of what is free on a GPU."""
     drop_constant: bool = False
@@ -118,6 +120,30 @@ class Rollout(Section):
     """Most extra rounds of sampling that replace dropped groups."""
     mask_truncated: bool = False
     """Completions that hit the length limit carry no loss."""
+
+
+class Vllm(Section):
+    python: PathText | None = None
+    """The Python of the environment that has vLLM. Default: this one."""
+    urls: Names = Field(default_factory=list)
+    """Servers that are already running, in place of our own."""
+    tensor_parallel: PositiveInt = 1
+    """GPUs per server."""
+    gpus_per_worker: NonNegativeInt = 0
+    """GPUs that vLLM has to itself, per training worker. With 0 it shares theirs, and sleeps during updates."""
+    memory: Annotated[float, Field(gt=0, le=1)] | None = None
+    """vLLM's share of each GPU's memory. Default: 0.4 of a shared one, 0.9 of its own."""
+    options: Names = Field(default_factory=list)
+    """More words for vLLM's command line, such as `--enforce-eager`."""
+
+
+class Turns(Section):
+    most: PositiveInt = 8
+    """The model's turns in one completion. `rollout.max_tokens` bounds them and all observations together."""
+    timeout: PositiveFloat = 30
+    """Seconds that one tool call or environment step may take."""
+    observation_tokens: PositiveInt = 512
+    """A longer observation is cut."""
 
 
 class Shaping(Section):
@@ -160,6 +186,11 @@ class Loss(Section):
     times the length limit."""
     function: str | None = None
     """`file.py:name` of a per-token loss; replaces `surrogate`."""
+    importance: Literal["auto", "token", "sequence", "none"] = "auto"
+    """Weights each token, or each completion, by the trainer's probability over the sampler's. `auto` is `token` with
+    vLLM or a lag, and otherwise `none`."""
+    importance_cap: PositiveFloat = 2.0
+    """Those weights are cut off at this."""
     kl: NonNegativeFloat = 0.0
     """Weight of the KL divergence from the policy as the run began."""
     kl_in: Literal["loss", "reward"] = "loss"
@@ -302,6 +333,10 @@ class Config(Section):
     """Text with `{prompt}` and `{response}` that replaces the model's chat template."""
     rewards: RewardList = Field(default_factory=list)
     """Built-in names, `file.py:name` or reward models; `name@0.5` gives a weight."""
+    tools: CodeList = Field(default_factory=list)
+    """Functions that the model may call: `file.py:name`, or `python` for the sandbox."""
+    environment: Code | None = None
+    """`file.py:Name` of a class with `reset` and `step`, which answers the model's turns and gives rewards."""
     output: PathText | None = None
     """The run folder. Default: `runs/<algorithm>`."""
     steps: PositiveInt | None = None
@@ -327,6 +362,8 @@ class Config(Section):
     images: Images = Images()
     batch: Batch = Batch()
     rollout: Rollout = Rollout()
+    vllm: Vllm = Vllm()
+    turns: Turns = Turns()
     shaping: Shaping = Shaping()
     advantage: Advantage = Advantage()
     loss: Loss = Loss()
@@ -363,6 +400,14 @@ class Config(Section):
             raise ValueError("parallel.offload works on sharded weights. Set parallel.shard=full.")
         if self.rollout.refill and not self.rollout.drop_constant:
             raise ValueError("rollout.refill replaces dropped groups. Add rollout.drop_constant=true.")
+        if self.rollout.engine == "vllm" and self.lora.base_bits:
+            raise ValueError("vLLM would sample from another base than the 4-bit one. Set rollout.engine=native.")
+        if self.rollout.engine != "vllm" and self.vllm != Vllm():
+            raise ValueError("The vllm settings would be ignored. Add rollout.engine=vllm.")
+        if self.environment and not self.online:
+            raise ValueError(
+                f"algorithm={self.algorithm} samples nothing for `environment` to answer. Use grpo or ppo."
+            )
         if self.loss.kl_target and not self.loss.kl:
             raise ValueError("loss.kl_target scales loss.kl, which is 0. Give a starting weight: loss.kl=0.02.")
         if self.template is not None and not 0 <= self.template.find("{prompt}") < self.template.find("{response}"):

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer
 
 FROM_PYTHON = "<python>"
 """Starts the name of rows or a function that were passed as objects, and so have no path."""
@@ -85,5 +85,12 @@ def _reward_specs(value: Any) -> list[Any]:
     return specs
 
 
+def _code_name(code: Any) -> str:
+    return code if isinstance(code, str) else f"{FROM_PYTHON}:{getattr(code, '__name__', type(code).__name__)}"
+
+
+Code = Annotated[str | Callable[..., Any], PlainSerializer(_code_name, when_used="json")]
+"""`file.py:name`, or the function or class itself."""
+CodeList = Annotated[list[Code], BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])]
 DataList = Annotated[list[DataSpec], BeforeValidator(_data_specs)]
 RewardList = Annotated[list[RewardSpec], BeforeValidator(_reward_specs)]

@@ -43,10 +43,8 @@ class Template:
         except Unusable as error:
             raise InputError(f"The model has a broken template: {error}. Give your own with template=.") from None
         closing = sample.rpartition(_MARK)[2] if _MARK in sample else ""
-        specials = {*tokenizer.all_special_tokens, *tokenizer.get_added_vocab()}
-        found = sorted(
-            (closing.find(token), -len(token), token) for token in specials if token.strip() and token in closing
-        )
+        self.specials = sorted(filter(str.strip, {*tokenizer.all_special_tokens, *tokenizer.get_added_vocab()}))
+        found = sorted((closing.find(token), -len(token), token) for token in self.specials if token in closing)
         self.end: str = found[0][2] if found else tokenizer.eos_token or ""
         """The token that ends an assistant's turn."""
         self.after_end: str | None = closing.partition(self.end)[2] if found else None
@@ -76,6 +74,33 @@ class Template:
             return self.tokenizer.apply_chat_template(messages, tools=tools, add_generation_prompt=ask, tokenize=False)
         except Exception as error:
             raise Unusable(f"the chat template refuses it ({first_line(error)})") from None
+
+    def between_turns(self, said: list[Message]) -> list[int]:
+        """What follows an assistant's end token, up to where its next turn begins. Nothing earlier is rendered."""
+        before = [{"role": "user", "content": "a"}, {"role": "assistant", "content": _MARK}]
+        try:
+            text = self.render([*before, *said], ask=True).partition(_MARK)[2]
+        except Unusable as reason:
+            raise InputError(f"An observation cannot be shown to the model: {reason}.") from None
+        return self.tokens(text if self.after_end is None else text.partition(self.end)[2])
+
+    def written_call(self, name: str, arguments: dict[str, Any]) -> str:
+        """A tool call as the model is meant to write it."""
+        call = {"id": "a" * 9, "type": "function", "function": {"name": name, "arguments": arguments}}
+        messages: list[Message] = [
+            {"role": "user", "content": "a"},
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+        ]
+        try:
+            return self.turn(messages, None)[1].removesuffix(self.end)
+        except Unusable as reason:
+            raise InputError(f"A tool call cannot be written for this model: {reason}.") from None
+
+    def defused(self, text: str) -> str:
+        """A tool's output stays text: a space breaks up whatever would become a special token."""
+        for token in self.specials:
+            text = text.replace(token, f"{token[0]} {token[1:]}")
+        return text.replace(_IMAGE, "").encode(errors="replace").decode()
 
     def _content(self, text: str) -> str | list[dict[str, str]]:
         if not self.takes_parts:

@@ -31,7 +31,7 @@ def launch(job: Job) -> Any:
             if config.workers not in (None, started := int(os.environ["WORLD_SIZE"])):
                 raise InputError(f"workers={config.workers}, but torchrun started {started}. Leave workers out.")
             return worker.run_in_group(job, stop, "env://")
-        count = config.workers or gpus or 1
+        count = config.workers or gpus // (1 + config.vllm.gpus_per_worker) or 1
         if gpus and count > gpus:
             raise InputError(f"workers={count} needs a GPU each, and {gpus} are visible. Lower it, or set device=cpu.")
         # A device error spoils its process for good, so even one GPU gets a process that can be replaced.

@@ -67,13 +67,15 @@ class _Group:
         self.on_gpus = self.config.device == "cuda" or (self.config.device == "auto" and any("GPU" in n for n in nodes))
         self.resource = "GPU" if self.on_gpus else "CPU"
         sizes = [int(node[self.resource]) for node in nodes if node.get(self.resource, 0) >= 1]
-        self.wanted = self.config.workers or (sum(sizes) if self.on_gpus else len(sizes))
-        if not 0 < self.wanted <= sum(sizes):
+        gpus = 1 + self.config.vllm.gpus_per_worker
+        room = sum(size // gpus for size in sizes) if self.on_gpus else sum(sizes)
+        self.wanted = self.config.workers or (room if self.on_gpus else len(sizes))
+        if not 0 < self.wanted <= room:
             raise InputError(
-                f"workers={self.wanted or 1} needs a {self.resource} each, and the cluster has {sum(sizes)}. Add "
+                f"workers={self.wanted or 1} is more than the {room} that the cluster's {self.resource}s hold. Add "
                 "machines, or change `workers` or `device`."
             )
-        self.each = 1 if self.on_gpus else max(1, min(sizes) // -(-self.wanted // len(sizes)))
+        self.each = gpus if self.on_gpus else max(1, min(sizes) // -(-self.wanted // len(sizes)))
 
     def _capacity(self) -> int:
         """Workers that fit the machines which answer now. Ray itself takes a while to give one up."""

@@ -2,6 +2,7 @@
 
 import importlib.util
 from collections.abc import Mapping
+from logging import getLogger
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,8 @@ def quieten_transformers() -> None:
 
     logging.set_verbosity_error()
     logging.disable_progress_bar()
+    for library in ("bitsandbytes", "kernels"):  # peft imports them whenever they are installed.
+        getLogger(library).setLevel(logging.ERROR)
 
 
 def load_weights(folder: Folder, *, classifier: bool, merge: bool, four_bit: Placement | None = None) -> Any:
@@ -95,6 +98,13 @@ def add_head(network: Network, name: str, weight: Tensor | None, trained: bool) 
     weight = torch.zeros(head.weight.shape, device="cpu") if weight is None else weight.detach().float()
     head.weight = nn.Parameter(weight.clone(), requires_grad=trained)
     network.heads[name] = head
+
+
+def as_stored(lm: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Weights under the names and in the shapes that checkpoints have, which for some families are others."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    return {name: tensor.contiguous() for name, tensor in revert_weight_conversion(lm, tensors).items()}
 
 
 def save_model(model: Model, weights: Mapping[str, Tensor], tokenizer: Any, base: str, target: Path) -> None:

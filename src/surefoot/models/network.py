@@ -71,7 +71,7 @@ class Network(nn.Module):
         self.weights = dict(self.named_parameters())
 
     def _hollow_copy(self) -> "Network":
-        same: dict[int, Any] = {id(each): each for each in (self.placement, self.vision)}
+        same: dict[int, Any] = {id(each): each for each in (self.placement, self.vision)} | {id(self._twins): []}
         for weight in self.parameters():
             same[id(weight)] = nn.Parameter(torch.empty(0, device=self.device), requires_grad=False)
         return copy.deepcopy(self, same)
@@ -93,8 +93,9 @@ class Network(nn.Module):
         if not self.sharded and not instead:
             yield self
             return
-        self._twins = self._twins or [self._hollow_copy()]
-        twin, weights = self._twins[0], {**self.weights, **(instead or {})}
+        while len(self._twins) < 2:  # One may be sampling in a thread when the other is needed.
+            self._twins.append((self._twins[0] if self._twins else self)._hollow_copy())
+        twin, weights = self._twins[bool(instead)], {**self.weights, **(instead or {})}
         for finding in ("packed", "plain_head", "use_flash", "use_graphs"):
             setattr(twin, finding, getattr(self, finding))
         try:

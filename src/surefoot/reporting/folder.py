@@ -92,6 +92,7 @@ def write_samples(path: Path, step: int, groups: Sequence[Group]) -> None:
             "sample": sibling,
             "prompt": group.example.prompt,
             "completion": completion.text,
+            **({"turns": completion.turns} if completion.turns else {}),
             "answer": group.example.gold if len(str(group.example.gold)) < 1000 else None,
             "tokens": len(completion.tokens),
             "stop": completion.stop,

@@ -25,6 +25,8 @@ def rollout_metrics(groups: Sequence[Group]) -> dict[str, Any]:
                 ]:
                     if value is not None:
                         series[f"reward/{key}"].append(value)
+    if any(completion.turns for completion in completions):
+        series["turns"] = [max(1, sum(turn["role"] == "assistant" for turn in each.turns)) for each in completions]
     statuses = [status(completion.scores) for completion in completions]
     return {
         "reward": None,

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from surefoot.groups import Example, Score
+from surefoot.groups import Example, Message, Score
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,8 @@ class Sample:
     max_tokens: int | None = None
     rendered_prompt: str | None = None
     """The prompt as the model saw it, chat template included."""
+    turns: tuple[Message, ...] = ()
+    """All of the completion's turns, with what tools or the environment answered."""
 
 
 class Reward:

@@ -28,6 +28,7 @@ def _plain(sample: Sample) -> Arguments:
         "answer": example.gold,
         "tokens": sample.tokens,
         "finished": sample.finished,
+        "turns": list(sample.turns) or [{"role": "assistant", "content": sample.completion}],
         "max_tokens": sample.max_tokens,
     }
 

@@ -62,6 +62,9 @@ class Server:
         _seed(zlib.crc32(ascii((name, sample.example.prompt, sample.completion, sample.tokens)).encode()))
         return reward.grade(sample)
 
+    def call(self, name: str, method: str, *arguments: Any) -> Any:
+        return getattr(self.rewards[name], method)(*arguments)
+
     def check_columns(self, name: str, columns: Collection[str], has_gold: bool) -> None:
         self.rewards[name].check_columns(columns, has_gold)
 

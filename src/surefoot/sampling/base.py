@@ -1,9 +1,11 @@
 """What every engine does: token ids in, token ids and their log-probs out."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from surefoot.groups import Completion, Picture
 from surefoot.models.model import Model
@@ -21,12 +23,21 @@ Deliver = Callable[[int, int, Completion], None]
 """Takes (request, sibling, completion) as soon as each is finished, so that grading overlaps sampling."""
 
 
-class Sampler(Protocol):
+class Sampler:
+    def serving(self, model: Model, instead: Mapping[str, Tensor] | None = None) -> AbstractContextManager[Model]:
+        """Gets the model's weights, or some given `instead`, to where it samples. All workers enter together."""
+        return model.unsharded(instead)
+
     def generate(self, model: Model, requests: Sequence[Request], deliver: Deliver, greedy: bool = False) -> None:
-        """Samples from the unsharded `model`, with its temperature and banned ids."""
+        """Samples from a `model` that is being served, with its temperature and banned ids, and no other worker."""
+        raise NotImplementedError
 
     def shrink(self) -> bool:
         """Uses less memory from now on, if it can."""
+        return False
+
+    def close(self) -> None:
+        """Ends what it started."""
 
 
 class Draft:

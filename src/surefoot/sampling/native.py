@@ -18,7 +18,7 @@ from surefoot.ops.cache import SharedCache
 from surefoot.ops.draw import draw
 from surefoot.ops.graphs import repeat
 from surefoot.ops.host import prepacked
-from surefoot.sampling.base import Deliver, Draft, Request
+from surefoot.sampling.base import Deliver, Draft, Request, Sampler
 
 MOST_ROWS = {"cpu": 256, "cuda": 1024}
 """More rows are no faster, and each holds a vocabulary of logits."""
@@ -27,7 +27,7 @@ BURST = {"cpu": 1, "cuda": 32}
 
 
 @dataclass
-class NativeSampler:
+class NativeSampler(Sampler):
     stop_ids: frozenset[int]
     prefill_tokens: int
     cache_bytes: float | None = None

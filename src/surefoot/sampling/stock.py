@@ -16,11 +16,11 @@ from surefoot.models.network import Network
 from surefoot.models.vision import decoder_of
 from surefoot.ops.draw import draw
 from surefoot.ops.head import Softmax
-from surefoot.sampling.base import Deliver, Draft, Request
+from surefoot.sampling.base import Deliver, Draft, Request, Sampler
 
 
 @dataclass
-class TransformersSampler:
+class TransformersSampler(Sampler):
     stop_ids: frozenset[int]
 
     @torch.no_grad()
@@ -35,9 +35,6 @@ class TransformersSampler:
                 model.network(partial(self._complete, model, index, requests[index], deliver, greedy))
         finally:
             lm.generation_config = saved
-
-    def shrink(self) -> bool:
-        return False
 
     def _complete(self, model: Model, index: int, request: Request, deliver: Deliver, greedy: bool) -> None:
         device = model.network.device

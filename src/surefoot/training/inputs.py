@@ -2,10 +2,11 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from surefoot.acting.actor import schemas
 from surefoot.config import Config, DataSpec
 from surefoot.data import DataSet, Purpose, hold_out, load_data
 from surefoot.data.encode import Encoder
@@ -54,6 +55,9 @@ def read_inputs(config: Config, encoding: str, graders: Graders, team_size: int 
         return [load_data(spec, purpose, config.columns, config.limits.skipped) for spec in specs]
 
     train, held_out = load(config.data, PURPOSES[encoding]), load(config.eval.data, PURPOSES[encoding])
+    offered = schemas(config.tools)
+    for data in (*train, *held_out) if offered else ():
+        data.examples = [replace(example, tools=offered) for example in data.examples]
     pretrain = load(config.pretrain.data, "demonstrations")
     for index, data in enumerate(train if config.eval.holdout else ()):
         train[index], held = hold_out(data, config.eval.holdout, config.seed)

@@ -3,9 +3,12 @@
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import replace
 from statistics import fmean
 from typing import Any
+
+from torch import Tensor
 
 from surefoot.algorithms import Sft, Term
 from surefoot.errors import RunError
@@ -16,7 +19,7 @@ from surefoot.training.learner import Learner, Measured
 from surefoot.training.optimizer import schedule
 from surefoot.training.record import Record
 from surefoot.training.session import Session
-from surefoot.training.sources import SampledSource, Source
+from surefoot.training.sources import Source, source_for
 from surefoot.training.watch import Watch
 
 
@@ -25,17 +28,15 @@ class Trainer:
         self.session, self.algorithm = session, session.algorithm
         self.config = config = session.config
         stream = stream_of(session.inputs.train, config)
-        self.source = (
-            SampledSource(stream, config, session.rollouts, session.policy) if config.online else Source(stream)
-        )
+        self.steps = config.steps or math.ceil(config.epochs * stream.steps_per_epoch)
+        self.source = source_for(stream, config, session.rollouts, session.policy, self.steps)
         self.pretrain = Source(stream_of(session.inputs.pretrain, config)) if session.inputs.pretrain else None
         self.learner = Learner(config, session.models, session.passes)
         self.watch = Watch(config, session.models)
-        self.steps = config.steps or math.ceil(config.epochs * stream.steps_per_epoch)
 
     def run(self, record: Record, stop_requested: Callable[[], bool]) -> None:
         step = record.restore(self)
-        with Progress(step, self.steps, self.session.world.leads) as progress:
+        with Progress(step, self.steps, self.session.world.leads) as progress, closing(self.source):
             while step < self.steps:
                 step += 1
                 metrics, sampled = self.step(step)
@@ -98,8 +99,11 @@ class Trainer:
                     if step > self.config.critic.warmup
                 ]
 
+    def tensors(self) -> dict[str, Tensor]:
+        return self.learner.tensors() | self.source.tensors()
+
     def state(self) -> dict[str, Any]:
-        """With the learner's tensors, all that a resumed run needs."""
+        """With its tensors, all that a resumed run needs."""
         return {
             "position": self.source.stream.position,
             "pretrain_position": self.pretrain.stream.position if self.pretrain else 0,

@@ -56,7 +56,7 @@ class Record:
         """Returns the last step that is done."""
         step = self.saved.step if self.saved else 0
         if self.saved:
-            self.checkpoints.load(self.saved, trainer.learner.tensors())
+            self.checkpoints.load(self.saved, trainer.tensors())
             trainer.load_state(self.saved.state)
             log.info(f"Resuming after step {step}." if step < trainer.steps else f"The run has done its {step} steps.")
         self.world.on_leader(lambda: self.writer.begin(self.config, step))
@@ -74,13 +74,14 @@ class Record:
         self.writer.samples(step, sampled)
         self.writer.append("metrics.jsonl", metrics)
         if last or _is_due(step, self.config.eval.every):
+            trainer.source.settle()
             self._evaluate(trainer.session, step)
         is_best = step in self.scores and all(
             self.scores[step] > old for at, old in self.scores.items() if 0 < at < step
         )
         if last or stopping or is_best or _is_due(step, self.config.checkpoint.every):
             saved = Saved(self.checkpoints.path_of(step), step, self.scores.get(step), self.identity, trainer.state())
-            self.checkpoints.save(saved, trainer.learner.tensors())
+            self.checkpoints.save(saved, trainer.tensors())
 
     def finish(self, trainer: "Trainer", step: int) -> None:
         session = trainer.session
@@ -130,6 +131,7 @@ def _identity(prepared: Prepared) -> dict[str, Any]:
         "pretrain.data": describe_data(inputs.pretrain),
         "rewards": ", ".join(reward_names(config.rewards)),
         "seed": config.seed,
+        "rollout.lag": config.rollout.lag,
         "batch.shuffle": config.batch.shuffle,
         "advantage.baseline": config.advantage.baseline,
         "loss.preference": config.loss.preference,

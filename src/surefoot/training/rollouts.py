@@ -1,23 +1,37 @@
 """Samples and grades completions. Each worker does its share, and all end up with the same groups."""
 
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any
 
-from surefoot.errors import RunError, first_line, log
+from torch import Tensor
+
+from surefoot.errors import STOPPED, RunError, first_line, log
 from surefoot.groups import Completion, Group, Score, completions_of
 from surefoot.models.model import Model
 from surefoot.ops.draw import key_of
 from surefoot.parallel.world import World
 from surefoot.rewards import FailureLog, Graders, Sample, total
 from surefoot.sampling.base import Request, Sampler
+from surefoot.training.episodes import Episode, Surroundings
 from surefoot.training.judging import RewardModel
 from surefoot.training.passes import is_out_of_memory
 
 Place = tuple[int, int]
 """(group, sibling)"""
+Share = dict[Place, Completion]
+
+
+@dataclass(frozen=True)
+class Order:
+    prompts: Mapping[Any, Group]
+    """Keyed by what fixes their randomness."""
+    samples: int
+    max_tokens: int
+    greedy: bool = False
 
 
 @dataclass
@@ -29,50 +43,27 @@ class Rollouts:
     graders: Graders
     reward_models: Mapping[str, RewardModel]
     weights: Mapping[str, float]
+    surroundings: Surroundings | None = None
     failures: FailureLog = field(default_factory=FailureLog)
     overflow_reported: bool = False
+    abandoned: threading.Event = field(default_factory=threading.Event)
 
-    def run(
-        self, model: Model, prompts: Mapping[Any, Group], samples: int, max_tokens: int, greedy: bool = False
-    ) -> list[Group]:
-        """`prompts` are keyed by what fixes their randomness."""
-        labels, groups = list(prompts), list(prompts.values())
-        requests, places = [], []
-        for index, own in groupby(self.world.share(len(groups) * samples), lambda number: number // samples):
-            places.append([(index, number % samples) for number in own])
-            room = self.context - len(groups[index].prompt) if self.context else max_tokens
-            keys = [key_of(labels[index], sibling) for _, sibling in places[-1]]
-            requests.append(Request(groups[index].prompt, keys, min(max_tokens, room), groups[index].pictures))
-        with model.unsharded() as whole:
-            sampled = self._sample(whole, groups, requests, places, greedy)
-            overflow = self._explain_overflow(whole, groups, sampled)
-        shares = self.world.gather((sampled, overflow))
-        sampled = {place: completion for share, _ in shares for place, completion in share.items()}
-        groups = [group.with_completions(sampled[at, own] for own in range(samples)) for at, group in enumerate(groups)]
-        self._report_overflow(groups, next((overflow for _, overflow in shares if overflow), None))
-        return self._add_rewards(groups)
+    def run(self, model: Model, order: Order, instead: Mapping[str, Tensor] | None = None) -> list[Group]:
+        order = self.open(order)
+        with self.sampler.serving(model, instead) as served:
+            share = self.sample(served, order)
+        return self.collect(model, order, share)
 
-    def _sample(
-        self, model: Model, groups: Sequence[Group], requests: list[Request], places: list[list[Place]], greedy: bool
-    ) -> dict[Place, Completion]:
-        sampled: dict[Place, Completion] = {}
-        grading: dict[Place, Future[dict[str, Score]]] = {}
+    def open(self, order: Order) -> Order:
+        return (
+            replace(order, prompts=self.surroundings.reset(order.prompts, self.world)) if self.surroundings else order
+        )
 
-        rendered = [self.tokenizer.decode(request.prompt.tolist()) for request in requests]
-
-        def deliver(request: int, sibling: int, completion: Completion) -> None:
-            place, tokens, ended = places[request][sibling], completion.tokens.tolist(), completion.stop == "end"
-            text = self.tokenizer.decode(tokens[:-1] if ended else tokens, clean_up_tokenization_spaces=False)
-            sampled[place] = replace(completion, text=text)
-            if completion.stop != "nonfinite":
-                example, limit = groups[place[0]].example, requests[request].max_tokens
-                sample = Sample(example, text, tuple(tokens), ended, limit, rendered[request])
-                grading[place] = self.graders.submit(sample)
-
+    def sample(self, model: Model, order: Order) -> Share:
+        """This worker's share, graded by the reward functions. It needs no other worker, so a thread may do it."""
         while True:
             try:
-                self.sampler.generate(model, requests, deliver, greedy)
-                break
+                return _Sampling(self, model, order).run()
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
@@ -81,27 +72,20 @@ class Rollouts:
                         f"Out of memory while sampling; lower rollout.max_tokens. ({first_line(error)})"
                     ) from None
                 log.warning("Out of memory while sampling: starting again with fewer rows at once.")
-        return sampled | {place: replace(sampled[place], scores=future.result()) for place, future in grading.items()}
 
-    def _explain_overflow(
-        self, model: Model, groups: Sequence[Group], sampled: Mapping[Place, Completion]
-    ) -> str | None:
+    def collect(self, model: Model, order: Order, own: Share) -> list[Group]:
+        sampled = {place: completion for share in self.world.gather(own) for place, completion in share.items()}
+        groups = [
+            group.with_completions(sampled[index, sibling] for sibling in range(order.samples))
+            for index, group in enumerate(order.prompts.values())
+        ]
         broken = [place for place, completion in sampled.items() if completion.stop == "nonfinite"]
-        if not broken:
-            return None
-        index, sibling = min(broken)
-        tokens = sampled[index, sibling].tokens
-        return (
-            f"sample {sibling + 1} of {groups[index].example.where} got logits that are not finite after {len(tokens)} "
-            f"tokens. {model.explain_overflow(groups[index], tokens)}"
-        )
-
-    def _report_overflow(self, groups: Sequence[Group], overflow: str | None) -> None:
-        if overflow and all(completion.stop == "nonfinite" for completion in completions_of(groups)):
-            raise RunError(f"No completion could be sampled: {overflow}")
-        if overflow and not self.overflow_reported:
-            self.overflow_reported = True
+        if broken and (len(broken) == len(sampled) or not self.overflow_reported):
+            overflow, self.overflow_reported = _explain_overflow(model, groups, min(broken)), True
+            if len(broken) == len(sampled):
+                raise RunError(f"No completion could be sampled: {overflow}")
             log.warning(f"Set aside, as any like it will be (metric `nonfinite`): {overflow}")
+        return self._add_rewards(groups)
 
     def _add_rewards(self, groups: list[Group]) -> list[Group]:
         judged = {name: model.score(groups) for name, model in self.reward_models.items()}
@@ -119,3 +103,78 @@ class Rollouts:
         ]
         self.failures.record(completion.scores for completion in completions_of(groups))
         return groups
+
+
+def _explain_overflow(model: Model, groups: Sequence[Group], place: Place) -> str:
+    group = groups[place[0]]
+    tokens = group.completions[place[1]].tokens
+    with model.unsharded() as whole:
+        layer = whole.explain_overflow(group, tokens)
+    sample = f"sample {place[1] + 1} of {group.example.where}"
+    return f"{sample} got logits that are not finite after {len(tokens)} tokens. {layer}"
+
+
+class _Sampling:
+    """Turn by turn, for all episodes at once. Tools and graders start on each as soon as it is written."""
+
+    def __init__(self, rollouts: Rollouts, model: Model, order: Order) -> None:
+        self.rollouts, self.model, self.order = rollouts, model, order
+        self.episodes: dict[Place, Episode] = {}
+        self.acting: dict[Place, list[Any]] = {}
+        self.grading: dict[Place, Future[dict[str, Score]]] = {}
+        labelled, context = list(order.prompts.items()), rollouts.context
+        for number in rollouts.world.share(len(labelled) * order.samples):
+            index, sibling = divmod(number, order.samples)
+            label, group = labelled[index]
+            room = min(order.max_tokens, context - len(group.prompt)) if context else order.max_tokens
+            score = Score(0.0) if group.state else None
+            self.episodes[index, sibling] = Episode(group, key_of(label, sibling), room, state=group.state, score=score)
+
+    def run(self) -> Share:
+        places = [list(own) for _, own in groupby(self.episodes, lambda place: place[0])]
+        requests = [self._first_request([self.episodes[place] for place in own]) for own in places]
+        while requests:
+            self.rollouts.sampler.generate(self.model, requests, self._receiver(places), self.order.greedy)
+            acting, self.acting = self.acting, {}
+            places = [[place] for place in sorted(acting) if self._goes_on(place, acting[place])]
+            requests = [self.episodes[place].next_request() for (place,) in places]
+        sampled = {place: episode.completion() for place, episode in self.episodes.items()}
+        for place, future in self.grading.items():
+            sampled[place] = replace(sampled[place], scores={**sampled[place].scores, **future.result()})
+        return sampled
+
+    def _first_request(self, siblings: list[Episode]) -> Request:
+        group = siblings[0].group
+        return Request(group.prompt, [episode.key for episode in siblings], siblings[0].room, group.pictures)
+
+    def _receiver(self, places: list[list[Place]]) -> Callable[[int, int, Completion], None]:
+        def deliver(request: int, sibling: int, turn: Completion) -> None:
+            if self.rollouts.abandoned.is_set():
+                raise RunError(STOPPED)
+            place, tokens, surroundings = places[request][sibling], turn.tokens.tolist(), self.rollouts.surroundings
+            said = tokens[:-1] if turn.stop == "end" else tokens
+            text, episode = (
+                self.rollouts.tokenizer.decode(said, clean_up_tokenization_spaces=False),
+                self.episodes[place],
+            )
+            episode.parts.append(replace(turn, text=text))
+            episode.turns.append({"role": "assistant", "content": text})
+            if surroundings and (jobs := surroundings.act(episode)):
+                self.acting[place] = jobs
+            elif turn.stop != "nonfinite":
+                self._grade(place)
+
+        return deliver
+
+    def _goes_on(self, place: Place, jobs: list[Any]) -> bool:
+        assert self.rollouts.surroundings
+        if not (goes_on := self.rollouts.surroundings.observe(self.episodes[place], jobs)):
+            self._grade(place)
+        return goes_on
+
+    def _grade(self, place: Place) -> None:
+        episode = self.episodes[place]
+        whole, prompt = episode.completion(), self.rollouts.tokenizer.decode(episode.group.prompt.tolist())
+        tokens, ended = tuple(whole.tokens.tolist()), whole.stop == "end"
+        sample = Sample(episode.group.example, whole.text, tokens, ended, episode.room, prompt, tuple(episode.turns))
+        self.grading[place] = self.rollouts.graders.submit(sample)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -24,11 +24,13 @@ from surefoot.rewards import Graders, is_function, reward_names
 from surefoot.sampling.base import Sampler
 from surefoot.sampling.native import NativeSampler, graphs_agree
 from surefoot.sampling.stock import TransformersSampler
+from surefoot.sampling.vllm.engine import VllmSampler
+from surefoot.training.episodes import Surroundings
 from surefoot.training.inputs import Encoded, Inputs, read_inputs
 from surefoot.training.judging import RewardModel, find_reward_model
 from surefoot.training.learner import measure
 from surefoot.training.passes import Passes
-from surefoot.training.rollouts import Rollouts
+from surefoot.training.rollouts import Order, Rollouts
 
 DEFAULT_TOKENS = {"cpu": 1536, "cuda": 8192}
 
@@ -44,6 +46,9 @@ class Prepared:
     graders: Graders
     inputs: Inputs
     reward_folders: dict[str, Any]
+    surroundings: Surroundings | None
+    resources: ExitStack
+    """Closed when the job ends."""
 
 
 @contextmanager
@@ -55,12 +60,16 @@ def prepare(config: Config, world: World) -> Iterator[Prepared]:
     rewards = dict(zip(reward_names(config.rewards), config.rewards, strict=True))
     functions = {name: spec for name, spec in rewards.items() if is_function(spec)}
     processes = config.grading.workers or max(1, min(16, torch.get_num_threads(), os.cpu_count() or 1))
-    with Graders(functions, config.grading, processes) as graders:
+    with Graders(functions, config.grading, processes) as graders, ExitStack() as resources:
         inputs = read_inputs(config, choose_algorithm(config).encoding, graders, world.team.smallest)
         judges = {name: spec for name, spec in rewards.items() if name not in functions}
         folders = {name: find_reward_model(spec, config.remote_code) for name, spec in judges.items()}
         config = _with_router_weight(config, inputs.folder.config.get_text_config())
-        yield Prepared(config, world, choose_algorithm(config), graders, inputs, folders)
+        surroundings = None
+        if config.online and (config.tools or config.environment):
+            surroundings = Surroundings(config, inputs.encoder, processes)
+            resources.callback(surroundings.pool.close)
+        yield Prepared(config, world, choose_algorithm(config), graders, inputs, folders, surroundings, resources)
 
 
 def _decide(config: Config, world: World) -> Config:
@@ -116,14 +125,26 @@ class Session:
             for name, model in roles.rewards.items()
         }
         weights = {name: spec.weight for name, spec in specs.items()}
+        weights |= {"environment": 1.0} if config.environment else {}
+        sampler = self._sampler()
+        prepared.resources.callback(sampler.close)
         self.rollouts = Rollouts(
-            world, self._sampler(), inputs.tokenizer, inputs.encoder.limit, prepared.graders, judges, weights
+            world,
+            sampler,
+            inputs.tokenizer,
+            inputs.encoder.limit,
+            prepared.graders,
+            judges,
+            weights,
+            prepared.surroundings,
         )
 
     def _sampler(self) -> Sampler:
         settings, network = self.config.rollout, self.policy.network
         configured = getattr(getattr(network.lm, "generation_config", None), "eos_token_id", None)
         stop_ids = self.inputs.encoder.template.stop_ids(configured)
+        if settings.engine == "vllm" and self.config.online:
+            return VllmSampler(self.config, self.world, stop_ids, self.inputs.folder.base, self._longest_sampled())
         if settings.engine == "native" and not network.packed:
             raise InputError("rollout.engine=native needs the fast path, which this model cannot take. Use `auto`.")
         if settings.engine == "transformers" or not network.packed:
@@ -132,6 +153,13 @@ class Session:
             with self.policy.unsharded() as whole:
                 network.use_graphs = passes("Decoding from a CUDA graph", lambda: graphs_agree(whole))
         return NativeSampler(stop_ids, self.passes.budget, settings.cache_gb and settings.cache_gb * 2**30)
+
+    def _longest_sampled(self) -> int:
+        config, inputs = self.config, self.inputs
+        prompt = max(len(group.prompt) for data in (*inputs.train, *inputs.held_out) for group in data.groups)
+        opening = config.limits.prompt_tokens or 4096 if config.environment else 0
+        longest = prompt + opening + max(config.longest_completion, config.eval.max_tokens or 0)
+        return min(longest, inputs.encoder.limit or longest)
 
     def add_columns(self, groups: list[Group]) -> list[Group]:
         """The frozen columns that the algorithm needs."""
@@ -157,5 +185,5 @@ class Session:
             replace(self.policy, temperature=temperature or 1.0),
             settings.max_tokens or config.longest_completion,
         )
-        groups = self.rollouts.run(model, prompts, settings.samples, limit, greedy=not temperature)
+        groups = self.rollouts.run(model, Order(prompts, settings.samples, limit, greedy=not temperature))
         return evaluation_metrics(groups), groups

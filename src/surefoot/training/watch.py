@@ -29,7 +29,7 @@ class Watch:
             log.warning(f"Step {step}: an update was skipped, and the weights are untouched. {self.overflow}")
             return False
         gap = measured.metrics.get("logprob_gap", 0.0)
-        if gap > LARGEST_GAP[self.config.precision]:
+        if gap > LARGEST_GAP[self.config.precision] and not self.config.rollout.lag:
             raise RunError(
                 f"Step {step}: the sampler's log-probs differ from the trainer's by {gap:.3g} per token, more than "
                 f"{self.config.precision} rounding explains, so they are not running the same model. Nothing was "

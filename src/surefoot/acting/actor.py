@@ -1,0 +1,99 @@
+"""The user's tools and environment, as the process that runs them holds them."""
+
+import asyncio
+import inspect
+import json
+import math
+import pickle
+import random
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import cloudpickle
+from pydantic import TypeAdapter, ValidationError, validate_call
+
+from surefoot.config.plugins import load_function
+from surefoot.errors import InputError, first_line
+from surefoot.rewards.base import Reward
+
+
+class Outcome(NamedTuple):
+    observation: str
+    reward: float
+    done: bool
+    state: bytes
+
+
+def python(code: str) -> str:
+    """Runs a Python script, and returns what it printed."""
+    from surefoot.rewards.code.sandbox import run_python
+
+    result = run_python(code)
+    ending = result.stderr.strip().rpartition("\n")[2] if result.status == "failed" else result.status
+    return result.stdout if result.status == "ok" else f"{result.stdout}Error: {ending}"
+
+
+def find_tools(given: Sequence[Any]) -> dict[str, Callable[..., Any]]:
+    tools = [python if each == "python" else each if callable(each) else load_function(each, "tools") for each in given]
+    named = {getattr(tool, "__name__", type(tool).__name__): tool for tool in tools}
+    if len(named) < len(tools) or "<lambda>" in named:
+        raise InputError(
+            f"tools: the model calls each by its name, so each needs its own. They are {', '.join(named)}."
+        )
+    return named
+
+
+def schemas(given: Sequence[Any]) -> list[dict[str, Any]]:
+    """As chat templates take them."""
+    described = []
+    for name, tool in find_tools(given).items():
+        try:
+            schema = TypeAdapter(tool).json_schema()
+        except Exception as error:
+            raise InputError(f"tools: the parameters of {name} cannot be put as JSON. {first_line(error)}") from None
+        for each in schema["properties"].values():
+            each.pop("title", None)
+        parameters = {key: schema[key] for key in ("type", "properties", "required", "$defs") if key in schema}
+        function = {"name": name, "description": inspect.getdoc(tool) or "", "parameters": parameters}
+        described.append({"type": "function", "function": function})
+    return described
+
+
+class Actor(Reward):
+    """An environment is pickled between turns, so that any process can take the next, and a kill loses only one."""
+
+    def __init__(self, tools: Sequence[Any], environment: Any) -> None:
+        self.given = tools, environment
+
+    def load(self) -> None:
+        tools, environment = self.given
+        self.tools = {name: validate_call(tool) for name, tool in find_tools(tools).items()}
+        self.environment = load_function(environment, "environment") if isinstance(environment, str) else environment
+        if self.environment and not (hasattr(self.environment, "reset") and hasattr(self.environment, "step")):
+            raise InputError("environment must be a class with the methods reset(row) and step(reply).")
+
+    def use_tool(self, name: str, arguments: Mapping[str, Any], seed: int) -> str:
+        if name not in self.tools:
+            return f"Error: there is no tool {name!r}. The tools are {', '.join(self.tools)}."
+        random.seed(seed)
+        try:
+            result = self.tools[name](**arguments)
+            result = asyncio.run(result) if inspect.iscoroutine(result) else result
+        except ValidationError as error:
+            return "Error: " + "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
+        except (Exception, SystemExit) as error:
+            return f"Error: {first_line(error)}"
+        return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+
+    def reset(self, row: Mapping[str, Any], seed: int) -> Outcome:
+        random.seed(seed)
+        environment = self.environment()
+        return Outcome(str(environment.reset(dict(row)) or ""), 0.0, False, cloudpickle.dumps(environment))
+
+    def step(self, state: bytes, reply: str, seed: int) -> Outcome:
+        random.seed(seed)
+        environment = pickle.loads(state)
+        result = environment.step(reply)
+        if not isinstance(result, tuple) or len(result) != 3 or not math.isfinite(result[1]):
+            raise InputError(f"step returned {result!r:.80}, not (observation, a finite reward, done)")
+        return Outcome(str(result[0] or ""), float(result[1]), bool(result[2]), cloudpickle.dumps(environment))

@@ -1,0 +1,96 @@
+"""One vLLM server's routes, as of vLLM 0.32."""
+
+import json
+import math
+from dataclasses import dataclass
+from http.client import HTTPException
+from pathlib import Path
+from typing import Any
+from urllib.error import HTTPError
+from urllib.request import ProxyHandler, Request, build_opener
+
+from surefoot.errors import RunError
+
+SERVED_NAME = "surefoot"
+HEAD_COLUMNS = 16
+
+
+class Unreachable(Exception):
+    """The server is down or busy, so the same request may work later."""
+
+
+@dataclass(frozen=True)
+class Update:
+    """One version of the policy, as files that a server can read."""
+
+    version: str
+    parts: tuple[Path, ...] = ()
+    head_sum: float = 0.0
+    """Of the head's first columns, in the server's precision."""
+    adapter: Path | None = None
+
+
+@dataclass(frozen=True)
+class Client:
+    url: str
+    timeout: float
+
+    def call(self, route: str, body: Any = None, timeout: float | None = None) -> Any:
+        """A GET, or with a body a POST."""
+        data = None if body is None else json.dumps(body).encode()
+        request = Request(self.url.rstrip("/") + route, data, {"Content-Type": "application/json"})
+        try:
+            with build_opener(ProxyHandler({})).open(request, timeout=timeout or self.timeout) as response:
+                content = response.read()
+                return json.loads(content) if content and "json" in response.headers.get_content_type() else None
+        except HTTPError as error:
+            answer = f"{self.url} answered {route} with status {error.code}: {error.read(500).decode(errors='replace')}"
+            if error.code >= 500 or error.code == 429:
+                raise Unreachable(answer) from None
+            hint = " Was it started as docs/engines.md says?" if error.code == 404 else ""
+            raise RunError(f"The vLLM server at {answer}{hint}") from None
+        except (OSError, HTTPException, ValueError) as error:
+            raise Unreachable(f"{self.url} does not answer {route} ({error})") from None
+
+    def is_healthy(self) -> bool:
+        try:
+            self.call("/health", timeout=10)
+        except Unreachable:
+            return False
+        return True
+
+    def adapters(self) -> list[str]:
+        return [model["id"] for model in self.call("/v1/models")["data"] if model["id"].startswith(f"{SERVED_NAME}-")]
+
+    def holds(self, update: Update) -> bool:
+        if update.adapter:
+            return update.version in self.adapters()
+        return self.call("/weight_info")["weight_version"] == update.version
+
+    def load(self, update: Update) -> None:
+        """The version is set last, so that `holds` is true only of weights that were verified."""
+        if update.adapter:
+            # Under a name that it has seen, vLLM would keep the old adapter.
+            for old in self.adapters():
+                self.call("/v1/unload_lora_adapter", {"lora_name": old})
+            self.call("/v1/load_lora_adapter", {"lora_name": update.version, "lora_path": str(update.adapter)})
+        else:
+            self.call("/start_weight_update", {})
+            for part in update.parts:
+                self.call("/update_weights", {"update_info": {"path": str(part)}})
+            self.call("/finish_weight_update", {})
+            self._verify_head(update)
+        for cache in ("prefix", "encoder"):
+            self.call(f"/reset_{cache}_cache", {})
+        if not update.adapter:
+            self.call("/update_weight_version", {"new_version": update.version})
+        if not self.holds(update):
+            raise RunError(f"The vLLM server at {self.url} accepted new weights, and does not hold them.")
+
+    def _verify_head(self, update: Update) -> None:
+        sums = self.call("/collective_rpc", {"method": "surefoot_head_sum", "args": [str(HEAD_COLUMNS)]})["results"]
+        if not math.isclose(sum(map(float, sums)), update.head_sum, rel_tol=1e-10, abs_tol=1e-9):
+            raise RunError(
+                f"After an update, the head in the vLLM server at {self.url} is not the trainer's, so nothing was "
+                "sampled from it. Check that its --dtype is the run's precision, or use rollout.engine=native."
+            )

@@ -1,0 +1,65 @@
+"""Runs inside vLLM's workers, perhaps in another environment, so it imports nothing from surefoot.
+
+It adds a backend to vLLM's weight-transfer API that reads each part of an update from a safetensors file. That works
+the same on GPUs and CPUs, shared or not, and between different versions of torch.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from vllm.distributed.weight_transfer import WeightTransferEngineFactory
+from vllm.distributed.weight_transfer.base import WeightTransferEngine, WeightTransferInitInfo, WeightTransferUpdateInfo
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
+from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
+
+
+@dataclass
+class Part(WeightTransferUpdateInfo):
+    path: str
+
+
+class FileEngine(WeightTransferEngine):
+    init_info_cls, update_info_cls = WeightTransferInitInfo, Part
+
+    def init_transfer_engine(self, init_info: Any) -> None:
+        """Files need no connection."""
+
+    def shutdown(self) -> None:
+        """Nor is there one to close."""
+
+    def start_weight_update(self) -> None:
+        initialize_layerwise_reload(self.model)
+
+    def update_weights(self, update_info: dict[str, Any]) -> None:
+        self.receive_weights(self.parse_update_info(update_info))  # vLLM's own goes on to wait for an accelerator.
+
+    def receive_weights(self, update_info: Part) -> None:
+        self.model.load_weights(load_file(update_info.path, str(self.device)).items())
+
+    def finish_weight_update(self) -> None:
+        finalize_layerwise_reload(self.model, self.model_config)
+        # On a CPU the head multiplies by a packed copy, which is not renewed when it is tied to the embedding.
+        head = _head(self.model)
+        head.quant_method.process_weights_after_loading(head)
+
+
+class Extension:
+    model_runner: Any
+    device: torch.device
+
+    def surefoot_head_sum(self, columns: str) -> float:
+        """Reads the first columns of this worker's rows of the head, through the product that sampling uses."""
+        head = _head(self.model_runner.get_model())
+        picks = torch.eye(int(columns), head.embedding_dim, dtype=head.weight.dtype, device=self.device)
+        rows = head.shard_indices.num_org_elements
+        return head.quant_method.apply(head, picks)[:, :rows].double().sum().item()
+
+
+def _head(model: Any) -> Any:
+    tables = [each for each in model.modules() if isinstance(each, VocabParallelEmbedding)]
+    return next((each for each in tables if isinstance(each, ParallelLMHead)), tables[0])
+
+
+WeightTransferEngineFactory.register_engine("surefoot", FileEngine)

@@ -1,0 +1,153 @@
+"""Starts vLLM servers, keeps them holding the newest weights, and stops those that it started."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from surefoot.config import Config
+from surefoot.errors import InputError, RunError, log
+from surefoot.sampling.vllm.client import SERVED_NAME, Client, Unreachable, Update
+
+POLL_SECONDS = 0.5
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+
+
+def command_for(config: Config, base: str, longest: int, sleeps: bool) -> list[str]:
+    settings = config.vllm
+    options = {
+        "model": base,
+        "served-model-name": SERVED_NAME,
+        "host": "127.0.0.1",
+        "dtype": {"bf16": "bfloat16", "fp32": "float32"}[config.precision],
+        "max-model-len": longest,
+        "tensor-parallel-size": settings.tensor_parallel,
+        "gpu-memory-utilization": settings.memory or (0.9 if settings.gpus_per_worker else 0.4),
+        "logprobs-mode": "processed_logprobs",
+        "generation-config": "vllm",
+        "worker-extension-cls": "surefoot_vllm.Extension",
+        "weight-transfer-config": json.dumps({"backend": "surefoot"}),
+        "mm-processor-kwargs": json.dumps(config.images.processor),
+    }
+    switches = {"enable-scale-out": True, "enable-sleep-mode": sleeps, "trust-remote-code": config.remote_code}
+    if config.lora.rank:
+        options["max-lora-rank"] = next((rank for rank in _LORA_RANKS if rank >= config.lora.rank), config.lora.rank)
+        switches["enable-lora"] = True
+    return [
+        *(settings.python or sys.executable, "-P", "-m", "vllm.entrypoints.openai.api_server"),
+        *(f"--{name}={value}" for name, value in options.items()),
+        *(f"--{name}" for name, wanted in switches.items() if wanted),
+        *settings.options,
+    ]
+
+
+class Process:
+    """A server of ours, in a process group that ends when we do, even by SIGKILL."""
+
+    def __init__(self, command: Sequence[str], gpus: Sequence[str], log_file: Path) -> None:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        self.command, self.url, self.log_file = [*command, f"--port={port}"], f"http://127.0.0.1:{port}", log_file
+        ranks = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_", "TORCHELASTIC_", "PYTHONPATH")
+        self.environment = {name: value for name, value in os.environ.items() if not name.startswith(ranks)} | {
+            "PYTHONPATH": str(Path(__file__).with_name("plugin")),
+            "VLLM_SERVER_DEV_MODE": "1",
+            "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
+            "VLLM_NO_USAGE_STATS": "1",
+            "VLLM_HOST_IP": "127.0.0.1",
+            **({"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {}),
+        }
+        self.start()
+
+    def start(self) -> None:
+        script = "trap '' HUP INT TERM; read _; kill -s KILL 0"
+        self.guard = subprocess.Popen(["/bin/sh", "-c", script], stdin=subprocess.PIPE, process_group=0)
+        self.log_file.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with self.log_file.open("ab") as output:
+                streams = {"stdin": subprocess.DEVNULL, "stdout": output.fileno(), "stderr": output.fileno()}
+                self.process = subprocess.Popen(
+                    self.command,
+                    env=self.environment,
+                    process_group=self.guard.pid,
+                    **streams,  # type: ignore[call-overload]
+                )
+        except OSError as error:
+            self.guard.communicate()
+            raise InputError(f"vllm.python={self.command[0]} cannot be run: {error.strerror}.") from None
+
+    def stop(self) -> None:
+        if self.guard.returncode is None:
+            with suppress(ProcessLookupError):
+                os.killpg(self.guard.pid, signal.SIGKILL)
+            self.process.wait()
+            self.guard.communicate()
+
+    def last_words(self) -> str:
+        lines = self.log_file.read_text(errors="replace").splitlines()[-200:] or [""]
+        errors = [line for line in lines if "Error" in line and "root cause above" not in line]
+        return f"{(errors or lines)[-1][-400:]} (see {self.log_file})"
+
+
+class Keeper:
+    """Looks after one server from a thread, since this worker may be waiting for others who need that server."""
+
+    def __init__(self, client: Client, process: Process | None, restarts: int) -> None:
+        self.client, self.process, self.restarts = client, process, restarts
+        self.update: Update | None = None
+        self.failure: str | None = None
+        self.lock, self.closing = threading.Lock(), threading.Event()
+        self.thread = threading.Thread(target=self._watch, daemon=True)
+
+    def wait_for_start(self) -> None:
+        deadline = time.monotonic() + (self.client.timeout if self.process else 0)
+        while not self.client.is_healthy():
+            if self.process is None:
+                raise InputError(f"vllm.urls: no server answers at {self.client.url}. Start it, or leave this out.")
+            if self.process.process.poll() is not None or time.monotonic() > deadline:
+                words = self.process.last_words()
+                if "No module named 'vllm'" in words:
+                    raise InputError('rollout.engine=vllm needs vLLM: pip install ".[vllm]", or set vllm.python.')
+                raise RunError(f"vLLM did not start: {words}")
+            time.sleep(POLL_SECONDS)
+        self.thread.start()
+
+    def publish(self, update: Update) -> None:
+        with self.lock:
+            self.update = update
+            with suppress(Unreachable):  # The thread loads it once the server is back.
+                self.client.load(update)
+
+    def _watch(self) -> None:
+        while not self.closing.wait(POLL_SECONDS) and not self.failure:
+            with self.lock:
+                try:
+                    self._restore()
+                except Unreachable:
+                    continue
+                except (RunError, InputError) as error:
+                    self.failure = str(error)
+
+    def _restore(self) -> None:
+        if self.process and self.process.process.poll() is not None:
+            if not self.restarts:
+                raise RunError(f"vLLM died, and no restart is left (parallel.restarts): {self.process.last_words()}")
+            log.warning(f"vLLM died, and is started again: {self.process.last_words()}")
+            self.restarts -= 1
+            self.process.stop()
+            self.process.start()
+        if self.update and self.client.is_healthy() and not self.client.holds(self.update):
+            self.client.load(self.update)
+
+    def close(self) -> None:
+        self.closing.set()
+        if self.process:
+            with self.lock:
+                self.process.stop()

@@ -1,0 +1,148 @@
+"""A completion over several turns: the model writes, tools or an environment answer, and the model goes on."""
+
+from collections.abc import Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from surefoot.acting.actor import Actor
+from surefoot.acting.calls import Call, find_calls
+from surefoot.config import Config
+from surefoot.data.encode import Encoder
+from surefoot.data.messages import Unusable
+from surefoot.errors import InputError
+from surefoot.groups import Completion, Group, Message, Score
+from surefoot.ops.draw import key_of
+from surefoot.parallel.world import World
+from surefoot.rewards.pool import Pool
+from surefoot.rewards.worker import Failure
+from surefoot.sampling.base import Request
+
+MOST_CALLS = 16
+"""In one turn. Later ones are not run."""
+
+
+@dataclass
+class Episode:
+    """One completion while it is sampled. With no tools and no environment, it has one turn."""
+
+    group: Group
+    key: int
+    room: int
+    """Tokens for all turns and observations."""
+    parts: list[Completion] = field(default_factory=list)
+    turns: list[Message] = field(default_factory=list)
+    state: bytes | None = None
+    score: Score | None = None
+    """What the environment has given so far."""
+    cut_short: bool = False
+
+    @property
+    def left(self) -> int:
+        return self.room - sum(len(part.tokens) for part in self.parts)
+
+    def next_request(self) -> Request:
+        prompt = np.concatenate([self.group.prompt, *(part.tokens for part in self.parts)])
+        return Request(prompt, [key_of(self.key, len(self.parts))], self.left, self.group.pictures)
+
+    def completion(self) -> Completion:
+        """Its text is the last turn, so that no reward can mistake a tool's output for the answer."""
+        return Completion(
+            np.concatenate([part.tokens for part in self.parts]),
+            np.concatenate([part.trained for part in self.parts]),
+            "length" if self.cut_short else self.parts[-1].stop,
+            self.parts[-1].text,
+            scores={} if self.score is None else {"environment": self.score},
+            columns={"sampler": np.concatenate([part.columns["sampler"] for part in self.parts if part.columns])},
+            turns=tuple(self.turns) if len(self.turns) > 1 else (),
+        )
+
+
+class Surroundings:
+    """The run's tools and environment."""
+
+    def __init__(self, config: Config, encoder: Encoder, processes: int) -> None:
+        self.config, self.encoder = config, encoder
+        if config.tools and find_calls(encoder.template.written_call("add", {"a": 1})) != [Call("add", {"a": 1})]:
+            raise InputError("tools: this model's template writes calls in a form other than JSON, which is not read.")
+        limits = config.grading.model_copy(update={"timeout": config.turns.timeout})
+        self.pool = Pool({"tools": Actor(config.tools, config.environment)}, limits, processes)
+        if failure := self.pool.submit("ready").result():
+            self.pool.close()
+            raise InputError(failure.detail.removeprefix("tools: "))
+
+    def _ask(self, method: str, *arguments: Any) -> Future[Any]:
+        return self.pool.submit("call", "tools", method, *arguments)
+
+    def reset(self, prompts: Mapping[Any, Group], world: World) -> dict[Any, Group]:
+        """Once per prompt, so that its siblings start alike. What `reset` returns is added to the prompt."""
+        if not self.config.environment:
+            return dict(prompts)
+        labels = list(prompts)
+        own = [
+            self._ask("reset", prompts[labels[at]].example.row, key_of(labels[at])) for at in world.share(len(labels))
+        ]
+        outcomes = [outcome for share in world.gather([job.result() for job in own]) for outcome in share]
+        return {label: self._opened(prompts[label], outcome) for label, outcome in zip(labels, outcomes, strict=True)}
+
+    def _opened(self, group: Group, outcome: Any) -> Group:
+        example = group.example
+        if isinstance(outcome, Failure):
+            raise InputError(f"environment: reset failed on {example.where}. {outcome.detail}")
+        if outcome.observation:
+            *before, last = (
+                example.prompt if isinstance(example.prompt, list) else [{"role": "user", "content": example.prompt}]
+            )
+            said = last | {"content": f"{last['content']}\n\n{self.encoder.template.defused(outcome.observation)}"}
+            try:
+                group = self.encoder.prompt(replace(example, prompt=[*before, said]))
+            except Unusable as reason:
+                raise InputError(f"environment: with what reset returned for {example.where}, {reason}.") from None
+        return replace(group, state=outcome.state)
+
+    def act(self, episode: Episode) -> list[Future[Any] | str]:
+        """Starts whatever answers the turn that has just ended. Nothing does if the episode is over."""
+        turn, seed = episode.parts[-1], key_of(episode.key, len(episode.parts))
+        calls = find_calls(turn.text)[:MOST_CALLS] if self.config.tools else []
+        if turn.stop == "nonfinite" or (calls and turn.stop == "length"):
+            return []
+        if calls:
+            return [call if isinstance(call, str) else self._ask("use_tool", *call, seed) for call in calls]
+        return [self._ask("step", episode.state, turn.text, seed)] if episode.state else []
+
+    def observe(self, episode: Episode, jobs: list[Future[Any] | str]) -> bool:
+        """Adds the answers to the episode, and returns whether it goes on."""
+        answers = [job if isinstance(job, str) else job.result() for job in jobs]
+        if self.config.tools and find_calls(episode.parts[-1].text):
+            said = [{"role": "tool", "content": self._tool_output(answer)} for answer in answers]
+        elif isinstance(outcome := answers[0], Failure):
+            episode.score = Score(None, "timeout" if outcome.timed_out else "error", self._tool_output(outcome))
+            return False
+        else:
+            earned = episode.score.value if episode.score else None
+            episode.state, episode.score = outcome.state, Score((earned or 0.0) + outcome.reward)
+            if outcome.done:
+                return False
+            said = [{"role": "user", "content": outcome.observation}]
+        said = [message | {"content": self._shortened(message["content"])} for message in said]
+        tokens = np.array(self.encoder.template.between_turns(said), np.int32)
+        turns = sum(message["role"] == "assistant" for message in episode.turns)
+        episode.cut_short = turns >= self.config.turns.most or len(tokens) >= episode.left
+        if not episode.cut_short:
+            episode.parts.append(Completion(tokens, np.zeros(len(tokens), bool)))
+            episode.turns += said
+        return not episode.cut_short
+
+    def _tool_output(self, answer: str | Failure) -> str:
+        if isinstance(answer, str):
+            return answer
+        return (
+            f"Error: no result in {self.config.turns.timeout:g} s." if answer.timed_out else f"Error: {answer.detail}"
+        )
+
+    def _shortened(self, text: str) -> str:
+        template, limit = self.encoder.template, self.config.turns.observation_tokens
+        tokens = template.tokens(kept := template.defused(text[: 50 * limit]))
+        return kept if len(tokens) <= limit else f"{template.tokenizer.decode(tokens[:limit])}..."
