@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: install demo test lint
+.PHONY: install demo test test-vllm test-gpu lint
 
 install: .venv/installed
 
@@ -11,6 +11,13 @@ demo: .venv/installed
 
 test: .venv/installed-dev
 	$(BIN)/pytest -n 2 --dist loadfile
+
+# Against a real server. VLLM is the Python of an environment that has vLLM.
+test-vllm: .venv/installed-dev
+	SUREFOOT_TEST_VLLM=$(or $(VLLM),$(abspath $(BIN)/python)) $(BIN)/pytest -v tests/sampling/test_contract.py -k vllm
+
+test-gpu: .venv/installed-dev
+	HF_HUB_OFFLINE=1 $(BIN)/pytest tests/test_gpu.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

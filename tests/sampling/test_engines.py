@@ -1,15 +1,17 @@
-"""The contract that every engine meets."""
+"""The two engines that run in the training process give the same samples."""
 
-import json
+import re
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from tiny import END, favour, group_of, load_plain, plain_logprobs, save_model, trainer_for
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from surefoot.models.probe import passes
 from surefoot.ops.draw import key_of
+from surefoot.sampling import native
 from surefoot.sampling.base import Request
 from surefoot.sampling.native import NativeSampler
 from surefoot.sampling.stock import TransformersSampler
@@ -54,23 +56,38 @@ def test_engines_give_the_same_samples_with_the_plain_log_probs(models, family):
     assert stops == {"end", "length"}
 
 
-@pytest.mark.parametrize("engine", ["native", "transformers"])
-def test_frequencies_ignore_the_checkpoints_generation_config(tmp_path, engine):
-    folder = save_model(tmp_path)
-    settings = {"do_sample": True, "top_k": 1, "repetition_penalty": 5.0, "suppress_tokens": [30]}
-    Path(folder, "generation_config.json").write_text(json.dumps(settings))
-    prompt, count = np.array([30, 31, 32]), 4000
-    (drawn,) = generate(engine, policy_of(folder), [Request(prompt, [key_of(n) for n in range(count)], 1)])
-    expected = load_plain(folder)(torch.tensor(prompt)[None]).logits[0, -1].softmax(0).detach().numpy()
-    shares = np.bincount([each.tokens[0] for each in drawn], minlength=64) / count
-    assert (abs(shares - expected) < 5 * np.sqrt(expected / count)).all()
+@pytest.mark.parametrize("engine", ["native", "native with three rows"])
+def test_drawing_in_bursts_as_on_a_gpu_changes_nothing(models, engine, monkeypatch):
+    policy, requests = policy_of(models("gpt2")), [*REQUESTS, Request(np.full(250, 30), [1, 2], 6)]
+    expected = generate(engine, policy, requests)
+    monkeypatch.setitem(native.BURST, "cpu", 7)
+    for got, wanted in zip(generate(engine, policy, requests), expected, strict=True):
+        assert [each.tokens.tolist() for each in got] == [each.tokens.tolist() for each in wanted]
 
 
-@pytest.mark.parametrize("engine", ["native", "transformers"])
-def test_greedy_equals_transformers(llama, engine):
-    ((got,),) = generate(engine, policy_of(llama), [Request(np.array([30, 31]), [0], 10)], greedy=True)
-    expected = load_plain(llama).generate(torch.tensor([[30, 31]]), max_new_tokens=10, eos_token_id=list(STOPS))
-    assert got.tokens.tolist() == expected[0, 2:].tolist()
+def test_a_decoding_step_reads_nothing_back_from_the_device(llama, monkeypatch):
+    class NoReading(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            assert not re.search("_local_scalar_dense|nonzero|lift_fresh|is_nonzero|equal", str(operation))
+            return operation(*args, **kwargs or {})
+
+    def repeat(step, times, use_graph):
+        with NoReading():
+            steps.append(step())
+
+    steps, policy = [], policy_of(llama)
+    monkeypatch.setattr(native, "repeat", repeat)
+    generate("native", policy)
+    assert steps
+
+
+def test_a_cuda_form_that_fails_its_probe_is_left_with_a_warning(llama, caplog):
+    policy = policy_of(llama)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(native.BURST, "cpu", 32)
+        patch.setattr(torch.cuda, "CUDAGraph", None)
+        assert not passes("A graph", lambda: native.graphs_agree(policy))
+    assert "A graph is not used" in caplog.text and not policy.network.use_graphs and generate("native", policy)
 
 
 @pytest.mark.parametrize("engine", ENGINES)

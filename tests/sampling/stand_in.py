@@ -1,0 +1,97 @@
+"""Answers the routes that surefoot uses as vLLM does, from a transformers model. POST /fault makes it misbehave."""
+
+import argparse
+import json
+import os
+import threading
+from functools import cache
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import torch
+from peft import PeftModel
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+
+class StandIn(ThreadingHTTPServer):
+    request_queue_size = 1024
+
+    def __init__(self, folder, port=0):
+        super().__init__(("127.0.0.1", port), Handler)
+        self.folder, self.model, self.version = folder, AutoModelForCausalLM.from_pretrained(folder), "default"
+        self.url, self.adapters, self.faults, self.routes = f"http://127.0.0.1:{self.server_port}", {}, {}, []
+        self.lock = threading.Lock()
+        self.model.lm_head.weight = torch.nn.Parameter(self.model.lm_head.weight.clone())
+        self.logits = cache(lambda name, ids: self.adapters.get(name, self.model)(torch.tensor([ids])).logits[0, -1])
+
+    def answer(self, route, body):
+        self.routes.append(route)
+        match route:
+            case "/fault":
+                self.faults |= body
+            case "/inference/v1/generate":
+                return self.generate(body)
+            case "/update_weights":
+                self.model.load_state_dict(load_file(body["update_info"]["path"]), strict=False)
+            case "/finish_weight_update":
+                if self.model.config.tie_word_embeddings and not self.faults.get("stale head"):
+                    self.model.lm_head.weight.copy_(self.model.get_input_embeddings().weight)
+            case "/collective_rpc":
+                return {"results": [self.model.lm_head.weight[:, : int(body["args"][0])].double().sum().item()]}
+            case "/update_weight_version":
+                self.version = body["new_version"]
+            case "/weight_info":
+                return {"weight_version": self.version}
+            case "/reset_prefix_cache":
+                self.logits.cache_clear()
+            case "/v1/load_lora_adapter":
+                base = AutoModelForCausalLM.from_pretrained(self.folder)
+                self.adapters.setdefault(body["lora_name"], PeftModel.from_pretrained(base, body["lora_path"]))
+            case "/v1/unload_lora_adapter":
+                del self.adapters[body["lora_name"]]
+            case "/v1/models":
+                return {"data": [{"id": name} for name in ("surefoot", *self.adapters)]}
+        return {}
+
+    def generate(self, body):
+        if self.faults.get("die"):
+            os._exit(1)
+        if statuses := self.faults.get("statuses"):
+            return statuses.pop()
+        settings, tokens, logprobs = body["sampling_params"], [], []
+        generator = torch.Generator().manual_seed(settings["seed"])
+        while len(tokens) < settings["max_tokens"] and not set(tokens) & set(settings["stop_token_ids"]):
+            logits = self.logits(body.get("model"), (*body["token_ids"], *tokens)).clone()
+            for token, bias in (settings["logit_bias"] or {}).items():
+                logits[int(token)] += bias
+            own = (logits / (settings["temperature"] or 1)).log_softmax(0)
+            tokens.append(
+                int(own.exp().multinomial(1, generator=generator) if settings["temperature"] else own.argmax())
+            )
+            logprobs.append({"token_id": tokens[-1], "logprob": own[tokens[-1]].item()})
+        return {"choices": [{"token_ids": tokens, "logprobs": {"content": logprobs}, "finish_reason": "stop"}]}
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")
+        with self.server.lock, torch.no_grad():
+            answer = self.server.answer(self.path, body)
+        if answer != "hang up":
+            self.send_response(answer if isinstance(answer, int) else 200)
+            self.send_header("Content-Type", "application/json")
+            self.end_headers()
+            self.wfile.write(json.dumps(answer).encode())
+
+    do_GET = do_POST
+
+    def log_message(self, *_):
+        pass
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    parser.add_argument("--model")
+    parser.add_argument("--port", type=int)
+    given = parser.parse_known_args()[0]
+    StandIn(given.model, given.port).serve_forever()

@@ -1,0 +1,96 @@
+"""The vLLM client's errors, retries and restarts, against a stand-in."""
+
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+from servers import stand_in
+from tiny import settings_for, tokens_of, trainer_for
+
+import surefoot
+from surefoot import InputError, RunError
+from surefoot.sampling.vllm import engine, server
+
+
+@pytest.fixture(autouse=True)
+def impatient(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    for module in (engine, server):
+        monkeypatch.setattr(module, "POLL_SECONDS", 0.02)
+
+
+def as_python(folder, script):
+    (folder / "python").write_text(f"#!/bin/sh\n{script}\n")
+    (folder / "python").chmod(0o755)
+    return {"rollout.engine": "vllm", "vllm.python": folder / "python"}
+
+
+def test_failed_requests_are_sent_again_and_a_given_server_is_left_running(llama):
+    results = []
+    for statuses in ([], [500, "hang up", 429, 503]):
+        with stand_in(llama) as (given, settings):
+            given.faults["statuses"] = statuses
+            with trainer_for(llama, rows=2, **settings) as trainer:
+                results.append(tokens_of(trainer.step(1)[1]))
+            assert not statuses and trainer.session.rollouts.sampler.clients[0].is_healthy()
+            assert given.routes.index("/reset_prefix_cache") < given.routes.index("/inference/v1/generate")
+    assert results[0] == results[1] and not list(Path().glob("runs/*/.surefoot-*"))
+
+
+@pytest.mark.parametrize(("statuses", "message"), [([400], "with status 400"), ([500] * 99, "failed 5 times")])
+def test_a_request_that_cannot_succeed_stops_the_run(llama, statuses, message):
+    with stand_in(llama) as (given, settings), pytest.raises(RunError, match=message):
+        given.faults["statuses"] = statuses
+        surefoot.train(**settings_for(llama, rows=1, **settings))
+
+
+def test_a_stale_head_is_caught_before_it_is_sampled_from(models):
+    with (
+        stand_in(models("qwen3")) as (given, settings),
+        trainer_for(models("qwen3"), rows=1, **settings, optim={"lr": 1e-6}) as trainer,
+    ):
+        given.faults["stale head"] = True
+        trainer.step(1)
+        given.routes.clear()
+        with pytest.raises(RunError, match=r"the head in the vLLM server .* is not the trainer's"):
+            trainer.step(2)
+    assert "/inference/v1/generate" not in given.routes
+
+
+def test_a_server_that_dies_is_started_again_with_the_newest_weights(llama, tmp_path, caplog):
+    settings = as_python(tmp_path, f'exec {sys.executable} {Path(__file__).with_name("stand_in.py")} "$@"')
+    with trainer_for(llama, rows=2, parallel={"restarts": 1}, **settings) as trainer:
+        trainer.step(1)
+        (keeper,) = trainer.session.rollouts.sampler.keepers
+        keeper.client.call("/fault", {"die": True})
+        assert trainer.step(2)[0]["logprob_gap"] < 1e-5 and "vLLM died, and is started again" in caplog.text
+        second = keeper.process.process.pid
+        keeper.client.call("/fault", {"die": True})
+        with pytest.raises(RunError, match="no restart is left"):
+            trainer.step(3)
+    assert not psutil.pid_exists(second) and not trainer.session.rollouts.sampler.folder.exists()
+
+
+@pytest.mark.parametrize(
+    ("script", "error", "message"),
+    [
+        ("echo \"ModuleNotFoundError: No module named 'vllm'\"", InputError, "needs vLLM"),
+        (
+            "echo 'ValueError: No available memory'; echo bye",
+            RunError,
+            "did not start: ValueError: No available memory",
+        ),
+    ],
+)
+def test_a_server_that_cannot_start_is_explained(llama, tmp_path, script, error, message):
+    with pytest.raises(error, match=message):
+        surefoot.train(**settings_for(llama, **as_python(tmp_path, script)))
+
+
+def test_which_gpus_each_server_gets():
+    visible = list("abcdef")
+    assert engine.gpu_sets(visible, [0, 1, 2, 3], 0, 2) == [["a", "b"], ["c", "d"]]
+    assert engine.gpu_sets(visible, [0, 3], 2, 4) == [["b", "c", "e", "f"]]
+    with pytest.raises(InputError, match="does not divide the 3 GPUs"):
+        engine.gpu_sets(visible, [0, 1, 2], 1, 2)
