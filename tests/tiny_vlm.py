@@ -114,7 +114,7 @@ def save_vlm(folder, family, edit=None):
     )
     tokenizer.add_tokens(list(markers.values() if isinstance(markers, dict) else markers), special_tokens=True)
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, image_token_id=64, tie_word_embeddings=False, **config)
+    config = transformers.AutoConfig.for_model(family, tie_word_embeddings=False, **config | {"image_token_id": 64})
     model = transformers.AutoModelForImageTextToText.from_config(config)
     with torch.no_grad():
         model.lm_head.weight.normal_(0, 0.2)

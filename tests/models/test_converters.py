@@ -71,13 +71,16 @@ def test_ovis_equals_its_original_forward_pass(tmp_path, family, caplog):
     options = {"do_resize": False, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
     row = {"prompt": "c<image>d", "image": image, "completion": "efg"}
     with trainer_for(tmp_path, "sft", data=[row], images={"processor": options}) as trainer:
-        (group,), loss = trainer.session.inputs.train[0].groups, trainer.step(1)[0]["loss"]
+        (group,), network = trainer.session.inputs.train[0].groups, trainer.session.policy.network
+        (batch,) = trainer.session.passes.batches([group], trainer.session.policy)
+        fed, loss = network.row(batch.tokens, batch.positions, batch.pictures).inputs, trainer.step(1)[0]["loss"]
     (picture,), tail = group.pictures, group.completions[0].tokens
     embeddings = llm.get_input_embeddings()(torch.tensor([*group.prompt, *tail[:-1]])).detach()
     # The one difference that the run warns of.
     seen = see(pixels, unit_patches=True) if family == "ovis2" else see(pixels)
     assert ("close to the original's, not equal" in caplog.text) == (family == "ovis2")
     embeddings[picture.start : picture.start + len(picture.tokens)] = seen
+    torch.testing.assert_close(fed, embeddings, atol=1e-4, rtol=0)
     logits = llm(inputs_embeds=embeddings[None]).logits[0, -len(tail) :]
     assert loss == pytest.approx(torch.nn.functional.cross_entropy(logits, torch.tensor(tail).long()).item(), abs=1e-5)
 

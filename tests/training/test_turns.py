@@ -35,7 +35,7 @@ def make_tools():
 
 
 def play(trainer, scripts, limit=2000):
-    """Episodes whose turns are given. Returns their completions, and the prompts that each later turn was asked with."""
+    """Episodes whose turns are given. Returns their group, and the prompt that each turn was asked with."""
     session, turns, asked = trainer.session, iter(range(99)), []
     tokenizer, going = session.inputs.tokenizer, list(scripts)
 
@@ -67,7 +67,7 @@ def test_whatever_goes_wrong_with_a_call_is_an_observation(roomy):
         call("add", a=2, b="3"): "5",
         call("add", a="x"): "Error: a: Input should be a valid integer",
         call("subtract"): "Error: there is no tool 'subtract'",
-        "<tool_call>{add</tool_call>": "Error: the tool call is not valid JSON",
+        "<tool_call>{add</tool_call>": "Error: the tool call is not valid",
         call("misbehave", how="else"): "Error: KeyError: 'else'",
         call("misbehave", how="sleep"): "Error: no result in 3 s",
         call("misbehave", how="die"): "process died",
@@ -118,11 +118,10 @@ def test_sampled_episodes_have_the_log_probs_of_the_whole_sequence(brief):
         results.append(tokens_of(groups))
     completions = [each for group in groups for each in group.completions]
     sampled = np.concatenate([each.columns["sampler"] for each in completions])
+    decode = trainer.session.inputs.tokenizer.decode
     np.testing.assert_allclose(sampled, torch.cat(plain_logprobs(load_plain(brief), groups)).detach(), atol=1e-4)
     assert results[0] == results[1] and metrics["logprob_gap"] < 1e-5 and metrics["turns"] > 2
-    assert all(
-        each.reward == (each.tokens[each.trained] == 8).sum() + (each.tokens == 63).sum() for each in completions
-    )
+    assert all(each.reward == decode(each.tokens[each.trained]).count("a") for each in completions)
     assert all(group.example.prompt[-1]["content"][-1].isdigit() for group in groups)
 
 
