@@ -16,7 +16,7 @@ import surefoot
 QUESTION = "How many circles are there? Answer with one number."
 COLOURS = ("red", "blue", "green", "orange", "purple", "black")
 WORDS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
-TRAINING, HELD_OUT = 160, 60
+TRAINING, HELD_OUT = 160, 100
 SHARED = {
     "images": {"processor": {"do_image_splitting": False, "size": {"longest_edge": 512}}},
     "rollout": {"max_tokens": 4},
@@ -61,8 +61,8 @@ def main() -> None:
         model="HuggingFaceTB/SmolVLM-256M-Instruct",
         data=train,
         rewards=counted,
-        steps=30,
-        optim={"lr": 2e-5, "schedule": "linear"},
+        steps=80,
+        optim={"lr": 7e-6, "schedule": "linear"},
         eval={"data": [folder / "held-out.jsonl", folder / "shuffled.jsonl"]},
         output=folder,
         **SHARED,

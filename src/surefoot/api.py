@@ -23,7 +23,13 @@ def train(config: str | os.PathLike[str] | None = None, /, **settings: Any) -> R
 
     Raises InputError if the input is wrong, and RunError if the run could not go on.
     """
-    checked = load_config(_settings(config, settings))
+    checked = training_config(_settings(config, settings))
+    launch(Job("train", checked))
+    return Run(Path(checked.output or "").expanduser().absolute())
+
+
+def training_config(settings: dict[str, Any]) -> Config:
+    checked = load_config(settings)
     _require(checked, "model", "data")
     _check_rewards(checked)
     if checked.online and checked.rollout.samples == 1 and checked.advantage.baseline in ("mean", "others"):
@@ -31,8 +37,7 @@ def train(config: str | os.PathLike[str] | None = None, /, **settings: Any) -> R
             f"rollout.samples=1 gives {checked.algorithm} nothing to compare a completion with, so nothing would be "
             "learned. Set rollout.samples=8, or use algorithm=ppo or reinforce_pp."
         )
-    launch(Job("train", checked))
-    return Run(Path(checked.output or "").expanduser().absolute())
+    return checked
 
 
 def evaluate(config: str | os.PathLike[str] | None = None, /, **settings: Any) -> dict[str, Any]:

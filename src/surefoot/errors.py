@@ -15,6 +15,10 @@ class RunError(RuntimeError):
     """The run could not go on. The message is the diagnosis; the last good checkpoint is intact. Exit status 1."""
 
 
+class Diagnosis(RunError):
+    """All workers found it in one step's batch, so that step can be replayed."""
+
+
 def first_line(error: BaseException) -> str:
     """A library's exception, short enough to quote inside one of our messages."""
     lines = str(error).strip().splitlines()

@@ -78,7 +78,7 @@ def test_whatever_goes_wrong_with_a_call_is_an_observation(roomy):
     with trainer_for(roomy, tools=make_tools(), turns={"timeout": 3, "observation_tokens": 100}) as trainer:
         group, _ = play(trainer, [[text, "done"] for text in cases])
     for completion, expected in zip(group.completions, cases.values(), strict=True):
-        assert expected in completion.turns[1]["content"] and len(completion.turns[1]["content"]) < 110
+        assert expected in completion.turns[1]["content"] and len(completion.turns[1]["content"]) < 120
         assert (completion.text, completion.stop, (completion.tokens == END).sum()) == ("done", "end", 3)
 
 

@@ -24,20 +24,22 @@ TRAINING_PROBLEMS, HELD_OUT_PROBLEMS, SHOWN = 1200, 100, 3
 
 
 def run_demo(changes: dict[str, Any]) -> None:
-    seed = load_config(changes).seed
-    settings = merge(SETTINGS | {"output": f"runs/demo-{seed}"}, changes)
-    folder = Path(settings["output"]).expanduser() / "problems"
-    files = folder / "train.jsonl", folder / "held-out.jsonl"
+    output = changes.get("output") or f"runs/demo-{load_config(changes).seed}"
+    run = api.train(**demo_settings(changes | {"output": output}, Path(output).expanduser()))
+    print(printable(_account(run)))
+
+
+def demo_settings(changes: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Writes the problems into `folder`, unless a run there has its own."""
+    files = folder / "problems" / "train.jsonl", folder / "problems" / "held-out.jsonl"
+    problems = make_problems(load_config(changes).seed, TRAINING_PROBLEMS, HELD_OUT_PROBLEMS)
     try:
-        for file, rows in zip(files, make_problems(seed, TRAINING_PROBLEMS, HELD_OUT_PROBLEMS), strict=True):
-            if not file.exists() or not (folder.parent / "config.yaml").exists():  # A run keeps its own problems.
+        for file, rows in zip(files, problems, strict=True):
+            if not file.exists() or not (folder / "config.yaml").exists():
                 write_atomically(file, map(as_line, rows))
     except OSError as error:
-        raise InputError(
-            f"output={folder.parent} cannot be written: {error.strerror}. Choose another folder."
-        ) from None
-    run = api.train(**merge({"data": files[0], "eval": {"data": files[1]}}, settings))
-    print(printable(_account(run)))
+        raise InputError(f"output={folder} cannot be written: {error.strerror}. Choose another folder.") from None
+    return merge(SETTINGS | {"data": files[0], "eval": {"data": files[1]}}, changes)
 
 
 def _account(run: Run) -> str:
@@ -65,7 +67,7 @@ def _account(run: Run) -> str:
             f"  Last number right anyway:  {right[0]:.0%} before, {right[1]:.0%} after",
             "A few steps teach no new arithmetic. What they can teach is to use the sums that the model already knows,",
             "to state the result and to stop. No held-out sum was trained on, but the wordings are the same.",
-            f"The model is in {run.final}",
+            f"The model is in {run.final}, and the curves are in {run.path / 'report.html'}",
         ]
     )
 

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from surefoot.errors import STOPPED, InputError, RunError
+from surefoot.errors import STOPPED, InputError, RunError, log
 
 app = typer.Typer(
     help="Post-training for language models: SFT, reward models, DPO, PPO and GRPO.",
@@ -46,6 +46,28 @@ def train(words: Words = None) -> None:
     run = api.train(**read_settings(words or []))
     if _leads():
         print(run.final)
+
+
+@app.command(context_settings=_TAKES_SETTINGS)
+def check(
+    words: Words = None,
+    devices: Annotated[int | None, typer.Option(min=1, help="With --gb: only say whether it fits so many.")] = None,
+    gb: Annotated[float | None, typer.Option(min=0, help="Memory of each device. No weights or data are read.")] = None,
+) -> None:
+    """Try briefly all that train would do, and estimate memory and time. Writes no run."""
+    from surefoot.cli.diagnose import run_check
+    from surefoot.config import read_settings
+
+    run_check(read_settings(words or []), devices, gb, _leads())
+
+
+@app.command(context_settings=_TAKES_SETTINGS)
+def replay(run: Annotated[Path, typer.Argument(metavar="RUN", show_default=False)], settings: Settings = None) -> None:
+    """Run the step that stopped a run again, perhaps with other settings. Changes nothing."""
+    from surefoot.cli.diagnose import run_replay
+    from surefoot.config import read_settings
+
+    _print_json(run_replay(run, read_settings(settings or [])))
 
 
 @app.command("eval", context_settings=_TAKES_SETTINGS)
@@ -89,6 +111,31 @@ def export(
 
     exporting.export(run, to, merge)
     print(to)
+
+
+@app.command()
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN [RUN ...]", show_default=False)],
+    to: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: in the run, or here for several.")] = None,
+) -> None:
+    """Write report.html, also for a run that is under way. Several runs are compared."""
+    from surefoot.reporting.report import write_report
+
+    try:
+        print(write_report(runs, to))
+    except (OSError, json.JSONDecodeError) as error:
+        raise InputError(f"The report cannot be made: {error}.") from None
+
+
+@app.command("import")
+def import_(file: File) -> None:
+    """Print a config for a launch script of verl, ms-swift, LLM-Tuning or DeepSpeed-Chat. It is never run."""
+    from surefoot.importers import import_script
+
+    config, warnings = import_script(Path(file))
+    print(config, end="")
+    for warning in warnings:
+        log.warning(warning)
 
 
 def _print_json(record: object) -> None:

@@ -18,7 +18,8 @@ from pydantic import (
 from surefoot.config.specs import Code, CodeList, DataList, RewardList, Section
 
 PathText = Annotated[str, BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)]
-Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+_ONE_OR_MORE = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+Names = Annotated[list[str], _ONE_OR_MORE]
 Share = Annotated[float, Field(ge=0, le=1)]
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -88,7 +89,7 @@ class Batch(Section):
     """Prompts (rows) per step, over all workers."""
     tokens: PositiveInt | None = None
     """Most tokens in one forward pass on one worker. Changes memory and speed, never the result. Default: 1,536 on a
-    CPU and 8,192 on a GPU, or the longest sequence if that is more."""
+    CPU and on a GPU what its free memory holds, or the longest sequence if that is more."""
     updates: PositiveInt = 1
     """Mini-batches that a step's prompts are divided into, with one optimizer update each."""
     epochs: PositiveInt = 1
@@ -353,6 +354,10 @@ class Config(Section):
     """Processes, one per device. Default: every visible GPU, or one on a CPU."""
     cluster: str | None = None
     """A Ray address; without it the workers run on this machine."""
+    loggers: Annotated[list[Literal["tensorboard", "wandb", "mlflow", "swanlab"]], _ONE_OR_MORE] = Field(
+        default_factory=list
+    )
+    """Trackers that also get the metrics. Each needs the extra of its name."""
     remote_code: bool = False
     """Run the Python files that come with a model which transformers does not know."""
     patience: PositiveInt = 20

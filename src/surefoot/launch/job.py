@@ -14,7 +14,8 @@ from surefoot.errors import InputError, first_line
 
 @dataclass(frozen=True)
 class Job:
-    kind: Literal["train", "evaluate"]
+    kind: Literal["train", "evaluate", "check", "replay"]
+    """A function of `training.jobs`."""
     config: Config
 
     def pickled(self) -> bytes:

@@ -43,6 +43,8 @@ class Network(nn.Module):
         self.stock_attention = self.text_config._attn_implementation
         self.packed = False
         """Whether it takes the fast path. The probe decides."""
+        self.obstacle: str | None = None
+        """Why it does not."""
         self.plain_head = False
         """Whether the logits are `softmax()` of the output layer, so that they can be made in chunks."""
         self.use_flash = self.use_graphs = False

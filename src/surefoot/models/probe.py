@@ -43,7 +43,7 @@ def probe(network: Network, vocabulary: int, longest: int) -> str | None:
     except Exception as error:
         reason = f"it does not run on transformers' attention interface as expected ({first_line(error)})"
     reason = world.gather(reason)[0]
-    network.packed = reason is None
+    network.packed, network.obstacle = reason is None, reason
     network.release()
     if network.packed and network.device.type == "cuda" and network.placement.dtype == torch.bfloat16:
         network.use_flash = passes("Flash attention", lambda: flash_agrees(network.device))

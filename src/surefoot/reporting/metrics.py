@@ -31,6 +31,7 @@ def rollout_metrics(groups: Sequence[Group]) -> dict[str, Any]:
     return {
         "reward": None,
         **{name: fmean(values) for name, values in series.items()},
+        "sampled": len(completions),
         "prompt_tokens": sum(len(group.prompt) for group in groups),
         "completion_tokens": sum(len(completion.tokens) for completion in completions),
         "truncated": fmean(completion.stop == "length" for completion in completions),

@@ -47,12 +47,12 @@ class Graders:
         for pool in set(self._pools.values()):
             pool.close()
 
-    def submit(self, sample: Sample) -> Future[dict[str, Score]]:
+    def submit(self, sample: Sample, only: str | None = None) -> Future[dict[str, Score]]:
         sample = replace(sample, example=replace(sample.example, images=(), replies=()))  # No reward reads these.
         jobs = {
             name: pool.submit("grade", name, sample)
             for name, pool in self._pools.items()
-            if self._covers(name, sample.example)
+            if self._covers(name, sample.example) and only in (None, name)
         }
         scores: Future[dict[str, Score]] = Future()
         scores.set_running_or_notify_cancel()

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from surefoot.errors import RunError, log
+from surefoot.errors import Diagnosis, log
 from surefoot.groups import Score
 
 ERRORS_FROM_THE_START = 4
@@ -71,7 +71,7 @@ class FailureLog:
             failures = [score for score in given if _failed(score)]
             if history.hopeless:
                 example = next((score for score in failures if score.status == "error"), failures[0])
-                raise RunError(
+                raise Diagnosis(
                     f"The reward {name} failed on {'each of the last' if history.has_worked else 'all'} "
                     f"{history.failed_samples} samples: {example.detail or example.status}\n"
                     "Try it on saved responses with `surefoot grade`."

@@ -22,6 +22,7 @@ from surefoot.sampling.base import Deliver, Draft, Request, Sampler
 
 MOST_ROWS = {"cpu": 256, "cuda": 1024}
 """More rows are no faster, and each holds a vocabulary of logits."""
+CPU_CACHE_BYTES = 2**30
 BURST = {"cpu": 1, "cuda": 32}
 """Tokens drawn between two looks at which rows have ended. A GPU would stand idle during each look."""
 
@@ -66,7 +67,7 @@ class NativeSampler(Sampler):
 
 def _default_cache_bytes(device: torch.device) -> float:
     if device.type != "cuda":
-        return 2**30
+        return CPU_CACHE_BYTES
     torch.cuda.empty_cache()
     return torch.cuda.mem_get_info(device)[0] / 2
 

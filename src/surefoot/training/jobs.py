@@ -1,4 +1,4 @@
-"""The jobs that workers run: train and evaluate."""
+"""The jobs that workers run: train, evaluate, check and replay."""
 
 from collections.abc import Callable
 from contextlib import closing
@@ -8,14 +8,19 @@ from typing import Any
 
 from surefoot.config import Config
 from surefoot.data import write_rows
-from surefoot.errors import log
+from surefoot.errors import RunError, log
 from surefoot.groups import Group
 from surefoot.parallel.world import World
-from surefoot.reporting.folder import RunWriter, samples_file, write_atomically, write_samples
+from surefoot.reporting.folder import DIAGNOSIS, read_lines, samples_file, write_atomically
 from surefoot.reporting.metrics import evaluation_metrics, is_solved
+from surefoot.reporting.samples import write_samples
+from surefoot.reporting.writer import RunWriter
+from surefoot.training import preflight
+from surefoot.training.checkpoints import Checkpoints, check_same_run
 from surefoot.training.loop import Trainer
 from surefoot.training.passes import OutOfMemoryInCollective
-from surefoot.training.record import Record
+from surefoot.training.preflight import Finding, quick_checks
+from surefoot.training.record import Record, identity_of
 from surefoot.training.session import Session, prepare
 
 
@@ -23,8 +28,11 @@ def train(config: Config, world: World, stop_requested: Callable[[], bool]) -> N
     folder = Path(config.output or "").expanduser()
     # How a worker that ran out of memory tells its restarted successors.
     smaller = folder / f".halved-from-{config.batch.tokens or 'default'}"
-    with prepare(config, world) as prepared, closing(RunWriter(folder, world.leads)) as writer:
+    with closing(RunWriter(config, world.leads)) as writer, prepare(config, world) as prepared:
         record = Record(prepared, writer)
+        for finding in quick_checks(prepared, folder):
+            if finding.verdict != "ok":
+                log.warning(f"{finding.name}: {finding.text}")
         session = Session(prepared)
         if budget := world.on_leader(lambda: smaller.exists() and int(smaller.read_text())):
             session.passes.budget = budget
@@ -58,11 +66,36 @@ def evaluate(config: Config, world: World, stop_requested: Callable[[], bool]) -
     return {"score": fmean(scores, rows), "prompts": sum(rows), "sources": sets}
 
 
+def check(config: Config, world: World, stop_requested: Callable[[], bool]) -> list[Finding]:
+    return preflight.check(config, world)
+
+
+def replay(config: Config, world: World, stop_requested: Callable[[], bool]) -> dict[str, Any]:
+    """Runs the step that stopped a run again, after any since the last checkpoint. It writes nothing."""
+    folder = Path(config.output or "")
+    (stop,) = read_lines(folder / DIAGNOSIS)
+    checkpoints = Checkpoints(folder / "checkpoints", world)
+    with prepare(config, world) as prepared:
+        trainer, saved = Trainer(Session(prepared)), checkpoints.newest()
+        if saved:
+            check_same_run(saved, identity_of(prepared))
+            checkpoints.load(saved, trainer.tensors())
+            rewound = {name: stop[name] for name in saved.state if name in stop and saved.step == stop["step"]}
+            trainer.load_state(saved.state | rewound)
+        with closing(trainer.source):
+            for step in range(min(saved.step + 1 if saved else 1, stop["step"]), stop["step"] + 1):
+                log.info(f"Running step {step} again.")
+                metrics, _ = trainer.step(step)
+    if diagnosis := trainer.watch.diagnosis(metrics, last=True):
+        raise RunError(diagnosis)
+    return metrics
+
+
 def _save_evaluation(config: Config, sampled: dict[str, list[Group]]) -> None:
     for name, groups in sampled.items():
         if groups:
             path = samples_file(Path(config.output or "").expanduser(), None, name)
-            write_samples(path, 0, groups)
+            write_samples(path, 0, groups, config.images)
             log.info(f"Samples: {path}")
     if config.eval.filter_to:
         groups = [group for own in sampled.values() for group in own]

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from surefoot.algorithms import Sft, Term
-from surefoot.errors import RunError
+from surefoot.errors import Diagnosis, RunError
 from surefoot.groups import Group
 from surefoot.reporting.console import Progress
 from surefoot.training.inputs import stream_of
@@ -19,7 +19,7 @@ from surefoot.training.learner import Learner, Measured
 from surefoot.training.optimizer import schedule
 from surefoot.training.record import Record
 from surefoot.training.session import Session
-from surefoot.training.sources import Source, source_for
+from surefoot.training.sources import Source, Taken, source_for
 from surefoot.training.watch import Watch
 
 
@@ -28,41 +28,50 @@ class Trainer:
         self.session, self.algorithm = session, session.algorithm
         self.config = config = session.config
         stream = stream_of(session.inputs.train, config)
-        self.steps = config.steps or math.ceil(config.epochs * stream.steps_per_epoch)
+        self.steps = self.length_of(session)
         self.source = source_for(stream, config, session.rollouts, session.policy, self.steps)
         self.pretrain = Source(stream_of(session.inputs.pretrain, config)) if session.inputs.pretrain else None
         self.learner = Learner(config, session.models, session.passes)
         self.watch = Watch(config, session.models)
+        self.taken: Taken | None = None
+
+    @staticmethod
+    def length_of(session: Session) -> int:
+        config = session.config
+        return config.steps or math.ceil(config.epochs * stream_of(session.inputs.train, config).steps_per_epoch)
 
     def run(self, record: Record, stop_requested: Callable[[], bool]) -> None:
         step = record.restore(self)
         with Progress(step, self.steps, self.session.world.leads) as progress, closing(self.source):
             while step < self.steps:
                 step += 1
-                metrics, sampled = self.step(step)
-                progress.show(metrics)
-                diagnosis = self.watch.diagnosis(metrics)
-                if self.session.world.any(stop_requested()) and step < self.steps:
-                    diagnosis = f"Stopped on request after step {step}, which is saved. The same command resumes."
-                record.step(self, metrics, sampled, last=step == self.steps, stopping=diagnosis is not None)
-                if diagnosis:
-                    raise RunError(diagnosis)
+                with record.keeping_evidence(self, step):
+                    metrics, sampled = self.step(step)
+                    progress.show(metrics)
+                    diagnosis = self.watch.diagnosis(metrics, last=step == self.steps)
+                    asked = self.session.world.any(stop_requested()) and step < self.steps
+                    record.step(self, metrics, sampled, last=step == self.steps, stopping=bool(asked or diagnosis))
+                    if diagnosis:
+                        raise Diagnosis(diagnosis)
+                if asked:
+                    raise RunError(f"Stopped on request after step {step}, which is saved. The same command resumes.")
         self.watch.conclude()
         record.finish(self, step)
 
     def step(self, step: int) -> tuple[dict[str, Any], list[Group]]:
         started = time.perf_counter()
-        taken = self.source.take(step)
+        self.taken = None
+        self.taken = taken = self.source.take(step)
         groups = self.session.add_columns(taken.groups)
         groups, metrics = self.algorithm.advantages(groups, step)
-        metrics = {"step": step, **taken.metrics, **metrics, **self._update(groups, step), **self.algorithm.state}
+        metrics = {"step": step, **taken.metrics, **metrics, **self.update(groups, step), **self.algorithm.state}
         self.algorithm.observe(metrics)
-        self.watch.count(metrics)
+        self.watch.observe(metrics)
         metrics["seconds"] = time.perf_counter() - started
         metrics["seconds_update"] = metrics["seconds"] - metrics.get("seconds_rollout", 0.0)
         return metrics, taken.sampled
 
-    def _update(self, groups: Sequence[Group], step: int) -> dict[str, Any]:
+    def update(self, groups: Sequence[Group], step: int) -> dict[str, Any]:
         share = schedule(self.config.optim, step, self.steps)
         finite: list[Measured] = []
         updates, skipped = 0, "no_signal"

@@ -1,7 +1,8 @@
 """What a run leaves behind, and picks up again: metrics, evaluations, checkpoints and the final model."""
 
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
@@ -9,10 +10,11 @@ from uuid import uuid4
 
 from torch import Tensor
 
-from surefoot.errors import InputError, RunError, first_line, log
+from surefoot.errors import Diagnosis, InputError, RunError, first_line, log
 from surefoot.groups import Group
 from surefoot.models.load import save_model
-from surefoot.reporting.folder import Run, RunWriter, replace_folder
+from surefoot.reporting.folder import BATCH, Run, replace_folder
+from surefoot.reporting.writer import RunWriter
 from surefoot.rewards import reward_names
 from surefoot.training.checkpoints import Checkpoints, Saved, check_same_run
 from surefoot.training.inputs import describe_data
@@ -28,7 +30,7 @@ class Record:
         self.config, self.world, self.writer = prepared.config, prepared.world, writer
         self.world.on_leader(writer.claim)
         self._check_shared_storage()
-        self.identity = _identity(prepared)
+        self.identity = identity_of(prepared)
         self.checkpoints = Checkpoints(writer.path / "checkpoints", self.world, self.config.checkpoint.keep)
         self.saved = self.checkpoints.newest()
         if self.saved:
@@ -60,6 +62,8 @@ class Record:
             trainer.load_state(self.saved.state)
             log.info(f"Resuming after step {step}." if step < trainer.steps else f"The run has done its {step} steps.")
         self.world.on_leader(lambda: self.writer.begin(self.config, step))
+        if self.world.leads:
+            self.writer.loggers.start(self.config.loggers, self.writer.path, self.config.model_dump(mode="json"), step)
         lines = self.world.on_leader(lambda: Run(self.writer.path).evaluations)
         for evaluated in {line["step"] for line in lines}:
             self._note_score(evaluated, [line["score"] for line in lines if line["step"] == evaluated])
@@ -82,6 +86,19 @@ class Record:
         if last or stopping or is_best or _is_due(step, self.config.checkpoint.every):
             saved = Saved(self.checkpoints.path_of(step), step, self.scores.get(step), self.identity, trainer.state())
             self.checkpoints.save(saved, trainer.tensors())
+
+    @contextmanager
+    def keeping_evidence(self, trainer: "Trainer", step: int) -> Iterator[None]:
+        """A step that ends in a diagnosis leaves it in the run folder, with its batch and where the data stood."""
+        positions = {name: value for name, value in trainer.state().items() if name.endswith("position")}
+        try:
+            yield
+        except Diagnosis as error:
+            trainer.source.stream.position, taken = positions["position"], trainer.taken
+            batch = (taken and (taken.sampled or taken.groups)) or list(trainer.source.stream.take().values())
+            self.writer.diagnosis({"step": step, "message": str(error), **positions}, batch)
+            run = self.writer.path
+            raise RunError(f"{error}\nThe batch is in {run / BATCH}. To run it again: surefoot replay {run}") from None
 
     def finish(self, trainer: "Trainer", step: int) -> None:
         session = trainer.session
@@ -122,7 +139,7 @@ def _is_due(step: int, every: int) -> bool:
     return every > 0 and step % every == 0
 
 
-def _identity(prepared: Prepared) -> dict[str, Any]:
+def identity_of(prepared: Prepared) -> dict[str, Any]:
     config, inputs = prepared.config, prepared.inputs
     return {
         "algorithm": config.algorithm,

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from surefoot.errors import STOPPED, RunError, first_line, log
+from surefoot.errors import STOPPED, Diagnosis, RunError, first_line, log
 from surefoot.groups import Completion, Group, Score, completions_of
 from surefoot.models.model import Model
 from surefoot.ops.draw import key_of
@@ -83,7 +83,7 @@ class Rollouts:
         if broken and (len(broken) == len(sampled) or not self.overflow_reported):
             overflow, self.overflow_reported = _explain_overflow(model, groups, min(broken)), True
             if len(broken) == len(sampled):
-                raise RunError(f"No completion could be sampled: {overflow}")
+                raise Diagnosis(f"No completion could be sampled: {overflow}")
             log.warning(f"Set aside, as any like it will be (metric `nonfinite`): {overflow}")
         return self._add_rewards(groups)
 

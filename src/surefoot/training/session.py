@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from surefoot.algorithms import Algorithm, choose_algorithm
 from surefoot.config import Config
 from surefoot.errors import InputError, log
 from surefoot.groups import Group, completions_of
+from surefoot.models.classifier import is_decoder
 from surefoot.models.load import quieten_transformers
 from surefoot.models.model import Model
 from surefoot.models.probe import passes
@@ -29,10 +31,11 @@ from surefoot.training.episodes import Surroundings
 from surefoot.training.inputs import Encoded, Inputs, read_inputs
 from surefoot.training.judging import RewardModel, find_reward_model
 from surefoot.training.learner import measure
+from surefoot.training.memory import Load, Sizes, budget_for
 from surefoot.training.passes import Passes
 from surefoot.training.rollouts import Order, Rollouts
 
-DEFAULT_TOKENS = {"cpu": 1536, "cuda": 8192}
+CPU_TOKENS = 1536
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,11 @@ def prepare(config: Config, world: World) -> Iterator[Prepared]:
     quieten_transformers()
     if world.device.type == "cpu":
         host.keep_freed_memory()
-    config = _decide(config, world)
+    on_gpu = world.device.type == "cuda"
+    has_bf16 = all(world.gather(torch.cuda.is_bf16_supported(False) if on_gpu else host.has_fast_bf16()))
+    config = decide(config, on_gpu, has_bf16, world.size)
+    if config.parallel.sequence > world.size:
+        log.warning(f"parallel.sequence={config.parallel.sequence} is more than the {world.size} workers there are.")
     rewards = dict(zip(reward_names(config.rewards), config.rewards, strict=True))
     functions = {name: spec for name, spec in rewards.items() if is_function(spec)}
     processes = config.grading.workers or max(1, min(16, torch.get_num_threads(), os.cpu_count() or 1))
@@ -72,19 +79,34 @@ def prepare(config: Config, world: World) -> Iterator[Prepared]:
         yield Prepared(config, world, choose_algorithm(config), graders, inputs, folders, surroundings, resources)
 
 
-def _decide(config: Config, world: World) -> Config:
-    on_gpu = world.device.type == "cuda"
-    has_bf16 = all(world.gather(torch.cuda.is_bf16_supported(False) if on_gpu else host.has_fast_bf16()))
+def decide(config: Config, on_gpu: bool, has_bf16: bool, workers: int) -> Config:
     precision = ("bf16" if has_bf16 else "fp32") if config.precision == "auto" else config.precision
     shard = config.parallel.shard
     if shard == "auto":
-        shard = (
-            "full" if config.parallel.offload or (on_gpu and world.size > 1 and not config.lora.base_bits) else "none"
-        )
-    if config.parallel.sequence > world.size:
-        log.warning(f"parallel.sequence={config.parallel.sequence} is more than the {world.size} workers there are.")
+        shard = "full" if config.parallel.offload or (on_gpu and workers > 1 and not config.lora.base_bits) else "none"
     parallel = config.parallel.model_copy(update={"shard": shard})
     return config.model_copy(update={"precision": precision, "parallel": parallel})
+
+
+def load_of(prepared: Prepared) -> Load:
+    """What each worker will be given, with the token budget in `tokens` unless a step has fewer."""
+    config, inputs, world = prepared.config, prepared.inputs, prepared.world
+    groups = [group for data in inputs.train or inputs.held_out for group in data.groups[:1000]]
+    sampled = config.rollout.samples * config.longest_completion if config.online else 0
+    row = fmean(len(group.prompt) + sampled + sum(len(each.tokens) for each in group.completions) for group in groups)
+    step = max(inputs.longest, round(row * config.batch.prompts / config.batch.updates / world.size))
+    own = [each for each in prepared.reward_folders.values() if not (config.lora.rank and each.adapter)]
+    judges = [Sizes.of(each).weights for each in own if is_decoder(each)]
+    load = Load(world.device.type, world.size, 0, max(len(group.prompt) for group in groups), judges)
+    return replace(load, tokens=min(step, token_budget(prepared, load)))
+
+
+def token_budget(prepared: Prepared, load: Load) -> int:
+    config, world, usual = prepared.config, prepared.world, CPU_TOKENS
+    if world.device.type == "cuda" and not config.batch.tokens:
+        room = min(world.gather(torch.cuda.mem_get_info(world.device)[0]))
+        usual = budget_for(config, Sizes.of(prepared.inputs.folder), load, room)
+    return config.batch.tokens or max(usual, -(-prepared.inputs.longest // world.team.smallest))
 
 
 def _with_router_weight(config: Config, model: Any) -> Config:
@@ -106,6 +128,7 @@ class Session:
         dtype = torch.bfloat16 if config.precision == "bf16" else torch.float32
         shard = config.parallel.shard if world.size > 1 or config.parallel.offload else "none"
         placement = Placement(world, dtype, shard, config.parallel.offload)
+        budget = token_budget(prepared, load_of(prepared))  # While the device's memory is still free.
         needs = {*algorithm.columns.values()} if trains else None
         roles = load_roles(
             config, inputs.folder, inputs.encoder.template, placement, needs, prepared.reward_folders, inputs.longest
@@ -115,9 +138,6 @@ class Session:
         self.models: dict[str, Model] = roles.models | {
             "untempered": replace(self.policy, temperature=1.0, banned=None, router=0.0)
         }
-        budget = config.batch.tokens or max(
-            DEFAULT_TOKENS[world.device.type], -(-inputs.longest // world.team.smallest)
-        )
         self.passes = Passes(world, budget, inputs.longest, lockstep=shard != "none" or world.team.size > 1)
         specs = dict(zip(reward_names(config.rewards), config.rewards, strict=True))
         judges = {

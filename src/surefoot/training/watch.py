@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from surefoot.config import Config
-from surefoot.errors import RunError, log
+from surefoot.errors import Diagnosis, RunError, log
 from surefoot.models.model import Model
 from surefoot.training.learner import Measured
+from surefoot.training.symptoms import symptoms
 
 NONFINITE_PATIENCE = 3
 LARGEST_GAP = {"fp32": 0.005, "bf16": 0.3}
@@ -19,7 +20,17 @@ LARGEST_GAP = {"fp32": 0.005, "bf16": 0.3}
 class Watch:
     config: Config
     models: Mapping[str, Model]
-    state: dict[str, int] = field(default_factory=lambda: {"idle": 0, "nonfinite": 0, "updated": 0, "skipped": 0})
+    state: dict[str, Any] = field(
+        default_factory=lambda: {
+            "idle": 0,
+            "nonfinite": 0,
+            "updated": 0,
+            "skipped": 0,
+            "first": {},
+            "lasting": {},
+            "warned": [],
+        }
+    )
     overflow: str = ""
 
     def accepts(self, measured: Measured, step: int) -> bool:
@@ -30,7 +41,7 @@ class Watch:
             return False
         gap = measured.metrics.get("logprob_gap", 0.0)
         if gap > LARGEST_GAP[self.config.precision] and not self.config.rollout.lag:
-            raise RunError(
+            raise Diagnosis(
                 f"Step {step}: the sampler's log-probs differ from the trainer's by {gap:.3g} per token, more than "
                 f"{self.config.precision} rounding explains, so they are not running the same model. Nothing was "
                 "trained on these samples. Try rollout.engine=transformers, or precision=fp32."
@@ -46,14 +57,25 @@ class Watch:
             layer = model.explain_overflow(group, group.completions[0].tokens[:-1], group.completions[0].pictures)
         return f"The {role}'s output on {group.example.where} is not finite. {layer}"
 
-    def count(self, metrics: Mapping[str, Any]) -> None:
+    def observe(self, metrics: Mapping[str, Any]) -> None:
         skipped, state = metrics.get("skipped"), self.state
         state["skipped" if skipped else "updated"] += 1
         state["nonfinite"] = state["nonfinite"] + 1 if skipped == "nonfinite" else 0
         state["idle"] = state["idle"] + 1 if skipped or metrics.get("signal") == 0 else 0
+        known = {
+            name: metrics[name] for name in ("entropy", "logprob_gap", "truncated") if metrics.get(name) is not None
+        }
+        state["first"], before, state["lasting"] = known | state["first"], state["lasting"], {}
+        for name, steps, message in symptoms(metrics, state["first"], self.config):
+            state["lasting"][name] = before.get(name, 0) + 1
+            if state["lasting"][name] >= steps and name not in state["warned"]:
+                state["warned"].append(name)
+                log.warning(f"Step {metrics['step']}: {message}")
 
-    def diagnosis(self, metrics: Mapping[str, Any]) -> str | None:
+    def diagnosis(self, metrics: Mapping[str, Any], last: bool = False) -> str | None:
         """Why the run should stop now, if it should."""
+        if last and self.state["nonfinite"] and not self.state["updated"]:
+            return f"The run made no update, because its steps were not finite. {self.overflow}"
         if self.state["nonfinite"] >= NONFINITE_PATIENCE:
             return f"{self.state['nonfinite']} steps in a row were not finite. {self.overflow}"
         if self.state["idle"] < self.config.patience:
@@ -72,7 +94,7 @@ class Watch:
     def conclude(self) -> None:
         updated, skipped = self.state["updated"], self.state["skipped"]
         if not updated and self.state["nonfinite"]:
-            raise RunError(f"The run made no update, because its steps were not finite. {self.overflow}")
+            raise RunError("The run made no update, because its steps were not finite. See `surefoot replay`.")
         if not updated:
             log.warning("The run made no update, for lack of a reward signal: final/ is the model that it began with.")
         elif skipped:

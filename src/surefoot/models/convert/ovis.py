@@ -99,21 +99,22 @@ def ovis2_5(original: dict[str, Any], source: Path) -> Conversion:
         tower.get("use_rope", True) and tower.get("preserve_original_pe", True)
     ):
         raise Unmappable("its tower places patches in another way than the published Ovis2.5 models")
+    if tower.get("fullatt_block_indexes"):
+        raise Unmappable("its tower attends by windows, which no published Ovis2.5 model does")
     roles = ("image", "video", "image_start", "image_end", "video_start", "video_end")
     named = {f"{role}_token": f"<|{role}|>" if "_" in role else f"<|{role}_pad|>" for role in roles}
     text, tokenizer, ids = _text_parts(original, source, list(named.values()), **named)
     tokenizer.chat_template = (tokenizer.chat_template or _TURNS).replace("<image>", named["image_token"])
-    layers, full = range(tower["num_hidden_layers"]), tower.get("fullatt_block_indexes")
-    kinds = ["full_attention" if not full or str(layer) in full.split("|") else "window_attention" for layer in layers]
-    same = [*_TOWER.split(), "hidden_act", "layer_norm_eps", "window_size", "temporal_patch_size"]
+    same = [*_TOWER.split(), "hidden_act", "layer_norm_eps", "temporal_patch_size"]
+    # No layer attends by windows. With more than one, transformers 5.27 would leave the patches in their order.
+    sizes = {
+        "window_size": 2**15,
+        "spatial_merge_size": tower["hidden_stride"],
+        "vocab_size": original["visual_vocab_size"],
+    }
     config = Ovis2_5Config(
         text_config=text,
-        vision_config={name: tower[name] for name in same if name in tower}
-        | {
-            "spatial_merge_size": tower["hidden_stride"],
-            "vocab_size": original["visual_vocab_size"],
-            "layer_types": kinds,
-        },
+        vision_config={name: tower[name] for name in same if name in tower} | sizes,
         **{f"{name}_id": number for name, number in zip(named, ids, strict=True)},
         tie_word_embeddings=text.tie_word_embeddings,
         architectures=["Ovis2_5ForConditionalGeneration"],

@@ -1,0 +1,80 @@
+"""DeepSpeed-Chat's PPO stage and its descendants. An update takes GPUs x rows per GPU x accumulation."""
+
+from pathlib import PurePosixPath
+
+from surefoot.importers.ledger import DERIVED, Ledger
+from surefoot.importers.shell import Command
+
+SAME = {
+    "actor_model_path": "model",
+    "actor_model_name_or_path": "model",
+    "critic_model_path": "rewards",
+    "critic_model_name_or_path": "rewards",
+    "data_path": "data",
+    "output_dir": "output",
+    "num_epochs": "epochs",
+    "num_train_epochs": "epochs",
+    "ppo_epochs": "batch.epochs",
+    "max_length": "limits.tokens",
+    "max_prompt_seq_len": "limits.prompt_tokens",
+    "max_gen_length": "rollout.max_tokens",
+    "max_answer_seq_len": "rollout.max_tokens",
+    "temperature": "rollout.temperature",
+    "actor_learning_rate": "optim.lr",
+    "critic_learning_rate": "critic.lr",
+    "actor_weight_decay": "optim.weight_decay",
+    "num_warmup_steps": "optim.warmup",
+    "warmup_steps": "optim.warmup",
+    "actor_gradient_checkpointing": "batch.recompute",
+    "actor_lora_dim": "lora.rank",
+    "actor_lora_rank": "lora.rank",
+    "unsup_coef": "pretrain.weight",
+    "pretrain_coef": "pretrain.weight",
+    "kl_coefficient": "loss.kl",
+    "gamma": "advantage.gamma",
+    "lambda_": "advantage.lam",
+    "save_steps": "checkpoint.every",
+    "seed": "seed",
+}
+FILES = {"train_filename": "data", "eval_filename": "eval.data", "pretrain_filename": "pretrain.data"}
+SPARE = {
+    "do_train|deepspeed|master_port|enable_hybrid_engine": "surefoot starts and runs its own workers",
+    "tokenizer_path|num_padding_at_beginning": "each model reads text with its own tokenizer, and nothing is padded",
+    "data_dir": "it is joined to each file's name",
+    "critic_(zero_stage|gradient_checkpointing|weight_decay|lora_.*)": "the critic follows the policy's settings",
+    "offload_reference_model": "frozen models are sharded with the rest, and have no batch size of their own",
+    "eval_batch_size|per_device_eval_batch_size": DERIVED,
+    "disable_(actor|critic)_dropout|(actor|critic)_dropout": "dropout is always off",
+}
+
+
+def recognises(command: Command) -> bool:
+    return any(word.startswith("--actor_model_") for word in command.words)
+
+
+def convert(ledger: Ledger) -> None:
+    ledger.settings |= {"algorithm": "ppo", "shaping.clip": 5, "advantage.whiten": False}
+    ledger.copy(SAME)
+    ledger.copy(FILES, lambda name: str(PurePosixPath(str(ledger.get("data_dir", ".")), str(name))))
+    workers = ledger.workers("num_gpus", "num_nodes")
+    sampled = next(
+        (flag for flag in ("train_batch_size", "per_device_generation_batch_size") if flag in ledger.given), ""
+    )
+    trained = next(
+        (flag for flag in ("ppo_train_batch_size", "per_device_training_batch_size") if flag in ledger.given), ""
+    )
+    rows = workers * ledger.number(trained, ledger.number(sampled, 4)) * ledger.number("gradient_accumulation_steps", 1)
+    prompts = max(rows, workers * ledger.number(sampled, 4))
+    ledger.set(
+        "batch.prompts", prompts, sampled, "gradient_accumulation_steps", how="GPUs x rows per GPU x accumulation"
+    )
+    ledger.set("batch.updates", -(-prompts // max(1, rows)), trained)
+    ledger.choose(
+        "lr_scheduler_type", {name: {"optim.schedule": name} for name in ("cosine", "linear", "constant")}, "linear"
+    )
+    ledger.choose("enable_ema", {True: {"optim.ema": 0.992}})
+    modes = ("none", "optimizer", "optimizer", "full")
+    ledger.choose("actor_zero_stage", {stage: {"parallel.shard": mode} for stage, mode in enumerate(modes)})
+    ledger.choose("offload", {True: {"parallel.shard": "full", "parallel.offload": True}})
+    ledger.choose("enable_tensorboard", {True: {"loggers": ["tensorboard"]}})
+    ledger.spare(SPARE)

@@ -1,0 +1,157 @@
+"""verl and Skywork-OR1. Their batch sizes count prompts over all GPUs, as ours do."""
+
+from surefoot.importers.ledger import BUILT_IN, DERIVED, Ledger
+from surefoot.importers.shell import Command
+
+ALL, ACTOR, ROLLOUT = "actor_rollout_ref", "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
+SAME = {
+    "data.train_files": "data",
+    "data.val_files": "eval.data",
+    "data.train_batch_size": "batch.prompts",
+    "data.max_prompt_length": "limits.prompt_tokens",
+    "data.max_response_length": "rollout.max_tokens",
+    "data.shuffle": "batch.shuffle",
+    "data.prompt_key": "columns.prompt",
+    "algorithm.gamma": "advantage.gamma",
+    "algorithm.lam": "advantage.lam",
+    "algorithm.filter_groups.enable": "rollout.drop_constant",
+    f"{ALL}.model.path": "model",
+    f"{ALL}.model.enable_gradient_checkpointing": "batch.recompute",
+    f"{ALL}.model.lora_rank": "lora.rank",
+    f"{ALL}.model.lora_alpha": "lora.alpha",
+    f"{ALL}.model.trust_remote_code": "remote_code",
+    f"{ACTOR}.optim.lr": "optim.lr",
+    f"{ACTOR}.optim.weight_decay": "optim.weight_decay",
+    f"{ACTOR}.optim.lr_warmup_steps": "optim.warmup",
+    f"{ACTOR}.grad_clip": "optim.clip",
+    f"{ACTOR}.ppo_epochs": "batch.epochs",
+    f"{ACTOR}.ppo_max_token_len_per_gpu": "batch.tokens",
+    f"{ACTOR}.clip_ratio": "loss.clip_low",
+    f"{ACTOR}.clip_ratio_low": "loss.clip_low",
+    f"{ACTOR}.clip_ratio_high": "loss.clip_high",
+    f"{ACTOR}.entropy_coeff": "entropy.weight",
+    f"{ACTOR}.ulysses_sequence_parallel_size": "parallel.sequence",
+    f"{ROLLOUT}.n": "rollout.samples",
+    f"{ROLLOUT}.temperature": "rollout.temperature",
+    f"{ROLLOUT}.n_val": "eval.samples",
+    f"{ROLLOUT}.val_kwargs.n": "eval.samples",
+    f"{ROLLOUT}.val_temperature": "eval.temperature",
+    f"{ROLLOUT}.val_kwargs.temperature": "eval.temperature",
+    "critic.optim.lr": "critic.lr",
+    "critic.cliprange_value": "critic.clip",
+    "trainer.critic_warmup": "critic.warmup",
+    "trainer.rejection_sample": "rollout.drop_constant",
+    "trainer.default_local_dir": "output",
+    "trainer.total_epochs": "epochs",
+    "trainer.total_training_steps": "steps",
+}
+ENTROPY = {
+    "target_entropy": "target",
+    "max_ent_coef": "max_weight",
+    "min_ent_coef": "min_weight",
+    "delta_ent_coef": "delta",
+}
+AVERAGES = {
+    "token-mean": "tokens",
+    "seq-mean-token-mean": "sequence_means",
+    "seq-mean-token-sum": "sequences",
+    "seq-mean-token-sum-norm": "limit",
+}
+SPARE = {
+    r".*(micro_batch_size.*|log_prob_max_token_len_per_gpu|use_dynamic_bsz)|data\.val_batch_size": DERIVED,
+    r".*\.(use_remove_padding|use_liger|use_fused_kernels|enable_chunked_prefill|free_cache_engine)": BUILT_IN,
+    r".*\.(ref|critic\.model)\.fsdp_config\..*|critic\.model\..*": "every model of a run follows the same settings",
+    r"data\.(filter_overlong_prompts|truncation)": "prompts over limits.prompt_tokens are skipped, and counted",
+    r"trainer\.(project_name|experiment_name)": "the run folder names the run",
+    r"trainer\.stats_.*": "metrics.jsonl and samples/ are written at every step",
+    r"trainer\.val_before_train": "a run is always evaluated before it trains",
+    r"trainer\.resume_mode": "the same command resumes",
+    r".*\.kl_loss_type": "the loss uses k3, which verl calls low_var_kl",
+}
+
+
+def recognises(command: Command) -> bool:
+    return any(word.lstrip("+").startswith(f"{ALL}.") for word in command.words)
+
+
+def convert(ledger: Ledger) -> None:
+    estimators = {"grpo": "grpo", "gae": "ppo", "rloo": "rloo", "reinforce_plus_plus": "reinforce_pp"}
+    ledger.choose("algorithm.adv_estimator", {flag: {"algorithm": name} for flag, name in estimators.items()}, "gae")
+    ledger.settings |= {"batch.prompts": 1024, "rollout": {"samples": 1, "max_tokens": 512}, "epochs": 30}
+    ledger.settings |= {"optim.weight_decay": 0.01, "loss.clip_high": ledger.get(f"{ACTOR}.clip_ratio", 0.2)}
+    ledger.copy(SAME)
+    ledger.copy(
+        {"trainer.save_freq": "checkpoint.every", "trainer.test_freq": "eval.every"}, lambda steps: max(0, int(steps))
+    )
+    mini = f"{ACTOR}.ppo_mini_batch_size"
+    updates = -(-ledger.number("data.train_batch_size", 1024) // max(1, ledger.number(mini, 256)))
+    ledger.set("batch.updates", updates, mini, how="prompts per step over prompts per update")
+    ledger.workers("trainer.n_gpus_per_node", "trainer.nnodes")
+    if ledger.get("trainer.nnodes", 1) > 1:
+        ledger.set("cluster", "auto")
+    offloads = [f"{ACTOR}.fsdp_config.{part}_offload" for part in ("param", "grad", "optimizer")]
+    ledger.set("parallel.shard", "full")
+    ledger.set("parallel.offload", any(map(ledger.get, offloads)), *offloads)
+    _loss(ledger)
+    _sampling(ledger)
+    _rewards(ledger)
+    ledger.loggers("trainer.logger")
+    ledger.choose("trainer.rejection_sample_multiplier", {1: {}})
+    ledger.choose("trainer.default_hdfs_dir", {None: {}})
+    ledger.spare(SPARE)
+
+
+def _loss(ledger: Ledger) -> None:
+    ledger.choose(
+        f"{ACTOR}.loss_agg_mode", {flag: {"loss.average": name} for flag, name in AVERAGES.items()}, "token-mean"
+    )
+    ledger.choose("algorithm.norm_adv_by_std_in_grpo", {True: {}, False: {"advantage.scale": "none"}})
+    in_loss, in_reward = (
+        (f"{ACTOR}.use_kl_loss", f"{ACTOR}.kl_loss_coef"),
+        ("algorithm.use_kl_in_reward", "algorithm.kl_ctrl.kl_coef"),
+    )
+    ledger.set("loss.kl", 0.0)
+    for place, (switch, weight) in (("reward", in_reward), ("loss", in_loss)):
+        if ledger.get(switch):
+            ledger.set("loss.kl", ledger.get(weight, 0.001), weight)
+            ledger.set("loss.kl_in", place, switch)
+        ledger.spare({f"{switch}|{weight}": "it is switched off"})
+    if ledger.get(in_loss[0]) and ledger.get(in_reward[0]):
+        ledger.warnings.append("The script has a KL term in both the loss and the reward. Only the first is kept.")
+    if ledger.get(f"{ACTOR}.adaptive_entropy.enabled"):
+        ledger.copy({f"{ACTOR}.adaptive_entropy.{flag}": f"entropy.{name}" for flag, name in ENTROPY.items()})
+        ledger.set("entropy.target", ledger.settings.get("entropy.target", 0.2), f"{ACTOR}.adaptive_entropy.enabled")
+    ledger.spare({r".*\.adaptive_entropy\..*": "it is switched off"})
+    if ledger.get("algorithm.filter_groups.enable"):
+        flag = "algorithm.filter_groups.max_num_gen_batches"
+        ledger.set("rollout.refill", max(0, (ledger.number(flag, 0) or 10) - 1), flag)
+
+
+def _sampling(ledger: Ledger) -> None:
+    ledger.choose(f"{ROLLOUT}.name", {"vllm": {"rollout.engine": "vllm"}, "hf": {}})
+    if ledger.settings.get("rollout.engine") == "vllm":
+        ledger.copy(
+            {
+                f"{ROLLOUT}.tensor_model_parallel_size": "vllm.tensor_parallel",
+                f"{ROLLOUT}.gpu_memory_utilization": "vllm.memory",
+            }
+        )
+    needed = ledger.number("data.max_prompt_length", 512) + ledger.number("data.max_response_length", 512)
+    held = ledger.number(f"{ACTOR}.ppo_max_token_len_per_gpu", needed) * ledger.number(
+        f"{ACTOR}.ulysses_sequence_parallel_size", 1
+    )
+    if held < needed:
+        ledger.warnings.append(f"A sequence may have {needed} tokens, and batch.tokens holds {held}.")
+
+
+def _rewards(ledger: Ledger) -> None:
+    path, name = "custom_reward_function.path", "custom_reward_function.name"
+    if ledger.get(path):
+        ledger.set("rewards", f"{ledger.get(path)}:{ledger.get(name, 'compute_score')}", path, name)
+    elif ledger.get("reward_model.enable"):
+        ledger.set("rewards", ledger.get("reward_model.model.path"), "reward_model.enable", "reward_model.model.path")
+    else:
+        ledger.set(
+            "rewards", ["math", "code"], "reward_model.reward_manager", how="each row goes to the one that fits it"
+        )
+    ledger.spare({r"reward_model\.(reward_manager|enable)": "`rewards` says what grades"})

@@ -1,0 +1,133 @@
+"""Who may write to a run folder, and what they write."""
+
+import fcntl
+import logging
+import os
+import shutil
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any
+
+from surefoot.config import Config, DataSpec, dump_config
+from surefoot.config.paths import with_absolute_paths
+from surefoot.data import write_rows
+from surefoot.errors import InputError, first_line, log
+from surefoot.groups import Group
+from surefoot.reporting.folder import BATCH, DIAGNOSIS, as_line, read_lines, samples_file, write_atomically
+from surefoot.reporting.loggers import Loggers
+from surefoot.reporting.report import write_report
+from surefoot.reporting.samples import write_samples
+
+_HEADER = "# Every setting of this surefoot run. `surefoot train config.yaml` repeats or resumes it.\n"
+_OURS = ("config.yaml", "metrics.jsonl", "eval.jsonl", "checkpoints", "final")
+
+
+class _Warnings(logging.Handler):
+    """Keeps each distinct warning for the report, also those from before the folder was claimed."""
+
+    def __init__(self, level: int) -> None:
+        super().__init__(level)
+        self.messages: dict[str, None] = {}
+        self.file: Path | None = None
+
+    def write_to(self, file: Path, keep: bool) -> None:
+        self.file, self.messages = file, {line["message"]: None for line in read_lines(file) if keep} | self.messages
+        self.flush()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.messages[record.getMessage()] = None
+        self.flush()
+
+    def flush(self) -> None:
+        if self.file:
+            with suppress(OSError):
+                write_atomically(self.file, (as_line({"message": message}) for message in self.messages))
+
+
+class RunWriter:
+    """Only the first worker has one that writes."""
+
+    def __init__(self, config: Config, writes: bool) -> None:
+        self.path, self.images, self.writes = Path(config.output or "").expanduser(), config.images, writes
+        self.lock: IO[str] | None = None
+        self.loggers, self.warnings = Loggers(), _Warnings(logging.WARNING)
+        if writes:
+            log.addHandler(self.warnings)
+
+    def claim(self) -> None:
+        settings = self.path / "config.yaml"
+        try:
+            is_run = settings.is_file() and settings.read_bytes().startswith(_HEADER[:36].encode())
+            if not is_run and (found := [name for name in _OURS if (self.path / name).exists()]):
+                raise InputError(
+                    f"output={self.path} holds {found[0]}, which no run of ours wrote. Choose another folder."
+                )
+            self.path.mkdir(parents=True, exist_ok=True)
+            self.lock = (self.path / ".lock").open("w")
+            fcntl.flock(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(
+                f"output={self.path} is in use by another run. Stop that, or choose another folder."
+            ) from None
+        except OSError as error:
+            raise InputError(
+                f"output={self.path} cannot be written: {error.strerror}. Choose another folder."
+            ) from None
+
+    def close(self) -> None:
+        self.loggers.close()
+        try:
+            if self.warnings.file:  # The run has begun.
+                write_report([self.path])
+        except Exception as error:
+            log.warning(f"report.html could not be written. {first_line(error)}")
+        log.removeHandler(self.warnings)
+        self.warnings.file = None
+        if self.lock:
+            self.lock.close()
+
+    def begin(self, config: Config, step: int) -> None:
+        """Forgets what was recorded after the checkpoint of `step`, since those steps are done again."""
+        write_atomically(
+            self.path / "config.yaml", [_HEADER, dump_config(with_absolute_paths(self._with_rows_saved(config)))]
+        )
+        shutil.rmtree((self.path / DIAGNOSIS).parent, ignore_errors=True)
+        self.warnings.write_to(self.path / "warnings.jsonl", keep=step > 0)
+        last = step or -1  # With no checkpoint, the evaluation before training is done again too.
+        for path in (self.path / "metrics.jsonl", self.path / "eval.jsonl"):
+            write_atomically(path, [as_line(record) for record in read_lines(path) if record["step"] <= last])
+        for path in self.path.glob("samples/*-[0-9][0-9][0-9][0-9][0-9][0-9]*.jsonl"):
+            if (number := path.stem.rpartition("-")[2]).isdigit() and int(number) > last:
+                path.unlink()
+
+    def _with_rows_saved(self, config: Config) -> Config:
+        """Lists of rows from Python become files, so that config.yaml alone repeats the run."""
+
+        def saved(part: str, specs: list[DataSpec]) -> dict[str, list[DataSpec]]:
+            files = [self.path / "rows" / part / f"data{index or ''}.jsonl" for index in range(len(specs))]
+            for spec, file in zip(specs, files, strict=True):
+                if isinstance(spec.rows, list) and all(isinstance(row, Mapping) for row in spec.rows):
+                    write_rows(file, spec.rows)
+                    specs = [DataSpec(name=str(file), weight=spec.weight) if each is spec else each for each in specs]
+            return {"data": specs}
+
+        held_out = config.eval.model_copy(update=saved("eval", config.eval.data))
+        return config.model_copy(update=saved("train", config.data) | {"eval": held_out})
+
+    def append(self, name: str, record: Mapping[str, Any]) -> None:
+        if self.writes:
+            with (self.path / name).open("a", encoding="utf-8") as file:
+                file.write(as_line(record))
+                file.flush()
+                os.fsync(file.fileno())  # A checkpoint must never be ahead of its metrics.
+            self.loggers.send(record, f"eval/{record['data']}/" if "data" in record else "")
+
+    def samples(self, step: int, groups: Sequence[Group], data: str | None = None) -> None:
+        if self.writes and groups:
+            write_samples(samples_file(self.path, step, data), step, groups, self.images)
+
+    def diagnosis(self, record: Mapping[str, Any], batch: Sequence[Group]) -> None:
+        if self.writes:
+            write_samples(self.path / BATCH, record["step"], batch, self.images)
+            write_atomically(self.path / DIAGNOSIS, [as_line(record)])
