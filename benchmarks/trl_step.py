@@ -8,10 +8,10 @@ from pathlib import Path
 
 import trl
 from datasets import Dataset
-from transformers import TrainerCallback
-from workloads import MODEL, NEW_TOKENS, PROMPTS, SAMPLES, peak_gb, rows_of, text_hash
+from transformers import AutoModelForImageTextToText, AutoProcessor, TrainerCallback
+from workloads import IMAGE_OPTIONS, MODEL, NEW_TOKENS, PROMPTS, SAMPLES, VISION_MODEL, peak_gb, rows_of, text_hash
 
-SEQUENCES_PER_PASS = {"short": 8, "long": 2, "sft": 8, "dpo": 4}
+SEQUENCES_PER_PASS = {"short": 8, "long": 2, "sft": 8, "dpo": 4, "images": 8}
 
 
 class Stopwatch(TrainerCallback):
@@ -26,11 +26,19 @@ class Stopwatch(TrainerCallback):
 
 
 def reward(completions: list, **_: object) -> list[float]:
-    return [text_hash(turns[0]["content"]) for turns in completions]
+    return [text_hash(str(turns[0]["content"])) for turns in completions]
+
+
+def vision_parts(options: dict) -> tuple:
+    """With the tower frozen and images whole, as on our side."""
+    model = AutoModelForImageTextToText.from_pretrained(VISION_MODEL, **options)
+    for part in (model.model.vision_model, model.model.connector):
+        part.requires_grad_(False)
+    return model, AutoProcessor.from_pretrained(VISION_MODEL, padding_side="left", **IMAGE_OPTIONS)
 
 
 def main(gsm8k: str, workload: str, steps: str, precision: str) -> None:
-    sequences = PROMPTS[workload] * (SAMPLES if workload in NEW_TOKENS else 1)
+    sequences = PROMPTS[workload] * SAMPLES.get(workload, 1)
     watch = Stopwatch()
     given = {"train_dataset": Dataset.from_list(rows_of(workload, Path(gsm8k), 1)), "callbacks": [watch]}
     with tempfile.TemporaryDirectory() as folder:
@@ -53,9 +61,12 @@ def main(gsm8k: str, workload: str, steps: str, precision: str) -> None:
             trainer = trl.DPOTrainer(MODEL, args=trl.DPOConfig(**settings), **given)
         else:
             config = trl.GRPOConfig(
-                num_generations=SAMPLES, max_completion_length=NEW_TOKENS[workload], beta=0, **settings
+                num_generations=SAMPLES[workload], max_completion_length=NEW_TOKENS[workload], beta=0, **settings
             )
-            trainer = trl.GRPOTrainer(MODEL, reward_funcs=reward, args=config, **given)
+            model = MODEL
+            if workload == "images":
+                model, given["processing_class"] = vision_parts(settings["model_init_kwargs"])
+            trainer = trl.GRPOTrainer(model, reward_funcs=reward, args=config, **given)
         trainer.train()
     print(json.dumps({"seconds": min(watch.seconds), "peak_gb": peak_gb(), "version": trl.__version__}))
 

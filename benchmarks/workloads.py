@@ -2,25 +2,36 @@
 
 import json
 import resource
+import time
 import zlib
 from pathlib import Path
 
+from PIL import Image
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SAMPLES = 8
-PROMPTS = {"short": 8, "long": 4, "sft": 16, "dpo": 8}
-NEW_TOKENS = {"short": 128, "long": 64}
+VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+IMAGE_OPTIONS = {"do_image_splitting": False, "size": {"longest_edge": 512}}
+PROMPTS = {"short": 8, "long": 4, "sft": 16, "dpo": 8, "ppo": 16, "images": 8}
+SAMPLES = {"short": 8, "long": 8, "ppo": 1, "images": 8}
+NEW_TOKENS = {"short": 128, "long": 64, "ppo": 64, "images": 4}
 
 
-def rows_of(workload: str, gsm8k: Path, steps: int) -> list[dict]:
-    """Each step gets the same problems, so that steps can be compared."""
+def rows_of(workload: str, gsm8k: Path, steps: int, prompts: int | None = None) -> list[dict]:
+    """Each step gets the same problems, so that steps can be compared, but new images, so that none is cached."""
     test, train = ([json.loads(line) for line in (gsm8k / name).open()] for name in ("test.jsonl", "train.jsonl"))
     worked = "".join(f"Question: {row['question']}\nAnswer: {row['answer']}\n\n" for row in train[:4])
 
     def turn(role: str, text: str) -> list[dict]:
         return [{"role": role, "content": text}]
 
-    rows = []
-    for problem, other in zip(test[: PROMPTS[workload]], train, strict=False):
+    prompts, rows = prompts or PROMPTS[workload], []
+    if workload == "images":
+        question = turn("user", "How many circles are there? Answer with one number.")
+        return [
+            {"prompt": question, "image": Image.effect_noise((512, 512), 60).convert("RGB")}
+            for _ in range(prompts * steps)
+        ]
+    for problem, other in zip(test[:prompts], train, strict=False):
         question = f"{worked}Question: {problem['question']}" if workload == "long" else problem["question"]
         right, wrong = turn("assistant", problem["answer"]), turn("assistant", other["answer"])
         replies = {"sft": {"completion": right}, "dpo": {"chosen": right, "rejected": wrong}}.get(workload, {})
@@ -35,3 +46,17 @@ def text_hash(completion: str) -> float:
 
 def peak_gb() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+
+
+def matmul_rate(device: object = "cpu", rows: int = 2048, inner: int = 576, outer: int = 3072) -> float:
+    """The best FLOP/s of one `linear`, in the faster of fp32 and bf16."""
+    import torch
+
+    best = float("inf")
+    for dtype in (torch.float32, torch.bfloat16):
+        inputs, weight = (torch.randn(size, inner, dtype=dtype, device=device) for size in (rows, outer))
+        for _ in range(20):
+            began = time.perf_counter()
+            torch.nn.functional.linear(inputs, weight)[0, 0].item()
+            best = min(best, time.perf_counter() - began)
+    return 2 * rows * inner * outer / best

@@ -1,34 +1,22 @@
+import inspect
 import json
 import os
 import pty
 import subprocess
 import sys
+from functools import reduce
 from pathlib import Path
 
 import pytest
-from tiny import favour, load_plain, rows_for, save_model, write_jsonl
+import typer
+from tiny import favour, load_plain, save_model, write_jsonl
 
 import surefoot
-from surefoot.cli.main import main
+from surefoot.cli.main import app
 from surefoot.cli.problems import make_problems
+from surefoot.config import Config
+from surefoot.config.parse import setting_names
 from surefoot.reporting.metrics import pass_at
-
-
-@pytest.fixture
-def command(monkeypatch, capsys, tmp_path):
-    """Runs a command line in this process. Returns (exit status, stdout, stderr)."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(line):
-        monkeypatch.setattr(sys, "argv", ["surefoot", *line.split()])
-        try:
-            status = main() or 0
-        except SystemExit as stop:
-            status = stop.code
-        return status, *capsys.readouterr()
-
-    write_jsonl(tmp_path / "rows.jsonl", [row | {"answer": "c"} for row in rows_for("grpo", 3)])
-    return run
 
 
 @pytest.mark.parametrize(
@@ -69,6 +57,20 @@ def test_help_imports_nothing_heavy():
 def test_the_public_names():
     assert surefoot.__all__ == ["InputError", "Run", "RunError", "evaluate", "train"]
     assert all(callable(getattr(surefoot, name)) for name in surefoot.__all__)
+
+
+def test_what_was_released_stays():
+    """Add new commands and settings to released.json. Nothing in it may be removed or changed."""
+    released, defaults = (
+        json.loads(Path(__file__).with_name("released.json").read_text()),
+        Config().model_dump(mode="json"),
+    )
+    assert released["commands"] == sorted(typer.main.get_command(app).commands)
+    assert released["settings"] == {name: reduce(dict.get, name.split("."), defaults) for name in setting_names()}
+    assert released["functions"] == {
+        name: list(inspect.signature(getattr(surefoot, name)).parameters) for name in ("train", "evaluate")
+    }
+    assert {"path", "final", "metrics", "evaluations"} <= set(dir(surefoot.Run(Path())))
 
 
 def test_train_from_yaml_then_export(command, llama):

@@ -96,6 +96,8 @@ class Ledger:
 
     def close(self) -> None:
         for flag, value in list(self.flags.items()):
+            if value is None:
+                self._enter("Not needed", flag, "it is not set")
             if re.search(r"(^|[._])(top_[pk]|repetition_penalty)$", flag):
                 changes_nothing = value in (1, -1, 0)
                 self._enter("Not needed" if changes_nothing else "Unsupported", flag, "the whole softmax is sampled")
@@ -114,9 +116,8 @@ def read_flags(words: list[str]) -> dict[str, Any]:
         if flag := re.fullmatch(r"--([\w-]+)(?:=(.*))?|\+*(\w+(?:\.\w+)+)=(.*)", word, re.DOTALL):
             name, value = (flag[1].replace("-", "_"), flag[2]) if flag[1] else (flag[3], flag[4])
             written[name], current = [] if value is None else [value], name if value is None else None
-        elif word.endswith(".py") and (current is None or written[current] or "plugin" not in current):
-            current = None if not current or "plugin" not in current else current
-            written.get(current or "", []).append(word)
+        elif word.endswith(".py") and current != "external_plugins":  # The program, after its launcher's own flags.
+            current = None
         elif current and word and word != "-m":
             written[current].append(word)
     values = {name: list(map(_value, each)) for name, each in written.items()}
