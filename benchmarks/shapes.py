@@ -76,8 +76,8 @@ def report(shape: str, changes: dict) -> None:
     limit = work / matmul_rate(DEVICE, *((8192, 8192, 8192) if DEVICE.type == "cuda" else ()))
     print(
         f"{shape}: {step['completion_tokens']} completion tokens in {step['seconds']:.1f} s (sampling "
-        f"{step['seconds_rollout']:.1f} s), {limit / step['seconds']:.0%} of the limit, peak {peak:.2f} GB, log-prob gap "
-        f"{step['logprob_gap']:.3f}, flash attention {network.use_flash}, CUDA graphs {network.use_graphs}"
+        f"{step['seconds_rollout']:.1f} s), {limit / step['seconds']:.0%} of the limit, peak {peak:.2f} GB, "
+        f"log-prob gap {step['logprob_gap']:.3f}, flash attention {network.use_flash}, CUDA graphs {network.use_graphs}"
     )
 
 

@@ -11,6 +11,7 @@ batch:
   tokens: 11240  # Per GPU. The four that share a sequence must hold 2,048 + 32,768 tokens between them.
   recompute: true
 rollout:
+  engine: vllm
   samples: 16
   temperature: 1.0
   max_tokens: 8192

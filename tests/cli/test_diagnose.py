@@ -84,13 +84,15 @@ def test_a_stop_leaves_its_batch_and_one_command_replays_it(command, tmp_path):
     status, _, err = command(f"train model={model} data=late.jsonl {settings}")
     assert status == 1 and "surefoot replay runs/grpo" in err
     (stop,), (row,) = (
-        list(map(json.loads, Path("runs/grpo/stopped", name).open())) for name in ("diagnosis.json", "batch.jsonl")
+        list(map(json.loads, Path("runs/grpo/stopped", name).read_text().splitlines()))
+        for name in ("diagnosis.json", "batch.jsonl")
     )
     assert (stop["step"], row["prompt"]) == (4, "z") and "late.jsonl:4" in stop["message"]
     assert "No completion could be sampled" in Path("runs/grpo/report.html").read_text()
     before = Path("runs/grpo/metrics.jsonl").read_text()
     status, _, err = command("replay runs/grpo")
-    assert status == 1 and stop["message"] in err and Path("runs/grpo/metrics.jsonl").read_text() == before
+    assert status == 1 and "late.jsonl:4 got logits that are not finite" in err
+    assert Path("runs/grpo/metrics.jsonl").read_text() == before
 
 
 def test_a_replay_shows_whether_another_setting_cures_it(command, tmp_path):

@@ -38,7 +38,8 @@ SWIFT = """NPROC_PER_NODE=4 swift rlhf --rlhf_type grpo --model ovis --dataset c
   --reward_funcs accuracy format --reward_weights 1.0 0.2 --torch_dtype bfloat16 --num_generations 8 \\
   --max_completion_length 6 --per_device_train_batch_size 4 --gradient_accumulation_steps=2 --deepspeed zero3
 """
-TUNING = """CUDA_VISIBLE_DEVICES=0,1,2,3 python rl_training.py --base_model_name base --merged_sft_model_path sft/final \\
+TUNING = """CUDA_VISIBLE_DEVICES=0,1,2,3 python rl_training.py --base_model_name base \\
+  --merged_sft_model_path sft/final \\
   --sft_model_lora_path sft/final --reward_model_lora_path reward --batch_size 2 --gradient_accumulation_steps 2 \\
   --output_max_length 6 --early_stopping True
 """

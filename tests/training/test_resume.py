@@ -12,7 +12,7 @@ from tiny import ALONE, load_plain, rows_for, settings_for, without_times
 import surefoot
 from surefoot import InputError, RunError
 from surefoot.config import load_config
-from surefoot.reporting.folder import RunWriter
+from surefoot.reporting.writer import RunWriter
 from surefoot.training import checkpoints, jobs
 from surefoot.training.export import export
 
@@ -117,7 +117,7 @@ def test_loading_runs_no_code(train, tmp_path, monkeypatch):
 
 
 def test_two_runs_cannot_share_a_folder(train, tmp_path):
-    other = RunWriter(tmp_path / "run", True)
+    other = RunWriter(load_config({"output": tmp_path / "run"}), True)
     other.claim()
     with pytest.raises(InputError, match="in use by another run"):
         train()

@@ -1,6 +1,7 @@
 """Whole runs in one process: they learn, finish, or say why not."""
 
 import json
+from pathlib import Path
 from statistics import fmean
 
 import pytest
@@ -56,6 +57,16 @@ def test_offline_methods_learn_what_holds_on_other_rows(train, algorithm, optimi
     run = train(algorithm, data=rows, epochs=3, eval={"holdout": 16}, optim={"lr": 1e-2, "name": optimizer})
     before, after = (line["score"] for line in run.evaluations)
     assert before <= 0.5 and after >= 0.9
+
+
+def test_an_algorithm_from_a_file_learns(train):
+    changes = {
+        "algorithm_class": f"{Path(__file__).parents[2]}/examples/orpo.py:Orpo",
+        "loss.beta": 2,
+        "optim.lr": 1e-2,
+    }
+    run = train("dpo", rows=80, epochs=3, eval={"holdout": 16}, **changes)
+    assert run.evaluations[0]["score"] < 0.8 < run.evaluations[1]["score"] and "margin" not in run.metrics[0]
 
 
 @pytest.mark.parametrize("pad", [None, "</s>", "<past the embedding>"])

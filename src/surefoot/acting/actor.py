@@ -48,7 +48,7 @@ def schemas(given: Sequence[Any]) -> list[dict[str, Any]]:
     described = []
     for name, tool in find_tools(given).items():
         try:
-            schema = TypeAdapter(tool).json_schema()
+            schema = TypeAdapter(tool).json_schema()  # type: ignore[arg-type]
         except Exception as error:
             raise InputError(f"tools: the parameters of {name} cannot be put as JSON. {first_line(error)}") from None
         for each in schema["properties"].values():

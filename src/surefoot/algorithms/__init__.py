@@ -4,6 +4,7 @@ from surefoot.algorithms.preference import BradleyTerry, Dpo
 from surefoot.algorithms.sft import Sft
 from surefoot.config import Config
 from surefoot.config.plugins import load_function
+from surefoot.errors import InputError
 
 __all__ = ["Algorithm", "Sft", "Term", "choose_algorithm"]
 
@@ -11,6 +12,11 @@ OFFLINE: dict[str, type[Algorithm]] = {"sft": Sft, "reward": BradleyTerry, "dpo"
 
 
 def choose_algorithm(config: Config) -> Algorithm:
+    if config.algorithm_class:
+        own = load_function(config.algorithm_class, "algorithm_class")
+        if not (isinstance(own, type) and issubclass(own, Algorithm)):
+            raise InputError(f"algorithm_class={config.algorithm_class} is no subclass of Algorithm.")
+        return own(config)
     if config.algorithm in OFFLINE:
         return OFFLINE[config.algorithm](config)
     advantage, loss = config.advantage.function, config.loss.function

@@ -43,6 +43,7 @@ def with_code_at(config: Config, place: Callable[[Path], Path]) -> Config:
     return _changed(
         config,
         rewards=[_changed(spec, name=moved(spec.name)) for spec in config.rewards],
+        algorithm_class=moved(config.algorithm_class),
         tools=[moved(tool) for tool in config.tools],
         environment=moved(config.environment),
         advantage=_changed(config.advantage, function=moved(config.advantage.function)),

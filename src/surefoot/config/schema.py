@@ -326,6 +326,8 @@ class Config(Section):
         "sft", "reward", "dpo", "ppo", "grpo", "dr_grpo", "dapo", "gspo", "rloo", "cispo", "reinforce_pp"
     ] = "grpo"
     """The method. Those after `dpo` are presets of the `advantage`, `loss`, `shaping` and `rollout` settings."""
+    algorithm_class: str | None = None
+    """`file.py:Name` of your own subclass, in place of the one behind `algorithm`, whose data and presets it keeps."""
     data: DataList = Field(default_factory=list)
     """Files or Hub data sets; `name@2` passes over one twice per epoch."""
     columns: dict[str, str] = Field(default_factory=dict)

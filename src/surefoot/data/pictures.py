@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
 
 from surefoot.config.schema import Images
@@ -51,7 +52,8 @@ class Pictures:
         return inputs
 
     def _process(self, image: Image.Image) -> dict[str, Any]:
-        return dict(self.processor(text=[self.tag], images=[image], add_special_tokens=False, return_tensors="pt"))
+        with torch.device("cpu"):
+            return dict(self.processor(text=[self.tag], images=[image], add_special_tokens=False, return_tensors="pt"))
 
 
 def locate(tokens: np.ndarray, pictures: Sequence[Picture]) -> tuple[Picture, ...]:

@@ -25,8 +25,8 @@ def fuse(decoder: nn.Module) -> None:
         if kind.__name__.endswith("RMSNorm") and eps and [name for name, _ in module.named_parameters()] == ["weight"]:
             if (kind, eps) not in offsets:
                 offsets[kind, eps] = _weight_offset(module, eps)
-            if offsets[kind, eps] is not None:
-                module.forward = partial(_norm, module, eps, offsets[kind, eps])
+            if (offset := offsets[kind, eps]) is not None:
+                module.forward = partial(_norm, module, eps, offset)
 
 
 def _weight_offset(module: Any, eps: float) -> int | None:

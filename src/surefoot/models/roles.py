@@ -68,10 +68,13 @@ class _Builder:
         self, config: Config, folder: Folder, placement: Placement, trains: bool, pictures: Pictures | None
     ) -> None:
         self.config, self.folder, self.placement, self.trains = config, folder, placement, trains
-        self.vision = pictures and Vision(pictures, frozen=not config.images.train_tower)
+        self.vision = self._vision(pictures)
         self.networks: dict[Network, Folder] = {}
         self.trained_adapters: dict[Network, list[str]] = {}
         self.shared = self._network(folder, config.algorithm == "reward", trains)
+
+    def _vision(self, pictures: Pictures | None) -> Vision | None:
+        return Vision(pictures, frozen=not self.config.images.train_tower) if pictures else None
 
     def _network(self, folder: Folder, classifier: bool, trained: bool) -> Network:
         adapts = trained and self.config.lora.rank > 0
@@ -86,8 +89,7 @@ class _Builder:
             lm.get_output_embeddings().requires_grad_(False)
         vision = self.vision
         if folder is not self.folder:
-            pictures = load_pictures(folder, folder.load_tokenizer(), self.config.images) if folder.has_tower else None
-            vision = pictures and Vision(pictures, frozen=not self.config.images.train_tower)
+            vision = self._vision(load_pictures(folder, folder.load_tokenizer(), self.config.images))
         network = Network(lm, self.placement, vision)
         self.networks[network] = folder
         return network

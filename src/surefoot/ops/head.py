@@ -111,7 +111,8 @@ class _ChunkedHead(torch.autograd.Function):
         hidden, weight, bias, targets = ctx.saved_tensors
         pull = hidden.new_zeros(len(hidden), dtype=torch.float32) if grad_chosen is None else grad_chosen
         factor = -ctx.softmax.slope * (pull if grad_entropy is None else torch.ones_like(pull))[:, None]
-        grad_hidden, totals = torch.empty_like(hidden), {}
+        grad_hidden = torch.empty_like(hidden)
+        totals: dict[int, Tensor] = {}
         for rows in reversed(chunks(hidden, weight)):
             grad, ctx.kept = ctx.kept if grad_entropy is None else None, None
             if grad is None:

@@ -114,7 +114,7 @@ class Surroundings:
 
     def observe(self, episode: Episode, jobs: list[Future[Any] | str]) -> bool:
         """Adds the answers to the episode, and returns whether it goes on."""
-        answers = [job if isinstance(job, str) else job.result() for job in jobs]
+        answers: list[Any] = [job if isinstance(job, str) else job.result() for job in jobs]
         if self.config.tools and find_calls(episode.parts[-1].text):
             said = [{"role": "tool", "content": self._tool_output(answer)} for answer in answers]
         elif isinstance(outcome := answers[0], Failure):

@@ -40,7 +40,7 @@ class RewardModel:
         self.limit = min(folder.context or 2**30, tokenizer.model_max_length)
         self.label = folder.config.label2id[spec.options["label"]] if spec.options else -1
         vision = model.network.vision if isinstance(model, Model) else None
-        pictures = vision and load_pictures(folder, tokenizer, vision.pictures.settings)
+        pictures = load_pictures(folder, tokenizer, vision.pictures.settings) if vision else None
         self.chats = bool(tokenizer.chat_template)
         template = Template(tokenizer, closes=False, pictures=pictures)
         self.encoder = Encoder(template, folder.config.get_text_config().vocab_size, self.limit)

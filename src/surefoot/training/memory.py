@@ -143,7 +143,8 @@ def remedies(config: Config, workers: int, longest: int) -> Iterator[tuple[dict[
     steps += [{"lora.base_bits": 4, "parallel.shard": "none", "parallel.offload": False}] * (
         config.rollout.engine != "vllm"
     )
-    settings, changes = config.model_dump(), {}
+    settings = config.model_dump()
+    changes: dict[str, Any] = {}
     for step in steps:
         changes |= step
         yield (

@@ -143,6 +143,7 @@ def identity_of(prepared: Prepared) -> dict[str, Any]:
     config, inputs = prepared.config, prepared.inputs
     return {
         "algorithm": config.algorithm,
+        "algorithm_class": (config.algorithm_class or "").rpartition(":")[2],
         "model": inputs.folder.fingerprint(),
         "data": describe_data(inputs.train),
         "pretrain.data": describe_data(inputs.pretrain),

@@ -39,10 +39,10 @@ def convert(original: dict[str, Any], source: Path) -> Conversion:
 
 
 def _tokenizer(source: Path) -> Any:
-    settings, generation = (
-        json.loads(file.read_bytes()) if file.exists() else {}
-        for file in (source / "tokenizer_config.json", source / "generation_config.json")
-    )
+    def read(name: str) -> dict[str, Any]:
+        return json.loads((source / name).read_bytes()) if (source / name).exists() else {}
+
+    settings, generation = read("tokenizer_config.json"), read("generation_config.json")
     tokenizer = tokenizer_from(source / "tokenizer.model", prefix=["<s>"] if settings.get("add_bos_token") else [])
     if "user_token_id" in generation:  # A chat model, which opens each turn with a reserved token.
         user, assistant = tokenizer.convert_ids_to_tokens(

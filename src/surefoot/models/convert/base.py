@@ -43,7 +43,7 @@ def split_attention(name: str, fused: str, parts: Sequence[Tensor]) -> Named:
 
 
 def write_weights(files: Sequence[Path], tensors: Callable[[str, Tensor], Named], target: Path) -> None:
-    places = {}
+    places: dict[str, str] = {}
     for number, file in enumerate(files, 1):
         try:
             is_safe = file.suffix == ".safetensors"

@@ -125,7 +125,8 @@ class VllmSampler(Sampler):
             pool.shutdown(wait=False, cancel_futures=True)
 
     def _body(self, model: Model, request: Request, greedy: bool) -> dict[str, Any]:
-        ids, images = request.prompt.tolist(), []
+        ids = request.prompt.tolist()
+        images: list[dict[str, str]] = []
         for picture in reversed(request.pictures):  # vLLM expands each image's tag itself.
             assert model.network.vision
             pictures, png = model.network.vision.pictures, io.BytesIO()
