@@ -73,7 +73,7 @@ def test_the_commands_in_the_manual_run(models, tmp_path, monkeypatch, capsys):
             load_config(read_settings(words))
             continue
         if name in ("train", "eval", "check"):
-            words += ["steps=1", "rollout.max_tokens=3", *[f"output=runs/{number}"] * (number > 3)]
+            words += ["steps=1", "rollout.max_tokens=3", *[f"output=runs/{number}"] * Path("runs/grpo").exists()]
         monkeypatch.setattr(sys, "argv", ["surefoot", name, *words])
         try:
             main()

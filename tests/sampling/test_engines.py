@@ -71,12 +71,12 @@ def test_a_decoding_step_reads_nothing_back_from_the_device(llama, monkeypatch):
             assert not re.search("_local_scalar_dense|nonzero|lift_fresh|is_nonzero|equal", str(operation))
             return operation(*args, **kwargs or {})
 
-    def repeat(step, times, use_graph):
+    def repeat(_, step, times):
         with NoReading():
             steps.append(step())
 
     steps, policy = [], policy_of(llama)
-    monkeypatch.setattr(native, "repeat", repeat)
+    monkeypatch.setattr(native.Repeater, "__call__", repeat)
     generate("native", policy)
     assert steps
 
@@ -85,7 +85,7 @@ def test_a_cuda_form_that_fails_its_probe_is_left_with_a_warning(llama, caplog):
     policy = policy_of(llama)
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(native.BURST, "cpu", 32)
-        patch.setattr(torch.cuda, "CUDAGraph", None)
+        patch.setattr(torch.cuda, "Stream", None)
         assert not passes("A graph", lambda: native.graphs_agree(policy))
     assert "A graph is not used" in caplog.text and not policy.network.use_graphs and generate("native", policy)
 

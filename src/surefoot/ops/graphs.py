@@ -1,28 +1,35 @@
 """Repeats a decoding step. On CUDA a graph of it is replayed, which spares launching each kernel from Python."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
 _WORTH_CAPTURING = 6
 
 
-def repeat(step: Callable[[], None], times: int, use_graph: bool) -> None:
-    """`step` changes its tensors in place, and reads nothing back to the host."""
-    if not use_graph or times < _WORTH_CAPTURING:
-        for _ in range(times):
-            step()
-        return
-    step()  # Whatever happens only once, such as casting the weights, must not be captured.
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        graph.capture_begin(capture_error_mode="thread_local")
-        try:
-            step()
-        finally:
-            graph.capture_end()
-    torch.cuda.current_stream().wait_stream(stream)
-    for _ in range(times - 1):
-        graph.replay()
-    torch.cuda.current_stream().synchronize()  # The graph's memory is freed on return.
+class Repeater:
+    def __init__(self, use_graphs: bool) -> None:
+        self.stream = torch.cuda.Stream() if use_graphs else None
+        self.graph: Any = None
+        """The last one, whose memory the next one takes over."""
+
+    def __call__(self, step: Callable[[], None], times: int) -> None:
+        """`step` changes its tensors in place, and reads nothing back to the host."""
+        if self.stream is None or times < _WORTH_CAPTURING:
+            for _ in range(times):
+                step()
+            return
+        step()  # Whatever happens only once, such as casting the weights, must not be captured.
+        graph = torch.cuda.CUDAGraph()
+        self.stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self.stream):
+            graph.capture_begin(self.graph.pool() if self.graph else None, capture_error_mode="thread_local")
+            try:
+                step()
+            finally:
+                graph.capture_end()
+        torch.cuda.current_stream().wait_stream(self.stream)
+        self.graph = graph
+        for _ in range(times - 1):
+            graph.replay()

@@ -16,7 +16,7 @@ from surefoot.models.model import Model
 from surefoot.models.vision import Row
 from surefoot.ops.cache import SharedCache
 from surefoot.ops.draw import draw
-from surefoot.ops.graphs import repeat
+from surefoot.ops.graphs import Repeater
 from surefoot.ops.host import prepacked
 from surefoot.sampling.base import Deliver, Draft, Request, Sampler
 
@@ -74,7 +74,7 @@ def _default_cache_bytes(device: torch.device) -> float:
 
 def graphs_agree(model: Model) -> bool:
     """Whether decoding from a CUDA graph gives what it gives without one. The model must be unsharded."""
-    request = Request(np.arange(1, 6), [1, 2, 3], 12)
+    request = Request(np.arange(1, 6), [1, 2, 3], 48)  # Two bursts.
     drawn: dict[bool, list[Completion]] = {False: [], True: []}
     try:
         for model.network.use_graphs in drawn:
@@ -108,6 +108,7 @@ class _Decoding:
         self.sampler, self.requests, self.deliver, self.greedy = sampler, requests, deliver, greedy
         self.network, self.softmax = model.network, model.softmax
         self.cache = sampler.size_cache(model, requests)
+        self.repeat = Repeater(model.network.use_graphs)
         self.unread = deque(range(len(requests)))
         self.free_slots = list(reversed(range(self.cache.slots)))
         self.prompts: dict[int, _Prompt] = {}
@@ -194,7 +195,7 @@ class _Decoding:
             ages.add_(1).clamp_(max=last_ages)
             turn.add_(1)
 
-        repeat(step, count, self.network.use_graphs)
+        self.repeat(step, count)
         # Backwards, so that the row which fills a freed place has had its turn.
         for place, (new, chosen) in reversed(list(enumerate(zip(drawn.tolist(), logprobs.tolist(), strict=True)))):
             if self._extend(self.rows[place], new, chosen):

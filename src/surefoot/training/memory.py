@@ -1,14 +1,17 @@
 """Estimates a worker's peak memory from the model's config alone, and finds settings that fit."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from surefoot.algorithms import choose_algorithm
 from surefoot.config import Config, load_config
 from surefoot.config.parse import merge
+from surefoot.errors import InputError, first_line
 from surefoot.models.folders import Folder
 from surefoot.models.load import auto_class
 from surefoot.models.vision import decoder_of, tower_of
@@ -35,13 +38,16 @@ class Sizes:
 
     @classmethod
     def of(cls, folder: Folder) -> "Sizes":
-        with torch.device("meta"):
-            lm = auto_class(folder).from_config(folder.config, trust_remote_code=folder.remote_code)
+        try:
+            with torch.device("meta"):
+                lm = auto_class(folder).from_config(copy.deepcopy(folder.config), trust_remote_code=folder.remote_code)
+        except ValueError as error:
+            raise InputError(f"{folder.given} is no decoder-only language model. {first_line(error)}") from None
         config = decoder_of(lm).config
-        width, heads = config.hidden_size, config.num_attention_heads
+        width, heads = config.hidden_size, getattr(config, "num_attention_heads", 1)
         head = getattr(config, "head_dim", None) or width // heads
         keys = (getattr(config, "num_key_value_heads", None) or heads) * head
-        inner = getattr(config, "intermediate_size", None) or 2 * width
+        inner = int(np.max(getattr(config, "intermediate_size", None) or 2 * width))
         if experts := getattr(config, "num_experts_per_tok", None):
             inner = experts * (getattr(config, "moe_intermediate_size", inner) + width)
         tower = sum(weight.numel() for _, module in tower_of(lm) for weight in module.parameters())

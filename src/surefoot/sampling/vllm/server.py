@@ -51,7 +51,9 @@ def command_for(config: Config, base: str, longest: int, sleeps: bool) -> list[s
 class Process:
     """A server of ours, in a process group that ends when we do, even by SIGKILL."""
 
-    def __init__(self, command: Sequence[str], gpus: Sequence[str], log_file: Path) -> None:
+    def __init__(self, command: Sequence[str], gpus: Sequence[str], log_file: Path, scratch: Path) -> None:
+        """`scratch` is then removed too."""
+        self.scratch = scratch
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         self.command, self.url, self.log_file = [*command, f"--port={port}"], f"http://127.0.0.1:{port}", log_file
@@ -67,8 +69,8 @@ class Process:
         self.start()
 
     def start(self) -> None:
-        script = "trap '' HUP INT TERM; read _; kill -s KILL 0"
-        self.guard = subprocess.Popen(["/bin/sh", "-c", script], stdin=subprocess.PIPE, process_group=0)
+        script = """trap '' HUP INT TERM; read _; rm -rf -- "$0"; kill -s KILL 0"""
+        self.guard = subprocess.Popen(["/bin/sh", "-c", script, self.scratch], stdin=subprocess.PIPE, process_group=0)
         self.log_file.parent.mkdir(parents=True, exist_ok=True)
         try:
             with self.log_file.open("ab") as output:
