@@ -69,6 +69,9 @@ class Network(nn.Module):
         blocks = list(max(lists, key=lambda layers: sum(weight.numel() for weight in layers.parameters())))
         for block in blocks if recompute else ():
             block.forward = partial(_recomputed, block)
+        if self.device.type == "cpu" and not self.sharded:
+            # Spares each micro-batch a gradient as large as the table, of which it touches a few rows.
+            self.lm.get_input_embeddings().sparse = True
         self.placement.place(self, blocks)
         self.weights = dict(self.named_parameters())
 

@@ -42,6 +42,8 @@ class Optimizer:
     def _gradients(self) -> list[Tensor]:
         for weight in self.weights.values():
             weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+            if weight.grad.is_sparse:
+                weight.grad = weight.grad.to_dense()
         return [local(weight.grad) for weight in self.weights.values()]
 
     def reduce(self) -> float:
