@@ -23,7 +23,8 @@ def run_ours(workload: str, gsm8k: Path, steps: int, changes: list[str]) -> dict
     from surefoot.config.parse import merge
     from surefoot.parallel.world import World
     from surefoot.training.loop import Trainer
-    from surefoot.training.session import Session, prepare
+    from surefoot.training.memory import Sizes, estimate
+    from surefoot.training.session import Session, load_of, prepare
 
     settings = {"model": MODEL, "batch": {"prompts": PROMPTS[workload], "shuffle": False}, "steps": steps}
     settings |= {"algorithm": workload} if workload in PASSES else {}
@@ -39,6 +40,9 @@ def run_ours(workload: str, gsm8k: Path, steps: int, changes: list[str]) -> dict
             records.append(trainer.step(step + 1)[0] | {"work": least_work(workload, trainer.taken.groups)})
         # Measured here too, where freed memory is kept and the product pays for no page faults.
         figures = {"peak_gb": peak_gb(), "precision": prepared.config.precision, "rate": matmul_rate()}
+        figures["estimate_gb"] = (
+            sum(estimate(prepared.config, Sizes.of(prepared.inputs.folder), load_of(prepared)).values()) / 1e9
+        )
     return max(records, key=lambda record: record["work"] / record["seconds"]) | figures
 
 
@@ -61,6 +65,7 @@ def report(workload: str, arguments: argparse.Namespace, rate: float) -> None:
         sys.executable, __file__, arguments.gsm8k, workload, *changes, "--steps", arguments.steps, "--one"
     )
     print(f"{workload}: {ours['seconds']:.1f} s a step in {ours['precision']}, peak {ours['peak_gb']:.2f} GB")
+    print(f"  `surefoot check` estimates {ours['estimate_gb']:.2f} GB")
     if workload in NEW_TOKENS:
         print(f"  sampling {ours['seconds_rollout']:.1f} s, update {ours['seconds_update']:.1f} s")
         print(f"  {ours['prompt_tokens']} prompt and {ours['completion_tokens']} completion tokens")

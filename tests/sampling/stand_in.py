@@ -31,6 +31,8 @@ class StandIn(ThreadingHTTPServer):
                 self.faults |= body
             case "/inference/v1/generate":
                 return self.generate(body)
+            case "/update_weights" if self.faults.get("unknown weight"):
+                return 500
             case "/update_weights":
                 self.model.load_state_dict(load_file(body["update_info"]["path"]), strict=False)
             case "/finish_weight_update":

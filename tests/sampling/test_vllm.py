@@ -38,10 +38,17 @@ def test_failed_requests_are_sent_again_and_a_given_server_is_left_running(llama
     assert results[0] == results[1] and not list(Path().glob("runs/*/.surefoot-*"))
 
 
-@pytest.mark.parametrize(("statuses", "message"), [([400], "with status 400"), ([500] * 99, "failed 5 times")])
-def test_a_request_that_cannot_succeed_stops_the_run(llama, statuses, message):
+@pytest.mark.parametrize(
+    ("faults", "message"),
+    [
+        ({"statuses": [400]}, "with status 400"),
+        ({"statuses": [500] * 99}, "failed 5 times"),
+        ({"unknown weight": True}, "cannot load the weights"),
+    ],
+)
+def test_a_request_that_cannot_succeed_stops_the_run(llama, faults, message):
     with stand_in(llama) as (given, settings), pytest.raises(RunError, match=message):
-        given.faults["statuses"] = statuses
+        given.faults |= faults
         surefoot.train(**settings_for(llama, rows=1, **settings))
 
 

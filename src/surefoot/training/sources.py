@@ -129,6 +129,7 @@ class LaggedSource(SampledSource):
     def close(self) -> None:
         self.rollouts.abandoned.set()
         self.thread.shutdown()
+        self.rollouts.abandoned.clear()
 
 
 def source_for(stream: Stream, config: Config, rollouts: Rollouts, policy: Model, steps: int) -> Source:

@@ -16,7 +16,7 @@ from surefoot.config import Config
 from surefoot.errors import InputError, RunError, log
 from surefoot.sampling.vllm.client import SERVED_NAME, Client, Unreachable, Update
 
-POLL_SECONDS = 0.5
+POLL_SECONDS, LOAD_TRIES = 0.5, 3
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
 
@@ -36,7 +36,8 @@ def command_for(config: Config, base: str, longest: int, sleeps: bool) -> list[s
         "weight-transfer-config": json.dumps({"backend": "surefoot"}),
         "mm-processor-kwargs": json.dumps(config.images.processor),
     }
-    switches = {"enable-scale-out": True, "enable-sleep-mode": sleeps, "trust-remote-code": config.remote_code}
+    switches = dict.fromkeys(("enable-scale-out", "disable-uvicorn-access-log"), True)
+    switches |= {"enable-sleep-mode": sleeps, "trust-remote-code": config.remote_code}
     if config.lora.rank:
         options["max-lora-rank"] = next((rank for rank in _LORA_RANKS if rank >= config.lora.rank), config.lora.rank)
         switches["enable-lora"] = True
@@ -146,7 +147,17 @@ class Keeper:
             self.process.stop()
             self.process.start()
         if self.update and self.client.is_healthy() and not self.client.holds(self.update):
-            self.client.load(self.update)
+            self._load_again(self.update)
+
+    def _load_again(self, update: Update) -> None:
+        for tried in range(1, LOAD_TRIES + 1):
+            try:
+                return self.client.load(update)
+            except Unreachable as error:
+                if not self.client.is_healthy():
+                    raise
+                if tried == LOAD_TRIES:
+                    raise RunError(f"vLLM is running, and cannot load the weights: {error}") from None
 
     def close(self) -> None:
         self.closing.set()
