@@ -18,7 +18,8 @@ from surefoot.config import load_config
 from surefoot.parallel.shard import local
 from surefoot.parallel.world import World
 from surefoot.training.loop import Trainer
-from surefoot.training.session import Session, prepare
+from surefoot.training.preparation import prepare
+from surefoot.training.session import Session
 
 CPU, ROWS = torch.device("cpu"), [{"prompt": "Hello", "completion": "Hi"}]
 

@@ -17,7 +17,8 @@ from surefoot.config import load_config, read_settings
 from surefoot.config.parse import merge
 from surefoot.parallel.world import World
 from surefoot.training.loop import Trainer
-from surefoot.training.session import Session, prepare
+from surefoot.training.preparation import prepare
+from surefoot.training.session import Session
 
 NAMES = (
     "vocab_size",

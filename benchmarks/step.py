@@ -24,7 +24,8 @@ def run_ours(workload: str, gsm8k: Path, steps: int, changes: list[str]) -> dict
     from surefoot.parallel.world import World
     from surefoot.training.loop import Trainer
     from surefoot.training.memory import Sizes, estimate
-    from surefoot.training.session import Session, load_of, prepare
+    from surefoot.training.preparation import load_of, prepare
+    from surefoot.training.session import Session
 
     settings = {"model": MODEL, "batch": {"prompts": PROMPTS[workload], "shuffle": False}, "steps": steps}
     settings |= {"algorithm": workload} if workload in PASSES else {}

@@ -17,7 +17,8 @@ from surefoot.groups import Completion, Example, Group
 from surefoot.parallel.shard import whole
 from surefoot.parallel.world import World
 from surefoot.training.loop import Trainer
-from surefoot.training.session import Session, prepare
+from surefoot.training.preparation import prepare
+from surefoot.training.session import Session
 
 transformers.utils.logging.disable_progress_bar()
 

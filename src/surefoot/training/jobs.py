@@ -20,8 +20,9 @@ from surefoot.training.checkpoints import Checkpoints, check_same_run
 from surefoot.training.loop import Trainer
 from surefoot.training.passes import OutOfMemoryInCollective
 from surefoot.training.preflight import Finding, quick_checks
+from surefoot.training.preparation import prepare
 from surefoot.training.record import Record, identity_of
-from surefoot.training.session import Session, prepare
+from surefoot.training.session import Session
 
 
 def train(config: Config, world: World, stop_requested: Callable[[], bool]) -> None:

@@ -34,6 +34,7 @@ class Trainer:
         self.learner = Learner(config, session.models, session.passes)
         self.watch = Watch(config, session.models)
         self.taken: Taken | None = None
+        """The batch of the step under way, as evidence if it fails."""
 
     @staticmethod
     def length_of(session: Session) -> int:

@@ -22,7 +22,8 @@ from surefoot.rewards import Sample
 from surefoot.rewards.code import is_tests
 from surefoot.training.loop import Trainer
 from surefoot.training.memory import Load, Sizes, estimate, remedies
-from surefoot.training.session import Prepared, Session, decide, load_of, prepare
+from surefoot.training.preparation import Prepared, decide, load_of, prepare
+from surefoot.training.session import Session
 
 PROMPTS, NEW_TOKENS, GOLDS = 4, 256, 20
 """How much is tried."""

@@ -18,7 +18,8 @@ from surefoot.reporting.writer import RunWriter
 from surefoot.rewards import reward_names
 from surefoot.training.checkpoints import Checkpoints, Saved, check_same_run
 from surefoot.training.inputs import describe_data
-from surefoot.training.session import Prepared, Session
+from surefoot.training.preparation import Prepared
+from surefoot.training.session import Session
 
 if TYPE_CHECKING:
     from surefoot.training.loop import Trainer

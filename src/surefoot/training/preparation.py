@@ -1,0 +1,104 @@
+"""All that is decided and checked before a weight is loaded, in the order that finds wrong input soonest."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from statistics import fmean
+from typing import Any
+
+import torch
+
+from surefoot.algorithms import Algorithm, choose_algorithm
+from surefoot.config import Config
+from surefoot.errors import log
+from surefoot.models.classifier import is_decoder
+from surefoot.models.load import quieten_transformers
+from surefoot.ops import host
+from surefoot.parallel.world import World
+from surefoot.rewards import Graders, is_function, reward_names
+from surefoot.training.episodes import Surroundings
+from surefoot.training.inputs import Inputs, read_inputs
+from surefoot.training.judging import find_reward_model
+from surefoot.training.memory import Load, Sizes, budget_for
+
+CPU_TOKENS = 1536
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """Checked input, with no weights loaded yet."""
+
+    config: Config
+    """With `precision` and `parallel.shard` decided."""
+    world: World
+    algorithm: Algorithm
+    graders: Graders
+    inputs: Inputs
+    reward_folders: dict[str, Any]
+    surroundings: Surroundings | None
+    resources: ExitStack
+    """Closed when the job ends."""
+
+
+@contextmanager
+def prepare(config: Config, world: World) -> Iterator[Prepared]:
+    quieten_transformers()
+    if world.device.type == "cpu":
+        host.keep_freed_memory()
+    on_gpu = world.device.type == "cuda"
+    has_bf16 = all(world.gather(torch.cuda.is_bf16_supported(False) if on_gpu else host.has_fast_bf16()))
+    config = decide(config, on_gpu, has_bf16, world.size)
+    if config.parallel.sequence > world.size:
+        log.warning(f"parallel.sequence={config.parallel.sequence} is more than the {world.size} workers there are.")
+    rewards = dict(zip(reward_names(config.rewards), config.rewards, strict=True))
+    functions = {name: spec for name, spec in rewards.items() if is_function(spec)}
+    processes = config.grading.workers or max(1, min(16, torch.get_num_threads(), os.cpu_count() or 1))
+    with Graders(functions, config.grading, processes) as graders, ExitStack() as resources:
+        inputs = read_inputs(config, choose_algorithm(config).encoding, graders, world.team.smallest)
+        judges = {name: spec for name, spec in rewards.items() if name not in functions}
+        folders = {name: find_reward_model(spec, config.remote_code) for name, spec in judges.items()}
+        config = _with_router_weight(config, inputs.folder.config.get_text_config())
+        surroundings = None
+        if config.online and (config.tools or config.environment):
+            surroundings = Surroundings(config, inputs.encoder, processes)
+            resources.callback(surroundings.pool.close)
+        yield Prepared(config, world, choose_algorithm(config), graders, inputs, folders, surroundings, resources)
+
+
+def decide(config: Config, on_gpu: bool, has_bf16: bool, workers: int) -> Config:
+    precision = ("bf16" if has_bf16 else "fp32") if config.precision == "auto" else config.precision
+    shard = config.parallel.shard
+    if shard == "auto":
+        shard = "full" if config.parallel.offload or (on_gpu and workers > 1 and not config.lora.base_bits) else "none"
+    parallel = config.parallel.model_copy(update={"shard": shard})
+    return config.model_copy(update={"precision": precision, "parallel": parallel})
+
+
+def load_of(prepared: Prepared) -> Load:
+    """What each worker will be given, with the token budget in `tokens` unless a step has fewer."""
+    config, inputs, world = prepared.config, prepared.inputs, prepared.world
+    groups = [group for data in inputs.train or inputs.held_out for group in data.groups[:1000]]
+    sampled = config.rollout.samples * config.longest_completion if config.online else 0
+    row = fmean(len(group.prompt) + sampled + sum(len(each.tokens) for each in group.completions) for group in groups)
+    step = max(inputs.longest, round(row * config.batch.prompts / config.batch.updates / world.size))
+    own = [each for each in prepared.reward_folders.values() if not (config.lora.rank and each.adapter)]
+    judges = [Sizes.of(each).weights for each in own if is_decoder(each)]
+    load = Load(world.device.type, world.size, 0, max(len(group.prompt) for group in groups), judges)
+    return replace(load, tokens=min(step, token_budget(prepared, load)))
+
+
+def token_budget(prepared: Prepared, load: Load) -> int:
+    config, world, usual = prepared.config, prepared.world, CPU_TOKENS
+    if world.device.type == "cuda" and not config.batch.tokens:
+        room = min(world.gather(torch.cuda.mem_get_info(world.device)[0]))
+        usual = budget_for(config, Sizes.of(prepared.inputs.folder), load, room)
+    return config.batch.tokens or max(usual, -(-prepared.inputs.longest // world.team.smallest))
+
+
+def _with_router_weight(config: Config, model: Any) -> Config:
+    usual = getattr(model, "router_aux_loss_coef", None)
+    weight = 0.0 if usual is None or config.algorithm == "reward" else config.loss.router
+    return config.model_copy(
+        update={"loss": config.loss.model_copy(update={"router": usual if weight is None else weight})}
+    )
