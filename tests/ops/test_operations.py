@@ -93,6 +93,7 @@ def test_rms_norm():
 def test_chunked_head(scale, cap, temperature, uses_entropy, monkeypatch):
     monkeypatch.setitem(head.CHUNK_BYTES, "cpu", 480)
     monkeypatch.setitem(head.STRIP_LOGITS, "cpu", 60)
+    monkeypatch.setattr(head, "BLOCK_COLUMNS", 13)
     torch.manual_seed(0)
     hidden, weight, bias = inputs = [torch.randn(shape, requires_grad=True) for shape in ((11, 8), (30, 8), (30,))]
     targets, pulls = torch.randint(28, (11,)), torch.randn(2, 11)

@@ -12,6 +12,8 @@ from torch.nn.functional import linear
 CHUNK_BYTES = {"cpu": 2**27, "cuda": 2**29}
 STRIP_LOGITS = {"cpu": 2**20, "cuda": 2**26}
 """A chunk goes through the fp32 softmax in strips, which on a CPU stay in the cache."""
+BLOCK_COLUMNS = 4096
+"""On a CPU the vocabulary is held in blocks, since each very large tensor costs fresh pages from the system."""
 _NEVER = -1e30  # Finite, so that p * log p is 0 and not NaN.
 
 
@@ -67,24 +69,30 @@ def chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
 
 
 def _sweep(
-    logits: Tensor, targets: Tensor, softmax: Softmax, overwrite: bool, pulls: Sequence[Tensor] = ()
+    logits: list[Tensor], targets: Tensor, softmax: Softmax, overwrite: bool, pulls: Sequence[Tensor] = ()
 ) -> tuple[Tensor, Tensor]:
     """Log-probs and entropy. If asked, `logits` become the gradient of minus the log-probs, without `softmax.slope`.
 
     With `pulls` on the log-probs and on the entropy, they become that of minus the weighted sum.
     """
-    chosen, entropy = (logits.new_empty(len(logits), 1, dtype=torch.float32) for _ in range(2))
-    step = max(1, STRIP_LOGITS[logits.device.type] // logits.shape[1])
-    for rows in (slice(start, start + step) for start in range(0, len(logits), step)):
-        logprobs, places = softmax.logprobs(logits[rows]), targets[rows, None]
+    chosen, entropy = (targets.new_empty(len(targets), 1, dtype=torch.float32) for _ in range(2))
+    widths = [block.shape[1] for block in logits]
+    step = max(1, STRIP_LOGITS[targets.device.type] // sum(widths))
+    for rows in (slice(start, start + step) for start in range(0, len(targets), step)):
+        strip, places = torch.cat([block[rows] for block in logits], 1), targets[rows, None]
+        logprobs = softmax.logprobs(strip)
         chosen[rows], grad = logprobs.gather(1, places), exp(logprobs)
         entropy[rows] = -logprobs.mul_(grad).sum(1, keepdim=True)
-        if overwrite:
-            of_entropy = logprobs.addcmul_(grad, entropy[rows]).mul_(pulls[1][rows, None]) if pulls else None
-            grad.scatter_(1, places, chosen[rows].expm1())
-            if of_entropy is not None:
-                grad = of_entropy.addcmul_(grad, pulls[0][rows, None])
-            logits[rows] = grad.mul_(softmax.flattening(logits[rows])) if softmax.softcap else grad
+        if not overwrite:
+            continue
+        of_entropy = logprobs.addcmul_(grad, entropy[rows]).mul_(pulls[1][rows, None]) if pulls else None
+        grad.scatter_(1, places, chosen[rows].expm1())
+        if of_entropy is not None:
+            grad = of_entropy.addcmul_(grad, pulls[0][rows, None])
+        if softmax.softcap:
+            grad.mul_(softmax.flattening(strip))
+        for block, part in zip(logits, grad.split(widths, 1), strict=True):
+            block[rows] = part
     return chosen[:, 0], entropy[:, 0]
 
 
@@ -95,11 +103,15 @@ class _ChunkedHead(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, softmax: Softmax, trains: bool
     ) -> tuple[Tensor, Tensor]:
-        weight, bias = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
+        width = BLOCK_COLUMNS if hidden.is_cpu else len(weight)
+        ctx.blocks = [slice(start, start + width) for start in range(0, len(weight), width)]
+        ctx.layer = [
+            [None if each is None else each[block].to(hidden.dtype) for each in (weight, bias)] for block in ctx.blocks
+        ]
         chosen, entropy = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(2))
         for rows in chunks(hidden, weight):
             ctx.kept = None
-            ctx.kept = linear(hidden[rows], weight, bias)
+            ctx.kept = [linear(hidden[rows], *block) for block in ctx.layer]
             chosen[rows], entropy[rows] = _sweep(ctx.kept, targets[rows], softmax, trains and rows.stop == len(hidden))
         ctx.save_for_backward(hidden, weight, bias, targets)
         ctx.softmax = softmax
@@ -111,20 +123,32 @@ class _ChunkedHead(torch.autograd.Function):
         hidden, weight, bias, targets = ctx.saved_tensors
         pull = hidden.new_zeros(len(hidden), dtype=torch.float32) if grad_chosen is None else grad_chosen
         factor = -ctx.softmax.slope * (pull if grad_entropy is None else torch.ones_like(pull))[:, None]
-        grad_hidden = torch.empty_like(hidden)
-        totals: dict[int, Tensor] = {}
+        # A gradient that is already there is added to in place, which spares a second one of that size.
+        in_place = weight.is_cpu and weight.is_leaf and weight.grad is not None
+        grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
+        grad_weight = weight.grad if in_place else _zeros_like(weight, ctx.needs_input_grad[1])
+        grad_bias = _zeros_like(bias, ctx.needs_input_grad[2])
         for rows in reversed(chunks(hidden, weight)):
-            grad, ctx.kept = ctx.kept if grad_entropy is None else None, None
-            if grad is None:
-                grad = linear(hidden[rows], weight, bias)
-                pulls = () if grad_entropy is None else (pull[rows], grad_entropy[rows])
-                _sweep(grad, targets[rows], ctx.softmax, True, pulls)
-            grad_hidden[rows] = (grad @ weight) * factor[rows]
-            for index, inputs in ((1, hidden[rows] * factor[rows]), (2, factor[rows, 0])):
-                if ctx.needs_input_grad[index]:
-                    part = grad.T @ inputs.to(grad.dtype)
-                    totals[index] = totals[index].float().add_(part) if index in totals else part
-        for index, like in ((1, weight), (2, bias)):
-            if ctx.needs_input_grad[index] and index not in totals:  # Filler, whose zeros sharded workers wait for.
-                totals[index] = torch.zeros_like(like)
-        return grad_hidden, totals.get(1), totals.get(2), None, None, None
+            grads, ctx.kept = ctx.kept if grad_entropy is None else None, None
+            if grads is None:
+                grads = [linear(hidden[rows], *block) for block in ctx.layer]
+                _sweep(
+                    grads,
+                    targets[rows],
+                    ctx.softmax,
+                    True,
+                    () if grad_entropy is None else (pull[rows], grad_entropy[rows]),
+                )
+            scaled = (hidden[rows] * factor[rows]).to(hidden.dtype)
+            for block, grad, (rows_of_weight, _) in zip(ctx.blocks, grads, ctx.layer, strict=True):
+                grad_hidden[rows].add_(grad @ rows_of_weight)
+                if grad_weight is not None:
+                    grad_weight[block].add_(grad.T @ scaled)
+                if grad_bias is not None:
+                    grad_bias[block].add_(grad.T @ factor[rows, 0].to(grad.dtype))
+        ctx.layer = None
+        return grad_hidden.mul_(factor), None if in_place else grad_weight, grad_bias, None, None, None
+
+
+def _zeros_like(tensor: Tensor, wanted: bool) -> Tensor | None:
+    return torch.zeros_like(tensor, dtype=torch.float32) if wanted else None

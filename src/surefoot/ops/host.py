@@ -1,18 +1,16 @@
 """What makes PyTorch quick on a CPU: memory that is kept, and weights laid out for small batches."""
 
 import ctypes
-import mmap
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import partial
 from itertools import chain
 
-import psutil
 import torch
 from torch import Tensor, nn
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _MADV_HUGEPAGE = -1, -4, 14
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _WORTH_PACKING = 2**16
 _SAME_INPUT = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
@@ -22,19 +20,15 @@ def has_fast_bf16() -> bool:
     return any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
 
 
-@cache
 def keep_freed_memory() -> None:
-    """glibc returns large blocks to the system at once, and each new tensor then pays for its page faults again."""
-    if platform.libc_ver()[0] != "glibc":
-        return
-    libc = ctypes.CDLL(None)
-    libc.mallopt(_M_MMAP_MAX, 0)
-    libc.mallopt(_M_TRIM_THRESHOLD, -1)
-    # Asks for huge pages on the heap's next addresses. They take no memory until they are used.
-    libc.malloc.restype, size = ctypes.c_void_p, psutil.virtual_memory().total // 4
-    if start := libc.malloc(ctypes.c_size_t(size)):
-        libc.madvise(ctypes.c_void_p(start - start % mmap.PAGESIZE), ctypes.c_size_t(size), _MADV_HUGEPAGE)
-        libc.free(ctypes.c_void_p(start))
+    """glibc returns freed blocks to the system at once, and each new tensor then pays for its page faults again.
+
+    The largest are still returned. Kept, they are soon split by something small and lasting, and the heap grows.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 @contextmanager

@@ -116,7 +116,6 @@ class Learner:
     def apply(self, measured: Measured, lr_share: float) -> None:
         for role, norm in measured.norms.items():
             self.optimizers[role].step(norm, lr_share)
-        self.discard()
 
     def discard(self) -> None:
         for optimizer in self.optimizers.values():

@@ -78,7 +78,8 @@ def estimate(config: Config, sizes: Sizes, load: Load) -> dict[str, float]:
         "activations": sizes.layers * 4 * sizes.width * load.tokens + 2 * layer
         if config.batch.recompute
         else sizes.layers * layer,
-        "head": (config.algorithm != "reward") * (logits + (not config.lora.rank) * 8 * sizes.vocabulary * sizes.width),
+        "head": (config.algorithm != "reward")
+        * (logits + (not config.lora.rank) * (2 if load.device == "cpu" else 8) * sizes.vocabulary * sizes.width),
         "working copy": kept.pop("working copy"),
     }
     sampling = {}

@@ -34,16 +34,19 @@ class Optimizer:
             else:
                 self.moments[f"rows/{name}"] = torch.zeros(weight.shape[:-1], device=world.device)
                 self.moments[f"columns/{name}"] = torch.zeros(*weight.shape[:-2], weight.shape[-1], device=world.device)
+        self.clear()
 
     def clear(self) -> None:
         for weight in self.weights.values():
-            weight.grad = None
+            if weight.is_cpu and not self.sharded:
+                # Gradients made anew in each step would lie scattered among the activations, and splinter the heap.
+                weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad.zero_()
+            else:
+                weight.grad = None
 
     def _gradients(self) -> list[Tensor]:
         for weight in self.weights.values():
             weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
-            if weight.grad.is_sparse:
-                weight.grad = weight.grad.to_dense()
         return [local(weight.grad) for weight in self.weights.values()]
 
     def reduce(self) -> float:
