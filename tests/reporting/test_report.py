@@ -29,7 +29,7 @@ def run(models, tmp_path_factory):
 def test_a_run_ends_with_a_report_of_what_it_recorded(run):
     (shown,) = data_of(run.path / "report.html")
     assert shown["curves"]["reward"] == [[1, 2, 3], [line["reward"] for line in run.metrics]]
-    assert shown["curves"]["held-out score: data"][0] == [0, 3] and shown["state"] == "finished"
+    assert shown["curves"]["score on data"][0] == [0, 3] and shown["state"] == "finished"
     assert "parallel.sequence=2 is more than" in shown["warnings"][0]["message"]
     groups = shown["rollouts"][2]["groups"]
     assert sorted(len(group["images"]) for group in groups) == [0, 0, 1, 2] and MARKUP in [g["prompt"] for g in groups]

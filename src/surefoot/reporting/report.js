@@ -41,7 +41,7 @@ function showSummary(run, index) {
   add(card, "h3", "", run.name).style.color = colour(index);
   add(card, "div", "", `${run.steps} steps, ${run.state}`);
   for (const [name, [, values]] of Object.entries(run.curves)) {
-    if (name.startsWith("held-out")) add(card, "div", "", `${name}: ${number(values[0])} → ${number(values.at(-1))}`);
+    if (name.startsWith("score on ")) add(card, "div", "", `${name}: ${number(values[0])} → ${number(values.at(-1))}`);
   }
   add(card, "div", "quiet", `sampling ${duration(run.seconds.seconds_rollout)}, updates ${duration(run.seconds.seconds_update)}`);
   const whose = runs.length > 1 ? `${run.name}: ` : "";
@@ -82,9 +82,9 @@ function showRollouts(step) {
 
 runs.forEach(showSummary);
 const names = [...new Set(runs.flatMap((run) => Object.keys(run.curves)))];
-const first = [...names.filter((name) => name.startsWith("held-out")), ...FIRST.filter((name) => names.includes(name))];
+const first = [...names.filter((name) => name.startsWith("score on ")), ...FIRST.filter((name) => names.includes(name))];
 for (const name of first) chart(byId("curves"), name, [name]);
-chart(byId("curves"), "seconds: update, and sampling (dotted)", ["seconds_update", "seconds_rollout"]);
+chart(byId("curves"), "seconds (dotted: sampling)", ["seconds_update", "seconds_rollout"]);
 for (const name of names.filter((name) => !first.includes(name))) chart(byId("others"), name, [name]);
 
 const steps = [...new Set(runs.flatMap((run) => run.rollouts.map((rollout) => rollout.step)))].sort((a, b) => a - b);

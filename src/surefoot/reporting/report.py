@@ -40,9 +40,7 @@ def write_report(runs: Sequence[Path], target: Path | None = None) -> Path:
 
 def _describe(path: Path, label: str) -> dict[str, Any]:
     metrics, series = Run(path).metrics, defaultdict(list)
-    scores = [
-        {"step": line["step"], f"held-out score: {line['data']}": line["score"]} for line in Run(path).evaluations
-    ]
+    scores = [{"step": line["step"], f"score on {line['data']}": line["score"]} for line in Run(path).evaluations]
     for line in (*scores, *metrics):
         for name, value in line.items():
             if name != "step" and isinstance(value, int | float):
@@ -83,7 +81,8 @@ def _rollout(file: Path) -> dict[str, Any]:
             groups.append(
                 {
                     "prompt": _text(shown[0]["prompt"]),
-                    "about": " · ".join(str(shown[0][key]) for key in ("row", "answer") if shown[0][key] is not None),
+                    "about": shown[0]["row"]
+                    + ("" if shown[0]["answer"] is None else f" · answer {shown[0]['answer']}"),
                     "images": [base64.b64encode(each.read_bytes()).decode() for each in thumbnails if each.exists()],
                     "samples": [
                         {key: each[key] for key in ("reward", "rewards", "stop", "tokens")}

@@ -25,7 +25,7 @@ from surefoot.training.memory import Load, Sizes, estimate, remedies
 from surefoot.training.preparation import Prepared, decide, load_of, prepare
 from surefoot.training.session import Session
 
-PROMPTS, NEW_TOKENS, GOLDS = 4, 256, 20
+PROMPTS, NEW_TOKENS, GOLDS = 8, 256, 20
 """How much is tried."""
 
 
@@ -187,7 +187,7 @@ def _rewards(groups: Sequence[Group], metrics: dict[str, Any], shortened: bool) 
     text += f" (at {NEW_TOKENS} tokens, for this check)" * shortened
     if varied or (len(groups[0].completions) == 1 and len(set(rewards)) > 1):
         return Finding("rewards", "ok", f"{text}; they vary" + f" in {varied} of {len(groups)} groups" * bool(varied))
-    advice = "A run like this has no signal. Use easier rows, more rollout.samples or rollout.max_tokens, or SFT first."
+    advice = "If that lasts, nothing is learned. Use easier rows, more rollout.samples or max_tokens, or SFT first."
     return Finding("rewards", "warning", f"{text}; they do not vary within any group. {advice}")
 
 

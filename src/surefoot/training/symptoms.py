@@ -32,7 +32,7 @@ def symptoms(metrics: Mapping[str, Any], first: Mapping[str, float], config: Con
         cause = f"{metrics['truncated']:.0%} of the answers are truncated at {metrics['max_tokens']} tokens"
         yield (
             "truncated",
-            IN_A_ROW,
+            min(5, config.steps or 5),
             f"{cause}, and that is not falling. Raise rollout.max_tokens, or set shaping.unfinished.",
         )
     if gap > max(GAP_FLOOR[config.precision], 3 * first.get("logprob_gap", 0)) and not config.rollout.lag:
