@@ -15,7 +15,7 @@ from surefoot.reporting.folder import Run, as_line, read_lines, samples_file, wr
 SETTINGS = {
     "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "rewards": "surefoot.cli.problems:right_and_finished",
-    "steps": 14,
+    "steps": 18,
     "batch": {"prompts": 8},
     "rollout": {"samples": 8, "max_tokens": 32, "temperature": 0.8},
     "optim": {"lr": 3e-5, "schedule": "linear"},
