@@ -187,7 +187,7 @@ def test_only_hub_names_go_to_the_hub(save, monkeypatch):
     for name in ("set/trian.jsonl", "set/train", "sets/train.jsonl"):
         with pytest.raises(InputError, match=r"Did you mean set/train\.jsonl\?"):
             rows_of(DataSpec(name=name))
-    with pytest.raises(InputError, match=r"surefoot\[hub\]"):
+    with pytest.raises(InputError, match=r"\.\[hub\]"):
         rows_of(DataSpec(name="owner/name"))
 
 

@@ -66,5 +66,5 @@ def test_losing_a_node_changes_nothing(llama, tmp_path):
             (tmp_path / "mine.py").unlink()  # The workers have their own copy.
             remove_node()
             status, said = command.finish()
-    assert status == 0 and "on 2 cpu workers" in said and "Going on with 1 of 2 workers" in said, said
+    assert status == 0 and said.count("on 2 cpu workers") == 1 and "Going on with 1 of 2 workers" in said, said
     assert_same_metrics(command.run.metrics, unbroken.metrics)

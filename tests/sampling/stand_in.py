@@ -83,7 +83,7 @@ class Handler(BaseHTTPRequestHandler):
             self.send_response(answer if isinstance(answer, int) else 200)
             self.send_header("Content-Type", "application/json")
             self.end_headers()
-            self.wfile.write(json.dumps(answer).encode())
+            self.wfile.write(b"" if answer == "headers only" else json.dumps(answer).encode())
 
     do_GET = do_POST
 

@@ -28,7 +28,7 @@ def as_python(folder, script):
 
 def test_failed_requests_are_sent_again_and_a_given_server_is_left_running(llama):
     results = []
-    for statuses in ([], [500, "hang up", 429, 503]):
+    for statuses in ([], [500, "hang up", "headers only", 429, 503]):
         with stand_in(llama) as (given, settings):
             given.faults["statuses"] = statuses
             with trainer_for(llama, rows=2, **settings) as trainer:
@@ -67,7 +67,7 @@ def test_a_stale_head_is_caught_before_it_is_sampled_from(models):
 
 def test_a_server_that_dies_is_started_again_with_the_newest_weights(llama, tmp_path, caplog):
     settings = as_python(tmp_path, f'exec {sys.executable} {Path(__file__).with_name("stand_in.py")} "$@"')
-    with trainer_for(llama, rows=2, parallel={"restarts": 1}, **settings) as trainer:
+    with trainer_for(llama, rows=2, parallel={"restarts": 1, "timeout": 120}, **settings) as trainer:
         trainer.step(1)
         (keeper,) = trainer.session.rollouts.sampler.keepers
         keeper.client.call("/fault", {"die": True})

@@ -56,9 +56,9 @@ def play(trainer, scripts, limit=2000):
 def roomy(tmp_path_factory):
     from tiny import CHARACTERS, make_tokenizer
 
-    tokenizer = make_tokenizer(characters=CHARACTERS + "()*E'")
+    tokenizer = make_tokenizer(characters=CHARACTERS + "()*E'|")
     return save_model(
-        tmp_path_factory.mktemp("roomy"), tokenizer=tokenizer, vocab_size=69, max_position_embeddings=4000
+        tmp_path_factory.mktemp("roomy"), tokenizer=tokenizer, vocab_size=70, max_position_embeddings=4000
     )
 
 

@@ -23,7 +23,8 @@ def printable(text: str) -> str:
 class _ToStderr(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)
+        sys.stderr.write(f"{prefix}{printable(record.getMessage())}\n")  # Ray Train makes `print` write twice.
+        sys.stderr.flush()
 
 
 @contextmanager

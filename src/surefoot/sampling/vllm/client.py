@@ -13,6 +13,8 @@ from surefoot.errors import RunError
 
 SERVED_NAME = "surefoot"
 HEAD_COLUMNS = 16
+_ANSWERED = ("/inference/v1/generate", "/v1/models", "/weight_info", "/collective_rpc")
+"""An answer to these that is not whole JSON was cut off by the server's death."""
 
 
 class Unreachable(Exception):
@@ -42,7 +44,7 @@ class Client:
         try:
             with build_opener(ProxyHandler({})).open(request, timeout=timeout or self.timeout) as response:
                 content = response.read()
-                return json.loads(content) if content and "json" in response.headers.get_content_type() else None
+                return json.loads(content) if route in _ANSWERED else None
         except HTTPError as error:
             answer = f"{self.url} answered {route} with status {error.code}: {error.read(500).decode(errors='replace')}"
             if error.code >= 500 or error.code == 429:

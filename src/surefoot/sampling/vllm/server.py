@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from surefoot.config import Config
-from surefoot.errors import InputError, RunError, log
+from surefoot.errors import InputError, RunError, first_line, log
 from surefoot.sampling.vllm.client import SERVED_NAME, Client, Unreachable, Update
 
 POLL_SECONDS, LOAD_TRIES = 0.5, 3
@@ -135,8 +135,8 @@ class Keeper:
                     self._restore()
                 except Unreachable:
                     continue
-                except (RunError, InputError) as error:
-                    self.failure = str(error)
+                except Exception as error:  # Whoever waits for this server must hear of it.
+                    self.failure = str(error) if isinstance(error, RunError | InputError) else first_line(error)
 
     def _restore(self) -> None:
         if self.process and self.process.process.poll() is not None:
