@@ -18,7 +18,8 @@ CHAT = [{"role": "user", "content": "2+2?"}]
 def test_parameters_are_filled_by_name():
     def everything(completion, prompt, answer, tokens, finished, max_tokens, level, bonus, **rest):
         given = (completion, prompt, answer, tokens, finished, max_tokens, level, bonus, rest)
-        return given == ("4", CHAT, 0, (5, 6), True, 9, 3, 2, {"topic": "sums"})
+        others = {"topic": "sums", "turns": [{"role": "assistant", "content": "4"}]}
+        return given == ("4", CHAT, 0, (5, 6), True, 9, 3, 2, others)
 
     async def later(completion, /, level=10):
         await asyncio.sleep(0)
