@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 import transformers
 from PIL import Image
@@ -105,6 +106,7 @@ VISION_FAMILIES = {make.__name__[1:]: make for make in (_idefics3, _ovis2, _ovis
 
 
 def save_vlm(folder, family, edit=None):
+    pytest.importorskip(f"transformers.models.{family}")  # Older versions lack Ovis2.5.
     config, cutter, markers, tag, options = VISION_FAMILIES[family]()
     tokenizer = make_tokenizer(
         "{% for m in messages %}<|{{ m.role }}|>{% for part in m.content %}{% if part.type == 'image' %}"

@@ -65,6 +65,7 @@ def test_chat_prompts_have_the_original_ids(tmp_path):
 
 @pytest.mark.parametrize("family", ["ovis2", "ovis2_5"])
 def test_ovis_equals_its_original_forward_pass(tmp_path, family, caplog):
+    pytest.importorskip(f"transformers.models.{family}")
     llm, see = getattr(original, family)(tmp_path)
     image = noise(0, 16, 16) if family == "ovis2" else noise(0, 24, 16)
     pixels = torch.tensor(np.array(image)).permute(2, 0, 1) / 127.5 - 1

@@ -44,6 +44,8 @@ def native_folder(place: str, config: dict[str, Any], given: str, weights: bool 
                 _write(conversion, files, target)
     except Unmappable as reason:
         raise InputError(f"{given} cannot be mapped to one of transformers' classes: {reason}.") from None
+    except ImportError as error:
+        raise InputError(f"{given} needs a newer transformers, so upgrade it. {first_line(error)}") from None
     except (OSError, KeyError) as error:
         raise InputError(f"{given} could not be mapped to transformers' classes. {first_line(error)}") from None
     if conversion.caveat:
