@@ -105,8 +105,17 @@ def _glm4v():
 VISION_FAMILIES = {make.__name__[1:]: make for make in (_idefics3, _ovis2, _ovis2_5, _qwen2_5_vl, _glm4v)}
 
 
+def skip_unless_available(family):
+    """transformers 5.17 lacks Ovis2.5, and two of its PIL processors ask for torchvision."""
+    pytest.importorskip(f"transformers.models.{family}")
+    try:
+        VISION_FAMILIES[family]()
+    except ImportError as error:
+        pytest.skip(str(error).strip().partition(".")[0])
+
+
 def save_vlm(folder, family, edit=None):
-    pytest.importorskip(f"transformers.models.{family}")  # Older versions lack Ovis2.5.
+    skip_unless_available(family)
     config, cutter, markers, tag, options = VISION_FAMILIES[family]()
     tokenizer = make_tokenizer(
         "{% for m in messages %}<|{{ m.role }}|>{% for part in m.content %}{% if part.type == 'image' %}"

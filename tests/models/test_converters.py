@@ -6,7 +6,7 @@ import original_layouts as original
 import pytest
 import torch
 from tiny import load_plain, settings_for, trainer_for
-from tiny_vlm import noise
+from tiny_vlm import noise, skip_unless_available
 
 import surefoot
 from surefoot.models.folders import find
@@ -65,7 +65,7 @@ def test_chat_prompts_have_the_original_ids(tmp_path):
 
 @pytest.mark.parametrize("family", ["ovis2", "ovis2_5"])
 def test_ovis_equals_its_original_forward_pass(tmp_path, family, caplog):
-    pytest.importorskip(f"transformers.models.{family}")
+    skip_unless_available(family)
     llm, see = getattr(original, family)(tmp_path)
     image = noise(0, 16, 16) if family == "ovis2" else noise(0, 24, 16)
     pixels = torch.tensor(np.array(image)).permute(2, 0, 1) / 127.5 - 1
