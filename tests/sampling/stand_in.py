@@ -29,6 +29,8 @@ class StandIn(ThreadingHTTPServer):
         match route:
             case "/fault":
                 self.faults |= body
+            case _ if self.faults.get("engine dead"):
+                return 503
             case "/inference/v1/generate":
                 return self.generate(body)
             case "/update_weights" if self.faults.get("unknown weight"):

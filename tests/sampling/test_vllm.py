@@ -65,7 +65,7 @@ def test_a_stale_head_is_caught_before_it_is_sampled_from(models):
     assert "/inference/v1/generate" not in given.routes
 
 
-def test_a_server_that_dies_is_started_again_with_the_newest_weights(llama, tmp_path, caplog):
+def test_a_server_that_dies_is_started_again_with_the_newest_weights(llama, tmp_path, caplog, monkeypatch):
     settings = as_python(tmp_path, f'exec {sys.executable} {Path(__file__).with_name("stand_in.py")} "$@"')
     with trainer_for(llama, rows=2, parallel={"restarts": 1, "timeout": 120}, **settings) as trainer:
         trainer.step(1)
@@ -73,7 +73,8 @@ def test_a_server_that_dies_is_started_again_with_the_newest_weights(llama, tmp_
         keeper.client.call("/fault", {"die": True})
         assert trainer.step(2)[0]["logprob_gap"] < 1e-5 and "vLLM died, and is started again" in caplog.text
         second = keeper.process.process.pid
-        keeper.client.call("/fault", {"die": True})
+        monkeypatch.setattr(server, "UNWELL_SECONDS", 0.5)
+        keeper.client.call("/fault", {"engine dead": True})  # Its process stays.
         with pytest.raises(RunError, match="no restart is left"):
             trainer.step(3)
     assert not psutil.pid_exists(second) and not trainer.session.rollouts.sampler.folder.exists()

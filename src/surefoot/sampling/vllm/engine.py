@@ -61,7 +61,7 @@ class VllmSampler(Sampler):
         for url in config.vllm.urls:
             self.keepers.append(Keeper(Client(url, config.parallel.timeout), None, 0))
         for number, gpus in enumerate([] if config.vllm.urls else self._gpu_sets(used)):
-            command = command_for(config, self.base, longest, self.sleeps)
+            command = command_for(config, self.base, longest, self.sleeps, self.world.device.type == "cpu")
             process = Process(command, gpus, run / "vllm" / f"server-{self.world.rank}-{number}.log", self.folder)
             self.keepers.append(Keeper(Client(process.url, config.parallel.timeout), process, config.parallel.restarts))
         for keeper in self.keepers:

@@ -1,6 +1,7 @@
 """Starts vLLM servers, keeps them holding the newest weights, and stops those that it started."""
 
 import json
+import math
 import os
 import signal
 import socket
@@ -17,10 +18,12 @@ from surefoot.errors import InputError, RunError, first_line, log
 from surefoot.sampling.vllm.client import SERVED_NAME, Client, Unreachable, Update
 
 POLL_SECONDS, LOAD_TRIES = 0.5, 3
+UNWELL_SECONDS = 60.0
+"""When its engine dies, a server can stay on, waiting for requests that will never end. After this it is killed."""
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
 
-def command_for(config: Config, base: str, longest: int, sleeps: bool) -> list[str]:
+def command_for(config: Config, base: str, longest: int, sleeps: bool, on_cpu: bool) -> list[str]:
     settings = config.vllm
     options = {
         "model": base,
@@ -38,6 +41,8 @@ def command_for(config: Config, base: str, longest: int, sleeps: bool) -> list[s
     }
     switches = dict.fromkeys(("enable-scale-out", "disable-uvicorn-access-log"), True)
     switches |= {"enable-sleep-mode": sleeps, "trust-remote-code": config.remote_code}
+    # On a CPU, vLLM's engine dies when a seeded request's prompt is cut into chunks.
+    switches["no-enable-chunked-prefill"] = on_cpu
     if config.lora.rank:
         options["max-lora-rank"] = next((rank for rank in _LORA_RANKS if rank >= config.lora.rank), config.lora.rank)
         switches["enable-lora"] = True
@@ -106,6 +111,7 @@ class Keeper:
         self.client, self.process, self.restarts = client, process, restarts
         self.update: Update | None = None
         self.failure: str | None = None
+        self.last_well = math.inf
         self.lock, self.closing = threading.Lock(), threading.Event()
         self.thread = threading.Thread(target=self._watch, daemon=True)
 
@@ -139,14 +145,18 @@ class Keeper:
                     self.failure = str(error) if isinstance(error, RunError | InputError) else first_line(error)
 
     def _restore(self) -> None:
-        if self.process and self.process.process.poll() is not None:
+        if well := self.client.is_healthy():
+            self.last_well = time.monotonic()
+        lingers = not well and time.monotonic() - self.last_well > UNWELL_SECONDS
+        if self.process and (lingers or self.process.process.poll() is not None):
+            self.process.stop()
+            self.last_well = math.inf
             if not self.restarts:
                 raise RunError(f"vLLM died, and no restart is left (parallel.restarts): {self.process.last_words()}")
             log.warning(f"vLLM died, and is started again: {self.process.last_words()}")
             self.restarts -= 1
-            self.process.stop()
             self.process.start()
-        if self.update and self.client.is_healthy() and not self.client.holds(self.update):
+        elif well and self.update and not self.client.holds(self.update):
             self._load_again(self.update)
 
     def _load_again(self, update: Update) -> None:
