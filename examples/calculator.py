@@ -42,7 +42,7 @@ def recipe(folder: Path, tools: list) -> list[float]:
     sft = surefoot.train(
         model="HuggingFaceTB/SmolLM2-135M-Instruct",
         algorithm="sft",
-        data=[demonstration(problem, bool(tools)) for problem in problems("sft", 20)],
+        data=[demonstration(problem, bool(tools)) for problem in problems("sft", 48)],
         tools=tools,
         batch={"prompts": 4},
         optim={"lr": 1e-4, "schedule": "linear"},
@@ -50,7 +50,7 @@ def recipe(folder: Path, tools: list) -> list[float]:
     )
     grpo = surefoot.train(
         model=sft,
-        data=problems("grpo", 20),
+        data=problems("grpo", 16),
         tools=tools,
         rewards=right,
         batch={"prompts": 4},
