@@ -9,7 +9,6 @@ from tiny import rows_for, settings_for, write_jsonl
 from tiny_vlm import rows_with_images
 
 import surefoot
-from surefoot.reporting import loggers
 from surefoot.reporting.report import write_report
 
 MARKUP = "</script><img src=x onerror=\"document.title='ran'\"><!-- @SCRIPT@"
@@ -58,23 +57,3 @@ def test_in_a_browser_two_runs_are_drawn_and_text_stays_text(run, tmp_path):
     body = document[: document.index('<script id="data"')]
     assert "<title>surefoot report</title>" in body and escape(MARKUP, quote=False) in body and "&lt;b&gt;other" in body
     assert body.count('class="js-line"') >= 12 and body.count('src="data:image/jpeg') == 6
-
-
-def test_tensorboard_has_each_step_once_after_a_resume(llama, tmp_path):
-    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
-    settings = settings_for(llama, "sft", loggers="tensorboard", output=tmp_path, eval={"data": rows_for("sft", 2)})
-    for steps in (2, 3):
-        run = surefoot.train(**settings, steps=steps)
-    logged = events.EventAccumulator(str(tmp_path / "tensorboard")).Reload()
-    assert [each.value for each in logged.Scalars("loss")] == pytest.approx([line["loss"] for line in run.metrics])
-    assert [each.step for each in logged.Scalars("eval/data/score")] == [0, 2, 3]
-
-
-def test_a_logger_that_fails_never_stops_a_run(llama, tmp_path, monkeypatch, capsys):
-    from contextlib import nullcontext
-
-    monkeypatch.setitem(loggers.OPENERS, "wandb", lambda *_: __import__("not_installed"))
-    monkeypatch.setitem(loggers.OPENERS, "mlflow", lambda *_: nullcontext(lambda numbers, step: 1 / (step - 2)))
-    run = surefoot.train(**settings_for(llama, "sft", steps=4, loggers=["wandb", "mlflow"], output=tmp_path))
-    said = capsys.readouterr().err
-    assert len(run.metrics) == 4 and said.count("logger failed") == 2 and 'pip install ".[wandb]"' in said

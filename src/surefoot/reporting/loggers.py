@@ -3,8 +3,9 @@
 import hashlib
 import re
 import sys
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, redirect_stdout
+from contextlib import AbstractContextManager, ExitStack, contextmanager, redirect_stdout, suppress
 from os import environ
 from pathlib import Path
 from typing import Any
@@ -41,20 +42,29 @@ def _wandb(folder: Path, settings: dict[str, Any], done: int) -> Iterator[Send]:
 
 @contextmanager
 def _mlflow(folder: Path, settings: dict[str, Any], done: int) -> Iterator[Send]:
-    import mlflow
+    # Through a client of our own: mlflow's functions keep their store and run for the whole process.
+    from mlflow import MlflowClient
+    from mlflow.entities import Metric, Param
 
-    if not environ.get("MLFLOW_TRACKING_URI"):
-        mlflow.set_tracking_uri(f"sqlite:///{folder.resolve() / 'mlflow.db'}")
-    mlflow.set_experiment(environ.get("MLFLOW_EXPERIMENT_NAME", "surefoot"))
-    earlier = mlflow.search_runs(filter_string=f"tags.surefoot = '{_run_id(folder)}'", output_format="list")
-    with mlflow.start_run(
-        earlier[0].info.run_id if earlier else None, run_name=folder.name, tags={"surefoot": _run_id(folder)}
-    ):
-        if not earlier:
-            mlflow.log_params(dict(_flat(settings)))
-        yield lambda numbers, step: mlflow.log_metrics(
-            {re.sub(r"[^\w./ -]", "_", name): value for name, value in numbers.items()}, step
-        )
+    client = MlflowClient(environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{folder.resolve() / 'mlflow.db'}")
+    name = environ.get("MLFLOW_EXPERIMENT_NAME", "surefoot")
+    known = client.get_experiment_by_name(name)
+    experiment = known.experiment_id if known else client.create_experiment(name)
+    earlier = client.search_runs([experiment], f"tags.surefoot = '{_run_id(folder)}'")
+    run = earlier[0] if earlier else client.create_run(experiment, None, {"surefoot": _run_id(folder)}, folder.name)
+    if not earlier:
+        client.log_batch(run.info.run_id, params=[Param(key, str(value)) for key, value in _flat(settings)])
+
+    def send(numbers: dict[str, float], step: int) -> None:
+        now = int(time.time() * 1000)
+        named = [Metric(re.sub(r"[^\w./ -]", "_", key), value, now, step) for key, value in numbers.items()]
+        client.log_batch(run.info.run_id, named)
+
+    client.update_run(run.info.run_id, "RUNNING")
+    try:
+        yield send
+    finally:
+        client.set_terminated(run.info.run_id)
 
 
 @contextmanager
@@ -106,7 +116,8 @@ class Loggers:
             with redirect_stdout(sys.stderr):  # Ours carries results.
                 yield
         except Exception as error:
-            self.open.pop(name, None)
+            with suppress(Exception), redirect_stdout(sys.stderr):
+                self.open.pop(name)[1].close()
             advice = f' Install it: pip install ".[{name}]".' if isinstance(error, ImportError) else ""
             log.warning(f"The {name} logger failed, and the run goes on without it. {first_line(error)}.{advice}")
 
