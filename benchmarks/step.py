@@ -7,6 +7,8 @@ import argparse
 import json
 import subprocess
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -18,13 +20,13 @@ PASSES = {"sft": (6, 6), "dpo": (8, 8), "ppo": (20, 12)}
 """FLOP per weight and token in the body and in the head: 2 for each forward pass, and 4 for each backward one."""
 
 
-def run_ours(workload: str, gsm8k: Path, steps: int, changes: list[str]) -> dict:
+@contextmanager
+def trainer_for(workload: str, gsm8k: Path, steps: int, changes: list[str]) -> Iterator[tuple]:
     from surefoot.config import load_config, read_settings
     from surefoot.config.parse import merge
     from surefoot.parallel.world import World
     from surefoot.training.loop import Trainer
-    from surefoot.training.memory import Sizes, estimate
-    from surefoot.training.preparation import load_of, prepare
+    from surefoot.training.preparation import prepare
     from surefoot.training.session import Session
 
     settings = {"model": MODEL, "batch": {"prompts": PROMPTS[workload], "shuffle": False}, "steps": steps}
@@ -36,14 +38,19 @@ def run_ours(workload: str, gsm8k: Path, steps: int, changes: list[str]) -> dict
     settings = merge(settings, read_settings(changes))
     rows = rows_of(workload, gsm8k, steps, int(settings["batch"]["prompts"]))
     with prepare(load_config(settings | {"data": rows}), World(torch.device("cpu"))) as prepared:
-        trainer, records = Trainer(Session(prepared)), []
+        yield Trainer(Session(prepared)), prepared
+
+
+def run_ours(workload: str, gsm8k: Path, steps: int, changes: list[str]) -> dict:
+    from surefoot.training.memory import estimate
+
+    records = []
+    with trainer_for(workload, gsm8k, steps, changes) as (trainer, prepared):
         for step in range(steps):
             records.append(trainer.step(step + 1)[0] | {"work": least_work(workload, trainer.taken.groups)})
         # Measured here too, where freed memory is kept and the product pays for no page faults.
         figures = {"peak_gb": peak_gb(), "precision": prepared.config.precision, "rate": matmul_rate()}
-        figures["estimate_gb"] = (
-            sum(estimate(prepared.config, Sizes.of(prepared.inputs.folder), load_of(prepared)).values()) / 1e9
-        )
+        figures["estimate_gb"] = sum(estimate(prepared.config, prepared.sizes, prepared.load).values()) / 1e9
     return max(records, key=lambda record: record["work"] / record["seconds"]) | figures
 
 

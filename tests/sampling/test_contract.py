@@ -94,7 +94,7 @@ def test_it_follows_each_update(trainer):
 
 @pytest.mark.parametrize("engine", ENGINES)
 def test_it_follows_an_adapter(folder, engine, tmp_path):
-    # vLLM has LoRA only in half precision.
+    # On a GPU, vLLM has LoRA only in half precision.
     changes = {"lora.rank": 2, "optim.lr": 0.05, "loss.kl": 1e-9, "precision": "bf16", "output": tmp_path}
     with engine_settings(engine, folder) as settings, trainer_for(folder, **settings, **changes) as trainer:
         lines = [trainer.step(step)[0] for step in (1, 2, 3)]

@@ -56,7 +56,8 @@ def _teams(parent: nn.Module) -> list[list[nn.Linear]]:
     }
     together = []
     for names in _SAME_INPUT:
-        if len({(alone[name].in_features, alone[name].bias is None) if name in alone else name for name in names}) == 1:
+        shapes = {(alone[name].in_features, alone[name].bias is None) for name in names if name in alone}
+        if alone.keys() >= set(names) and len(shapes) == 1:
             together.append([alone.pop(name) for name in names])
     return together + [[layer] for layer in alone.values()]
 

@@ -1,6 +1,5 @@
 """Sends a run's numbers to experiment trackers. One that fails is dropped with a warning, and the run goes on."""
 
-import hashlib
 import re
 import sys
 import time
@@ -9,15 +8,20 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, redire
 from os import environ
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 from surefoot.errors import first_line, log
+from surefoot.reporting.folder import write_atomically
 
 Send = Callable[[dict[str, float], int], object]
 
 
 def _run_id(folder: Path) -> str:
-    """The same after a resume."""
-    return hashlib.sha256(f"{folder.resolve()}{(folder / '.lock').stat().st_ino}".encode()).hexdigest()[:21]
+    """The same after a resume, and another for a new run in the same place."""
+    file = folder / ".tracker-id"
+    if not file.exists():
+        write_atomically(file, [uuid4().hex])
+    return file.read_text()
 
 
 @contextmanager

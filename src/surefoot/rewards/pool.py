@@ -18,6 +18,7 @@ import psutil
 
 from surefoot.config.schema import Grading
 from surefoot.errors import first_line
+from surefoot.guard import Guard
 from surefoot.rewards.base import Reward
 from surefoot.rewards.worker import Failure, MoreTime
 
@@ -33,16 +34,12 @@ POLL_SECONDS = 0.05
 
 
 class Worker:
-    """One process. It has a process group of its own, which the terminal's Ctrl-C does not reach."""
+    """One process, in a group of its own."""
 
     def __init__(self, closing: threading.Event) -> None:
         self.closing = closing
         self.memory_limit = float("inf")
-        # The guard's input ends when we do, even by SIGKILL, and it then kills the group. A thread in the worker
-        # could not: a reward that is stuck in C code holds the interpreter lock.
-        self.guard = subprocess.Popen(
-            ["/bin/sh", "-c", "trap '' HUP INT TERM; read _; kill -s KILL 0"], stdin=subprocess.PIPE, process_group=0
-        )
+        self.guard = Guard()
         self.connection, theirs = Pipe()
         with theirs:
             self.process = subprocess.Popen(
@@ -51,7 +48,7 @@ class Worker:
                 stdout=2,  # Our stdout carries results.
                 pass_fds=[theirs.fileno()],
                 env=ENVIRONMENT | dict(os.environ),
-                process_group=self.guard.pid,
+                process_group=self.guard.group,
             )
         self.watched = psutil.Process(self.process.pid)
 
@@ -93,20 +90,18 @@ class Worker:
         return largest
 
     def kill(self, grace: float = 0) -> None:
-        if self.guard.returncode is not None:
+        if self.guard.is_over:
             return
         children = self._children()  # Some may have left the group.
         self.connection.close()
         with suppress(subprocess.TimeoutExpired):
             self.process.wait(grace)
-        with suppress(ProcessLookupError):
-            os.killpg(self.guard.pid, signal.SIGKILL)
+        self.guard.kill()
         self.process.kill()
         for child in children:
             with suppress(psutil.Error):
                 child.kill()
         self.process.wait()
-        self.guard.communicate()
 
     def _children(self) -> list[psutil.Process]:
         try:

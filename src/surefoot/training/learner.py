@@ -108,7 +108,7 @@ class Learner:
         self.average = {name: weight.detach().clone() for name, weight in self.weights.items() if self.decay}
 
     def accumulate(self, terms: Sequence[Term]) -> Measured:
-        measured = measure(terms, self.models, self.passes, self.discard)
+        measured = measure(terms, self.models, self.passes, self._clear)
         trained = {"critic" if term.role == "critic" else "policy" for term in terms if term.weight and term.groups}
         measured.norms = {role: optimizer.reduce() for role, optimizer in self.optimizers.items() if role in trained}
         return measured
@@ -117,9 +117,13 @@ class Learner:
         for role, norm in measured.norms.items():
             self.optimizers[role].step(norm, lr_share)
 
-    def discard(self) -> None:
+    def _clear(self) -> None:
         for optimizer in self.optimizers.values():
             optimizer.clear()
+
+    def release(self) -> None:
+        for optimizer in self.optimizers.values():
+            optimizer.release()
 
     def move_average(self) -> None:
         for name, average in self.average.items():

@@ -86,7 +86,7 @@ class Trainer:
             self.learner.apply(measured, share)
             finite.append(measured)
             updates += bool(measured.norms)
-        self.learner.discard()
+        self.learner.release()
         if updates:
             self.learner.move_average()
         metrics = {"loss": 0.0, "grad_norm": 0.0} | _means([measured.as_metrics() for measured in finite])

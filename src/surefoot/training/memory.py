@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -131,10 +131,7 @@ def _kept(config: Config, sizes: Sizes, load: Load) -> dict[str, float]:
 def budget_for(config: Config, sizes: Sizes, load: Load, room: float) -> int:
     """The largest token budget, up to 32k, that leaves a fifth of `room` bytes free."""
     for tokens in range(2**15, 1024, -1024):
-        if (
-            sum(estimate(config, sizes, Load(load.device, load.workers, tokens, load.prompt, load.judges)).values())
-            < 0.8 * room
-        ):
+        if sum(estimate(config, sizes, replace(load, tokens=tokens)).values()) < 0.8 * room:
             return tokens
     return 1024
 

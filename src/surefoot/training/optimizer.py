@@ -24,6 +24,8 @@ class Optimizer:
     def __init__(self, weights: Mapping[str, nn.Parameter], settings: Optim, lr: float, world: World) -> None:
         self.weights, self.settings, self.lr, self.world = weights, settings, lr, world
         self.sharded = any(map(is_sharded, weights.values()))
+        # On a CPU, gradients made anew in each step would lie scattered among the activations, and splinter the heap.
+        self.keeps_gradients = world.device.type == "cpu" and not self.sharded
         self.updates = 0
         self.moments: dict[str, Tensor] = {}
         for name, weight in weights.items():
@@ -37,12 +39,14 @@ class Optimizer:
         self.clear()
 
     def clear(self) -> None:
-        for weight in self.weights.values():
-            if weight.is_cpu and not self.sharded:
-                # Gradients made anew in each step would lie scattered among the activations, and splinter the heap.
-                weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad.zero_()
-            else:
-                weight.grad = None
+        self.release()
+        for weight in self.weights.values() if self.keeps_gradients else ():
+            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad.zero_()
+
+    def release(self) -> None:
+        """Frees the gradients' memory for the sampler."""
+        for weight in () if self.keeps_gradients else self.weights.values():
+            weight.grad = None
 
     def _gradients(self) -> list[Tensor]:
         for weight in self.weights.values():

@@ -22,7 +22,7 @@ from surefoot.rewards import Sample
 from surefoot.rewards.code import is_tests
 from surefoot.training.loop import Trainer
 from surefoot.training.memory import Load, Sizes, estimate, remedies
-from surefoot.training.preparation import Prepared, decide, load_of, prepare
+from surefoot.training.preparation import Prepared, decide, prepare
 from surefoot.training.session import Session
 
 PROMPTS, NEW_TOKENS, GOLDS = 8, 256, 20
@@ -66,7 +66,7 @@ def check(config: Config, world: World) -> list[Finding]:
 
 def quick_checks(prepared: Prepared, output: Path) -> Iterator[Finding]:
     """Those that need no weights. `train` runs them too."""
-    config, inputs, sizes = prepared.config, prepared.inputs, Sizes.of(prepared.inputs.folder)
+    config, inputs, sizes = prepared.config, prepared.inputs, prepared.sizes
     template = inputs.encoder.template
     if template.end:
         yield Finding("special tokens", "ok", f"a turn ends with {template.end}")
@@ -75,7 +75,7 @@ def quick_checks(prepared: Prepared, output: Path) -> Iterator[Finding]:
             "special tokens", "warning", "The tokenizer has no end token, so no answer can stop. Give it an eos_token."
         )
     yield from _golds(prepared)
-    parts = estimate(config, sizes, load_of(prepared))
+    parts = estimate(config, sizes, prepared.load)
     device, needed = prepared.world.device, sum(parts.values())
     room = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total
     advice = f". The device has {room / 1e9:.0f} GB: see `surefoot check --devices N --gb G`" * (needed > room)

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from statistics import fmean
 from typing import Any
 
@@ -40,6 +41,35 @@ class Prepared:
     resources: ExitStack
     """Closed when the job ends."""
 
+    @cached_property
+    def sizes(self) -> Sizes:
+        return Sizes.of(self.inputs.folder)
+
+    @cached_property
+    def budget(self) -> int:
+        """Tokens in one forward pass. All workers ask together, while their devices' memory is still free."""
+        config, world, usual = self.config, self.world, CPU_TOKENS
+        if world.device.type == "cuda" and not config.batch.tokens:
+            room = min(world.gather(torch.cuda.mem_get_info(world.device)[0]))
+            usual = budget_for(config, self.sizes, self._whole_step, room)
+        return config.batch.tokens or max(usual, -(-self.inputs.longest // world.team.smallest))
+
+    @property
+    def load(self) -> Load:
+        return replace(self._whole_step, tokens=min(self._whole_step.tokens, self.budget))
+
+    @cached_property
+    def _whole_step(self) -> Load:
+        """A worker's load if it made each update in one pass."""
+        config, inputs, world = self.config, self.inputs, self.world
+        groups = [group for data in inputs.train or inputs.held_out for group in data.groups[:1000]]
+        sampled = config.rollout.samples * config.longest_completion if config.online else 0
+        row = sampled + fmean(len(group.prompt) + sum(len(c.tokens) for c in group.completions) for group in groups)
+        tokens = max(inputs.longest, round(row * config.batch.prompts / config.batch.updates / world.size))
+        own = [each for each in self.reward_folders.values() if not (config.lora.rank and each.adapter)]
+        judges = [Sizes.of(each).weights for each in own if is_decoder(each)]
+        return Load(world.device.type, world.size, tokens, max(len(group.prompt) for group in groups), judges)
+
 
 @contextmanager
 def prepare(config: Config, world: World) -> Iterator[Prepared]:
@@ -73,27 +103,6 @@ def decide(config: Config, on_gpu: bool, has_bf16: bool, workers: int) -> Config
         shard = "full" if config.parallel.offload or (on_gpu and workers > 1 and not config.lora.base_bits) else "none"
     parallel = config.parallel.model_copy(update={"shard": shard})
     return config.model_copy(update={"precision": precision, "parallel": parallel})
-
-
-def load_of(prepared: Prepared) -> Load:
-    """What each worker will be given, with the token budget in `tokens` unless a step has fewer."""
-    config, inputs, world = prepared.config, prepared.inputs, prepared.world
-    groups = [group for data in inputs.train or inputs.held_out for group in data.groups[:1000]]
-    sampled = config.rollout.samples * config.longest_completion if config.online else 0
-    row = fmean(len(group.prompt) + sampled + sum(len(each.tokens) for each in group.completions) for group in groups)
-    step = max(inputs.longest, round(row * config.batch.prompts / config.batch.updates / world.size))
-    own = [each for each in prepared.reward_folders.values() if not (config.lora.rank and each.adapter)]
-    judges = [Sizes.of(each).weights for each in own if is_decoder(each)]
-    load = Load(world.device.type, world.size, 0, max(len(group.prompt) for group in groups), judges)
-    return replace(load, tokens=min(step, token_budget(prepared, load)))
-
-
-def token_budget(prepared: Prepared, load: Load) -> int:
-    config, world, usual = prepared.config, prepared.world, CPU_TOKENS
-    if world.device.type == "cuda" and not config.batch.tokens:
-        room = min(world.gather(torch.cuda.mem_get_info(world.device)[0]))
-        usual = budget_for(config, Sizes.of(prepared.inputs.folder), load, room)
-    return config.batch.tokens or max(usual, -(-prepared.inputs.longest // world.team.smallest))
 
 
 def _with_router_weight(config: Config, model: Any) -> Config:

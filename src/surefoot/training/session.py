@@ -21,7 +21,7 @@ from surefoot.training.inputs import Encoded
 from surefoot.training.judging import RewardModel
 from surefoot.training.learner import measure
 from surefoot.training.passes import Passes
-from surefoot.training.preparation import Prepared, load_of, token_budget
+from surefoot.training.preparation import Prepared
 from surefoot.training.rollouts import Order, Rollouts
 
 
@@ -33,7 +33,7 @@ class Session:
         dtype = torch.bfloat16 if config.precision == "bf16" else torch.float32
         shard = config.parallel.shard if world.size > 1 or config.parallel.offload else "none"
         placement = Placement(world, dtype, shard, config.parallel.offload)
-        budget = token_budget(prepared, load_of(prepared))  # While the device's memory is still free.
+        budget = prepared.budget  # While the device's memory is still free.
         needs = {*algorithm.columns.values()} if trains else None
         roles = load_roles(
             config, inputs.folder, inputs.encoder.template, placement, needs, prepared.reward_folders, inputs.longest

@@ -37,6 +37,8 @@ class VllmSampler(Sampler):
         """All workers make theirs together."""
         self.config, self.world, self.stop_ids, self.base = config, world, stop_ids, base
         settings = config.vllm
+        if config.lora.rank and config.precision == "fp32" and world.device.type == "cuda":
+            raise InputError("On a GPU, vLLM has no LoRA in fp32. Set precision=bf16, or rollout.engine=native.")
         shares_gpus = world.device.type == "cuda" and not settings.gpus_per_worker and not settings.urls
         self.sleeps = shares_gpus and not config.rollout.lag
         self.keepers: list[Keeper] = []

@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -15,6 +14,7 @@ from pathlib import Path
 
 from surefoot.config import Config
 from surefoot.errors import InputError, RunError, first_line, log
+from surefoot.guard import Guard
 from surefoot.sampling.vllm.client import SERVED_NAME, Client, Unreachable, Update
 
 POLL_SECONDS, LOAD_TRIES = 0.5, 3
@@ -75,8 +75,7 @@ class Process:
         self.start()
 
     def start(self) -> None:
-        script = """trap '' HUP INT TERM; read _; rm -rf -- "$0"; kill -s KILL 0"""
-        self.guard = subprocess.Popen(["/bin/sh", "-c", script, self.scratch], stdin=subprocess.PIPE, process_group=0)
+        self.guard = Guard(self.scratch)
         self.log_file.parent.mkdir(parents=True, exist_ok=True)
         try:
             with self.log_file.open("ab") as output:
@@ -84,19 +83,16 @@ class Process:
                 self.process = subprocess.Popen(
                     self.command,
                     env=self.environment,
-                    process_group=self.guard.pid,
+                    process_group=self.guard.group,
                     **streams,  # type: ignore[call-overload]
                 )
         except OSError as error:
-            self.guard.communicate()
+            self.guard.kill()
             raise InputError(f"vllm.python={self.command[0]} cannot be run: {error.strerror}.") from None
 
     def stop(self) -> None:
-        if self.guard.returncode is None:
-            with suppress(ProcessLookupError):
-                os.killpg(self.guard.pid, signal.SIGKILL)
-            self.process.wait()
-            self.guard.communicate()
+        self.guard.kill()
+        self.process.wait()
 
     def last_words(self) -> str:
         lines = self.log_file.read_text(errors="replace").splitlines()[-200:] or [""]
