@@ -1,6 +1,7 @@
 """With a sampler that only waits, a lagged step should take about the longer of its two phases."""
 
 import time
+from statistics import fmean
 
 import numpy as np
 from shapes import trainer_for
@@ -20,10 +21,16 @@ def waiting_for(seconds: float):
     return generate
 
 
-for wait, lag in [(0, 0), (1, 0), (1, 1), (3, 0), (3, 1)]:
-    with trainer_for("tiny", {"rollout": {"lag": lag}, "steps": 5}) as trainer:
+def step_seconds(wait: float, lag: int) -> float:
+    with trainer_for("tiny", {"rollout": {"lag": lag, "max_tokens": 64}, "steps": 5}) as trainer:
         trainer.session.rollouts.sampler.generate = waiting_for(wait)
         trainer.watch.accepts = lambda *_: True  # These tokens have no real log-probs.
-        seconds = [trainer.step(step)[0]["seconds"] for step in (1, 2, 3)]
+        seconds = [trainer.step(step)[0]["seconds"] for step in (1, 2, 3, 4)]
         trainer.source.close()
-    print(f"sampling waits {wait} s, rollout.lag={lag}: {seconds[-1]:.2f} s a step")
+    return fmean(seconds[2:])
+
+
+update = step_seconds(0, 0)
+for wait in (update / 2, update * 2):
+    plain, lagged = (step_seconds(wait, lag) for lag in (0, 1))
+    print(f"update {update:.1f} s, sampling {wait:.1f} s: a step takes {plain:.1f} s, with a lag {lagged:.1f} s")

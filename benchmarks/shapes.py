@@ -36,6 +36,7 @@ SHAPES = {
 """The two larger ones are Qwen2.5's."""
 SETTINGS = {"tiny": {}, "0.5b": {"batch.prompts": 32}, "7b": {"batch.prompts": 16, "lora.rank": 16}}
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+transformers.utils.logging.disable_progress_bar()
 
 
 def save_random_model(shape: str, folder: str) -> None:
@@ -83,6 +84,5 @@ def report(shape: str, changes: dict) -> None:
 
 
 if __name__ == "__main__":
-    transformers.utils.logging.disable_progress_bar()
     for shape in [word for word in sys.argv[1:] if word in SHAPES] or ["0.5b", "7b"]:
         report(shape, read_settings([word for word in sys.argv[1:] if word not in SHAPES]))
