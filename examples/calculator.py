@@ -39,21 +39,23 @@ def demonstration(problem: dict, with_tool: bool) -> dict:
 
 
 def recipe(folder: Path, tools: list) -> list[float]:
+    """Only every third demonstration calls the tool. SFT teaches how to call it, and GRPO that it pays."""
+    shown = [demonstration(problem, bool(tools) and at % 3 == 0) for at, problem in enumerate(problems("sft", 36))]
     sft = surefoot.train(
         model="HuggingFaceTB/SmolLM2-135M-Instruct",
         algorithm="sft",
-        data=[demonstration(problem, bool(tools)) for problem in problems("sft", 48)],
+        data=shown,
         tools=tools,
-        batch={"prompts": 4},
+        batch={"prompts": 3, "shuffle": False},
         optim={"lr": 1e-4, "schedule": "linear"},
         output=folder / "sft",
     )
     grpo = surefoot.train(
         model=sft,
-        data=problems("grpo", 16),
+        data=problems("grpo", 12),
         tools=tools,
         rewards=right,
-        batch={"prompts": 4},
+        batch={"prompts": 2},
         rollout={"max_tokens": 128},
         turns={"most": 2},
         optim={"lr": 1e-5},

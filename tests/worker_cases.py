@@ -48,6 +48,11 @@ CASES = {
     "images in a shared sequence": ("qwen2_5_vl", "grpo", FULL | {"data": rows_with_images(), "parallel.sequence": 2}),
     "experts": ("qwen3_moe", "grpo", FULL | {"parallel.sequence": 2, "loss.router": 0.5}),
     "lag and turns": ("llama", "grpo", FULL | {"rollout.lag": 1, "steps": 2, "environment": "toy_rewards:Nagging"}),
+    "a common opening": (
+        "llama",
+        "dpo",
+        FULL | {"data": [row | {"system": "in common"} for row in rows_for("dpo", 6)], "parallel.sequence": 2},
+    ),
     "general path": ("bloom", "grpo", FULL),
     "uneven work": ("llama", "sft", FULL | {"data": UNEVEN, "batch.prompts": 7}),
     "one group has signal": (

@@ -14,6 +14,8 @@ class Span(NamedTuple):
 
     prompt: int
     tails: tuple[int, ...] = ()
+    opening: int = 0
+    """Its prompt begins with so many of the row's first tokens, which are not fed again or counted in `prompt`."""
 
     @property
     def size(self) -> int:

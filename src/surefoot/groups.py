@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 if TYPE_CHECKING:  # Reward workers import this module and must start quickly.
     from numpy import ndarray
@@ -111,6 +111,21 @@ class Group:
 
     def with_completions(self, completions: Iterable[Completion]) -> Group:
         return replace(self, completions=tuple(completions))
+
+
+class Prompted(Protocol):
+    @property
+    def prompt(self) -> ndarray: ...
+    @property
+    def pictures(self) -> Sequence[Picture]: ...
+
+
+def common_opening(first: Prompted, second: Prompted) -> int:
+    """Tokens that both prompts begin with, such as a system prompt. Each keeps its pictures and its last token."""
+    starts = [picture.start for picture in (*first.pictures, *second.pictures)]
+    most = max(0, min(len(first.prompt) - 1, len(second.prompt) - 1, *starts))
+    differs = first.prompt[:most] != second.prompt[:most]
+    return int(differs.argmax()) if differs.any() else most
 
 
 def completions_of(groups: Sequence[Group]) -> Iterator[Completion]:

@@ -15,8 +15,10 @@ from tiny import (
     trainer_for,
 )
 from tiny_vlm import VISION_FAMILIES, load_plain_vlm, plain_vlm_logprobs, rows_with_images, save_vlm
+from transformers.models.llama.modeling_llama import LlamaConfig, LlamaMLP
 
 import surefoot
+from surefoot.models.fuse import fuse
 
 WINDOW = {"sliding_window": 6}
 ALTERNATING = WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}
@@ -48,11 +50,13 @@ GENERAL = {
 @pytest.mark.parametrize("family", [*FAST, *GENERAL, *VISION_FAMILIES])
 def test_log_probs_and_gradients_equal_plain_transformers(tmp_path, family, caplog):
     has_images, changes = family in VISION_FAMILIES, {"loss.router": 0, "rollout.temperature": 0.6}
+    rows = rows_with_images() if has_images else rows_for("grpo", 3)
+    changes["data"] = [row | {"prompt": "in common:" + row["prompt"]} for row in rows]
     if has_images:
-        folder, changes = save_vlm(tmp_path, family), changes | {"data": rows_with_images(), "images.train_tower": True}
+        folder, changes = save_vlm(tmp_path, family), changes | {"images.train_tower": True}
     else:
         folder = save_model(tmp_path, family, **FAST[family] if family in FAST else GENERAL[family][0])
-    with trainer_for(folder, rows=3, **changes) as trainer:
+    with trainer_for(folder, **changes) as trainer:
         policy = trainer.session.policy
         metrics, groups, gradients = take_step(trainer)
     assert policy.network.packed == (family not in GENERAL)
@@ -74,6 +78,20 @@ def test_log_probs_and_gradients_equal_plain_transformers(tmp_path, family, capl
     assert_same_tensors(gradients, plain_gradients(plain))
     norm = torch.cat([each.flatten() for each in plain_gradients(plain).values()]).norm().item()
     assert metrics["grad_norm"] == pytest.approx(norm, rel=1e-4) and metrics["logprob_gap"] < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("activation", "limit", "fused"), [("silu", None, True), ("gelu", None, False), ("silu", 50, False)]
+)
+def test_only_a_plain_swiglu_is_replaced(activation, limit, fused):
+    mlp = LlamaMLP(LlamaConfig(hidden_size=8, intermediate_size=8, num_attention_heads=1, hidden_act=activation))
+    if limit:
+        mlp.act_fn.register_forward_hook(lambda _, __, output: output.clamp(max=limit))
+    inputs = 1000 * torch.randn(1, 4, 8)
+    expected = mlp(inputs)
+    fuse(mlp)
+    torch.testing.assert_close(mlp(inputs), expected)
+    assert ("forward" in vars(mlp)) == fused
 
 
 def test_the_router_loss_is_that_of_each_completion_and_layer(tmp_path):

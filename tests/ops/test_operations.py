@@ -12,40 +12,34 @@ from surefoot.ops import attention, head, host
 from surefoot.ops.attention import PackedAttention
 from surefoot.ops.draw import draw, key_of
 from surefoot.ops.norm import rms_norm
+from surefoot.ops.swiglu import swiglu
 from surefoot.ops.tiles import Rule
 
-SPANS = [Span(5, (3, 1, 7)), Span(4), Span(1, (2, 2))]
+SPANS = [Span(5, (3, 1, 7)), Span(4), Span(1, (2, 2), opening=3)]
 
 
 def plain_attention(query, key, value, spans, rule):
-    owners = [
-        (at, part)
-        for at, span in enumerate(spans)
-        for part, n in enumerate((span.prompt, *span.tails))
-        for _ in range(n)
-    ]
-    places = [
-        p for span in spans for p in (*range(span.prompt), *(span.prompt + t for n in span.tails for t in range(n)))
-    ]
-    seen = torch.tensor(
-        [
-            [
-                a == b and j in (0, i) and 0 <= p - q < (rule.window or 99)
-                for (b, j), q in zip(owners, places, strict=True)
-            ]
-            for (a, i), p in zip(owners, places, strict=True)
-        ]
-    )
+    histories, start = [], 0  # For each token, the places of its whole sequence so far.
+    for span in spans:
+        prompt = [*range(span.opening), *range(start, start + span.prompt)]
+        histories += [prompt[: span.opening + at + 1] for at in range(span.prompt)]
+        for tail in span.tails:
+            histories += [[*prompt, *range(len(histories), len(histories) + at + 1)] for at in range(tail)]
+        start += span.size
+    seen = torch.zeros(start, start, dtype=torch.bool)
+    for row, history in zip(seen, histories, strict=True):
+        row[history[-(rule.window or start) :]] = True
     logits = query @ key.repeat_interleave(2, 1).mT * rule.scale
     logits = rule.softcap * torch.tanh(logits / rule.softcap) if rule.softcap else logits
     return logits.masked_fill(~seen, -torch.inf).softmax(-1) @ value.repeat_interleave(2, 1)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(36))
 def test_packed_attention(seed, monkeypatch):
     rng = random.Random(seed)
     monkeypatch.setattr(attention, "tile_rows", lambda *_: (3, 8, 64)[seed % 3])
     spans = [Span(rng.randint(1, 40), tuple(rng.choices(range(1, 30), k=rng.randint(0, 3)))) for _ in range(3)]
+    spans[1:] = [span._replace(opening=rng.choice([0, rng.randint(1, spans[0].prompt)])) for span in spans[1:]]
     rule, tokens = Rule(0.3, rng.choice([None, 1, 4, 20]), rng.choice([None, 1.5])), sum(span.size for span in spans)
     torch.manual_seed(seed)
     inputs = [torch.randn(1, heads, tokens, 8, requires_grad=True) for heads in (4, 2, 2)]
@@ -57,9 +51,11 @@ def test_packed_attention(seed, monkeypatch):
 
 def test_a_group_that_is_not_finite_leaves_the_others_in_its_tile_alone():
     query, key, value = (torch.randn(1, 2, 25, 8) for _ in range(3))
+    clean, others = PackedAttention(SPANS)(0, query, key, value, Rule(1.0)), [*range(16), *range(20, 25)]
     value[:, :, 17] = torch.nan
-    finite = PackedAttention(SPANS)(0, query, key, value, Rule(1.0)).isfinite().all(3).all(1)[0]
-    assert finite[:16].all() and finite[20:].all() and not finite[17]
+    got = PackedAttention(SPANS)(0, query, key, value, Rule(1.0))
+    torch.testing.assert_close(got[:, :, others], clean[:, :, others])
+    assert got[:, :, 17].isnan().all()
 
 
 @pytest.mark.parametrize("queries_are_last", [True, False])
@@ -78,6 +74,13 @@ def test_the_flash_form_around_a_plain_kernel(monkeypatch, queries_are_last):
 
     monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", kernel)
     assert attention.flash_agrees(torch.device("cpu")) == queries_are_last
+
+
+def test_swiglu():
+    gate, up = inputs = [torch.randn(3, 16, requires_grad=True) for _ in range(2)]
+    got, expected, pull = swiglu(gate, up), gate * gate.sigmoid() * up, torch.randn(3, 16)
+    torch.testing.assert_close(got, expected)
+    torch.testing.assert_close(torch.autograd.grad(got, inputs, pull), torch.autograd.grad(expected, inputs, pull))
 
 
 def test_rms_norm():

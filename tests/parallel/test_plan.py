@@ -1,13 +1,15 @@
 from collections import Counter
 from itertools import combinations
+from types import SimpleNamespace
 
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tiny import group_of
+from tiny import ALONE, group_of
 
 from surefoot.parallel.pack import pack, shape_of
 from surefoot.parallel.plan import Shape, plan
+from surefoot.training.passes import Passes
 
 shapes = st.lists(st.builds(Shape, st.integers(0, 40), st.lists(st.integers(1, 40), max_size=9)), max_size=12)
 quick = settings(max_examples=200, derandomize=True, deadline=None)
@@ -51,6 +53,17 @@ def test_workers_differ_by_at_most_one_piece(shapes, workers, budget):
 def test_five_rows_of_six_tokens_under_a_budget_of_ten():
     (own,) = plan([Shape(2, [4])] * 5, 1, 10)
     assert [sum(piece.tokens for piece in batch) for batch in own] == [6] * 5
+
+
+@quick
+@given(st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=5), min_size=1, max_size=8), st.integers(30, 90))
+def test_a_common_opening_is_fed_once_and_counts_towards_the_budget(endings, budget):
+    groups = [group_of([7] * 20 + ending, [3, 4], [5, 6, 2]) for ending in endings]
+    batches = list(
+        Passes(ALONE, budget, 30, False).batches(groups, SimpleNamespace(network=SimpleNamespace(packed=True)))
+    )
+    assert all(len(batch.tokens) <= budget and (batch.tokens == 7).sum() == 20 for batch in batches)
+    assert len(batches) <= -(-len(groups) // ((budget - 20) // 10))
 
 
 def test_the_last_prompt_token_predicts_each_siblings_first():

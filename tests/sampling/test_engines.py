@@ -56,6 +56,19 @@ def test_engines_give_the_same_samples_with_the_plain_log_probs(models, family):
     assert stops == {"end", "length"}
 
 
+def test_later_turns_feed_what_siblings_have_in_common_once(llama, monkeypatch):
+    policy, fed = policy_of(llama), []
+    requests = [
+        Request(np.array([9] * 5 + [own] * 70 + [turn]), [turn], 1) for own in (30, 31) for turn in (40, 41, 42)
+    ]
+    expected = generate("transformers", policy, requests)
+    policy.network.lm.get_input_embeddings().register_forward_pre_hook(lambda _, given: fed.append(given[0].numel()))
+    monkeypatch.setitem(ENGINES, "roomy", lambda: NativeSampler(STOPS, 1000))
+    for (got,), (wanted,) in zip(generate("roomy", policy, requests), expected, strict=True):
+        np.testing.assert_allclose(got.columns["sampler"], wanted.columns["sampler"], atol=1e-4)
+    assert fed == [75 + 3, 75 + 3]
+
+
 @pytest.mark.parametrize("engine", ["native", "native with three rows"])
 def test_drawing_in_bursts_as_on_a_gpu_changes_nothing(models, engine, monkeypatch):
     policy, requests = policy_of(models("gpt2")), [*REQUESTS, Request(np.full(250, 30), [1, 2], 6)]

@@ -1,5 +1,7 @@
 """Swaps quicker forms into a decoder's modules, after checking that they compute the same."""
 
+import copy
+import inspect
 from functools import partial
 from typing import Any
 
@@ -7,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from surefoot.ops.norm import rms_norm
+from surefoot.ops.swiglu import swiglu
 
 
 def compute_dtype(tensor: Tensor) -> torch.dtype:
@@ -15,12 +18,14 @@ def compute_dtype(tensor: Tensor) -> torch.dtype:
 
 
 def fuse(decoder: nn.Module) -> None:
-    """Both also return the compute precision, where transformers' own leave fp32 for each later layer to cast."""
+    """Norms and rotary angles also come in the compute precision, where transformers' own leave fp32 to be cast."""
     offsets: dict[tuple[type, float], int | None] = {}
     for module in decoder.modules():
         kind = type(module)
         if kind.__name__.endswith("RotaryEmbedding"):
             module.register_forward_hook(_cast_angles)
+        if _is_swiglu(module):
+            module.forward = partial(_mlp, module)
         eps = getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
         if kind.__name__.endswith("RMSNorm") and eps and [name for name, _ in module.named_parameters()] == ["weight"]:
             if (kind, eps) not in offsets:
@@ -43,6 +48,23 @@ def _weight_offset(module: Any, eps: float) -> int | None:
 
 def _norm(module: Any, eps: float, offset: int, inputs: Tensor) -> Tensor:
     return rms_norm(inputs, module.weight.float() + offset if offset else module.weight, eps, compute_dtype(inputs))
+
+
+def _is_swiglu(module: Any) -> bool:
+    """Runs it with stand-ins for its three projections, on numbers large enough to meet any clamp."""
+    parts = {"gate_proj": torch.neg, "up_proj": torch.fliplr, "down_proj": torch.asinh}
+    if module._modules.keys() != {*parts, "act_fn"} or len(inspect.signature(module.forward).parameters) > 1:
+        return False
+    hollow, inputs = copy.copy(module), torch.linspace(-7, 8, 32, device="cpu").sinh().view(1, 2, 16)
+    hollow._modules = module._modules | parts
+    try:
+        return not module._parameters and torch.allclose(type(module).forward(hollow, inputs), _mlp(hollow, inputs))
+    except (AttributeError, TypeError, RuntimeError):
+        return False
+
+
+def _mlp(module: Any, inputs: Tensor) -> Tensor:
+    return module.down_proj(swiglu(module.gate_proj(inputs), module.up_proj(inputs)))
 
 
 def _cast_angles(module: nn.Module, inputs: object, angles: Any) -> Any:

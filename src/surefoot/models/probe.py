@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from surefoot.batch import Batch
+from surefoot.batch import Batch, Span
 from surefoot.errors import first_line, log
 from surefoot.groups import Completion, Example, Group
 from surefoot.models import attention
@@ -111,7 +111,7 @@ def _compare(network: Network, run: Callable[..., Tensor], vocabulary: int, tole
         return "a packed pass differs from its plain forward pass"
 
     cache = SharedCache(1, PROMPT, 1, 2)
-    fed(batch, slice(PROMPT), cache.prefill([0], [PROMPT]))
+    fed(batch, slice(PROMPT), cache.prefill([0], [Span(PROMPT)]))
     for age in range(2):
         place = slice(PROMPT + age, PROMPT + age + 1)
         attend = cache.seat([0], 2).attention(batch.positions[place] - PROMPT)

@@ -18,7 +18,7 @@ class PackedAttention:
 
     def __init__(self, spans: Sequence[Span], use_flash: bool = False) -> None:
         self.spans, self.use_flash = spans, use_flash
-        self.longest = max(span.prompt + max(span.tails, default=0) for span in spans)
+        self.longest = max(span.opening + span.prompt + max(span.tails, default=0) for span in spans)
         self.tiles: dict[int | None, list[Tile]] = {}
         self.sequences: flash.Sequences | None = None
 
@@ -29,13 +29,20 @@ class PackedAttention:
             self.sequences = self.sequences or flash.plan_sequences(self.spans, query.device)
             return flash.attend_with_flash(query, key, value, self.sequences, rule)
         if len(self.spans) > 1 and not (key.detach().sum() + value.detach().sum()).isfinite():
-            # A weight of 0 times NaN would reach the other groups in a tile.
-            parts = (each.split([span.size for span in self.spans], 2) for each in (query, key, value))
-            alone = zip(self.spans, *parts, strict=True)
-            return torch.cat([PackedAttention([span])(layer, q, k, v, rule) for span, q, k, v in alone], 2)
+            return self._span_by_span(query, key, value, rule)
         if rule.window not in self.tiles:
             self.tiles[rule.window] = plan_tiles(self.spans, tile_rows(self.longest, query.device), rule.window, query)
         return attend_in_tiles(query, key, value, self.tiles[rule.window], rule)
+
+    def _span_by_span(self, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
+        """Within a tile, a weight of 0 times one group's NaN would reach the other groups."""
+        outputs, start = [], 0
+        for prompt, tails, opening in self.spans:
+            stop = start + prompt + sum(tails)
+            q, k, v = (torch.cat([each[:, :, :opening], each[:, :, start:stop]], 2) for each in (query, key, value))
+            outputs.append(PackedAttention([Span(opening + prompt, tails)])(0, q, k, v, rule)[:, :, opening:])
+            start = stop
+        return torch.cat(outputs, 2)
 
 
 def tile_rows(longest: int, device: torch.device) -> int:
@@ -45,7 +52,7 @@ def tile_rows(longest: int, device: torch.device) -> int:
 
 def flash_agrees(device: torch.device) -> bool:
     """Whether the flash form gives the tiles' outputs and gradients, with and without a window."""
-    spans, generator = [Span(40, (30, 1, 7)), Span(150)], torch.Generator().manual_seed(0)
+    spans, generator = [Span(40, (30, 1, 7)), Span(150, (), 9)], torch.Generator().manual_seed(0)
     made = [torch.randn(1, heads, 228, 64, generator=generator, device="cpu") for heads in (4, 2, 2, 4)]
     *inputs, pull = (each.to(device, torch.bfloat16).requires_grad_() for each in made)
     for rule in (Rule(0.1), Rule(0.1, window=3)):

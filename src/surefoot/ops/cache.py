@@ -23,18 +23,21 @@ class SharedCache:
         self.tails: dict[int, Tensor] = {}
         """By layer, both as [keys and values, slots or rows, heads, tokens, head size]."""
 
-    def prefill(self, slots: Sequence[int], lengths: Sequence[int], use_flash: bool = False) -> Attend:
+    def prefill(self, slots: Sequence[int], spans: Sequence[Span], use_flash: bool = False) -> Attend:
         """Attention for prompts packed in one row, which stores each in its slot."""
-        attention = PackedAttention([Span(length) for length in lengths], use_flash)
-        for slot, length in zip(slots, lengths, strict=True):
-            self.prompt_lengths[slot] = length
+        attention = PackedAttention(spans, use_flash)
+        for slot, span in zip(slots, spans, strict=True):
+            self.prompt_lengths[slot] = span.opening + span.prompt
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
             if layer not in self.prompts:
                 self.prompts[layer] = key.new_zeros(2, self.slots, key.shape[1], self.prompt_tokens, key.shape[3])
                 self.tails[layer] = key.new_zeros(2, self.rows, key.shape[1], self.tail_tokens, key.shape[3])
-            for slot, part in zip(slots, torch.cat([key, value]).split(list(lengths), 2), strict=True):
-                self.prompts[layer][:, slot, :, : part.shape[2]] = part
+            parts = torch.cat([key, value]).split([span.prompt for span in spans], 2)
+            for slot, span, part in zip(slots, spans, parts, strict=True):
+                stored = self.prompts[layer][:, slot]
+                stored[:, :, : span.opening] = parts[0][:, :, : span.opening]
+                stored[:, :, span.opening : span.opening + span.prompt] = part
             return attention(layer, query, key, value, rule)
 
         return attend

@@ -12,7 +12,7 @@ from surefoot.ops.tiles import Rule
 
 
 class Sequences(NamedTuple):
-    """Each prompt and each tail as a sequence of its own. A tail's keys are its prompt's and then its own."""
+    """Each prompt and each tail as a sequence, whose keys are all that it sees, in order."""
 
     key_places: Tensor
     query_bounds: Tensor
@@ -27,7 +27,7 @@ def plan_sequences(spans: Sequence[Span], device: torch.device) -> Sequences:
         first, shared = start, 0
         for size in (span.prompt, *span.tails):
             queries.append(size)
-            keys.append(np.r_[first : first + shared, start : start + size])
+            keys.append(np.r_[: span.opening, first : first + shared, start : start + size])
             start, shared = start + size, span.prompt
 
     def bounds(sizes: list[int]) -> Tensor:

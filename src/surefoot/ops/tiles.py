@@ -37,22 +37,26 @@ def plan_tiles(spans: Sequence[Span], rows: int, window: int | None, like: Tenso
     for span in (*spans, Span(rows + ALIGN)):
         first, shared = start, 0
         for size in (span.prompt, *span.tails):
-            table.append((size, start, first, first + shared, shared - start))
+            table.append((size, start, first, first + shared, span.opening, span.opening + shared - start))
             start, shared = start + size, span.prompt
     sizes, *columns = np.array(table).T
-    own_start, prompt_start, prompt_stop, offset = (np.repeat(column, sizes) for column in columns)
+    own_start, prompt_start, prompt_stop, opening_stop, offset = (np.repeat(column, sizes) for column in columns)
     reach, tiles = window or start, []
     for top in range(0, tokens, rows):
         prompt = range(max(prompt_start[top], prompt_stop[top] - reach + 1), prompt_stop[top])
         own = range(max(own_start[top], top - reach + 1), top + rows)
-        own = range(own.start, own.stop + -(len(prompt) + len(own)) % ALIGN)
+        openings = [stop for stop in np.unique(opening_stop[top : top + rows]) if stop] or [0]
+        opening = range(max(0, openings[0] - reach + 1), min(openings[-1], (prompt or own).start))
+        runs = [run for run in (opening, prompt) if run]
+        runs.append(range(own.start, own.stop + -sum(map(len, (*runs, own))) % ALIGN))
         query = np.arange(top, top + rows)[:, None]
         alike = not window and own_start[top] == own_start[top + rows - 1]
-        key = np.arange(top, own.stop) if alike else np.r_[prompt.start : prompt.stop, own.start : own.stop]
+        key = np.arange(top, runs[-1].stop) if alike else np.concatenate([np.arange(r.start, r.stop) for r in runs])
         seen = (key >= own_start[query]) | ((key >= prompt_start[query]) & (key < prompt_stop[query]))
+        seen |= key < opening_stop[query]
         seen &= (key <= query) & (query + offset[query] - key - offset[key] < reach)
         mask = torch.as_tensor(np.where(seen, 0.0, -np.inf), dtype=like.dtype, device=like.device)
-        tiles.append(Tile([slice(run.start, run.stop) for run in (prompt, own) if run], mask))
+        tiles.append(Tile([slice(run.start, run.stop) for run in runs], mask))
     return tiles
 
 

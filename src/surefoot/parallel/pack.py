@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from surefoot.batch import Batch, Placed, Span
-from surefoot.groups import Group
+from surefoot.groups import Group, common_opening
 from surefoot.parallel.plan import MicroBatch, Shape
 
 
@@ -33,12 +33,13 @@ def pack(groups: Sequence[Group], pieces: MicroBatch, device: torch.device, pair
         return np.arange(size - len(tokens), size)
 
     for piece in pieces:
-        prompt = groups[piece.group].prompt
-        completions = [groups[piece.group].completions[sibling] for sibling in piece.siblings]
-        end = size + len(prompt) + sum(len(each.tokens) - 1 for each in completions)
-        pictures += [Placed(each, size + each.start, end) for each in groups[piece.group].pictures]
+        group = groups[piece.group]
+        prompt, completions = group.prompt, [group.completions[sibling] for sibling in piece.siblings]
+        opening = common_opening(groups[pieces[0].group], group) if size else 0
+        start, tails = size - opening, [len(each.tokens) - 1 for each in completions]
+        pictures += [Placed(each, start + each.start, start + len(prompt) + sum(tails)) for each in group.pictures]
         # The prompt's last place predicts every sibling's first token. With no prompt, that token is never trained.
-        last = feed(prompt, 0)[-1] if len(prompt) else -1
+        last = feed(prompt[opening:], opening)[-1] if len(prompt) else -1
         for number, completion in enumerate(completions, len(keys)):
             places = feed(completion.tokens[:-1], len(prompt))
             pictures += [Placed(each, places[each.start - len(prompt)], size) for each in completion.pictures]
@@ -52,7 +53,7 @@ def pack(groups: Sequence[Group], pieces: MicroBatch, device: torch.device, pair
             ranks = enumerate((completion.reward or 0.0 for completion in completions), len(keys))
             pairs += [(first, second) for (first, high), (second, low) in permutations(ranks, 2) if high > low]
         keys += [(piece.group, sibling) for sibling in piece.siblings]
-        spans += _spans(len(prompt), tuple(len(each.tokens) - 1 for each in completions if len(each.tokens) > 1))
+        spans += _spans(len(prompt) - opening, tuple(filter(None, tails)), opening)
     if not pieces:
         feed(np.zeros(1, np.int64), 0)
         spans.append(Span(1))
@@ -70,7 +71,7 @@ def pack(groups: Sequence[Group], pieces: MicroBatch, device: torch.device, pair
     )
 
 
-def _spans(prompt: int, tails: tuple[int, ...]) -> list[Span]:
+def _spans(prompt: int, tails: tuple[int, ...], opening: int) -> list[Span]:
     if not prompt:
         return [Span(tail) for tail in tails]
-    return [Span(prompt, tails) if len(tails) > 1 else Span(prompt + sum(tails))]
+    return [Span(prompt, tails, opening) if len(tails) > 1 else Span(prompt + sum(tails), (), opening)]

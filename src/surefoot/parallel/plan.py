@@ -24,14 +24,15 @@ MicroBatch = list[Piece]
 
 
 def plan(
-    shapes: Sequence[Shape], workers: int, budget: int, *, paired: bool = False, packed: bool = True
+    shapes: Sequence[Shape], workers: int, budget: int, *, paired: bool = False, packed: bool = True, opening: int = 0
 ) -> list[list[MicroBatch]]:
     """The same number of micro-batches for each worker.
 
     Each completion is in exactly one piece; if `paired`, each two siblings meet in exactly one piece. Only a
     sequence (or pair) that exceeds the budget by itself goes over it, alone. Unless `packed`, every sequence (or
-    pair) is alone.
+    pair) is alone. All prompts begin with the same `opening` tokens, which a micro-batch holds once.
     """
+    shapes, budget = [Shape(shape.prompt - opening, shape.completions) for shape in shapes], budget - opening
     share = sum(shape.prompt + sum(shape.completions) for shape in shapes) // workers
     pieces: list[Piece] = []
     for index, shape in enumerate(shapes):

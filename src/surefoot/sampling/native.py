@@ -4,14 +4,15 @@ import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from surefoot.batch import Placed
-from surefoot.groups import Completion
+from surefoot.batch import Placed, Span
+from surefoot.groups import Completion, common_opening
 from surefoot.models.model import Model
 from surefoot.models.vision import Row
 from surefoot.ops.cache import SharedCache
@@ -25,6 +26,8 @@ MOST_ROWS = {"cpu": 256, "cuda": 1024}
 CPU_CACHE_BYTES = 2**30
 BURST = {"cpu": 1, "cuda": 32}
 """Tokens drawn between two looks at which rows have ended. A GPU would stand idle during each look."""
+WORTH_A_PASS = 64
+"""Prompts that have so many more tokens in common get a prefill of their own."""
 
 
 @dataclass
@@ -136,27 +139,32 @@ class _Decoding:
         indices: list[int] = []
         tokens, rows = 0, len(self.rows) + len(self.waiting)
         while self.unread and rows < self.cache.rows and len(indices) < len(self.free_slots):
-            request = self.requests[self.unread[0]]
-            tokens, rows = tokens + len(request.prompt), rows + len(request.keys)
-            if indices and tokens > self.sampler.prefill_tokens:
+            request, *following = (self.requests[index] for index in islice(self.unread, 2))
+            opening = common_opening(self.requests[indices[0]], request) if indices else 0
+            tokens, rows = tokens + len(request.prompt) - opening, rows + len(request.keys)
+            # In a later turn siblings come as prompts of their own, and share most with the first of them.
+            leads = following and common_opening(request, following[0]) > opening + WORTH_A_PASS
+            if indices and (leads or tokens > self.sampler.prefill_tokens):
                 break
             indices.append(self.unread.popleft())
         return indices
 
     def _prefill(self, indices: list[int]) -> None:
         requests, slots = [self.requests[index] for index in indices], [self.free_slots.pop() for _ in indices]
-        lengths = [len(request.prompt) for request in requests]
-        ends = np.cumsum(lengths)
+        openings = [0, *(common_opening(requests[0], request) for request in requests[1:])]
+        fed = [request.prompt[opening:] for request, opening in zip(requests, openings, strict=True)]
+        spans = [Span(len(tokens), opening=opening) for tokens, opening in zip(fed, openings, strict=True)]
+        ends = np.cumsum([span.prompt for span in spans])
         row = self.network.row(
-            self._tensor(np.concatenate([request.prompt for request in requests])),
-            self._tensor(np.concatenate([np.arange(length) for length in lengths])),
+            self._tensor(np.concatenate(fed)),
+            self._tensor(np.concatenate([span.opening + np.arange(span.prompt) for span in spans])),
             [
                 Placed(picture, end - len(request.prompt) + picture.start, end)
                 for request, end in zip(requests, ends, strict=True)
                 for picture in request.pictures
             ],
         )
-        hidden = self.network.run_packed(row, self.cache.prefill(slots, lengths, self.network.use_flash))
+        hidden = self.network.run_packed(row, self.cache.prefill(slots, spans, self.network.use_flash))
         lasts = self._tensor(ends - 1)
         positions = row.positions[lasts].view(len(lasts), -1).amax(1).tolist()
         firsts = zip(indices, slots, positions, self._logprobs(hidden.states[lasts]), strict=True)

@@ -10,7 +10,7 @@ import torch
 
 from surefoot.batch import Batch
 from surefoot.errors import RunError, first_line, log
-from surefoot.groups import Group
+from surefoot.groups import Group, common_opening
 from surefoot.models.model import Model
 from surefoot.parallel.pack import pack, shape_of
 from surefoot.parallel.plan import plan
@@ -43,7 +43,9 @@ class Passes:
     def batches(self, groups: Sequence[Group], model: Model, paired: bool = False) -> Iterator[Batch]:
         team = self.world.team
         shapes = [shape_of(group) for group in groups]
-        own = plan(shapes, team.count, self.budget * team.smallest, paired=paired, packed=model.network.packed)
+        opening = min((common_opening(groups[0], group) for group in groups), default=0)
+        budget = self.budget * team.smallest
+        own = plan(shapes, team.count, budget, paired=paired, packed=model.network.packed, opening=opening)
         return (pack(groups, pieces, self.world.device, paired) for pieces in own[team.index])
 
     def add_columns(self, groups: list[Group], models: Mapping[str, Model]) -> list[Group]:

@@ -23,7 +23,7 @@ from surefoot.training.inputs import Inputs, read_inputs
 from surefoot.training.judging import find_reward_model
 from surefoot.training.memory import Load, Sizes, budget_for
 
-CPU_TOKENS = 1536
+CPU_TOKENS = 1792
 
 
 @dataclass(frozen=True)
