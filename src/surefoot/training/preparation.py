@@ -23,7 +23,8 @@ from surefoot.training.inputs import Inputs, read_inputs
 from surefoot.training.judging import find_reward_model
 from surefoot.training.memory import Load, Sizes, budget_for
 
-CPU_TOKENS = 1792
+CPU_TOKENS = {"bf16": 1792, "fp32": 1280}
+"""Longer passes are little faster, and their activations are most of the memory."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class Prepared:
     @cached_property
     def budget(self) -> int:
         """Tokens in one forward pass. All workers ask together, while their devices' memory is still free."""
-        config, world, usual = self.config, self.world, CPU_TOKENS
+        config, world, usual = self.config, self.world, CPU_TOKENS[self.config.precision]
         if world.device.type == "cuda" and not config.batch.tokens:
             room = min(world.gather(torch.cuda.mem_get_info(world.device)[0]))
             usual = budget_for(config, self.sizes, self._whole_step, room)
