@@ -23,7 +23,7 @@ STOPPED_AT = 2
 PROBE = [4, 10, 11, 7, 5, 12]
 """Token ids after which an exported model's logits are kept."""
 
-PLUGINS = '''import random
+PLUGINS = """import random
 import zlib
 
 
@@ -39,7 +39,7 @@ class Nagging:
     def step(self, reply):
         self.asked += 1
         return f"{self.asked}?", reply.count("a"), self.asked == 3
-'''
+"""
 
 
 def write_inputs(root):

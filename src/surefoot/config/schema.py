@@ -1,9 +1,9 @@
 """Every setting. The docstrings here are the source of docs/settings.md."""
 
+import datetime
 import os
 from typing import Annotated, Any, Literal, Self
 
-import yaml
 from pydantic import (
     BeforeValidator,
     Field,
@@ -11,11 +11,10 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    field_validator,
     model_validator,
 )
 
-from surefoot.config.specs import Code, CodeList, DataList, RewardList, Section
+from surefoot.config.specs import Code, CodeList, DataList, Options, RewardList, Section
 
 PathText = Annotated[str, BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)]
 _ONE_OR_MORE = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
@@ -63,25 +62,12 @@ class Images(Section):
     """Larger images are scaled down to this many pixels before the model's processor sees them."""
     max_pixels: PositiveInt = 100_000_000
     """Rows with a larger image are skipped, without decoding it."""
-    processor: dict[str, Any] = Field(default_factory=dict)
+    processor: Options = Field(default_factory=dict)
     """Options of the model's image processor, such as `do_image_splitting: false`."""
     urls: bool = False
     """Fetch images that rows give as http or https URLs."""
     train_tower: bool = False
     """Also train the image encoder and its projection."""
-
-    @field_validator("processor")
-    @classmethod
-    def _read_words(cls, options: dict[str, Any]) -> dict[str, Any]:
-        """On a command line, every value arrives as text."""
-        return {
-            name: cls._read_words(value)
-            if isinstance(value, dict)
-            else yaml.safe_load(value)
-            if isinstance(value, str)
-            else value
-            for name, value in options.items()
-        }
 
 
 class Batch(Section):
@@ -333,7 +319,12 @@ class Config(Section):
     columns: dict[str, str] = Field(default_factory=dict)
     """Which column holds what, for rows whose shape is not recognised, as in `columns.prompt=q`."""
     template: str | None = None
-    """Text with `{prompt}` and `{response}` that replaces the model's chat template."""
+    """Text with `{prompt}` and `{response}` that replaces the model's chat template. Other names in braces are filled
+    from the row's columns."""
+    chat_template_kwargs: Options = Field(default_factory=dict)
+    """Passed to the chat template, as in `chat_template_kwargs.enable_thinking=false`. A row's own column wins."""
+    date: datetime.date | None = None
+    """The date that a chat template prints as today's. Default: the day on which the run began."""
     rewards: RewardList = Field(default_factory=list)
     """Built-in names, `file.py:name` or reward models; `name@0.5` gives a weight."""
     tools: CodeList = Field(default_factory=list)

@@ -5,7 +5,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer
+import yaml
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer
 
 FROM_PYTHON = "<python>"
 """Starts the name of rows or a function that were passed as objects, and so have no path."""
@@ -89,6 +90,17 @@ def _code_name(code: Any) -> str:
     return code if isinstance(code, str) else f"{FROM_PYTHON}:{getattr(code, '__name__', type(code).__name__)}"
 
 
+def _typed(value: Any) -> Any:
+    """On a command line every value arrives as text. Text that is no number, boolean or null stays as it is."""
+    if isinstance(value, dict):
+        return {name: _typed(item) for name, item in value.items()}
+    if isinstance(value, str) and re.fullmatch(r"(?i)true|false|yes|no|on|off|null|-?\d+(\.\d+)?(e[-+]\d+)?", value):
+        return yaml.safe_load(value.lower())
+    return value
+
+
+Options = Annotated[dict[str, Any], AfterValidator(_typed)]
+"""Keywords for code that is not ours."""
 Code = Annotated[str | Callable[..., Any], PlainSerializer(_code_name, when_used="json")]
 """`file.py:name`, or the function or class itself."""
 CodeList = Annotated[list[Code], BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])]
