@@ -6,11 +6,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
+from surefoot.replies import ParsedReply
+
 if TYPE_CHECKING:  # Reward workers import this module and must start quickly.
     from numpy import ndarray
 
 Message = dict[str, Any]
-"""A chat turn as transformers' templates take it: `role`, `content`, and perhaps `tool_calls`."""
+"""A chat turn as transformers' templates take it: `role`, `content`, and perhaps `tool_calls` and
+`reasoning_content`. An assistant's turn with `train: False` carries no loss."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +47,10 @@ class Example:
     images: tuple[Any, ...] = ()
     train_history: bool = False
     """Whether SFT also trains the assistant turns inside the prompt."""
+    prefilled: bool = False
+    """Whether the prompt's last turn is the start of the reply, which the model goes on with."""
+    template_variables: Mapping[str, Any] | None = None
+    """The row's own `chat_template_kwargs`."""
 
     @property
     def where(self) -> str:
@@ -90,6 +97,8 @@ class Completion:
     pictures: tuple[Picture, ...] = ()
     turns: tuple[Message, ...] = ()
     """If it has several: what the model wrote and what it was told, as text."""
+    reply: ParsedReply | None = None
+    """Its `text`, parsed."""
 
     @property
     def actions(self) -> int:

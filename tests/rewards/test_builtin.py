@@ -1,8 +1,11 @@
+import json
+
 import pytest
 from rewards.grading import grade, graders, sample, values
 
 from surefoot.errors import InputError
 from surefoot.groups import Score
+from surefoot.rewards.builtin import Exact, Format, Math
 
 TESTS = {"inputs": ["2\n"], "outputs": ["4\n"]}
 
@@ -91,3 +94,36 @@ def test_mixed_rows_go_to_their_own_grader():
             {"exact": None, "code": 1},
             {"exact": None, "code": None},
         ]
+
+
+@pytest.mark.parametrize(
+    "gold",
+    [
+        {"target": ["Oslo", "7"]},
+        {"answers": {"text": ["7"], "answer_start": [3]}},
+        json.dumps({"target": ["Oslo", "7"]}),
+        [["Oslo"], ["7"]],
+        [{"role": "assistant", "content": "7", "reasoning_content": "Not 3."}],
+        "<think>Not 3.</think>7",
+    ],
+)
+def test_a_gold_answer_in_a_container(gold):
+    for reward in (Exact(), Math()):
+        assert [reward.grade(sample(reply, gold)).value for reply in ("7", "3")] == [1, 0]
+
+
+@pytest.mark.parametrize("gold", [{"city": "Oslo"}, [{"city": "Oslo"}], b"Oslo"])
+def test_a_gold_answer_that_cannot_be_read_is_an_error(gold):
+    for reward in (Exact(), Math()):
+        assert reward.check_gold(gold) and reward.grade(sample("Oslo", gold)).status == "error"
+
+
+@pytest.mark.parametrize(
+    "response",
+    [
+        "Not 3.</think><answer>7</answer>",
+        "<|channel|>analysis<|message|>Not 3.<|end|><|start|>assistant<|channel|>final<|message|><answer>7</answer>",
+    ],
+)
+def test_a_saved_response_is_read_without_its_prompt(response):
+    assert [reward.grade(sample(response, "7")).value for reward in (Exact(), Math(), Format())] == [1, 1, 1]

@@ -17,6 +17,7 @@ import pytest
 
 from surefoot.errors import InputError
 from surefoot.groups import Score
+from surefoot.replies import THINK
 from surefoot.rewards.code import check_gold, check_options, grade, is_tests, sandbox, time_needed
 from surefoot.rewards.code.cases import OutputCase
 from surefoot.rewards.code.gold import read_suite
@@ -56,7 +57,7 @@ SHAPES = {
 def test_each_shape_passes_right_code_and_fails_wrong_code(shape):
     code, gold = SHAPES[shape]
     assert is_tests(gold) and check_gold(gold) is None
-    assert grade(f"<think>Hm.</think>Here:\n```python\n{code}\n```", gold) == Score(1.0)
+    assert grade(f"Here:\n```python\n{code}\n```", gold) == Score(1.0)
     wrong = grade(code.replace("a + b", "a - b"), gold)
     assert (wrong.value, wrong.status, wrong.detail.split(": ")[1]) == (0.0, "ok", "wrong answer")
 
@@ -77,7 +78,7 @@ def test_each_shape_passes_right_code_and_fails_wrong_code(shape):
     ],
 )
 def test_which_code_is_graded(completion, code):
-    assert extract_code(completion) == code
+    assert extract_code(THINK.parse(completion).answer) == code
 
 
 @pytest.mark.parametrize(

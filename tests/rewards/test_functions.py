@@ -141,3 +141,29 @@ def test_functions_are_told_from_models_and_named(tmp_path):
     for wrong, right in [("maths", "math"), ("accuracy", "math"), ("fromat", "format")]:
         with pytest.raises(InputError, match=f"Did you mean {right}"):
             is_function(specs(wrong)[0])
+
+
+def test_other_tools_functions_get_none_for_what_a_row_lacks():
+    def trl(completions, answer, **kwargs):
+        return [0.5 if gold is None else 1.0 for gold in answer]
+
+    def verl(data_source, solution_str, ground_truth, extra_info):
+        return 0.5 if ground_truth is None else 1.0
+
+    def verl_batch(data_sources, solution_strs, ground_truths, extra_infos):
+        return [{"score": 0.5 if gold is None else 1.0} for gold in ground_truths]
+
+    with graders([trl, verl, verl_batch]) as pool:
+        scores = grade(pool, [sample("c", "4", answer="4"), sample("c", answer=None), sample("c")])
+    assert [list(values(each).values()) for each in scores] == [[1.0] * 3, [0.5] * 3, [0.5] * 3]
+
+
+def test_the_columns_that_functions_ask_for():
+    def named(completion, rubric):
+        return 1.0
+
+    def looked_up(completions, **columns):
+        return [len(each) for each in columns["notes"]]
+
+    with graders([named, looked_up, "format"]) as pool:
+        assert pool.columns_read({"rubric", "notes", "context"}) == {"rubric", "notes"}

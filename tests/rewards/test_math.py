@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from surefoot.groups import Score
+from surefoot.replies import THINK
 from surefoot.rewards.maths import check_gold, grade
 
 # Model-labelled. Each line is `gold | reply`; `+` marks a right reply and `-` a wrong one.
@@ -144,7 +145,7 @@ REPLIES = r"""
 @pytest.mark.parametrize("line", [line for line in REPLIES.strip().splitlines() if line[0] != "#"])
 def test_finds_the_final_answer(line):
     gold, _, reply = line[2:].partition(" | ")
-    assert grade(reply.replace(r"\n", "\n"), gold) == Score(float(line[0] == "+"))
+    assert grade(THINK.parse(reply.replace(r"\n", "\n")).answer, gold) == Score(float(line[0] == "+"))
 
 
 def read_rows(path):

@@ -2,17 +2,18 @@
 
 import json
 import os
+import random
 import time
 from statistics import fmean
 
 import numpy as np
 import pytest
 import torch
+from real_templates import real_tokenizer
 from tiny import END, favour, load_plain, plain_logprobs, save_model, settings_for, tokens_of, trainer_for
 
 import surefoot
 from surefoot.acting.actor import schemas
-from surefoot.acting.calls import Call, find_calls
 from surefoot.groups import Completion
 from surefoot.training.rollouts import Order
 
@@ -159,14 +160,133 @@ def test_schemas_come_from_the_signature():
     assert schemas(make_tools()[:1]) == [{"type": "function", "function": function}]
 
 
+def test_each_call_of_a_turn_has_its_own_seed(roomy):
+    def roll():
+        return random.random()
+
+    with trainer_for(roomy, tools=[roll]) as trainer:
+        (completion,) = play(trainer, [[call("roll") * 3, "done"]])[0].completions
+    assert len({turn["content"] for turn in completion.turns if turn["role"] == "tool"}) == 3
+
+
 @pytest.mark.parametrize(
-    ("text", "count"),
+    ("opening", "shown"), [("go", "go"), (("go", {"seed": 1}), "go"), ({"at": [0]}, '{"at": [0]}'), (0, "0")]
+)
+def test_async_environments_and_what_reset_may_return(roomy, opening, shown):
+    class Remote:
+        async def reset(self, row):
+            return opening
+
+        async def step(self, reply):
+            return "", 0.5, True
+
+    with trainer_for(roomy, environment=Remote, rewards=[], data=[{"prompt": "q"}]) as trainer:
+        group, _ = play(trainer, [["c"]])
+    assert group.example.prompt[-1]["content"] == f"q\n\n{shown}" and group.completions[0].reward == 0.5
+
+
+@pytest.mark.parametrize("opening", [("go", 0.0, False), object()])
+def test_a_reset_that_returns_no_observation_is_refused(roomy, opening):
+    class Odd:
+        def reset(self, row):
+            return opening
+
+        def step(self, reply):
+            return "", 0.5, True
+
+    with trainer_for(roomy, environment=Odd, rewards=[]) as trainer, pytest.raises(surefoot.InputError, match="reset"):
+        play(trainer, [["c"]])
+
+
+def scripted(trainer, turns):
+    """One episode whose turns are given with their stop tokens."""
+    session = trainer.session
+    template = session.inputs.encoder.template
+    waiting = list(turns)
+
+    def generate(model, requests, deliver, greedy):
+        tokens = np.array(template.tokens(waiting.pop(0)))
+        stop = "end" if tokens[-1] in session.rollouts.sampler.stop_ids else "length"
+        columns = {"sampler": np.zeros(len(tokens))}
+        deliver(0, 0, Completion(tokens, np.ones(len(tokens), bool), stop, columns=columns))
+
+    session.rollouts.sampler.generate = generate
+    (group,) = session.rollouts.run(session.policy, Order({0: session.inputs.train[0].groups[0]}, 1, 2000))
+    return group
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_think", "glm4moe", "gptoss", "gemma4", "mistral_medium_3_5", "lfm2_2_5"])
+def test_an_episode_of_two_calls_is_the_templates_own_text(public_data, tmp_path, name):
+    tokenizer = real_tokenizer(public_data, name)
+    model = save_model(tmp_path, tokenizer=tokenizer, vocab_size=len(tokenizer), max_position_embeddings=6000)
+    messages = [{"role": "user", "content": "q"}]
+    for number in (1, 2):
+        function = {"name": "add", "arguments": {"a": number}}
+        calls = [{"id": f"call0000{number}", "type": "function", "function": function}]
+        messages.append({"role": "assistant", "content": "", "tool_calls": calls})
+        messages.append({"role": "tool", "content": str(number + 1), "tool_call_id": calls[0]["id"]})
+    messages.append({"role": "assistant", "content": "3"})
+    tools = schemas(make_tools()[:1])
+    rows = [{"prompt": "q", "answer": "3"}]
+    with trainer_for(model, tools=make_tools()[:1], data=rows, rewards="exact") as trainer:
+        writer = trainer.session.inputs.encoder.template.writer
+        group = scripted(trainer, [writer.turn(messages[:at], messages[at], tools)[1] for at in (1, 3, 5)])
+    (completion,) = group.completions
+    text = tokenizer.decode([*group.prompt, *completion.tokens])
+    expected = tokenizer.apply_chat_template(messages, tools=tools, tokenize=False)
+    assert completion.reward == 1 and text.removesuffix("<|user|>") == expected.removesuffix("\n")
+
+
+@pytest.mark.parametrize(
+    ("name", "turn", "between"),
     [
-        ('{"name": "f", "parameters": {"x": 1}}', 1),
-        ('[TOOL_CALLS][{"name": "f", "arguments": {"x": 1}}, {"name": "f", "arguments": {"x": 1}}]', 2),
-        (f"<think>{call('g')}</think>{call('f', x=1)}", 1),
-        ('The answer is {"x": 1}.', 0),
+        ("glm4moe", "c<|user|>", "\n1?<|assistant|>"),
+        (
+            "gptoss",
+            "<|channel|>final<|message|>c<|return|>",
+            "<|end|><|start|>user<|message|>1?<|end|><|start|>assistant",
+        ),
+        ("olmo3_instruct", "c<|im_end|>", "\n<|im_start|>user\n1?<|im_end|>\n<|im_start|>assistant\n"),
+        ("olmo3_instruct", "c</s>", "<|im_end|>\n<|im_start|>user\n1?<|im_end|>\n<|im_start|>assistant\n"),
     ],
 )
-def test_the_forms_of_a_call(text, count):
-    assert find_calls(text) == [Call("f", {"x": 1})] * count
+def test_an_observation_stands_between_the_templates_own_tokens(public_data, tmp_path, name, turn, between):
+    tokenizer = real_tokenizer(public_data, name)
+    model = save_model(tmp_path, tokenizer=tokenizer, vocab_size=len(tokenizer), max_position_embeddings=6000)
+    with trainer_for(model, environment="toy_rewards:Nagging", rewards=[], turns={"most": 2}) as trainer:
+        (completion,) = scripted(trainer, [turn, turn]).completions
+    assert tokenizer.decode(completion.tokens[~completion.trained]) == between
+
+
+@pytest.mark.parametrize(
+    ("name", "turn", "scores"),
+    [
+        ("deepseek_r1_distill", "so 4\n</think>\n\n<answer>4</answer><｜end▁of▁sentence｜>", [1, 1, 1]),
+        ("deepseek_r1_distill", "It is \\boxed{4}", [0, 0, 0]),
+        ("qwen3", "<think>\nIt is 4", [0, 0, 0]),
+        ("qwen3_5_nothink", "4<|im_end|>", [1, 1, 0]),
+        ("mistral_medium_3_5", "[THINK]5?[/THINK]<answer>4</answer></s>", [1, 1, 1]),
+        ("gemma4", "<|channel>thought\n5?\n<channel|>4<turn|>", [1, 1, 0]),
+        ("gptoss", "<|channel|>analysis<|message|>It is 4", [0, 0, 0]),
+        (
+            "gptoss",
+            "<|channel|>analysis<|message|>5?<|end|><|start|>assistant<|channel|>final<|message|>4<|return|>",
+            [1, 1, 0],
+        ),
+    ],
+)
+def test_rewards_see_the_reply_as_the_template_parses_it(public_data, tmp_path, name, turn, scores):
+    tokenizer = real_tokenizer(public_data, name)
+    model = save_model(tmp_path, tokenizer=tokenizer, vocab_size=len(tokenizer), max_position_embeddings=6000)
+    rewards = ["math", "exact", "format", lambda reply: len(reply.answer)]
+    with trainer_for(model, data=[{"prompt": "q", "answer": "4"}], rewards=rewards) as trainer:
+        (completion,) = scripted(trainer, [turn]).completions
+    assert [score.value for score in completion.scores.values()] == [*scores, len(completion.reply.answer)]
+
+
+def test_a_prefilled_reply_is_continued_and_graded_whole(roomy):
+    prompt = [{"role": "user", "content": "q"}, {"role": "assistant", "content": '{"fruit": "'}]
+    with trainer_for(roomy, data=[{"prompt": prompt, "answer": '{"fruit": "plum"}'}], rewards="exact") as trainer:
+        group = scripted(trainer, ['plum"}<|end|>'])
+    assert trainer.session.inputs.tokenizer.decode(group.prompt) == '<|user|>q<|end|>\n<|assistant|>{"fruit": "'
+    assert group.completions[0].reward == 1

@@ -77,8 +77,7 @@ class Actor(Reward):
             return f"Error: there is no tool {name!r}. The tools are {', '.join(self.tools)}."
         random.seed(seed)
         try:
-            result = self.tools[name](**arguments)
-            result = asyncio.run(result) if inspect.iscoroutine(result) else result
+            result = _awaited(self.tools[name](**arguments))
         except ValidationError as error:
             return "Error: " + "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
         except (Exception, SystemExit) as error:
@@ -88,12 +87,33 @@ class Actor(Reward):
     def reset(self, row: Mapping[str, Any], seed: int) -> Outcome:
         random.seed(seed)
         environment = self.environment()
-        return Outcome(str(environment.reset(dict(row)) or ""), 0.0, False, cloudpickle.dumps(environment))
+        observation = _awaited(environment.reset(dict(row)))
+        if isinstance(observation, tuple):
+            if len(observation) != 2 or not isinstance(observation[1], Mapping | None):
+                raise InputError(f"reset returned {observation!r:.80}, not an observation or (observation, info)")
+            observation = observation[0]
+        return Outcome(_as_text(observation), 0.0, False, cloudpickle.dumps(environment))
 
     def step(self, state: bytes, reply: str, seed: int) -> Outcome:
         random.seed(seed)
         environment = pickle.loads(state)
-        result = environment.step(reply)
+        result = _awaited(environment.step(reply))
         if not isinstance(result, tuple) or len(result) != 3 or not math.isfinite(result[1]):
             raise InputError(f"step returned {result!r:.80}, not (observation, a finite reward, done)")
-        return Outcome(str(result[0] or ""), float(result[1]), bool(result[2]), cloudpickle.dumps(environment))
+        return Outcome(_as_text(result[0]), float(result[1]), bool(result[2]), cloudpickle.dumps(environment))
+
+
+def _awaited(result: Any) -> Any:
+    return asyncio.run(result) if inspect.iscoroutine(result) else result
+
+
+def _as_text(observation: Any) -> str:
+    """Text, a number, or plain data as JSON. The printed form of any other object would teach the model nothing."""
+    if observation is None or isinstance(observation, str):
+        return observation or ""
+    try:
+        return json.dumps(observation, ensure_ascii=False, default=lambda array: array.tolist())
+    except (AttributeError, TypeError, ValueError):
+        if type(observation).__str__ is object.__str__:
+            raise InputError(f"the observation {observation!r:.80} is neither text nor plain data") from None
+        return str(observation)

@@ -2,15 +2,21 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import groupby
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from surefoot.acting.actor import schemas
 from surefoot.config import Config, load_config, read_settings
 from surefoot.data import DataSet, Purpose, describe, example_for_grading, load_data, read_rows
 from surefoot.data.text import column_key
+from surefoot.data.unseen import UnseenText, columns_beside_the_prompt, texts_in
 from surefoot.errors import InputError, log
-from surefoot.groups import Score
+from surefoot.groups import Example, Score
 from surefoot.rewards import Graders, Sample, is_function, reward_names, status, total
+
+if TYPE_CHECKING:
+    from surefoot.data.encode import Encoder
 
 _PURPOSES: dict[str, Purpose] = {"sft": "demonstrations", "reward": "preferences", "dpo": "preferences"}
 
@@ -20,29 +26,54 @@ def inspected_rows(file: str, words: Sequence[str]) -> Iterator[dict[str, Any]]:
     config = load_config(settings | {"data": file})
     purpose = _PURPOSES.get(config.algorithm, "prompts") if "algorithm" in settings else None
     data = load_data(config.data[0], purpose, config.columns, config.limits.skipped)
+    unseen = UnseenText(config.columns, _columns_read_elsewhere(config, data))
     if not config.model:
+        for example in data.examples:
+            understood = [example.prompt, [reply.content for reply in example.replies], example.tools]
+            filled = [example.row[name] for name in example.row if f"{{{name}}}" in (config.template or "")]
+            unseen.add(data.name, example, list(texts_in([understood, filled])), purpose)
+        unseen.report()
         return map(describe, data.examples)
     if purpose is None:
         replies = min(len(example.replies) for example in data.examples)
         config = load_config(settings | {"algorithm": ("grpo", "sft", "dpo")[min(replies, 2)]})
         log.info(f"Showing the tokens for algorithm={config.algorithm}.")
-    return _with_tokens(config, data)
+    return _with_tokens(config, data, unseen)
 
 
-def _with_tokens(config: Config, data: DataSet) -> Iterator[dict[str, Any]]:
-    from surefoot.algorithms import choose_algorithm
+def _columns_read_elsewhere(config: Config, data: DataSet) -> set[str]:
+    columns = columns_beside_the_prompt([data])
+    if config.environment:
+        return columns
+    specs = dict(zip(reward_names(config.rewards), config.rewards, strict=True))
+    functions = {name: spec for name, spec in specs.items() if is_function(spec)}
+    with Graders(functions, config.grading, processes=1) as graders:
+        return graders.columns_read(columns)
+
+
+def _load_encoder(config: Config, examples: Sequence[Example]) -> "Encoder":
     from surefoot.models.folders import find
     from surefoot.models.load import quieten_transformers
     from surefoot.training.inputs import encoder_for
 
     quieten_transformers()
-    encoder = encoder_for(
-        config,
-        find(config.model, remote_code=config.remote_code, weights=False),
-        any(isinstance(each.prompt, list) for each in data.examples),
-    )
+    folder = find(config.model, remote_code=config.remote_code, weights=False)
+    return encoder_for(config, folder, any(isinstance(example.prompt, list) for example in examples))
+
+
+def _with_tokens(config: Config, data: DataSet, unseen: UnseenText) -> Iterator[dict[str, Any]]:
+    from surefoot.algorithms import choose_algorithm
+
+    encoder = _load_encoder(config, data.examples)
+    log.info(f"In the chat template, {encoder.template.describe()}.")
+    if offered := schemas(config.tools):
+        data.examples = [replace(example, tools=offered) for example in data.examples]
+    if config.online:
+        encoder.template.check_episodes(offered, environment=bool(config.environment))
+    groups = encoder.encode_all(data, choose_algorithm(config).encoding, config.limits.skipped, unseen)
+    unseen.report()
     decode = encoder.template.tokenizer.decode
-    for group in encoder.encode_all(data, choose_algorithm(config).encoding, config.limits.skipped):
+    for group in groups:
         prompt = [(token, False) for token in group.prompt.tolist()]
         marked = [prompt + list(zip(c.tokens.tolist(), c.trained.tolist(), strict=True)) for c in group.completions]
         sequences = []
@@ -64,12 +95,25 @@ def graded_rows(file: str, words: Sequence[str]) -> Iterator[dict[str, Any]]:
         Sample(example_for_grading(row, name, line, config.columns), _response(row, f"{name}:{line}", config))
         for name, line, row in read_rows(config.data[0], config.columns)
     ]
+    if config.model:
+        samples = _parsed_by_template(config, samples)
     specs = dict(zip(reward_names(config.rewards), config.rewards, strict=True))
     with Graders(specs, config.grading, config.grading.workers or min(16, os.cpu_count() or 1)) as graders:
         # Finds a missing column. A gold answer that cannot be read only costs its own row.
         graders.check([sample.example for sample in samples])
         for job in [graders.submit(sample) for sample in samples]:
             yield _record(job.result(), {name: spec.weight for name, spec in specs.items()})
+
+
+def _parsed_by_template(config: Config, samples: list[Sample]) -> list[Sample]:
+    """Each response as if the model had written it after its generation prompt."""
+    encoder = _load_encoder(config, [sample.example for sample in samples])
+    parsed = []
+    for sample in samples:
+        template = encoder.template_for(sample.example)
+        prompt = template.writer.prompt([{"role": "user", "content": "?"}], None)
+        parsed.append(replace(sample, parsed=template.parse(sample.completion, prompt, schemas(config.tools))))
+    return parsed
 
 
 def _response(row: Mapping[str, Any], where: str, config: Config) -> str:

@@ -135,6 +135,8 @@ def describe(example: Example) -> dict[str, Any]:
         "tools": example.tools,
         "images": example.images or None,
         "train_history": example.train_history or None,
+        "prefilled": example.prefilled or None,
+        "chat_template_kwargs": example.template_variables,
     }
     present = {key: value for key, value in parts.items() if value is not None}
     return _plain({"where": example.where, "source": example.source, "prompt": example.prompt, **present})

@@ -16,7 +16,9 @@ _SPEAKERS = {
     **dict.fromkeys(["tool", "observation", "function", "tool_response", "ipython"], "tool"),
     **dict.fromkeys(["function_call", "tool_call"], "call"),
 }
-_KEPT_KEYS = ("name", "tool_call_id", "reasoning_content", "thinking")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_KEPT_KEYS = ("name", "tool_call_id")
+_TRAIN_KEYS = ("weight", "loss", "train", "training", "trainable", "loss_mask", "step_loss_mask", "loss_scale")
 _TRANSCRIPT_TURN = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 _WRITTEN_TURNS = re.compile(r"""\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 
@@ -64,6 +66,26 @@ def as_text(value: Any, what: str) -> str:
     return text
 
 
+def as_prompt_text(value: Any) -> str:
+    """A column as it is added to a prompt: a list has one item a line."""
+    value = without_nulls(value)
+    if isinstance(value, list):
+        return "\n".join(map(as_prompt_text, value))
+    if isinstance(value, dict | bool):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    if value is None or value != value:  # Data frames have NaN for an empty cell.
+        return ""
+    return as_text(value, "a column of the prompt")
+
+
+def is_trained(mark: Any) -> bool:
+    """Reads a turn's weight or flag."""
+    text = str(mark).strip().lower()
+    if text not in ("true", "1", "1.0", "false", "0", "0.0"):
+        raise Unusable("a turn has a weight other than 0 or 1, and turns are only trained in full or not at all")
+    return text in ("true", "1", "1.0")
+
+
 def text_or_turns(value: Any, what: str, images: list[Any]) -> str | list[Message]:
     if isinstance(value, str) and _WRITTEN_TURNS.match(value):
         with suppress(Unusable):
@@ -77,7 +99,8 @@ def turns(value: Any, images: list[Any]) -> list[Message]:
     result: list[Message] = []
     for item in as_list(structure(value, "the conversation")):
         turn = _turn(item, images)
-        if result and "tool_calls" in turn and not turn["content"] and result[-1]["role"] == "assistant":
+        only_calls = "tool_calls" in turn and not turn["content"] and "reasoning_content" not in turn
+        if only_calls and result and result[-1]["role"] == "assistant" and result[-1].get("train") == turn.get("train"):
             result[-1].setdefault("tool_calls", []).extend(turn["tool_calls"])  # Parallel calls are one turn.
         else:
             result.append(turn)
@@ -96,16 +119,38 @@ def _turn(item: Any, images: list[Any]) -> Message:
     calls = item.get("tool_calls") or item.get("function_call")
     if role == "call":
         role, content, calls = "assistant", None, content
-    if content is None and not calls:
+    reasoning = _reasoning(item, content) if role == "assistant" else None
+    if content is None and not calls and not reasoning:
         raise Unusable("a turn has no content")
     if role == "tool" and not isinstance(content, str) and not _are_parts(content):
         content = json.dumps(content, ensure_ascii=False, default=str)
     turn: Message = {"role": role, "content": "" if content is None else _content(content, images)}
     if calls:
         turn["tool_calls"] = [_call(call) for call in as_list(structure(calls, "a tool call"))]
+    if reasoning:
+        turn["reasoning_content"] = reasoning
     if len(item) > 2:
         turn.update((key, item[key]) for key in _KEPT_KEYS if item.get(key))
+        if role == "assistant" and not _carries_loss(item):
+            turn["train"] = False
     return turn
+
+
+def _reasoning(item: dict[str, Any], content: Any) -> str:
+    for key in REASONING_KEYS:
+        if item.get(key):
+            return as_text(item[key], "a turn's reasoning")
+    texts = []
+    for part in content if _are_parts(content) else ():
+        if part["type"] in REASONING_KEYS:
+            texts.append(as_text(part.get(part["type"], part.get("text", "")), "a turn's reasoning"))
+    return "".join(texts)
+
+
+def _carries_loss(item: dict[str, Any]) -> bool:
+    if "masked" in item and is_trained(item["masked"]):
+        return False
+    return all(is_trained(item[key]) for key in _TRAIN_KEYS if item.get(key) not in (None, ""))
 
 
 def _are_parts(content: Any) -> bool:
@@ -122,7 +167,7 @@ def _content(content: Any, images: list[Any]) -> str:
         elif part["type"] in ("image", "image_url", "input_image"):
             texts.append("<image>")
             images += [part[key] for key in ("image", "image_url", "url", "path") if key in part][:1]
-        else:
+        elif part["type"] not in REASONING_KEYS:
             raise Unusable(f"a turn has a part of type {str(part['type'])[:20]!r}")
     return "".join(texts)
 

@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from surefoot.data import messages as chat
 from surefoot.data.messages import Unusable
@@ -16,6 +16,13 @@ from surefoot.errors import InputError
 from surefoot.groups import Example, Message, Reply
 
 Purpose = Literal["prompts", "demonstrations", "preferences"]
+PURPOSES: dict[str, Purpose] = {
+    "prompt": "prompts",
+    "demonstration": "demonstrations",
+    "preference": "preferences",
+    "comparison": "preferences",
+}
+"""What a row must have for each of the encoder's methods."""
 Content = str | list[Message]
 Fields = dict[str, Any]
 """A row's values by role, without the blank ones."""
@@ -46,6 +53,14 @@ class Ambiguous(Exception):
     """The row can be read in two ways, and only the user knows which is meant."""
 
 
+class _Exchange(NamedTuple):
+    prompt: Content | None
+    replies: list[Reply]
+    is_conversation: bool = False
+    """Whether prompt and reply came as one list of turns."""
+    prefilled: bool = False
+
+
 def check_roles(columns: Mapping[str, str]) -> None:
     for role, column in columns.items():
         if role not in ROLES:
@@ -59,7 +74,7 @@ def understand(
 ) -> Example:
     fields = _fields(row, columns)
     inline: list[Any] = []
-    prompt, replies, whole = _exchange(fields, purpose, inline)
+    prompt, replies, is_conversation, prefilled = _exchange(fields, purpose, inline)
     gold = _gold(fields, replies if purpose == "prompts" else [])
     if purpose != "prompts":
         replies = _labelled(fields, replies or _worked_answer(fields, prompt), purpose)
@@ -74,7 +89,9 @@ def understand(
         line=line,
         tools=chat.tool_schemas(fields["tools"]) if "tools" in fields else None,
         images=_images(fields.get("images", inline), file),
-        train_history=whole or "history" in fields,
+        train_history=is_conversation or "history" in fields,
+        prefilled=prefilled,
+        template_variables=_template_variables(fields),
     )
 
 
@@ -84,14 +101,28 @@ def example_for_grading(row: Mapping[str, Any], file: str, line: int, columns: M
     fields = _fields(row, columns)
     fields.pop("response" if "response" in fields else "completion", None)
     try:
-        prompt, replies, _ = _exchange(fields, "prompts", [])
+        exchange = _exchange(fields, "prompts", [])
     except (Unusable, Ambiguous):
-        prompt, replies = "", []
+        exchange = _Exchange("", [])
     try:
-        gold = _gold(fields, replies)
+        gold = _gold(fields, exchange.replies)
+        variables = _template_variables(fields)
     except (Unusable, Ambiguous) as problem:
         raise InputError(f"{file}:{line}: {problem}.") from None
-    return Example(prompt or "", gold=gold, row=row, source=str(fields.get("data_source", "")), file=file, line=line)
+    return Example(
+        exchange.prompt or "",
+        gold=gold,
+        row=row,
+        source=str(fields.get("data_source", "")),
+        file=file,
+        line=line,
+        template_variables=variables,
+    )
+
+
+def roles_by_column(row: Mapping[str, Any], columns: Mapping[str, str]) -> dict[Any, str]:
+    """A column that has no role keeps its own name, and one that a `columns` setting overrules is left out."""
+    return {key: role for role, key in reversed(_layout(tuple(row), tuple(columns.items())))}
 
 
 @lru_cache(maxsize=256)
@@ -133,16 +164,20 @@ def _one_of(fields: Fields, role: str, names: tuple[str, ...]) -> Any:
     return fields[found[0]] if found else None
 
 
-def _exchange(fields: Fields, purpose: Purpose | None, images: list[Any]) -> tuple[Content | None, list[Reply], bool]:
-    """The prompt, the replies, and whether they came as one whole conversation."""
+def _exchange(fields: Fields, purpose: Purpose | None, images: list[Any]) -> _Exchange:
+    if "loss_mask" in fields and purpose != "prompts" and (messages := _masked_messages(fields)):
+        fields = fields | {"messages": messages}
     prompt = _prompt(fields, images)
     last: list[Reply] = []
-    if isinstance(prompt, list):
+    prefilled = isinstance(prompt, list) and _is_prefilled(prompt, purpose, fields)
+    if isinstance(prompt, list) and not prefilled:
         prompt, last = _without_last_reply(prompt, purpose, fields)
     if "chosen" in fields or "rejected" in fields:
+        given = prompt
         prompt, replies = _pair(fields, prompt, last, purpose, images)
+        prefilled = prefilled and prompt is given
     elif prompt is None and "text" in fields:
-        return None, [Reply(chat.as_text(fields["text"], "the text"))], False
+        return _Exchange(None, [Reply(chat.as_text(fields["text"], "the text"))])
     else:
         replies = last or _supplied(fields, purpose)
     if prompt is None:
@@ -152,12 +187,12 @@ def _exchange(fields: Fields, purpose: Purpose | None, images: list[Any]) -> tup
         before.insert(0, {"role": "system", "content": chat.as_text(fields["system"], "the system prompt")})
     if before:
         prompt = before + (prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}])
-    return prompt, replies, replies is last and bool(last)
+    return _Exchange(prompt, replies, bool(last) and "chosen" not in fields and "rejected" not in fields, prefilled)
 
 
 def _prompt(fields: Fields, images: list[Any]) -> Content | None:
     if "messages" in fields:
-        return chat.turns(fields["messages"], images)
+        return _with_inputs(chat.turns(fields["messages"], images), [fields.get("suffix")])
     is_alpaca = "instruction" in fields and "prompt" not in fields
     value = _one_of(fields, "prompt", _PROMPTS[:-1] if is_alpaca else _PROMPTS)
     if value is None and "test_list" in fields:
@@ -165,14 +200,35 @@ def _prompt(fields: Fields, images: list[Any]) -> Content | None:
     if value is None:
         return None
     prompt = chat.text_or_turns(value, "the prompt", images)
-    if isinstance(prompt, list):
-        return prompt
-    for role in ("input" if is_alpaca else "suffix", "prefix" if "answers" in fields else ""):
-        if role and role in fields:
-            prompt += "\n" + chat.as_text(fields[role], role)
-    if "test_list" in fields and (tests := chat.as_list(chat.structure(fields["test_list"], "test_list"))):
-        prompt += f"\nYour code should pass this test:\n{tests[0]}"  # Nothing else gives the function's name.
+    inputs = [fields.get("suffix")]
+    if is_alpaca:
+        inputs.append(fields.get("input"))
+    if isinstance(prompt, str) and "answers" in fields:
+        inputs.append(fields.get("prefix"))
+    prompt = _with_inputs(prompt, inputs)
+    if isinstance(prompt, str) and "test_list" in fields:
+        for test in chat.as_list(chat.structure(fields["test_list"], "test_list"))[:1]:
+            prompt += f"\nYour code should pass this test:\n{test}"  # Nothing else gives the function's name.
     return prompt
+
+
+def _with_inputs(prompt: Content, inputs: list[Any]) -> Content:
+    """Each on a new line after the prompt, or after its last user turn."""
+    added = "".join("\n" + chat.as_prompt_text(value) for value in inputs if value is not None)
+    if isinstance(prompt, str):
+        return prompt + added
+    for turn in reversed(prompt):
+        if turn["role"] == "user":
+            turn["content"] += added
+            break
+    return prompt
+
+
+def _is_prefilled(turns: list[Message], purpose: Purpose | None, fields: Fields) -> bool:
+    """A prompt column that ends in the assistant's words, where the reply is sampled or stands in another column."""
+    if "messages" in fields or len(turns) < 2 or turns[-1]["role"] != "assistant" or "tool_calls" in turns[-1]:
+        return False
+    return purpose == "prompts" or _has_completion(fields) or "chosen" in fields
 
 
 def _without_last_reply(
@@ -187,6 +243,29 @@ def _without_last_reply(
     if spoken and (spoken[-1] == len(turns) - 1 or may_trim):
         return turns[: spoken[-1]], [_reply([turns[spoken[-1]]])]
     return turns, []
+
+
+def _masked_messages(fields: Fields) -> list[Any]:
+    """A row's `loss_mask` has one mark for each of its messages, or for each of the assistant's."""
+    mask = chat.as_list(chat.structure(fields["loss_mask"], "loss_mask"))
+    messages = chat.as_list(chat.structure(fields.get("messages", []), "the conversation"))
+    spoken = [item for item in messages if chat.turns([item], [])[0]["role"] == "assistant"]
+    marked = messages if len(mask) == len(messages) else spoken
+    if len(mask) != len(marked) and not all(map(chat.is_trained, mask)):
+        raise Unusable("its loss_mask has neither one mark for each message nor one for each of the assistant's")
+    for item, mark in zip(marked, mask, strict=False):
+        if not chat.is_trained(mark):
+            item["train"] = False
+    return messages
+
+
+def _template_variables(fields: Fields) -> dict[str, Any] | None:
+    if "chat_template_kwargs" not in fields:
+        return None
+    variables = chat.structure(fields["chat_template_kwargs"], "chat_template_kwargs")
+    if not isinstance(variables, dict):
+        raise Unusable("chat_template_kwargs is not an object")
+    return variables
 
 
 def _reply(content: Content, score: float = 0.0) -> Reply:

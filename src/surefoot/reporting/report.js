@@ -67,6 +67,7 @@ function showGroup(run, group) {
     const parts = Object.entries(sample.rewards).map(([name, { value, status, detail }]) =>
       `${name} ${number(value)}${status === "ok" ? "" : ` (${status}: ${detail ?? ""})`}`);
     add(card, "div", "quiet", [...parts, `${sample.tokens} tokens`, ...(sample.stop === "end" ? [] : [`stopped: ${sample.stop}`])].join(" · "));
+    if (sample.reasoning) add(card, "div", "text quiet", sample.reasoning);
     add(card, "div", "text", sample.text);
   }
 }

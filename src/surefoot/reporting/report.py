@@ -84,14 +84,19 @@ def _rollout(file: Path) -> dict[str, Any]:
                     "about": shown[0]["row"]
                     + ("" if shown[0]["answer"] is None else f" · answer {shown[0]['answer']}"),
                     "images": [base64.b64encode(each.read_bytes()).decode() for each in thumbnails if each.exists()],
-                    "samples": [
-                        {key: each[key] for key in ("reward", "rewards", "stop", "tokens")}
-                        | {"text": _text(each.get("turns") or each["completion"])}
-                        for each in shown
-                    ],
+                    "samples": [_sample(each) for each in shown],
                 }
             )
     return {"step": int(file.stem.rpartition("-")[2]), "groups": groups}
+
+
+def _sample(line: dict[str, Any]) -> dict[str, Any]:
+    shown = {key: line[key] for key in ("reward", "rewards", "stop", "tokens")}
+    if "turns" in line or "reply" not in line:
+        return shown | {"text": _text(line.get("turns") or line["completion"])}
+    reply = line["reply"]
+    calls = [f"[call] {json.dumps(call, ensure_ascii=False)}" for call in reply["calls"]]
+    return shown | {"reasoning": _text(reply["reasoning"]), "text": _text("\n".join([reply["answer"], *calls]).strip())}
 
 
 def _text(content: Any) -> str:

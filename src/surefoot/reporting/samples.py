@@ -10,6 +10,7 @@ from surefoot.config.schema import Images
 from surefoot.data import images
 from surefoot.data.messages import Unusable
 from surefoot.groups import Completion, Group
+from surefoot.replies import ParsedReply
 from surefoot.reporting.folder import as_line, write_atomically
 from surefoot.reporting.report import PROMPTS
 
@@ -32,6 +33,7 @@ def _describe(completion: Completion) -> dict[str, Any]:
     return {
         "completion": completion.text,
         **({"turns": completion.turns} if completion.turns else {}),
+        **_parts(completion.reply),
         "tokens": len(completion.tokens),
         "stop": completion.stop,
         "reward": completion.reward,
@@ -40,6 +42,17 @@ def _describe(completion: Completion) -> dict[str, Any]:
             for name, score in completion.scores.items()
         },
     }
+
+
+def _parts(reply: ParsedReply | None) -> dict[str, Any]:
+    """Only for a reply that is more than its answer."""
+    if reply is None or (reply.reasoning is None and not reply.calls):
+        return {}
+    calls = [
+        {"error": call.error} if call.error else {"name": call.name, "arguments": call.arguments}
+        for call in reply.calls
+    ]
+    return {"reply": {"reasoning": reply.reasoning, "answer": reply.answer, "calls": calls}}
 
 
 def _thumbnails(sources: Sequence[Any], folder: Path, settings: Images) -> list[str]:

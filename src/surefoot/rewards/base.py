@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from surefoot.groups import Example, Message, Score
+from surefoot.replies import ParsedReply, parse_without_template
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,12 @@ class Sample:
     """The prompt as the model saw it, chat template included."""
     turns: tuple[Message, ...] = ()
     """All of the completion's turns, with what tools or the environment answered."""
+    parsed: ParsedReply | None = None
+    """`completion` as the model's chat template reads it."""
+
+    @property
+    def reply(self) -> ParsedReply:
+        return self.parsed or parse_without_template(self.completion)
 
 
 class Reward:
@@ -46,6 +53,10 @@ class Reward:
     def check_gold(self, gold: Any) -> str | None:
         """Why the gold answer cannot be read, if it cannot."""
         return None
+
+    def columns_read(self, columns: Collection[str]) -> set[str]:
+        """Those of the data's columns that it asks for by name."""
+        return set()
 
     def check_columns(self, columns: Collection[str], has_gold: bool) -> None:
         """Raises InputError if no row could be graded."""

@@ -1,9 +1,8 @@
 """The built-in rewards, except the judge. A class's fields are its `options`."""
 
-import json
 import math
 import re
-from contextlib import suppress
+from collections.abc import Mapping
 from importlib import import_module
 from types import ModuleType
 from typing import Any, ClassVar
@@ -12,6 +11,8 @@ from pydantic import ConfigDict, NonPositiveFloat, PositiveInt
 
 from surefoot.config.specs import Section
 from surefoot.groups import Example, Score
+from surefoot.replies import THINK
+from surefoot.rewards import golds
 from surefoot.rewards.base import Reward, Sample
 
 
@@ -45,20 +46,21 @@ class Exact(AnswerReward):
     def grade(self, sample: Sample) -> Score:
         if reason := self.check_gold(sample.example.gold):
             return Score(None, "error", reason)
-        answer = sample.completion.rpartition("</think>")[2].strip()
+        reply = sample.reply
+        # A gold answer may be a tool call, written out.
+        answer = (THINK.parse(reply.text).answer if reply.calls else reply.answer).strip()
         if answer.startswith("<answer>") and answer.endswith("</answer>"):
             answer = answer.removeprefix("<answer>").removesuffix("</answer>")
         return Score(float(self._plain(answer) in self._accepted(sample.example.gold)))
 
     def check_gold(self, gold: Any) -> str | None:
-        return None if self._accepted(gold) else "the gold answer is empty"
+        if self._accepted(gold):
+            return None
+        return golds.UNREADABLE if gold and isinstance(gold, Mapping) else "the gold answer is empty"
 
     def _accepted(self, gold: Any) -> set[str]:
-        answers = gold if isinstance(gold, list | tuple) else [gold]
-        if isinstance(gold, str) and gold.startswith('["'):  # verl's rows hold their accepted answers as JSON.
-            with suppress(ValueError):
-                answers = [gold, *json.loads(gold)]
-        return {self._plain(str(answer)) for answer in answers if answer is not None} - {""}
+        answers = golds.unwrap(gold) + golds.in_json(gold)
+        return {self._plain(str(answer)) for answer in answers} - {""}
 
     def _plain(self, text: str) -> str:
         return " ".join((text.casefold() if self.ignore_case else text).split())
@@ -75,7 +77,7 @@ class MathsReward(AnswerReward):
 
 class Math(MathsReward):
     def grade(self, sample: Sample) -> Score:
-        return _maths().grade(sample.completion, sample.example.gold)
+        return _maths().grade(sample.reply.answer, sample.example.gold)
 
     def when_killed(self, sample: Sample) -> float:
         return 0.0
@@ -93,7 +95,7 @@ class Cosine(MathsReward):
     def grade(self, sample: Sample) -> Score:
         if not (self.max_tokens or sample.max_tokens) or (sample.completion and not sample.tokens):
             return Score(None, "error", "cosine needs the completion's tokens and a length limit")
-        verdict = _maths().grade(sample.completion, sample.example.gold)
+        verdict = _maths().grade(sample.reply.answer, sample.example.gold)
         if verdict.value is None:
             return verdict
         return Score(self._value(sample, correct=verdict.value >= 1), verdict.status, verdict.detail)
@@ -120,7 +122,7 @@ class Code(Section, Reward):
     def grade(self, sample: Sample) -> Score:
         if not _code().is_tests(sample.example.gold):
             return Score(None)
-        return _code().grade(sample.completion, sample.example.gold, **self.model_dump())
+        return _code().grade(sample.reply.answer, sample.example.gold, **self.model_dump())
 
     def time_needed(self, sample: Sample) -> float:
         gold = sample.example.gold
@@ -135,7 +137,10 @@ class Format(Section, Reward):
     pattern: re.Pattern[str] = re.compile(r"(?><think>.*?</think>)\s*(?><answer>.*?</answer>)")
 
     def grade(self, sample: Sample) -> Score:
-        return Score(float(bool(re.fullmatch(self.pattern.pattern, sample.completion.strip(), re.DOTALL))))
+        texts = [sample.reply.text]
+        if "pattern" in self.model_fields_set:
+            texts.append(sample.completion)  # A user's pattern may be written for the model's own markers.
+        return Score(float(any(re.fullmatch(self.pattern.pattern, text.strip(), re.DOTALL) for text in texts)))
 
 
 class Repetition(Section, Reward):

@@ -12,6 +12,7 @@ from typing import Any
 
 from surefoot.errors import InputError
 from surefoot.groups import Example, Score
+from surefoot.replies import ParsedReply
 from surefoot.rewards.base import Reward, Sample, prompt_text
 from surefoot.rewards.loading import find_function, is_swift_reward
 
@@ -22,6 +23,7 @@ Arguments = dict[str, Any]
 def _plain(sample: Sample) -> Arguments:
     example = sample.example
     return {
+        "reply": sample.reply,  # A column of this name wins.
         **example.row,
         "completion": sample.completion,
         "prompt": example.prompt,
@@ -45,10 +47,14 @@ def _verl(sample: Sample) -> Arguments:
     }
 
 
+def _verl_batch(sample: Sample) -> Arguments:
+    return {f"{name}s": value for name, value in _verl(sample).items()}
+
+
 def _trl(sample: Sample) -> Arguments:
     example, reply = sample.example, {"role": "assistant", "content": sample.completion}
     # These files parse their own columns, so the gold answer only fills in for a column that is not there.
-    golds = {name: example.gold for name in ("answer", "solution", "ground_truth") if example.row.get(name) is None}
+    golds = {name: example.gold for name in ("answer", "solution", "ground_truth") if name not in example.row}
     return {
         **example.row,
         **golds,
@@ -84,6 +90,8 @@ def _convention(function: Any, parameters: Collection[str]) -> Callable[[Sample]
         return _plain
     if "solution_str" in parameters:
         return _verl
+    if "solution_strs" in parameters:
+        return _verl_batch
     if "queries" in parameters:
         return _openrlhf
     return _trl if {"completions", "prompts", "completion_ids"} & set(parameters) else _plain
@@ -120,15 +128,25 @@ class UserFunction(Reward):
                 f"It may also take: {', '.join(others)}. Rename the parameter, or give it a default or an option."
             )
 
+    def columns_read(self, columns: Collection[str]) -> set[str]:
+        """Its parameters, and the names that its code looks up among its other keywords."""
+        code = getattr(self.function, "__code__", None) or getattr(type(self.function).__call__, "__code__", None)
+        literals = [each for each in code.co_consts if isinstance(each, str)] if code and self.takes_any else []
+        return set(columns) & {*self.named, *literals}
+
     def grade(self, sample: Sample) -> Score:
         offered = self.convention(sample)
-        if self._missing(offered):
+        missing = self._missing(offered)
+        if missing and self.convention is _plain:
             return Score(None)
-        arguments = {
-            name: [value] if self.batched else value
-            for name, value in offered.items()
-            if (value is not None if name in self.named else self.takes_any and isinstance(name, str))
-        } | self.options
+        given = dict.fromkeys(missing)  # Other tools pass None for what a row lacks, and their functions expect it.
+        for name, value in offered.items():
+            if name in self.named:
+                if value is not None:
+                    given[name] = value
+            elif self.takes_any and isinstance(name, str) and not isinstance(value, ParsedReply):
+                given[name] = value
+        arguments = {name: [value] if self.batched else value for name, value in given.items()} | self.options
         leading = [arguments.pop(p.name, p.default) for p in self.named.values() if p.kind is p.POSITIONAL_ONLY]
         result = self.function(*leading, **arguments)
         if inspect.iscoroutine(result):

@@ -1,7 +1,7 @@
 """Applies a run's reward functions to samples, without ever making the caller wait."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any, Self
@@ -89,6 +89,14 @@ class Graders:
                 raise InputError(f"{message} Choose the reward that fits the data.")
             log.warning(message)
         return [(example, unreadable[id(example)]) for example in examples if id(example) in unreadable]
+
+    def columns_read(self, columns: Collection[str]) -> set[str]:
+        """Those of `columns` that some reward asks for by name."""
+        read: set[str] = set()
+        for name, pool in self._pools.items():
+            answer = pool.submit("call", name, "columns_read", columns).result()
+            read |= set() if isinstance(answer, Failure) else answer
+        return read
 
     def _covers(self, name: str, example: Example) -> bool:
         return not self._sources[name] or example.source in self._sources[name]

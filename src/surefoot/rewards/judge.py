@@ -63,6 +63,9 @@ class Judge(Section, Reward):
                 f"The columns are: {', '.join(columns) or 'none'}."
             )
 
+    def columns_read(self, columns: Collection[str]) -> set[str]:
+        return self._columns() & set(columns)
+
     def applies(self, example: Example) -> bool:
         return all(example.row.get(column) is not None for column in self._columns())
 
@@ -98,7 +101,7 @@ class Judge(Section, Reward):
         values: dict[str, Any] = {
             **example.row,
             "prompt": prompt_text(example),
-            "completion": sample.completion,
+            "completion": sample.reply.text,
             "answer": "" if example.gold is None else example.gold,
             "scale": f"{self.scale:g}",
         }

@@ -7,15 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from surefoot.acting.actor import Actor
-from surefoot.acting.calls import Call, find_calls
+from surefoot.acting.actor import Actor, schemas
 from surefoot.config import Config
-from surefoot.data.encode import Encoder
+from surefoot.data.encode import Encoder, messages_of
 from surefoot.data.messages import Unusable
+from surefoot.data.template import TurnOutline
 from surefoot.errors import InputError
 from surefoot.groups import Completion, Group, Message, Score
 from surefoot.ops.draw import key_of
 from surefoot.parallel.world import World
+from surefoot.replies import ToolCall
 from surefoot.rewards.pool import Pool
 from surefoot.rewards.worker import Failure
 from surefoot.sampling.base import Request
@@ -34,6 +35,7 @@ class Episode:
     """Tokens for all turns and observations."""
     parts: list[Completion] = field(default_factory=list)
     turns: list[Message] = field(default_factory=list)
+    outline: list[TurnOutline] = field(default_factory=list)
     state: bytes | None = None
     score: Score | None = None
     """What the environment has given so far."""
@@ -57,6 +59,7 @@ class Episode:
             scores={} if self.score is None else {"environment": self.score},
             columns={"sampler": np.concatenate([part.columns["sampler"] for part in self.parts if part.columns])},
             turns=tuple(self.turns) if len(self.turns) > 1 else (),
+            reply=self.parts[-1].reply,
         )
 
 
@@ -65,8 +68,7 @@ class Surroundings:
 
     def __init__(self, config: Config, encoder: Encoder, processes: int) -> None:
         self.config, self.encoder = config, encoder
-        if config.tools and find_calls(encoder.template.written_call("add", {"a": 1})) != [Call("add", {"a": 1})]:
-            raise InputError("tools: this model's template writes calls in a form other than JSON, which is not read.")
+        encoder.template.check_episodes(schemas(config.tools), environment=bool(config.environment))
         limits = config.grading.model_copy(update={"timeout": config.turns.timeout})
         self.pool = Pool({"tools": Actor(config.tools, config.environment)}, limits, processes)
         if failure := self.pool.submit("ready").result():
@@ -92,30 +94,40 @@ class Surroundings:
         if isinstance(outcome, Failure):
             raise InputError(f"environment: reset failed on {example.where}. {outcome.detail}")
         if outcome.observation:
-            *before, last = (
-                example.prompt if isinstance(example.prompt, list) else [{"role": "user", "content": example.prompt}]
-            )
-            said = last | {"content": f"{last['content']}\n\n{self.encoder.template.defused(outcome.observation)}"}
+            messages = messages_of(replace(example, images=()))
+            last = -2 if example.prefilled else -1
+            observation = self.encoder.template.defused(outcome.observation)
             try:
-                group = self.encoder.prompt(replace(example, prompt=[*before, said]))
+                if self.encoder.template.writer.is_templated(messages, example.tools):
+                    raise Unusable("nothing can be added to a prompt that has been through the chat template")
+                messages[last] = messages[last] | {"content": f"{messages[last]['content']}\n\n{observation}"}
+                group = self.encoder.prompt(replace(example, prompt=messages))
             except Unusable as reason:
                 raise InputError(f"environment: with what reset returned for {example.where}, {reason}.") from None
         return replace(group, state=outcome.state)
 
     def act(self, episode: Episode) -> list[Future[Any] | str]:
         """Starts whatever answers the turn that has just ended. Nothing does if the episode is over."""
-        turn, seed = episode.parts[-1], key_of(episode.key, len(episode.parts))
-        calls = find_calls(turn.text)[:MOST_CALLS] if self.config.tools else []
+        turn = episode.parts[-1]
+        seed = key_of(episode.key, len(episode.parts))
+        calls = self._calls(turn)
         if turn.stop == "nonfinite" or (calls and turn.stop == "length"):
             return []
-        if calls:
-            return [call if isinstance(call, str) else self._ask("use_tool", *call, seed) for call in calls]
-        return [self._ask("step", episode.state, turn.text, seed)] if episode.state else []
+        jobs: list[Future[Any] | str] = []
+        for index, call in enumerate(calls):
+            call_seed = key_of(seed, index) if index else seed
+            jobs.append(call.error or self._ask("use_tool", call.name, call.arguments, call_seed))
+        if episode.state and not calls:
+            jobs.append(self._ask("step", episode.state, turn.text, seed))
+        return jobs
+
+    def _calls(self, turn: Completion) -> tuple[ToolCall, ...]:
+        return turn.reply.calls[:MOST_CALLS] if self.config.tools and turn.reply else ()
 
     def observe(self, episode: Episode, jobs: list[Future[Any] | str]) -> bool:
         """Adds the answers to the episode, and returns whether it goes on."""
         answers: list[Any] = [job if isinstance(job, str) else job.result() for job in jobs]
-        if self.config.tools and find_calls(episode.parts[-1].text):
+        if calls := self._calls(episode.parts[-1]):
             said = [{"role": "tool", "content": self._tool_output(answer)} for answer in answers]
         elif isinstance(outcome := answers[0], Failure):
             episode.score = Score(None, "timeout" if outcome.timed_out else "error", self._tool_output(outcome))
@@ -127,13 +139,23 @@ class Surroundings:
                 return False
             said = [{"role": "user", "content": outcome.observation}]
         said = [message | {"content": self._shortened(message["content"])} for message in said]
-        tokens = np.array(self.encoder.template.between_turns(said), np.int32)
+        episode.outline.append(TurnOutline(calls, [message["content"] for message in said]))
+        tokens = self._between_turns(episode)
         turns = sum(message["role"] == "assistant" for message in episode.turns)
         episode.cut_short = turns >= self.config.turns.most or len(tokens) >= episode.left
         if not episode.cut_short:
             episode.parts.append(Completion(tokens, np.zeros(len(tokens), bool)))
             episode.turns += said
         return not episode.cut_short
+
+    def _between_turns(self, episode: Episode) -> np.ndarray:
+        example = episode.group.example
+        template = self.encoder.template_for(example)
+        tokens = template.tokens(template.between_turns(episode.outline, example.tools))
+        # The model has already written the token that ends its turn.
+        if tokens[0] == episode.parts[-1].tokens[-1]:
+            tokens = tokens[1:]
+        return np.array(tokens, np.int32)
 
     def _tool_output(self, answer: str | Failure) -> str:
         if isinstance(answer, str):

@@ -10,20 +10,15 @@ from surefoot.acting.actor import schemas
 from surefoot.config import Config, DataSpec
 from surefoot.data import DataSet, Purpose, hold_out, load_data
 from surefoot.data.encode import Encoder
+from surefoot.data.shapes import PURPOSES
 from surefoot.data.stream import Stream
 from surefoot.data.template import Template
+from surefoot.data.unseen import UnseenText, columns_beside_the_prompt
 from surefoot.errors import InputError, log
 from surefoot.groups import Group
 from surefoot.models.folders import Folder, find
 from surefoot.models.processors import load_pictures
 from surefoot.rewards import Graders
-
-PURPOSES: dict[str, Purpose] = {
-    "prompt": "prompts",
-    "demonstration": "demonstrations",
-    "preference": "preferences",
-    "comparison": "preferences",
-}
 
 
 @dataclass
@@ -73,8 +68,17 @@ def read_inputs(config: Config, encoding: str, graders: Graders, team_size: int 
     dialogue = any(isinstance(example.prompt, list) for data in train or held_out for example in data.examples)
     encoder = encoder_for(config, folder, dialogue)
 
+    columns = columns_beside_the_prompt([*train, *held_out])
+    # An environment gets the whole row, and may show the model any of it.
+    unseen = UnseenText(config.columns, columns if config.environment else graders.columns_read(columns))
+
     def encode(sets: list[DataSet], kind: str) -> list[Encoded]:
-        return [Encoded(each.name, each.weight, encoder.encode_all(each, kind, config.limits.skipped)) for each in sets]
+        encoded = []
+        for data in sets:
+            encoded.append(
+                Encoded(data.name, data.weight, encoder.encode_all(data, kind, config.limits.skipped, unseen))
+            )
+        return encoded
 
     inputs = Inputs(
         folder,
@@ -84,6 +88,7 @@ def read_inputs(config: Config, encoding: str, graders: Graders, team_size: int 
         encode(pretrain, "demonstration"),
         dialogue,
     )
+    unseen.report()
     inputs.longest = _check_lengths(config, inputs, PURPOSES[encoding] == "preferences", team_size)
     return inputs
 
@@ -96,7 +101,15 @@ def encoder_for(config: Config, folder: Folder, dialogue: bool) -> Encoder:
     if not config.template and not tokenizer.chat_template:
         joined = "as `User:` and `Assistant:` turns" if dialogue else "with nothing between them"
         log.warning(f"{folder.given} has no chat template, so prompts and replies are joined {joined}. See `template`.")
-    template = Template(tokenizer, config.template, dialogue, closes=config.algorithm != "reward", pictures=pictures)
+    template = Template(
+        tokenizer,
+        config.template,
+        dialogue,
+        closes=config.algorithm != "reward",
+        pictures=pictures,
+        variables=config.chat_template_kwargs,
+        date=config.date,
+    )
     limit = min(filter(None, (config.limits.tokens, folder.context)), default=None)
     return Encoder(template, folder.config.get_text_config().vocab_size, limit, config.limits.prompt_tokens)
 

@@ -7,10 +7,10 @@ from dataclasses import replace
 import numpy as np
 
 from surefoot.config import RewardSpec
-from surefoot.data.encode import Encoder, share_prompt
+from surefoot.data.encode import Encoder, messages_of, share_prompt
 from surefoot.data.messages import Unusable
 from surefoot.data.pictures import locate
-from surefoot.data.template import Template, messages_of
+from surefoot.data.template import Template
 from surefoot.errors import InputError
 from surefoot.groups import Completion, Example, Group, Reply, Score
 from surefoot.models.classifier import Classifier
@@ -56,7 +56,8 @@ class RewardModel:
                     scores[index, sibling] = Score(None)
                     continue
                 try:
-                    texts[index, sibling] = self._sequence(group.example, completion.text)
+                    text = completion.reply.text if completion.reply else completion.text
+                    texts[index, sibling] = self._sequence(group.example, text)
                 except Unusable as reason:
                     scores[index, sibling] = Score(None, "error", str(reason))
         values = self._classify(texts) if isinstance(self.model, Classifier) else self._read_head(self.model, texts)
@@ -66,6 +67,8 @@ class RewardModel:
 
     def _sequence(self, example: Example, text: str) -> Completion:
         """Its last token is never fed: it only marks where the score is read."""
+        if example.prefilled:  # The text is the whole turn.
+            example = replace(example, prompt=messages_of(replace(example, images=()))[:-1], prefilled=False)
         if self.chats:
             tokens = self.encoder.judged(example, Reply(text))[0][:-1]
         else:

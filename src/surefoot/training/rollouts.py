@@ -7,8 +7,11 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
+from surefoot.data.encode import messages_of
+from surefoot.data.template import Template
 from surefoot.errors import STOPPED, Diagnosis, RunError, first_line, log
 from surefoot.groups import Completion, Group, Score, completions_of
 from surefoot.models.model import Model
@@ -23,6 +26,8 @@ from surefoot.training.passes import is_out_of_memory
 Place = tuple[int, int]
 """(group, sibling)"""
 Share = dict[Place, Completion]
+PROMPT_END_TOKENS = 64
+"""Enough of a prompt to see whether it opens the reasoning."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,7 @@ class Order:
 class Rollouts:
     world: World
     sampler: Sampler
-    tokenizer: Any
+    template: Template
     context: int | None
     graders: Graders
     reward_models: Mapping[str, RewardModel]
@@ -151,20 +156,29 @@ class _Sampling:
         def deliver(request: int, sibling: int, turn: Completion) -> None:
             if self.rollouts.abandoned.is_set():
                 raise RunError(STOPPED)
-            place, tokens, surroundings = places[request][sibling], turn.tokens.tolist(), self.rollouts.surroundings
-            said = tokens[:-1] if turn.stop == "end" else tokens
-            text, episode = (
-                self.rollouts.tokenizer.decode(said, clean_up_tokenization_spaces=False),
-                self.episodes[place],
-            )
-            episode.parts.append(replace(turn, text=text))
-            episode.turns.append({"role": "assistant", "content": text})
+            place = places[request][sibling]
+            episode = self.episodes[place]
+            surroundings = self.rollouts.surroundings
+            episode.parts.append(self._parsed(episode, turn))
+            episode.turns.append({"role": "assistant", "content": episode.parts[-1].text})
             if surroundings and (jobs := surroundings.act(episode)):
                 self.acting[place] = jobs
             elif turn.stop != "nonfinite":
                 self._grade(place)
 
         return deliver
+
+    def _parsed(self, episode: Episode, turn: Completion) -> Completion:
+        template = self.rollouts.template
+        example = episode.group.example
+        tokens = turn.tokens[:-1] if turn.stop == "end" else turn.tokens
+        text = template.tokenizer.decode(tokens.tolist(), clean_up_tokenization_spaces=False)
+        context = np.concatenate([episode.group.prompt, *(part.tokens for part in episode.parts)])
+        prompt_end = template.tokenizer.decode(context[-PROMPT_END_TOKENS:].tolist())
+        if example.prefilled and not episode.parts:  # The reply is the whole turn.
+            text = messages_of(replace(example, images=()))[-1]["content"] + text
+            prompt_end = ""
+        return replace(turn, text=text, reply=template.parse(text, prompt_end, example.tools))
 
     def _goes_on(self, place: Place, jobs: list[Any]) -> bool:
         assert self.rollouts.surroundings
@@ -174,7 +188,8 @@ class _Sampling:
 
     def _grade(self, place: Place) -> None:
         episode = self.episodes[place]
-        whole, prompt = episode.completion(), self.rollouts.tokenizer.decode(episode.group.prompt.tolist())
+        whole, prompt = episode.completion(), self.rollouts.template.tokenizer.decode(episode.group.prompt.tolist())
         tokens, ended = tuple(whole.tokens.tolist()), whole.stop == "end"
-        sample = Sample(episode.group.example, whole.text, tokens, ended, episode.room, prompt, tuple(episode.turns))
+        turns = tuple(episode.turns)
+        sample = Sample(episode.group.example, whole.text, tokens, ended, episode.room, prompt, turns, whole.reply)
         self.grading[place] = self.rollouts.graders.submit(sample)

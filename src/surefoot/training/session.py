@@ -56,7 +56,7 @@ class Session:
         self.rollouts = Rollouts(
             world,
             sampler,
-            inputs.tokenizer,
+            inputs.encoder.template,
             inputs.encoder.limit,
             prepared.graders,
             judges,

@@ -17,11 +17,8 @@ _OPEN_MODULES = (
 _OTHER_MODULES = "sys io json"
 
 
-def extract_code(completion: str) -> str:
-    """The last Python block after `</think>`; else the last unlabelled block; else, with no fence, all the text."""
-    text = completion.rpartition("</think>")[2]
-    if "<think>" in text:  # The thinking never ended, so any code in it is a draft.
-        return ""
+def extract_code(text: str) -> str:
+    """The last Python block; else the last unlabelled block; else, with no fence, all the text."""
     blocks: list[tuple[re.Match[str], list[str]]] = []
     inside = False
     for line in text.replace("\r\n", "\n").split("\n"):

@@ -2,11 +2,13 @@
 
 import json
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
 from surefoot.groups import Score
+from surefoot.rewards import golds
 from surefoot.rewards.maths.compare import same_answer
 from surefoot.rewards.maths.extract import final_answer, marked_answer
 from surefoot.rewards.maths.notation import tidy
@@ -32,6 +34,8 @@ def grade(completion: str, gold: Any) -> Score:
 
 def check_gold(gold: Any) -> str | None:
     """Why nothing can be graded against this gold answer, or None if it is usable."""
+    if gold and isinstance(gold, Mapping) and not golds.unwrap(gold):
+        return golds.UNREADABLE
     flaws = [_flaw(one) for one in _accepted(gold) or [""]]
     return f"the gold answer {flaws[0]}: {gold!r:.80}" if all(flaws) else None
 
@@ -43,10 +47,10 @@ def _matches(gold: str, answer: str) -> bool:
 
 
 def _accepted(gold: Any) -> list[str]:
-    if hasattr(gold, "tolist"):  # NumPy values, from data frames.
-        gold = gold.tolist()
-    if isinstance(gold, list | tuple):
-        return [answer for one in gold for answer in _accepted(one)]
+    return [answer for one in golds.unwrap(gold) for answer in _forms(one)]
+
+
+def _forms(gold: Any) -> list[str]:
     if isinstance(gold, int | float | Decimal) and not isinstance(gold, bool):
         number = Decimal(f"{gold:.15g}" if isinstance(gold, float) else gold)
         return [] if number.is_nan() else [f"{number:f}".replace("Infinity", r"\infty")]
@@ -56,6 +60,8 @@ def _accepted(gold: Any) -> list[str]:
         listed = json.loads(str(gold))
         # "[2,7]" is valid JSON too, but means an interval.
         if isinstance(listed, list) and (len(listed) < 2 or any(isinstance(one, str) for one in listed)):
+            return _accepted(listed)
+        if isinstance(listed, dict):
             return _accepted(listed)
     marked = marked_answer(str(gold))
     return [tidy(str(gold).rpartition("####")[2] if marked is None else marked)]

@@ -41,11 +41,8 @@ _SUMS = re.compile(r"(?=.*=)(?:[^A-Za-z\\]|(?<=\d )x(?= \d)|\band\b)+")
 _PROSE = re.compile(r"(?<![\\A-Za-z{])(?!(?:or|and|sqrt|pi|sin|cos|tan|log|ln)\b)[A-Za-z]{2,}\b|[一-鿿]|\n")
 
 
-def final_answer(reply: str) -> str:
-    """The answer as the reply wrote it, or an empty string."""
-    text = reply.rpartition("</think>")[2]
-    if "<think>" in text:
-        return ""
+def final_answer(text: str) -> str:
+    """The answer as a reply wrote it, or an empty string. `text` has no reasoning."""
     if "<answer>" in text:
         text = text.rpartition("<answer>")[2].partition("</answer>")[0]
     marked = marked_answer(text)

@@ -1,0 +1,234 @@
+"""A tokenizer with its chat template: what the model sees, what it should write, and how to read what it wrote."""
+
+import copy
+import datetime
+import inspect
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from surefoot.data.messages import Unusable
+from surefoot.data.pictures import Pictures
+from surefoot.data.template import discover, from_text
+from surefoot.data.template.calls import CallParser, ResponseTemplateCalls, choose_call_parser
+from surefoot.data.template.discover import ANSWER, ASSISTANT, CALL, QUESTION, USER, VALUE, calling, offering, puzzled
+from surefoot.data.template.render import IMAGE, Renderer, Tools, with_call_ids
+from surefoot.data.template.turns import TurnWriter
+from surefoot.errors import InputError, log
+from surefoot.groups import Message, Picture
+from surefoot.replies import THINK, ParsedReply, ToolCall
+
+_RESERVED = re.compile(
+    r"messages|conversations?|strftime_now|raise_exception|namespace|dict|range|self|kwargs|.*_token"
+)
+
+
+class TurnOutline(NamedTuple):
+    """One of an episode's turns, as far as the tokens between turns can depend on it."""
+
+    calls: Sequence[ToolCall]
+    observations: Sequence[str]
+
+
+class Template:
+    def __init__(
+        self,
+        tokenizer: Any,
+        text: str | None = None,
+        dialogue: bool = False,
+        closes: bool = True,
+        pictures: Pictures | None = None,
+        variables: Mapping[str, Any] | None = None,
+        date: datetime.date | None = None,
+    ) -> None:
+        """`text` replaces the chat template. A tokenizer with neither gets `DIALOGUE` or `PLAIN`.
+
+        The result becomes the tokenizer's own template, so that it is saved with the model. Unless it `closes`, it
+        puts no end token after a reply.
+        """
+        self.tokenizer = tokenizer
+        self.pictures = pictures
+        self.bos = self._leading_tokens()
+        """What the tokenizer puts before any text."""
+        self.specials = sorted(filter(str.strip, {*tokenizer.all_special_tokens, *tokenizer.get_added_vocab()}))
+        takes_parts = bool(pictures and tokenizer.chat_template and not text)
+        if text or not tokenizer.chat_template:
+            text = text or (from_text.DIALOGUE if dialogue else from_text.PLAIN)
+            tokenizer.chat_template = from_text.as_jinja(
+                text, "".join(tokenizer.convert_ids_to_tokens(self.bos)), closes
+            )
+        self.source = str(tokenizer.chat_template)
+        self.fields = from_text.fields_of(self.source)
+        """The columns that a text template names."""
+        self._words = set(re.findall(r"\w+", self.source))
+        self._arguments = set(inspect.signature(tokenizer.apply_chat_template).parameters) - {"documents"}
+        self._check_variables(variables or {})
+        renderer = Renderer(tokenizer, dict(variables or {}), date, pictures.tag if pictures else "", takes_parts)
+        try:
+            renderer.render([USER, ASSISTANT])
+        except Unusable as error:
+            fix = "Check chat_template_kwargs, or give" if variables else "Give"
+            raise InputError(f"The model has a broken template: {error}. {fix} your own with template=.") from None
+        self.writer = TurnWriter.discover(renderer, self.source, self.specials)
+
+    def _leading_tokens(self) -> list[int]:
+        marked = self.tokenizer("a")["input_ids"]
+        plain = self.tokens("a")
+        return marked[: marked.index(plain[0])] if plain and plain[0] in marked else []
+
+    def _check_variables(self, variables: Mapping[str, Any]) -> None:
+        for name in variables:
+            if self._is_reserved(name):
+                raise InputError(f"chat_template_kwargs.{name} is filled in by surefoot or transformers. Remove it.")
+            if not self.reads(name):
+                log.warning(f"chat_template_kwargs.{name} has no effect: the chat template never reads it.")
+
+    def _is_reserved(self, name: str) -> bool:
+        return name in self._arguments or bool(_RESERVED.fullmatch(name))
+
+    def reads(self, name: str) -> bool:
+        """Whether a variable of this name can be passed, and the template mentions it."""
+        return name in self._words and not self._is_reserved(name)
+
+    def with_variables(self, variables: Mapping[str, Any]) -> "Template":
+        """The template as one row switches it."""
+        if not variables:
+            return self
+        switched = copy.copy(self)
+        renderer = replace(self.writer.renderer, variables={**self.writer.renderer.variables, **variables})
+        switched.writer = replace(self.writer, renderer=renderer)
+        return switched
+
+    @property
+    def end(self) -> str:
+        """The token that ends an answer."""
+        return self.writer.answer_ending.token
+
+    def stop_ids(self, configured: int | Sequence[int] | None) -> frozenset[int]:
+        ids = [configured] if isinstance(configured, int) else list(configured or ())
+        ends = list(filter(None, (self.end, self.writer.call_ending.token, self.writer.history_end)))
+        ids += [*self.tokenizer.convert_tokens_to_ids(ends), self.tokenizer.eos_token_id]
+        return frozenset(each for each in ids if each is not None)
+
+    def tokens(self, text: str, pictures: Sequence[Picture] = ()) -> list[int]:
+        """The template writes every special token itself, so the tokenizer adds none."""
+        if not (pictures and self.pictures):
+            return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        tokens, *others = map(self.tokens, text.split(self.pictures.tag))
+        if len(others) > len(pictures):
+            raise Unusable(f"its text holds the model's own image marker {self.pictures.tag}")
+        for picture, after in zip(pictures, others, strict=False):
+            tokens += picture.tokens.tolist() + after
+        return tokens
+
+    def defused(self, text: str) -> str:
+        """A tool's output stays text: a space breaks up whatever would become a special token."""
+        for token in self.specials:
+            text = text.replace(token, f"{token[0]} {token[1:]}")
+        return text.replace(IMAGE, "").encode(errors="replace").decode()
+
+    def parse(self, text: str, prompt: str, tools: Tools = None) -> ParsedReply:
+        """What the model wrote after `prompt`, without its stop token. Calls are looked for only if it has `tools`."""
+        reply = (self.writer.reasoning or THINK).parse(text, prompt)
+        if tools and (parser := self._call_parser_if_any):
+            answer, calls = parser.parse(reply.answer, tools)
+            if calls:
+                return replace(reply, answer=answer.strip(), calls=tuple(calls))
+        before, after = self.writer.answer_wrapping
+        if before or after:
+            return replace(reply, answer=reply.answer.strip().removeprefix(before).removesuffix(after).strip())
+        return reply
+
+    @cached_property
+    def call_parser(self) -> CallParser:
+        """Raises InputError if calls cannot be read."""
+        if self.writer.hides_calls and getattr(self.tokenizer, "response_template", None):
+            return ResponseTemplateCalls(self.tokenizer)
+        return choose_call_parser(self.writer.calls_text, self.writer.renderer.style.parallel_calls, self.tokenizer)
+
+    @cached_property
+    def _call_parser_if_any(self) -> CallParser | None:
+        """Rows may offer tools that the run never executes. Their replies are then graded as text."""
+        try:
+            return self.call_parser
+        except InputError:
+            return None
+
+    def between_turns(self, outline: Sequence[TurnOutline], tools: Tools) -> str:
+        """The text from the end of the last turn's own words up to the next generation prompt.
+
+        It begins with the template's end token for that turn. Markers stand in for all that the model wrote.
+        """
+        renderer = self.writer.renderer
+        messages = [USER]
+        for turn in outline[:-1]:
+            messages.append(self._stand_in(turn.calls, "a"))
+            messages += _observed(turn._replace(observations=["a"] * len(turn.observations)))
+        messages.append(self._stand_in(outline[-1].calls, VALUE))
+        messages = with_call_ids(messages, renderer.style.any_call_id)
+        try:
+            text = renderer.render([*messages, *_observed(outline[-1])], tools, ask=True)
+            closing = self.writer.own_words(messages[-1], tools).partition(VALUE)[2]
+        except Unusable as reason:
+            raise InputError(f"An observation cannot be shown to the model: {reason}.") from None
+        following = text.partition(VALUE)[2]
+        if VALUE not in text or not following.startswith(closing.rstrip()):
+            raise puzzled("it writes a turn differently once another follows it", text)
+        return following.removeprefix(closing) if following.startswith(closing) else following[len(closing.rstrip()) :]
+
+    def _stand_in(self, calls: Sequence[ToolCall], mark: str) -> Message:
+        if not calls:
+            return {"role": "assistant", "content": mark}
+        if not self.writer.renderer.style.parallel_calls:
+            calls = calls[-1:]
+        outlined = []
+        for call in calls:
+            # Results may repeat a call's name and id, which the model wrote.
+            name = self.defused(call.name[:64]).replace(VALUE, "")
+            call_id = call.id and self.defused(call.id[:64]).replace(VALUE, "")
+            outlined.append(ToolCall(name, {"a": "a"}, call_id))
+        outlined[-1] = outlined[-1]._replace(arguments={"a": mark})
+        return calling(*outlined)
+
+    def check_episodes(self, tools: Tools, environment: bool) -> None:
+        """Refuses, before anything is sampled, a template under which calls or observations would be lost."""
+        kinds: list[list[ToolCall]] = [[]] if environment else []
+        if tools:
+            self.call_parser  # noqa: B018
+            kinds.append([CALL])
+        for calls in kinds:
+            text = self.between_turns([TurnOutline(calls, [ANSWER])] * 2, tools)
+            if ANSWER not in text:
+                raise puzzled("it leaves out what the model is told between its turns", text)
+
+    def describe(self) -> str:
+        """What was found, for `inspect` and `check`."""
+        writer = self.writer
+        prompt = discover.try_render(writer.renderer, [USER], ask=True)
+        found = [f"a question is followed by {prompt.partition(QUESTION)[2]!r}", f"a turn ends with {self.end!r}"]
+        if writer.reasoning is None:
+            found.append("it has no place for reasoning")
+        else:
+            state = ", and the generation prompt opens it" if writer.reasoning.is_open(prompt) else ""
+            if writer.reasoning.is_closed(prompt):
+                state = ", and the generation prompt closes it, so thinking is off"
+            found.append(f"reasoning stands between {writer.reasoning.open!r} and {writer.reasoning.close!r}{state}")
+        return "; ".join([*found, self._describe_calls()])
+
+    def _describe_calls(self) -> str:
+        if self._call_parser_if_any is None:
+            return "its tool calls cannot be read, so it cannot be used with `tools`"
+        if self.writer.hides_calls:
+            return "tool calls are read by the tokenizer's response_template"
+        call = ToolCall("name", {"key": "value"})
+        example = self.writer.calls_text(call).strip() + self.writer.call_ending.token
+        between = self.between_turns([TurnOutline([call], ["result"])], offering(call))
+        own = "a call is" if self.writer.renderer.style.writes_calls else "it has no tools, so a call is written as"
+        return f"{own} {example!r}, and is followed by {between.removeprefix(self.writer.call_ending.token)!r}"
+
+
+def _observed(turn: TurnOutline) -> list[Message]:
+    role = "tool" if turn.calls else "user"
+    return [{"role": role, "content": text} for text in turn.observations]

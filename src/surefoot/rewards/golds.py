@@ -1,0 +1,34 @@
+"""The answers that a gold value accepts, in the containers that data sets put them in."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from surefoot.replies import THINK
+
+_ANSWER_KEYS = ("target", "targets", "answer", "answers", "ground_truth", "gold", "text", "value", "aliases")
+UNREADABLE = f"the gold answer is an object with none of the keys {', '.join(_ANSWER_KEYS)}"
+
+
+def unwrap(gold: Any) -> list[Any]:
+    """Lists are flattened, and objects give their answers. An object that has none gives nothing."""
+    if hasattr(gold, "tolist"):  # NumPy values, from data frames.
+        gold = gold.tolist()
+    if isinstance(gold, list | tuple):
+        if gold and isinstance(gold[-1], Mapping) and gold[-1].get("role") == "assistant":
+            return unwrap(gold[-1].get("content"))
+        return [answer for item in gold for answer in unwrap(item)]
+    if isinstance(gold, Mapping):
+        return [answer for key in _ANSWER_KEYS for answer in unwrap(gold.get(key))]
+    if isinstance(gold, str) and THINK.close in gold:
+        return [THINK.parse(gold).answer]
+    return [] if gold is None or isinstance(gold, bytes) else [gold]
+
+
+def in_json(gold: Any) -> list[Any]:
+    """The answers in a JSON object or list of strings, as tables and verl's rows hold them."""
+    if isinstance(gold, str) and gold.lstrip().startswith(('["', '{"')):
+        with suppress(ValueError, RecursionError):
+            return unwrap(json.loads(gold))
+    return []
