@@ -26,9 +26,10 @@ def save_with_template(folder: Path) -> None:
     AutoModelForCausalLM.from_pretrained(BASE).save_pretrained(folder)
 
 
-def demonstration(problem: dict) -> dict:
+def demonstration(problem: dict, tagged: bool) -> dict:
+    answer = f"<answer>{problem['answer']}</answer>" if tagged else f"It is {problem['answer']}."
     reasoning = f"{problem['sum']} = {problem['answer']}"
-    reply = {"role": "assistant", "reasoning_content": reasoning, "content": f"<answer>{problem['answer']}</answer>"}
+    reply = {"role": "assistant", "reasoning_content": reasoning, "content": answer}
     return {"messages": [*problem["prompt"], reply]}
 
 
@@ -47,10 +48,12 @@ def main() -> None:
     if not (folder / "base").exists():
         save_with_template(folder / "base")
     problems, held_out = make_problems(seed=0, train=200, held_out=50)
+    # Only every third demonstration has the tags that `format` wants. SFT teaches thinking, and GRPO the tags.
+    shown = [demonstration(problem, tagged=index % 3 == 0) for index, problem in enumerate(problems[:24])]
     sft = surefoot.train(
         model=folder / "base",
         algorithm="sft",
-        data=[demonstration(problem) for problem in problems[:24]],
+        data=shown,
         batch={"prompts": 3},
         optim={"lr": 1e-4, "schedule": "linear"},
         output=folder / "sft",
@@ -59,7 +62,7 @@ def main() -> None:
         model=sft,
         data=problems[24:],
         rewards=["math", "format"],
-        steps=10,
+        steps=6,
         batch={"prompts": 6},
         rollout={"max_tokens": 32},
         optim={"lr": 2e-5, "schedule": "linear"},

@@ -153,7 +153,7 @@ class Surroundings:
         template = self.encoder.template_for(example)
         tokens = template.tokens(template.between_turns(episode.outline, example.tools))
         # The model has already written the token that ends its turn.
-        if tokens[0] == episode.parts[-1].tokens[-1]:
+        if tokens[0] == episode.parts[-1].tokens[-1] or template.is_end_token(tokens[0]):
             tokens = tokens[1:]
         return np.array(tokens, np.int32)
 

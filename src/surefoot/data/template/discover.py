@@ -30,7 +30,8 @@ class Ending:
     trailer: str = ""
     """What the template writes after a last turn, and the model does not."""
     gap: str = ""
-    """White space before the token, where that is the start of the next turn."""
+    """White space before a token that opens the next turn."""
+    opens_next_turn: bool = False
 
     def apply(self, text: str) -> str:
         """From the text that the template gives for a last turn to what the model writes."""
@@ -161,7 +162,7 @@ def _next_header(following: str, trailer: str, specials: Sequence[str]) -> Endin
     token = _first_special(following, specials)
     if token is None or not following.lstrip().startswith(token):
         return None
-    return Ending(token, trailer, gap=following.partition(token)[0])
+    return Ending(token, trailer, gap=following.partition(token)[0], opens_next_turn=True)
 
 
 def find_reasoning(renderer: Renderer, source: str, specials: Sequence[str]) -> ReasoningFormat | None:

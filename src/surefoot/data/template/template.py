@@ -178,6 +178,11 @@ class Template:
             raise puzzled("it writes a turn differently once another follows it", text)
         return following.removeprefix(closing) if following.startswith(closing) else following[len(closing.rstrip()) :]
 
+    def is_end_token(self, token: int) -> bool:
+        """Whether it only ends a turn, so that any other stop token can stand in its place."""
+        endings = (self.writer.answer_ending, self.writer.call_ending)
+        return any(self.tokens(ending.token) == [token] and not ending.opens_next_turn for ending in endings)
+
     def _stand_in(self, calls: Sequence[ToolCall], mark: str) -> Message:
         if not calls:
             return {"role": "assistant", "content": mark}
