@@ -69,19 +69,24 @@ class Seating:
     """Where each row's queries sit among those of its prompt's other rows. It holds until a row joins or leaves."""
 
     def __init__(self, cache: SharedCache, slots: Sequence[int]) -> None:
-        store = next(iter(cache.prompts.values()))
-        self.cache, self.heads, self.prompts = cache, store.shape[2], max(slots) + 1
-        taken, seats = [0] * self.prompts, []
+        self.cache = cache
+        self.prompts = max(slots) + 1
+        device = next(iter(cache.prompts.values())).device
+        self.lengths = torch.as_tensor(np.c_[[cache.prompt_lengths[slot] for slot in slots],], device=device)
+        taken = [0] * self.prompts
+        seats = []
         for slot in slots:
             seats.append(taken[slot])
             taken[slot] += 1
-        by_row = (np.c_[slots,] * self.heads + np.arange(self.heads)) * max(taken) + np.c_[seats,]
-        by_prompt = np.zeros(self.prompts * self.heads * max(taken), np.int64)  # What empty seats compute is not read.
-        by_prompt[by_row.ravel()] = np.arange(by_row.size)
-        self.by_row, self.by_prompt, self.lengths = (
-            torch.as_tensor(each, device=store.device)
-            for each in (by_row.ravel(), by_prompt, np.c_[[cache.prompt_lengths[slot] for slot in slots],])
-        )
+        self.by_row: dict[int, Tensor] = {}
+        self.by_prompt: dict[int, Tensor] = {}
+        """Both by the number of key heads, which may differ from layer to layer."""
+        for heads in {store.shape[2] for store in cache.prompts.values()}:
+            by_row = (np.c_[slots,] * heads + np.arange(heads)) * max(taken) + np.c_[seats,]
+            by_prompt = np.zeros(self.prompts * heads * max(taken), np.int64)  # What empty seats compute is not read.
+            by_prompt[by_row.ravel()] = np.arange(by_row.size)
+            self.by_row[heads] = torch.as_tensor(by_row.ravel(), device=device)
+            self.by_prompt[heads] = torch.as_tensor(by_prompt, device=device)
 
     def attention(self, ages: Tensor) -> Attend:
         """For one new token per row, after `ages` stored ones. It reads nothing back from the device."""
@@ -91,8 +96,10 @@ class Seating:
 class _DecodeStep:
     def __init__(self, seating: Seating, ages: Tensor) -> None:
         self.seating, self.cache, self.ages = seating, seating.cache, ages
-        starts = torch.arange(len(seating.by_row), device=ages.device) * self.cache.tail_tokens
-        self.places = (starts.view(len(ages), -1) + ages).flatten()
+        self.places: dict[int, Tensor] = {}
+        for heads, by_row in seating.by_row.items():
+            starts = torch.arange(len(by_row), device=ages.device) * self.cache.tail_tokens
+            self.places[heads] = (starts.view(len(ages), -1) + ages).flatten()
         self.masks: dict[int | None, Tensor] = {}
 
     def _mask(self, window: int | None, dtype: torch.dtype) -> Tensor:
@@ -108,16 +115,17 @@ class _DecodeStep:
 
     def _with_prompts(self, per_row: Tensor, matrices: Tensor) -> Tensor:
         """Multiplies [rows x key heads, queries per key head, n] by each row's own prompt's matrix."""
-        seated = per_row.index_select(0, self.seating.by_prompt).view(len(matrices), -1, per_row.shape[2])
+        heads = len(matrices) // self.seating.prompts
+        seated = per_row.index_select(0, self.seating.by_prompt[heads]).view(len(matrices), -1, per_row.shape[2])
         products = torch.bmm(seated, matrices).view(-1, per_row.shape[1], matrices.shape[2])
-        return products.index_select(0, self.seating.by_row)
+        return products.index_select(0, self.seating.by_row[heads])
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
         _, heads, rows, size = key.shape
         tail_keys, tail_values = self.cache.tails[layer][:, :rows].flatten(1, 2)
         prompt_keys, prompt_values = self.cache.prompts[layer][:, : self.seating.prompts].flatten(1, 2)
-        tail_keys.view(-1, size).index_copy_(0, self.places, key.transpose(1, 2).reshape(-1, size))
-        tail_values.view(-1, size).index_copy_(0, self.places, value.transpose(1, 2).reshape(-1, size))
+        tail_keys.view(-1, size).index_copy_(0, self.places[heads], key.transpose(1, 2).reshape(-1, size))
+        tail_values.view(-1, size).index_copy_(0, self.places[heads], value.transpose(1, 2).reshape(-1, size))
 
         query = query.transpose(1, 2).reshape(rows * heads, -1, size) * rule.scale
         logits = torch.cat([self._with_prompts(query, prompt_keys.mT), torch.bmm(query, tail_keys.mT)], 2)

@@ -9,15 +9,22 @@ from torch import Tensor
 def rms_norm(inputs: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
     """Computed in fp32, and returned in `dtype`."""
     inputs, weight = inputs.float(), weight.float()
-    if inputs.is_cpu and torch.is_grad_enabled():  # Elsewhere PyTorch has a fused kernel.
+    if not inputs.is_cpu:  # There PyTorch has a fused kernel.
+        return torch.rms_norm(inputs, weight.shape, weight, eps).to(dtype)
+    if torch.is_grad_enabled():
         return _RmsNorm.apply(inputs, weight, eps, dtype)
-    return torch.rms_norm(inputs, weight.shape, weight, eps).to(dtype)
+    # The same steps as with a gradient, so that the reference rounds as the policy does.
+    return (inputs * _inverse_rms(inputs, eps)).mul_(weight).to(dtype)
+
+
+def _inverse_rms(inputs: Tensor, eps: float) -> Tensor:
+    return torch.linalg.vector_norm(inputs, dim=-1, keepdim=True).square_().div_(inputs.shape[-1]).add_(eps).rsqrt_()
 
 
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
-        factor = torch.linalg.vector_norm(inputs, dim=-1, keepdim=True).square_().div_(len(weight)).add_(eps).rsqrt_()
+        factor = _inverse_rms(inputs, eps)
         ctx.save_for_backward(inputs, weight, factor)
         return (inputs * factor).mul_(weight).to(dtype)
 
