@@ -115,6 +115,13 @@ def share_held(model, world, shard):
     return [sum(local(t).numel() for t in part.values()) / sum(t.numel() for t in part.values()) for part in parts]
 
 
+def gradient_without_signal(model, world, shard):
+    changes = {"rewards": "toy_rewards:constant", "shaping.baseline": 0.35, "loss.kl": 0.1, "precision": "bf16"}
+    with trainer_for(model, "grpo", world, rows=2, parallel={"shard": shard}, **changes) as trainer:
+        metrics, _ = trainer.step(1)
+    return metrics["kl"], metrics["grad_norm"], trainer.session.policy.network.packed
+
+
 def corrupted_transfer(world):
     exchange = dist.all_to_all_single
 
@@ -141,6 +148,7 @@ def main(folder, rank, size):
     results["nan"] = [nan_on_one_worker(llama, world, shard) for shard in ("none", "full")]
     results["out of memory"] = out_of_memory_on_one_worker(models, world)
     results["held"] = {shard: share_held(llama, world, shard) for shard in ("none", "optimizer", "full")}
+    results["no signal"] = [gradient_without_signal(llama, world, shard) for shard in ("optimizer", "full")]
     results["corrupted"] = corrupted_transfer(world)
     if size == 3:
         world.on_leader(lambda: shutil.copytree(folder / "run-2", folder / "run-3"))

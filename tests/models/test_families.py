@@ -14,6 +14,7 @@ from tiny import (
     tokens_of,
     trainer_for,
 )
+from tiny_families import TEXT
 from tiny_vlm import VISION_FAMILIES, load_plain_vlm, plain_vlm_logprobs, rows_with_images, save_vlm
 from transformers.models.llama.modeling_llama import LlamaConfig, LlamaMLP
 
@@ -36,6 +37,8 @@ FAST = {
     "phi3": WINDOW,
     "granite": {"logits_scaling": 0.5},
     "gpt2": {},
+    "glm4_moe": TEXT["glm4_moe"],
+    "gemma4_text": TEXT["gemma4_text"],
 }
 GENERAL = {
     "qwen3_next": (
@@ -44,6 +47,7 @@ GENERAL = {
     ),
     "bloom": ({}, "it does not use transformers' attention interface"),
     "gpt_oss": (ALTERNATING | {"num_local_experts": 4, "num_experts_per_tok": 2}, "attention sinks"),
+    "llama4_text": (TEXT["llama4_text"], "it has chunked_attention layers"),
 }
 
 

@@ -87,3 +87,8 @@ def test_saved_on_two_workers_and_resumed_on_one_and_three(results, folder, llam
             assert got == pytest.approx(expected, rel=1e-4, abs=1e-5)
         for name in ("final", "final-ema"):
             assert_same_tensors(*(load_plain(each.path / name).state_dict() for each in (run, unbroken)))
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_sharded_weights_learn_nothing_from_rounding(results, size):
+    assert results[size]["no signal"] == [(0, 0, True)] * 2

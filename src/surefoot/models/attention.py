@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
+from surefoot.models.rope import length_threshold
+from surefoot.models.shapes import layer_config
 from surefoot.ops.attention import Attend
 from surefoot.ops.tiles import Rule
 
@@ -27,7 +29,9 @@ def _attention(
 
 def _window(module: Any, options: dict[str, Any]) -> int | None:
     """Some families state their window only in the mask, which is not built for us."""
-    config = getattr(module, "config", None)
+    if "sliding_window" in options and getattr(getattr(module, "config", None), "is_heterogeneous", False):
+        return options["sliding_window"]  # Spares making a layer's config at every call.
+    config = layer_config(getattr(module, "config", None), module.layer_idx)
     kinds = getattr(config, "layer_types", None)
     slides = kinds[module.layer_idx] == "sliding_attention" if kinds else True
     return options.get("sliding_window") or (getattr(config, "sliding_window", None) if slides else None)
@@ -37,11 +41,9 @@ def obstacle(config: Any, longest: int) -> str | None:
     """Why sequences of up to `longest` tokens cannot be packed, as far as the config tells."""
     if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
         return f"it has {' and '.join(sorted(others))} layers"
-    rope = getattr(config, "rope_parameters", None) or {}
-    for each in [rope, *(inner for inner in rope.values() if isinstance(inner, dict))]:
-        threshold = each.get("original_max_position_embeddings") or getattr(config, "max_position_embeddings", 0)
-        if each.get("rope_type") in ("longrope", "dynamic") and longest > threshold:
-            return f"its position encoding changes for every row of a batch once one passes {threshold} tokens"
+    threshold = length_threshold(config)
+    if threshold is not None and longest > threshold:
+        return f"its position encoding changes for the whole of a sequence that passes {threshold} tokens"
     return None
 
 

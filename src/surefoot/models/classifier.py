@@ -20,7 +20,9 @@ def is_decoder(folder: Folder) -> bool:
 
     family = folder.config.model_type
     causal = family in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and family not in MODEL_FOR_MASKED_LM_MAPPING_NAMES
-    return folder.has_tower or (causal and (folder.adapter is not None or folder.config.num_labels == 1))
+    if folder.has_tower or (folder.needs_own_head and (causal or folder.remote_code)):
+        return True
+    return causal and (folder.adapter is not None or folder.config.num_labels == 1)
 
 
 class Classifier:

@@ -9,7 +9,7 @@ from typing import Any
 from surefoot.errors import InputError, first_line
 
 HEAD_FILE = "score.safetensors"
-"""The head of a vision-language reward model, for which transformers has no class."""
+"""The head of a reward model for which transformers has no classifier class."""
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model")
 
 
@@ -23,10 +23,23 @@ class Folder:
     config: Any
     is_classifier: bool
     remote_code: bool = False
+    quantized: str | None = None
+    """The checkpoint of which `base` is a dequantised copy."""
 
     @property
     def has_tower(self) -> bool:
         return getattr(self.config, "vision_config", None) is not None
+
+    @property
+    def needs_own_head(self) -> bool:
+        """Whether a scalar head goes on the language model, and into `HEAD_FILE`, for want of a classifier class."""
+        from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+
+        if self.has_tower or Path(self.adapter or self.base, HEAD_FILE).exists():
+            return True
+        if self.remote_code and "AutoModelForSequenceClassification" in getattr(self.config, "auto_map", {}):
+            return False
+        return type(self.config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
 
     @property
     def kind(self) -> str:
@@ -53,7 +66,7 @@ class Folder:
     def fingerprint(self) -> str:
         """Tells whether a resumed run has the same weights, wherever they now lie. Reads a few samples of them."""
         marks = []
-        for place in filter(None, (self.base, self.adapter)):
+        for place in filter(None, (self.quantized or self.base, self.adapter)):
             checksum = 0
             for path in sorted([*Path(place).glob("*.safetensors"), *Path(place).glob("*model*.bin")]):
                 with path.open("rb") as file:
@@ -68,7 +81,7 @@ def find(name: str, setting: str = "model", remote_code: bool = False, weights: 
     """Without `weights`, none are fetched or mapped, and the folder may have none."""
     from transformers import AutoConfig, PreTrainedConfig
 
-    from surefoot.models.convert import native_folder
+    from surefoot.models.convert import dequantized_folder, fp8, native_folder
 
     given = f"{setting}={name}"
     place = _locate(name, given)
@@ -78,8 +91,12 @@ def find(name: str, setting: str = "model", remote_code: bool = False, weights: 
         base = adapter.get("base_model_name_or_path") or ""
         given_base = f"{given} is a LoRA adapter, and its base model {base!r} (see adapter_config.json)"
         base = _locate(base, given_base)
+    quantized = None
     try:
         written = PreTrainedConfig.get_config_dict(base)[0]
+        if weights and fp8.is_fp8(written):
+            quantized = base
+            base = dequantized_folder(base, written, given, remote_code)
         base = base if remote_code else native_folder(base, written, given, weights)
         config = AutoConfig.from_pretrained(base, trust_remote_code=remote_code)
     except InputError:
@@ -97,7 +114,7 @@ def find(name: str, setting: str = "model", remote_code: bool = False, weights: 
     if adapter is not None:
         is_classifier = adapter.get("task_type") == "SEQ_CLS"
     is_classifier = is_classifier or Path(place, HEAD_FILE).exists()
-    return Folder(given, base, None if adapter is None else place, config, is_classifier, remote_code)
+    return Folder(given, base, None if adapter is None else place, config, is_classifier, remote_code, quantized)
 
 
 def _locate(name: str, given: str) -> str:

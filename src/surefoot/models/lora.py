@@ -1,26 +1,19 @@
-"""LoRA through peft. Several roles keep their adapters in one base, and one adapter is active at a time."""
+"""LoRA through peft. Several roles keep their adapters in one base, and each pass names the one that it uses."""
 
-import copy
 import re
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from surefoot.config.schema import Lora
 from surefoot.errors import InputError, first_line
+from surefoot.models import adapter_files
+from surefoot.models.active_adapter import follow_passes
 from surefoot.models.folders import Folder
 
-_PREFIX = "base_model.model."
-_HEAD = _PREFIX + "score.weight"
-
-
-def activate(lm: Any, adapter: str | None) -> None:
-    # peft's set_adapter also changes which weights are trained, which the optimizer and FSDP must not see.
-    for layer in getattr(lm, "surefoot_lora_layers", ()):
-        layer._active_adapter = [adapter] if adapter else []
+_MATRICES = ("lora_A.weight", "lora_B.weight", "lora_embedding_A", "lora_embedding_B")
 
 
 def add_new(lm: Any, name: str, settings: Lora, spared: Sequence[str] = ()) -> None:
@@ -28,6 +21,11 @@ def add_new(lm: Any, name: str, settings: Lora, spared: Sequence[str] = ()) -> N
     from peft import LoraConfig
     from transformers.pytorch_utils import Conv1D
 
+    unfit = _unfit_layers(lm)
+    for layer, reason in unfit.items():
+        if any(f".{layer}".endswith(f".{target}") for target in settings.targets):
+            raise InputError(f"LoRA cannot adapt {layer}, because {reason}. Leave it out of lora.targets.")
+    spared = [*spared, *unfit]
     config = LoraConfig(
         r=settings.rank,
         lora_alpha=settings.alpha or 2 * settings.rank,
@@ -41,31 +39,56 @@ def add_new(lm: Any, name: str, settings: Lora, spared: Sequence[str] = ()) -> N
         raise InputError(f"lora.targets={settings.targets} does not suit this model. {first_line(error)}") from None
 
 
-def add_saved(lm: Any, name: str, folder: Folder) -> None:
-    from peft import PeftConfig
+def _unfit_layers(lm: Any) -> dict[str, str]:
+    """Linear layers by their class, on which an adapter would fail or be passed by, each with the reason."""
+    unfit = {}
+    for name, module in lm.named_modules():
+        if isinstance(module, nn.Linear) and "Router" in type(module).__name__:
+            unfit[name] = "it is a router, which returns more than its product"
+        if "Mamba" in type(module).__name__ and hasattr(module, "out_proj"):
+            unfit[f"{name}.out_proj"] = "Mamba's kernels read its weight without calling it"
+    return unfit
 
-    config, weights = PeftConfig.from_pretrained(folder.adapter), _read(folder)
-    weights.pop(_HEAD, None)
-    if config.peft_type != "LORA" or any(not key.endswith(("lora_A.weight", "lora_B.weight")) for key in weights):
+
+def add_saved(lm: Any, name: str, folder: Folder) -> None:
+    config, weights = adapter_files.read_for(lm, folder)
+    weights.pop(adapter_files.HEAD, None)
+    others = [key for key in weights if not key.endswith(_MATRICES)]
+    if config.peft_type != "LORA" or not all(_repeats_base(lm, key, weights.pop(key)) for key in others):
         raise InputError(
             f"{folder.given} holds more than plain LoRA matrices. Fold it into its base with `surefoot export "
             f"{folder.adapter} --to DIR --merge`, and use DIR."
         )
-    config.modules_to_save, config.task_type, config.init_lora_weights = None, None, True
-    _inject(lm, name, config)
+    config.modules_to_save = None
+    config.task_type = None
+    config.init_lora_weights = True
+    misfit = f"{folder.given} does not fit its base model {folder.base}"
+    try:
+        _inject(lm, name, config, as_written=bool(config.target_parameters))
+    except InputError:
+        raise
+    except ValueError as error:
+        raise InputError(f"{misfit}. {first_line(error)}") from None
     for key, weight in _own_weights(lm, name).items():
-        saved = weights.get(_PREFIX + key.replace(f".{name}.", "."))
+        saved = weights.pop(adapter_files.stored_key(key, name), None)
         if saved is None or saved.shape != weight.shape:
-            raise InputError(f"{folder.given} does not fit its base model {folder.base}: see {key}.")
+            raise InputError(f"{misfit}: see {key}.")
         weight.data.copy_(saved)
+    if weights:
+        raise InputError(f"{misfit}: see {min(weights)}.")
+
+
+def _repeats_base(lm: Any, key: str, saved: Tensor) -> bool:
+    """Beside an embedding's adapter, peft saves the embedding itself."""
+    try:
+        own = lm.get_parameter(key.removeprefix(adapter_files.PREFIX).replace(".base_layer.", "."))
+    except AttributeError:
+        return False
+    return torch.equal(own.cpu(), saved.to(own.dtype))
 
 
 def adapts(module: Any) -> bool:
     return any("lora_" in name for name, _ in module.named_parameters())
-
-
-def saved_head(folder: Folder) -> Tensor | None:
-    return _read(folder).get(_HEAD)
 
 
 def check_continues(lm: Any, name: str, settings: Lora, folder: Folder) -> None:
@@ -84,57 +107,33 @@ def train_only(lm: Any, names: list[str]) -> None:
             weight.requires_grad_(True)
 
 
-def merge(lm: Any, folder: Folder) -> Any:
-    from peft import PeftConfig, PeftModel
-
-    try:
-        config = PeftConfig.from_pretrained(folder.adapter)
-        if not folder.is_classifier or folder.has_tower:
-            config.task_type = None  # A language model's adapter may start a reward model.
-        return PeftModel.from_pretrained(lm, folder.adapter, config=config, torch_device="cpu").merge_and_unload()
-    except (ValueError, RuntimeError, KeyError, OSError) as error:
-        raise InputError(f"{folder.given} cannot be merged into {folder.base}. {first_line(error)}") from None
-
-
-def save(lm: Any, name: str, weights: Mapping[str, Tensor], base: str, target: Path) -> None:
-    """Writes what `PeftModel.from_pretrained` reads. `weights` has the model's own names, and perhaps a head."""
-    from safetensors.torch import save_file
-
-    tensors = {_PREFIX + key.replace(f".{name}.", "."): weight for key, weight in weights.items()}
-    config = copy.deepcopy(lm.peft_config[name])
-    config.base_model_name_or_path, config.inference_mode = base, True
-    config.task_type, config.modules_to_save = ("SEQ_CLS", ["score"]) if _HEAD in tensors else ("CAUSAL_LM", None)
-    config.save_pretrained(str(target))
-    save_file(tensors, target / "adapter_model.safetensors", {"format": "pt"})
-
-
-def _inject(lm: Any, name: str, config: Any) -> None:
+def _inject(lm: Any, name: str, config: Any, as_written: bool = False) -> None:
+    """If `as_written`, the config already names fused experts by their parameters."""
     import warnings
 
     from peft import inject_adapter_in_model
     from peft.tuners.lora import LoraLayer
 
+    target = lm
+    if as_written and hasattr(lm, "peft_config"):
+        # peft would translate it again, and take a dense `down_proj` that has an adapter for an expert's. It leaves
+        # alone the config of a module that is no transformers model.
+        target = nn.Module()
+        target._modules = lm._modules
+        target.peft_config = lm.peft_config
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # About a second adapter in one model, which is the point.
-        inject_adapter_in_model(config, lm, name)
+        inject_adapter_in_model(config, target, name)
     if isinstance(lm.get_output_embeddings(), LoraLayer):
         raise InputError("LoRA on the output layer is not supported. Leave it out of lora.targets, or merge first.")
     lm.eval()
-    lm.surefoot_lora_layers = [module for module in lm.modules() if isinstance(module, LoraLayer)]
-    for layer in lm.surefoot_lora_layers:
-        layer.cast_input_dtype_enabled = False  # Autocast does it, without a detour through fp32.
+    follow_passes(lm)
+    for layer in lm.modules():
+        if isinstance(layer, LoraLayer):
+            layer.cast_input_dtype_enabled = False  # Autocast does it, without a detour through fp32.
     for weight in _own_weights(lm, name).values():
         weight.data = weight.data.to(torch.float32)
 
 
 def _own_weights(lm: Any, name: str) -> dict[str, Tensor]:
     return {key: weight for key, weight in lm.named_parameters() if "lora_" in key and name in key.split(".")}
-
-
-def _read(folder: Folder) -> dict[str, Tensor]:
-    from peft import load_peft_weights
-
-    try:
-        return dict(load_peft_weights(folder.adapter, device="cpu"))
-    except Exception as error:
-        raise InputError(f"{folder.given}: cannot read the adapter's weights. {first_line(error)}") from None

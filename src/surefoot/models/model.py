@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -11,15 +12,17 @@ from torch import Tensor, nn
 
 from surefoot.batch import Batch, Scores
 from surefoot.groups import Completion, Group, Picture
-from surefoot.models import lora
 from surefoot.models.fuse import compute_dtype
 from surefoot.models.network import Hidden, Network
+from surefoot.models.shapes import experts_per_token
 from surefoot.models.vision import Row
 from surefoot.ops.attention import PackedAttention
 from surefoot.ops.head import Softmax, chunks, score_in_chunks
 from surefoot.parallel.pack import pack
 from surefoot.parallel.plan import Piece
 from surefoot.parallel.ulysses import Slice
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,8 @@ class Model:
     banned: Tensor | None = None
     router: float = 0.0
     """Weight of the load-balancing loss of a mixture of experts."""
+    as_sampled: bool = False
+    """Whether it scores each token as a sampler saw it. That matters where LongRoPE changes as a sequence grows."""
 
     @property
     def softmax(self) -> Softmax:
@@ -48,20 +53,22 @@ class Model:
     @contextmanager
     def unsharded(self, instead: Mapping[str, Tensor] | None = None) -> Iterator["Model"]:
         with self.network.unsharded(instead) as network:
-            lora.activate(network.lm, self.adapter)
             yield replace(self, network=network)
+
+    def run(self, work: Callable[[], T]) -> T:
+        """One pass of `work` over the network, with this role's adapter."""
+        return self.network(work, self.adapter)
 
     def score(self, batch: Batch, hits: bool = False) -> Scores:
         """With `hits`, the values are 1 where the target is the likeliest token and 0 elsewhere."""
-        lora.activate(self.network.lm, self.adapter)
-        return Scores(*self.network(lambda: self._score(batch, hits)))
+        return Scores(*self.run(lambda: self._score(batch, hits)))
 
     def _score(self, batch: Batch, hits: bool) -> tuple[Tensor, ...]:
         network, team = self.network, self.network.placement.world.team
         routed = self.router > 0 and torch.is_grad_enabled()
         if not network.packed:
-            hidden = network.run_rows(batch, routed, logits=not (self.head or network.plain_head))
-            return self._scores(hidden.at(batch.sources), batch, slice(None), hits)
+            logits = not (self.head or network.plain_head)
+            return self._scores(network.run_actions(batch, routed, logits, self.as_sampled), batch, slice(None), hits)
         row = network.row(batch.tokens, batch.positions, batch.pictures)
         attend = PackedAttention(batch.spans, network.use_flash)
         if team.size == 1:
@@ -86,7 +93,7 @@ class Model:
             return scores
         # Switch Transformer's loss, with the experts' loads taken per completion, so that no plan can change it.
         probs, owners = hidden.routers.float().softmax(2), batch.owners[held]
-        chosen = torch.zeros_like(probs).scatter(2, probs.topk(self.network.text_config.num_experts_per_tok)[1], 1.0)
+        chosen = torch.zeros_like(probs).scatter(2, probs.topk(experts_per_token(self.network.text_config))[1], 1.0)
         loads = total(probs.new_zeros(len(batch.lengths), *probs.shape[1:]).index_add(0, owners, chosen))
         return *scores, probs.shape[2] * (loads[owners] * probs).sum(2).mean(1) / batch.lengths[owners] ** 2
 
@@ -126,7 +133,7 @@ class Model:
             network.vision.forget()  # So that the tower runs, and is watched.
         hooks = [module.register_forward_hook(partial(watch, name)) for name, module in network.lm.named_modules()]
         try:
-            network(run)
+            self.run(run)
         finally:
             for hook in hooks:
                 hook.remove()

@@ -1,7 +1,7 @@
 """One set of transformers weights, with the adapters and scalar heads of the roles that use it."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -12,7 +12,8 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
 from surefoot.batch import Batch, Placed
-from surefoot.models import attention
+from surefoot.models import attention, rope
+from surefoot.models.active_adapter import current_adapter, using_adapter
 from surefoot.models.fuse import fuse
 from surefoot.models.vision import Row, Vision, decoder_of
 from surefoot.ops.attention import Attend
@@ -58,21 +59,29 @@ class Network(nn.Module):
     def device(self) -> torch.device:
         return self.placement.world.device
 
-    def place(self, recompute: bool = False) -> None:
+    @property
+    def blocks(self) -> list[nn.Module]:
+        """The decoder's layers."""
+        lists = [child for child in decoder_of(self.lm).modules() if isinstance(child, nn.ModuleList)]
+        return list(max(lists, key=lambda layers: sum(weight.numel() for weight in layers.parameters())))
+
+    def place(self, recompute: bool = False, in_fp32: Collection[str] = ()) -> None:
+        """`in_fp32` names frozen weights that are not to be rounded to the compute precision."""
         fuse(decoder_of(self.lm))
+        if rope.length_threshold(self.text_config):
+            rope.encode_rows_apart(decoder_of(self.lm))
         for module in self.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(self.device))
         self.sharded = self.placement.shards(self)
         self._twins = [self._hollow_copy()] if self.sharded else []  # FSDP's modules cannot be copied later.
-        lists = [child for child in decoder_of(self.lm).modules() if isinstance(child, nn.ModuleList)]
-        blocks = list(max(lists, key=lambda layers: sum(weight.numel() for weight in layers.parameters())))
+        blocks = self.blocks
         for block in blocks if recompute else ():
             block.forward = partial(_recomputed, block)
         if self.device.type == "cpu" and not self.sharded:
             # Spares each micro-batch a gradient as large as the table, of which it touches a few rows.
             self.lm.get_input_embeddings().sparse = True
-        self.placement.place(self, blocks)
+        self.placement.place(self, blocks, in_fp32)
         self.weights = dict(self.named_parameters())
 
     def _hollow_copy(self) -> "Network":
@@ -81,10 +90,10 @@ class Network(nn.Module):
             same[id(weight)] = nn.Parameter(torch.empty(0, device=self.device), requires_grad=False)
         return copy.deepcopy(self, same)
 
-    def forward(self, work: Callable[[], T], autocast: bool = True) -> T:
+    def forward(self, work: Callable[[], T], adapter: str | None = None, autocast: bool = True) -> T:
         """Whatever reads the weights runs through here, since FSDP gathers them around this call."""
-        dtype = self.placement.dtype
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=autocast and dtype == torch.bfloat16):
+        autocast = autocast and self.placement.dtype == torch.bfloat16
+        with using_adapter(adapter), torch.autocast(self.device.type, torch.bfloat16, enabled=autocast):
             return work()
 
     def release(self) -> None:
@@ -133,35 +142,67 @@ class Network(nn.Module):
 
     def run_rows(self, batch: Batch, routed: bool = False, logits: bool = False) -> Hidden:
         """The same through stock attention, with each sequence in a row of its own, padded on the right."""
+        output, cells, _ = self._run_grid(batch, routed, logits, as_sampled=False)
+        return output.at(cells)
+
+    def run_actions(self, batch: Batch, routed: bool, logits: bool, as_sampled: bool) -> Hidden:
+        """`run_rows` at the places that predict the actions.
+
+        If `as_sampled`, a token's output is what it was when the token was the last, before the sequence grew.
+        """
+        output, cells, width = self._run_grid(batch, routed, logits, as_sampled)
+        cells = cells[batch.sources]  # [actions]
+        if rope.long_rope_threshold(self.text_config) and not as_sampled:
+            # A prompt's output depends on its row's length, so a first action is read from its completion's row too.
+            rows = torch.zeros_like(batch.lengths).scatter_reduce(0, batch.owners, cells // width, "amax")
+            cells = rows[batch.owners] * width + cells % width
+        return output.at(cells)
+
+    def _run_grid(self, batch: Batch, routed: bool, logits: bool, as_sampled: bool) -> tuple[Hidden, Tensor, int]:
+        """The output per cell of the padded rows, the first cell that holds each token, and the rows' width."""
         rows: list[Tensor] = []
         places = torch.arange(len(batch.tokens), device=self.device)
         for span, part in zip(batch.spans, places.split([span.size for span in batch.spans]), strict=True):
             prompt, *tails = part.split([span.prompt, *span.tails])
             rows += [torch.cat([prompt, tail]) for tail in tails] or [prompt]
+        threshold = rope.long_rope_threshold(self.text_config)
+        if as_sampled and threshold:
+            # The early tokens had the short factors. A token is read from the first row that holds it.
+            rows = [row[:threshold] for row in rows] + [row for row in rows if len(row) > threshold]
         grid = pad_sequence(rows, batch_first=True, padding_value=-1)
         row, options = self.row(batch.tokens, batch.positions, batch.pictures), {"attention_mask": (grid >= 0).long()}
         if row.positions.ndim > 1:
             options["position_ids"] = row.positions[grid].permute(2, 0, 1)
+        elif rope.length_threshold(self.text_config):
+            options["position_ids"] = (grid >= 0).cumsum(1) - 1  # Padding must not lengthen a row.
         self.stock()
         output = self._decode(row.inputs[grid], routed, logits, **options)
         cells = torch.arange(grid.numel(), device=self.device)
         first_cell = places.new_zeros(len(places) + 1).scatter_reduce(
             0, grid.flatten() + 1, cells, "amin", include_self=False
         )
-        return output.at(first_cell[1:])
+        return output, first_cell[1:], grid.shape[1]
 
     def _decode(self, inputs: Tensor, routed: bool, logits: bool = False, **options: Any) -> Hidden:
         options |= {"inputs_embeds" if inputs.is_floating_point() else "input_ids": inputs, "use_cache": False}
         if routed:
             options["output_router_logits"] = True
         output = self.lm(**options) if logits else decoder_of(self.lm)(**options)
-        routers = [each.reshape(-1, each.shape[-1]) for each in output.router_logits] if routed else None
+        routers = []
+        if routed:
+            for each in getattr(output, "router_logits", None) or ():
+                routers.append(each.reshape(-1, each.shape[-1]))  # [tokens, experts]
         states = output.logits if logits else output.last_hidden_state
         return Hidden(states.flatten(0, 1), torch.stack(routers, 1) if routers else None)
 
 
 def _recomputed(block: nn.Module, *inputs: Any, **options: Any) -> Any:
-    forward = partial(type(block).forward, block)
+    adapter = current_adapter()
+
+    def forward(*inputs: Any, **options: Any) -> Any:
+        with using_adapter(adapter):  # The backward pass runs this again, after the pass has ended.
+            return type(block).forward(block, *inputs, **options)
+
     if not torch.is_grad_enabled():
         return forward(*inputs, **options)
     return checkpoint(forward, *inputs, use_reentrant=False, **options)

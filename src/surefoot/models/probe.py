@@ -11,35 +11,38 @@ from surefoot.errors import first_line, log
 from surefoot.groups import Completion, Example, Group
 from surefoot.models import attention
 from surefoot.models.network import Network
-from surefoot.models.vision import Row
+from surefoot.models.precision import in_float32
+from surefoot.models.vision import Row, decoder_of
 from surefoot.ops.attention import PackedAttention, flash_agrees
 from surefoot.ops.cache import SharedCache
 from surefoot.parallel.pack import pack, shape_of
 from surefoot.parallel.plan import plan
 
 PROMPT, TAIL = 5, 4
+TOLERANCE = 2e-4
+"""Of a relative difference in fp32. In bf16, rounding alone can exceed what a wrong window changes."""
 
 
 @torch.no_grad()
 def probe(network: Network, vocabulary: int, longest: int) -> str | None:
     """Sets `network.packed` and `network.plain_head`. Returns why the general path is needed, if it is."""
-    # Where the weights are fp32, so is the comparison, which then sees much smaller differences.
-    exact = network.placement.dtype == torch.float32 or (
-        not network.sharded and all(weight.dtype == torch.float32 for weight in network.weights.values())
-    )
-    tolerance = 2e-4 if exact else 0.05
+    blocks = network.blocks
 
     def run(work: Callable[[], Tensor]) -> Tensor:
-        return network(work, autocast=not exact).float()
+        def widened() -> Tensor:
+            with in_float32(network.lm, blocks):
+                return work()
+
+        return network(widened, autocast=False).float()
 
     world = network.placement.world
     # Sharded workers must stay in step, so the first one's verdict holds for all.
-    network.plain_head = world.gather(_has_plain_head(network, run, _batch(network, vocabulary), tolerance))[0]
+    network.plain_head = world.gather(_has_plain_head(network, run, probe_batch(network, vocabulary)))[0]
     reason = attention.obstacle(network.text_config, longest)
     if not network.plain_head:
         reason = reason or "its logits are not a plain function of its last hidden state"
     try:
-        reason = reason or _compare(network, run, vocabulary, tolerance)
+        reason = reason or _compare(network, run, vocabulary)
     except Exception as error:
         reason = f"it does not run on transformers' attention interface as expected ({first_line(error)})"
     reason = world.gather(reason)[0]
@@ -62,7 +65,7 @@ def passes(form: str, equals_plain_form: Callable[[], bool]) -> bool:
     return False
 
 
-def _batch(network: Network, vocabulary: int, first_sibling: int = 1) -> Batch:
+def probe_batch(network: Network, vocabulary: int, first_sibling: int = 1) -> Batch:
     """A prompt with two siblings. `first_sibling` changes that one alone."""
 
     def tokens(seed: int, count: int) -> np.ndarray:
@@ -73,23 +76,23 @@ def _batch(network: Network, vocabulary: int, first_sibling: int = 1) -> Batch:
     return pack([group], plan([shape_of(group)], 1, 100)[0][0], network.device)
 
 
-def _differs(got: Tensor, expected: Tensor, tolerance: float) -> bool:
+def _differs(got: Tensor, expected: Tensor, tolerance: float = TOLERANCE) -> bool:
     """NaN is no difference: a model that overflows is diagnosed later, on the user's own rows."""
     return bool(((got - expected).norm(dim=-1) / expected.norm(dim=-1)).mean() > tolerance)
 
 
-def _has_plain_head(network: Network, run: Callable[..., Tensor], batch: Batch, tolerance: float) -> bool:
+def _has_plain_head(network: Network, run: Callable[..., Tensor], batch: Batch) -> bool:
     layer = network.lm.get_output_embeddings()
     if layer is None:
         return True  # A classifier, which has scalar heads only.
-    if not isinstance(layer, torch.nn.Linear) or network.lm.base_model is network.lm:
+    if not isinstance(layer, torch.nn.Linear) or decoder_of(network.lm) is network.lm:
         return False
     expected = run(lambda: network.run_rows(batch, logits=True).states).log_softmax(1)
     got = network.softmax().logprobs(run(lambda: layer(network.run_rows(batch).states)))
-    return not _differs(got - got.mean(1, keepdim=True), expected - expected.mean(1, keepdim=True), tolerance)
+    return not _differs(got - got.mean(1, keepdim=True), expected - expected.mean(1, keepdim=True))
 
 
-def _compare(network: Network, run: Callable[..., Tensor], vocabulary: int, tolerance: float) -> str | None:
+def _compare(network: Network, run: Callable[..., Tensor], vocabulary: int) -> str | None:
     def packed(batch: Batch) -> Tensor:
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, rule: attention.Rule) -> Tensor:
             calls.append(layer)
@@ -101,13 +104,13 @@ def _compare(network: Network, run: Callable[..., Tensor], vocabulary: int, tole
         return run(lambda: network.run_packed(Row(batch.tokens[places], batch.positions[places]), attend).states)
 
     calls: list[int] = []
-    batch = _batch(network, vocabulary)
+    batch = probe_batch(network, vocabulary)
     expected, got = run(lambda: network.run_rows(batch).states), packed(batch)
     if not calls:
         return "it does not use transformers' attention interface"
-    if _differs(packed(_batch(network, vocabulary, first_sibling=3))[-TAIL:], got[-TAIL:], tolerance / 10):
+    if _differs(packed(probe_batch(network, vocabulary, first_sibling=3))[-TAIL:], got[-TAIL:], TOLERANCE / 10):
         return "sequences packed into one row affect each other"
-    if _differs(got, expected, tolerance):
+    if _differs(got, expected):
         return "a packed pass differs from its plain forward pass"
 
     cache = SharedCache(1, PROMPT, 1, 2)
@@ -115,6 +118,6 @@ def _compare(network: Network, run: Callable[..., Tensor], vocabulary: int, tole
     for age in range(2):
         place = slice(PROMPT + age, PROMPT + age + 1)
         attend = cache.seat([0], 2).attention(batch.positions[place] - PROMPT)
-        if _differs(fed(batch, place, attend), expected[place], tolerance):
+        if _differs(fed(batch, place, attend), expected[place]):
             return "decoding from a cache differs from a full pass"
     return None

@@ -19,8 +19,10 @@ from surefoot.models.folders import Folder
 from surefoot.models.load import add_head, headless, load_weights, saved_head
 from surefoot.models.model import Model
 from surefoot.models.network import Network
+from surefoot.models.precision import unrounded_weights
 from surefoot.models.probe import probe
 from surefoot.models.processors import load_pictures
+from surefoot.models.router import router_weight
 from surefoot.models.vision import Vision, tower_of
 from surefoot.parallel.shard import Placement
 
@@ -54,13 +56,25 @@ def load_roles(
         roles.models["critic"] = builder.critic(_critic_start(reward_folders, tokenizer) or folder)
     for number, (name, reward) in enumerate(reward_folders.items()):
         roles.rewards[name] = builder.reward(f"reward{number}", reward)
-    builder.finish(longest)
-    roles.models["policy"] = replace(roles.models["policy"], router=config.loss.router or 0.0)
+    builder.finish(_longest_sequence(config, longest))
+    if builder.trains:
+        router = router_weight(builder.shared, config.loss.router or 0.0, folder.given)
+        roles.models["policy"] = replace(roles.models["policy"], router=router)
     if config.online:
         banned = _banned_ids(builder.shared, len(tokenizer))
         for role, model in roles.models.items():
-            roles.models[role] = replace(model, temperature=config.rollout.temperature, banned=banned)
+            roles.models[role] = replace(model, temperature=config.rollout.temperature, banned=banned, as_sampled=True)
     return roles
+
+
+def _longest_sequence(config: Config, longest_trained: int) -> int:
+    """Evaluation may sample further than training does, and an environment may add to a prompt."""
+    if not config.online:
+        return longest_trained
+    longest = longest_trained + max(0, (config.eval.max_tokens or 0) - config.longest_completion)
+    if config.environment:
+        longest += config.limits.prompt_tokens or 4096
+    return min(longest, config.limits.tokens or longest)
 
 
 class _Builder:
@@ -71,6 +85,8 @@ class _Builder:
         self.vision = self._vision(pictures)
         self.networks: dict[Network, Folder] = {}
         self.trained_adapters: dict[Network, list[str]] = {}
+        self.reference_network: Network | None = None
+        """The reference's weights, if they are not the policy's."""
         self.shared = self._network(folder, config.algorithm == "reward", trains)
 
     def _vision(self, pictures: Pictures | None) -> Vision | None:
@@ -80,13 +96,16 @@ class _Builder:
         adapts = trained and self.config.lora.rank > 0
         four_bit = self.placement if adapts and self.config.lora.base_bits else None
         lm = load_weights(folder, classifier=classifier, merge=not adapts, four_bit=four_bit)
-        if classifier and not hasattr(lm, "score") and not folder.has_tower:
+        if classifier and not hasattr(lm, "score") and not folder.needs_own_head:
             raise InputError(f"{folder.given} is a {type(lm).__name__}. Reward training needs a decoder-only model.")
+        if getattr(lm, "is_loaded_in_4bit", False) and self.placement.shard != "none":
+            raise InputError(f"{folder.given} has 4-bit weights, which cannot be sharded. Set parallel.shard=none.")
         lm.requires_grad_(trained and not adapts)
         for _, module in () if self.config.images.train_tower else tower_of(lm):
             module.requires_grad_(False)
-        if classifier and folder.has_tower and not lm.config.tie_word_embeddings:
-            lm.get_output_embeddings().requires_grad_(False)
+        output = lm.get_output_embeddings()
+        if classifier and output is not None and output.weight is not lm.get_input_embeddings().weight:
+            output.requires_grad_(False)  # A scalar head is used in its place.
         vision = self.vision
         if folder is not self.folder:
             vision = self._vision(load_pictures(folder, folder.load_tokenizer(), self.config.images))
@@ -117,7 +136,7 @@ class _Builder:
         if not folder.is_classifier:
             log.warning(f"The {'critic' if name == 'critic' else 'reward model'} starts with a new head of zeros.")
             return None
-        weight = saved_head(folder) if folder.adapter or folder.has_tower else loaded
+        weight = saved_head(folder) if folder.adapter or folder.needs_own_head else loaded
         if weight is None:
             raise headless(folder)
         if len(weight) != 1:
@@ -137,7 +156,10 @@ class _Builder:
 
     def reference(self) -> Model:
         """The policy as the run began: under LoRA a frozen copy of its adapter, or none if that was new."""
-        network = self.shared if self.config.lora.rank else self._network(self.folder, False, trained=False)
+        network = self.shared
+        if not self.config.lora.rank:
+            network = self._network(self.folder, False, trained=False)
+            self.reference_network = network
         return self._role("reference", network, self.folder, scalar=False, trained=False)
 
     def _shares_base(self, folder: Folder) -> bool:
@@ -158,8 +180,13 @@ class _Builder:
         for network, adapters in self.trained_adapters.items():
             lora.train_only(network.lm, adapters)
         for network, folder in self.networks.items():
-            network.place(self.config.batch.recompute)
-            reason = probe(network, network.lm.get_input_embeddings().weight.shape[0] * 7 // 8, longest)
+            in_fp32: set[str] = set()
+            if network is self.reference_network and not self.shared.sharded:
+                # It must round where the policy does. FSDP rounds all of a sharded policy's weights.
+                in_fp32 = unrounded_weights(self.shared)
+            network.place(self.config.batch.recompute, in_fp32)
+            limit = self.folder.context or longest  # No sequence is longer than the policy's context.
+            reason = probe(network, network.lm.get_input_embeddings().weight.shape[0] * 7 // 8, min(longest, limit))
             if reason and self.placement.world.team.size > 1:
                 raise InputError(f"parallel.sequence needs the fast path, which {folder.given} cannot take: {reason}.")
             if reason:

@@ -42,15 +42,28 @@ def has_tower(lm: Any) -> bool:
     return getattr(lm.config, "vision_config", None) is not None
 
 
+def _wraps_decoder(lm: Any) -> bool:
+    return has_tower(lm) or hasattr(lm.config, "text_config")
+
+
 def decoder_of(lm: Any) -> Any:
-    return lm.get_decoder() if has_tower(lm) else lm.base_model
+    decoder = lm.base_model
+    if _wraps_decoder(lm):
+        decoder = lm.get_decoder()
+    if hasattr(decoder, "lm_head"):  # Llama 4 names the whole language model as either.
+        return getattr(decoder, "model", decoder)
+    return decoder
 
 
 def tower_of(lm: Any) -> Iterator[tuple[str, nn.Module]]:
-    """All that lies before the decoder, by name: the image encoder and its projections."""
-    for name, module in lm.base_model.named_children() if has_tower(lm) else ():
-        if module is not decoder_of(lm):
-            yield f"{lm.base_model_prefix}.{name}", module
+    """All that lies before the decoder, by name: the image and audio encoders and their projections."""
+    decoder = decoder_of(lm)
+    if not _wraps_decoder(lm):
+        return
+    prefix = "" if lm.base_model is lm else f"{lm.base_model_prefix}."
+    for name, module in lm.base_model.named_children():
+        if module is not lm.get_output_embeddings() and decoder not in module.modules():
+            yield prefix + name, module
 
 
 class Vision:

@@ -1,6 +1,6 @@
 """Puts a model's weights where they belong: on the device, in their precision, and sharded by FSDP2 if asked."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,13 +22,14 @@ class Placement:
         trained = any(weight.requires_grad for weight in model.parameters())
         return self.shard == "full" or self.offload or (self.shard == "optimizer" and trained)
 
-    def place(self, model: nn.Module, blocks: Sequence[nn.Module]) -> None:
+    def place(self, model: nn.Module, blocks: Sequence[nn.Module], in_fp32: Collection[str] = ()) -> None:
         """Goes block by block. Weights arrive memory-mapped, so a worker holds only one whole block at a time."""
         sharded = self.shards(model)
+        wide = {weight for name, weight in model.named_parameters() if weight.requires_grad or name in in_fp32}
         for unit in (*blocks, model):
             for weight in unit.parameters():
                 if not is_sharded(weight) and weight.is_floating_point():
-                    dtype = torch.float32 if weight.requires_grad else self.dtype
+                    dtype = torch.float32 if weight in wide else self.dtype
                     weight.data = weight.data.to(self.world.device, dtype, copy=True)
             if sharded:
                 self._shard(unit)

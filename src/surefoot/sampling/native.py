@@ -14,6 +14,7 @@ from torch import Tensor
 from surefoot.batch import Placed, Span
 from surefoot.groups import Completion, common_opening
 from surefoot.models.model import Model
+from surefoot.models.shapes import key_width, layer_configs
 from surefoot.models.vision import Row
 from surefoot.ops.cache import SharedCache
 from surefoot.ops.draw import draw
@@ -43,7 +44,7 @@ class NativeSampler(Sampler):
         if requests:
             decoding = _Decoding(self, model, requests, deliver, greedy)
             with prepacked(model.network.lm, model.network.placement.dtype):
-                model.network(decoding.run)
+                model.run(decoding.run)
 
     def shrink(self) -> bool:
         self.most_rows, self.prefill_tokens = self.last_rows // 2, self.prefill_tokens // 2
@@ -52,9 +53,7 @@ class NativeSampler(Sampler):
     def size_cache(self, model: Model, requests: Sequence[Request]) -> SharedCache:
         """As many rows, with the prompts that they need, as fit the memory bound; one at the least."""
         config, device = model.network.text_config, model.network.device
-        heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-        size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        token_bytes = 2 * config.num_hidden_layers * heads * size * model.network.placement.dtype.itemsize
+        token_bytes = 2 * sum(map(key_width, layer_configs(config))) * model.network.placement.dtype.itemsize
         tokens = (self.cache_bytes or _default_cache_bytes(device)) / token_bytes
         prompt, tail = max(len(each.prompt) for each in requests), max(each.max_tokens for each in requests)
         siblings = max(len(each.keys) for each in requests)

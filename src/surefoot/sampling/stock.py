@@ -13,6 +13,7 @@ from torch import Tensor
 from surefoot.batch import Placed
 from surefoot.models.model import Model
 from surefoot.models.network import Network
+from surefoot.models.rope import long_rope_threshold
 from surefoot.models.vision import decoder_of
 from surefoot.ops.draw import draw
 from surefoot.ops.head import Softmax
@@ -32,7 +33,7 @@ class TransformersSampler(Sampler):
         saved, lm.generation_config = lm.generation_config, GenerationConfig()
         try:
             for index in range(len(requests)):
-                model.network(partial(self._complete, model, index, requests[index], deliver, greedy))
+                model.run(partial(self._complete, model, index, requests[index], deliver, greedy))
         finally:
             lm.generation_config = saved
 
@@ -54,18 +55,27 @@ class TransformersSampler(Sampler):
         def all_done(ids: Tensor, logits: Tensor, **_: object) -> Tensor:
             return torch.full((len(keys),), not drafts, device=device)
 
+        def extended(ids: Tensor, length: int) -> Tensor:
+            with _with_pictures(model.network, ids[0], request) if model.network.vision else nullcontext():
+                return model.network.lm.generate(
+                    input_ids=ids,
+                    attention_mask=torch.ones_like(ids),
+                    max_new_tokens=length - ids.shape[1],
+                    do_sample=False,
+                    use_cache=True,
+                    synced_gpus=False,
+                    logits_processor=[choose],
+                    stopping_criteria=[all_done],
+                )
+
         ids = torch.as_tensor(request.prompt, dtype=torch.int64, device=device).repeat(len(keys), 1)
-        with _with_pictures(model.network, ids[0], request) if model.network.vision else nullcontext():
-            model.network.lm.generate(
-                input_ids=ids,
-                attention_mask=torch.ones_like(ids),
-                max_new_tokens=request.max_tokens,
-                do_sample=False,
-                use_cache=True,
-                synced_gpus=False,
-                logits_processor=[choose],
-                stopping_criteria=[all_done],
-            )
+        length = len(request.prompt) + request.max_tokens
+        threshold = long_rope_threshold(model.network.text_config)
+        if threshold and not model.network.vision and len(request.prompt) <= threshold < length - 1:
+            # Past the threshold all positions are encoded anew, so the cache is made again.
+            ids = extended(ids, threshold + 1)
+        if drafts:
+            extended(ids, length)
 
 
 def _with_pictures(network: Network, prompt: Tensor, request: Request) -> AbstractContextManager[Any]:

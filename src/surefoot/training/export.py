@@ -2,17 +2,20 @@
 
 import shutil
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import torch
 
 from surefoot.config import load_config
 from surefoot.config.parse import read_yaml
+from surefoot.data.template import Template
 from surefoot.errors import InputError, RunError
 from surefoot.models.folders import HEAD_FILE, Folder, find
-from surefoot.models.load import load_weights, quieten_transformers, save_model
+from surefoot.models.load import load_weights, quieten_transformers
 from surefoot.models.processors import save_processor
 from surefoot.models.roles import load_roles
+from surefoot.models.save import drop_invalid_sampling_defaults, save_generation_config, save_model
 from surefoot.parallel.shard import Placement
 from surefoot.parallel.world import World
 from surefoot.training.checkpoints import MANIFEST, Checkpoints, check_same_run
@@ -48,23 +51,32 @@ def _write_checkpoint(source: Path, target: Path) -> None:
     if saved is None:
         raise RunError(f"{source} is damaged. Export another of the run's checkpoints.")
     settings = read_yaml(run / "config.yaml")
-    config = load_config(settings | {"lora": settings.get("lora", {}) | {"base_bits": None}})
+    # Neither changes what is written, and each can be refused.
+    settings["lora"] = settings.get("lora", {}) | {"base_bits": None}
+    settings["loss"] = settings.get("loss", {}) | {"router": None}
+    config = load_config(settings)
     folder = find(config.model, remote_code=config.remote_code)
     check_same_run(saved, {"model": folder.fingerprint()})
     template = encoder_for(config, folder, saved.state["dialogue"]).template
     policy = load_roles(config, folder, template, Placement(world), (), {}, 0).models["policy"]
     weights = policy.trained_weights()
     checkpoints.load(saved, {f"policy/weight/{name}": weight.detach() for name, weight in weights.items()})
-    save_model(policy, weights, template.tokenizer, folder.base, target)
+    save_model(policy, weights, template, folder.base, target)
 
 
 def _write_merged(folder: Folder, target: Path) -> None:
     lm, tokenizer = load_weights(folder, classifier=folder.is_classifier, merge=True), folder.load_tokenizer()
     if folder.is_classifier:
         lm.config.pad_token_id = tokenizer.pad_token_id
+    drop_invalid_sampling_defaults(lm)
     lm.save_pretrained(target)
     tokenizer.save_pretrained(target)
-    if folder.has_tower and folder.adapter:
+    adapter = Path(folder.adapter or "")
+    has_stop_ids = (adapter / "generation_config.json").exists()
+    if not folder.is_classifier and not has_stop_ids and tokenizer.chat_template:
+        with suppress(InputError):  # A broken template shows no end of a turn, and is no reason not to merge.
+            save_generation_config(lm, Template(tokenizer), target)
+    if folder.has_tower:
         save_processor(folder.base, None, target)
-        for file in [*Path(folder.adapter).glob("*processor_config.json"), *Path(folder.adapter).glob(HEAD_FILE)]:
-            shutil.copyfile(file, target / file.name)
+    for file in [*adapter.glob("*processor_config.json"), *adapter.glob(HEAD_FILE)]:
+        shutil.copyfile(file, target / file.name)

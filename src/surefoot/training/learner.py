@@ -3,7 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from surefoot.batch import Batch
 from surefoot.config import Config
 from surefoot.groups import Group
 from surefoot.models.model import Model
+from surefoot.models.reference import equals_reference
 from surefoot.parallel.shard import local
 from surefoot.training.optimizer import Optimizer
 from surefoot.training.passes import Passes
@@ -40,13 +41,14 @@ def measure(
     terms: Sequence[Term], models: Mapping[str, Model], passes: Passes, reset: Callable[[], None] = lambda: None
 ) -> Measured:
     """Runs the terms on all workers. Those with a weight add to the gradients, which `reset` clears for each try."""
+    unmoved = "reference" in models and equals_reference(models["policy"], models["reference"])
 
     def work() -> _Tally:
         reset()
         tally = _Tally()
         for term in terms:
             for batch in passes.batches(term.groups, models[term.role], term.paired):
-                _run(term, models[term.role], batch, tally)
+                _run(term, models[term.role], batch, tally, unmoved)
             models[term.role].network.release()
         return tally
 
@@ -67,9 +69,11 @@ class _Tally:
     culprit: tuple[str, Group] | None = None
 
 
-def _run(term: Term, model: Model, batch: Batch, tally: _Tally) -> None:
+def _run(term: Term, model: Model, batch: Batch, tally: _Tally, unmoved: bool) -> None:
     with torch.set_grad_enabled(term.weight != 0):
         scores = model.score(batch, term.hits)
+        if unmoved and term.role == "policy" and not term.hits:
+            batch = _with_own_scores(batch, scores.values.detach())
         # Filler has no actions, so its sum is 0; its backward pass joins the others' collectives.
         loss, metrics = term.loss(batch, scores) if batch.keys else (scores.values.sum(), {})
         objective = loss / term.count
@@ -85,6 +89,18 @@ def _run(term: Term, model: Model, batch: Batch, tally: _Tally) -> None:
     for owner in batch.owners[~scores.values.isfinite()][:1].tolist():
         group, sibling = batch.keys[owner]
         tally.culprit = term.role, term.groups[group].with_completions([term.groups[group].completions[sibling]])
+
+
+def _with_own_scores(batch: Batch, logprobs: Tensor) -> Batch:
+    """For a policy that still equals its reference. Their columns came from other micro-batches, and round otherwise.
+
+    Adam would blow that difference up into a full step.
+    """
+    columns = dict(batch.columns)
+    for name in ("reference", "old"):
+        if name in columns:
+            columns[name] = logprobs
+    return replace(batch, columns=columns)
 
 
 def _balance(term: Term, batch: Batch, per_action: Tensor) -> tuple[Tensor, float]:

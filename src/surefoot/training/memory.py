@@ -1,19 +1,18 @@
 """Estimates a worker's peak memory from the model's config alone, and finds settings that fit."""
 
-import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import torch
 
 from surefoot.algorithms import choose_algorithm
 from surefoot.config import Config, load_config
 from surefoot.config.parse import merge
-from surefoot.errors import InputError, first_line
 from surefoot.models.folders import Folder
-from surefoot.models.load import auto_class
+from surefoot.models.load import skeleton_of
+from surefoot.models.precision import unrounded_weights
+from surefoot.models.shapes import experts_per_token, fused_expert_weights, key_width, layer_configs, query_width
 from surefoot.models.vision import decoder_of, tower_of
 from surefoot.ops.head import CHUNK_BYTES, STRIP_LOGITS
 from surefoot.sampling.native import CPU_CACHE_BYTES, MOST_ROWS
@@ -35,24 +34,40 @@ class Sizes:
     """Of one layer's keys, for one token."""
     linear_widths: int
     """The inputs and outputs of one layer's matrices, summed, for one token."""
+    unrounded: int = 0
+    """The decoder's weights outside its linear layers: embeddings, norms and fused experts."""
+    experts: int = 0
+    """The weights of fused experts, which cannot be held in 4 bits."""
 
     @classmethod
     def of(cls, folder: Folder) -> "Sizes":
-        try:
-            with torch.device("meta"):
-                lm = auto_class(folder).from_config(copy.deepcopy(folder.config), trust_remote_code=folder.remote_code)
-        except ValueError as error:
-            raise InputError(f"{folder.given} is no decoder-only language model. {first_line(error)}") from None
+        """Where layers differ, the widths are their mean."""
+        lm = skeleton_of(folder)
         config = decoder_of(lm).config
-        width, heads = config.hidden_size, getattr(config, "num_attention_heads", 1)
-        head = getattr(config, "head_dim", None) or width // heads
-        keys = (getattr(config, "num_key_value_heads", None) or heads) * head
-        inner = int(np.max(getattr(config, "intermediate_size", None) or 2 * width))
-        if experts := getattr(config, "num_experts_per_tok", None):
-            inner = experts * (getattr(config, "moe_intermediate_size", inner) + width)
-        tower = sum(weight.numel() for _, module in tower_of(lm) for weight in module.parameters())
-        widths = 7 * width + 2 * heads * head + 2 * keys + 3 * inner
-        return cls(lm.num_parameters(), tower, config.num_hidden_layers, width, config.vocab_size, keys, widths)
+        layers = layer_configs(config)
+        tower = 0
+        for _, module in tower_of(lm):
+            tower += sum(weight.numel() for weight in module.parameters())
+            module.requires_grad_(False)
+        return cls(
+            weights=lm.num_parameters(),
+            tower=tower,
+            layers=len(layers),
+            width=config.hidden_size,
+            vocabulary=config.vocab_size,
+            key_width=sum(map(key_width, layers)) // len(layers),
+            linear_widths=sum(map(_linear_widths, layers)) // len(layers),
+            unrounded=sum(lm.get_parameter(name).numel() for name in unrounded_weights(lm)),
+            experts=fused_expert_weights(lm),
+        )
+
+
+def _linear_widths(layer: Any) -> int:
+    width = layer.hidden_size
+    inner = int(np.max(getattr(layer, "intermediate_size", None) or 2 * width))
+    if experts := experts_per_token(layer):
+        inner = experts * ((getattr(layer, "moe_intermediate_size", None) or inner) + width)
+    return 7 * width + 2 * query_width(layer) + 2 * key_width(layer) + 3 * inner
 
 
 @dataclass(frozen=True)
@@ -109,13 +124,15 @@ def _kept(config: Config, sizes: Sizes, load: Load) -> dict[str, float]:
     )
     tower, learners = 0 if config.images.train_tower else sizes.tower, 1 + ("critic" in roles)
     if config.lora.rank:
-        trained, frozen = (
-            config.lora.rank * sizes.layers * sizes.linear_widths,
-            sizes.weights * (0.55 if config.lora.base_bits else size),
-        )
+        trained = config.lora.rank * sizes.layers * sizes.linear_widths
+        frozen: float = sizes.weights * size
+        if config.lora.base_bits and not sizes.experts:  # Only linear layers are quantised.
+            frozen = (sizes.weights - sizes.unrounded) * 0.55 + sizes.unrounded * size
     else:
         trained, frozen = sizes.weights - tower, learners * tower * size
     others = (("reference" in roles and not config.lora.rank) * sizes.weights + sum(load.judges)) * size
+    if "reference" in roles and not config.lora.rank and shard == "none":
+        others += sizes.unrounded * (4 - size)  # It holds these in fp32, as the policy does.
     away = config.parallel.offload and load.device == "cuda"
     share = 0 if away else 1 if shard == "none" else 1 / load.workers
     copies = learners * (2 * (config.optim.name == "adamw") + 1) + bool(config.optim.ema) + config.rollout.lag

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from surefoot.errors import Diagnosis, InputError, RunError, first_line, log
 from surefoot.groups import Group
-from surefoot.models.load import save_model
+from surefoot.models.save import save_model
 from surefoot.reporting.folder import BATCH, Run, replace_folder
 from surefoot.reporting.writer import RunWriter
 from surefoot.rewards import reward_names
@@ -114,7 +114,7 @@ class Record:
         draft = self.writer.path / f".{name}.partial"
         self.world.on_leader(lambda: shutil.rmtree(draft, ignore_errors=True))
         try:
-            save_model(session.policy, weights, session.inputs.tokenizer, session.inputs.folder.base, draft)
+            save_model(session.policy, weights, session.inputs.encoder.template, session.inputs.folder.base, draft)
             self.world.on_leader(lambda: replace_folder(draft, self.writer.path / name))
         except OSError as error:
             raise RunError(f"Could not write {name}/ ({first_line(error)}). The same command tries again.") from None

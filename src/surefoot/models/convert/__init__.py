@@ -1,14 +1,15 @@
-"""Maps checkpoints that come with their own code to transformers' classes, once, into a cache. None of it is run."""
+"""Rewrites checkpoints for transformers, once, into a cache: those in FP8, and those with their own code, unrun."""
 
 import hashlib
 import json
 import shutil
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from surefoot.errors import InputError, first_line, log
-from surefoot.models.convert import baichuan, chatglm, ovis
+from surefoot.models.convert import baichuan, chatglm, fp8, ovis
 from surefoot.models.convert.base import Conversion, Unmappable, write_weights
 
 _VERSION = 1
@@ -25,23 +26,14 @@ def _converter(config: dict[str, Any]) -> Callable[[dict[str, Any], Path], Conve
 
 def native_folder(place: str, config: dict[str, Any], given: str, weights: bool = True) -> str:
     """`place` itself if transformers reads it as it is."""
-    from filelock import FileLock
-    from huggingface_hub import constants
-
     if (convert := _converter(config)) is None:
         return place
     try:
         source = _download(place, _SMALL_FILES)
         conversion = convert(config, source)
         files = _weight_files(place) if weights else []
-        stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-        digest = hashlib.sha256(json.dumps([_VERSION, str(source), config, stamps]).encode()).hexdigest()[:12]
-        target = Path(constants.HF_HOME, "surefoot", f"{Path(place).name}-{digest}")
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{target}.lock"):
-            if not target.exists():
-                log.info(f"Mapping {given} to transformers' {conversion.config.model_type}, once, into {target}")
-                _write(conversion, files, target)
+        task = f"Mapping {given} to transformers' {conversion.config.model_type}"
+        target = _cached(place, source, config, files, task, partial(_write, conversion, files))
     except Unmappable as reason:
         raise InputError(f"{given} cannot be mapped to one of transformers' classes: {reason}.") from None
     except ImportError as error:
@@ -53,15 +45,49 @@ def native_folder(place: str, config: dict[str, Any], given: str, weights: bool 
     return str(target)
 
 
-def _write(conversion: Conversion, files: list[Path], target: Path) -> None:
-    draft = Path(f"{target}.partial")
-    shutil.rmtree(draft, ignore_errors=True)
+def dequantized_folder(place: str, config: dict[str, Any], given: str, remote_code: bool) -> str:
+    """A copy of an FP8 checkpoint with plain weights."""
+    patterns = list(_SMALL_FILES)
+    if remote_code:
+        patterns.append("*.py")
+    try:
+        source = _download(place, patterns)
+        files = _weight_files(place)
+        write = partial(fp8.write_dequantized, config, source, files)
+        return str(_cached(place, source, config, files, f"Dequantising {given}", write))
+    except Unmappable as reason:
+        raise InputError(f"{given} cannot be dequantised: {reason}. Use the model's bf16 checkpoint.") from None
+    except OSError as error:
+        raise InputError(f"{given} could not be dequantised into $HF_HOME/surefoot. {first_line(error)}") from None
+
+
+def _cached(
+    place: str, source: Path, config: dict[str, Any], files: list[Path], task: str, write: Callable[[Path], None]
+) -> Path:
+    """The folder that `write` fills, unless it did so before for the same files."""
+    from filelock import FileLock
+    from huggingface_hub import constants
+
+    stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    digest = hashlib.sha256(json.dumps([_VERSION, str(source), config, stamps]).encode()).hexdigest()[:12]
+    target = Path(constants.HF_HOME, "surefoot", f"{Path(place).name}-{digest}")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{target}.lock"):
+        if not target.exists():
+            log.info(f"{task}, once, into {target}")
+            draft = Path(f"{target}.partial")
+            shutil.rmtree(draft, ignore_errors=True)
+            write(draft)
+            draft.rename(target)
+    return target
+
+
+def _write(conversion: Conversion, files: list[Path], draft: Path) -> None:
     for part in (conversion.config, conversion.tokenizer, *conversion.extras):
         part.save_pretrained(draft)
     for name, content in conversion.files.items():
         (draft / name).write_text(json.dumps(content))
     write_weights(files, conversion.tensors, draft)
-    draft.rename(target)
 
 
 def _download(place: str, patterns: list[str]) -> Path:

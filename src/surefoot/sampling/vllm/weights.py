@@ -6,9 +6,9 @@ from pathlib import Path
 from safetensors.torch import save_file
 from torch import Tensor
 
-from surefoot.models import lora
-from surefoot.models.load import as_stored
+from surefoot.models import adapter_files
 from surefoot.models.model import Model
+from surefoot.models.save import as_stored
 from surefoot.parallel.shard import whole
 from surefoot.sampling.vllm.client import HEAD_COLUMNS, Update
 
@@ -33,7 +33,7 @@ def write_update(model: Model, instead: Mapping[str, Tensor], base: str, version
             save_file(as_stored(network.lm, part), parts[-1])
             part = {}
     if folder and model.adapter:
-        lora.save(network.lm, model.adapter, part, base, folder)
+        adapter_files.save(network.lm, model.adapter, part, base, folder)
     return Update(version, tuple(parts), head_sum, (folder or Path()) if model.adapter else None)
 
 

@@ -1,0 +1,141 @@
+"""Writes, reads and merges the folder of a PEFT adapter. No tensor in it is passed over in silence."""
+
+import copy
+import re
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from surefoot.errors import InputError, first_line
+from surefoot.models.folders import Folder
+from surefoot.models.vision import decoder_of, has_tower
+
+PREFIX = "base_model.model."
+HEAD = PREFIX + "score.weight"
+
+
+def stored_key(name: str, adapter: str) -> str:
+    """A weight's key in the file, which does not name its adapter."""
+    return PREFIX + re.sub(rf"(\.lora_\w+)\.{adapter}(?=\.|$)", r"\1", name)
+
+
+def save(lm: Any, adapter: str, weights: Mapping[str, Tensor], base: str, target: Path, portable: bool = False) -> None:
+    """Writes what `PeftModel.from_pretrained` reads. `weights` has the model's own names, and perhaps a head.
+
+    If `portable`, the adapter of a multimodal model also fits the text-only class that `AutoModelForCausalLM` loads.
+    """
+    from safetensors.torch import save_file
+
+    tensors = {stored_key(name, adapter): weight for name, weight in weights.items()}
+    config = copy.deepcopy(lm.peft_config[adapter])
+    config.base_model_name_or_path = base
+    config.inference_mode = True
+    config.task_type = "CAUSAL_LM"
+    config.modules_to_save = None
+    if HEAD in tensors:
+        config.task_type = "SEQ_CLS"
+        config.modules_to_save = ["score"]
+    if portable and (prefixes := _decoder_prefixes(lm)):
+        own, text_only = prefixes
+        for key, tensor in list(tensors.items()):
+            if key.startswith(PREFIX + own):
+                tensors[key.replace(PREFIX + own, PREFIX + text_only, 1)] = tensor.clone()
+        if not isinstance(config.target_modules, str):  # peft matches the end of a name, which both classes share.
+            config.target_modules = {_within_decoder(name, own) for name in config.target_modules}
+        if isinstance(config.exclude_modules, str):
+            either = f"({re.escape(own)}|{re.escape(text_only)})"
+            config.exclude_modules = config.exclude_modules.replace(re.escape(own), either)
+    config.save_pretrained(str(target))
+    save_file(tensors, target / "adapter_model.safetensors", {"format": "pt"})
+
+
+def _within_decoder(target: str, decoder: str) -> str:
+    """peft may have cut the start off a target's name."""
+    while decoder and not target.startswith(decoder):
+        decoder = decoder.partition(".")[2]
+    return target.removeprefix(decoder)
+
+
+def _decoder_prefixes(lm: Any) -> tuple[str, str] | None:
+    """What the decoder's names begin with in `lm` and in its text-only class, if those differ."""
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+    text_only_class = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(lm.config), None)
+    text_config = lm.config.get_text_config()
+    if not has_tower(lm) or text_only_class is None or text_only_class.config_class is not type(text_config):
+        return None
+    with torch.device("meta"):
+        text_only = text_only_class(copy.deepcopy(text_config))
+    return _decoder_prefix(lm), _decoder_prefix(text_only)
+
+
+def _decoder_prefix(lm: Any) -> str:
+    decoder = decoder_of(lm)
+    return next(f"{name}." for name, module in lm.named_modules() if module is decoder)
+
+
+def read_weights(folder: Folder) -> dict[str, Tensor]:
+    from peft import load_peft_weights
+
+    try:
+        weights = load_peft_weights(folder.adapter, device="cpu")
+    except Exception as error:
+        raise InputError(f"{folder.given}: cannot read the adapter's weights. {first_line(error)}") from None
+    # The first release left the adapter's name in an embedding's keys.
+    return {re.sub(r"(\.lora_embedding_[AB])\.policy$", r"\1", key): weight for key, weight in weights.items()}
+
+
+def read_for(lm: Any, folder: Folder) -> tuple[Any, dict[str, Tensor]]:
+    """The adapter's config and weights, under the names of `lm`, though they may be those of its text-only class."""
+    from peft import PeftConfig
+
+    config = PeftConfig.from_pretrained(folder.adapter)
+    weights = read_weights(folder)
+    if prefixes := _decoder_prefixes(lm):
+        own, text_only = prefixes
+        children = tuple(f"{PREFIX}{text_only}{name}." for name, _ in decoder_of(lm).named_children())
+        for key in [key for key in weights if key.startswith(children)]:
+            weights.setdefault(key.replace(PREFIX + text_only, PREFIX + own, 1), weights.pop(key))
+    return config, weights
+
+
+def merge(lm: Any, folder: Folder) -> Any:
+    from peft import get_peft_model, set_peft_model_state_dict
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    try:
+        config, weights = read_for(lm, folder)
+        if not folder.is_classifier or folder.needs_own_head:
+            config.task_type = None  # A language model's adapter may start a reward model.
+        config.base_model_name_or_path = None
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*tie")  # Tied embeddings are seen to below.
+            adapted = get_peft_model(lm, config)
+            adapts_both = getattr(config, "ensure_weight_tying", False)
+            layers = (lm.get_input_embeddings(), lm.get_output_embeddings())
+            if any(isinstance(layer, BaseTunerLayer) for layer in layers) and not adapts_both:
+                _untie(lm)
+            report = set_peft_model_state_dict(adapted, weights)
+            missing = [key for key in report.missing_keys if "lora_" in key]
+            if misfits := [*report.unexpected_keys, *missing]:
+                raise InputError(f"{folder.given} does not fit its base model {folder.base}: see {misfits[0]}.")
+            return adapted.merge_and_unload()
+    except InputError:
+        raise
+    except (ValueError, RuntimeError, KeyError, OSError) as error:
+        raise InputError(f"{folder.given} cannot be merged into {folder.base}. {first_line(error)}") from None
+
+
+def _untie(lm: Any) -> None:
+    """An adapter on the embedding leaves the output layer as it was, so the two can no longer share a matrix."""
+    output = lm.get_output_embeddings()
+    if output is None or output.weight is not lm.get_input_embeddings().weight:
+        return
+    output = getattr(output, "base_layer", output)
+    output.weight = nn.Parameter(output.weight.detach().clone(), requires_grad=False)
+    lm.config.tie_word_embeddings = False
+    lm.config.get_text_config().tie_word_embeddings = False

@@ -1,0 +1,44 @@
+"""Reads sizes from a config whose layers may differ from one another, as Gemma 4's do."""
+
+from typing import Any
+
+from torch import nn
+
+
+def layer_config(config: Any, layer: int) -> Any:
+    if getattr(config, "is_heterogeneous", False):
+        return config.per_layer_config[layer]
+    return config
+
+
+def layer_configs(config: Any) -> list[Any]:
+    return [layer_config(config, layer) for layer in range(config.num_hidden_layers)]
+
+
+def query_width(layer: Any) -> int:
+    """Of one token's queries, given one layer's config."""
+    return getattr(layer, "num_attention_heads", 1) * _head_size(layer)
+
+
+def key_width(layer: Any) -> int:
+    """Of one token's keys, given one layer's config."""
+    heads = getattr(layer, "num_key_value_heads", None) or getattr(layer, "num_attention_heads", 1)
+    return heads * _head_size(layer)
+
+
+def _head_size(layer: Any) -> int:
+    return getattr(layer, "head_dim", None) or layer.hidden_size // getattr(layer, "num_attention_heads", 1)
+
+
+def experts_per_token(layer: Any) -> int:
+    """0 if the config names no such number."""
+    return getattr(layer, "num_experts_per_tok", None) or getattr(layer, "top_k_experts", None) or 0
+
+
+def fused_expert_weights(lm: nn.Module) -> int:
+    """How many weights lie in stacks of experts' matrices, [experts, rows, columns], and so in no linear layer."""
+    count = 0
+    for module in lm.modules():
+        if "Experts" in type(module).__name__:
+            count += sum(weight.numel() for weight in module.parameters(recurse=False))
+    return count
