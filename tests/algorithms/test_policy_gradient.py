@@ -10,10 +10,12 @@ import torch
 from tiny import group_of
 
 from surefoot.algorithms import choose_algorithm, losses
+from surefoot.algorithms.advantages import shaped_reward
 from surefoot.batch import Scores
 from surefoot.config import load_config
+from surefoot.config.schema import Shaping
 from surefoot.errors import InputError
-from surefoot.groups import completions_of
+from surefoot.groups import Completion, completions_of
 from surefoot.parallel.pack import pack, shape_of
 from surefoot.parallel.plan import plan
 
@@ -188,3 +190,9 @@ def test_own_functions_plug_in(tmp_path):
     assert our_loss(algorithm, groups)[0] == pytest.approx(expected, rel=1e-5)
     with pytest.raises(InputError, match="one number per token"):
         our_loss(algorithm_for(loss={"function": f"{file}:summed"}), groups)
+
+
+def test_the_overlong_penalty_counts_observations():
+    written = np.arange(20) < 5
+    completion = Completion(np.zeros(20, int), written, reward=1.0)
+    assert shaped_reward(completion, Shaping(overlong=0.5), limit=24) == pytest.approx(1 - 8 / 12)

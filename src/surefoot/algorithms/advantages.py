@@ -11,8 +11,9 @@ def shaped_reward(completion: Completion, settings: Shaping, limit: int) -> floa
     if settings.clip:
         reward = min(max(reward, -settings.clip), settings.clip)
     if settings.overlong:
+        # Observations use up the limit too.
         ramp = settings.overlong * limit
-        reward -= min(1.0, max(0.0, completion.actions - (limit - ramp)) / ramp)
+        reward -= min(1.0, max(0.0, len(completion.tokens) - (limit - ramp)) / ramp)
     return reward - settings.unfinished * (completion.stop == "length")
 
 
