@@ -5,7 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from surefoot.config import Config, load_config
-from surefoot.config.parse import merge, read_yaml
+from surefoot.config.evaluation import evaluation_config, reference_of, with_run_date
+from surefoot.config.parse import merge
+from surefoot.config.refusals import refuse_ignored
+from surefoot.config.request import Request
+from surefoot.config.stored import stored_run
 from surefoot.errors import InputError
 from surefoot.launch import launch
 from surefoot.launch.job import Job
@@ -23,13 +27,17 @@ def train(config: str | os.PathLike[str] | None = None, /, **settings: Any) -> R
 
     Raises InputError if the input is wrong, and RunError if the run could not go on.
     """
-    checked = training_config(_settings(config, settings))
+    return run_training(Request.of(config, settings))
+
+
+def run_training(request: Request) -> Run:
+    checked = training_config(request)
     launch(Job("train", checked))
     return Run(Path(checked.output or "").expanduser().absolute())
 
 
-def training_config(settings: dict[str, Any]) -> Config:
-    checked = load_config(settings)
+def training_config(request: Request) -> Config:
+    checked = load_config(request.settings)
     _require(checked, "model", "data")
     _check_rewards(checked)
     if checked.online and checked.rollout.samples == 1 and checked.advantage.baseline in ("mean", "others"):
@@ -37,12 +45,23 @@ def training_config(settings: dict[str, Any]) -> Config:
             f"rollout.samples=1 gives {checked.algorithm} nothing to compare a completion with, so nothing would be "
             "learned. Set rollout.samples=8, or use algorithm=ppo or reinforce_pp."
         )
+    if checked.algorithm == "reward" and checked.pretrain.data and not stored_run(checked.output):
+        raise InputError("pretrain.data needs a language-model head, which a reward model does not have. Remove it.")
+    refuse_ignored(checked, request)
     return checked
 
 
 def evaluate(config: str | os.PathLike[str] | None = None, /, **settings: Any) -> dict[str, Any]:
-    """Scores `model` on `data`, and returns the figures, with `score`."""
-    settings = merge({"output": "runs/eval"}, _settings(config, settings))
+    """Scores `model` on `data`, and returns the figures, with `score`.
+
+    The settings of a run that has held-out rows repeat its evaluation, unless `data` is given beside `config`.
+    """
+    return run_evaluation(Request.of(config, settings))
+
+
+def run_evaluation(request: Request) -> dict[str, Any]:
+    request = with_run_date(request)
+    settings = merge({"output": "runs/eval"}, request.settings)
     given = load_config(settings)
     _require(given, "model", *([] if given.eval.data else ["data"]))
     if (
@@ -52,24 +71,13 @@ def evaluate(config: str | os.PathLike[str] | None = None, /, **settings: Any) -
     ):
         given = load_config(settings | {"algorithm": "reward"})
     _check_rewards(given)
-    # With no training, `rollout.samples` and `rollout.temperature` can only be meant for the evaluation.
-    meant = {"samples", "temperature"} & set(settings.get("rollout", ())) - set(settings.get("eval", ()))
-    scoring = {name: getattr(given.rollout, name) for name in meant} | {"data": given.data or given.eval.data}
-    scored = given.eval.model_copy(update=scoring | {"holdout": 0})
-    if scored.filter_to and (scored.samples == 1 or not given.online):
+    reference = reference_of(given, request)
+    scoring = evaluation_config(given, request, has_reference=reference is not None)
+    if scoring.eval.filter_to and (scoring.eval.samples == 1 or not given.online):
         raise InputError("eval.filter_to needs several sampled tries at each row. Set eval.samples=16.")
-    changes = {
-        "data": [],
-        "eval": scored,
-        "lora": type(given.lora)(),
-        "pretrain": type(given.pretrain)(),
-        "loss": given.loss.model_copy(update={"preference": "simpo"}),  # There is no reference to compare with.
-    }
-    return launch(Job("evaluate", given.model_copy(update=changes)))
-
-
-def _settings(config: str | os.PathLike[str] | None, settings: dict[str, Any]) -> dict[str, Any]:
-    return merge({} if config is None else read_yaml(Path(config)), settings)
+    if reference and Path(reference).expanduser().exists():
+        reference = str(Path(reference).expanduser().absolute())  # Workers may have another working directory.
+    return launch(Job("evaluate", scoring, {"reference": reference}))
 
 
 def _require(config: Config, *names: str) -> None:

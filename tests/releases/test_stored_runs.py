@@ -1,6 +1,8 @@
 """Runs that released code wrote. Every later release must resume, export and report them."""
 
+import datetime
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -40,6 +42,7 @@ def test_the_same_command_resumes_as_its_own_release_did(stored, name, capsys):
     assert f"Resuming after step {STOPPED_AT}" in capsys.readouterr().err
     assert_has_lines(run.metrics, expected["metrics"])
     assert_has_lines(run.evaluations, expected["evaluations"])
+    assert not run.changes
     assert logits_of(run.final) == pytest.approx(expected["final_logits"], abs=1e-4)
 
 
@@ -69,3 +72,35 @@ def test_a_run_whose_rows_are_encoded_differently_now_still_finishes(stored):
 
 def test_the_stored_runs_stay_small():
     assert sum(file.stat().st_size for file in STORED.rglob("*") if file.is_file()) < 2_000_000
+
+
+def edit_config(folder, old, new):
+    text = (folder / "config.yaml").read_text()
+    assert old in text
+    (folder / "config.yaml").write_text(text.replace(old, new))
+
+
+def test_a_change_is_found_from_its_config_file(stored):
+    _, expected = stored("dpo")
+    run = surefoot.train(**expected["settings"] | {"loss": {"beta": 0.5}})
+    assert [(each["step"], each["name"], each["old"], each["new"]) for each in run.changes] == [
+        (STOPPED_AT + 1, "loss.beta", 0.1, 0.5)
+    ]
+
+
+def test_it_keeps_the_day_on_which_its_config_file_was_written(stored):
+    folder, expected = stored("dpo")
+    written = datetime.datetime(2001, 2, 3, 12).timestamp()
+    os.utime(folder / "config.yaml", (written, written))
+    assert not surefoot.train(**expected["settings"]).changes
+    assert "date: '2001-02-03'" in (folder / "config.yaml").read_text()
+
+
+def test_settings_that_its_release_ignored_are_warned_of_at_each_resume(stored, capsys):
+    folder, expected = stored("dpo")
+    edit_config(folder, "  kl: 0.0", "  kl: 0.3")
+    for steps in (STEPS - 1, STEPS):
+        run = surefoot.train(**expected["settings"] | {"steps": steps, "loss": {"kl": 0.3, "router": 0.5}})
+        said = capsys.readouterr().err
+        assert "These are ignored: loss.kl" in said and "loss.router=0.5 is ignored" in said
+    assert logits_of(run.final) == pytest.approx(expected["final_logits"], abs=1e-4)

@@ -96,3 +96,25 @@ def test_it_learns(llama, tmp_path):
         line["reward"] for line in surefoot.train(**settings_for(llama, steps=20, output=tmp_path, **changes)).metrics
     ]
     assert rewards[0] < 0.1 and fmean(rewards[-3:]) > 0.35
+
+
+@pytest.mark.parametrize(("lag", "rank"), [(1, 0), (2, 2)])
+def test_an_engine_that_misses_an_update_is_caught_before_the_optimizer(llama, lag, rank):
+    with trainer_for(llama, steps=9, rollout={"lag": lag}, lora={"rank": rank}, optim={"lr": 0.01}) as trainer:
+        first = {name: weight.detach().clone() for name, weight in trainer.learner.weights.items()}
+        trainer.session.rollouts.sampler.serving = lambda model, instead: model.unsharded(first)
+        for step in range(1, lag + 2):  # These are meant to be sampled with the first weights.
+            trainer.step(step)
+        before = copy.deepcopy(trainer.learner.tensors())
+        with pytest.raises(surefoot.RunError, match="not running the same model"):
+            trainer.step(lag + 2)
+        trainer.source.close()
+    torch.testing.assert_close(trainer.learner.tensors(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("precision", "rounding"), [("fp32", 1e-4), ("bf16", 0.05)])
+def test_large_updates_are_not_taken_for_a_missed_one(llama, precision, rounding):
+    with trainer_for(llama, steps=4, rollout={"lag": 1}, optim={"lr": 0.05}, precision=precision) as trainer:
+        metrics = [trainer.step(step)[0] for step in range(1, 5)]
+    assert max(line["logprob_gap"] for line in metrics) > 0.3
+    assert max(line["engine_gap"] for line in metrics) < rounding

@@ -40,23 +40,25 @@ def weights_of(trainer):
 
 
 @pytest.mark.parametrize("algorithm", ["grpo", "dr_grpo", "dapo", "gspo", "rloo", "cispo", "reinforce_pp", "ppo"])
-def test_each_preset_learns(train, algorithm):
+def test_each_preset_learns(train, algorithm, capsys):
     changes = {"rewards": "toy_rewards:share_of_a", "rollout": {"samples": 8, "max_tokens": 5}, "optim.lr": 1e-2}
     if algorithm == "dapo":
         changes["rewards"] += "@10"  # Its length penalty of 1 would otherwise be the larger part of the task.
     rewards = [line["reward/share_of_a"] for line in train(algorithm, steps=20, **changes).metrics]
     assert rewards[0] < 0.1 and fmean(rewards[-3:]) > 0.35
+    assert "diverged" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "adafactor"])
 @pytest.mark.parametrize("algorithm", ["sft", "dpo", "reward"])
-def test_offline_methods_learn_what_holds_on_other_rows(train, algorithm, optimizer):
+def test_offline_methods_learn_what_holds_on_other_rows(train, algorithm, optimizer, capsys):
     rows = rows_for(algorithm, 80)
     if algorithm == "sft":
         rows = [row | {"completion": "xyz"} for row in rows]
     run = train(algorithm, data=rows, epochs=3, eval={"holdout": 16}, optim={"lr": 1e-2, "name": optimizer})
     before, after = (line["score"] for line in run.evaluations)
     assert before <= 0.5 and after >= 0.9
+    assert "diverged" not in capsys.readouterr().err
 
 
 def test_an_algorithm_from_a_file_learns(train):

@@ -25,9 +25,7 @@ class PolicyGradient(Algorithm):
         self.own_advantage, self.own_loss = advantage, token_loss
         self.has_critic = config.advantage.baseline == "critic"
         self.kl_in_reward = config.loss.kl > 0 and config.loss.kl_in == "reward"
-        sampler_differs = config.rollout.lag or config.rollout.engine == "vllm"
-        automatic = "token" if sampler_differs else "none"
-        self.importance = automatic if config.loss.importance == "auto" else config.loss.importance
+        self.importance = config.importance
         # With one update per rollout, the old log-probs are the current ones and need no pass of their own.
         if config.batch.updates * config.batch.epochs > 1 or self.kl_in_reward:
             self.columns["old"] = "policy"

@@ -7,7 +7,8 @@ from typing import Any
 from surefoot.api import training_config
 from surefoot.cli.demo import demo_settings
 from surefoot.config import load_config
-from surefoot.config.parse import merge, read_yaml
+from surefoot.config.request import Request
+from surefoot.config.stored import read_run_config
 from surefoot.errors import InputError, RunError
 from surefoot.launch import launch
 from surefoot.launch.job import Job
@@ -15,8 +16,9 @@ from surefoot.reporting.console import printable
 from surefoot.reporting.folder import DIAGNOSIS
 
 
-def run_check(settings: dict[str, Any], devices: int | None, gigabytes: float | None, prints: bool) -> None:
+def run_check(request: Request, devices: int | None, gigabytes: float | None, prints: bool) -> None:
     """With neither a model nor data, it checks the demo."""
+    settings = request.settings
     if gigabytes is not None:
         from surefoot.models.load import quieten_transformers
         from surefoot.training.preflight import check_fit
@@ -28,10 +30,9 @@ def run_check(settings: dict[str, Any], devices: int | None, gigabytes: float | 
         raise InputError("--devices needs their size too, as in --gb 24. To try the job here, set `workers`.")
     else:
         with tempfile.TemporaryDirectory() as scratch:
-            is_demo = not {"model", "data"} & set(settings)
-            findings = launch(
-                Job("check", training_config(demo_settings(settings, Path(scratch)) if is_demo else settings))
-            )
+            if not {"model", "data"} & set(settings):
+                request = Request.of(None, demo_settings(settings, Path(scratch)))
+            findings = launch(Job("check", training_config(request)))
     for finding in findings if prints else ():
         print(printable(f"{finding.verdict:8}{finding.name}: {finding.text}"))
     for finding in findings:
@@ -42,5 +43,7 @@ def run_check(settings: dict[str, Any], devices: int | None, gigabytes: float | 
 def run_replay(run: Path, changes: dict[str, Any]) -> dict[str, Any]:
     if not (run / DIAGNOSIS).is_file():
         raise InputError(f"{run} has no {DIAGNOSIS}: no step of it ended in a diagnosis, or it has been resumed since.")
-    settings = merge(read_yaml(run / "config.yaml"), changes)
-    return launch(Job("replay", training_config(settings | {"output": run.absolute()})))
+    stored = read_run_config(run / "config.yaml")
+    settings = stored.settings | {"date": stored.date}
+    request = Request(changes | {"output": run.absolute()}, run / "config.yaml", settings)
+    return launch(Job("replay", training_config(request)))

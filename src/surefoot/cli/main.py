@@ -41,9 +41,9 @@ def train(words: Words = None) -> None:
     Example: surefoot train model=HuggingFaceTB/SmolLM2-135M-Instruct data=train.jsonl rewards=math
     """
     from surefoot import api
-    from surefoot.config import read_settings
+    from surefoot.config.request import Request
 
-    run = api.train(**read_settings(words or []))
+    run = api.run_training(Request.of_words(words or []))
     if _leads():
         print(run.final)
 
@@ -56,9 +56,9 @@ def check(
 ) -> None:
     """Try briefly all that train would do, and estimate memory and time. Writes no run."""
     from surefoot.cli.diagnose import run_check
-    from surefoot.config import read_settings
+    from surefoot.config.request import Request
 
-    run_check(read_settings(words or []), devices, gb, _leads())
+    run_check(Request.of_words(words or []), devices, gb, _leads())
 
 
 @app.command(context_settings=_TAKES_SETTINGS)
@@ -72,12 +72,12 @@ def replay(run: Annotated[Path, typer.Argument(metavar="RUN", show_default=False
 
 @app.command("eval", context_settings=_TAKES_SETTINGS)
 def evaluate(words: Words = None) -> None:
-    """Score a model on `data`. Prints one line of JSON, with "score"."""
+    """Score a model on `data`, or on a training config's held-out rows. Prints one line of JSON, with "score"."""
     from surefoot import api
-    from surefoot.config import read_settings
+    from surefoot.config.request import Request
     from surefoot.reporting.folder import as_line
 
-    result = api.evaluate(**read_settings(words or []))
+    result = api.run_evaluation(Request.of_words(words or []))
     if _leads():
         print(as_line(result), end="")
 

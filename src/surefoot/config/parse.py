@@ -1,8 +1,11 @@
 """From a YAML file, `key=value` words or Python keywords to a checked `Config`, and back to YAML."""
 
 import difflib
+import fnmatch
 import re
 from collections.abc import Mapping, Sequence
+from functools import cache
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +24,16 @@ _REFUSED = {
 _TEXT_SETTINGS = re.compile(r"model|output|template|cluster|columns\..+")
 
 
-def read_settings(words: Sequence[str]) -> dict[str, Any]:
+def starts_with_file(words: Sequence[str]) -> bool:
+    return bool(words) and ("=" not in words[0] or Path(words[0]).is_file())
+
+
+def read_settings(words: Sequence[str], takes_file: bool = True) -> dict[str, Any]:
     """The settings in a command line: an optional YAML file, then `key=value` words that override it."""
     settings: dict[str, Any] = {}
     for index, word in enumerate(words):
         key, equals, text = word.partition("=")
-        if index == 0 and (not equals or Path(word).is_file()):
+        if index == 0 and takes_file and starts_with_file(words):
             settings = read_yaml(Path(word))
         elif not equals or not key:
             raise InputError(f"Cannot read {word!r}. Write settings as key=value, and lists without spaces: [a,b].")
@@ -89,6 +96,22 @@ def setting_names(model: type[BaseModel] = Config, prefix: str = "") -> list[str
         is_section = isinstance(field.default, BaseModel)
         names += setting_names(type(field.default), f"{name}.") if is_section else [prefix + name]
     return names
+
+
+@cache
+def settings_matching(patterns: str) -> tuple[str, ...]:
+    """`patterns` has names such as `loss.kl` and `critic.*`, with spaces between them."""
+    names = setting_names()
+    matching = []
+    for pattern in patterns.split():
+        found = fnmatch.filter(names, pattern)
+        assert found, f"No setting is called {pattern}"
+        matching += found
+    return tuple(matching)
+
+
+def value_of(config: Config, name: str) -> Any:
+    return attrgetter(name)(config)
 
 
 def _explain(problem: Mapping[str, Any]) -> str:

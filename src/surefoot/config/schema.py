@@ -189,7 +189,8 @@ class Loss(Section):
     stop_kl: PositiveFloat | None = None
     """End a step's updates once the KL per token from the policy that sampled passes this."""
     router: NonNegativeFloat | None = None
-    """Weight of the load-balancing loss of a mixture of experts. Default: the model's `router_aux_loss_coef`."""
+    """Weight of the load-balancing loss of a mixture of experts. Default: the model's `router_aux_loss_coef` for SFT
+    and DPO, and otherwise 0. A resumed run keeps its value."""
     preference: Literal["dpo", "ipo", "simpo"] = "dpo"
     """The loss of `algorithm=dpo`."""
     beta: PositiveFloat = 0.1
@@ -379,6 +380,15 @@ class Config(Section):
     def online(self) -> bool:
         """Whether the run samples its own completions."""
         return self.algorithm not in ("sft", "reward", "dpo")
+
+    @property
+    def importance(self) -> str:
+        """`loss.importance`, with `auto` decided."""
+        if self.loss.importance != "auto":
+            return self.loss.importance
+        if self.rollout.lag or self.rollout.engine == "vllm":
+            return "token"
+        return "none"
 
     @property
     def longest_completion(self) -> int:

@@ -6,7 +6,9 @@ from pathlib import Path
 import yaml
 
 from surefoot.config import load_config
+from surefoot.config.ignored import ignored_settings
 from surefoot.config.parse import merge
+from surefoot.config.refusals import IMPORTED
 from surefoot.errors import InputError
 from surefoot.importers import deepspeed_chat, llm_tuning, swift, verl
 from surefoot.importers.ledger import Ledger
@@ -26,12 +28,17 @@ def import_script(path: Path) -> tuple[str, list[str]]:
     ledger.close()
     settings = merge({}, ledger.settings)
     try:
-        load_config(settings)
+        ignored = ignored_settings(load_config(settings))
     except InputError as error:
         raise InputError(f"{path} gives settings that are not valid: {error}") from None
+    for setting, rule in ignored.items():
+        if rule.fix:  # Training would refuse it.
+            section, _, key = setting.partition(".")
+            value = settings[section].pop(key)
+            ledger.entries["Not needed"].append((f"the setting {setting}", f"{value} is left out, as {rule.reason}"))
     warnings = [f"{flag} is unsupported: {why}" for flag, why in ledger.entries["Unsupported"]] + ledger.warnings
     warnings += [f"The script has {len(found)} training commands; only the first was read."] * (len(found) > 1)
-    lines = [f"Imported from a launch script for {name}.", *(f"Check: {each}" for each in ledger.warnings)]
+    lines = [f"{IMPORTED} for {name}.", *(f"Check: {each}" for each in ledger.warnings)]
     for heading, entries in ledger.entries.items():
         lines += ["", f"{heading}:", *(f"  {flag}: {note}" for flag, note in entries)] if entries else []
     # Whatever the script holds stays inside its comment.

@@ -3,7 +3,7 @@
 import os
 import signal
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
 import cloudpickle
@@ -17,6 +17,8 @@ class Job:
     kind: Literal["train", "evaluate", "check", "replay"]
     """A function of `training.jobs`."""
     config: Config
+    options: dict[str, Any] = field(default_factory=dict)
+    """That function's keywords."""
 
     def pickled(self) -> bytes:
         try:

@@ -20,7 +20,7 @@ def run(job: Job, world: World, stop_requested: Callable[[], bool]) -> Any:
 
     with messages_to_stderr(speaks=world.leads):
         check_collectives(world)
-        return getattr(jobs, job.kind)(job.config, world, stop_requested)
+        return getattr(jobs, job.kind)(job.config, world, stop_requested, **job.options)
 
 
 def run_alone(job: Job, stop_requested: Callable[[], bool]) -> Any:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 DIAGNOSIS, BATCH = "stopped/diagnosis.json", "stopped/batch.jsonl"
+CHANGES = "changes.jsonl"
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,11 @@ class Run:
     def evaluations(self) -> list[dict[str, Any]]:
         """One record per evaluation and data set."""
         return read_lines(self.path / "eval.jsonl")
+
+    @property
+    def changes(self) -> list[dict[str, Any]]:
+        """One record per setting, piece of code or data that was another when the run was resumed."""
+        return read_lines(self.path / CHANGES)
 
     def __fspath__(self) -> str:
         return str(self.path)

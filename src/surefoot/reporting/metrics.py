@@ -7,17 +7,21 @@ from statistics import fmean, stdev
 from typing import Any
 
 from surefoot.groups import Completion, Group, completions_of
+from surefoot.reporting.sources import Labels, file_labels
 from surefoot.rewards import status
 
 
-def rollout_metrics(groups: Sequence[Group]) -> dict[str, Any]:
+def rollout_metrics(groups: Sequence[Group], labels: Labels | None = None) -> dict[str, Any]:
     completions = list(completions_of(groups))
     series: defaultdict[str, list[float]] = defaultdict(list)
     for group in groups:
+        label = (labels or {}).get((group.example.source, group.example.file))
         for completion in group.completions:
             if completion.reward is not None:
                 series["reward"].append(completion.reward)
                 series[f"source/{group.example.source}"].append(completion.reward)
+                if label:
+                    series[f"source/{label}"].append(completion.reward)
             for name, score in completion.scores.items():
                 for key, value in [
                     (name, score.value),
@@ -42,9 +46,14 @@ def rollout_metrics(groups: Sequence[Group]) -> dict[str, Any]:
     }
 
 
-def is_solved(completion: Completion) -> bool:
+def deciding_reward(completion: Completion) -> str | None:
     """The first reward that applies is taken to be the one for correctness."""
-    return next((score.value >= 1 for score in completion.scores.values() if score.value is not None), False)
+    return next((name for name, score in completion.scores.items() if score.value is not None), None)
+
+
+def is_solved(completion: Completion) -> bool:
+    name = deciding_reward(completion)
+    return name is not None and (completion.scores[name].value or 0.0) >= 1
 
 
 def pass_at(k: int, samples: int, solved: int) -> float:
@@ -54,11 +63,28 @@ def pass_at(k: int, samples: int, solved: int) -> float:
 
 def evaluation_metrics(groups: Sequence[Group]) -> dict[str, Any]:
     """Means over prompts with their standard errors; per source too, if there are several."""
+    labels = file_labels(group.example for group in groups)
     by_source: defaultdict[str, list[Group]] = defaultdict(list)
     for group in groups:
         by_source[group.example.source].append(group)
-    sources = {name: _summary(own) for name, own in by_source.items()}
-    return _summary(groups) | ({"sources": sources} if len(sources) > 1 else {})
+        if label := labels.get((group.example.source, group.example.file)):
+            by_source[label].append(group)
+    sources = {}
+    for name, own in by_source.items():
+        if len(own) < len(groups):
+            sources[name] = _summary(own)
+    if not sources:
+        return _summary(groups)
+    return _summary(groups) | {"sources": sources}
+
+
+def _reward_means(groups: Sequence[Group]) -> dict[str, float]:
+    values: defaultdict[str, list[float]] = defaultdict(list)
+    for completion in completions_of(groups):
+        for name, score in completion.scores.items():
+            if score.value is not None:
+                values[name].append(score.value)
+    return {name: fmean(own) for name, own in values.items()}
 
 
 def _summary(groups: Sequence[Group]) -> dict[str, Any]:
@@ -71,6 +97,10 @@ def _summary(groups: Sequence[Group]) -> dict[str, Any]:
     for name, values in series.items():
         summary[name] = fmean(values) if values else None
         summary[f"{name}_stderr"] = stdev(values) / math.sqrt(len(values)) if len(values) > 1 else None
+    deciding = dict.fromkeys(deciding_reward(each) or "" for own in graded for each in own)
+    summary["pass_reward"] = ", ".join(deciding) or None
+    if len(means := _reward_means(groups)) > 1:
+        summary["rewards"] = means
     return summary | {
         "prompts": len(groups),
         "samples": samples,

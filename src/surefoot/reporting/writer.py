@@ -11,15 +11,15 @@ from typing import IO, Any
 
 from surefoot.config import Config, DataSpec, dump_config
 from surefoot.config.paths import with_absolute_paths
+from surefoot.config.stored import FIRST_RELEASE, HEADER, is_run_config, stored_run
 from surefoot.data import write_rows
 from surefoot.errors import InputError, first_line, log
 from surefoot.groups import Group
-from surefoot.reporting.folder import BATCH, DIAGNOSIS, as_line, read_lines, samples_file, write_atomically
+from surefoot.reporting.folder import BATCH, CHANGES, DIAGNOSIS, as_line, read_lines, samples_file, write_atomically
 from surefoot.reporting.loggers import Loggers
 from surefoot.reporting.report import write_report
 from surefoot.reporting.samples import write_samples
 
-_HEADER = "# Every setting of this surefoot run. `surefoot train config.yaml` repeats or resumes it.\n"
 _OURS = ("config.yaml", "metrics.jsonl", "eval.jsonl", "checkpoints", "final")
 
 
@@ -56,9 +56,8 @@ class RunWriter:
             log.addHandler(self.warnings)
 
     def claim(self) -> None:
-        settings = self.path / "config.yaml"
         try:
-            is_run = settings.is_file() and settings.read_bytes().startswith(_HEADER[:36].encode())
+            is_run = is_run_config(self.path / "config.yaml")
             if not is_run and (found := [name for name in _OURS if (self.path / name).exists()]):
                 raise InputError(
                     f"output={self.path} holds {found[0]}, which no run of ours wrote. Choose another folder."
@@ -87,11 +86,22 @@ class RunWriter:
         if self.lock:
             self.lock.close()
 
-    def begin(self, config: Config, step: int) -> None:
+    def describe(self, config: Config, step: int, changes: Sequence[Mapping[str, Any]]) -> None:
+        """Writes the settings of the steps after `step`, and how they differ from those before."""
+        # First, so that no kill can leave the new settings without the record of the old ones.
+        records = [record for record in read_lines(self.path / CHANGES) if record["step"] <= step] + list(changes)
+        if records:
+            write_atomically(self.path / CHANGES, map(as_line, records))
+        else:
+            (self.path / CHANGES).unlink(missing_ok=True)
+        header = HEADER
+        if (stored := stored_run(self.path)) and stored.is_from_first_release:
+            header += FIRST_RELEASE
+        settings = dump_config(with_absolute_paths(self._with_rows_saved(config)))
+        write_atomically(self.path / "config.yaml", [header, settings])
+
+    def begin(self, step: int) -> None:
         """Forgets what was recorded after the checkpoint of `step`, since those steps are done again."""
-        write_atomically(
-            self.path / "config.yaml", [_HEADER, dump_config(with_absolute_paths(self._with_rows_saved(config)))]
-        )
         shutil.rmtree((self.path / DIAGNOSIS).parent, ignore_errors=True)
         self.warnings.write_to(self.path / "warnings.jsonl", keep=step > 0)
         last = step or -1  # With no checkpoint, the evaluation before training is done again too.

@@ -98,6 +98,22 @@ class Graders:
             read |= set() if isinstance(answer, Failure) else answer
         return read
 
+    def applicable(self, examples: Sequence[Example]) -> dict[str, list[bool]]:
+        """For each reward, whether it can grade each row, as far as that is known without a completion."""
+        found = {}
+        for name, reward in self._rewards.items():
+            rows = [example for example in examples if self._covers(name, example)]
+            try:
+                self._check_columns(name, rows)
+            except InputError:
+                rows = []
+            if reward.reads_gold:
+                reasons = self._check_golds(name, rows)
+                rows = [row for row, reason in zip(rows, reasons, strict=True) if reason is not None]
+            graded = set(map(id, rows))
+            found[name] = [id(example) in graded for example in examples]
+        return found
+
     def _covers(self, name: str, example: Example) -> bool:
         return not self._sources[name] or example.source in self._sources[name]
 

@@ -38,6 +38,8 @@ class Checkpoints:
     folder: Path
     world: World
     keep: int = 2
+    comparable_from: int = 0
+    """The scores of earlier steps measured something else, so none of those is the best."""
 
     def save(self, saved: Saved, tensors: Mapping[str, Tensor]) -> None:
         """The folder gets its name only when it is whole, and older ones go only after that."""
@@ -80,9 +82,11 @@ class Checkpoints:
             os.fsync(file.fileno())
         replace_folder(draft, saved.path)
         paths = self._paths()
-        scores = {
-            path: manifest["score"] for path in paths if (manifest := _read(path)) and manifest["score"] is not None
-        }
+        scores = {}
+        for path in paths:
+            manifest = _read(path)
+            if manifest and manifest["score"] is not None and manifest["step"] >= self.comparable_from:
+                scores[path] = manifest["score"]
         best = max(scores, key=scores.__getitem__, default=None)
         for path in paths[self.keep :]:
             if path != best:

@@ -2,14 +2,16 @@
 
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from surefoot.config import Config
 from surefoot.data import write_rows
-from surefoot.errors import RunError, log
+from surefoot.errors import InputError, RunError, log
 from surefoot.groups import Group
+from surefoot.models.folders import find
 from surefoot.parallel.world import World
 from surefoot.reporting.folder import DIAGNOSIS, read_lines, samples_file, write_atomically
 from surefoot.reporting.metrics import evaluation_metrics, is_solved
@@ -17,10 +19,11 @@ from surefoot.reporting.samples import write_samples
 from surefoot.reporting.writer import RunWriter
 from surefoot.training import preflight
 from surefoot.training.checkpoints import Checkpoints, check_same_run
+from surefoot.training.held_out import describe_evaluation, grading_gaps
 from surefoot.training.loop import Trainer
 from surefoot.training.passes import OutOfMemoryInCollective
 from surefoot.training.preflight import Finding, quick_checks
-from surefoot.training.preparation import prepare
+from surefoot.training.preparation import Prepared, prepare
 from surefoot.training.record import Record, identity_of
 from surefoot.training.session import Session
 
@@ -50,21 +53,54 @@ def train(config: Config, world: World, stop_requested: Callable[[], bool]) -> N
         world.on_leader(lambda: smaller.unlink(missing_ok=True))
 
 
-def evaluate(config: Config, world: World, stop_requested: Callable[[], bool]) -> dict[str, Any]:
-    """Scores `config.eval.data`."""
+def evaluate(
+    config: Config, world: World, stop_requested: Callable[[], bool], reference: str | None = None
+) -> dict[str, Any]:
+    """Scores the held-out rows. `reference` is the model that DPO compares with."""
     with prepare(config, world) as prepared:
+        _announce(prepared)
+        if reference and "reference" in prepared.algorithm.columns:
+            _add_reference(prepared, reference)
         session = Session(prepared, trains=False)
         results = {data.name: session.evaluate(data) for data in session.inputs.held_out}
         session.rollouts.failures.summary()
     groups = [group for _, sampled in results.values() for group in sampled]
     world.on_leader(lambda: _save_evaluation(config, {name: sampled for name, (_, sampled) in results.items()}))
-    if groups:
-        return evaluation_metrics(groups)
     sets = {name: metrics for name, (metrics, _) in results.items()}
+    if groups:
+        summary = evaluation_metrics(groups)
+        if len(summary.get("rewards", ())) > 1:
+            log.info(f"pass@k counts a completion as solved if {summary['pass_reward']} gives it 1 or more.")
+        if len(sets) > 1:
+            summary["data_sets"] = sets
+        return summary
     if len(sets) == 1:
         return next(iter(sets.values()))
     scores, rows = ([metrics[key] for metrics in sets.values()] for key in ("score", "prompts"))
-    return {"score": fmean(scores, rows), "prompts": sum(rows), "sources": sets}
+    score = None
+    if None not in scores:
+        score = fmean(scores, rows)
+    return {"score": score, "prompts": sum(rows), "sources": sets, "data_sets": sets}
+
+
+def _announce(prepared: Prepared) -> None:
+    config = prepared.config
+    gaps = grading_gaps(prepared)
+    if sum(gap.scores_nothing for gap in gaps) == len(prepared.inputs.held_out):
+        raise InputError(gaps[0].text)
+    for gap in gaps:
+        log.warning(gap.text)
+    log.info(describe_evaluation(prepared))
+    if prepared.stored and Path(prepared.stored.settings["model"]).resolve() == Path(config.model).resolve():
+        log.info(f"That is the model that the run began with. For its result, add model={config.output}.")
+
+
+def _add_reference(prepared: Prepared, reference: str) -> None:
+    """Before the policy is loaded, so that the two are never in memory together."""
+    folder = find(reference, "the run's model", prepared.config.remote_code)
+    session = Session(replace(prepared, inputs=replace(prepared.inputs, folder=folder)), trains=False)
+    for data in prepared.inputs.held_out:
+        data.groups = session.passes.add_columns(data.groups, {"reference": session.policy})
 
 
 def check(config: Config, world: World, stop_requested: Callable[[], bool]) -> list[Finding]:

@@ -1,6 +1,5 @@
 """The one training loop. Every worker runs it, for every algorithm."""
 
-import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
@@ -14,6 +13,7 @@ from surefoot.algorithms import Sft, Term
 from surefoot.errors import Diagnosis, RunError
 from surefoot.groups import Group
 from surefoot.reporting.console import Progress
+from surefoot.training.divergence import Divergence
 from surefoot.training.inputs import stream_of
 from surefoot.training.learner import Learner, Measured
 from surefoot.training.optimizer import schedule
@@ -28,18 +28,13 @@ class Trainer:
         self.session, self.algorithm = session, session.algorithm
         self.config = config = session.config
         stream = stream_of(session.inputs.train, config)
-        self.steps = self.length_of(session)
-        self.source = source_for(stream, config, session.rollouts, session.policy, self.steps)
+        self.steps = session.steps
+        self.source = source_for(stream, session)
         self.pretrain = Source(stream_of(session.inputs.pretrain, config)) if session.inputs.pretrain else None
         self.learner = Learner(config, session.models, session.passes)
-        self.watch = Watch(config, session.models)
+        self.watch = Watch(config, session.models, divergence=Divergence.of(config, session.inputs))
         self.taken: Taken | None = None
         """The batch of the step under way, as evidence if it fails."""
-
-    @staticmethod
-    def length_of(session: Session) -> int:
-        config = session.config
-        return config.steps or math.ceil(config.epochs * stream_of(session.inputs.train, config).steps_per_epoch)
 
     def run(self, record: Record, stop_requested: Callable[[], bool]) -> None:
         step = record.restore(self)
@@ -65,20 +60,22 @@ class Trainer:
         self.taken = taken = self.source.take(step)
         groups = self.session.add_columns(taken.groups)
         groups, metrics = self.algorithm.advantages(groups, step)
-        metrics = {"step": step, **taken.metrics, **metrics, **self.update(groups, step), **self.algorithm.state}
+        metrics = {"step": step, **taken.metrics, **metrics}
+        metrics |= self.update(groups, step, taken.metrics.get("engine_gap"))
+        metrics |= self.algorithm.state
         self.algorithm.observe(metrics)
         self.watch.observe(metrics)
         metrics["seconds"] = time.perf_counter() - started
         metrics["seconds_update"] = metrics["seconds"] - metrics.get("seconds_rollout", 0.0)
         return metrics, taken.sampled
 
-    def update(self, groups: Sequence[Group], step: int) -> dict[str, Any]:
+    def update(self, groups: Sequence[Group], step: int, engine_gap: float | None = None) -> dict[str, Any]:
         share = schedule(self.config.optim, step, self.steps)
         finite: list[Measured] = []
         updates, skipped = 0, "no_signal"
         for terms in self._objectives(groups, step):
             measured = self.learner.accumulate(terms)
-            if not self.watch.accepts(measured, step):
+            if not self.watch.accepts(measured, step, engine_gap):
                 skipped = "nonfinite"
                 continue
             if self.algorithm.has_gone_far_enough(measured.metrics):

@@ -14,12 +14,15 @@ import psutil
 import torch
 
 from surefoot.config import Config
+from surefoot.config.ignored import ignored_settings
+from surefoot.config.parse import setting_names, value_of
 from surefoot.errors import InputError, RunError
 from surefoot.groups import Group, completions_of
 from surefoot.models.folders import find
 from surefoot.parallel.world import World
 from surefoot.rewards import Sample
 from surefoot.rewards.code import is_tests
+from surefoot.training.held_out import grading_gaps
 from surefoot.training.loop import Trainer
 from surefoot.training.memory import Load, Sizes, estimate, remedies
 from surefoot.training.preparation import Prepared, decide, prepare
@@ -43,9 +46,8 @@ def check(config: Config, world: World) -> list[Finding]:
     )
     with tempfile.TemporaryDirectory() as scratch:
         try:
-            with prepare(
-                config if config.vllm.urls else config.model_copy(update={"output": scratch}), world
-            ) as prepared:
+            # Servers that we did not start read the weights from the run folder.
+            with prepare(config, world, None if config.vllm.urls else scratch) as prepared:
                 findings += [*_data(prepared), *quick_checks(prepared, Path(config.output or ""))]
                 trying = "model"
                 session = Session(prepared)
@@ -74,7 +76,13 @@ def quick_checks(prepared: Prepared, output: Path) -> Iterator[Finding]:
         yield Finding(
             "special tokens", "warning", "The tokenizer has no end token, so no answer can stop. Give it an eos_token."
         )
+    yield from _ignored(prepared)
     yield from _golds(prepared)
+    for gap in grading_gaps(prepared):
+        if gap.scores_nothing:
+            yield Finding("evaluation", "failed", gap.text)
+        else:
+            yield Finding("evaluation", "warning", gap.text)
     parts = estimate(config, sizes, prepared.load)
     device, needed = prepared.world.device, sum(parts.values())
     room = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total
@@ -94,6 +102,21 @@ def quick_checks(prepared: Prepared, output: Path) -> Iterator[Finding]:
         if needed < free
         else Finding("disk", "warning", f"{text}. Lower checkpoint.keep, or move `output`.")
     )
+
+
+def _ignored(prepared: Prepared) -> Iterator[Finding]:
+    """Those that were not refused: they are harmless, or the run has had them since it began."""
+    config = prepared.config
+    by_reason: dict[str, list[str]] = {}
+    for name, rule in ignored_settings(config).items():
+        by_reason.setdefault(rule.reason, []).append(name)
+    if not prepared.inputs.folder.has_tower:
+        for name in setting_names():
+            if name.startswith("images.") and value_of(config, name) != value_of(Config(), name):
+                by_reason.setdefault("the model takes no images", []).append(name)
+    if by_reason:
+        parts = [f"{', '.join(names)} ({reason})" for reason, names in by_reason.items()]
+        yield Finding("settings", "warning", f"These are ignored: {'; '.join(parts)}.")
 
 
 def _itemised(parts: dict[str, float]) -> str:
@@ -139,7 +162,7 @@ def _golds(prepared: Prepared) -> Iterator[Finding]:
 
 
 def _one_step(session: Session) -> Iterator[Finding]:
-    real, steps = session.config, Trainer.length_of(session)
+    real, steps = session.config, session.steps
     prompts, limit = min(real.batch.prompts, max(PROMPTS, session.world.size)), min(real.rollout.max_tokens, NEW_TOKENS)
     rollout = real.rollout.model_copy(
         update={"max_tokens": limit, "stages": {}, "drop_constant": False, "refill": 0, "lag": 0}

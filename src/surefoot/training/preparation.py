@@ -1,5 +1,6 @@
 """All that is decided and checked before a weight is loaded, in the order that finds wrong input soonest."""
 
+import math
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,14 +13,16 @@ import torch
 
 from surefoot.algorithms import Algorithm, choose_algorithm
 from surefoot.config import Config
+from surefoot.config.stored import StoredRun, stored_run
 from surefoot.errors import log
 from surefoot.models.classifier import is_decoder
 from surefoot.models.load import quieten_transformers
 from surefoot.ops import host
 from surefoot.parallel.world import World
 from surefoot.rewards import Graders, is_function, reward_names
+from surefoot.training.decided import check_lora_targets, with_date, with_router_weight
 from surefoot.training.episodes import Surroundings
-from surefoot.training.inputs import Inputs, read_inputs
+from surefoot.training.inputs import Inputs, read_inputs, stream_of
 from surefoot.training.judging import find_reward_model
 from surefoot.training.memory import Load, Sizes, budget_for
 
@@ -32,7 +35,7 @@ class Prepared:
     """Checked input, with no weights loaded yet."""
 
     config: Config
-    """With `precision` and `parallel.shard` decided."""
+    """With `precision`, `parallel.shard`, `date` and `loss.router` decided."""
     world: World
     algorithm: Algorithm
     graders: Graders
@@ -41,6 +44,15 @@ class Prepared:
     surroundings: Surroundings | None
     resources: ExitStack
     """Closed when the job ends."""
+    given: Config
+    """Before anything was decided."""
+    stored: StoredRun | None
+    """The run in `output`, if this resumes one."""
+
+    @cached_property
+    def steps(self) -> int:
+        config = self.config
+        return config.steps or math.ceil(config.epochs * stream_of(self.inputs.train, config).steps_per_epoch)
 
     @cached_property
     def sizes(self) -> Sizes:
@@ -73,8 +85,14 @@ class Prepared:
 
 
 @contextmanager
-def prepare(config: Config, world: World) -> Iterator[Prepared]:
+def prepare(config: Config, world: World, scratch: str | None = None) -> Iterator[Prepared]:
+    """With `scratch`, whatever is written goes there in place of `output`."""
     quieten_transformers()
+    given = config
+    stored = world.on_leader(lambda: stored_run(given.output))
+    config = with_date(config, stored, world)
+    if scratch:
+        config = config.model_copy(update={"output": scratch})
     if world.device.type == "cpu":
         host.keep_freed_memory()
     on_gpu = world.device.type == "cuda"
@@ -89,12 +107,14 @@ def prepare(config: Config, world: World) -> Iterator[Prepared]:
         inputs = read_inputs(config, choose_algorithm(config).encoding, graders, world.team.smallest)
         judges = {name: spec for name, spec in rewards.items() if name not in functions}
         folders = {name: find_reward_model(spec, config.remote_code) for name, spec in judges.items()}
-        config = _with_router_weight(config, inputs.folder.config.get_text_config())
+        config = with_router_weight(config, stored, inputs.folder)
+        check_lora_targets(config, stored, inputs.folder)
         surroundings = None
         if config.online and (config.tools or config.environment):
             surroundings = Surroundings(config, inputs.encoder, processes)
             resources.callback(surroundings.pool.close)
-        yield Prepared(config, world, choose_algorithm(config), graders, inputs, folders, surroundings, resources)
+        algorithm = choose_algorithm(config)
+        yield Prepared(config, world, algorithm, graders, inputs, folders, surroundings, resources, given, stored)
 
 
 def decide(config: Config, on_gpu: bool, has_bf16: bool, workers: int) -> Config:
@@ -104,11 +124,3 @@ def decide(config: Config, on_gpu: bool, has_bf16: bool, workers: int) -> Config
         shard = "full" if config.parallel.offload or (on_gpu and workers > 1 and not config.lora.base_bits) else "none"
     parallel = config.parallel.model_copy(update={"shard": shard})
     return config.model_copy(update={"precision": precision, "parallel": parallel})
-
-
-def _with_router_weight(config: Config, model: Any) -> Config:
-    usual = getattr(model, "router_aux_loss_coef", None)
-    weight = 0.0 if usual is None or config.algorithm == "reward" else config.loss.router
-    return config.model_copy(
-        update={"loss": config.loss.model_copy(update={"router": usual if weight is None else weight})}
-    )

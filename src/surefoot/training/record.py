@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
@@ -16,7 +17,16 @@ from surefoot.models.save import save_model
 from surefoot.reporting.folder import BATCH, Run, replace_folder
 from surefoot.reporting.writer import RunWriter
 from surefoot.rewards import reward_names
+from surefoot.training.changes import (
+    LENGTH,
+    Change,
+    changes_since,
+    check_steps_remain,
+    first_comparable_step,
+    first_step_of_objective,
+)
 from surefoot.training.checkpoints import Checkpoints, Saved, check_same_run
+from surefoot.training.definition import definition_of
 from surefoot.training.inputs import describe_data
 from surefoot.training.preparation import Prepared
 from surefoot.training.session import Session
@@ -34,8 +44,12 @@ class Record:
         self.identity = identity_of(prepared)
         self.checkpoints = Checkpoints(writer.path / "checkpoints", self.world, self.config.checkpoint.keep)
         self.saved = self.checkpoints.newest()
-        if self.saved:
-            check_same_run(self.saved, self.identity)
+        self.definition = self.world.on_leader(lambda: definition_of(prepared))
+        self.changes: list[Change] = []
+        if saved := self.saved:
+            check_same_run(saved, self.identity)
+            self.changes = self.world.on_leader(lambda: changes_since(saved, self.definition, prepared, writer.path))
+            self.world.on_leader(lambda: check_steps_remain(saved, self.changes, prepared, writer.path))
         elif (writer.path / "final").exists():
             raise InputError(f"output={writer.path} holds a finished run with no checkpoint. Choose another folder.")
         self.scores: dict[int, float] = {}
@@ -62,15 +76,42 @@ class Record:
             self.checkpoints.load(self.saved, trainer.tensors())
             trainer.load_state(self.saved.state)
             log.info(f"Resuming after step {step}." if step < trainer.steps else f"The run has done its {step} steps.")
-        self.world.on_leader(lambda: self.writer.begin(self.config, step))
+        # A finished run keeps the settings that it had.
+        if step < trainer.steps or not self.world.on_leader(lambda: self._is_finished(step)):
+            self._describe(step)
+        self.world.on_leader(lambda: self.writer.begin(step))
         if self.world.leads:
             self.writer.loggers.start(self.config.loggers, self.writer.path, self.config.model_dump(mode="json"), step)
-        lines = self.world.on_leader(lambda: Run(self.writer.path).evaluations)
-        for evaluated in {line["step"] for line in lines}:
-            self._note_score(evaluated, [line["score"] for line in lines if line["step"] == evaluated])
+        self._recall(trainer)
         if not step:
             self._evaluate(trainer.session, 0)
         return step
+
+    def _is_finished(self, step: int) -> bool:
+        """Not so if a longer run was begun from it, and is now called off or cut short."""
+        run = Run(self.writer.path)
+        if any(change["step"] > step for change in run.changes):
+            return False
+        return run.final.is_dir() and not any(change.name in LENGTH for change in self.changes)
+
+    def _describe(self, step: int) -> None:
+        records = [change.as_record() for change in self.changes]
+        self.world.on_leader(lambda: self.writer.describe(self.config, step, records))
+        for change in self.changes:
+            if change.name in LENGTH:
+                log.info(change.message)
+            else:
+                log.warning(change.message)
+
+    def _recall(self, trainer: "Trainer") -> None:
+        """Takes up the earlier scores and metrics that later ones can be compared with."""
+        run = Run(self.writer.path)
+        changes, evaluations, metrics = self.world.on_leader(lambda: (run.changes, run.evaluations, run.metrics))
+        self.checkpoints.comparable_from = first_comparable_step(changes)
+        for step in {line["step"] for line in evaluations}:
+            self._note_score(step, [line["score"] for line in evaluations if line["step"] == step])
+        first = first_step_of_objective(changes)
+        trainer.watch.recall([line for line in metrics if line["step"] >= first])
 
     def step(
         self, trainer: "Trainer", metrics: Mapping[str, Any], sampled: Sequence[Group], last: bool, stopping: bool
@@ -81,12 +122,16 @@ class Record:
         if last or _is_due(step, self.config.eval.every):
             trainer.source.settle()
             self._evaluate(trainer.session, step)
-        is_best = step in self.scores and all(
-            self.scores[step] > old for at, old in self.scores.items() if 0 < at < step
-        )
-        if last or stopping or is_best or _is_due(step, self.config.checkpoint.every):
-            saved = Saved(self.checkpoints.path_of(step), step, self.scores.get(step), self.identity, trainer.state())
+        if last or stopping or self._is_best(step) or _is_due(step, self.config.checkpoint.every):
+            state = trainer.state() | {"definition": asdict(self.definition), "steps": trainer.steps}
+            saved = Saved(self.checkpoints.path_of(step), step, self.scores.get(step), self.identity, state)
             self.checkpoints.save(saved, trainer.tensors())
+
+    def _is_best(self, step: int) -> bool:
+        if step not in self.scores:
+            return False
+        first = max(1, self.checkpoints.comparable_from)
+        return all(self.scores[step] > old for at, old in self.scores.items() if first <= at < step)
 
     @contextmanager
     def keeping_evidence(self, trainer: "Trainer", step: int) -> Iterator[None]:
@@ -126,14 +171,21 @@ class Record:
             self.writer.samples(step, sampled, data.name)
             self.writer.append("eval.jsonl", {"step": step, "data": data.name, **metrics})
             scores.append(metrics["score"])
-            shown = "none, as nothing was graded" if metrics["score"] is None else f"{metrics['score']:.3f}"
-            log.info(f"step {step}  {data.name} ({metrics['prompts']} held-out rows)  score {shown}")
+            log.info(f"step {step}  {data.name} ({metrics['prompts']} held-out rows)  {_score_text(metrics)}")
         self._note_score(step, scores)
 
     def _note_score(self, step: int, scores: Sequence[float | None]) -> None:
         known = [score for score in scores if score is not None and score == score]
         if scores:
             self.scores[step] = fmean(known) if known else -1e30
+
+
+def _score_text(metrics: Mapping[str, Any]) -> str:
+    if metrics["score"] is not None:
+        return f"score {metrics['score']:.3f}"
+    if metrics.get("loss") is not None:
+        return f"loss {metrics['loss']:.3f}, and no score, as the algorithm reports no accuracy"
+    return "score none, as nothing was graded"
 
 
 def _is_due(step: int, every: int) -> bool:

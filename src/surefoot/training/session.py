@@ -17,6 +17,7 @@ from surefoot.sampling.base import Sampler
 from surefoot.sampling.native import NativeSampler, graphs_agree
 from surefoot.sampling.stock import TransformersSampler
 from surefoot.sampling.vllm.engine import VllmSampler
+from surefoot.training.held_out import evaluation_temperature
 from surefoot.training.inputs import Encoded
 from surefoot.training.judging import RewardModel
 from surefoot.training.learner import measure
@@ -30,6 +31,9 @@ class Session:
         self.config = config = prepared.config
         world, algorithm, inputs = prepared.world, prepared.algorithm, prepared.inputs
         self.world, self.algorithm, self.inputs = world, algorithm, inputs
+        self.steps = 0
+        if trains:
+            self.steps = prepared.steps
         dtype = torch.bfloat16 if config.precision == "bf16" else torch.float32
         shard = config.parallel.shard if world.size > 1 or config.parallel.offload else "none"
         placement = Placement(world, dtype, shard, config.parallel.offload)
@@ -101,10 +105,9 @@ class Session:
             terms = [replace(term, weight=0.0) for term in self.algorithm.evaluation_terms(data.groups)]
             metrics = measure(terms, self.models, self.passes).metrics
             sizes = {"prompts": len(data.groups), "tokens": sum(each.actions for each in completions_of(data.groups))}
-            return {"score": metrics["accuracy"], "loss": metrics["loss"]} | sizes, []
-        temperature = settings.temperature
-        if temperature is None:
-            temperature = config.rollout.temperature if settings.samples > 1 else 0.0
+            # A class of the user's need not measure either.
+            return {"score": metrics.get("accuracy"), "loss": metrics.get("loss")} | sizes, []
+        temperature = evaluation_temperature(config)
         prompts = {(config.seed, "eval", index): group for index, group in enumerate(data.groups)}
         model = replace(self.policy, temperature=temperature or 1.0)
         limit = settings.max_tokens or config.longest_completion

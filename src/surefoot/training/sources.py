@@ -9,13 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from surefoot.config import Config
 from surefoot.data.stream import Stream
 from surefoot.groups import Group, completions_of, keep_completions
 from surefoot.models.model import Model
 from surefoot.parallel.shard import local
 from surefoot.reporting.metrics import rollout_metrics
-from surefoot.training.rollouts import Order, Rollouts, Share
+from surefoot.reporting.sources import file_labels
+from surefoot.training.lag_check import engine_gap
+from surefoot.training.rollouts import Order, Share
+from surefoot.training.session import Session
 
 
 @dataclass
@@ -47,8 +49,12 @@ class Source:
 
 
 class SampledSource(Source):
-    def __init__(self, stream: Stream, config: Config, rollouts: Rollouts, policy: Model) -> None:
-        self.stream, self.config, self.rollouts, self.policy = stream, config, rollouts, policy
+    def __init__(self, stream: Stream, session: Session) -> None:
+        super().__init__(stream)
+        self.config = session.config
+        self.rollouts = session.rollouts
+        self.policy = session.policy
+        self.labels = file_labels(group.example for data in session.inputs.train for group in data.groups)
 
     def take(self, step: int) -> Taken:
         started, settings = time.perf_counter(), self.config.rollout
@@ -64,9 +70,8 @@ class SampledSource(Source):
         kept = kept[: self.config.batch.prompts]
         # The update measures these two, unless every group was dropped.
         unmeasured = {"entropy": None, "logprob_gap": None}
-        metrics = (
-            rollout_metrics(sampled) | unmeasured | {"groups": len(kept), "max_tokens": self.config.max_tokens_at(step)}
-        )
+        metrics = rollout_metrics(sampled, self.labels) | unmeasured
+        metrics |= {"groups": len(kept), "max_tokens": self.config.max_tokens_at(step)}
         return Taken(kept, metrics | {"seconds_rollout": time.perf_counter() - started}, sampled)
 
     def _order(self, step: int) -> Order:
@@ -83,10 +88,12 @@ class LaggedSource(SampledSource):
     Those weights are its whole state. What is sampled ahead can always be sampled again, with the same result.
     """
 
-    def __init__(self, stream: Stream, config: Config, rollouts: Rollouts, policy: Model, steps: int) -> None:
-        super().__init__(stream, config, rollouts, policy)
-        self.steps, self.weights = steps, policy.trained_weights()
-        copies = range(config.rollout.lag)
+    def __init__(self, stream: Stream, session: Session) -> None:
+        super().__init__(stream, session)
+        self.steps = session.steps
+        self.passes = session.passes
+        self.weights = self.policy.trained_weights()
+        copies = range(self.config.rollout.lag)
         self.past = [{name: weight.detach().clone() for name, weight in self.weights.items()} for _ in copies]
         """Oldest first."""
         self.ahead: tuple[Order, Future[Share]] | None = None
@@ -94,6 +101,7 @@ class LaggedSource(SampledSource):
 
     def take(self, step: int) -> Taken:
         taken = super().take(step)
+        taken.metrics["engine_gap"] = engine_gap(taken.sampled, step, self.policy, self.past[0], self.passes)
         self.past.append(self.past.pop(0))
         for name, weight in self.weights.items():
             local(self.past[-1][name]).copy_(local(weight))
@@ -132,10 +140,12 @@ class LaggedSource(SampledSource):
         self.rollouts.abandoned.clear()
 
 
-def source_for(stream: Stream, config: Config, rollouts: Rollouts, policy: Model, steps: int) -> Source:
-    if config.online and config.rollout.lag:
-        return LaggedSource(stream, config, rollouts, policy, steps)
-    return SampledSource(stream, config, rollouts, policy) if config.online else Source(stream)
+def source_for(stream: Stream, session: Session) -> Source:
+    if not session.config.online:
+        return Source(stream)
+    if session.config.rollout.lag:
+        return LaggedSource(stream, session)
+    return SampledSource(stream, session)
 
 
 def _is_constant(group: Group) -> bool:

@@ -11,7 +11,10 @@ GAP_FLOOR = {"fp32": 5e-4, "bf16": 0.05}
 
 def symptoms(metrics: Mapping[str, Any], first: Mapping[str, float], config: Config) -> Iterator[tuple[str, int, str]]:
     """(name, the steps in a row that it must last, message). `first` has each metric's first value in the run."""
-    entropy, gap, kl = (metrics.get(name) or 0.0 for name in ("entropy", "logprob_gap", "kl"))
+    gap_name = "logprob_gap"
+    if config.rollout.lag:
+        gap_name = "engine_gap"  # The other includes the updates in between.
+    entropy, gap, kl = (metrics.get(name) or 0.0 for name in ("entropy", gap_name, "kl"))
     if metrics.get("signal") == 0:
         cause = "Each prompt's completions all get the same reward, so there is no reward signal and nothing is learned"
         yield "signal", IN_A_ROW, f"{cause}. Read samples/, and try the reward with `surefoot grade`."
@@ -35,8 +38,8 @@ def symptoms(metrics: Mapping[str, Any], first: Mapping[str, float], config: Con
             min(5, config.steps or 5),
             f"{cause}, and that is not falling. Raise rollout.max_tokens, or set shaping.unfinished.",
         )
-    if gap > max(GAP_FLOOR[config.precision], 3 * first.get("logprob_gap", 0)) and not config.rollout.lag:
-        cause = f"The log-prob gap between sampler and trainer has grown from {first['logprob_gap']:.2g} to {gap:.2g}"
+    if gap > max(GAP_FLOOR[config.precision], 3 * first.get(gap_name, 0)):
+        cause = f"The log-prob gap between sampler and trainer has grown from {first[gap_name]:.2g} to {gap:.2g}"
         yield "gap", 1, f"{cause}. Try loss.importance=token, precision=fp32 or a lower optim.lr."
     if (failed := metrics.get("grader_errors", 0) + metrics.get("grader_timeouts", 0)) > 0.1 * metrics.get(
         "sampled", 0

@@ -1,13 +1,14 @@
 """Looks at each update and step, and stops a run that cannot succeed, with the reason."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from surefoot.config import Config
 from surefoot.errors import Diagnosis, RunError, log
 from surefoot.models.model import Model
+from surefoot.training.divergence import Divergence, divergence_warning
 from surefoot.training.learner import Measured
 from surefoot.training.symptoms import symptoms
 
@@ -32,15 +33,18 @@ class Watch:
         }
     )
     overflow: str = ""
+    divergence: Divergence | None = None
 
-    def accepts(self, measured: Measured, step: int) -> bool:
-        """Whether these gradients may reach the optimizer."""
+    def accepts(self, measured: Measured, step: int, engine_gap: float | None = None) -> bool:
+        """Whether these gradients may reach the optimizer. With a lag, `engine_gap` stands in for `logprob_gap`."""
         if not measured.finite:
             self.overflow = self._explain(measured)
             log.warning(f"Step {step}: an update was skipped, and the weights are untouched. {self.overflow}")
             return False
         gap = measured.metrics.get("logprob_gap", 0.0)
-        if gap > LARGEST_GAP[self.config.precision] and not self.config.rollout.lag:
+        if self.config.rollout.lag:
+            gap = engine_gap or 0.0
+        if gap > LARGEST_GAP[self.config.precision]:
             raise Diagnosis(
                 f"Step {step}: the sampler's log-probs differ from the trainer's by {gap:.3g} per token, more than "
                 f"{self.config.precision} rounding explains, so they are not running the same model. Nothing was "
@@ -62,15 +66,24 @@ class Watch:
         state["skipped" if skipped else "updated"] += 1
         state["nonfinite"] = state["nonfinite"] + 1 if skipped == "nonfinite" else 0
         state["idle"] = state["idle"] + 1 if skipped or metrics.get("signal") == 0 else 0
-        known = {
-            name: metrics[name] for name in ("entropy", "logprob_gap", "truncated") if metrics.get(name) is not None
-        }
+        names = ("entropy", "logprob_gap", "engine_gap", "truncated")
+        known = {name: metrics[name] for name in names if metrics.get(name) is not None}
         state["first"], before, state["lasting"] = known | state["first"], state["lasting"], {}
         for name, steps, message in symptoms(metrics, state["first"], self.config):
             state["lasting"][name] = before.get(name, 0) + 1
             if state["lasting"][name] >= steps and name not in state["warned"]:
                 state["warned"].append(name)
                 log.warning(f"Step {metrics['step']}: {message}")
+        evidence = self.divergence and self.divergence.observe(metrics)
+        if evidence and "divergence" not in state["warned"]:
+            state["warned"].append("divergence")
+            log.warning(f"Step {metrics['step']}: {divergence_warning(evidence, self.config)}")
+
+    def recall(self, earlier: Sequence[Mapping[str, Any]]) -> None:
+        """Takes the metrics of the steps before a resume, which later ones are compared with."""
+        if self.divergence:
+            for metrics in earlier:
+                self.divergence.observe(metrics)
 
     def diagnosis(self, metrics: Mapping[str, Any], last: bool = False) -> str | None:
         """Why the run should stop now, if it should."""

@@ -1,0 +1,73 @@
+"""What `surefoot eval` scores, given settings that may have been written for training."""
+
+from pathlib import Path
+from typing import Any
+
+from surefoot.config.request import Request
+from surefoot.config.schema import Config, Lora, Pretrain
+from surefoot.config.stored import StoredRun, is_run_config, read_run_config, stored_run
+
+
+def repeats_a_run(config: Config, request: Request) -> bool:
+    """Whether `data` is training data, with held-out rows to score. One that is given beside a file is scored."""
+    if not config.data or not (config.eval.data or config.eval.holdout):
+        return False
+    if "data" not in request.beside:
+        return True
+    beside = request.beside.get("eval") or {}
+    return bool(beside.get("data") or beside.get("holdout"))
+
+
+def evaluation_config(config: Config, request: Request, has_reference: bool) -> Config:
+    settings = request.settings
+    changes: dict[str, Any] = {"lora": Lora(), "pretrain": Pretrain()}
+    scoring: dict[str, Any] = {}
+    if repeats_a_run(config, request):
+        # The rollout settings that came with the training data are the training's.
+        settings = {}
+        if "data" not in request.beside:
+            settings = request.beside
+        if not config.date and (run := _run_behind(config)):
+            changes["date"] = run.date
+    else:
+        changes["data"] = []
+        scoring = {"data": config.data or config.eval.data, "holdout": 0}
+    # With no training, `rollout.samples` and `rollout.temperature` can only be meant for the evaluation.
+    for name in ("samples", "temperature"):
+        if name in settings.get("rollout", ()) and name not in settings.get("eval", ()):
+            scoring[name] = getattr(config.rollout, name)
+    changes["eval"] = config.eval.model_copy(update=scoring)
+    loss: dict[str, Any] = {"router": 0.0}
+    if not has_reference:
+        loss["preference"] = "simpo"
+    changes["loss"] = config.loss.model_copy(update=loss)
+    return config.model_copy(update=changes)
+
+
+def reference_of(config: Config, request: Request) -> str | None:
+    """The model that a DPO run began with, which its evaluations compare the policy with."""
+    if config.algorithm != "dpo" or not repeats_a_run(config, request):
+        return None
+    if request.in_file.get("model"):
+        return str(request.in_file["model"])
+    if run := _run_behind(config):
+        return run.settings.get("model")
+    return None
+
+
+def _run_behind(config: Config) -> StoredRun | None:
+    """The run of this algorithm whose result `model` is."""
+    folder = Path(config.model).expanduser()
+    if folder.name in ("final", "final-ema"):
+        folder = folder.parent
+    run = stored_run(folder)
+    if run and run.settings.get("algorithm") == config.algorithm:
+        return run
+    return None
+
+
+def with_run_date(request: Request) -> Request:
+    """A run's config.yaml stands for the day on which the run began, even if it does not name it."""
+    if request.file is None or not is_run_config(request.file):
+        return request
+    return Request(request.beside, request.file, request.in_file | {"date": read_run_config(request.file).date})

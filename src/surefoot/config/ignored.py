@@ -1,0 +1,153 @@
+"""Which settings do nothing under the others, and whether the result is then still the one that was asked for."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from surefoot.config.parse import settings_matching, value_of
+from surefoot.config.schema import PRESETS, Config
+from surefoot.config.source_code import mentioned_settings
+
+_POLICY_LOSS = "loss.surrogate loss.ratio loss.clip_* loss.average loss.function loss.importance* loss.kl* loss.stop_kl"
+_FUNCTIONS = ("loss.function", "advantage.function")
+
+
+@dataclass(frozen=True)
+class Rule:
+    patterns: str
+    """Of the settings that do nothing, with spaces between them."""
+    reason: str
+    fix: str | None = None
+    """None if they are harmless: the result is right without them."""
+    switch: str | None = None
+    """The setting that has turned them off. Whoever gives it that value gets what they asked for."""
+
+
+def inert_settings(config: Config) -> dict[str, Rule]:
+    """The settings whose value cannot matter, whatever it is."""
+    found: dict[str, Rule] = {}
+    for rule in _rules(config):
+        for name in settings_matching(rule.patterns):
+            found.setdefault(name, rule)
+    if config.algorithm_class:
+        return _under_own_class(config.algorithm_class, found)
+    return found
+
+
+def ignored_settings(config: Config) -> dict[str, Rule]:
+    """Those of the inert settings that were given a value of their own."""
+    usual = Config.model_validate(PRESETS[config.algorithm])
+    ignored = {}
+    for name, rule in inert_settings(config).items():
+        if value_of(config, name) != value_of(usual, name):
+            ignored[name] = rule
+    return ignored
+
+
+def _under_own_class(reference: str, inert: dict[str, Rule]) -> dict[str, Rule]:
+    """The class may read any setting, even in ways that its source does not show. So only a function is refused."""
+    mentioned = mentioned_settings(reference, [*inert, *_FUNCTIONS])
+    found = {}
+    for name, rule in inert.items():
+        if name not in mentioned:
+            found[name] = Rule(name, rule.reason)
+    for name in _FUNCTIONS:
+        if name not in mentioned:
+            fix = f"Remove it, or have the class load self.config.{name}"
+            found[name] = Rule(name, "algorithm_class replaces the algorithm that would call it", fix)
+    return found
+
+
+def _rules(config: Config) -> Iterator[Rule]:
+    """Of several that name a setting, the first counts."""
+    if config.online:
+        yield from _advantage_rules(config)
+        yield from _policy_loss_rules(config)
+        yield from _sampling_rules(config)
+    else:
+        yield from _offline_rules(config)
+    yield from _pair_rules(config)
+    yield from _common_rules(config)
+
+
+def _offline_rules(config: Config) -> Iterator[Rule]:
+    yield Rule(
+        f"shaping.* advantage.* entropy.* critic.* {_POLICY_LOSS}",
+        f"algorithm={config.algorithm} learns from supplied replies, not from rewards",
+        "Remove it, or use algorithm=grpo or ppo",
+    )
+    yield Rule(
+        "rollout.* vllm.* turns.* grading.* eval.samples eval.temperature eval.max_tokens patience",
+        f"algorithm={config.algorithm} samples nothing",
+    )
+
+
+def _pair_rules(config: Config) -> Iterator[Rule]:
+    if config.algorithm != "dpo":
+        fix = "Remove it, or use algorithm=dpo"
+        if config.online:
+            fix = "Remove it. The weight of the KL term, which other tools call beta, is loss.kl"
+        yield Rule("loss.preference loss.beta", "only algorithm=dpo has it", fix)
+    if config.algorithm not in ("dpo", "reward"):
+        yield Rule("loss.margin", "no pairs are compared", "Remove it, or use algorithm=dpo or reward")
+    elif config.algorithm == "dpo" and config.loss.preference == "ipo":
+        yield Rule("loss.margin", "IPO's margin follows from loss.beta", "Remove it, and set loss.beta")
+
+
+def _advantage_rules(config: Config) -> Iterator[Rule]:
+    advantage = config.advantage
+    if advantage.baseline != "critic":
+        fix = "Remove it, or use algorithm=ppo or advantage.baseline=critic"
+        yield Rule("critic.* advantage.lam", "the run has no critic", fix)
+    if advantage.function:
+        yield Rule("advantage.scale", "advantage.function replaces it")
+        if advantage.baseline == "others":
+            yield Rule("advantage.baseline", "advantage.function replaces it", "Remove one of the two")
+    elif advantage.baseline in ("critic", "none"):
+        yield Rule("advantage.scale", f"advantage.baseline={advantage.baseline} does not look at the group")
+    elif not config.shaping.clip:
+        yield Rule("shaping.baseline", "it cancels when a reward is compared with its group's")
+
+
+def _policy_loss_rules(config: Config) -> Iterator[Rule]:
+    loss = config.loss
+    if loss.function:
+        yield Rule("loss.surrogate loss.clip_*", "loss.function replaces the surrogate", "Remove it")
+    elif loss.surrogate == "cispo":
+        yield Rule("loss.clip_low", "CISPO caps its weight from above only", "Remove it")
+    if config.batch.updates * config.batch.epochs == 1:
+        yield Rule("loss.clip_* loss.stop_kl critic.clip", "with one update a step, the model has not moved yet")
+    if not loss.kl:
+        yield Rule("loss.kl_in loss.kl_horizon", "there is no KL term", "Remove it, or add loss.kl=0.02", "loss.kl")
+    if not loss.kl_target:
+        yield Rule("loss.kl_horizon", "the KL weight is fixed", "Remove it, or add loss.kl_target")
+    if not config.entropy.target:
+        fix = "Remove it, or add entropy.target"
+        yield Rule("entropy.delta entropy.*_weight", "the entropy weight is fixed", fix)
+    if config.importance == "none":
+        yield Rule("loss.importance_cap", "there are no importance weights")
+
+
+def _sampling_rules(config: Config) -> Iterator[Rule]:
+    if not config.tools and not config.environment:
+        yield Rule("turns.*", "there are no tools and no environment")
+    if config.rollout.engine in ("transformers", "vllm"):
+        yield Rule("rollout.cache_gb", "only the native sampler reads it")
+    if config.vllm.urls:
+        yield Rule("vllm.python vllm.tensor_parallel vllm.memory vllm.options", "the servers are already running")
+
+
+def _common_rules(config: Config) -> Iterator[Rule]:
+    if not config.lora.rank:
+        yield Rule("lora.alpha lora.targets", "all weights are trained", "Remove it, or add lora.rank=16", "lora.rank")
+    if not config.pretrain.data:
+        yield Rule("pretrain.weight", "no text is mixed in", "Remove it, or add pretrain.data")
+    if config.optim.name == "adafactor":
+        yield Rule("optim.betas", "Adafactor has no such rates", "Remove it, or set optim.name=adamw")
+    if not config.eval.data and not config.eval.holdout:
+        names = "eval.every eval.rows eval.samples eval.temperature eval.max_tokens"
+        yield Rule(names, "there is no eval.data and no eval.holdout")
+    if config.steps:
+        yield Rule("epochs", "`steps` sets the length")
+    if config.template:
+        yield Rule("chat_template_kwargs", "`template` replaces the chat template")
+    yield Rule("eval.filter_to", "only `surefoot eval` writes it")

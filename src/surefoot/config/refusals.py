@@ -1,0 +1,76 @@
+"""Refuses a setting that training would ignore, where the result would not be the one that was asked for."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from surefoot.config.ignored import Rule, ignored_settings
+from surefoot.config.parse import load_config, setting_names, value_of
+from surefoot.config.request import Request
+from surefoot.config.schema import PRESETS, Config
+from surefoot.config.stored import is_run_config, stored_run
+from surefoot.errors import InputError
+
+IMPORTED = "Imported from a launch script"
+"""Starts the comments in what `surefoot import` prints."""
+
+
+def refuse_ignored(config: Config, request: Request) -> None:
+    problems = []
+    for name, rule in misleading_settings(config, request).items():
+        problems.append(f"{name}={value_of(config, name)} would be ignored: {rule.reason}. {rule.fix}.")
+    if problems:
+        raise InputError("\n".join(problems))
+
+
+def misleading_settings(config: Config, request: Request) -> dict[str, Rule]:
+    found = {}
+    for name, rule in ignored_settings(config).items():
+        if rule.fix is None or _is_switched_off(rule, request):
+            continue
+        if not any(_agree(config, other, name) for other in _not_chosen(config, request)):
+            found[name] = rule
+    return found
+
+
+def _agree(config: Config, other: Config, name: str) -> bool:
+    value = value_of(config, name)
+    if name.endswith(".function") and value and value_of(other, name):
+        # A run stores the file's absolute path.
+        return value.rpartition(":")[2] == value_of(other, name).rpartition(":")[2]
+    return bool(value == value_of(other, name))
+
+
+def _not_chosen(config: Config, request: Request) -> Iterator[Config]:
+    """Configs whose values may be in this one although nobody has asked for them now."""
+    yield Config()
+    if _lists_everything(request.settings):
+        for preset in PRESETS.values():
+            yield Config.model_validate(preset)
+    if resumed := stored_run(config.output):
+        yield load_config(resumed.settings)
+    if _is_written_by_us(request) and request.in_file.get("algorithm") == config.algorithm:
+        yield load_config(request.in_file)
+
+
+def _is_written_by_us(request: Request) -> bool:
+    """Whether the file is a run's own, or comes from `surefoot import`."""
+    if request.file is None or not request.file.is_file():
+        return False
+    if is_run_config(request.file):
+        return request.file.name == "config.yaml" and (request.file.parent / "metrics.jsonl").exists()
+    return f"# {IMPORTED}".encode() in request.file.read_bytes()
+
+
+def _lists_everything(settings: Mapping[str, Any]) -> bool:
+    """As a run's config.yaml does, where a preset's values look like the user's."""
+    return all(name.partition(".")[0] in settings for name in setting_names() if "." in name)
+
+
+def _is_switched_off(rule: Rule, request: Request) -> bool:
+    if rule.switch is None:
+        return False
+    section, _, key = rule.switch.partition(".")
+    for settings in (request.beside, request.in_file):
+        if key in (settings.get(section) or {}) and not _lists_everything(settings):
+            return True
+    return False

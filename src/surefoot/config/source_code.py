@@ -1,0 +1,235 @@
+"""Reads the code behind `file.py:name` or `module:name` without running it: what the name is, and all that it uses."""
+
+import ast
+import hashlib
+import importlib.util
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
+EVERYTHING = "*"
+
+
+def source_digest(reference: str) -> str | None:
+    """The same wherever the file lies, whatever its comments and unrelated functions. None if it cannot be read."""
+    statements = _statements_behind(reference)
+    if not statements:
+        return None
+    return hashlib.blake2b("\n".join(map(ast.unparse, statements)).encode(), digest_size=6).hexdigest()
+
+
+def mentioned_settings(reference: str, settings: Iterable[str]) -> set[str]:
+    """Those that the code may read. If it cannot be found, that is all of them."""
+    statements = _statements_behind(reference)
+    if not statements:
+        return set(settings)
+    words = set()
+    for statement in statements:
+        for node in ast.walk(statement):
+            if isinstance(node, ast.Constant) and isinstance(node.value, str):
+                words.add(node.value)
+            elif isinstance(node, ast.Attribute):
+                owner = getattr(node.value, "attr", None)
+                if owner in ("loss", "advantage"):  # Both have a `function`.
+                    words.add(f"{owner}.{node.attr}")
+                else:
+                    words.add(node.attr)
+    return {name for name in settings if name in words or name.rpartition(".")[2] in words}
+
+
+def is_installed(file: str | Path) -> bool:
+    """Whether the file belongs to Python, to a package that was installed, or to surefoot."""
+    path = Path(file).resolve()
+    if "site-packages" in path.parts or "dist-packages" in path.parts:
+        return True
+    ours = Path(__file__).resolve().parents[1]
+    return path.is_relative_to(Path(sysconfig.get_path("stdlib")).resolve()) or path.is_relative_to(ours)
+
+
+def _statements_behind(reference: str) -> list[ast.stmt]:
+    place, colon, name = reference.rpartition(":")
+    if not colon or "/" in name:
+        place = reference
+        name = EVERYTHING
+    file: Path | None = Path(place).expanduser()
+    if not place.endswith(".py"):
+        file = _find_module(place, [])
+    if file is None:
+        return []
+    reader = _Reader(file.resolve())
+    reader.follow(file.resolve(), name or EVERYTHING)
+    if not reader.used:
+        reader.follow(file.resolve(), EVERYTHING)  # The name is a key in a registry, as in ms-swift's plugins.
+    return reader.statements()
+
+
+def _find_module(name: str, folders: list[Path]) -> Path | None:
+    top, *inner = name.split(".")
+    for folder in [*folders, *map(Path, sys.path)]:
+        if file := _module_file(folder.joinpath(top, *inner)):
+            return file
+    with suppress(ImportError, ValueError):
+        spec = importlib.util.find_spec(top)  # An editable install need not be on sys.path.
+        if spec and spec.origin and spec.origin.endswith(".py"):
+            return _module_file(Path(spec.origin.removesuffix("/__init__.py").removesuffix(".py"), *inner))
+    return None
+
+
+def _module_file(stem: Path) -> Path | None:
+    for file in (stem / "__init__.py", Path(f"{stem}.py")):
+        if file.is_file():
+            return file.resolve()
+    return None
+
+
+class _Reader:
+    """Follows names through top-level statements, and through imports of the user's other files."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.bodies: dict[Path, list[ast.stmt]] = {}
+        self.followed: set[tuple[Path, str]] = set()
+        self.used: set[ast.stmt] = set()
+
+    def statements(self) -> list[ast.stmt]:
+        """Definitions are sorted by name, as their order means nothing."""
+        found: list[ast.stmt] = []
+        for body in self.bodies.values():
+            found += [statement for statement in body if statement in self.used]
+        return sorted(found, key=lambda statement: getattr(statement, "name", ""))
+
+    def follow(self, file: Path, name: str) -> None:
+        """`name` may be dotted, as in `helpers.clean`."""
+        if (file, name) in self.followed:
+            return
+        self.followed.add((file, name))
+        if file not in self.bodies:
+            self.bodies[file] = _parse(file)
+        first = name.partition(".")[0]
+        for statement in self.bodies[file]:
+            if isinstance(statement, ast.Import | ast.ImportFrom):
+                self._follow_import(file, statement, name)
+            elif first == EVERYTHING or first in _affected_by(statement):
+                self._use(file, statement, name)
+
+    def _use(self, file: Path, statement: ast.stmt, wanted: str) -> None:
+        self.used.add(statement)
+        names = list(_names_in(statement))
+        for node in ast.walk(statement):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                for name in [wanted, *names]:
+                    self._follow_import(file, node, name)
+        for name in names:
+            self.follow(file, name)
+
+    def _follow_import(self, file: Path, statement: ast.Import | ast.ImportFrom, name: str) -> None:
+        for alias in statement.names:
+            bound = alias.asname or alias.name
+            if bound == EVERYTHING:
+                target = name
+            elif name == EVERYTHING:
+                target = alias.name
+            elif name == bound or name.startswith(f"{bound}."):
+                target = alias.name + name.removeprefix(bound)
+            else:
+                continue
+            level = getattr(statement, "level", 0)
+            if module := getattr(statement, "module", None):
+                target = f"{module}.{target}"
+            self._follow_into(file, target, level)
+
+    def _follow_into(self, file: Path, target: str, level: int) -> None:
+        """The longest start of `target` that is a module is the file, and the rest is the name in it."""
+        parts = target.split(".")
+        for length in range(len(parts), -1, -1):
+            found = None
+            if level:
+                found = _module_file(file.parents[level - 1].joinpath(*parts[:length]))
+            elif length:
+                found = _find_module(".".join(parts[:length]), [self.root.parent])
+            if found:
+                if level or not is_installed(found):
+                    self.follow(found, ".".join(parts[length:]) or EVERYTHING)
+                return
+
+
+def _parse(file: Path) -> list[ast.stmt]:
+    """Top-level statements, without docstrings and the block that only runs in a script."""
+    try:
+        tree = ast.parse(file.read_bytes())
+    except (OSError, SyntaxError, ValueError):
+        return []  # Importing the file reports this.
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Module | Definition) and ast.get_docstring(node) is not None:
+            node.body = node.body[1:] or [ast.Pass()]
+    body = []
+    for statement in tree.body:
+        if not (isinstance(statement, ast.If) and ast.unparse(statement.test) == "__name__ == '__main__'"):
+            body.append(statement)
+    return body
+
+
+def _names_in(node: ast.AST, own: frozenset[str] = frozenset()) -> Iterator[str]:
+    """The dotted names that the code uses, but for the variables of its functions."""
+    if dotted := _dotted(node):
+        if dotted.partition(".")[0] not in own:
+            yield dotted
+        return
+    body: list[ast.stmt] = []
+    inside = own
+    if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+        body = node.body
+        inside = own | _variables_of(node)
+    for child in ast.iter_child_nodes(node):
+        if child in body:
+            yield from _names_in(child, inside)
+        else:
+            yield from _names_in(child, own)
+
+
+def _variables_of(function: ast.FunctionDef | ast.AsyncFunctionDef) -> set[str]:
+    names = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
+    for statement in function.body:
+        if isinstance(statement, ast.Assign):
+            names.update(target.id for target in statement.targets if isinstance(target, ast.Name))
+    return names - _declared_global(function)
+
+
+def _declared_global(statement: ast.stmt) -> set[str]:
+    names: set[str] = set()
+    for node in ast.walk(statement):
+        if isinstance(node, ast.Global):
+            names.update(node.names)
+    return names
+
+
+def _dotted(node: ast.AST) -> str | None:
+    if isinstance(node, ast.Name):
+        return node.id
+    if isinstance(node, ast.Attribute) and (owner := _dotted(node.value)):
+        return f"{owner}.{node.attr}"
+    return None
+
+
+def _affected_by(statement: ast.stmt) -> set[str]:
+    """The names that a top-level statement binds, or whose objects it may change."""
+    if isinstance(statement, Definition):
+        names = {statement.name} | _declared_global(statement)
+        for decorator in statement.decorator_list:
+            if isinstance(decorator, ast.Call) and "register" in ast.unparse(decorator.func):
+                names.add(ast.unparse(decorator.func).partition(".")[0])
+        return names
+    names = set()
+    for node in ast.walk(statement):
+        if isinstance(node, Definition):
+            names.add(node.name)
+        elif isinstance(node, ast.alias):
+            names.add((node.asname or node.name).partition(".")[0])
+        elif isinstance(getattr(node, "ctx", None), ast.Store | ast.Del):
+            names.add(next(_names_in(node), "").partition(".")[0])
+        elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
+            names.add(next(_names_in(node.value.func), "").partition(".")[0])
+    return names - {"print"}

@@ -1,0 +1,45 @@
+"""The settings that a run has left in its folder."""
+
+import datetime
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from surefoot.config.parse import load_config, read_yaml
+
+HEADER = "# Every setting of this surefoot run. `surefoot train config.yaml` repeats or resumes it.\n"
+FIRST_RELEASE = "# It began under surefoot 0.1.0.\n"
+"""Follows the header once such a run has been resumed."""
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    settings: dict[str, Any]
+    """As its config.yaml has them."""
+    date: datetime.date
+    """The day on which it began, as far as that is known."""
+    is_from_first_release: bool
+
+
+def is_run_config(file: Path) -> bool:
+    """Whether a run wrote this file."""
+    return file.is_file() and file.read_bytes().startswith(HEADER[:36].encode())
+
+
+def read_run_config(file: Path) -> StoredRun:
+    settings = read_yaml(file)
+    is_from_first_release = "date" not in settings or FIRST_RELEASE.encode() in file.read_bytes()
+    date = load_config({"date": settings.get("date")}).date or datetime.date.fromtimestamp(file.stat().st_mtime)
+    return StoredRun(settings, date, is_from_first_release)
+
+
+def stored_run(output: str | Path | None) -> StoredRun | None:
+    """None unless the folder holds something to go on from. A run that has saved nothing begins anew."""
+    folder = Path(output or "").expanduser()
+    try:
+        has_begun = any(folder.glob("checkpoints/step-*")) or (folder / "final").is_dir()
+        if has_begun and is_run_config(folder / "config.yaml"):
+            return read_run_config(folder / "config.yaml")
+    except OSError:
+        pass  # Claiming the folder says what is wrong with it.
+    return None

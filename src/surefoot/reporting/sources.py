@@ -1,0 +1,42 @@
+"""Names for the files that share a source only because they have the same name, as a/test.jsonl and b/test.jsonl do."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from surefoot.groups import Example
+
+Labels = Mapping[tuple[str, str], str]
+"""By (source, file)."""
+
+
+def file_labels(examples: Iterable[Example]) -> Labels:
+    places: defaultdict[str, dict[str, Path]] = defaultdict(dict)
+    for source, file in {(example.source, example.file) for example in examples}:
+        if place := _named_after(source, file):
+            places[source][file] = place
+    labels = {}
+    for source, own in places.items():
+        distinct = set(own.values())
+        if len(distinct) < 2:
+            continue
+        shared = os.path.commonpath(list(distinct))
+        needs_ending = len({place.parent for place in distinct}) < len(distinct)
+        for file, place in own.items():
+            label = place.relative_to(shared)
+            if not needs_ending:
+                label = label.parent / source
+            labels[source, file] = str(label)
+    return labels
+
+
+def _named_after(source: str, file: str) -> Path | None:
+    """The file or folder that gave the source its name. The shards in one folder stay together."""
+    path = Path(os.path.abspath(file))
+    if Path(path.name.removesuffix(".gz")).stem == source:
+        return path
+    for folder in path.parents:
+        if folder.name == source:
+            return folder
+    return None
