@@ -27,7 +27,7 @@ from surefoot.training import jobs
 OFFLINE = ("sft", "reward", "dpo")
 ONE_PER_CLASS = (*OFFLINE, "grpo")
 TALKATIVE = "{{ mood }}{{ strftime_now('%Y') }}{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}"
-NOT_IN_THE_TEMPLATE_YET = ("date", "chat_template_kwargs")
+CALLS = "{% for call in m.tool_calls or [] %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
 
 
 class Reached(BaseException):
@@ -45,7 +45,9 @@ class Lab:
         (folder / "plugins.py").write_text(PLUGINS)
         (folder / "own.py").write_text(OWN_CLASS)
         small = {"num_hidden_layers": 1}
-        talkative = make_tokenizer(TALKATIVE + TEMPLATE, characters=CHARACTERS + "()*E'|")
+        talkative = make_tokenizer(
+            TALKATIVE + TEMPLATE.replace("<|end|>", CALLS + "<|end|>"), characters=CHARACTERS + "()*E'|"
+        )
         self.model = save_model(folder / "plain", edit=favour(END, 0.4), **small)
         self.files = {
             "<terse>": save_model(folder / "terse", edit=favour(END, 0.7), **small),
@@ -197,10 +199,8 @@ def test_each_setting_has_a_case():
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_a_setting_that_is_accepted_takes_effect(lab, name, request):
+def test_a_setting_that_is_accepted_takes_effect(lab, name):
     case = CASES[name]
-    if name in NOT_IN_THE_TEMPLATE_YET:
-        request.applymarker(pytest.mark.xfail(reason="The chat template does not get it yet", strict=True))
     observed = []
     for algorithm in PRESETS:
         without = case.needs | case.shows_with

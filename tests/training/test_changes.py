@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 import yaml
-from tiny import ALONE, rows_for, save_model, settings_for, trainer_for, write_jsonl
+from tiny import ALONE, TEMPLATE, make_tokenizer, rows_for, save_model, settings_for, trainer_for, write_jsonl
 
 import surefoot
 from surefoot import InputError, RunError
@@ -121,15 +121,21 @@ def test_code_in_files_counts_by_what_it_says(train, tmp_path):
     }
 
 
-def test_an_algorithm_class_and_a_closure(train, tmp_path):
+def test_an_algorithm_class_and_closures(train, tmp_path):
+    def tool_of(factor):
+        def times(a: int) -> int:
+            return factor * a
+
+        return times
+
     def scaled(factor):
         return lambda completion: factor * len(set(completion))
 
     for steps, level in enumerate([1, 1, 2], 1):
         (tmp_path / "own.py").write_text(OWN_CLASS.format(level))
-        own = train(steps=steps, algorithm_class=f"{tmp_path}/own.py:Own")
+        own = train(steps=steps, algorithm_class=f"{tmp_path}/own.py:Own", tools=[tool_of(level)])
         closure = train("grpo", steps=steps, rows=2, rewards=[scaled(level)], output=tmp_path / "closure")
-    assert changed(own) == {"the code of algorithm_class": 3}
+    assert changed(own) == {"the code of algorithm_class": 3, "the code of the tool times": 3}
     assert changed(closure) == {"the code of the reward lambda": 3}
 
 
@@ -168,8 +174,13 @@ def test_a_run_keeps_the_date_on_which_it_began(train, tmp_path):
     run = train(steps=1)
     assert before <= datetime.date.fromisoformat(stored_settings(run)["date"]) <= datetime.date.today()
     shutil.rmtree(run.path)
-    train(steps=1, date="2001-02-03")
-    assert stored_settings(train(steps=2))["date"] == "2001-02-03" and not changed(run)
+    dated = save_model(tmp_path / "dated", tokenizer=make_tokenizer("{{ strftime_now('%Y%m%d') }}" + TEMPLATE))
+    settings = settings_for(dated, "sft", output=run.path, eval={"holdout": 2})
+    surefoot.train(**settings, steps=1, date="2001-02-03")
+    surefoot.train(**settings, steps=2)
+    assert stored_settings(run)["date"] == "2001-02-03" and not changed(run)
+    again = surefoot.evaluate(**settings | {"model": run, "output": tmp_path / "eval"})
+    assert again["loss"] == pytest.approx(run.evaluations[-1]["loss"])
 
 
 def test_the_router_loss_is_off_in_new_runs_that_sample(tmp_path):

@@ -106,7 +106,8 @@ def _rows_digest(sets: Sequence[Encoded], config: Config) -> str:
     for data in sets:
         for group in data.groups:
             example = group.example
-            parts = [example.prompt, example.gold, [(reply.content, reply.score) for reply in example.replies]]
+            replies = [(reply.content, reply.score) for reply in example.replies]
+            parts = [example.prompt, example.gold, replies, example.template_variables]
             if config.online and not example.images:  # An image's column may be a path, or the image itself.
                 parts.append(example.row)
             digest.update(json.dumps(_plain(parts), sort_keys=True).encode())
