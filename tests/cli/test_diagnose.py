@@ -107,3 +107,12 @@ def test_a_replay_shows_whether_another_setting_cures_it(command, tmp_path):
     status, out, _ = command("replay half precision=fp32")
     assert status == 0 and json.loads(out)["nonfinite"] == 0
     assert command("replay nowhere")[0] == 2
+
+
+@pytest.mark.parametrize("line", ["inspect boats.jsonl", "check data=boats.jsonl", "train data=boats.jsonl"])
+def test_each_command_names_unseen_text_once(command, llama, line):
+    rows = [{"prompt": prompt, "context": "it is the bakers", "response": "c", "id": "row 1 of 4"} for prompt in "cdef"]
+    write_jsonl(Path("boats.jsonl"), rows)
+    status, out, err = command(f"{line} model={llama} algorithm=sft eval.holdout=1")
+    assert status == 0 and (out + err).count("never sees") == 1 and "`context` in 4 rows" in err
+    assert ("a turn ends with '<|end|>'; it has no place for reasoning" in out + err) == ("train" not in line)

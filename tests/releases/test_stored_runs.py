@@ -63,11 +63,24 @@ def test_it_exports_and_reports(stored, name, tmp_path):
     assert f'"steps": {STOPPED_AT}, "state": "not finished"' in write_report([folder]).read_text()
 
 
-def test_a_run_whose_rows_are_encoded_differently_now_still_finishes(stored):
+def test_a_run_whose_rows_are_encoded_differently_now_goes_on_and_says_so_once(stored, capsys):
     _, expected = stored("reencoded")
-    run = surefoot.train(**expected["settings"])
+    run = surefoot.train(**expected["settings"] | {"steps": STEPS - 1})
+    assert capsys.readouterr().err.count("encoded some of its rows differently") == 1
+    surefoot.train(**expected["settings"])
+    assert "encoded" not in capsys.readouterr().err.replace("reencoded", "")
     assert_has_lines(run.metrics[:STOPPED_AT], expected["metrics"][:STOPPED_AT])
     assert len(run.metrics) == STEPS
+
+
+@pytest.mark.parametrize(("name", "change"), [("dpo", str.upper), ("reencoded", lambda line: line * 2)])
+def test_other_rows_are_still_another_run(stored, name, change):
+    _, expected = stored(name)
+    file = Path(expected["settings"]["data"])
+    first, *others = file.read_text().splitlines(keepends=True)
+    file.write_text("".join([change(first), *others]))
+    with pytest.raises(surefoot.InputError, match="holds another run"):
+        surefoot.train(**expected["settings"])
 
 
 def test_the_stored_runs_stay_small():

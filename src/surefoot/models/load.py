@@ -38,7 +38,6 @@ def load_weights(folder: Folder, *, classifier: bool, merge: bool, four_bit: Pla
         options["attn_implementation"] = "eager"  # The default, SDPA, drops the cap.
     options |= quantized.dequantizing_options(folder.config, folder.given)
     if four_bit:
-        quantized.check_suits_four_bits(skeleton_of(folder), four_bit, folder.given)
         options |= quantized.four_bit_options(four_bit)
     if merge and folder.is_classifier and saved_head(folder) is None:
         raise headless(folder)

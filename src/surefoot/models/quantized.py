@@ -59,15 +59,14 @@ def four_bit_options(placement: Placement) -> dict[str, Any]:
     return {"quantization_config": config, "device_map": {"": placement.world.device}, "dtype": placement.dtype}
 
 
-def check_suits_four_bits(skeleton: Any, placement: Placement, given: str) -> None:
-    """bitsandbytes quantises linear layers alone, and most of a mixture of experts is none."""
+def unquantized_experts(skeleton: Any, bytes_per_weight: int, given: str) -> str | None:
+    """bitsandbytes quantises linear layers alone, and most of a mixture of experts is none. Says so, if it is one."""
     experts = fused_expert_weights(skeleton)
     if not experts:
-        return
-    size = placement.dtype.itemsize
+        return None
     total = skeleton.num_parameters()
-    raise InputError(
+    return (
         f"lora.base_bits=4 cannot quantise the fused experts of {given}, which are {experts / total:.0%} of its "
-        f"weights and would still take {experts * size / 1e9:.3g} GB. Leave lora.base_bits out: the frozen model "
-        f"then takes {total * size / 1e9:.3g} GB, which parallel.shard=full divides among the workers."
+        f"weights and would still take {experts * bytes_per_weight / 1e9:.3g} GB. Leave lora.base_bits out: the frozen "
+        f"model then takes {total * bytes_per_weight / 1e9:.3g} GB, which parallel.shard=full divides among the workers."
     )

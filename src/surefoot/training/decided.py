@@ -8,6 +8,8 @@ from surefoot.config import Config
 from surefoot.config.stored import StoredRun
 from surefoot.errors import InputError, log
 from surefoot.models.folders import Folder
+from surefoot.models.load import skeleton_of
+from surefoot.models.quantized import unquantized_experts
 from surefoot.parallel.world import World
 
 
@@ -64,3 +66,14 @@ def check_lora_targets(config: Config, stored: StoredRun | None, folder: Folder)
     if not stored:
         raise InputError(f"{problem} Remove the setting, or merge the adapter first with `surefoot export --merge`.")
     log.warning(problem)
+
+
+def check_four_bit_base(config: Config, stored: StoredRun | None, folder: Folder) -> None:
+    """A run that has begun with its experts unquantised goes on so."""
+    if not config.lora.base_bits:
+        return
+    problem = unquantized_experts(skeleton_of(folder), 4 if config.precision == "fp32" else 2, folder.given)
+    if problem and not stored:
+        raise InputError(problem)
+    if problem:
+        log.warning(problem)

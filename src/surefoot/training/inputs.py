@@ -26,6 +26,8 @@ class Encoded:
     name: str
     weight: float
     groups: list[Group]
+    skipped: int = 0
+    """Rows that could not be used."""
 
 
 @dataclass
@@ -75,9 +77,8 @@ def read_inputs(config: Config, encoding: str, graders: Graders, team_size: int 
     def encode(sets: list[DataSet], kind: str) -> list[Encoded]:
         encoded = []
         for data in sets:
-            encoded.append(
-                Encoded(data.name, data.weight, encoder.encode_all(data, kind, config.limits.skipped, unseen))
-            )
+            groups = encoder.encode_all(data, kind, config.limits.skipped, unseen)
+            encoded.append(Encoded(data.name, data.weight, groups, data.skipped.total()))
         return encoded
 
     inputs = Inputs(

@@ -21,6 +21,7 @@ from surefoot.training import preflight
 from surefoot.training.checkpoints import Checkpoints, check_same_run
 from surefoot.training.held_out import describe_evaluation, grading_gaps
 from surefoot.training.loop import Trainer
+from surefoot.training.migration import accept_reencoded_data
 from surefoot.training.passes import OutOfMemoryInCollective
 from surefoot.training.preflight import Finding, quick_checks
 from surefoot.training.preparation import Prepared, prepare
@@ -115,7 +116,8 @@ def replay(config: Config, world: World, stop_requested: Callable[[], bool]) -> 
     with prepare(config, world) as prepared:
         trainer, saved = Trainer(Session(prepared)), checkpoints.newest()
         if saved:
-            check_same_run(saved, identity_of(prepared))
+            identity = identity_of(prepared)
+            check_same_run(accept_reencoded_data(saved, identity, prepared.inputs, "input" in config.columns), identity)
             checkpoints.load(saved, trainer.tensors())
             rewound = {name: stop[name] for name in saved.state if name in stop and saved.step == stop["step"]}
             trainer.load_state(saved.state | rewound)

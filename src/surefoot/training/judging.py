@@ -1,5 +1,6 @@
 """Scores completions with reward models. They read text, through their own tokenizer and template."""
 
+import datetime
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -34,7 +35,9 @@ def find_reward_model(spec: RewardSpec, remote_code: bool) -> Folder:
 
 
 class RewardModel:
-    def __init__(self, spec: RewardSpec, folder: Folder, model: Model | Classifier, passes: Passes) -> None:
+    def __init__(
+        self, spec: RewardSpec, folder: Folder, model: Model | Classifier, passes: Passes, date: datetime.date | None
+    ) -> None:
         self.spec, self.model, self.passes = spec, model, passes
         self.tokenizer = tokenizer = folder.load_tokenizer()
         self.limit = min(folder.context or 2**30, tokenizer.model_max_length)
@@ -42,7 +45,7 @@ class RewardModel:
         vision = model.network.vision if isinstance(model, Model) else None
         pictures = load_pictures(folder, tokenizer, vision.pictures.settings) if vision else None
         self.chats = bool(tokenizer.chat_template)
-        template = Template(tokenizer, closes=False, pictures=pictures)
+        template = Template(tokenizer, closes=False, pictures=pictures, date=date)
         self.encoder = Encoder(template, folder.config.get_text_config().vocab_size, self.limit)
 
     def score(self, groups: Sequence[Group]) -> dict[tuple[int, int], Score]:

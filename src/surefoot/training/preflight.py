@@ -22,6 +22,8 @@ from surefoot.models.folders import find
 from surefoot.parallel.world import World
 from surefoot.rewards import Sample
 from surefoot.rewards.code import is_tests
+from surefoot.rewards.golds import unwrap
+from surefoot.training.decided import check_four_bit_base
 from surefoot.training.held_out import grading_gaps
 from surefoot.training.loop import Trainer
 from surefoot.training.memory import Load, Sizes, estimate, remedies
@@ -137,7 +139,7 @@ def _data(prepared: Prepared) -> Iterator[Finding]:
     text = f"the first prompt ends {decode(first.prompt[-24:].tolist())!r}"
     for each in first.completions[: prepared.config.algorithm != "reward"]:
         text += f", and its trained tokens end {decode(each.tokens[each.trained][-16:].tolist())!r}"
-    yield Finding("template", "ok", text)
+    yield Finding("template", "ok", f"{inputs.encoder.template.describe()}; {text}")
 
 
 def _golds(prepared: Prepared) -> Iterator[Finding]:
@@ -145,11 +147,7 @@ def _golds(prepared: Prepared) -> Iterator[Finding]:
     examples = [group.example for data in prepared.inputs.train for group in data.groups[:GOLDS]]
     names = [spec.name for spec in prepared.config.rewards if spec.name in ("math", "exact")]
     for name in names:
-        golds = [
-            (each, each.gold[0] if isinstance(each.gold, list) else each.gold)
-            for each in examples
-            if each.gold is not None and not is_tests(each.gold)
-        ]
+        golds = [(each, gold) for each in examples if not is_tests(each.gold) for gold in unwrap(each.gold)[:1]]
         jobs = [prepared.graders.submit(Sample(each, str(gold)), only=name) for each, gold in golds]
         refused = [each for (each, _), job in zip(golds, jobs, strict=True) if job.result()[name].value == 0]
         if refused:
@@ -217,6 +215,7 @@ def _rewards(groups: Sequence[Group], metrics: dict[str, Any], shortened: bool) 
 def check_fit(config: Config, devices: int, gigabytes: float) -> list[Finding]:
     """From the model's config alone. It reads no weights and no data."""
     folder = find(config.model, remote_code=config.remote_code, weights=False)
+    check_four_bit_base(config, None, folder)
     sizes, prompt = Sizes.of(folder), config.limits.prompt_tokens or 1024
     longest = config.limits.tokens or (prompt + config.longest_completion if config.online else 2048)
     longest *= 2 if config.algorithm in ("dpo", "reward") else 1

@@ -20,7 +20,7 @@ from surefoot.models.load import quieten_transformers
 from surefoot.ops import host
 from surefoot.parallel.world import World
 from surefoot.rewards import Graders, is_function, reward_names
-from surefoot.training.decided import check_lora_targets, with_date, with_router_weight
+from surefoot.training.decided import check_four_bit_base, check_lora_targets, with_date, with_router_weight
 from surefoot.training.episodes import Surroundings
 from surefoot.training.inputs import Inputs, read_inputs, stream_of
 from surefoot.training.judging import find_reward_model
@@ -109,6 +109,7 @@ def prepare(config: Config, world: World, scratch: str | None = None) -> Iterato
         folders = {name: find_reward_model(spec, config.remote_code) for name, spec in judges.items()}
         config = with_router_weight(config, stored, inputs.folder)
         check_lora_targets(config, stored, inputs.folder)
+        check_four_bit_base(config, stored, inputs.folder)
         surroundings = None
         if config.online and (config.tools or config.environment):
             surroundings = Surroundings(config, inputs.encoder, processes)

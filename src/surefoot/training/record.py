@@ -28,6 +28,7 @@ from surefoot.training.changes import (
 from surefoot.training.checkpoints import Checkpoints, Saved, check_same_run
 from surefoot.training.definition import definition_of
 from surefoot.training.inputs import describe_data
+from surefoot.training.migration import accept_reencoded_data
 from surefoot.training.preparation import Prepared
 from surefoot.training.session import Session
 
@@ -47,7 +48,8 @@ class Record:
         self.definition = self.world.on_leader(lambda: definition_of(prepared))
         self.changes: list[Change] = []
         if saved := self.saved:
-            check_same_run(saved, self.identity)
+            maps_input = "input" in self.config.columns
+            check_same_run(accept_reencoded_data(saved, self.identity, prepared.inputs, maps_input), self.identity)
             self.changes = self.world.on_leader(lambda: changes_since(saved, self.definition, prepared, writer.path))
             self.world.on_leader(lambda: check_steps_remain(saved, self.changes, prepared, writer.path))
         elif (writer.path / "final").exists():

@@ -50,7 +50,7 @@ class Session:
         self.passes = Passes(world, budget, inputs.longest, lockstep=shard != "none" or world.team.size > 1)
         specs = dict(zip(reward_names(config.rewards), config.rewards, strict=True))
         judges = {
-            name: RewardModel(specs[name], prepared.reward_folders[name], model, self.passes)
+            name: RewardModel(specs[name], prepared.reward_folders[name], model, self.passes, config.date)
             for name, model in roles.rewards.items()
         }
         weights = {name: spec.weight for name, spec in specs.items()}
