@@ -68,5 +68,5 @@ def unquantized_experts(skeleton: Any, bytes_per_weight: int, given: str) -> str
     return (
         f"lora.base_bits=4 cannot quantise the fused experts of {given}, which are {experts / total:.0%} of its "
         f"weights and would still take {experts * bytes_per_weight / 1e9:.3g} GB. Leave lora.base_bits out: the frozen "
-        f"model then takes {total * bytes_per_weight / 1e9:.3g} GB, which parallel.shard=full divides among the workers."
+        f"model then takes {total * bytes_per_weight / 1e9:.3g} GB, which parallel.shard=full divides among workers."
     )
