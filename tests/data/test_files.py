@@ -76,7 +76,7 @@ def test_a_guessed_encoding_is_said(save, caplog):
 @pytest.mark.parametrize("seed", range(20))
 def test_any_rows_read_back_wherever_the_pieces_end(save, monkeypatch, seed):
     rng = random.Random(seed)
-    monkeypatch.setattr(text, "_PIECE", rng.randint(24, 90))
+    monkeypatch.setattr(text, "PIECE_BYTES", rng.randint(24, 90))
 
     def words():
         return "x" + "".join(rng.choices('ab ,;\t\n"\\{}[]é中😀\u2028', k=rng.randint(0, 60)))

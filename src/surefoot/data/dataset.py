@@ -9,9 +9,10 @@ from itertools import groupby
 from typing import Any
 
 from surefoot.config import DataSpec
+from surefoot.data.columns import Ambiguous, check_roles
 from surefoot.data.files import data_name, read_rows
 from surefoot.data.messages import Unusable
-from surefoot.data.shapes import Ambiguous, Purpose, check_roles, understand
+from surefoot.data.shapes import Purpose, understand
 from surefoot.data.text import column_key
 from surefoot.errors import InputError, log
 from surefoot.groups import Example
@@ -40,15 +41,21 @@ class DataSet:
 
     def report(self, limit: float) -> None:
         """Warns of the rows skipped since the last report, and stops if the share of all skipped is over `limit`."""
-        unreported, self._unreported = self._unreported, {}
+        unreported = self._unreported
+        self._unreported = {}
         for reason, places in unreported.items():
-            shown = ", ".join(places[:_PLACES_SHOWN]) + (", ..." if len(places) > _PLACES_SHOWN else "")
+            shown = ", ".join(places[:_PLACES_SHOWN])
+            if len(places) > _PLACES_SHOWN:
+                shown += ", ..."
             log.warning(f"{self.name}: skipped {len(places)} of {self.rows_read} rows: {reason} ({shown})")
         total = self.skipped.total()
-        reasons = "; ".join(
-            f"{count} for: {reason}" + (f" (first at {unreported[reason][0]})" if reason in unreported else "")
-            for reason, count in self.skipped.most_common(_PLACES_SHOWN)
-        )
+        summaries = []
+        for reason, count in self.skipped.most_common(_PLACES_SHOWN):
+            summary = f"{count} for: {reason}"
+            if reason in unreported:
+                summary += f" (first at {unreported[reason][0]})"
+            summaries.append(summary)
+        reasons = "; ".join(summaries)
         if not self.examples or total >= self.rows_read:
             raise InputError(f"{self.name}: no row is left to use. Skipped {reasons or 'none'}. Repair the rows.")
         if total / self.rows_read > limit:
@@ -74,53 +81,69 @@ def _add_file(
     purpose: Purpose | None,
     columns: Mapping[str, str],
 ) -> None:
-    before, seen, lacking = len(dataset.examples), {}, None
+    count_before = len(dataset.examples)
+    seen: dict[str, Any] = {}  # Every column of the file, in order.
+    first_problem = ""  # Of the first row that a `columns` setting might repair.
+    suggested_settings = ""
     for file, line, row in rows:
         dataset.rows_read += 1
         seen.update(row)
         try:
             dataset.examples.append(understand(row, file, line, columns, purpose, dataset.name))
         except Ambiguous as problem:
-            raise InputError(f"{file}:{line}: {problem}. The columns are {_listed(row)}.") from None
+            raise InputError(f"{file}:{line}: {problem}. The columns are {_format_names(row)}.") from None
         except RecursionError:
             dataset.skip(f"{file}:{line}", "the row is nested too deeply")
         except Unusable as problem:
             dataset.skip(f"{file}:{line}", str(problem))
-            if problem.roles and not lacking:
-                settings = ", ".join(f"columns.{role}=<column>" for role in problem.roles)
-                lacking = f"{file}:{line}: {problem}", settings
+            if problem.roles and not first_problem:
+                first_problem = f"{file}:{line}: {problem}"
+                suggested_settings = ", ".join(f"columns.{role}=<column>" for role in problem.roles)
     present = set(map(column_key, seen))
     unused = ", ".join(f"columns.{role}={name}" for role, name in columns.items() if column_key(name) not in present)
-    if lacking and len(dataset.examples) == before:
+    if first_problem and len(dataset.examples) == count_before:
+        message = f"{first_problem}, and no other row can be used"
+        if purpose:
+            message += f" as {purpose}"
+        message += f". The columns are {_format_names(seen)}"
+        if unused:
+            message += f", so {unused} does not apply"
         raise InputError(
-            f"{lacking[0]}, and no other row can be used{f' as {purpose}' if purpose else ''}. "
-            f"The columns are {_listed(seen)}{f', so {unused} does not apply' if unused else ''}. "
-            f"Say which holds what ({lacking[1]}), or check that the data suits the algorithm."
+            f"{message}. Say which holds what ({suggested_settings}), or check that the data suits the algorithm."
         )
     if unused:
-        log.warning(f"{unused} does not apply to {file}, whose columns are {_listed(seen)}.")
+        log.warning(f"{unused} does not apply to {file}, whose columns are {_format_names(seen)}.")
 
 
-def _listed(names: Iterable[Any]) -> str:
+def _format_names(names: Iterable[Any]) -> str:
     return ", ".join(str(name)[:40] for name in list(names)[:30]) or "none"
 
 
 def hold_out(dataset: DataSet, amount: float, seed: int) -> tuple[DataSet, DataSet]:
     """(train, held). `amount` counts distinct prompts, or below 1 is a share of them; a prompt's rows stay together."""
-    keys = [
-        hashlib.sha256(ascii((example.prompt, example.images)).encode()).digest() if example.prompt else index
-        for index, example in enumerate(dataset.examples)
-    ]
+    keys: list[bytes | int] = []
+    for index, example in enumerate(dataset.examples):
+        if example.prompt:
+            keys.append(hashlib.sha256(ascii((example.prompt, example.images)).encode()).digest())
+        else:
+            keys.append(index)
     distinct = list(dict.fromkeys(keys))
-    count = int(amount) if amount >= 1 or not amount else max(1, round(amount * len(distinct)))
+    count = int(amount)
+    if amount and amount < 1:
+        count = max(1, round(amount * len(distinct)))
     if count >= len(distinct):
         raise InputError(
             f"eval.holdout={amount:g} leaves nothing to train on: {dataset.name} has {len(distinct)} distinct prompts. "
             "Lower it, or give eval.data."
         )
     chosen = set(random.Random(seed).sample(distinct, count))
-    train = [example for example, key in zip(dataset.examples, keys, strict=True) if key not in chosen]
-    held = [example for example, key in zip(dataset.examples, keys, strict=True) if key in chosen]
+    train = []
+    held = []
+    for example, key in zip(dataset.examples, keys, strict=True):
+        if key in chosen:
+            held.append(example)
+        else:
+            train.append(example)
     return (
         DataSet(dataset.name, dataset.weight, train, dataset.skipped.copy(), dataset.rows_read),
         DataSet(dataset.name, dataset.weight, held),
@@ -139,14 +162,16 @@ def describe(example: Example) -> dict[str, Any]:
         "chat_template_kwargs": example.template_variables,
     }
     present = {key: value for key, value in parts.items() if value is not None}
-    return _plain({"where": example.where, "source": example.source, "prompt": example.prompt, **present})
+    return _jsonable({"where": example.where, "source": example.source, "prompt": example.prompt, **present})
 
 
-def _plain(value: Any) -> Any:
+def _jsonable(value: Any) -> Any:
     if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
+        return {str(key): _jsonable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [_jsonable(item) for item in value]
     if isinstance(value, bytes):
         return f"<{len(value)} bytes>"
-    return value if isinstance(value, str | int | float | None) else str(value)
+    if isinstance(value, str | int | float | None):
+        return value
+    return str(value)

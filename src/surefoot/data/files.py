@@ -6,19 +6,17 @@ import glob
 import gzip
 import json
 import os
-import pickle
 import re
-import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from surefoot.config import DataSpec
 from surefoot.config.specs import FROM_PYTHON
-from surefoot.data import text
-from surefoot.data.shapes import COLUMN_NAMES
-from surefoot.data.text import Numbered, column_key, read_text, too_large
+from surefoot.data.columns import COLUMN_NAMES
+from surefoot.data.readers import check_row_sizes, read_file
+from surefoot.data.text import NumberedRows, column_key
 from surefoot.errors import InputError, first_line
 
 _DATA_FILE = re.compile(r"\.(jsonl?|ndjson|csv|tsv|parquet|pkl|pickle)(\.gz)?$", re.IGNORECASE)
@@ -32,7 +30,9 @@ def read_rows(spec: DataSpec, columns: Mapping[str, str] | None = None) -> Itera
     for file, rows in _sources(spec, names):
         line = 0
         for line, row in rows:
-            yield file, line, row if type(row) is dict else _as_columns(row)
+            if type(row) is not dict:
+                row = _as_columns(row)
+            yield file, line, row
         if not line:
             raise InputError(f"{file} holds no rows. Give data with at least one.")
 
@@ -45,17 +45,22 @@ def data_name(spec: DataSpec) -> str:
     path = Path(os.path.abspath(os.path.expanduser(spec.name)))
     while not path.exists() and re.search(r"[*?[]", path.name):
         path = path.parent
-    return path.name if path.is_dir() else Path(path.name.removesuffix(".gz")).stem
+    if path.is_dir():
+        return path.name
+    return Path(path.name.removesuffix(".gz")).stem
 
 
 def write_rows(path: str | os.PathLike[str], rows: Iterable[Mapping[str, Any]]) -> None:
     """JSON Lines, gzipped if the name ends in .gz."""
     path = Path(path).expanduser()
-    opener: Any = gzip.open if path.suffix == ".gz" else open
+    opener: Any = open
+    if path.suffix == ".gz":
+        opener = gzip.open
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with opener(path, "wt", encoding="utf-8", errors="backslashreplace") as file:
-            file.writelines(json.dumps(dict(row), ensure_ascii=False, default=_jsonable) + "\n" for row in rows)
+            for row in rows:
+                file.write(json.dumps(dict(row), ensure_ascii=False, default=_jsonable) + "\n")
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}. Choose another path.") from None
 
@@ -63,25 +68,35 @@ def write_rows(path: str | os.PathLike[str], rows: Iterable[Mapping[str, Any]]) 
 def _jsonable(value: Any) -> Any:
     if isinstance(value, bytes):
         return base64.b64encode(value).decode()
-    return value.tolist() if hasattr(value, "tolist") else str(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return str(value)
 
 
 def _as_columns(row: Any) -> dict[str, Any]:
     if isinstance(row, Mapping):
         return dict(row)
-    return {str(number): cell for number, cell in enumerate(row if isinstance(row, list | tuple) else [row], 1)}
+    if not isinstance(row, list | tuple):
+        row = [row]
+    return {str(number): cell for number, cell in enumerate(row, 1)}
 
 
-def _sources(spec: DataSpec, names: Collection[str]) -> Iterator[tuple[str, Numbered]]:
+def _sources(spec: DataSpec, names: Collection[str]) -> Iterator[tuple[str, NumberedRows]]:
     path = Path(os.path.expanduser(spec.name))
     if spec.rows is not None:
-        yield spec.name, _objects(spec.rows, spec)
+        yield spec.name, _python_rows(spec.rows, spec)
     elif spec.name.startswith(FROM_PYTHON):
         raise InputError(f"{spec.name} stands for rows that were passed from Python. Pass them again, or name a file.")
-    elif _is_hub_name(spec.name) or any(os.path.isfile(path / name) for name in ("state.json", "dataset_dict.json")):
-        yield spec.name, _objects(_load_dataset(spec, path), spec)
+    elif _is_hub_name(spec.name) or _is_saved_dataset(path):
+        yield spec.name, _python_rows(_load_dataset(spec, path), spec)
     else:
-        yield from ((str(file), _read_file(file, names)) for file in _find_files(spec, path))
+        for file in _find_files(spec, path):
+            yield str(file), read_file(file, names)
+
+
+def _is_saved_dataset(path: Path) -> bool:
+    """Whether this is a folder that `datasets` wrote with `save_to_disk`."""
+    return os.path.isfile(path / "state.json") or os.path.isfile(path / "dataset_dict.json")
 
 
 def _is_hub_name(name: str) -> bool:
@@ -92,7 +107,7 @@ def _is_hub_name(name: str) -> bool:
 
 def _find_files(spec: DataSpec, path: Path) -> list[Path]:
     if os.path.isdir(path):
-        files = _in_folder(spec, path)
+        files = _files_in_folder(spec, path)
     elif os.path.exists(path):
         files = [path]
     else:
@@ -100,24 +115,29 @@ def _find_files(spec: DataSpec, path: Path) -> list[Path]:
     if files:
         return files
     missing = next(part for part in [path, *path.parents] if os.path.isdir(part.parent))
-    nearest = difflib.get_close_matches(missing.name, [Path(name).name for name in glob.glob(f"{missing.parent}/*")], 1)
+    neighbours = [Path(name).name for name in glob.glob(f"{missing.parent}/*")]
+    nearest = difflib.get_close_matches(missing.name, neighbours, 1)
     advice = "Check the path; a Hub data set is written owner/name."
     if nearest:
         advice = f"Did you mean {missing.parent / nearest[0] / path.relative_to(missing)}?"
     raise InputError(f"There is no data file {spec.name} (looked in {missing.parent.resolve()}). {advice}")
 
 
-def _in_folder(spec: DataSpec, folder: Path) -> list[Path]:
+def _files_in_folder(spec: DataSpec, folder: Path) -> list[Path]:
     # glob, unlike Path.rglob, leaves out hidden files and folders.
     names = sorted(name for name in glob.glob("**", root_dir=folder, recursive=True) if _DATA_FILE.search(name))
     for part in filter(None, (spec.subset, spec.split)):
         names = [name for name in names if re.search(rf"(?<![a-z]){re.escape(part)}(?![a-z])", name, re.IGNORECASE)]
     if not names:
-        wanted = f" for {spec.split or spec.subset!r}" if spec.split or spec.subset else ""
+        wanted = ""
+        if spec.split or spec.subset:
+            wanted = f" for {spec.split or spec.subset!r}"
         raise InputError(f"{folder} holds no JSON, CSV, TSV, parquet or pickle file{wanted}. Name a file or a glob.")
-    splits = sorted({split for name in names for split in _SPLIT.findall(name.lower())})
+    splits = set()
+    for name in names:
+        splits.update(_SPLIT.findall(name.lower()))
     if len(splits) > 1 and not spec.split:  # Or the test set would be trained on.
-        raise _needs_split(spec, splits)
+        raise _needs_split(spec, sorted(splits))
     return [folder / name for name in names]
 
 
@@ -142,7 +162,7 @@ def _load_dataset(spec: DataSpec, path: Path) -> Any:
         ) from None
 
 
-def _objects(rows: Any, spec: DataSpec) -> Numbered:
+def _python_rows(rows: Any, spec: DataSpec) -> NumberedRows:
     """The rows of a list, a data frame, an Arrow table, a `datasets.Dataset`, or a dict of splits or of columns."""
     if isinstance(rows, Mapping) and all(isinstance(cells, list) for cells in rows.values()):
         if len({len(cells) for cells in rows.values()}) > 1:
@@ -151,89 +171,30 @@ def _objects(rows: Any, spec: DataSpec) -> Numbered:
     elif isinstance(rows, Mapping):
         if not all(hasattr(split, "features") for split in rows.values()):
             raise InputError(f"{spec.name}: this is one dict. Pass a list with one dict per row.")
-        split = spec.split or (next(iter(rows)) if len(rows) == 1 else "train")
+        if spec.split:
+            split = spec.split
+        elif len(rows) == 1:
+            split = next(iter(rows))
+        else:
+            split = "train"
         if split not in rows:
             raise _needs_split(spec, list(rows))
         rows = rows[split]
     if hasattr(rows, "cast_column"):
-        rows = _with_closed_images(rows)
+        rows = _with_undecoded_images(rows)
     elif hasattr(rows, "to_pylist"):
         rows = rows.to_pylist()
     elif hasattr(rows, "iterrows"):
         rows = rows.to_dict("records")
-    return _within_limit(rows, spec.name)
+    return check_row_sizes(rows, spec.name)
 
 
-def _with_closed_images(dataset: Any) -> Any:
+def _with_undecoded_images(dataset: Any) -> Any:
     for name, feature in (dataset.features or {}).items():
         item = getattr(feature, "feature", feature)
         if type(item).__name__ == "Image":
-            closed = replace(item, decode=False)
-            dataset = dataset.cast_column(name, closed if item is feature else type(feature)(closed))
+            undecoded = replace(item, decode=False)
+            if item is not feature:  # A list of images.
+                undecoded = type(feature)(undecoded)
+            dataset = dataset.cast_column(name, undecoded)
     return dataset
-
-
-def _within_limit(rows: Iterable[Any], file: str) -> Numbered:
-    for number, row in enumerate(rows, 1):
-        size, waiting = 0, [row]
-        while waiting:  # Ends for a row that contains itself, too.
-            value = waiting.pop()
-            if isinstance(value, str | bytes):
-                size += len(value)
-            elif isinstance(value, dict | list | tuple):
-                size += 8 * len(value)
-                waiting += value.values() if isinstance(value, dict) else value
-            if size > text.ROW_LIMIT:
-                raise too_large(file, number)
-        yield number, row
-
-
-def _read_file(path: Path, names: Collection[str]) -> Numbered:
-    file, suffix, line = str(path), Path(path.name.lower().removesuffix(".gz")).suffix, 0
-    try:
-        with path.open("rb") as raw:
-            stream: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
-            magic = stream.peek(64)
-            if magic.startswith(b"version https://git-lfs"):
-                raise InputError(f"{file} is a Git LFS pointer, not the data. Fetch it with `git lfs pull`.")
-            if magic.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-                raise InputError(f"{file} is a spreadsheet or a zip archive. Save it as CSV, or unpack it.")
-            if magic.startswith(b"PAR1") or (magic and suffix == ".parquet"):
-                rows = _within_limit(_parquet(stream, file), file)
-            elif re.match(rb"\x80[\x02-\x05]", magic) or (magic and suffix in (".pkl", ".pickle")):
-                rows = _within_limit(_pickled(stream, file), file)
-            else:
-                rows = read_text(stream.read, file, suffix, names)
-            for line, row in rows:
-                yield line, row
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise InputError(f"{file}:{line + 1}: the gzip file is cut off or damaged ({error}). Copy it again.") from None
-    except OSError as error:
-        raise InputError(f"Cannot read {file}: {error.strerror}. Check the path and its permissions.") from None
-
-
-def _parquet(stream: Any, file: str) -> Iterator[dict[str, Any]]:
-    import pyarrow.parquet
-
-    try:
-        for batch in pyarrow.parquet.ParquetFile(stream).iter_batches(batch_size=256, use_threads=False):
-            yield from batch.to_pylist()
-    except (pyarrow.ArrowException, OSError, ValueError) as error:
-        raise InputError(f"{file} is cut off or is not parquet ({first_line(error)}). Copy it again.") from None
-
-
-class _PlainUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> NoReturn:
-        raise pickle.UnpicklingError(f"it would import {module}.{name}, which can run code")
-
-
-def _pickled(stream: Any, file: str) -> list[Any] | tuple[Any, ...]:
-    fix = "A pickle must be a list of dicts of strings, numbers and lists. Save the rows as JSON Lines or parquet."
-    try:
-        rows = _PlainUnpickler(stream).load()
-        followed = stream.read(1)
-    except Exception as error:  # A damaged pickle can raise almost anything.
-        raise InputError(f"Cannot read {file} ({first_line(error)}). {fix}") from None
-    if followed or not isinstance(rows, list | tuple):
-        raise InputError(f"{file} holds {'several pickles' if followed else f'a {type(rows).__name__}'}. {fix}")
-    return rows

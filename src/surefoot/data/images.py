@@ -5,7 +5,7 @@ import io
 import math
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 from urllib.request import urlopen
 
@@ -17,46 +17,56 @@ from surefoot.data.messages import Unusable
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 """Some of PIL's other readers start outside programs."""
-MOST_DOWNLOAD_BYTES, DOWNLOAD_SECONDS = 2**26, 30
-_ORIENTATION, _SIDEWAYS = 0x0112, (5, 6, 7, 8)
+MAX_DOWNLOAD_BYTES = 2**26
+DOWNLOAD_SECONDS = 30
+_ORIENTATION = 0x0112
+_SIDEWAYS = (5, 6, 7, 8)
 
 
 def measure(source: Any, settings: Images) -> tuple[int, int]:
     """The size that `load` will give. It finds a damaged file, and keeps no pixels."""
-    with _opened(source, settings) as image:
+    with _open_image(source, settings) as image:
         size = image.size
         if image is not source and image.format == "JPEG":
             image.draft(None, (1, 1))  # Reads all of the file, at an eighth of the size.
         image.load()
-        size = size if image.format == "JPEG" else image.size  # Loading a TIFF turns it upright.
-        return _fitted(size[::-1] if image.getexif().get(_ORIENTATION) in _SIDEWAYS else size, settings.resize_to)
+        if image.format != "JPEG":
+            size = image.size  # Loading a TIFF turns it upright.
+        if image.getexif().get(_ORIENTATION) in _SIDEWAYS:
+            size = size[::-1]
+        return _fit_size(size, settings.resize_to)
 
 
 def load(source: Any, settings: Images) -> Image.Image:
-    with _opened(source, settings) as opened:
+    with _open_image(source, settings) as opened:
         image = ImageOps.exif_transpose(opened)
     if image.mode.startswith("I;16"):  # Converting would clip these to white.
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB").resize(_fitted(image.size, settings.resize_to), Image.Resampling.LANCZOS)
+    return image.convert("RGB").resize(_fit_size(image.size, settings.resize_to), Image.Resampling.LANCZOS)
 
 
-def _fitted(size: tuple[int, int], pixels: int) -> tuple[int, int]:
+def _fit_size(size: tuple[int, int], pixels: int) -> tuple[int, int]:
     scale = min(1.0, math.sqrt(pixels / (size[0] * size[1])))
     return max(1, int(size[0] * scale)), max(1, int(size[1] * scale))
 
 
 @contextmanager
-def _opened(source: Any, settings: Images) -> Iterator[Image.Image]:
-    name = f"its image {source[:200]}" if isinstance(source, str) and not source.startswith("data:") else "its image"
+def _open_image(source: Any, settings: Images) -> Iterator[Image.Image]:
+    name = "its image"
+    if isinstance(source, str) and not source.startswith("data:"):
+        name += f" {source[:200]}"
     too_large = Unusable(f"{name} has more than images.max_pixels={settings.max_pixels} pixels")
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)
-            is_open = isinstance(source, Image.Image)
-            opening = nullcontext(source) if is_open else Image.open(_file(source, settings), formats=FORMATS)
-        with opening as image:
+            context: AbstractContextManager[Image.Image]
+            if isinstance(source, Image.Image):
+                context = nullcontext(source)  # The caller's image stays open.
+            else:
+                context = Image.open(_path_or_stream(source, settings), formats=FORMATS)
+        with context as image:
             if image.width * image.height > settings.max_pixels:
                 raise too_large
             yield image
@@ -70,7 +80,7 @@ def _opened(source: Any, settings: Images) -> Iterator[Image.Image]:
         raise Unusable(f"{name} cannot be read ({error})") from None
 
 
-def _file(source: Any, settings: Images) -> Any:
+def _path_or_stream(source: Any, settings: Images) -> Any:
     if isinstance(source, bytes):
         return io.BytesIO(source)
     if not isinstance(source, str) and not hasattr(source, "__fspath__"):
@@ -82,7 +92,7 @@ def _file(source: Any, settings: Images) -> Any:
     if not settings.urls:
         raise Unusable("its image is a URL, and those are fetched only with images.urls=true")
     with urlopen(source, timeout=DOWNLOAD_SECONDS) as response:
-        content = response.read(MOST_DOWNLOAD_BYTES + 1)
-    if len(content) > MOST_DOWNLOAD_BYTES:
-        raise Unusable(f"its image is a download of more than {MOST_DOWNLOAD_BYTES >> 20} MB")
+        content = response.read(MAX_DOWNLOAD_BYTES + 1)
+    if len(content) > MAX_DOWNLOAD_BYTES:
+        raise Unusable(f"its image is a download of more than {MAX_DOWNLOAD_BYTES >> 20} MB")
     return io.BytesIO(content)

@@ -9,7 +9,10 @@ from typing import Any
 
 from surefoot.groups import Message
 
-_SPEAKERS = {
+Content = str | list[Message]
+"""A prompt or a reply: plain text, or chat turns."""
+
+_ROLE_ALIASES = {
     **dict.fromkeys(["user", "human", "prompter"], "user"),
     **dict.fromkeys(["assistant", "gpt", "bot", "model", "chatgpt"], "assistant"),
     **dict.fromkeys(["system", "developer"], "system"),
@@ -20,7 +23,7 @@ REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _KEPT_KEYS = ("name", "tool_call_id")
 _TRAIN_KEYS = ("weight", "loss", "train", "training", "trainable", "loss_mask", "step_loss_mask", "loss_scale")
 _TRANSCRIPT_TURN = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
-_WRITTEN_TURNS = re.compile(r"""\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+_SERIALIZED_TURNS = re.compile(r"""\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 
 
 class Unusable(Exception):
@@ -33,14 +36,16 @@ class Unusable(Exception):
 
 
 def without_nulls(value: Any) -> Any:
-    """Parquet gives every row the keys of all the others, as nulls. Data frames give arrays for lists."""
+    """Drops the null keys that parquet adds to a row from other rows, and turns data frames' arrays into lists."""
     if isinstance(value, str):
         return value
     if isinstance(value, Mapping):
         return {key: without_nulls(item) for key, item in value.items() if item is not None}
     if isinstance(value, list | tuple):
         return [without_nulls(item) for item in value]
-    return without_nulls(value.tolist()) if hasattr(value, "tolist") else value
+    if hasattr(value, "tolist"):
+        return without_nulls(value.tolist())
+    return value
 
 
 def structure(value: Any, what: str) -> Any:
@@ -54,7 +59,9 @@ def structure(value: Any, what: str) -> Any:
 
 
 def as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
+    if isinstance(value, list):
+        return value
+    return [value]
 
 
 def as_text(value: Any, what: str) -> str:
@@ -87,18 +94,20 @@ def is_trained(mark: Any) -> bool:
 
 
 def text_or_turns(value: Any, what: str, images: list[Any]) -> str | list[Message]:
-    if isinstance(value, str) and _WRITTEN_TURNS.match(value):
+    if isinstance(value, str) and _SERIALIZED_TURNS.match(value):
         with suppress(Unusable):
             return turns(value, images)
     value = without_nulls(value)
-    return turns(value, images) if isinstance(value, list | dict) else as_text(value, what)
+    if isinstance(value, list | dict):
+        return turns(value, images)
+    return as_text(value, what)
 
 
 def turns(value: Any, images: list[Any]) -> list[Message]:
-    """Adds the images that are given inside the turns to `images`."""
+    """The conversation as chat messages. Images that are given inside the turns are added to `images`."""
     result: list[Message] = []
     for item in as_list(structure(value, "the conversation")):
-        turn = _turn(item, images)
+        turn = _parse_turn(item, images)
         only_calls = "tool_calls" in turn and not turn["content"] and "reasoning_content" not in turn
         if only_calls and result and result[-1]["role"] == "assistant" and result[-1].get("train") == turn.get("train"):
             result[-1].setdefault("tool_calls", []).extend(turn["tool_calls"])  # Parallel calls are one turn.
@@ -107,30 +116,41 @@ def turns(value: Any, images: list[Any]) -> list[Message]:
     return result
 
 
-def _turn(item: Any, images: list[Any]) -> Message:
+def _parse_turn(item: Any, images: list[Any]) -> Message:
     if not isinstance(item, dict):
         raise Unusable("a turn is not an object with role and content")
     if "role" not in item or "content" not in item:
         item = {str(key).lower(): value for key, value in item.items()}
     speaker = str(item.get("role", item.get("from", ""))).strip().lower()
-    if speaker not in _SPEAKERS:
-        raise Unusable(f"a turn has the unknown role {speaker[:20]!r}" if speaker else "a turn has no role")
-    role, content = _SPEAKERS[speaker], item.get("content", item.get("value"))
+    if speaker not in _ROLE_ALIASES:
+        if not speaker:
+            raise Unusable("a turn has no role")
+        raise Unusable(f"a turn has the unknown role {speaker[:20]!r}")
+    role = _ROLE_ALIASES[speaker]
+    content = item.get("content", item.get("value"))
     calls = item.get("tool_calls") or item.get("function_call")
     if role == "call":
-        role, content, calls = "assistant", None, content
-    reasoning = _reasoning(item, content) if role == "assistant" else None
+        role = "assistant"
+        calls = content
+        content = None
+    reasoning = ""
+    if role == "assistant":
+        reasoning = _reasoning(item, content)
     if content is None and not calls and not reasoning:
         raise Unusable("a turn has no content")
-    if role == "tool" and not isinstance(content, str) and not _are_parts(content):
+    if role == "tool" and not isinstance(content, str) and not _is_content_parts(content):
         content = json.dumps(content, ensure_ascii=False, default=str)
-    turn: Message = {"role": role, "content": "" if content is None else _content(content, images)}
+    turn: Message = {"role": role, "content": ""}
+    if content is not None:
+        turn["content"] = _content_text(content, images)
     if calls:
-        turn["tool_calls"] = [_call(call) for call in as_list(structure(calls, "a tool call"))]
+        turn["tool_calls"] = [_parse_call(call) for call in as_list(structure(calls, "a tool call"))]
     if reasoning:
         turn["reasoning_content"] = reasoning
     if len(item) > 2:
-        turn.update((key, item[key]) for key in _KEPT_KEYS if item.get(key))
+        for key in _KEPT_KEYS:
+            if item.get(key):
+                turn[key] = item[key]
         if role == "assistant" and not _carries_loss(item):
             turn["train"] = False
     return turn
@@ -140,8 +160,10 @@ def _reasoning(item: dict[str, Any], content: Any) -> str:
     for key in REASONING_KEYS:
         if item.get(key):
             return as_text(item[key], "a turn's reasoning")
+    if not _is_content_parts(content):
+        return ""
     texts = []
-    for part in content if _are_parts(content) else ():
+    for part in content:
         if part["type"] in REASONING_KEYS:
             texts.append(as_text(part.get(part["type"], part.get("text", "")), "a turn's reasoning"))
     return "".join(texts)
@@ -153,12 +175,12 @@ def _carries_loss(item: dict[str, Any]) -> bool:
     return all(is_trained(item[key]) for key in _TRAIN_KEYS if item.get(key) not in (None, ""))
 
 
-def _are_parts(content: Any) -> bool:
+def _is_content_parts(content: Any) -> bool:
     return isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
 
 
-def _content(content: Any, images: list[Any]) -> str:
-    if not _are_parts(content):
+def _content_text(content: Any, images: list[Any]) -> str:
+    if not _is_content_parts(content):
         return as_text(content, "a turn's content")
     texts = []
     for part in content:
@@ -166,35 +188,45 @@ def _content(content: Any, images: list[Any]) -> str:
             texts.append(as_text(part.get("text", ""), "a text part"))
         elif part["type"] in ("image", "image_url", "input_image"):
             texts.append("<image>")
-            images += [part[key] for key in ("image", "image_url", "url", "path") if key in part][:1]
+            for key in ("image", "image_url", "url", "path"):
+                if key in part:
+                    images.append(part[key])
+                    break
         elif part["type"] not in REASONING_KEYS:
             raise Unusable(f"a turn has a part of type {str(part['type'])[:20]!r}")
     return "".join(texts)
 
 
 def _function(item: Any, what: str) -> dict[str, Any]:
-    function = item.get("function", item) if isinstance(item, dict) else None
+    function = None
+    if isinstance(item, dict):
+        function = item.get("function", item)
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise Unusable(f"{what} has no name")
     return function
 
 
-def _call(call: Any) -> dict[str, Any]:
+def _parse_call(call: Any) -> dict[str, Any]:
     function = _function(call, "a tool call")
     arguments = function.get("arguments") or function.get("parameters") or {}
     if isinstance(arguments, str):
         arguments = structure(arguments, "a tool call's argument text")
     if not isinstance(arguments, dict):
         raise Unusable("a tool call's arguments are not an object")
-    named = {"id": call["id"]} if "id" in call else {}
-    return {**named, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
+    parsed = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+    if "id" in call:
+        return {"id": call["id"], **parsed}
+    return parsed
 
 
 def tool_schemas(value: Any) -> list[dict[str, Any]] | None:
-    tools = [
-        structure(tool, "a tool") if isinstance(tool, str) else tool for tool in as_list(structure(value, "tools"))
-    ]
-    return [{"type": "function", "function": _function(tool, "a tool")} for tool in tools] or None
+    tools = []
+    for tool in as_list(structure(value, "tools")):
+        if isinstance(tool, str):
+            tool = structure(tool, "a tool")
+        tools.append(tool)
+    schemas = [{"type": "function", "function": _function(tool, "a tool")} for tool in tools]
+    return schemas or None
 
 
 def history_turns(value: Any, images: list[Any]) -> list[Message]:
@@ -203,8 +235,11 @@ def history_turns(value: Any, images: list[Any]) -> list[Message]:
         return turns(pairs, images)
     if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
         raise Unusable("history is not a list of [user, assistant] pairs")
-    sides = (side for pair in pairs for side in zip(("user", "assistant"), pair, strict=True))
-    return [{"role": role, "content": as_text(text, "a turn of history")} for role, text in sides]
+    messages: list[Message] = []
+    for question, answer in pairs:
+        messages.append({"role": "user", "content": as_text(question, "a turn of history")})
+        messages.append({"role": "assistant", "content": as_text(answer, "a turn of history")})
+    return messages
 
 
 def transcript_turns(text: str) -> list[Message] | None:
@@ -213,4 +248,4 @@ def transcript_turns(text: str) -> list[Message] | None:
     if before or parts[:1] != ["Human"] or "Assistant" not in parts[::2]:
         return None
     pairs = zip(parts[::2], parts[1::2], strict=True)
-    return [{"role": _SPEAKERS[speaker.lower()], "content": said.strip()} for speaker, said in pairs]
+    return [{"role": _ROLE_ALIASES[speaker.lower()], "content": content.strip()} for speaker, content in pairs]

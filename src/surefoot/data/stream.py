@@ -13,9 +13,12 @@ class Stream:
         """`sets` are (groups, weight). An epoch passes over each set `weight` times; a fraction moves on each epoch."""
         self.sets = [groups for groups, _ in sets]
         self.counts = [max(1, round(len(groups) * weight)) for groups, weight in sets]
-        self.size, self.seed, self.shuffle = size, seed, shuffle
+        self.size = size
+        self.seed = seed
+        self.shuffle = shuffle
         self.position = 0
-        self._epoch: tuple[int, list[Group]] = (-1, [])
+        self._epoch = -1
+        self._epoch_groups: list[Group] = []
 
     @property
     def steps_per_epoch(self) -> int:
@@ -24,9 +27,10 @@ class Stream:
     def take(self) -> dict[int, Group]:
         """The next batch, by position in the stream. The last of an epoch may be short, so that no row is left out."""
         epoch, start = divmod(self.position, sum(self.counts))
-        if self._epoch[0] != epoch:
-            self._epoch = epoch, self._order(epoch)
-        batch = dict(enumerate(self._epoch[1][start : start + self.size], self.position))
+        if self._epoch != epoch:
+            self._epoch_groups = self._order(epoch)
+            self._epoch = epoch
+        batch = dict(enumerate(self._epoch_groups[start : start + self.size], self.position))
         self.position += len(batch)
         return batch
 
@@ -38,7 +42,7 @@ class Stream:
         return [rows[index] for index in self._permutation(len(rows), epoch + 1)]
 
     def _permutation(self, count: int, number: int) -> np.ndarray:
+        if not self.shuffle:
+            return np.arange(count)
         # RandomState's sequence is frozen across numpy versions, which a resumed run relies on.
-        return (
-            np.random.RandomState([self.seed % 2**32, number]).permutation(count) if self.shuffle else np.arange(count)
-        )
+        return np.random.RandomState([self.seed % 2**32, number]).permutation(count)
