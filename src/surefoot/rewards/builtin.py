@@ -47,23 +47,28 @@ class Exact(AnswerReward):
         if reason := self.check_gold(sample.example.gold):
             return Score(None, "error", reason)
         reply = sample.reply
-        # A gold answer may be a tool call, written out.
-        answer = (THINK.parse(reply.text).answer if reply.calls else reply.answer).strip()
+        if reply.calls:  # A gold answer may be a tool call, written out.
+            reply = THINK.parse(reply.text)
+        answer = reply.answer.strip()
         if answer.startswith("<answer>") and answer.endswith("</answer>"):
             answer = answer.removeprefix("<answer>").removesuffix("</answer>")
-        return Score(float(self._plain(answer) in self._accepted(sample.example.gold)))
+        return Score(float(self._normalize(answer) in self._accepted_answers(sample.example.gold)))
 
     def check_gold(self, gold: Any) -> str | None:
-        if self._accepted(gold):
+        if self._accepted_answers(gold):
             return None
-        return golds.UNREADABLE if gold and isinstance(gold, Mapping) else "the gold answer is empty"
+        if gold and isinstance(gold, Mapping):
+            return golds.UNREADABLE
+        return "the gold answer is empty"
 
-    def _accepted(self, gold: Any) -> set[str]:
+    def _accepted_answers(self, gold: Any) -> set[str]:
         answers = golds.unwrap(gold) + golds.in_json(gold)
-        return {self._plain(str(answer)) for answer in answers} - {""}
+        return {self._normalize(str(answer)) for answer in answers} - {""}
 
-    def _plain(self, text: str) -> str:
-        return " ".join((text.casefold() if self.ignore_case else text).split())
+    def _normalize(self, text: str) -> str:
+        if self.ignore_case:
+            text = text.casefold()
+        return " ".join(text.split())
 
 
 class MathsReward(AnswerReward):
@@ -104,7 +109,12 @@ class Cosine(MathsReward):
         return self._value(sample, correct=False)
 
     def _value(self, sample: Sample, correct: bool) -> float:
-        short, long = (self.correct_short, self.correct_long) if correct else (self.wrong_short, self.wrong_long)
+        if correct:
+            short = self.correct_short
+            long = self.correct_long
+        else:
+            short = self.wrong_short
+            long = self.wrong_long
         progress = min(1.0, len(sample.tokens) / (self.max_tokens or sample.max_tokens or 1))
         return short + (long - short) * (1 - math.cos(math.pi * progress)) / 2
 
@@ -126,7 +136,9 @@ class Code(Section, Reward):
 
     def time_needed(self, sample: Sample) -> float:
         gold = sample.example.gold
-        return _code().time_needed(gold, **self.model_dump()) if _code().is_tests(gold) else 0.0
+        if not _code().is_tests(gold):
+            return 0.0
+        return _code().time_needed(gold, **self.model_dump())
 
     def check_gold(self, gold: Any) -> str | None:
         return _code().check_gold(gold, **({"tests_dir": None} | self.model_dump()))
@@ -140,7 +152,10 @@ class Format(Section, Reward):
         texts = [sample.reply.text]
         if "pattern" in self.model_fields_set:
             texts.append(sample.completion)  # A user's pattern may be written for the model's own markers.
-        return Score(float(any(re.fullmatch(self.pattern.pattern, text.strip(), re.DOTALL) for text in texts)))
+        for text in texts:
+            if re.fullmatch(self.pattern.pattern, text.strip(), re.DOTALL):
+                return Score(1.0)
+        return Score(0.0)
 
 
 class Repetition(Section, Reward):
@@ -151,4 +166,6 @@ class Repetition(Section, Reward):
         words = sample.completion.lower().split()
         ngrams = [tuple(words[start : start + self.ngram]) for start in range(len(words) - self.ngram + 1)]
         repeated = len(ngrams) - len(set(ngrams))
-        return Score(self.max_penalty * repeated / len(ngrams) if repeated else 0.0)
+        if not repeated:
+            return Score(0.0)
+        return Score(self.max_penalty * repeated / len(ngrams))

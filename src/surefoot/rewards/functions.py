@@ -20,7 +20,7 @@ Arguments = dict[str, Any]
 """All that a convention offers for one sample. None stands for something that this row lacks."""
 
 
-def _plain(sample: Sample) -> Arguments:
+def _native_arguments(sample: Sample) -> Arguments:
     example = sample.example
     return {
         "reply": sample.reply,  # A column of this name wins.
@@ -35,39 +35,46 @@ def _plain(sample: Sample) -> Arguments:
     }
 
 
-def _verl(sample: Sample) -> Arguments:
+def _verl_arguments(sample: Sample) -> Arguments:
     row = sample.example.row
-    given = row.get("reward_model")
-    truth = given.get("ground_truth") if isinstance(given, Mapping) else None
+    reward_model = row.get("reward_model")
+    ground_truth = None
+    if isinstance(reward_model, Mapping):
+        ground_truth = reward_model.get("ground_truth")
+    if ground_truth is None:
+        ground_truth = sample.example.gold
     return {
         "data_source": sample.example.source,
         "solution_str": sample.completion,
-        "ground_truth": sample.example.gold if truth is None else truth,
+        "ground_truth": ground_truth,
         "extra_info": row.get("extra_info") or {},
     }
 
 
-def _verl_batch(sample: Sample) -> Arguments:
-    return {f"{name}s": value for name, value in _verl(sample).items()}
+def _verl_batch_arguments(sample: Sample) -> Arguments:
+    return {f"{name}s": value for name, value in _verl_arguments(sample).items()}
 
 
-def _trl(sample: Sample) -> Arguments:
-    example, reply = sample.example, {"role": "assistant", "content": sample.completion}
+def _trl_arguments(sample: Sample) -> Arguments:
+    example = sample.example
+    completion: Any = sample.completion
+    if isinstance(example.prompt, list):
+        completion = [{"role": "assistant", "content": sample.completion}]
     # These files parse their own columns, so the gold answer only fills in for a column that is not there.
     golds = {name: example.gold for name in ("answer", "solution", "ground_truth") if name not in example.row}
     return {
         **example.row,
         **golds,
         "prompts": example.prompt,
-        "completions": [reply] if isinstance(example.prompt, list) else sample.completion,
+        "completions": completion,
         "completion_ids": list(sample.tokens),
     }
 
 
-def _swift(sample: Sample) -> Arguments:
+def _swift_arguments(sample: Sample) -> Arguments:
     prompt = sample.example.prompt
     turns = prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}]
-    return _trl(sample) | {
+    return _trl_arguments(sample) | {
         "completions": sample.completion,
         "messages": [*turns, {"role": "assistant", "content": sample.completion}],
         "response_token_ids": list(sample.tokens),
@@ -76,52 +83,74 @@ def _swift(sample: Sample) -> Arguments:
     }
 
 
-def _openrlhf(sample: Sample) -> Arguments:
+def _openrlhf_arguments(sample: Sample) -> Arguments:
     example = sample.example
     prompt = sample.rendered_prompt or prompt_text(example)
-    label = next(label for label in (example.row.get("label"), example.gold, "") if label is not None)
+    label = example.row.get("label")
+    if label is None:
+        label = example.gold
+    if label is None:
+        label = ""
     return {"queries": prompt + sample.completion, "prompts": prompt, "labels": label}
 
 
 def _convention(function: Any, parameters: Collection[str]) -> Callable[[Sample], Arguments]:
     if is_swift_reward(type(function)):
-        return _swift
+        return _swift_arguments
     if "completion" in parameters and "completions" not in parameters:
-        return _plain
+        return _native_arguments
     if "solution_str" in parameters:
-        return _verl
+        return _verl_arguments
     if "solution_strs" in parameters:
-        return _verl_batch
+        return _verl_batch_arguments
     if "queries" in parameters:
-        return _openrlhf
-    return _trl if {"completions", "prompts", "completion_ids"} & set(parameters) else _plain
+        return _openrlhf_arguments
+    if {"completions", "prompts", "completion_ids"} & set(parameters):
+        return _trl_arguments
+    return _native_arguments
+
+
+def _load_function(source: str | bytes) -> Any:
+    if isinstance(source, bytes):
+        return pickle.loads(source)
+    return find_function(source)
 
 
 class UserFunction(Reward):
     def __init__(self, source: str | bytes, options: Mapping[str, Any]) -> None:
         """`source` is a reference such as `file.py:name`, or a pickled function."""
-        self.source, self.options = source, dict(options)
+        self.source = source
+        self.options = dict(options)
 
     def load(self) -> None:
-        function = pickle.loads(self.source) if isinstance(self.source, bytes) else find_function(self.source)
+        function = _load_function(self.source)
         if isinstance(function, type):
-            takes_args = is_swift_reward(function) and "args" in inspect.signature(function).parameters
-            function = function(args=SimpleNamespace(**self.options)) if takes_args else function(**self.options)
+            if is_swift_reward(function) and "args" in inspect.signature(function).parameters:
+                function = function(args=SimpleNamespace(**self.options))
+            else:
+                function = function(**self.options)
             self.options = {}
-        parameters = inspect.signature(function).parameters.values()
         self.function = function
-        self.named = {p.name: p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
-        self.takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
-        self.convention = _convention(function, self.named)
-        self.batched = self.convention not in (_plain, _verl)
+        self.parameters: dict[str, inspect.Parameter] = {}
+        self.takes_kwargs = False
+        for parameter in inspect.signature(function).parameters.values():
+            if parameter.kind is parameter.VAR_KEYWORD:
+                self.takes_kwargs = True
+            elif parameter.kind is not parameter.VAR_POSITIONAL:
+                self.parameters[parameter.name] = parameter
+        self.convention = _convention(function, self.parameters)
+        self.batched = self.convention not in (_native_arguments, _verl_arguments)
         self.runner = asyncio.Runner()  # One loop for all samples, as async clients are bound to theirs.
-        if not self.takes_any and (unknown := sorted(self.options.keys() - self.named.keys())):
-            raise InputError(f"there is no option {unknown[0]!r}. Its parameters are: {', '.join(self.named)}.")
+        unknown = sorted(self.options.keys() - self.parameters.keys())
+        if unknown and not self.takes_kwargs:
+            raise InputError(f"there is no option {unknown[0]!r}. Its parameters are: {', '.join(self.parameters)}.")
 
     def check_columns(self, columns: Collection[str], has_gold: bool) -> None:
-        fullest = Example("?", gold="?" if has_gold else None, row=dict.fromkeys(columns, "?"))
-        offered = self.convention(Sample(fullest, "", max_tokens=1))
-        if missing := self._missing(offered):
+        placeholder_gold = "?" if has_gold else None
+        example_with_all_columns = Example("?", gold=placeholder_gold, row=dict.fromkeys(columns, "?"))
+        offered = self.convention(Sample(example_with_all_columns, "", max_tokens=1))
+        missing = self._missing(offered)
+        if missing:
             others = [name for name, value in offered.items() if value is not None and name not in columns]
             raise InputError(
                 f"no row can fill its parameter {missing[0]!r}. The columns are: {', '.join(columns) or 'none'}. "
@@ -131,52 +160,75 @@ class UserFunction(Reward):
     def columns_read(self, columns: Collection[str]) -> set[str]:
         """Its parameters, and the names that its code looks up among its other keywords."""
         code = getattr(self.function, "__code__", None) or getattr(type(self.function).__call__, "__code__", None)
-        literals = [each for each in code.co_consts if isinstance(each, str)] if code and self.takes_any else []
-        return set(columns) & {*self.named, *literals}
+        literals = []
+        if code and self.takes_kwargs:
+            literals = [constant for constant in code.co_consts if isinstance(constant, str)]
+        return set(columns) & {*self.parameters, *literals}
 
     def grade(self, sample: Sample) -> Score:
         offered = self.convention(sample)
         missing = self._missing(offered)
-        if missing and self.convention is _plain:
+        if missing and self.convention is _native_arguments:
             return Score(None)
         given = dict.fromkeys(missing)  # Other tools pass None for what a row lacks, and their functions expect it.
         for name, value in offered.items():
-            if name in self.named:
+            if name in self.parameters:
                 if value is not None:
                     given[name] = value
-            elif self.takes_any and isinstance(name, str) and not isinstance(value, ParsedReply):
+            elif self.takes_kwargs and isinstance(name, str) and not isinstance(value, ParsedReply):
                 given[name] = value
-        arguments = {name: [value] if self.batched else value for name, value in given.items()} | self.options
-        leading = [arguments.pop(p.name, p.default) for p in self.named.values() if p.kind is p.POSITIONAL_ONLY]
-        result = self.function(*leading, **arguments)
+        if self.batched:
+            given = {name: [value] for name, value in given.items()}
+        keywords = given | self.options
+        positional = []
+        for name, parameter in self.parameters.items():
+            if parameter.kind is parameter.POSITIONAL_ONLY:
+                positional.append(keywords.pop(name, parameter.default))
+        result = self.function(*positional, **keywords)
         if inspect.iscoroutine(result):
             result = self.runner.run(result)
         return _to_score(result, self.batched)
 
     def _missing(self, offered: Arguments) -> list[str]:
-        required = (name for name, p in self.named.items() if p.default is p.empty and name not in self.options)
-        return [name for name in required if offered.get(name) is None]
+        """The required parameters that neither the sample nor an option fills."""
+        missing = []
+        for name, parameter in self.parameters.items():
+            is_required = parameter.default is parameter.empty and name not in self.options
+            if is_required and offered.get(name) is None:
+                missing.append(name)
+        return missing
 
 
 def _to_score(result: Any, batched: bool) -> Score:
-    given = _unwrap(result, batched)
-    if isinstance(given, Mapping) and (key := next((key for key in ("score", "rewards") if key in given), None)):
-        extras = {**given, **(given.get("extra_logs") or {})}
-        given = Score(extras.pop(key), extras=extras)
-    score = given if isinstance(given, Score) else Score(given)
+    score = _as_score(_unwrap(result, batched))
     value = _unwrap(score.value, batched)
     if score.status not in ("ok", "timeout", "error") or not (value is None or _is_finite(value)):
         return Score(None, "error", f"The reward is not one finite number: it returned {reprlib.repr(result)}")
-    numbers = {str(name): _unwrap(extra, batched) for name, extra in score.extras.items()}
-    extras = {name: float(number) for name, number in numbers.items() if _is_finite(number)}
-    failed = value is None or score.status == "error"
-    return Score(None if failed else float(value), score.status, str(score.detail), extras)
+    unwrapped = {str(name): _unwrap(extra, batched) for name, extra in score.extras.items()}
+    extras = {name: float(extra) for name, extra in unwrapped.items() if _is_finite(extra)}
+    if value is None or score.status == "error":
+        return Score(None, score.status, str(score.detail), extras)
+    return Score(float(value), score.status, str(score.detail), extras)
+
+
+def _as_score(result: Any) -> Score:
+    """A number, a dict or a `Score` as a `Score` whose fields are not yet checked."""
+    if isinstance(result, Mapping):
+        for key in ("score", "rewards"):
+            if key in result:
+                extras = {**result, **(result.get("extra_logs") or {})}
+                value = extras.pop(key)
+                return Score(value, extras=extras)
+    if isinstance(result, Score):
+        return result
+    return Score(result)
 
 
 def _unwrap(value: Any, batched: bool) -> Any:
     """Takes a number out of a tensor or array, and out of a batch of one."""
     if hasattr(value, "tolist"):
-        value, batched = value.tolist(), True
+        value = value.tolist()
+        batched = True
     if batched and isinstance(value, list | tuple) and len(value) == 1:
         return _unwrap(value[0], batched)
     return value

@@ -18,12 +18,19 @@ def unwrap(gold: Any) -> list[Any]:
     if isinstance(gold, list | tuple):
         if gold and isinstance(gold[-1], Mapping) and gold[-1].get("role") == "assistant":
             return unwrap(gold[-1].get("content"))
-        return [answer for item in gold for answer in unwrap(item)]
-    if isinstance(gold, Mapping):
-        return [answer for key in _ANSWER_KEYS for answer in unwrap(gold.get(key))]
-    if isinstance(gold, str) and THINK.close in gold:
+        items = gold
+    elif isinstance(gold, Mapping):
+        items = [gold.get(key) for key in _ANSWER_KEYS]
+    elif isinstance(gold, str) and THINK.close in gold:
         return [THINK.parse(gold).answer]
-    return [] if gold is None or isinstance(gold, bytes) else [gold]
+    elif gold is None or isinstance(gold, bytes):
+        return []
+    else:
+        return [gold]
+    answers = []
+    for item in items:
+        answers += unwrap(item)
+    return answers
 
 
 def in_json(gold: Any) -> list[Any]:

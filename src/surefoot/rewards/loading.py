@@ -21,8 +21,11 @@ CONVENTIONAL_NAMES = ("compute_score", "reward_func", "reward")
 
 
 def split_reference(reference: str) -> tuple[str, str]:
-    place, colon, name = reference.rpartition(":")
-    return (place, name) if colon and "/" not in name else (reference, "")
+    """The file or module, and the name after the colon, which is empty if there is none."""
+    location, colon, name = reference.rpartition(":")
+    if colon and "/" not in name:
+        return location, name
+    return reference, ""
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -38,7 +41,8 @@ def pickle_function(function: Callable[..., Any], name: str) -> bytes:
     if by_value:
         cloudpickle.register_pickle_by_value(module)
     try:
-        _Pickler(buffer := io.BytesIO()).dump(function)
+        buffer = io.BytesIO()
+        _Pickler(buffer).dump(function)
         return buffer.getvalue()
     except Exception as error:
         raise InputError(
@@ -56,36 +60,49 @@ def _can_be_imported(module: ModuleType) -> bool:
     if file is None:
         return module.__name__ in sys.builtin_module_names
     path = Path(file).resolve()
-    path = path.parent if path.stem == "__init__" else path.with_suffix("")
-    return any(Path(folder, *module.__name__.split(".")).resolve() == path for folder in sys.path)
+    module_path = path.parent if path.stem == "__init__" else path.with_suffix("")
+    return any(Path(folder, *module.__name__.split(".")).resolve() == module_path for folder in sys.path)
 
 
 def find_function(reference: str) -> Any:
     """The function or class that `file.py`, `file.py:name` or `module:name` means."""
-    place, name = split_reference(reference)
+    location, name = split_reference(reference)
     if "swift" not in sys.modules and importlib.util.find_spec("swift") is None:
-        sys.meta_path.append(_SwiftStandIn())
-    module = load_module(place, "rewards")
+        sys.meta_path.append(_SwiftStubImporter())
+    module = load_module(location, "rewards")
     registered = dict(getattr(module, "orms", {}))
-    if name and callable(found := registered.get(name) or getattr(module, name, None)):
-        return found
-
-    def is_own(key: str, value: Any) -> bool:
-        return not key.startswith("_") and getattr(value, "__module__", "") == module.__name__
-
-    choices = {key: value for key, value in registered.items() if is_own(key, value)} or {
-        key: value
-        for key, value in vars(module).items()
-        if is_own(key, value) and callable(value) and (not inspect.isclass(value) or is_swift_reward(value))
-    }
-    if not name:
+    if name:
+        function = registered.get(name) or getattr(module, name, None)
+        if callable(function):
+            return function
+    candidates = _candidate_rewards(module, registered)
+    if name:
+        problem = f"has no function {name!r}"
+    else:
         for conventional in CONVENTIONAL_NAMES:
             if callable(getattr(module, conventional, None)):
                 return getattr(module, conventional)
-        if len(choices) == 1:
-            return next(iter(choices.values()))
-    problem = f"has no function {name!r}" if name else f"does not have just one function; write {place}:name"
-    raise InputError(f"{place} {problem}. It defines: {', '.join(choices) or 'none'}.")
+        if len(candidates) == 1:
+            return next(iter(candidates.values()))
+        problem = f"does not have just one function; write {location}:name"
+    raise InputError(f"{location} {problem}. It defines: {', '.join(candidates) or 'none'}.")
+
+
+def _candidate_rewards(module: ModuleType, registered: dict[str, Any]) -> dict[str, Any]:
+    """The rewards that the module defines and registers with ms-swift, or else all that it defines."""
+
+    def is_defined_here(name: str, value: Any) -> bool:
+        return not name.startswith("_") and getattr(value, "__module__", "") == module.__name__
+
+    candidates = {name: value for name, value in registered.items() if is_defined_here(name, value)}
+    if candidates:
+        return candidates
+    for name, value in vars(module).items():
+        if not (is_defined_here(name, value) and callable(value)):
+            continue
+        if not inspect.isclass(value) or is_swift_reward(value):
+            candidates[name] = value
+    return candidates
 
 
 def is_swift_reward(kind: type) -> bool:
@@ -99,17 +116,20 @@ class ORM:
         self.args = args
 
 
-class _SwiftStandIn:
+class _SwiftStubImporter:
     """An importer that answers for every `swift.*` module, so that an ms-swift plugin file loads without ms-swift."""
 
     def __init__(self) -> None:
         self.names: dict[str, Any] = {"ORM": ORM, "AsyncORM": ORM, "get_logger": lambda *_, **__: logging.getLogger()}
         # Plugin files also register things other than rewards.
-        self.names |= {table: {} for table in ("orms", "rm_plugins", "multi_turns", "envs", "context_managers")}
+        for registry in ("orms", "rm_plugins", "multi_turns", "envs", "context_managers"):
+            self.names[registry] = {}
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name.partition(".")[0] != "swift":
+            return None
         loader: Any = self
-        return ModuleSpec(name, loader, is_package=True) if name.partition(".")[0] == "swift" else None
+        return ModuleSpec(name, loader, is_package=True)
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None

@@ -34,13 +34,15 @@ def is_function(spec: RewardSpec) -> bool:
         raise InputError(f"rewards: {spec.name} was passed from Python. Pass it again, or name it as file.py:name.")
     if Path(spec.name).expanduser().is_dir():
         return False
-    place, name = split_reference(spec.name)
-    if place.endswith(".py") or (name and all(part.isidentifier() for part in place.split("."))):
+    location, name = split_reference(spec.name)
+    if location.endswith(".py") or (name and all(part.isidentifier() for part in location.split("."))):
         return True
     if "/" in spec.name and not name:
         return False
     nearest = get_close_matches(spec.name.lower(), [*BUILT_IN, *OTHER_TOOLS_NAMES], n=1)
-    hint = f" Did you mean {OTHER_TOOLS_NAMES.get(nearest[0], nearest[0])}?" if nearest else ""
+    hint = ""
+    if nearest:
+        hint = f" Did you mean {OTHER_TOOLS_NAMES.get(nearest[0], nearest[0])}?"
     raise InputError(
         f"rewards: there is no reward {spec.name!r}.{hint} "
         f"Give one of {', '.join(BUILT_IN)}; file.py:name; or a reward model's folder or Hub name."
@@ -50,12 +52,13 @@ def is_function(spec: RewardSpec) -> bool:
 def reward_names(specs: Sequence[RewardSpec]) -> list[str]:
     names: list[str] = []
     for spec in specs:
-        place, function = split_reference(spec.name)
-        name = stem = function or Path(place).name.removesuffix(".py") or "reward"
-        copy = 1
+        location, function = split_reference(spec.name)
+        stem = function or Path(location).name.removesuffix(".py") or "reward"
+        name = stem
+        occurrence = 1
         while name in names:
-            copy += 1
-            name = f"{stem}_{copy}"
+            occurrence += 1
+            name = f"{stem}_{occurrence}"
         names.append(name)
     return names
 
@@ -66,13 +69,13 @@ def make_reward(spec: RewardSpec) -> Reward:
         return UserFunction(pickle_function(spec.function, spec.name), spec.options)
     if spec.name not in BUILT_IN:
         return UserFunction(spec.name, spec.options)
-    kind = BUILT_IN[spec.name]
+    reward_class = BUILT_IN[spec.name]
     try:
-        return kind(**spec.options)
+        return reward_class(**spec.options)
     except ValidationError as error:
         # The value is not quoted: it may be a key that was put in the wrong place.
         problems = "; ".join(f"{problem['loc'][0]}: {problem['msg']}" for problem in error.errors())
         raise InputError(
             f"rewards: {spec.name} has a wrong option ({problems}). "
-            f"Its options are: {', '.join(kind.model_fields) or 'none'}."
+            f"Its options are: {', '.join(reward_class.model_fields) or 'none'}."
         ) from None

@@ -10,7 +10,8 @@ from surefoot.groups import Score
 
 ERRORS_FROM_THE_START = 4
 """A reward that has never worked is given up after this many errors; fewer may be one odd row."""
-STEPS_IN_A_ROW, SAMPLES_IN_A_ROW = 3, 8
+STEPS_IN_A_ROW = 3
+SAMPLES_IN_A_ROW = 8
 """Any reward is given up once it has failed on everything for both this many steps and this many samples."""
 
 
@@ -21,12 +22,18 @@ def _failed(score: Score) -> bool:
 def total(scores: Mapping[str, Score], weights: Mapping[str, float]) -> float | None:
     """The weighted sum of the rewards that apply. None if one failed or none applies."""
     terms = [weights[name] * score.value for name, score in scores.items() if score.value is not None]
-    return sum(terms) if terms and not any(map(_failed, scores.values())) else None
+    if not terms or any(map(_failed, scores.values())):
+        return None
+    return sum(terms)
 
 
 def status(scores: Mapping[str, Score]) -> Literal["ok", "timeout", "error"]:
     statuses = {score.status for score in scores.values()}
-    return "error" if "error" in statuses else "timeout" if "timeout" in statuses else "ok"
+    if "error" in statuses:
+        return "error"
+    if "timeout" in statuses:
+        return "timeout"
+    return "ok"
 
 
 @dataclass
@@ -43,10 +50,12 @@ class _History:
             self.failed_steps += 1
             self.failed_samples += len(scores)
         else:
-            self.has_worked, self.failed_steps, self.failed_samples = True, 0, 0
+            self.has_worked = True
+            self.failed_steps = 0
+            self.failed_samples = 0
 
     @property
-    def hopeless(self) -> bool:
+    def should_give_up(self) -> bool:
         if not self.has_worked and self.statuses["error"] >= ERRORS_FROM_THE_START:
             return True
         return self.failed_steps >= STEPS_IN_A_ROW and self.failed_samples >= SAMPLES_IN_A_ROW
@@ -65,14 +74,15 @@ class FailureLog:
             for name, score in scores.items():
                 if score.value is not None or _failed(score):
                     by_reward[name].append(score)
-        for name, given in by_reward.items():
+        for name, reward_scores in by_reward.items():
             history = self._histories[name]
-            history.add_step(given)
-            failures = [score for score in given if _failed(score)]
-            if history.hopeless:
+            history.add_step(reward_scores)
+            failures = [score for score in reward_scores if _failed(score)]
+            if history.should_give_up:
                 example = next((score for score in failures if score.status == "error"), failures[0])
+                which = "each of the last" if history.has_worked else "all"
                 raise Diagnosis(
-                    f"The reward {name} failed on {'each of the last' if history.has_worked else 'all'} "
+                    f"The reward {name} failed on {which} "
                     f"{history.failed_samples} samples: {example.detail or example.status}\n"
                     "Try it on saved responses with `surefoot grade`."
                 )

@@ -4,7 +4,7 @@ import ast
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any
@@ -20,11 +20,8 @@ class OutputCase:
     stdout: str
 
     def accepts(self, printed: str, tolerance: float) -> bool:
-        got, wanted = ((line.split() for line in text.split("\n") if line.strip()) for text in (printed, self.stdout))
-        return all(
-            a == b or (len(a) == len(b) and all(_same_word(x, y, tolerance) for x, y in zip(a, b, strict=True)))
-            for a, b in zip_longest(got, wanted, fillvalue=[""])
-        )
+        line_pairs = zip_longest(_words_by_line(printed), _words_by_line(self.stdout), fillvalue=[""])
+        return all(_same_words(got, wanted, tolerance) for got, wanted in line_pairs)
 
 
 @dataclass(frozen=True)
@@ -39,7 +36,9 @@ class Expected:
     def accepts(self, got: Any, tolerance: float) -> bool:
         if self.compare == "json":
             return any(_same_json(json.loads(json.dumps(got)), value, tolerance) for value in self.values)
-        return any(got is value if self.compare == "is" else got == value for value in self.values)
+        if self.compare == "is":
+            return any(got is value for value in self.values)
+        return any(got == value for value in self.values)
 
 
 @dataclass(frozen=True)
@@ -51,7 +50,8 @@ class ValueCase:
 
     def accepts(self, reports: list[tuple[Any, Any]], tolerance: float) -> bool:
         required = {key for key, expected in self.expected.items() if expected.required}
-        if not required <= {key for key, _ in reports} or (self.expected and not reports):
+        reported = {key for key, _ in reports}
+        if not required <= reported or (self.expected and not reports):
             return False
         return all(self.expected[key].accepts(value, tolerance) for key, value in reports)
 
@@ -64,8 +64,13 @@ def call_case(name: str, arguments: list[Any], answers: tuple[Any, ...]) -> Valu
 
 def assert_case(statements: list[ast.stmt], ending: str = "") -> ValueCase:
     """Rewrite test code, in place, so that each `assert` reports a value instead of judging it."""
-    bodies = [node.body if is_check(node) else [node] for node in statements]  # type: ignore[attr-defined]
-    rewriter = _AssertRewriter([node for body in bodies for node in body])
+    always_run: list[ast.stmt] = []
+    for node in statements:
+        if is_check(node):
+            always_run += node.body  # type: ignore[attr-defined]
+        else:
+            always_run.append(node)
+    rewriter = _AssertRewriter(always_run)
     module = ast.Module(statements, [])
     if not any(isinstance(node, ast.Assert) for node in ast.walk(module)):
         raise ValueError("a test has no assert statement")
@@ -91,28 +96,41 @@ class _AssertRewriter(ast.NodeTransformer):
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
         self.generic_visit(node)
-        if [type(op) for op in node.ops] == [ast.Eq]:
+        if len(node.ops) == 1 and isinstance(node.ops[0], ast.Eq):
             return ast.Call(ast.Name("__equal__"), [node.left, *node.comparators], [])
         return node
 
     def visit_Assert(self, node: ast.Assert) -> ast.AST:
-        observed, value, compare = _split(node.test)
+        observed, value, compare = _split_assertion(node.test)
         key = len(self.expected)
         self.expected[key] = Expected((value,), compare, node in self.always_run)
         return ast.Expr(ast.Call(ast.Name("__report__"), [ast.Constant(key), self.visit(observed)], []))
 
 
-def _split(test: ast.expr) -> tuple[ast.expr, Any, str]:
+def _split_assertion(test: ast.expr) -> tuple[ast.expr, Any, str]:
     """The expression to send to the sandbox, the value to keep, and how to compare them."""
     if isinstance(test, ast.Compare) and len(test.ops) == 1 and isinstance(test.ops[0], ast.Eq | ast.Is):
+        compare = "is" if isinstance(test.ops[0], ast.Is) else "=="
         for observed, literal in ((test.left, test.comparators[0]), (test.comparators[0], test.left)):
             try:
-                return observed, ast.literal_eval(literal), "is" if isinstance(test.ops[0], ast.Is) else "=="
+                return observed, ast.literal_eval(literal), compare
             except (ValueError, TypeError):
                 continue
     if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
         return test, True, "is"
     return ast.UnaryOp(ast.Not(), test), False, "is"  # `assert x` and `assert not x` look alike from inside.
+
+
+def _words_by_line(text: str) -> Iterator[list[str]]:
+    return (line.split() for line in text.split("\n") if line.strip())
+
+
+def _same_words(got: list[str], wanted: list[str], tolerance: float) -> bool:
+    if got == wanted:
+        return True
+    if len(got) != len(wanted):
+        return False
+    return all(_same_word(word, wanted_word, tolerance) for word, wanted_word in zip(got, wanted, strict=True))
 
 
 def _same_word(got: str, wanted: str, tolerance: float) -> bool:

@@ -11,59 +11,86 @@ import site
 import struct
 import sys
 
-_SIGKILL, _SIGXFSZ = 9, 25
-_PR_SET_PDEATHSIG, _PR_SET_SECCOMP, _PR_SET_NO_NEW_PRIVS = 1, 22, 38
-_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446  # Landlock's calls, the same on every machine.
-_WRITE_FILE, _READ_FILE, _READ_DIR = 2, 4, 8
+_SIGKILL = 9
+_SIGXFSZ = 25
+_PR_SET_PDEATHSIG = 1
+_PR_SET_SECCOMP = 22
+_PR_SET_NO_NEW_PRIVS = 38
+# Landlock's calls, the same on every machine.
+_CREATE_RULESET = 444
+_ADD_RULE = 445
+_RESTRICT_SELF = 446
+_WRITE_FILE = 2
+_READ_FILE = 4
+_READ_DIR = 8
 _CAP_DAC_READ_SEARCH = 4
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-def _call(name: str, *arguments: object) -> int:
-    result = getattr(_libc, name)(*(ctypes.c_long(a) if isinstance(a, int) else a for a in arguments))
+def _call_libc(name: str, *arguments: object) -> int:
+    c_arguments = []
+    for argument in arguments:
+        if isinstance(argument, int):
+            argument = ctypes.c_long(argument)
+        c_arguments.append(argument)
+    result = getattr(_libc, name)(*c_arguments)
     if result < 0:
         raise OSError(ctypes.get_errno(), f"{name}({arguments[0]}): {os.strerror(ctypes.get_errno())}")
     return result
 
 
 def _restrict_files(readable: list[str]) -> None:
-    version = _call("syscall", _CREATE_RULESET, 0, 0, 1)
-    every_right = (1 << {1: 13, 2: 14}.get(version, 15)) - 1
-    ruleset = _call("syscall", _CREATE_RULESET, struct.pack("Q", every_right), 8, 0)
-    grants = {path: _READ_FILE | (_READ_DIR if os.path.isdir(path) else 0) for path in readable}
-    for path, rights in {**grants, os.devnull: _READ_FILE | _WRITE_FILE}.items():
+    version = _call_libc("syscall", _CREATE_RULESET, 0, 0, 1)
+    right_count = {1: 13, 2: 14}.get(version, 15)
+    all_rights = (1 << right_count) - 1
+    ruleset = _call_libc("syscall", _CREATE_RULESET, struct.pack("Q", all_rights), 8, 0)
+    grants = {}
+    for path in readable:
+        grants[path] = _READ_FILE
+        if os.path.isdir(path):
+            grants[path] |= _READ_DIR
+    grants[os.devnull] = _READ_FILE | _WRITE_FILE
+    for path, rights in grants.items():
         handle = os.open(path, os.O_PATH)
-        _call("syscall", _ADD_RULE, ruleset, 1, struct.pack("=Qi", rights, handle), 0)
+        _call_libc("syscall", _ADD_RULE, ruleset, 1, struct.pack("=Qi", rights, handle), 0)
         os.close(handle)
-    _call("syscall", _RESTRICT_SELF, ruleset, 0)
+    _call_libc("syscall", _RESTRICT_SELF, ruleset, 0)
     os.close(ruleset)
 
 
 def _drop_capabilities() -> None:
     """Root could raise its limits again. It may still pass through folders of other owners to reach Python."""
-    header, held = struct.pack("Ii", 0x20080522, 0), ctypes.create_string_buffer(24)
-    _call("capget", header, held)
-    kept = struct.unpack("6I", held.raw)[0] & _CAP_DAC_READ_SEARCH
-    _call("capset", header, struct.pack("6I", kept, kept, 0, 0, 0, 0))
+    header = struct.pack("Ii", 0x20080522, 0)
+    capabilities = ctypes.create_string_buffer(24)
+    _call_libc("capget", header, capabilities)
+    kept = struct.unpack("6I", capabilities.raw)[0] & _CAP_DAC_READ_SEARCH
+    _call_libc("capset", header, struct.pack("6I", kept, kept, 0, 0, 0, 0))
 
 
 def _confine(request: dict) -> None:
     if sys.platform == "linux":
-        _call("prctl", _PR_SET_PDEATHSIG, _SIGKILL, 0, 0, 0)
+        _call_libc("prctl", _PR_SET_PDEATHSIG, _SIGKILL, 0, 0, 0)
     if os.getppid() != request["parent"]:  # It died before the line above.
         os._exit(1)
     _libc.signal(_SIGXFSZ, None)  # Python ignores this signal; it must end a program that prints too much.
-    for name, wanted in request["limits"].items():
-        hard = resource.getrlimit(getattr(resource, name))[1]
-        limit = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+    for name, limit in request["limits"].items():
+        resource_id = getattr(resource, name)
+        _, hard_limit = resource.getrlimit(resource_id)
+        if hard_limit != resource.RLIM_INFINITY:
+            limit = min(limit, hard_limit)
         # Contest solutions often raise the stack limit themselves, and the memory limit covers the stack.
-        resource.setrlimit(getattr(resource, name), (limit, hard if name == "RLIMIT_STACK" else limit))
-    if program := request["filter"]:
-        _call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+        if name != "RLIMIT_STACK":
+            hard_limit = limit
+        resource.setrlimit(resource_id, (limit, hard_limit))
+    program = request["filter"]
+    if program:
+        _call_libc("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
         _restrict_files(request["readable"])
         _drop_capabilities()
-        steps = ctypes.create_string_buffer(program)
-        _call("prctl", _PR_SET_SECCOMP, 2, struct.pack("HP", len(program) // 8, ctypes.addressof(steps)), 0, 0)
+        instructions = ctypes.create_string_buffer(program)
+        _call_libc(
+            "prctl", _PR_SET_SECCOMP, 2, struct.pack("HP", len(program) // 8, ctypes.addressof(instructions)), 0, 0
+        )
 
 
 def _main() -> None:
@@ -75,7 +102,8 @@ def _main() -> None:
     sys.argv[:] = ["main.py"]
     sys.path += request["packages"]
     site.setquit()
-    module = sys.modules["__main__"] = type(sys)("__main__")
+    module = type(sys)("__main__")
+    sys.modules["__main__"] = module
     exec(compile(request["source"], "main.py", "exec"), vars(module))
 
 

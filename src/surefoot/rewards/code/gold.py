@@ -49,16 +49,19 @@ def file_id(gold: Any) -> str | None:
 
 def read_suite(gold: Any, tests_dir: str | Path | None = None) -> Suite:
     name = file_id(gold)
-    fields = _fields(gold if name is None else _read_file(name, tests_dir))
+    if name is not None:
+        gold = _read_file(name, tests_dir)
+    fields = _fields(gold)
     if "input_output" in fields:
         fields = _fields(fields["input_output"])
     prefix = fields.get("import_prefix", "")
     ast.parse(prefix)
     if "inputs" in fields:
-        cases = _paired_cases(_parsed(fields["inputs"]), _parsed(fields["outputs"]), fields.get("fn_name"))
+        cases = _paired_cases(
+            _parse_if_json(fields["inputs"]), _parse_if_json(fields["outputs"]), fields.get("fn_name")
+        )
     elif "assert_case" in fields:
-        tests = [fields["assert_case"]] if isinstance(fields["assert_case"], str) else fields["assert_case"]
-        cases = [assert_case(ast.parse(f"{fields.get('setup', '')}\n{test.strip()}").body) for test in tests]
+        cases = _assert_cases(fields["assert_case"], fields.get("setup", ""))
     elif "test_code" in fields:
         cases = [*_check_cases(fields["test_code"], fields["entry_point"])]
     elif "public_test_cases" in fields or "private_test_cases" in fields:
@@ -67,15 +70,26 @@ def read_suite(gold: Any, tests_dir: str | Path | None = None) -> Suite:
         raise ValueError(f"expected one of the keys {', '.join(_KEYS)}")
     if not cases:
         raise ValueError("there are no tests")
-    return Suite(cases, prefix, fields["prompt"] if isinstance(fields.get("prompt"), str) else "")
+    prompt = fields.get("prompt")
+    if not isinstance(prompt, str):
+        prompt = ""
+    return Suite(cases, prefix, prompt)
 
 
-def _parsed(value: Any) -> Any:
-    return json.loads(value) if isinstance(value, str) else value
+def _assert_cases(tests: str | list[str], setup: str) -> list[OutputCase | ValueCase]:
+    if isinstance(tests, str):
+        tests = [tests]
+    return [assert_case(ast.parse(f"{setup}\n{test.strip()}").body) for test in tests]
+
+
+def _parse_if_json(value: Any) -> Any:
+    if isinstance(value, str):
+        return json.loads(value)
+    return value
 
 
 def _fields(gold: Any) -> dict[str, Any]:
-    gold = _parsed(_parsed(gold))  # Some files encode it twice.
+    gold = _parse_if_json(_parse_if_json(gold))  # Some files encode it twice.
     if isinstance(gold, list) and gold and isinstance(gold[0], Mapping) and "input" in gold[0]:
         return {"public_test_cases": gold, "metadata": gold[0].get("metadata") or {}}
     if not isinstance(gold, Mapping):
@@ -88,21 +102,34 @@ def _paired_cases(inputs: list[Any], outputs: list[Any], function: str | None) -
         raise ValueError(f"there are {len(inputs)} inputs but {len(outputs)} outputs")
     pairs = list(zip(inputs, outputs, strict=True))
     if not function:
-        return [OutputCase(_text(given), _text(wanted)) for given, wanted in pairs]
+        return [OutputCase(_stream_text(given), _stream_text(expected)) for given, expected in pairs]
     if not function.isidentifier():
         raise ValueError(f"fn_name {function!r} is not a name")
     if all(isinstance(given, str) for given in inputs):  # LiveCodeBench: one line of JSON per argument.
-        calls = [([json.loads(line) for line in given.split("\n") if line.strip()], out) for given, out in pairs]
-        return [call_case(function, arguments, (_parsed(out),)) for arguments, out in calls]
+        argument_lists = [_json_lines(given) for given in inputs]
+        calls = zip(argument_lists, outputs, strict=True)
+        return [call_case(function, arguments, (_parse_if_json(expected),)) for arguments, expected in calls]
     # APPS wraps every answer of some problems in a list, and does not say which problems.
-    wrapped = all(isinstance(out, list) and len(out) == 1 for out in outputs)
-    return [call_case(function, list(given), (out, out[0]) if wrapped else (out,)) for given, out in pairs]
+    may_be_wrapped = all(isinstance(expected, list) and len(expected) == 1 for expected in outputs)
+    cases: list[OutputCase | ValueCase] = []
+    for given, expected in pairs:
+        answers = [expected]
+        if may_be_wrapped:
+            answers.append(expected[0])
+        cases.append(call_case(function, list(given), tuple(answers)))
+    return cases
 
 
-def _text(value: Any) -> str:
+def _json_lines(text: str) -> list[Any]:
+    return [json.loads(line) for line in text.split("\n") if line.strip()]
+
+
+def _stream_text(value: Any) -> str:
     if value is None:
         raise ValueError("an input or output is null")
-    return "\n".join(map(str, value)) + "\n" if isinstance(value, list) else str(value)
+    if isinstance(value, list):
+        return "\n".join(map(str, value)) + "\n"
+    return str(value)
 
 
 def _check_cases(test_code: str, entry_point: str) -> list[ValueCase]:
@@ -113,9 +140,12 @@ def _check_cases(test_code: str, entry_point: str) -> list[ValueCase]:
     check: Any = next(filter(is_check, statements), None)
     if check is None:
         return [assert_case(statements)]
-    plain = all(isinstance(node, ast.Assert) for node in check.body)
+    if all(isinstance(node, ast.Assert) for node in check.body):
+        bodies = [[node] for node in check.body]
+    else:
+        bodies = [check.body]
     cases = []
-    for body in [[node] for node in check.body] if plain else [check.body]:
+    for body in bodies:
         check.body = body
         cases.append(assert_case(start + copy.deepcopy(statements), "check(__candidate__)"))
     return cases
@@ -126,17 +156,20 @@ def _livecodebench_cases(fields: dict[str, Any]) -> list[OutputCase | ValueCase]
     for listed in (fields.get("public_test_cases") or [], fields.get("private_test_cases") or []):
         if isinstance(listed, str) and not listed.lstrip().startswith("["):
             listed = _PlainUnpickler(io.BytesIO(zlib.decompress(base64.b64decode(listed)))).load()
-        tests += _parsed(listed)
-    function = fields.get("fn_name") or _parsed(fields.get("metadata") or {}).get("func_name")
+        tests += _parse_if_json(listed)
+    function = fields.get("fn_name") or _parse_if_json(fields.get("metadata") or {}).get("func_name")
     if not function and any(test.get("testtype") == "functional" for test in tests):
         raise ValueError("functional tests need metadata.func_name")
-    return _paired_cases([test["input"] for test in tests], [test["output"] for test in tests], function)
+    inputs = [test["input"] for test in tests]
+    outputs = [test["output"] for test in tests]
+    return _paired_cases(inputs, outputs, function)
 
 
 def _read_file(name: str, tests_dir: str | Path | None) -> Any:
     if tests_dir is None:
         raise ValueError(f"question_id {name} points to a file of tests: set tests_dir to its folder")
-    if (path := Path(tests_dir, f"{name}.json")).exists():
+    path = Path(tests_dir, f"{name}.json")
+    if path.exists():
         return path.read_text(encoding="utf-8")
     with Path(tests_dir, f"{name}.pkl").open("rb") as file:
         return _PlainUnpickler(file).load()

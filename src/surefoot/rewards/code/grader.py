@@ -14,7 +14,7 @@ from surefoot.rewards.code import harness
 from surefoot.rewards.code.cases import OutputCase, ValueCase
 from surefoot.rewards.code.gold import Suite, file_id, read_suite
 from surefoot.rewards.code.sandbox import START_SECONDS, Limits, Result, SandboxError, run_python
-from surefoot.rewards.code.solution import as_script, complete, extract_code, prelude
+from surefoot.rewards.code.solution import as_script, extract_code, prelude, solution_sources
 
 _HARNESS = Path(harness.__file__).read_text(encoding="utf-8")
 _READING_SECONDS = 10.0
@@ -36,14 +36,14 @@ def grade(completion: str, gold: Any, **options: Any) -> Score:
     try:
         suite = read_suite(gold, settings.tests_dir)
     except Exception as error:
-        return Score(None, "error", _unreadable(error))
+        return Score(None, "error", _describe_unreadable(error))
     code = extract_code(completion)
     if not code.strip():
         return Score(0.0, detail="no code")
     if isinstance(suite.cases[0], OutputCase):
         code = as_script(code)
     try:
-        return _run_suite([suite.prefix, *complete(code, suite.prompt)], suite, settings)
+        return _run_suite([suite.prefix, *solution_sources(code, suite.prompt)], suite, settings)
     except (SandboxError, OSError) as error:
         return Score(None, "error", f"the sandbox failed: {first_line(error)}")
 
@@ -54,7 +54,7 @@ def check_gold(gold: Any, **options: Any) -> str | None:
         if file_id(gold) is None or "tests_dir" in options:
             read_suite(gold, options.get("tests_dir"))
     except Exception as error:
-        return _unreadable(error)
+        return _describe_unreadable(error)
     return None
 
 
@@ -71,7 +71,9 @@ def check_options(**options: Any) -> None:
             'Landlock and seccomp enabled. In a machine that you can afford to lose, set isolation="none".'
         ) from error
     if result.status != "ok":
-        raise InputError(f"code reward: Python cannot run with memory_mb={settings.memory_mb}: {_failure(result)}")
+        raise InputError(
+            f"code reward: Python cannot run with memory_mb={settings.memory_mb}: {_describe_failure(result)}"
+        )
 
 
 def time_needed(gold: Any, **options: Any) -> float:
@@ -86,69 +88,105 @@ def time_needed(gold: Any, **options: Any) -> float:
 
 def _read_options(options: dict[str, Any]) -> Options:
     names = [field.name for field in fields(Options)]
-    if unknown := sorted(options.keys() - set(names)):
+    unknown = sorted(options.keys() - set(names))
+    if unknown:
         raise InputError(f"code reward: unknown option {unknown[0]}; the options are {', '.join(names)}")
     for name, value in options.items():
-        number = type(value) in (int, float) and 0 <= value < 2**31
-        valid, wanted = {
-            "memory_mb": (number and isinstance(value, int) and value >= 32, "a whole number, at least 32"),
-            "output_mb": (number and isinstance(value, int) and value >= 1, "a whole number, at least 1"),
-            "isolation": (value in ("landlock", "none"), '"landlock" or "none"'),
-            "partial": (isinstance(value, bool), "true or false"),
-            "tolerance": (number, "a number, at least 0"),
-            "tests_dir": (value is None or isinstance(value, str | Path), "a folder"),
-        }.get(name, (number and value > 0, "a number above 0"))
+        valid, wanted = _check_option(name, value)
         if not valid:
             raise InputError(f"code reward: {name} must be {wanted}, not {value!r}")
     return Options(**options)
 
 
-def _unreadable(error: Exception) -> str:
-    reason = f"{error} is missing" if isinstance(error, KeyError) else first_line(error).removeprefix("ValueError: ")
-    return f"the tests cannot be read: {reason}"
+def _check_option(name: str, value: Any) -> tuple[bool, str]:
+    """Whether the value is valid, and what a valid one is, in words."""
+    is_number = type(value) in (int, float) and 0 <= value < 2**31
+    is_whole = is_number and isinstance(value, int)
+    if name == "memory_mb":
+        return is_whole and value >= 32, "a whole number, at least 32"
+    if name == "output_mb":
+        return is_whole and value >= 1, "a whole number, at least 1"
+    if name == "isolation":
+        return value in ("landlock", "none"), '"landlock" or "none"'
+    if name == "partial":
+        return isinstance(value, bool), "true or false"
+    if name == "tolerance":
+        return is_number, "a number, at least 0"
+    if name == "tests_dir":
+        return value is None or isinstance(value, str | Path), "a folder"
+    return is_number and value > 0, "a number above 0"
+
+
+def _describe_unreadable(error: Exception) -> str:
+    if isinstance(error, KeyError):
+        return f"the tests cannot be read: {error} is missing"
+    return f"the tests cannot be read: {first_line(error).removeprefix('ValueError: ')}"
 
 
 def _run_suite(sources: list[str], suite: Suite, settings: Options) -> Score:
     deadline = time.monotonic() + settings.total_seconds
-    passed, timed_out, detail = 0, False, ""
+    passed = 0
+    timed_out = False
+    detail = ""
     for number, case in enumerate(suite.cases, 1):
-        left = deadline - time.monotonic()
-        limited = replace(settings, seconds=min(settings.seconds, left))
-        failure = _run_case(sources, case, limited) if left > 0 else "timeout"
+        seconds_left = deadline - time.monotonic()
+        if seconds_left > 0:
+            failure = _run_case(sources, case, replace(settings, seconds=min(settings.seconds, seconds_left)))
+        else:
+            failure = "timeout"
         if failure is None:
             passed += 1
             continue
-        timed_out |= failure == "timeout"
-        detail = detail or f"test {number} of {len(suite.cases)}: {failure}"
+        if failure == "timeout":
+            timed_out = True
+        if not detail:
+            detail = f"test {number} of {len(suite.cases)}: {failure}"
         if not settings.partial:
             break
-    value = passed / len(suite.cases) if settings.partial else float(passed == len(suite.cases))
-    return Score(value, "timeout" if timed_out else "ok", detail)
+    value = passed / len(suite.cases)
+    if not settings.partial and passed < len(suite.cases):
+        value = 0.0
+    if timed_out:
+        return Score(value, "timeout", detail)
+    return Score(value, "ok", detail)
 
 
 def _run_case(sources: list[str], case: OutputCase | ValueCase, settings: Options) -> str | None:
     """Why the test failed, or None."""
     if isinstance(case, OutputCase):
-        script = "".join(f"exec(compile({source!r}, 'solution.py', 'exec'))\n" for source in sources)
-        result = run_python(prelude(" ".join(sources)) + script, case.stdin, settings)
-        if result.status != "ok":
-            return _failure(result)
-        return None if case.accepts(result.stdout, settings.tolerance) else "wrong answer"
-    sources, receipt = [*sources, case.source], os.urandom(16).hex()
-    sources.insert(0, prelude(" ".join(sources)))
-    result = run_python(f"{_HARNESS}\nrun({sources!r}, {receipt!r})", "", settings)
+        return _run_output_case(sources, case, settings)
+    return _run_value_case(sources, case, settings)
+
+
+def _run_output_case(sources: list[str], case: OutputCase, settings: Options) -> str | None:
+    script = "".join(f"exec(compile({source!r}, 'solution.py', 'exec'))\n" for source in sources)
+    result = run_python(prelude(" ".join(sources)) + script, case.stdin, settings)
     if result.status != "ok":
-        return _failure(result)
+        return _describe_failure(result)
+    if not case.accepts(result.stdout, settings.tolerance):
+        return "wrong answer"
+    return None
+
+
+def _run_value_case(sources: list[str], case: ValueCase, settings: Options) -> str | None:
+    end_token = os.urandom(16).hex()  # The harness reports it last, which shows that the test ran to its end.
+    sources = [*sources, case.source]
+    sources.insert(0, prelude(" ".join(sources)))
+    result = run_python(f"{_HARNESS}\nrun({sources!r}, {end_token!r})", "", settings)
+    if result.status != "ok":
+        return _describe_failure(result)
     try:
         reports = [(key, harness.decode(data)) for key, data in map(json.loads, result.stdout.splitlines())]
-        if reports[-1:] != [("end", receipt)]:
+        if reports[-1:] != [("end", end_token)]:
             return "exited before the test ended"
-        return None if case.accepts(reports[:-1], settings.tolerance) else "wrong answer"
+        if not case.accepts(reports[:-1], settings.tolerance):
+            return "wrong answer"
+        return None
     except Exception:  # The solution can write anything here, and must not earn a grader error by it.
         return "wrong answer"
 
 
-def _failure(result: Result) -> str:
+def _describe_failure(result: Result) -> str:
     if result.status != "failed":
         return result.status.replace("_", " ")
     last_line = result.stderr.strip().rpartition("\n")[2]

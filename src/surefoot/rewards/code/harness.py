@@ -15,7 +15,9 @@ def encode(value: object) -> object:
     if value is None or isinstance(value, bool | float | str):
         return value
     if isinstance(value, int):
-        return value if value.bit_length() < 64 else ["int", hex(value)]  # Python refuses to read long decimals.
+        if value.bit_length() < 64:
+            return value
+        return ["int", hex(value)]  # Python refuses to read long decimals.
     if isinstance(value, dict):
         return ["dict", [[encode(key), encode(item)] for key, item in value.items()]]
     for name, kind in _COLLECTIONS.items():
@@ -28,8 +30,10 @@ def encode(value: object) -> object:
     if hasattr(value, "tolist"):  # NumPy's arrays and numbers.
         return encode(value.tolist())
     if hasattr(value, "as_integer_ratio"):  # Fraction and Decimal.
-        top, bottom = value.as_integer_ratio()
-        return encode(top if bottom == 1 else top / bottom)
+        numerator, denominator = value.as_integer_ratio()
+        if denominator == 1:
+            return encode(numerator)
+        return encode(numerator / denominator)
     raise TypeError(f"{type(value).__name__} is not plain data")
 
 
@@ -41,7 +45,11 @@ def decode(data: object) -> object:
         return _COLLECTIONS[name](map(decode, body))
     if name == "dict":
         return {decode(key): decode(item) for key, item in body}
-    return int(body, 16) if name == "int" else bytes.fromhex(body) if name == "bytes" else complex(*body)
+    if name == "int":
+        return int(body, 16)
+    if name == "bytes":
+        return bytes.fromhex(body)
+    return complex(*body)
 
 
 def _equal(left: object, right: object) -> bool:
@@ -52,13 +60,16 @@ def _equal(left: object, right: object) -> bool:
             plain.append(decode(json.loads(json.dumps(encode(value)))))
         except TypeError:
             continue
-    return len(plain) == 2 and plain[0] == plain[1] if plain else bool(left == right)
+    if not plain:
+        return bool(left == right)
+    return len(plain) == 2 and plain[0] == plain[1]
 
 
-def run(sources: list[str], receipt: str) -> None:
+def run(sources: list[str], end_token: str) -> None:
     channel = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # What the solution prints is not part of the report.
-    module = sys.modules["solution"] = type(sys)("solution")  # Not __main__: a demonstration must not run.
+    module = type(sys)("solution")  # Not __main__: a demonstration must not run.
+    sys.modules["solution"] = module
 
     def report(key: object, value: object) -> None:
         print(json.dumps([key, encode(value)]), file=channel, flush=True)
@@ -66,5 +77,5 @@ def run(sources: list[str], receipt: str) -> None:
     for source in sources:
         vars(module).update(__report__=report, __equal__=_equal, __loads__=json.loads)
         exec(compile(source, "solution.py", "exec"), vars(module))
-    report("end", receipt)
+    report("end", end_token)
     os._exit(0)  # Threads that the solution left behind do not matter now.

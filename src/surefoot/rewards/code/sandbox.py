@@ -52,42 +52,51 @@ def run_python(source: str, stdin: str = "", limits: Limits | None = None) -> Re
     """Run `source` as a script. It is dead when this returns, and dies with the caller."""
     limits = limits or Limits()
     with ExitStack() as stack:
-        contents = (marshal.dumps(_request(source, limits)), b"", stdin.encode(errors="replace"), b"", b"")
-        request, ready, given, out, err = (stack.enter_context(_nameless_file(data)) for data in contents)
+        request = stack.enter_context(_anonymous_file(marshal.dumps(_request(source, limits))))
+        ready = stack.enter_context(_anonymous_file(b""))
+        stdin_file = stack.enter_context(_anonymous_file(stdin.encode(errors="replace")))
+        stdout_file = stack.enter_context(_anonymous_file(b""))
+        stderr_file = stack.enter_context(_anonymous_file(b""))
         handles = (request.fileno(), ready.fileno())
-        # Some interpreters cannot start without their library path.
-        environment = _ENVIRONMENT | {name: os.environ[name] for name in ["LD_LIBRARY_PATH"] if name in os.environ}
+        environment = dict(_ENVIRONMENT)
+        if "LD_LIBRARY_PATH" in os.environ:  # Some interpreters cannot start without their library path.
+            environment["LD_LIBRARY_PATH"] = os.environ["LD_LIBRARY_PATH"]
         process = subprocess.Popen(
             [*_COMMAND, *map(str, handles)],
-            stdin=given,
-            stdout=out,
-            stderr=err,
+            stdin=stdin_file,
+            stdout=stdout_file,
+            stderr=stderr_file,
             pass_fds=handles,
             env=environment,
             cwd="/",
             start_new_session=True,
         )
         try:
-            status = _watch(process, ready, limits.seconds)
+            status = _wait_for_exit(process, ready, limits.seconds)
         finally:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
-        stdout, stderr = (os.pread(file.fileno(), _size(file), 0).decode(errors="replace") for file in (out, err))
+        stdout = _read_text(stdout_file)
+        stderr = _read_text(stderr_file)
         if not _size(ready):
             raise SandboxError(stderr.strip().rpartition("\n")[2] or f"Python did not start ({status})")
-        if max(_size(out), _size(err)) >= limits.output_mb * _MB:
+        if max(_size(stdout_file), _size(stderr_file)) >= limits.output_mb * _MB:
             status = "output_limit"
         return Result(status, stdout, stderr, process.returncode)
 
 
-def _watch(process: subprocess.Popen, ready: IO[bytes], seconds: float) -> Status:
-    deadline, started = time.monotonic() + START_SECONDS, False
+def _wait_for_exit(process: subprocess.Popen, ready: IO[bytes], seconds: float) -> Status:
+    deadline = time.monotonic() + START_SECONDS
+    started = False
     while True:
         with suppress(subprocess.TimeoutExpired):
-            return "ok" if process.wait(0.01) == 0 else "failed"
+            if process.wait(0.01) == 0:
+                return "ok"
+            return "failed"
         if not started and _size(ready):
-            deadline, started = time.monotonic() + seconds, True
+            deadline = time.monotonic() + seconds
+            started = True
         if time.monotonic() > deadline:
             return "timeout"
         # RLIMIT_NPROC would do this, but it does not bind root and it counts the user's other processes.
@@ -105,7 +114,9 @@ def _request(source: str, limits: Limits) -> dict[str, Any]:
     }
     if sys.platform == "linux":
         resources |= {"RLIMIT_AS": limits.memory_mb * _MB, "RLIMIT_STACK": limits.memory_mb * _MB}
-    program = b"" if limits.isolation == "none" else _filter()
+    program = b""
+    if limits.isolation != "none":
+        program = _filter()
     return {"source": source, "parent": os.getpid(), "limits": resources, "filter": program, **_paths()}
 
 
@@ -125,13 +136,23 @@ def _paths() -> dict[str, list[str]]:
     return {"packages": packages, "readable": [path for path in python + system if os.path.exists(path)]}
 
 
-def _nameless_file(data: bytes) -> IO[bytes]:
+def _anonymous_file(data: bytes) -> IO[bytes]:
     """Unlike a pipe, a file cannot block, RLIMIT_FSIZE bounds it, and `os.fstat(0).st_size` works on it."""
-    file = open(os.memfd_create("sandbox"), "w+b") if hasattr(os, "memfd_create") else tempfile.TemporaryFile()  # noqa: SIM115
+    file = _empty_anonymous_file()
     file.write(data)
     file.seek(0)
     return file
 
 
+def _empty_anonymous_file() -> IO[bytes]:
+    if hasattr(os, "memfd_create"):
+        return open(os.memfd_create("sandbox"), "w+b")
+    return tempfile.TemporaryFile()
+
+
 def _size(file: IO[bytes]) -> int:
     return os.fstat(file.fileno()).st_size
+
+
+def _read_text(file: IO[bytes]) -> str:
+    return os.pread(file.fileno(), _size(file), 0).decode(errors="replace")

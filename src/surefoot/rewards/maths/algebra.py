@@ -14,7 +14,8 @@ import sympy
 from math_verify import LatexExtractionConfig, LatexNormalizationConfig, parse, verify
 from math_verify.errors import TimeoutException
 
-from surefoot.rewards.maths.notation import bracketed, plain_number, quantity, split
+from surefoot.rewards.maths.notation import Bracketed, bracketed, plain_number, split
+from surefoot.rewards.maths.units import quantity
 
 CPU_SECONDS = 3.0
 _MAX_BITS = 100_000
@@ -29,13 +30,13 @@ logging.getLogger("math_verify").setLevel(logging.CRITICAL)
 warnings.filterwarnings("ignore", module=r"(sympy|mpmath|math_verify|latex2sympy2_extended)\b")
 
 
-def _contained(compare: Callable[..., bool]) -> Callable[..., bool]:
+def _time_limited(compare: Callable[..., bool]) -> Callable[..., bool]:
     """Whatever SymPy raises means "different". Running out of time raises TimeoutError."""
 
     def expire(*_: object) -> None:
         raise TimeoutException  # A BaseException, so it passes through the libraries' own handlers.
 
-    def contained(*arguments: Any) -> bool:
+    def limited(*arguments: Any) -> bool:
         # CPU time keeps verdicts independent of load, and leaves SIGALRM to the caller.
         timed = threading.current_thread() is threading.main_thread()
         if timed:
@@ -52,17 +53,19 @@ def _contained(compare: Callable[..., bool]) -> Callable[..., bool]:
                 signal.setitimer(signal.ITIMER_VIRTUAL, 0)
                 signal.signal(signal.SIGVTALRM, previous)
 
-    return lru_cache(maxsize=1024)(contained)  # A group's answers repeat.
+    return lru_cache(maxsize=1024)(limited)  # A group's answers repeat.
 
 
-@_contained
+@_time_limited
 def same_expression(gold_text: str, answer_text: str, scale: Fraction, tolerance: Fraction) -> bool:
-    return _equal(_read(gold_text), _read(answer_text) * sympy.Rational(scale), tolerance)
+    return _equal(_parse_expression(gold_text), _parse_expression(answer_text) * sympy.Rational(scale), tolerance)
 
 
 def _equal(gold: Any, answer: Any, tolerance: Fraction = Fraction(0)) -> bool:
-    if gold.has(sympy.nan, sympy.zoo) or gold == answer:
-        return not gold.has(sympy.nan, sympy.zoo)
+    if gold.has(sympy.nan, sympy.zoo):
+        return False
+    if gold == answer:
+        return True
     difference = gold - answer
     if difference.is_Matrix:
         return bool(sympy.simplify(difference).is_zero_matrix)
@@ -70,7 +73,8 @@ def _equal(gold: Any, answer: Any, tolerance: Fraction = Fraction(0)) -> bool:
         return bool(sympy.expand(difference) == 0)
     symbols = sorted(difference.free_symbols, key=str)
     sample = difference.subs({symbol: sympy.Rational(7 + 3 * n, 11) for n, symbol in enumerate(symbols)})
-    rough, fine = abs(sample.evalf(30, maxn=200)), abs(sample.evalf(60, maxn=400))
+    rough = abs(sample.evalf(30, maxn=200))
+    fine = abs(sample.evalf(60, maxn=400))
     if rough.is_Number and fine.is_Number and fine.is_finite:
         # A real difference, however tiny, stays put as precision grows. Rounding noise shrinks.
         if fine > sympy.Rational(tolerance) and fine > rough / 2 > fine / 4:
@@ -80,21 +84,27 @@ def _equal(gold: Any, answer: Any, tolerance: Fraction = Fraction(0)) -> bool:
     return _verified(gold, answer)
 
 
-@_contained
+@_time_limited
 def same_region(golds: tuple[str, ...], answers: tuple[str, ...]) -> bool:
     """Whether two lists of equations, inequalities or intervals allow the same values."""
-    gold, answer = ([_links(item) for item in items] for items in (golds, answers))
+    gold = [_relation_chain(item) for item in golds]
+    answer = [_relation_chain(item) for item in answers]
     if all(gold) and all(answer):
         if _covers(gold, answer) and _covers(answer, gold):
             return True
-        links = [link for item in gold + answer for link in item]
-        if len(sympy.Tuple(*links).free_symbols) > 1 or all(link.rel_op == "==" for link in links):
+        relations = []
+        for chain in gold + answer:
+            relations += chain
+        if len(sympy.Tuple(*relations).free_symbols) > 1 or all(relation.rel_op == "==" for relation in relations):
             return False
-    regions = _real_set(golds), _real_set(answers)
-    if regions[0] == regions[1]:
+    gold_region = _real_set(golds)
+    answer_region = _real_set(answers)
+    if gold_region == answer_region:
         return True
+    if not _verified(gold_region, answer_region):
+        return False
     # math-verify checks the shape, but rounds end points.
-    return _verified(*regions) and all(map(_equal, *(sorted(region.boundary) for region in regions)))
+    return all(map(_equal, sorted(gold_region.boundary), sorted(answer_region.boundary)))
 
 
 def _verified(gold: Any, answer: Any) -> bool:
@@ -103,15 +113,18 @@ def _verified(gold: Any, answer: Any) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def _read(text: str) -> Any:
-    if "e" not in text and (number := plain_number(text)) is not None:
-        return sympy.Rational(number)
+def _parse_expression(text: str) -> Any:
+    if "e" not in text:
+        number = plain_number(text)
+        if number is not None:
+            return sympy.Rational(number)
     text = re.sub(r"(?<![_^\d])(\d+|\)) ?(?=\()", r"\1\\cdot", text)  # math-verify reads "2(3)" as 2+3.
     text = _LARGE_BINOMIAL.sub(r"\\frac{(\1)!}{(\2)!\\cdot(\1-(\2))!}", text)  # The parser would multiply it out.
     if re.search(r"\\(?:gcd|lcm|[dt]?binom|sqrt\[|\{).*(?:\^\{?\d+){2}", text):
         raise ValueError("the parser would evaluate a power tower here")
     text = re.sub(r"(?<![\\a-z])pi\b", r"\\pi", text)
-    return _evaluate(parse(f"$${text}$$", [_LATEX], "no_fallback", "first_match", 0, raise_on_error=True)[0])
+    parsed = parse(f"$${text}$$", [_LATEX], "no_fallback", "first_match", 0, raise_on_error=True)
+    return _evaluate(parsed[0])
 
 
 def _evaluate(node: Any) -> Any:
@@ -121,17 +134,25 @@ def _evaluate(node: Any) -> Any:
     if node.is_Float:
         return sympy.Rational(str(node))
     if node.is_Symbol:
-        return sympy.I if node.name == "i" else sympy.Symbol(node.name, real=True)
+        if node.name == "i":
+            return sympy.I
+        return sympy.Symbol(node.name, real=True)
     if not node.args:
         return node
     if node.is_Pow and node.base.is_Pow and node.exp.is_Integer:
         return _power(_evaluate(node.base.base), _evaluate(node.base.exp) * node.exp)
     parts = [_evaluate(part) for part in node.args]
-    if node.is_Pow or node.func is sympy.exp:
-        return _power(*[sympy.E, *parts][-2:])
+    if node.func is sympy.exp:
+        return _power(sympy.E, parts[0])
+    if node.is_Pow:
+        return _power(*parts)
     if node.func in (sympy.factorial, sympy.gamma) and parts[0].is_Integer and parts[0] > 5000:
-        count = parts[0] - int(node.func is sympy.gamma)
-        kept = _remainder(count) if count < 10**30 else 0
+        count = parts[0]
+        if node.func is sympy.gamma:
+            count -= 1
+        kept = 0
+        if count < 10**30:
+            kept = _remainder(count)
         return _HUGE(count - kept) * sympy.rf(count - kept + 1, kept)
     return node.func(*parts).doit(deep=False)
 
@@ -142,9 +163,11 @@ def _remainder(count: Any) -> Any:
 
 
 def _power(base: Any, exponent: Any) -> Any:
-    if base.is_negative and exponent.is_Rational and exponent.q % 2 == 1 < exponent.q:
+    if base.is_negative and exponent.is_Rational and exponent.q % 2 == 1 and exponent.q > 1:
         return (-1) ** (exponent.p % 2) * _power(-base, exponent)  # The real root, where SymPy takes a complex one.
-    bits = max(abs(base.p), base.q).bit_length() if base.is_Rational else 100
+    bits = 100
+    if base.is_Rational:
+        bits = max(abs(base.p), base.q).bit_length()
     if not exponent.has(_HUGE) and not (exponent.is_number and abs(exponent.evalf()) * bits > _MAX_BITS):
         return base**exponent
     if not base.is_Rational or base == 0:
@@ -154,50 +177,76 @@ def _power(base: Any, exponent: Any) -> Any:
     for prime, count in sympy.factorrat(base, limit=1000).items():
         total = sympy.expand(count * exponent)
         remainder = _remainder(total.as_coeff_Add()[0])
-        large = _HUGE(prime, total - remainder) if total != remainder else 1
-        product *= sympy.S(prime) ** total if prime == -1 else large * sympy.S(prime) ** remainder
+        if prime == -1:
+            product *= sympy.S(prime) ** total
+        elif total == remainder:
+            product *= sympy.S(prime) ** remainder
+        else:
+            product *= _HUGE(prime, total - remainder) * sympy.S(prime) ** remainder
     return product
 
 
-def _links(text: str) -> list[Any]:
+def _relation_chain(text: str) -> list[Any]:
     """A chain such as "1 < x < 2", one relation at a time. Empty if the text is no relation."""
     sides = split(text, _RELATION)
     if len(sides) == 1 or bracketed(sides[-1]) or re.search(r"\\(?:cup|setminus|mathbb)", text):
         return []
-    values, signs = [_read(quantity(side).value) for side in sides], re.findall(_RELATION, text)
-    return [_RELATIONS[sign](values[n] - values[n + 1], 0, evaluate=False) for n, sign in enumerate(signs)]
+    values = [_parse_expression(quantity(side).value) for side in sides]
+    signs = re.findall(_RELATION, text)
+    relations = []
+    for index, sign in enumerate(signs):
+        difference = values[index] - values[index + 1]
+        relations.append(_RELATIONS[sign](difference, 0, evaluate=False))
+    return relations
 
 
 def _covers(chains: list[list[Any]], others: list[list[Any]]) -> bool:
-    def same_link(one: Any, other: Any) -> bool:
-        ratio = sympy.simplify(one.lhs / other.lhs)
-        if not (ratio.is_number and ratio.is_finite and ratio != 0 and one.free_symbols):
-            return False
-        return bool(one.rel_op == (other.reversed if ratio.is_negative else other).rel_op)
+    """Whether each of `chains` has an equivalent in `others`."""
+    return all(_has_equivalent(chain, others) for chain in chains)
 
-    def same_chain(one: list[Any], other: list[Any]) -> bool:
-        return len(one) == len(other) and any(all(map(same_link, one, order)) for order in (other, other[::-1]))
 
-    return all(any(same_chain(chain, other) for other in others) for chain in chains)
+def _has_equivalent(chain: list[Any], others: list[list[Any]]) -> bool:
+    for other in others:
+        if len(chain) != len(other):
+            continue
+        if all(map(_same_relation, chain, other)) or all(map(_same_relation, chain, reversed(other))):
+            return True
+    return False
+
+
+def _same_relation(first: Any, second: Any) -> bool:
+    """Whether one relation is the other, multiplied by a constant."""
+    ratio = sympy.simplify(first.lhs / second.lhs)
+    if not (ratio.is_number and ratio.is_finite and ratio != 0 and first.free_symbols):
+        return False
+    if ratio.is_negative:
+        second = second.reversed
+    return bool(first.rel_op == second.rel_op)
 
 
 def _real_set(items: tuple[str, ...]) -> Any:
-    pieces = [_piece(part) for item in items for part in split(item, r"\\cup")]
+    pieces = []
+    for item in items:
+        for part in split(item, r"\\cup"):
+            pieces.append(_parse_set(part))
     union = sympy.Union(*pieces)
     # "x>1, x<4" can only mean both at once: either alone would allow everything.
-    return sympy.Intersection(*pieces) if union == sympy.S.Reals and len(items) > 1 else union
+    if union == sympy.S.Reals and len(items) > 1:
+        return sympy.Intersection(*pieces)
+    return union
 
 
-def _piece(text: str) -> Any:
-    if links := _links(text):
-        return sympy.Intersection(*(link.as_set() for link in links))
+def _parse_set(text: str) -> Any:
+    relations = _relation_chain(text)
+    if relations:
+        return sympy.Intersection(*(relation.as_set() for relation in relations))
     text, *removed = split(split(text, "=")[-1], r"\\setminus")
     if removed:
-        return _piece(text) - sympy.Union(*map(_piece, removed))
+        return _parse_set(text) - sympy.Union(*map(_parse_set, removed))
     if re.fullmatch(r"\\mathbb ?\{?R\}?", text):
         return sympy.S.Reals
-    brackets, entries = bracketed(text) or ("{}", [text])
+    brackets, entries = bracketed(text) or Bracketed("{}", [text])
     if brackets == "{}":
-        return sympy.FiniteSet(*map(_read, entries))
-    low, high = map(_read, entries)
+        return sympy.FiniteSet(*map(_parse_expression, entries))
+    low, high = map(_parse_expression, entries)
     return sympy.Interval(low, high, brackets[0] == "(", brackets[1] == ")")

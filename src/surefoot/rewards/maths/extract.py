@@ -2,14 +2,16 @@
 
 import re
 from itertools import pairwise
+from typing import NamedTuple
 
-from surefoot.rewards.maths.notation import UNIT_WORD, narrow
+from surefoot.rewards.maths.notation import to_half_width
+from surefoot.rewards.maths.units import UNIT_WORD
 
 _WINDOW = 2000  # How much prose is searched for a value.
 _BOX = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z])\s*")
 _OR = r"(?:\bor\b|或者?是?|也可能[是为]|还是)(?: (?:maybe|perhaps|possibly|(?:it )?(?:may|might|could) be))?"
 _JOINS_BOXES = re.compile(rf"^[^.]*(?:\band\b|[和与及])|\b(?:maybe|perhaps)\b|{_OR}|^(?:\\[a-z]+|\w+\W*=|\W)*$", re.I)
-_MOVES_ON = re.compile(
+_REVISION = re.compile(
     r"\b(?:but|wait|actually|final\w*|correct\w*|instead|so|thus|hence|therefore|error|mistake|wrong)\b"
     r"|但|最终|所以|因此|不对|重新",
     re.I,
@@ -32,7 +34,7 @@ _VALUE = re.compile(
     re.S,
 )
 _JOINS_VALUES = re.compile(rf"(?: [a-z]+(?= or))?,? ?(?:,|and|和|{_OR}) ?(?:[a-z] ?= ?)?")
-_OPENING = re.compile(r"(?:^|[.\n] ?|, )(?:after|at|by|during|for|in|on|with) (?:[a-z]+ )?$", re.I)
+_INTRODUCTORY_PHRASE = re.compile(r"(?:^|[.\n] ?|, )(?:after|at|by|during|for|in|on|with) (?:[a-z]+ )?$", re.I)
 _CONTEXT = re.compile(
     r"(?!.*\b(?:so|and|or|but|then|which|is|are|equals?|gets?|gives?|leav\w+|total)\b)"
     r"(?: [a-z]+){0,8} (?:after|for|from|in|of|per|to [a-z]+)(?: the| last){0,2} "
@@ -41,58 +43,87 @@ _SUMS = re.compile(r"(?=.*=)(?:[^A-Za-z\\]|(?<=\d )x(?= \d)|\band\b)+")
 _PROSE = re.compile(r"(?<![\\A-Za-z{])(?!(?:or|and|sqrt|pi|sin|cos|tan|log|ln)\b)[A-Za-z]{2,}\b|[一-鿿]|\n")
 
 
+class _Value(NamedTuple):
+    """A number or formula in prose."""
+
+    start: int
+    text: str
+
+
 def final_answer(text: str) -> str:
     """The answer as a reply wrote it, or an empty string. `text` has no reasoning."""
     if "<answer>" in text:
         text = text.rpartition("<answer>")[2].partition("</answer>")[0]
     marked = marked_answer(text)
-    return _unmarked_answer(_undecorated(text).strip()) if marked is None else marked
+    if marked is not None:
+        return marked
+    return _unmarked_answer(_strip_decoration(text).strip())
 
 
 def marked_answer(text: str) -> str | None:
     """What is boxed, or follows `####`. None if there is neither."""
     starts = list(_BOX.finditer(text))[-50:]
     if not starts:
-        lines = _HASHES.findall(narrow(text[-_WINDOW:]).replace("**", "")) if "####" in text else []
-        return lines[-1] if lines else None
-    answer, end = _box(text, starts[-1].end(), len(text))
-    after = _undecorated(text[end : end + _WINDOW])
-    if revised := re.search(r"(?:final answer(?: is)?|最终答案[是为]?)[\s:]*(?=-?\d|\$|\\\()", after, re.I):
+        return _answer_after_hashes(text)
+    answer, end = _read_box(text, starts[-1].end(), len(text))
+    after = _strip_decoration(text[end : end + _WINDOW])
+    revised = re.search(r"(?:final answer(?: is)?|最终答案[是为]?)[\s:]*(?=-?\d|\$|\\\()", after, re.I)
+    if revised:
         return _unmarked_answer(after[revised.start() :])
     if re.match(r"\$? ?\\?%", after) and re.fullmatch(r"[1-9][\d.]*", answer):
         answer += "%"
-    if other := re.match(rf"(?:\$|\\\))?,? ?{_OR} ?\$?(-?\d+(?:[./]\d+)?)\$?(?:[.,](?!\d)|$)", after):
-        answer += f", {other[1]}"
-    listed = [_named(text, starts[-1].start(), answer)]
+    alternative = re.match(rf"(?:\$|\\\))?,? ?{_OR} ?\$?(-?\d+(?:[./]\d+)?)\$?(?:[.,](?!\d)|$)", after)
+    if alternative:
+        answer += f", {alternative[1]}"
+    listed = [_with_variable(text, starts[-1].start(), answer)]
     for start, following in reversed(list(pairwise(starts))):
-        earlier, end = _box(text, start.end(), following.start())
-        gap = narrow(text[end : following.start()])
-        if not (answer and earlier) or len(gap) > 60 or _MOVES_ON.search(gap) or not _JOINS_BOXES.search(gap):
+        earlier, end = _read_box(text, start.end(), following.start())
+        gap = to_half_width(text[end : following.start()])
+        if not (answer and earlier) or len(gap) > 60 or _REVISION.search(gap) or not _JOINS_BOXES.search(gap):
             break
-        listed.insert(0, _named(text, start.start(), earlier))
-    return ", ".join(listed) if len(listed) > 1 else answer  # Boxes side by side are several roots, or a hedge.
+        listed.insert(0, _with_variable(text, start.start(), earlier))
+    if len(listed) > 1:  # Boxes side by side are several roots, or a hedge.
+        return ", ".join(listed)
+    return answer
 
 
-def _undecorated(prose: str) -> str:
+def _answer_after_hashes(text: str) -> str | None:
+    if "####" not in text:
+        return None
+    answers = _HASHES.findall(to_half_width(text[-_WINDOW:]).replace("**", ""))
+    if not answers:
+        return None
+    return answers[-1]
+
+
+def _strip_decoration(prose: str) -> str:
     """Without emphasis, emoji or GSM8K's <<sums>>. An exclamation mark that ends a line is not a factorial."""
-    prose = re.sub(r"(?<!\S)\*([^*\s]{1,40})\*", r"\1", narrow(prose).replace("**", "").replace("`", ""))
+    prose = re.sub(r"(?<!\S)\*([^*\s]{1,40})\*", r"\1", to_half_width(prose).replace("**", "").replace("`", ""))
     prose = re.sub(r"<<[^<>]{1,80}>>|[\u2700-\u27bf\U0001f300-\U0001faff]", "", prose)
     return re.sub(r"!$", ".", prose, flags=re.M)
 
 
-def _named(text: str, start: int, value: str) -> str:
+def _with_variable(text: str, start: int, value: str) -> str:
+    """The value as "x=value" if "x =" stands just before `start`."""
     name = re.search(r"(?:^|[$(]|[,a-z] )([a-z]) ?= ?$", text[max(0, start - 8) : start])
-    return f"{name[1]}={value}" if name else value
+    if name:
+        return f"{name[1]}={value}"
+    return value
 
 
-def _box(text: str, start: int, stop: int) -> tuple[str, int]:
+def _read_box(text: str, start: int, stop: int) -> tuple[str, int]:
     """A box's contents and where it ends. One that never closes is empty."""
     if not text.startswith("{", start):
         bare = re.match(r"[^\s$]*", text[start:stop])
-        return (bare[0], start + bare.end()) if bare else ("", stop)
+        if not bare:
+            return "", stop
+        return bare[0], start + bare.end()
     depth = 0
     for brace in re.compile(r"\\.|[{}]").finditer(text, start, stop):
-        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if brace[0] == "{":
+            depth += 1
+        elif brace[0] == "}":
+            depth -= 1
         if depth == 0:
             return text[start + 1 : brace.start()].strip(), brace.end()
     return "", stop
@@ -101,44 +132,95 @@ def _box(text: str, start: int, stop: int) -> tuple[str, int]:
 def _unmarked_answer(text: str) -> str:
     """The value that follows the last "the answer is", or else the last value."""
     statements = list(_STATEMENT.finditer(text))
-    stated = text[statements[-1].end() :][:_WINDOW] if statements else text[-_WINDOW:]
-    stated = re.sub(r"(?:\\\[|\$\$).+?(?:\\\]|\$\$)", lambda shown: " ".join(shown[0].split()), stated, flags=re.S)
-    sentence = re.split(r"\.\s|\n", stated)[0] if statements else stated
-    # A bare "Answer:" often opens the working instead of closing it.
-    settled = bool(statements) and (bool(statements[-1]["firm"]) or "=" not in stated[len(sentence) :])
-    if settled or not statements:
-        sentence = re.sub(r"^([\d.]+) to (?=\d)", r"\1 or ", sentence)  # A range is a hedge.
-        formula = not _PROSE.search(sentence) and not _SUMS.fullmatch(sentence)
-        if formula or re.fullmatch(r"[A-Za-z]+(?:-[a-z]+)?\.?|[一-鿿]+\.?", sentence.strip()):
-            return sentence
-        values = _values(sentence)
-        if settled and values and re.fullmatch(r"(?:[a-z] ?= ?|about |approximately |约)?", sentence[: values[0][0]]):
-            return values[-1 if "=" in re.split(r"[,(]|because|since", sentence)[0] else 0][1]
     tail = text[-_WINDOW:]
-    start, value = (_values(tail) or [(0, "")])[-1]
-    return "" if tail[:start].endswith(("not ", "n't ", "不是")) else value
+    if statements:
+        answer = _stated_answer(text, statements[-1])
+        if answer is not None:
+            return answer
+    else:
+        sentence = _range_as_hedge(_join_display_maths(tail))
+        if _is_bare_answer(sentence):
+            return sentence
+    values = _find_values(tail)
+    if not values:
+        return ""
+    last = values[-1]
+    if tail[: last.start].endswith(("not ", "n't ", "不是")):
+        return ""
+    return last.text
 
 
-def _values(text: str) -> list[tuple[int, str]]:
+def _stated_answer(text: str, statement: re.Match[str]) -> str | None:
+    """The answer in the sentence that `statement` opens, or None if that sentence does not settle it."""
+    following = _join_display_maths(text[statement.end() :][:_WINDOW])
+    sentence = re.split(r"\.\s|\n", following)[0]
+    # A bare "Answer:" often opens the working instead of closing it.
+    if not statement["firm"] and "=" in following[len(sentence) :]:
+        return None
+    sentence = _range_as_hedge(sentence)
+    if _is_bare_answer(sentence):
+        return sentence
+    values = _find_values(sentence)
+    if not values:
+        return None
+    lead_in = sentence[: values[0].start]
+    if not re.fullmatch(r"(?:[a-z] ?= ?|about |approximately |约)?", lead_in):
+        return None
+    first_clause = re.split(r"[,(]|because|since", sentence)[0]
+    if "=" in first_clause:
+        return values[-1].text
+    return values[0].text
+
+
+def _join_display_maths(text: str) -> str:
+    """Puts each displayed formula on one line."""
+    return re.sub(r"(?:\\\[|\$\$).+?(?:\\\]|\$\$)", lambda formula: " ".join(formula[0].split()), text, flags=re.S)
+
+
+def _range_as_hedge(sentence: str) -> str:
+    """Reads "3 to 5" as "3 or 5"."""
+    return re.sub(r"^([\d.]+) to (?=\d)", r"\1 or ", sentence)
+
+
+def _is_bare_answer(sentence: str) -> bool:
+    """Whether the sentence is only a formula, or only one word."""
+    is_formula = not _PROSE.search(sentence) and not _SUMS.fullmatch(sentence)
+    return is_formula or bool(re.fullmatch(r"[A-Za-z]+(?:-[a-z]+)?\.?|[一-鿿]+\.?", sentence.strip()))
+
+
+def _find_values(text: str) -> list[_Value]:
     """Each number or formula with its position. Neighbours such as "9 or 10" stay together."""
-    values: list[tuple[int, str]] = []
-    end, result = 0, False
+    values: list[_Value] = []
+    previous_end = 0
+    previous_is_result = False
     for match in _VALUE.finditer(text):
+        value = match[0]
         # Of a sum only the result counts: its left side may be cut off, as in "25% of 200 = 50".
-        value = match[0].rpartition("=")[2].strip() if re.match(r"-?\$?[\d.](?!.*\$$)", match[0]) else match[0]
-        is_result = value != match[0] or text.endswith(("=", "= "), 0, match.start())
-        if result and not is_result and _CONTEXT.fullmatch(text, end, match.start()):
-            end = match.end()  # In "5+3 = 8 limbs after 15 days", the days are not the answer.
+        if re.match(r"-?\$?[\d.](?!.*\$$)", value):
+            value = value.rpartition("=")[2].strip()
+        is_sum = value != match[0]
+        is_result = is_sum or text.endswith(("=", "= "), 0, match.start())
+        if previous_is_result and not is_result and _CONTEXT.fullmatch(text, previous_end, match.start()):
+            previous_end = match.end()  # In "5+3 = 8 limbs after 15 days", the days are not the answer.
             continue
-        joined = _JOINS_VALUES.fullmatch(text, end, match.start()) if values else None
-        if joined and not re.search(_OR, joined[0]):
-            start, before = values[-1]
-            opening = joined[0] == ", " and ", " not in before and _OPENING.search(text[max(0, start - 30) : start])
-            if opening or value != match[0]:  # "After 2 days, 7 are left" and "1+2=3, 3+4=7" list nothing.
-                joined = None
-        if joined:
-            values[-1] = (values[-1][0], f"{values[-1][1]}, {value}")
+        if values and _continues_list(text, values[-1], previous_end, match.start(), is_sum):
+            values[-1] = _Value(values[-1].start, f"{values[-1].text}, {value}")
         else:
-            values.append((match.start(), value))
-        end, result = match.end(), is_result
+            values.append(_Value(match.start(), value))
+        previous_end = match.end()
+        previous_is_result = is_result
     return values
+
+
+def _continues_list(text: str, previous: _Value, gap_start: int, gap_end: int, is_sum: bool) -> bool:
+    """Whether the value after the gap is listed together with the one before it."""
+    joiner = _JOINS_VALUES.fullmatch(text, gap_start, gap_end)
+    if not joiner:
+        return False
+    if re.search(_OR, joiner[0]):
+        return True
+    if is_sum:  # "1+2=3, 3+4=7" lists nothing.
+        return False
+    if joiner[0] == ", " and ", " not in previous.text:  # Nor does "After 2 days, 7 are left".
+        return not _INTRODUCTORY_PHRASE.search(text[max(0, previous.start - 30) : previous.start])
+    return True
