@@ -2,10 +2,10 @@
 
 from pathlib import PurePosixPath
 
-from surefoot.importers.ledger import DERIVED, Ledger
+from surefoot.importers.ledger import MICRO_BATCH_REASON, SCHEDULES, ZERO_STAGES, Ledger, ceil_div
 from surefoot.importers.shell import Command
 
-SAME = {
+DIRECT_FLAGS = {
     "actor_model_path": "model",
     "actor_model_name_or_path": "model",
     "critic_model_path": "rewards",
@@ -37,13 +37,13 @@ SAME = {
     "seed": "seed",
 }
 FILES = {"train_filename": "data", "eval_filename": "eval.data", "pretrain_filename": "pretrain.data"}
-SPARE = {
+NOT_NEEDED = {
     "do_train|deepspeed|master_port|enable_hybrid_engine": "surefoot starts and runs its own workers",
     "tokenizer_path|num_padding_at_beginning": "each model reads text with its own tokenizer, and nothing is padded",
     "data_dir": "it is joined to each file's name",
     "critic_(zero_stage|gradient_checkpointing|weight_decay|lora_.*)": "the critic follows the policy's settings",
     "offload_reference_model": "frozen models are sharded with the rest, and have no batch size of their own",
-    "eval_batch_size|per_device_eval_batch_size": DERIVED,
+    "eval_batch_size|per_device_eval_batch_size": MICRO_BATCH_REASON,
     "disable_(actor|critic)_dropout|(actor|critic)_dropout": "dropout is always off",
 }
 
@@ -54,27 +54,28 @@ def recognises(command: Command) -> bool:
 
 def convert(ledger: Ledger) -> None:
     ledger.settings |= {"algorithm": "ppo", "shaping.clip": 5, "advantage.whiten": False}
-    ledger.copy(SAME)
+    ledger.copy(DIRECT_FLAGS)
     ledger.copy(FILES, lambda name: str(PurePosixPath(str(ledger.get("data_dir", ".")), str(name))))
     workers = ledger.workers("num_gpus", "num_nodes")
-    sampled = next(
-        (flag for flag in ("train_batch_size", "per_device_generation_batch_size") if flag in ledger.given), ""
-    )
-    trained = next(
-        (flag for flag in ("ppo_train_batch_size", "per_device_training_batch_size") if flag in ledger.given), ""
-    )
-    rows = workers * ledger.number(trained, ledger.number(sampled, 4)) * ledger.number("gradient_accumulation_steps", 1)
-    prompts = max(rows, workers * ledger.number(sampled, 4))
-    ledger.set(
-        "batch.prompts", prompts, sampled, "gradient_accumulation_steps", how="GPUs x rows per GPU x accumulation"
-    )
-    ledger.set("batch.updates", -(-prompts // max(1, rows)), trained)
-    ledger.choose(
-        "lr_scheduler_type", {name: {"optim.schedule": name} for name in ("cosine", "linear", "constant")}, "linear"
-    )
+    rollout_flag = _first_given(ledger, "train_batch_size", "per_device_generation_batch_size")
+    train_flag = _first_given(ledger, "ppo_train_batch_size", "per_device_training_batch_size")
+    accumulation_flag = "gradient_accumulation_steps"
+    rollout_size = ledger.number(rollout_flag, 4)
+    rows_per_update = workers * ledger.number(train_flag, rollout_size) * ledger.number(accumulation_flag, 1)
+    prompts = max(rows_per_update, workers * rollout_size)
+    ledger.set("batch.prompts", prompts, rollout_flag, accumulation_flag, how="GPUs x rows per GPU x accumulation")
+    ledger.set("batch.updates", ceil_div(prompts, max(1, rows_per_update)), train_flag)
+    ledger.choose("lr_scheduler_type", SCHEDULES, "linear")
     ledger.choose("enable_ema", {True: {"optim.ema": 0.992}})
-    modes = ("none", "optimizer", "optimizer", "full")
-    ledger.choose("actor_zero_stage", {stage: {"parallel.shard": mode} for stage, mode in enumerate(modes)})
+    ledger.choose("actor_zero_stage", {stage: {"parallel.shard": mode} for stage, mode in enumerate(ZERO_STAGES)})
     ledger.choose("offload", {True: {"parallel.shard": "full", "parallel.offload": True}})
     ledger.choose("enable_tensorboard", {True: {"loggers": ["tensorboard"]}})
-    ledger.spare(SPARE)
+    ledger.not_needed(NOT_NEEDED)
+
+
+def _first_given(ledger: Ledger, *flags: str) -> str:
+    """The first of a flag's spellings that the script uses, or "" if it uses none."""
+    for flag in flags:
+        if flag in ledger.given:
+            return flag
+    return ""

@@ -1,4 +1,4 @@
-"""Reads the commands in a shell script, with the variables that it sets. Nothing is run, and our own are not read."""
+"""Reads a shell script's commands and the variables that it sets. Nothing is run, and our environment is not read."""
 
 import codecs
 import re
@@ -8,14 +8,14 @@ from pathlib import Path
 
 from surefoot.errors import InputError
 
-MOST_BYTES = 2**20
+MAX_BYTES = 2**20
 UNKNOWN = "\ufdd1"
 """Marks a word whose value only a shell could tell."""
 
 _EXPANSION = (
     r"\$\(\((?:[^()]|\([^()]*\))*\)\)|\$\((?:[^()]|\([^()]*\))*\)|`[^`]*`|\$\{[^}]*\}|\$(?:[A-Za-z_]\w*|[\d@*])"
 )
-_PIECE = re.compile(
+_TOKEN = re.compile(
     rf"""(?P<space>[ \t]+|\\[ \t]*\n)|(?P<end>\n|;|&&|\|\|?|&(?!>))|(?P<redirect>[\d&]?[<>]+&?[ \t]*[^\s;|&]+)"""
     rf"""|'(?P<single>[^']*)'|"(?P<double>(?:\\.|[^"\\])*)"|\\(?P<escaped>.)|(?P<expansion>{_EXPANSION})|(?P<plain>[^'"])""",
     re.DOTALL,
@@ -31,75 +31,103 @@ class Command:
 
 
 def read_commands(path: Path) -> Iterator[Command]:
-    text, variables = _text(path), {"HOME": "~"}
+    text = _read_script(path)
+    variables = {"HOME": "~"}
     for name, items in _ARRAY.findall(text):
         items = " ".join(re.sub(r"(^|\s)#.*", "", line).rstrip("\\ ") for line in items.split("\n"))
         text = text.replace(f'"${{{name}[@]}}"', items).replace(f"${{{name}[@]}}", items)
-    for words in _split(_ARRAY.sub("", text), variables, path):
-        own, words = {}, words[1:] if words[0] in ("export", "env", "then", "do") else words
-        while words and (assignment := _ASSIGNMENT.fullmatch(words[0])):
-            own[assignment[1]], words = assignment[2], words[1:]
+    for words in _split_commands(_ARRAY.sub("", text), variables, path):
+        if words[0] in ("export", "env", "then", "do"):
+            words = words[1:]
+        assigned = {}
+        while words:
+            assignment = _ASSIGNMENT.fullmatch(words[0])
+            if not assignment:
+                break
+            assigned[assignment[1]] = assignment[2]
+            words = words[1:]
         if words:
-            yield Command(words, variables | own)
+            yield Command(words, variables | assigned)
         else:
-            variables |= own
+            variables |= assigned
 
 
-def _text(path: Path) -> str:
+def _read_script(path: Path) -> str:
     try:
         with path.open("rb") as file:
-            content = file.read(MOST_BYTES + 1)
+            content = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    if len(content) > MOST_BYTES:
+    if len(content) > MAX_BYTES:
         raise InputError(f"{path} is larger than 1 MB, so it is no launch script.")
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return (
-        re.sub(r"\r\n?", "\n", content.decode("utf-16" if wide else "utf-8-sig", "replace")).replace("\xa0", " ") + "\n"
-    )
+    encoding = "utf-8-sig"
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    text = re.sub(r"\r\n?", "\n", content.decode(encoding, "replace"))
+    return text.replace("\xa0", " ") + "\n"
 
 
-def _split(text: str, variables: dict[str, str], path: Path) -> Iterator[list[str]]:
+def _split_commands(text: str, variables: dict[str, str], path: Path) -> Iterator[list[str]]:
     """Command by command, so that each sees the variables that those before it set."""
     words: list[str] = []
-    word, at = None, 0
-    while at < len(text):
-        if word is None and text[at] == "#":
-            at = text.index("\n", at)
-        if not (piece := _PIECE.match(text, at)):
-            raise InputError(f"{path}:{text.count(chr(10), 0, at) + 1}: a quote is opened and never closed.")
-        kind, at = piece.lastgroup or "", piece.end()
+    word = None  # None between words, since a quoted word may be empty.
+    position = 0
+    while position < len(text):
+        if word is None and text[position] == "#":
+            position = text.index("\n", position)
+        token = _TOKEN.match(text, position)
+        if not token:
+            line = text.count("\n", 0, position) + 1
+            raise InputError(f"{path}:{line}: a quote is opened and never closed.")
+        kind = token.lastgroup or ""
+        position = token.end()
         if kind in ("space", "end", "redirect"):
-            words, word = words if word is None else [*words, word], None
+            if word is not None:
+                words.append(word)
+                word = None
             if kind == "end" and words:
                 yield words
                 words = []
-        elif (
-            kind == "expansion"
-            and not _ASSIGNMENT.match(word or "")
-            and " " in (value := _expand(piece[0], variables))
-            and UNKNOWN not in value
-        ):
-            first, *middle, last = value.split(" ")
-            words, word = [*words, *filter(None, [(word or "") + first, *middle])], last or None
-        elif kind in ("double", "expansion"):
-            word = (word or "") + _expand(piece[kind].replace("\\\n", "").replace('\\"', '"'), variables)
+            continue
+
+        word = word or ""
+        if kind == "expansion" and not _ASSIGNMENT.match(word):
+            value = _expand(token[0], variables)
+            if " " in value and UNKNOWN not in value:  # Outside quotes, it splits into several words.
+                *finished, last = value.split(" ")
+                finished[0] = word + finished[0]
+                words += filter(None, finished)
+                word = last or None
+                continue
+        if kind in ("double", "expansion"):
+            word += _expand(token[kind].replace("\\\n", "").replace('\\"', '"'), variables)
         else:
-            word = (word or "") + piece[kind]
+            word += token[kind]
 
 
 def _expand(text: str, variables: dict[str, str]) -> str:
-    def value(match: re.Match[str]) -> str:
-        written = match[0]
-        if written.startswith("$(("):
-            return _arithmetic(written[3:-2], variables) or UNKNOWN + written
-        if named := re.fullmatch(r"\$\{?(\w+|[@*])(?::?[-=](.*))?\}?", written.removesuffix("}"), re.DOTALL):
-            default = None if named[2] is None else _expand(named[2].strip("\"'"), variables)
-            known = "" if named[1] in "@*" else variables.get(named[1], default)
-            return UNKNOWN + written if known is None else known
-        return UNKNOWN + written
+    def replacement(match: re.Match[str]) -> str:
+        value = _evaluate(match[0], variables)
+        if value is None:
+            return UNKNOWN + match[0]
+        return value
 
-    return re.sub(_EXPANSION, value, text)[:MOST_BYTES]
+    return re.sub(_EXPANSION, replacement, text)[:MAX_BYTES]
+
+
+def _evaluate(expansion: str, variables: dict[str, str]) -> str | None:
+    """The value of one expansion, such as `${NAME:-default}`. None if only a shell could tell."""
+    if expansion.startswith("$(("):
+        return _arithmetic(expansion[3:-2], variables)
+    reference = re.fullmatch(r"\$\{?(\w+|[@*])(?::?[-=](.*))?\}?", expansion.removesuffix("}"), re.DOTALL)
+    if not reference:
+        return None
+    name, default = reference.groups()
+    if default is not None:
+        default = _expand(default.strip("\"'"), variables)
+    if name in "@*":
+        return ""
+    return variables.get(name, default)
 
 
 def _arithmetic(text: str, variables: dict[str, str]) -> str | None:
@@ -113,6 +141,12 @@ def _arithmetic(text: str, variables: dict[str, str]) -> str | None:
     for sign, term in re.findall(r"([-+]?)([^-+]+)", text):
         product = 1
         for operation, number in re.findall(r"([*/]?)(\d+)", term):
-            product = product // int(number) if operation == "/" else product * int(number)
-        total += -product if sign == "-" else product
+            if operation == "/":
+                product //= int(number)
+            else:
+                product *= int(number)
+        if sign == "-":
+            total -= product
+        else:
+            total += product
     return str(total)

@@ -1,10 +1,12 @@
 """verl and Skywork-OR1. Their batch sizes count prompts over all GPUs, as ours do."""
 
-from surefoot.importers.ledger import BUILT_IN, DERIVED, Ledger
+from surefoot.importers.ledger import AUTOMATIC_REASON, MICRO_BATCH_REASON, Ledger, ceil_div
 from surefoot.importers.shell import Command
 
-ALL, ACTOR, ROLLOUT = "actor_rollout_ref", "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
-SAME = {
+ROOT = "actor_rollout_ref"
+ACTOR = "actor_rollout_ref.actor"
+ROLLOUT = "actor_rollout_ref.rollout"
+DIRECT_FLAGS = {
     "data.train_files": "data",
     "data.val_files": "eval.data",
     "data.train_batch_size": "batch.prompts",
@@ -15,11 +17,11 @@ SAME = {
     "algorithm.gamma": "advantage.gamma",
     "algorithm.lam": "advantage.lam",
     "algorithm.filter_groups.enable": "rollout.drop_constant",
-    f"{ALL}.model.path": "model",
-    f"{ALL}.model.enable_gradient_checkpointing": "batch.recompute",
-    f"{ALL}.model.lora_rank": "lora.rank",
-    f"{ALL}.model.lora_alpha": "lora.alpha",
-    f"{ALL}.model.trust_remote_code": "remote_code",
+    f"{ROOT}.model.path": "model",
+    f"{ROOT}.model.enable_gradient_checkpointing": "batch.recompute",
+    f"{ROOT}.model.lora_rank": "lora.rank",
+    f"{ROOT}.model.lora_alpha": "lora.alpha",
+    f"{ROOT}.model.trust_remote_code": "remote_code",
     f"{ACTOR}.optim.lr": "optim.lr",
     f"{ACTOR}.optim.weight_decay": "optim.weight_decay",
     f"{ACTOR}.optim.lr_warmup_steps": "optim.warmup",
@@ -57,9 +59,9 @@ AVERAGES = {
     "seq-mean-token-sum": "sequences",
     "seq-mean-token-sum-norm": "limit",
 }
-SPARE = {
-    r".*(micro_batch_size.*|log_prob_max_token_len_per_gpu|use_dynamic_bsz)|data\.val_batch_size": DERIVED,
-    r".*\.(use_remove_padding|use_liger|use_fused_kernels|enable_chunked_prefill|free_cache_engine)": BUILT_IN,
+NOT_NEEDED = {
+    r".*(micro_batch_size.*|log_prob_max_token_len_per_gpu|use_dynamic_bsz)|data\.val_batch_size": MICRO_BATCH_REASON,
+    r".*\.(use_remove_padding|use_liger|use_fused_kernels|enable_chunked_prefill|free_cache_engine)": AUTOMATIC_REASON,
     r".*\.(ref|critic\.model)\.fsdp_config\..*|critic\.model\..*": "every model of a run follows the same settings",
     r"data\.(filter_overlong_prompts|truncation)": "prompts over limits.prompt_tokens are skipped, and counted",
     r"trainer\.(project_name|experiment_name)": "the run folder names the run",
@@ -71,7 +73,7 @@ SPARE = {
 
 
 def recognises(command: Command) -> bool:
-    return any(word.lstrip("+").startswith(f"{ALL}.") for word in command.words)
+    return any(word.lstrip("+").startswith(f"{ROOT}.") for word in command.words)
 
 
 def convert(ledger: Ledger) -> None:
@@ -79,55 +81,59 @@ def convert(ledger: Ledger) -> None:
     ledger.choose("algorithm.adv_estimator", {flag: {"algorithm": name} for flag, name in estimators.items()}, "gae")
     ledger.settings |= {"batch.prompts": 1024, "rollout": {"samples": 1, "max_tokens": 512}, "epochs": 30}
     ledger.settings |= {"optim.weight_decay": 0.01, "loss.clip_high": ledger.get(f"{ACTOR}.clip_ratio", 0.2)}
-    ledger.copy(SAME)
+    ledger.copy(DIRECT_FLAGS)
     ledger.copy(
         {"trainer.save_freq": "checkpoint.every", "trainer.test_freq": "eval.every"}, lambda steps: max(0, int(steps))
     )
-    mini = f"{ACTOR}.ppo_mini_batch_size"
-    updates = -(-ledger.number("data.train_batch_size", 1024) // max(1, ledger.number(mini, 256)))
-    ledger.set("batch.updates", updates, mini, how="prompts per step over prompts per update")
+    mini_batch_flag = f"{ACTOR}.ppo_mini_batch_size"
+    prompts_per_step = ledger.number("data.train_batch_size", 1024)
+    prompts_per_update = max(1, ledger.number(mini_batch_flag, 256))
+    updates = ceil_div(prompts_per_step, prompts_per_update)
+    ledger.set("batch.updates", updates, mini_batch_flag, how="prompts per step over prompts per update")
     ledger.workers("trainer.n_gpus_per_node", "trainer.nnodes")
     if ledger.get("trainer.nnodes", 1) > 1:
         ledger.set("cluster", "auto")
     offloads = [f"{ACTOR}.fsdp_config.{part}_offload" for part in ("param", "grad", "optimizer")]
     ledger.set("parallel.shard", "full")
     ledger.set("parallel.offload", any(map(ledger.get, offloads)), *offloads)
-    _loss(ledger)
-    _sampling(ledger)
-    _rewards(ledger)
+    _convert_loss(ledger)
+    _convert_sampling(ledger)
+    _convert_rewards(ledger)
     ledger.loggers("trainer.logger")
     ledger.choose("trainer.rejection_sample_multiplier", {1: {}})
     ledger.choose("trainer.default_hdfs_dir", {None: {}})
-    ledger.spare(SPARE)
+    ledger.not_needed(NOT_NEEDED)
 
 
-def _loss(ledger: Ledger) -> None:
+def _convert_loss(ledger: Ledger) -> None:
     ledger.choose(
         f"{ACTOR}.loss_agg_mode", {flag: {"loss.average": name} for flag, name in AVERAGES.items()}, "token-mean"
     )
     ledger.choose("algorithm.norm_adv_by_std_in_grpo", {True: {}, False: {"advantage.scale": "none"}})
-    in_loss, in_reward = (
-        (f"{ACTOR}.use_kl_loss", f"{ACTOR}.kl_loss_coef"),
-        ("algorithm.use_kl_in_reward", "algorithm.kl_ctrl.kl_coef"),
-    )
+    loss_switch = f"{ACTOR}.use_kl_loss"
+    reward_switch = "algorithm.use_kl_in_reward"
     ledger.set("loss.kl", 0.0)
-    for place, (switch, weight) in (("reward", in_reward), ("loss", in_loss)):
-        if ledger.get(switch):
-            ledger.set("loss.kl", ledger.get(weight, 0.001), weight)
-            ledger.set("loss.kl_in", place, switch)
-        ledger.spare({f"{switch}|{weight}": "it is switched off"})
-    if ledger.get(in_loss[0]) and ledger.get(in_reward[0]):
+    _convert_kl(ledger, "reward", reward_switch, "algorithm.kl_ctrl.kl_coef")
+    _convert_kl(ledger, "loss", loss_switch, f"{ACTOR}.kl_loss_coef")
+    if ledger.get(loss_switch) and ledger.get(reward_switch):
         ledger.warnings.append("The script has a KL term in both the loss and the reward. Only the first is kept.")
     if ledger.get(f"{ACTOR}.adaptive_entropy.enabled"):
         ledger.copy({f"{ACTOR}.adaptive_entropy.{flag}": f"entropy.{name}" for flag, name in ENTROPY.items()})
         ledger.set("entropy.target", ledger.settings.get("entropy.target", 0.2), f"{ACTOR}.adaptive_entropy.enabled")
-    ledger.spare({r".*\.adaptive_entropy\..*": "it is switched off"})
+    ledger.not_needed({r".*\.adaptive_entropy\..*": "it is switched off"})
     if ledger.get("algorithm.filter_groups.enable"):
         flag = "algorithm.filter_groups.max_num_gen_batches"
         ledger.set("rollout.refill", max(0, (ledger.number(flag, 0) or 10) - 1), flag)
 
 
-def _sampling(ledger: Ledger) -> None:
+def _convert_kl(ledger: Ledger, kl_in: str, switch_flag: str, weight_flag: str) -> None:
+    if ledger.get(switch_flag):
+        ledger.set("loss.kl", ledger.get(weight_flag, 0.001), weight_flag)
+        ledger.set("loss.kl_in", kl_in, switch_flag)
+    ledger.not_needed({f"{switch_flag}|{weight_flag}": "it is switched off"})
+
+
+def _convert_sampling(ledger: Ledger) -> None:
     ledger.choose(f"{ROLLOUT}.name", {"vllm": {"rollout.engine": "vllm"}, "hf": {}})
     if ledger.settings.get("rollout.engine") == "vllm":
         ledger.copy(
@@ -137,15 +143,15 @@ def _sampling(ledger: Ledger) -> None:
             }
         )
     needed = ledger.number("data.max_prompt_length", 512) + ledger.number("data.max_response_length", 512)
-    held = ledger.number(f"{ACTOR}.ppo_max_token_len_per_gpu", needed) * ledger.number(
-        f"{ACTOR}.ulysses_sequence_parallel_size", 1
-    )
-    if held < needed:
-        ledger.warnings.append(f"A sequence may have {needed} tokens, and batch.tokens holds {held}.")
+    tokens_per_gpu = ledger.number(f"{ACTOR}.ppo_max_token_len_per_gpu", needed)
+    capacity = tokens_per_gpu * ledger.number(f"{ACTOR}.ulysses_sequence_parallel_size", 1)
+    if capacity < needed:
+        ledger.warnings.append(f"A sequence may have {needed} tokens, and batch.tokens holds {capacity}.")
 
 
-def _rewards(ledger: Ledger) -> None:
-    path, name = "custom_reward_function.path", "custom_reward_function.name"
+def _convert_rewards(ledger: Ledger) -> None:
+    path = "custom_reward_function.path"
+    name = "custom_reward_function.name"
     if ledger.get(path):
         ledger.set("rewards", f"{ledger.get(path)}:{ledger.get(name, 'compute_score')}", path, name)
     elif ledger.get("reward_model.enable"):
@@ -154,4 +160,4 @@ def _rewards(ledger: Ledger) -> None:
         ledger.set(
             "rewards", ["math", "code"], "reward_model.reward_manager", how="each row goes to the one that fits it"
         )
-    ledger.spare({r"reward_model\.(reward_manager|enable)": "`rewards` says what grades"})
+    ledger.not_needed({r"reward_model\.(reward_manager|enable)": "`rewards` says what grades"})
