@@ -1,4 +1,4 @@
-"""Rewrites checkpoints for transformers, once, into a cache: those in FP8, and those with their own code, unrun."""
+"""Converts FP8 and custom-code checkpoints for transformers, once, into a cache. Their own code is never run."""
 
 import hashlib
 import json
@@ -19,21 +19,23 @@ _SMALL_FILES = ["*.json", "*.model", "*.txt", "*.jinja", "tokenization_*.py"]
 def _converter(config: dict[str, Any]) -> Callable[[dict[str, Any], Path], Conversion] | None:
     if config.get("model_type") == "ovis2_5" and "llm_config" in config:
         return ovis.ovis2_5
-    return {"baichuan": baichuan.convert, "chatglm": chatglm.convert, "ovis": ovis.ovis2}.get(
-        config.get("model_type", "")
-    )
+    converters = {"baichuan": baichuan.convert, "chatglm": chatglm.convert, "ovis": ovis.ovis2}
+    return converters.get(config.get("model_type", ""))
 
 
 def native_folder(place: str, config: dict[str, Any], given: str, weights: bool = True) -> str:
-    """`place` itself if transformers reads it as it is."""
-    if (convert := _converter(config)) is None:
+    """A folder that transformers can load: a converted copy, or `place` itself if it needs no conversion."""
+    convert = _converter(config)
+    if convert is None:
         return place
     try:
         source = _download(place, _SMALL_FILES)
         conversion = convert(config, source)
-        files = _weight_files(place) if weights else []
+        files = []
+        if weights:
+            files = _weight_files(place)
         task = f"Mapping {given} to transformers' {conversion.config.model_type}"
-        target = _cached(place, source, config, files, task, partial(_write, conversion, files))
+        target = _cached_folder(place, source, config, files, task, partial(_write, conversion, files))
     except Unmappable as reason:
         raise InputError(f"{given} cannot be mapped to one of transformers' classes: {reason}.") from None
     except ImportError as error:
@@ -54,14 +56,14 @@ def dequantized_folder(place: str, config: dict[str, Any], given: str, remote_co
         source = _download(place, patterns)
         files = _weight_files(place)
         write = partial(fp8.write_dequantized, config, source, files)
-        return str(_cached(place, source, config, files, f"Dequantising {given}", write))
+        return str(_cached_folder(place, source, config, files, f"Dequantising {given}", write))
     except Unmappable as reason:
         raise InputError(f"{given} cannot be dequantised: {reason}. Use the model's bf16 checkpoint.") from None
     except OSError as error:
         raise InputError(f"{given} could not be dequantised into $HF_HOME/surefoot. {first_line(error)}") from None
 
 
-def _cached(
+def _cached_folder(
     place: str, source: Path, config: dict[str, Any], files: list[Path], task: str, write: Callable[[Path], None]
 ) -> Path:
     """The folder that `write` fills, unless it did so before for the same files."""
@@ -75,29 +77,32 @@ def _cached(
     with FileLock(f"{target}.lock"):
         if not target.exists():
             log.info(f"{task}, once, into {target}")
-            draft = Path(f"{target}.partial")
-            shutil.rmtree(draft, ignore_errors=True)
-            write(draft)
-            draft.rename(target)
+            staging = Path(f"{target}.partial")
+            shutil.rmtree(staging, ignore_errors=True)
+            write(staging)
+            staging.rename(target)
     return target
 
 
-def _write(conversion: Conversion, files: list[Path], draft: Path) -> None:
+def _write(conversion: Conversion, files: list[Path], staging: Path) -> None:
     for part in (conversion.config, conversion.tokenizer, *conversion.extras):
-        part.save_pretrained(draft)
+        part.save_pretrained(staging)
     for name, content in conversion.files.items():
-        (draft / name).write_text(json.dumps(content))
-    write_weights(files, conversion.tensors, draft)
+        (staging / name).write_text(json.dumps(content))
+    write_weights(files, conversion.tensors, staging)
 
 
 def _download(place: str, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
 
-    return Path(place if Path(place).is_dir() else snapshot_download(place, allow_patterns=patterns))
+    if Path(place).is_dir():
+        return Path(place)
+    return Path(snapshot_download(place, allow_patterns=patterns))
 
 
 def _weight_files(place: str) -> list[Path]:
     for pattern in ("model*.safetensors", "pytorch_model*.bin"):
-        if files := sorted(_download(place, [pattern]).glob(pattern)):
+        files = sorted(_download(place, [pattern]).glob(pattern))
+        if files:
             return files
     raise Unmappable("it has no model*.safetensors or pytorch_model*.bin")

@@ -7,10 +7,10 @@ from typing import Any
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from surefoot.models.convert.base import Conversion, Named, Unmappable, split_attention
-from surefoot.models.convert.pieces import tokenizer_from
+from surefoot.models.convert.base import Conversion, NamedTensors, Unmappable, split_attention
+from surefoot.models.convert.tokenizer import tokenizer_from
 
-_SAME = (
+_COPIED_FIELDS = (
     "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads hidden_act rms_norm_eps "
     "max_position_embeddings bos_token_id eos_token_id pad_token_id"
 )
@@ -24,26 +24,35 @@ def convert(original: dict[str, Any], source: Path) -> Conversion:
     if original.get("quantization_config"):
         raise Unmappable("its weights are quantised; use the full checkpoint, with lora.base_bits=4 if need be")
     # The first generation spells its class BaiChuanForCausalLM.
-    is_second = original["vocab_size"] == 125_696 or "BaichuanForCausalLM" in original.get("architectures", ())
-    sizes = {name: original[name] for name in _SAME.split() if name in original}
+    is_baichuan2 = original["vocab_size"] == 125_696 or "BaichuanForCausalLM" in original.get("architectures", ())
+    sizes = {name: original[name] for name in _COPIED_FIELDS.split() if name in original}
 
-    def tensors(name: str, tensor: Tensor) -> Named:
+    def tensors(name: str, tensor: Tensor) -> NamedTensors:
         if "W_pack" in name:
             return split_attention(name, "W_pack", tensor.chunk(3))
-        if name == "lm_head.weight" and is_second:
+        if name == "lm_head.weight" and is_baichuan2:
             return [(name, normalize(tensor.float()).to(tensor.dtype))]
-        return [] if name.endswith("inv_freq") else [(name, tensor)]
+        if name.endswith("inv_freq"):
+            return []
+        return [(name, tensor)]
 
     config = LlamaConfig(**sizes, tie_word_embeddings=False, architectures=["LlamaForCausalLM"])
     return Conversion(config, _tokenizer(source), tensors)
 
 
-def _tokenizer(source: Path) -> Any:
-    def read(name: str) -> dict[str, Any]:
-        return json.loads((source / name).read_bytes()) if (source / name).exists() else {}
+def _read_optional_json(file: Path) -> dict[str, Any]:
+    if not file.exists():
+        return {}
+    return json.loads(file.read_bytes())
 
-    settings, generation = read("tokenizer_config.json"), read("generation_config.json")
-    tokenizer = tokenizer_from(source / "tokenizer.model", prefix=["<s>"] if settings.get("add_bos_token") else [])
+
+def _tokenizer(source: Path) -> Any:
+    settings = _read_optional_json(source / "tokenizer_config.json")
+    generation = _read_optional_json(source / "generation_config.json")
+    prefix = []
+    if settings.get("add_bos_token"):
+        prefix.append("<s>")
+    tokenizer = tokenizer_from(source / "tokenizer.model", prefix=prefix)
     if "user_token_id" in generation:  # A chat model, which opens each turn with a reserved token.
         user, assistant = tokenizer.convert_ids_to_tokens(
             [generation["user_token_id"], generation["assistant_token_id"]]

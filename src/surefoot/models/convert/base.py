@@ -13,18 +13,18 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-Named = Iterable[tuple[str, Tensor]]
+NamedTensors = Iterable[tuple[str, Tensor]]
 
 
 class Unmappable(Exception):
-    """The message completes "... cannot be mapped:"."""
+    """The checkpoint cannot be converted. The message is the reason, which follows "... cannot be mapped:"."""
 
 
 @dataclass
 class Conversion:
     config: Any
     tokenizer: Any
-    tensors: Callable[[str, Tensor], Named]
+    tensors: Callable[[str, Tensor], NamedTensors]
     """From one original tensor to the native ones that it holds."""
     extras: Sequence[Any] = ()
     """Anything else that has `save_pretrained`."""
@@ -38,20 +38,25 @@ def renamed(name: str, rules: Mapping[str, str]) -> str:
     return name
 
 
-def split_attention(name: str, fused: str, parts: Sequence[Tensor]) -> Named:
+def split_attention(name: str, fused: str, parts: Sequence[Tensor]) -> NamedTensors:
     return [(name.replace(fused, f"{letter}_proj"), part) for letter, part in zip("qkv", parts, strict=True)]
 
 
-def write_weights(files: Sequence[Path], tensors: Callable[[str, Tensor], Named], target: Path) -> None:
-    places: dict[str, str] = {}
+def write_weights(files: Sequence[Path], tensors: Callable[[str, Tensor], NamedTensors], target: Path) -> None:
+    weight_map: dict[str, str] = {}
     for number, file in enumerate(files, 1):
         try:
-            is_safe = file.suffix == ".safetensors"
-            original = load_file(file) if is_safe else torch.load(file, "cpu", weights_only=True, mmap=True)
+            if file.suffix == ".safetensors":
+                original = load_file(file)
+            else:
+                original = torch.load(file, "cpu", weights_only=True, mmap=True)
         except (SafetensorError, pickle.UnpicklingError, RuntimeError):
             raise Unmappable(f"{file.name} is damaged, or holds more than tensors") from None
-        mapped = {new: part.clone() for name, tensor in original.items() for new, part in tensors(name, tensor)}
+        mapped = {}
+        for name, tensor in original.items():
+            for new_name, part in tensors(name, tensor):
+                mapped[new_name] = part.clone()
         shard = f"model-{number:05d}-of-{len(files):05d}.safetensors"
         save_file({name: tensor.contiguous() for name, tensor in mapped.items()}, target / shard, {"format": "pt"})
-        places |= dict.fromkeys(mapped, shard)
-    (target / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))
+        weight_map |= dict.fromkeys(mapped, shard)
+    (target / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))

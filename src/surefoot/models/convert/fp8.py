@@ -14,7 +14,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from surefoot.models.convert.base import Named, Unmappable, write_weights
+from surefoot.models.convert.base import NamedTensors, Unmappable, write_weights
 
 _WEIGHT_SCALES = ("_scale_inv", "_scale")
 """What follows a weight's name in its scale's. Both multiply the weight."""
@@ -22,12 +22,12 @@ _ACTIVATION_SCALES = ("activation_scale", "input_scale", "input_scale_ub", ".k_s
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz)
 
 
-def _settings(config: Mapping[str, Any]) -> Mapping[str, Any]:
+def _quantization_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
     return config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config") or {}
 
 
 def is_fp8(config: Mapping[str, Any]) -> bool:
-    settings = _settings(config)
+    settings = _quantization_config(config)
     if settings.get("quant_method") == "compressed-tensors":
         return settings.get("format") == "float-quantized" and not settings.get("transform_config")
     return settings.get("quant_method") in ("fp8", "fbgemm_fp8")
@@ -47,11 +47,13 @@ def write_dequantized(config: Mapping[str, Any], source: Path, files: Sequence[P
     dtype = torch.bfloat16
     if (config.get("dtype") or config.get("torch_dtype")) == "float32":
         dtype = torch.float32
-    block = _block_size(_settings(config))
+    block = _block_size(_quantization_config(config))
     scales = _read_scales(files)
-    scale_names = {name + suffix for name in scales for suffix in _WEIGHT_SCALES}
+    scale_names = set()
+    for suffix in _WEIGHT_SCALES:
+        scale_names.update(name + suffix for name in scales)
 
-    def convert(name: str, tensor: Tensor) -> Named:
+    def convert(name: str, tensor: Tensor) -> NamedTensors:
         if name in scale_names or name.endswith(_ACTIVATION_SCALES):
             return []
         if tensor.dtype not in _FP8 and name not in scales:
@@ -67,7 +69,8 @@ def write_dequantized(config: Mapping[str, Any], source: Path, files: Sequence[P
 
 def _block_size(settings: Mapping[str, Any]) -> Sequence[int] | None:
     for group in (settings.get("config_groups") or {}).values():
-        if block := (group.get("weights") or {}).get("block_structure"):
+        block = (group.get("weights") or {}).get("block_structure")
+        if block:
             return block
     if settings.get("quant_method") == "fp8":
         return settings.get("weight_block_size", (128, 128))
@@ -75,7 +78,7 @@ def _block_size(settings: Mapping[str, Any]) -> Sequence[int] | None:
 
 
 def _read_scales(files: Sequence[Path]) -> dict[str, Tensor]:
-    """By the name of their weight, which may lie in another file."""
+    """The scales by the name of their weight, which may lie in another file."""
     names = set()
     scales = {}
     for file in files:
@@ -97,13 +100,13 @@ def _per_element(name: str, scale: Tensor, shape: torch.Size, block: Sequence[in
     scale = scale.float()
     if scale.numel() == 1:
         return scale.reshape(())
-    misfit = Unmappable(f"the scales of {name}, {tuple(scale.shape)}, do not fit its shape, {tuple(shape)}")
+    mismatch = Unmappable(f"the scales of {name}, {tuple(scale.shape)}, do not fit its shape, {tuple(shape)}")
     if scale.ndim != len(shape) or scale.shape[:-2] != shape[:-2]:
-        raise misfit
+        raise mismatch
     for axis in (-2, -1):
         if scale.shape[axis] in (1, shape[axis]):
             continue
         if block is None or scale.shape[axis] != -(-shape[axis] // block[axis]):
-            raise misfit
+            raise mismatch
         scale = scale.repeat_interleave(block[axis], axis).narrow(axis, 0, shape[axis])
     return scale
