@@ -13,7 +13,7 @@ from surefoot.errors import RunError
 
 SERVED_NAME = "surefoot"
 HEAD_COLUMNS = 16
-_ANSWERED = ("/inference/v1/generate", "/v1/models", "/weight_info", "/collective_rpc")
+_JSON_ROUTES = ("/inference/v1/generate", "/v1/models", "/weight_info", "/collective_rpc")
 """An answer to these that is not whole JSON was cut off by the server's death."""
 
 
@@ -28,7 +28,7 @@ class Update:
     version: str
     parts: tuple[Path, ...] = ()
     head_sum: float = 0.0
-    """Of the head's first columns, in the server's precision."""
+    """The sum of the head's first columns, in the server's precision."""
     adapter: Path | None = None
 
 
@@ -39,17 +39,23 @@ class Client:
 
     def call(self, route: str, body: Any = None, timeout: float | None = None) -> Any:
         """A GET, or with a body a POST."""
-        data = None if body is None else json.dumps(body).encode()
+        data = None
+        if body is not None:
+            data = json.dumps(body).encode()
         request = Request(self.url.rstrip("/") + route, data, {"Content-Type": "application/json"})
         try:
             with build_opener(ProxyHandler({})).open(request, timeout=timeout or self.timeout) as response:
                 content = response.read()
-                return json.loads(content) if route in _ANSWERED else None
+                if route in _JSON_ROUTES:
+                    return json.loads(content)
+                return None
         except HTTPError as error:
             answer = f"{self.url} answered {route} with status {error.code}: {error.read(500).decode(errors='replace')}"
             if error.code >= 500 or error.code == 429:
                 raise Unreachable(answer) from None
-            hint = " Was it started as docs/engines.md says?" if error.code == 404 else ""
+            hint = ""
+            if error.code == 404:
+                hint = " Was it started as docs/engines.md says?"
             raise RunError(f"The vLLM server at {answer}{hint}") from None
         except (OSError, HTTPException, ValueError) as error:
             raise Unreachable(f"{self.url} does not answer {route} ({error})") from None

@@ -17,7 +17,8 @@ from surefoot.errors import InputError, RunError, first_line, log
 from surefoot.guard import Guard
 from surefoot.sampling.vllm.client import SERVED_NAME, Client, Unreachable, Update
 
-POLL_SECONDS, LOAD_TRIES = 0.5, 3
+POLL_SECONDS = 0.5
+LOAD_TRIES = 3
 UNWELL_SECONDS = 60.0
 """When its engine dies, a server can stay on, waiting for requests that will never end. After this it is killed."""
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
@@ -25,6 +26,7 @@ _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
 def command_for(config: Config, base: str, longest: int, sleeps: bool, on_cpu: bool) -> list[str]:
     settings = config.vllm
+    default_memory = 0.9 if settings.gpus_per_worker else 0.4
     options = {
         "model": base,
         "served-model-name": SERVED_NAME,
@@ -32,46 +34,61 @@ def command_for(config: Config, base: str, longest: int, sleeps: bool, on_cpu: b
         "dtype": {"bf16": "bfloat16", "fp32": "float32"}[config.precision],
         "max-model-len": longest,
         "tensor-parallel-size": settings.tensor_parallel,
-        "gpu-memory-utilization": settings.memory or (0.9 if settings.gpus_per_worker else 0.4),
+        "gpu-memory-utilization": settings.memory or default_memory,
         "logprobs-mode": "processed_logprobs",
         "generation-config": "vllm",
         "worker-extension-cls": "surefoot_vllm.Extension",
         "weight-transfer-config": json.dumps({"backend": "surefoot"}),
         "mm-processor-kwargs": json.dumps(config.images.processor),
     }
-    switches = dict.fromkeys(("enable-scale-out", "disable-uvicorn-access-log"), True)
-    switches |= {"enable-sleep-mode": sleeps, "trust-remote-code": config.remote_code}
-    # On a CPU, vLLM's engine dies when a seeded request's prompt is cut into chunks.
-    switches["no-enable-chunked-prefill"] = on_cpu
+    switches = {
+        "enable-scale-out": True,
+        "disable-uvicorn-access-log": True,
+        "enable-sleep-mode": sleeps,
+        "trust-remote-code": config.remote_code,
+        # On a CPU, vLLM's engine dies when a seeded request's prompt is cut into chunks.
+        "no-enable-chunked-prefill": on_cpu,
+    }
     if config.lora.rank:
         options["max-lora-rank"] = next((rank for rank in _LORA_RANKS if rank >= config.lora.rank), config.lora.rank)
         switches["enable-lora"] = True
-    return [
-        *(settings.python or sys.executable, "-P", "-m", "vllm.entrypoints.openai.api_server"),
-        *(f"--{name}={value}" for name, value in options.items()),
-        *(f"--{name}" for name, wanted in switches.items() if wanted),
-        *settings.options,
-    ]
+    command = [settings.python or sys.executable, "-P", "-m", "vllm.entrypoints.openai.api_server"]
+    for name, value in options.items():
+        command.append(f"--{name}={value}")
+    for name, is_on in switches.items():
+        if is_on:
+            command.append(f"--{name}")
+    return [*command, *settings.options]
+
+
+def _server_environment(gpus: Sequence[str]) -> dict[str, str]:
+    """This process's environment without its place in the training job, and with the plugin on the path."""
+    dropped = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_", "TORCHELASTIC_", "PYTHONPATH")
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(dropped)}
+    environment |= {
+        "PYTHONPATH": str(Path(__file__).with_name("plugin")),
+        "VLLM_SERVER_DEV_MODE": "1",
+        "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_HOST_IP": "127.0.0.1",
+    }
+    if gpus:
+        environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+    return environment
 
 
 class Process:
-    """A server of ours, in a process group that ends when we do, even by SIGKILL."""
+    """A vLLM server that we started, in a process group that ends when we do, even by SIGKILL."""
 
     def __init__(self, command: Sequence[str], gpus: Sequence[str], log_file: Path, scratch: Path) -> None:
-        """`scratch` is then removed too."""
+        """The folder `scratch` is removed when that happens."""
         self.scratch = scratch
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
-        self.command, self.url, self.log_file = [*command, f"--port={port}"], f"http://127.0.0.1:{port}", log_file
-        ranks = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_", "TORCHELASTIC_", "PYTHONPATH")
-        self.environment = {name: value for name, value in os.environ.items() if not name.startswith(ranks)} | {
-            "PYTHONPATH": str(Path(__file__).with_name("plugin")),
-            "VLLM_SERVER_DEV_MODE": "1",
-            "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
-            "VLLM_NO_USAGE_STATS": "1",
-            "VLLM_HOST_IP": "127.0.0.1",
-            **({"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {}),
-        }
+        self.command = [*command, f"--port={port}"]
+        self.url = f"http://127.0.0.1:{port}"
+        self.log_file = log_file
+        self.environment = _server_environment(gpus)
         self.start()
 
     def start(self) -> None:
@@ -79,12 +96,13 @@ class Process:
         self.log_file.parent.mkdir(parents=True, exist_ok=True)
         try:
             with self.log_file.open("ab") as output:
-                streams = {"stdin": subprocess.DEVNULL, "stdout": output.fileno(), "stderr": output.fileno()}
                 self.process = subprocess.Popen(
                     self.command,
                     env=self.environment,
                     process_group=self.guard.group,
-                    **streams,  # type: ignore[call-overload]
+                    stdin=subprocess.DEVNULL,
+                    stdout=output.fileno(),
+                    stderr=output.fileno(),
                 )
         except OSError as error:
             self.guard.kill()
@@ -94,33 +112,40 @@ class Process:
         self.guard.kill()
         self.process.wait()
 
-    def last_words(self) -> str:
+    def last_logged_error(self) -> str:
+        """The log's last error, or else its last line."""
         lines = self.log_file.read_text(errors="replace").splitlines()[-200:] or [""]
         errors = [line for line in lines if "Error" in line and "root cause above" not in line]
         return f"{(errors or lines)[-1][-400:]} (see {self.log_file})"
 
 
 class Keeper:
-    """Looks after one server from a thread, since this worker may be waiting for others who need that server."""
+    """Restarts one server and reloads its weights.
+
+    It works from a thread, since this worker may be waiting for others who need that server.
+    """
 
     def __init__(self, client: Client, process: Process | None, restarts: int) -> None:
-        self.client, self.process, self.restarts = client, process, restarts
+        self.client = client
+        self.process = process
+        self.restarts = restarts
         self.update: Update | None = None
         self.failure: str | None = None
-        self.last_well = math.inf
-        self.lock, self.closing = threading.Lock(), threading.Event()
+        self.last_healthy_at = math.inf
+        self.lock = threading.Lock()
+        self.closing = threading.Event()
         self.thread = threading.Thread(target=self._watch, daemon=True)
 
     def wait_for_start(self) -> None:
-        deadline = time.monotonic() + (self.client.timeout if self.process else 0)
+        deadline = time.monotonic() + self.client.timeout
         while not self.client.is_healthy():
             if self.process is None:
                 raise InputError(f"vllm.urls: no server answers at {self.client.url}. Start it, or leave this out.")
             if self.process.process.poll() is not None or time.monotonic() > deadline:
-                words = self.process.last_words()
-                if "No module named 'vllm'" in words:
+                last_error = self.process.last_logged_error()
+                if "No module named 'vllm'" in last_error:
                     raise InputError('rollout.engine=vllm needs vLLM: pip install ".[vllm]", or set vllm.python.')
-                raise RunError(f"vLLM did not start: {words}")
+                raise RunError(f"vLLM did not start: {last_error}")
             time.sleep(POLL_SECONDS)
         self.thread.start()
 
@@ -137,32 +162,37 @@ class Keeper:
                     self._restore()
                 except Unreachable:
                     continue
+                except (RunError, InputError) as error:
+                    self.failure = str(error)
                 except Exception as error:  # Whoever waits for this server must hear of it.
-                    self.failure = str(error) if isinstance(error, RunError | InputError) else first_line(error)
+                    self.failure = first_line(error)
 
     def _restore(self) -> None:
-        if well := self.client.is_healthy():
-            self.last_well = time.monotonic()
-        lingers = not well and time.monotonic() - self.last_well > UNWELL_SECONDS
-        if self.process and (lingers or self.process.process.poll() is not None):
+        is_healthy = self.client.is_healthy()
+        if is_healthy:
+            self.last_healthy_at = time.monotonic()
+        is_hung = not is_healthy and time.monotonic() - self.last_healthy_at > UNWELL_SECONDS
+        if self.process and (is_hung or self.process.process.poll() is not None):
             self.process.stop()
-            self.last_well = math.inf
+            self.last_healthy_at = math.inf
             if not self.restarts:
-                raise RunError(f"vLLM died, and no restart is left (parallel.restarts): {self.process.last_words()}")
-            log.warning(f"vLLM died, and is started again: {self.process.last_words()}")
+                raise RunError(
+                    f"vLLM died, and no restart is left (parallel.restarts): {self.process.last_logged_error()}"
+                )
+            log.warning(f"vLLM died, and is started again: {self.process.last_logged_error()}")
             self.restarts -= 1
             self.process.start()
-        elif well and self.update and not self.client.holds(self.update):
-            self._load_again(self.update)
+        elif is_healthy and self.update and not self.client.holds(self.update):
+            self._reload(self.update)
 
-    def _load_again(self, update: Update) -> None:
-        for tried in range(1, LOAD_TRIES + 1):
+    def _reload(self, update: Update) -> None:
+        for attempt in range(1, LOAD_TRIES + 1):
             try:
                 return self.client.load(update)
             except Unreachable as error:
                 if not self.client.is_healthy():
                     raise
-                if tried == LOAD_TRIES:
+                if attempt == LOAD_TRIES:
                     raise RunError(f"vLLM is running, and cannot load the weights: {error}") from None
 
     def close(self) -> None:

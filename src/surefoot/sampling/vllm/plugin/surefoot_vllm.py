@@ -21,7 +21,8 @@ class Part(WeightTransferUpdateInfo):
 
 
 class FileEngine(WeightTransferEngine):
-    init_info_cls, update_info_cls = WeightTransferInitInfo, Part
+    init_info_cls = WeightTransferInitInfo
+    update_info_cls = Part
 
     def init_transfer_engine(self, init_info: Any) -> None:
         """Files need no connection."""
@@ -52,14 +53,18 @@ class Extension:
     def surefoot_head_sum(self, columns: str) -> float:
         """Reads the first columns of this worker's rows of the head, through the product that sampling uses."""
         head = _head(self.model_runner.get_model())
-        picks = torch.eye(int(columns), head.embedding_dim, dtype=head.weight.dtype, device=self.device)
+        one_hot = torch.eye(int(columns), head.embedding_dim, dtype=head.weight.dtype, device=self.device)
         rows = head.shard_indices.num_org_elements
-        return head.quant_method.apply(head, picks)[:, :rows].double().sum().item()
+        return head.quant_method.apply(head, one_hot)[:, :rows].double().sum().item()
 
 
 def _head(model: Any) -> Any:
-    tables = [each for each in model.modules() if isinstance(each, VocabParallelEmbedding)]
-    return next((each for each in tables if isinstance(each, ParallelLMHead)), tables[0])
+    """The output head, or the embedding if the model has no head of its own."""
+    embeddings = [module for module in model.modules() if isinstance(module, VocabParallelEmbedding)]
+    for module in embeddings:
+        if isinstance(module, ParallelLMHead):
+            return module
+    return embeddings[0]
 
 
 WeightTransferEngineFactory.register_engine("surefoot", FileEngine)
