@@ -34,10 +34,14 @@ def completion_replies(fields: Fields, purpose: Purpose | None) -> list[Reply]:
         value = chat.structure(value, "answers")
     if isinstance(value, list) and value and all(isinstance(item, dict) and "score" in item for item in value):
         return sorted(map(_scored_reply, value), key=lambda reply: -reply.score)
-    if isinstance(value, list) and not any(isinstance(item, dict) for item in value):
+    if chat.is_plain_list(value):
         if purpose == "preferences" and not has_completion(fields):
             raise Ambiguous("answers has no scores. If it is ranked, best first, set columns.completion=answers")
-        return [Reply(chat.as_text(item, "a reply"), len(value) - rank - 1.0) for rank, item in enumerate(value)]
+        replies = []
+        for rank, item in enumerate(value):
+            score = len(value) - rank - 1.0  # The last gets 0.
+            replies.append(Reply(chat.as_text(item, "a reply"), score))
+        return replies
     try:
         return [make_reply(chat.text_or_turns(value, "the reply", []))]
     except Unusable:
@@ -53,7 +57,11 @@ def _scored_reply(item: dict[str, Any]) -> Reply:
         score = math.nan
     if not math.isfinite(score):
         raise Unusable("a score is not a finite number")
-    text = next((item[key] for key in ("answer", "response", "text", "content") if key in item), None)
+    text = None
+    for key in ("answer", "response", "text", "content"):
+        if key in item:
+            text = item[key]
+            break
     return Reply(chat.as_text(text, "a scored answer"), score)
 
 
@@ -114,7 +122,9 @@ def _shared_turn_count(chosen: list[Message], rejected: list[Message]) -> int:
 def _shared_prefix_length(chosen: str, rejected: str) -> int:
     """The length of the common start, cut before a space or, in scripts without spaces, after any character."""
     last = min(len(chosen), len(rejected)) - 1
-    first_difference = next((index for index in range(last) if chosen[index] != rejected[index]), last)
+    first_difference = 0
+    while first_difference < last and chosen[first_difference] == rejected[first_difference]:
+        first_difference += 1
     for end in range(first_difference, 0, -1):
         at_space = chosen[end].isspace() and rejected[end].isspace() and not chosen[end - 1].isspace()
         if at_space or "\u3001" <= chosen[end - 1] <= "\u9fff" or "\uff01" <= chosen[end - 1] <= "\uff1f":

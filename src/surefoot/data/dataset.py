@@ -100,7 +100,11 @@ def _add_file(
                 first_problem = f"{file}:{line}: {problem}"
                 suggested_settings = ", ".join(f"columns.{role}=<column>" for role in problem.roles)
     present = set(map(column_key, seen))
-    unused = ", ".join(f"columns.{role}={name}" for role, name in columns.items() if column_key(name) not in present)
+    unused_settings = []
+    for role, name in columns.items():
+        if column_key(name) not in present:
+            unused_settings.append(f"columns.{role}={name}")
+    unused = ", ".join(unused_settings)
     if first_problem and len(dataset.examples) == count_before:
         message = f"{first_problem}, and no other row can be used"
         if purpose:

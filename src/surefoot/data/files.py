@@ -111,7 +111,8 @@ def _find_files(spec: DataSpec, path: Path) -> list[Path]:
     elif os.path.exists(path):
         files = [path]
     else:
-        files = [Path(name) for name in sorted(glob.glob(str(path), recursive=True)) if os.path.isfile(name)]
+        matches = sorted(glob.glob(str(path), recursive=True))
+        files = [Path(name) for name in matches if os.path.isfile(name)]
     if files:
         return files
     missing = next(part for part in [path, *path.parents] if os.path.isdir(part.parent))
@@ -125,9 +126,11 @@ def _find_files(spec: DataSpec, path: Path) -> list[Path]:
 
 def _files_in_folder(spec: DataSpec, folder: Path) -> list[Path]:
     # glob, unlike Path.rglob, leaves out hidden files and folders.
-    names = sorted(name for name in glob.glob("**", root_dir=folder, recursive=True) if _DATA_FILE.search(name))
-    for part in filter(None, (spec.subset, spec.split)):
-        names = [name for name in names if re.search(rf"(?<![a-z]){re.escape(part)}(?![a-z])", name, re.IGNORECASE)]
+    names = sorted(filter(_DATA_FILE.search, glob.glob("**", root_dir=folder, recursive=True)))
+    for part in (spec.subset, spec.split):
+        if part:
+            as_word = re.compile(rf"(?<![a-z]){re.escape(part)}(?![a-z])", re.IGNORECASE)
+            names = [name for name in names if as_word.search(name)]
     if not names:
         wanted = ""
         if spec.split or spec.subset:

@@ -27,10 +27,7 @@ def read_gold(fields: Fields, replies: list[Reply]) -> Any:
             gold = fields["label"]
     if gold is None and replies and "rejected" not in fields and str(fields.get("label")).lower() != "false":
         answers = chat.without_nulls(fields.get("answers"))
-        if isinstance(answers, list) and not any(isinstance(item, dict) for item in answers):
-            gold = answers
-        else:
-            gold = replies[0].content
+        gold = answers if chat.is_plain_list(answers) else replies[0].content
     if gold is None:
         return None
     if isinstance(gold, str) and "####" in gold:

@@ -64,6 +64,11 @@ def as_list(value: Any) -> list[Any]:
     return [value]
 
 
+def is_plain_list(value: Any) -> bool:
+    """Whether this is a list with no dicts in it, so neither turns nor scored replies."""
+    return isinstance(value, list) and not any(isinstance(item, dict) for item in value)
+
+
 def as_text(value: Any, what: str) -> str:
     if isinstance(value, bool) or not isinstance(value, str | int | float):
         raise Unusable(f"{what} is a {type(value).__name__}, not text")
@@ -247,5 +252,7 @@ def transcript_turns(text: str) -> list[Message] | None:
     before, *parts = _TRANSCRIPT_TURN.split(text)
     if before or parts[:1] != ["Human"] or "Assistant" not in parts[::2]:
         return None
-    pairs = zip(parts[::2], parts[1::2], strict=True)
-    return [{"role": _ROLE_ALIASES[speaker.lower()], "content": content.strip()} for speaker, content in pairs]
+    messages: list[Message] = []
+    for speaker, content in zip(parts[::2], parts[1::2], strict=True):
+        messages.append({"role": _ROLE_ALIASES[speaker.lower()], "content": content.strip()})
+    return messages

@@ -76,7 +76,13 @@ def _read_text(read: Callable[[int], bytes], file: str, suffix: str, names: Coll
     lines_with_tabs = sum("\t" in line.strip() for line in sample)
     if suffix in (".csv", ".tsv") or lines_with_tabs > 0.8 * len(sample):
         return read_table(lines, file, suffix, names)
-    return ((number, {"text": line.rstrip("\n")}) for number, line in enumerate(lines, 1) if line.strip())
+    return _read_plain_lines(lines)
+
+
+def _read_plain_lines(lines: Iterable[str]) -> NumberedRows:
+    for number, line in enumerate(lines, 1):
+        if line.strip():
+            yield number, {"text": line.rstrip("\n")}
 
 
 def _read_parquet(stream: Any, file: str) -> Iterator[dict[str, Any]]:

@@ -11,8 +11,12 @@ from surefoot.groups import Group
 class Stream:
     def __init__(self, sets: Sequence[tuple[list[Group], float]], size: int, seed: int, shuffle: bool) -> None:
         """`sets` are (groups, weight). An epoch passes over each set `weight` times; a fraction moves on each epoch."""
-        self.sets = [groups for groups, _ in sets]
-        self.counts = [max(1, round(len(groups) * weight)) for groups, weight in sets]
+        self.sets: list[list[Group]] = []
+        self.counts: list[int] = []
+        """How many groups each set gives to an epoch."""
+        for groups, weight in sets:
+            self.sets.append(groups)
+            self.counts.append(max(1, round(len(groups) * weight)))
         self.size = size
         self.seed = seed
         self.shuffle = shuffle
@@ -38,7 +42,8 @@ class Stream:
         rows = []
         for groups, count in zip(self.sets, self.counts, strict=True):
             cycle = self._permutation(len(groups), 0)
-            rows += [groups[cycle[index % len(groups)]] for index in range(epoch * count, (epoch + 1) * count)]
+            for index in range(epoch * count, (epoch + 1) * count):
+                rows.append(groups[cycle[index % len(groups)]])
         return [rows[index] for index in self._permutation(len(rows), epoch + 1)]
 
     def _permutation(self, count: int, number: int) -> np.ndarray:

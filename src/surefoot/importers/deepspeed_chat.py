@@ -67,7 +67,7 @@ def convert(ledger: Ledger) -> None:
     ledger.set("batch.updates", ceil_div(prompts, max(1, rows_per_update)), train_flag)
     ledger.choose("lr_scheduler_type", SCHEDULES, "linear")
     ledger.choose("enable_ema", {True: {"optim.ema": 0.992}})
-    ledger.choose("actor_zero_stage", {stage: {"parallel.shard": mode} for stage, mode in enumerate(ZERO_STAGES)})
+    ledger.choose("actor_zero_stage", ZERO_STAGES)
     ledger.choose("offload", {True: {"parallel.shard": "full", "parallel.offload": True}})
     ledger.choose("enable_tensorboard", {True: {"loggers": ["tensorboard"]}})
     ledger.not_needed(NOT_NEEDED)

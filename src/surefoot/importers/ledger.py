@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from surefoot.errors import InputError
 from surefoot.importers.flags import read_flags
@@ -11,15 +11,18 @@ from surefoot.importers.shell import UNKNOWN, Command
 MICRO_BATCH_REASON = "micro-batches are derived from batch.tokens, and never change the result"
 AUTOMATIC_REASON = "always on, or chosen by the probe"
 LOGGERS = ("tensorboard", "wandb", "mlflow", "swanlab")
-SCHEDULES = {name: {"optim.schedule": name} for name in ("cosine", "linear", "constant")}
-ZERO_STAGES = ("none", "optimizer", "optimizer", "full")
-"""The `parallel.shard` for each of DeepSpeed's ZeRO stages, from 0."""
-
-
-class Entry(NamedTuple):
-    flag: str
-    """With its value, as `name=value`."""
-    note: str
+SCHEDULES = {
+    "cosine": {"optim.schedule": "cosine"},
+    "linear": {"optim.schedule": "linear"},
+    "constant": {"optim.schedule": "constant"},
+}
+ZERO_STAGES = {
+    0: {"parallel.shard": "none"},
+    1: {"parallel.shard": "optimizer"},
+    2: {"parallel.shard": "optimizer"},
+    3: {"parallel.shard": "full"},
+}
+"""The settings for each of DeepSpeed's ZeRO stages."""
 
 
 class Ledger:
@@ -29,7 +32,8 @@ class Ledger:
         self.command = command
         self.settings: dict[str, Any] = {}
         self.warnings: list[str] = []
-        self.entries: dict[str, list[Entry]] = {"Mapped": [], "Not needed": [], "Unsupported": []}
+        self.entries: dict[str, list[tuple[str, str]]] = {"Mapped": [], "Not needed": [], "Unsupported": []}
+        """Under each heading, (flag with its value, note)."""
         self.flags = read_flags(command.words)
         """The flags that are not yet accounted for."""
         for flag, value in list(self.flags.items()):
@@ -53,7 +57,7 @@ class Ledger:
     def _record(self, heading: str, flag: str, note: str) -> None:
         if flag in self.flags:
             value = str(self.flags.pop(flag)).replace(UNKNOWN, "")
-            self.entries[heading].append(Entry(f"{flag}={value}", note))
+            self.entries[heading].append((f"{flag}={value}", note))
 
     def set(self, setting: str, value: Any, *flags: str, how: str = "") -> None:
         """`flags` are those that the value was worked out from."""

@@ -54,8 +54,20 @@ ALGORITHMS = {
     "ppo": {"algorithm": "ppo"},
     "simpo": {"algorithm": "dpo", "loss.preference": "simpo"},
 }
-SHARDING = {f"zero{stage}": {"parallel.shard": name} for stage, name in enumerate(ZERO_STAGES)}
-SHARDING |= {f"{name}_offload": SHARDING[name] | {"parallel.offload": "true"} for name in ("zero2", "zero3")}
+SHARDING = {
+    "zero0": ZERO_STAGES[0],
+    "zero1": ZERO_STAGES[1],
+    "zero2": ZERO_STAGES[2],
+    "zero3": ZERO_STAGES[3],
+    "zero2_offload": ZERO_STAGES[2] | {"parallel.offload": "true"},
+    "zero3_offload": ZERO_STAGES[3] | {"parallel.offload": "true"},
+}
+LOSS_TYPES = {
+    "grpo": {"loss.average": "sequence_means"},
+    "bnpo": {"loss.average": "tokens"},
+    "dapo": {"loss.average": "tokens"},
+    "dr_grpo": {"loss.average": "limit"},
+}
 NOT_NEEDED = {
     "per_device_eval_batch_size": MICRO_BATCH_REASON,
     "attn_impl|packing|padding_free|use_liger_kernel|model_type|sleep_level|vllm_max_model_len": AUTOMATIC_REASON,
@@ -114,8 +126,7 @@ def _convert_rl(ledger: Ledger) -> None:
             "rollout.max_tokens": 512,
             "loss.kl": 0.04,
         }
-        averages = {"grpo": "sequence_means", "bnpo": "tokens", "dapo": "tokens", "dr_grpo": "limit"}
-        ledger.choose("loss_type", {flag: {"loss.average": name} for flag, name in averages.items()}, "grpo")
+        ledger.choose("loss_type", LOSS_TYPES, "grpo")
         ledger.settings["loss.clip_high"] = ledger.get("epsilon", 0.2)
     ledger.copy(RL_FLAGS)
     ledger.choose("importance_sampling_level", {"token": {}, "sequence": {"loss.ratio": "sequence"}})

@@ -47,17 +47,23 @@ DIRECT_FLAGS = {
     "trainer.total_epochs": "epochs",
     "trainer.total_training_steps": "steps",
 }
-ENTROPY = {
-    "target_entropy": "target",
-    "max_ent_coef": "max_weight",
-    "min_ent_coef": "min_weight",
-    "delta_ent_coef": "delta",
+ENTROPY_FLAGS = {
+    f"{ACTOR}.adaptive_entropy.target_entropy": "entropy.target",
+    f"{ACTOR}.adaptive_entropy.max_ent_coef": "entropy.max_weight",
+    f"{ACTOR}.adaptive_entropy.min_ent_coef": "entropy.min_weight",
+    f"{ACTOR}.adaptive_entropy.delta_ent_coef": "entropy.delta",
 }
-AVERAGES = {
-    "token-mean": "tokens",
-    "seq-mean-token-mean": "sequence_means",
-    "seq-mean-token-sum": "sequences",
-    "seq-mean-token-sum-norm": "limit",
+ESTIMATORS = {
+    "grpo": {"algorithm": "grpo"},
+    "gae": {"algorithm": "ppo"},
+    "rloo": {"algorithm": "rloo"},
+    "reinforce_plus_plus": {"algorithm": "reinforce_pp"},
+}
+LOSS_AGG_MODES = {
+    "token-mean": {"loss.average": "tokens"},
+    "seq-mean-token-mean": {"loss.average": "sequence_means"},
+    "seq-mean-token-sum": {"loss.average": "sequences"},
+    "seq-mean-token-sum-norm": {"loss.average": "limit"},
 }
 NOT_NEEDED = {
     r".*(micro_batch_size.*|log_prob_max_token_len_per_gpu|use_dynamic_bsz)|data\.val_batch_size": MICRO_BATCH_REASON,
@@ -77,8 +83,7 @@ def recognises(command: Command) -> bool:
 
 
 def convert(ledger: Ledger) -> None:
-    estimators = {"grpo": "grpo", "gae": "ppo", "rloo": "rloo", "reinforce_plus_plus": "reinforce_pp"}
-    ledger.choose("algorithm.adv_estimator", {flag: {"algorithm": name} for flag, name in estimators.items()}, "gae")
+    ledger.choose("algorithm.adv_estimator", ESTIMATORS, "gae")
     ledger.settings |= {"batch.prompts": 1024, "rollout": {"samples": 1, "max_tokens": 512}, "epochs": 30}
     ledger.settings |= {"optim.weight_decay": 0.01, "loss.clip_high": ledger.get(f"{ACTOR}.clip_ratio", 0.2)}
     ledger.copy(DIRECT_FLAGS)
@@ -106,9 +111,7 @@ def convert(ledger: Ledger) -> None:
 
 
 def _convert_loss(ledger: Ledger) -> None:
-    ledger.choose(
-        f"{ACTOR}.loss_agg_mode", {flag: {"loss.average": name} for flag, name in AVERAGES.items()}, "token-mean"
-    )
+    ledger.choose(f"{ACTOR}.loss_agg_mode", LOSS_AGG_MODES, "token-mean")
     ledger.choose("algorithm.norm_adv_by_std_in_grpo", {True: {}, False: {"advantage.scale": "none"}})
     loss_switch = f"{ACTOR}.use_kl_loss"
     reward_switch = "algorithm.use_kl_in_reward"
@@ -118,7 +121,7 @@ def _convert_loss(ledger: Ledger) -> None:
     if ledger.get(loss_switch) and ledger.get(reward_switch):
         ledger.warnings.append("The script has a KL term in both the loss and the reward. Only the first is kept.")
     if ledger.get(f"{ACTOR}.adaptive_entropy.enabled"):
-        ledger.copy({f"{ACTOR}.adaptive_entropy.{flag}": f"entropy.{name}" for flag, name in ENTROPY.items()})
+        ledger.copy(ENTROPY_FLAGS)
         ledger.set("entropy.target", ledger.settings.get("entropy.target", 0.2), f"{ACTOR}.adaptive_entropy.enabled")
     ledger.not_needed({r".*\.adaptive_entropy\..*": "it is switched off"})
     if ledger.get("algorithm.filter_groups.enable"):

@@ -44,7 +44,8 @@ class Exact(AnswerReward):
     ignore_case: bool = False
 
     def grade(self, sample: Sample) -> Score:
-        if reason := self.check_gold(sample.example.gold):
+        reason = self.check_gold(sample.example.gold)
+        if reason:
             return Score(None, "error", reason)
         reply = sample.reply
         if reply.calls:  # A gold answer may be a tool call, written out.

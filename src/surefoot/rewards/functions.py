@@ -60,11 +60,12 @@ def _trl_arguments(sample: Sample) -> Arguments:
     completion: Any = sample.completion
     if isinstance(example.prompt, list):
         completion = [{"role": "assistant", "content": sample.completion}]
+    columns = dict(example.row)
     # These files parse their own columns, so the gold answer only fills in for a column that is not there.
-    golds = {name: example.gold for name in ("answer", "solution", "ground_truth") if name not in example.row}
+    for name in ("answer", "solution", "ground_truth"):
+        columns.setdefault(name, example.gold)
     return {
-        **example.row,
-        **golds,
+        **columns,
         "prompts": example.prompt,
         "completions": completion,
         "completion_ids": list(sample.tokens),

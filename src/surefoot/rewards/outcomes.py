@@ -21,7 +21,10 @@ def _failed(score: Score) -> bool:
 
 def total(scores: Mapping[str, Score], weights: Mapping[str, float]) -> float | None:
     """The weighted sum of the rewards that apply. None if one failed or none applies."""
-    terms = [weights[name] * score.value for name, score in scores.items() if score.value is not None]
+    terms = []
+    for name, score in scores.items():
+        if score.value is not None:
+            terms.append(weights[name] * score.value)
     if not terms or any(map(_failed, scores.values())):
         return None
     return sum(terms)

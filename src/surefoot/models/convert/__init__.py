@@ -70,7 +70,10 @@ def _cached_folder(
     from filelock import FileLock
     from huggingface_hub import constants
 
-    stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    stamps = []
+    for file in files:
+        status = file.stat()
+        stamps.append((file.name, status.st_size, status.st_mtime_ns))
     digest = hashlib.sha256(json.dumps([_VERSION, str(source), config, stamps]).encode()).hexdigest()[:12]
     target = Path(constants.HF_HOME, "surefoot", f"{Path(place).name}-{digest}")
     target.parent.mkdir(parents=True, exist_ok=True)

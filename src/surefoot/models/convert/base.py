@@ -39,7 +39,12 @@ def renamed(name: str, rules: Mapping[str, str]) -> str:
 
 
 def split_attention(name: str, fused: str, parts: Sequence[Tensor]) -> NamedTensors:
-    return [(name.replace(fused, f"{letter}_proj"), part) for letter, part in zip("qkv", parts, strict=True)]
+    query, key, value = parts
+    return [
+        (name.replace(fused, "q_proj"), query),
+        (name.replace(fused, "k_proj"), key),
+        (name.replace(fused, "v_proj"), value),
+    ]
 
 
 def write_weights(files: Sequence[Path], tensors: Callable[[str, Tensor], NamedTensors], target: Path) -> None:

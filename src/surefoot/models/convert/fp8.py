@@ -50,8 +50,9 @@ def write_dequantized(config: Mapping[str, Any], source: Path, files: Sequence[P
     block = _block_size(_quantization_config(config))
     scales = _read_scales(files)
     scale_names = set()
-    for suffix in _WEIGHT_SCALES:
-        scale_names.update(name + suffix for name in scales)
+    for name in scales:
+        for suffix in _WEIGHT_SCALES:
+            scale_names.add(name + suffix)
 
     def convert(name: str, tensor: Tensor) -> NamedTensors:
         if name in scale_names or name.endswith(_ACTIVATION_SCALES):

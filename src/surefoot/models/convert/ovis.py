@@ -49,7 +49,8 @@ def _text_parts(original: dict[str, Any], source: Path, markers: list[str], **na
     """The language model's config, and its tokenizer with `markers` added."""
     from transformers import AutoConfig, AutoTokenizer
 
-    fields = {key: value for key, value in original["llm_config"].items() if key != "auto_map"}
+    fields = dict(original["llm_config"])
+    fields.pop("auto_map", None)
     config = AutoConfig.for_model(**fields)
     tokenizer = AutoTokenizer.from_pretrained(source, config=config, trust_remote_code=False, **named_tokens)
     tokenizer.add_tokens(markers, special_tokens=True)
@@ -77,7 +78,7 @@ def ovis2(original: dict[str, Any], source: Path) -> Conversion:
         raise Unmappable(f"transformers' Ovis2 has an AIMv2 tower, and this one's is {visual['model_type']}")
     tower = visual["backbone_config"]
     stride = visual["hidden_stride"]
-    markers = [f"<IMG_{name}>" for name in ("ATOM", "START", "GRID", "COL", "ROW", "END")]
+    markers = ["<IMG_ATOM>", "<IMG_START>", "<IMG_GRID>", "<IMG_COL>", "<IMG_ROW>", "<IMG_END>"]
     text, tokenizer, marker_ids = _text_parts(original, source, markers)
     tokenizer.chat_template = _DEFAULT_SYSTEM_TEMPLATE + _CHAT_TEMPLATE
     vision_config = {name: tower[name] for name in [*_TOWER_FIELDS.split(), "rms_norm_eps", "qkv_bias"]}

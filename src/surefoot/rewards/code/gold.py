@@ -79,7 +79,11 @@ def read_suite(gold: Any, tests_dir: str | Path | None = None) -> Suite:
 def _assert_cases(tests: str | list[str], setup: str) -> list[OutputCase | ValueCase]:
     if isinstance(tests, str):
         tests = [tests]
-    return [assert_case(ast.parse(f"{setup}\n{test.strip()}").body) for test in tests]
+    cases: list[OutputCase | ValueCase] = []
+    for test in tests:
+        module = ast.parse(f"{setup}\n{test.strip()}")
+        cases.append(assert_case(module.body))
+    return cases
 
 
 def _parse_if_json(value: Any) -> Any:

@@ -176,7 +176,10 @@ def _run_value_case(sources: list[str], case: ValueCase, settings: Options) -> s
     if result.status != "ok":
         return _describe_failure(result)
     try:
-        reports = [(key, harness.decode(data)) for key, data in map(json.loads, result.stdout.splitlines())]
+        reports = []
+        for line in result.stdout.splitlines():
+            key, data = json.loads(line)
+            reports.append((key, harness.decode(data)))
         if reports[-1:] != [("end", end_token)]:
             return "exited before the test ended"
         if not case.accepts(reports[:-1], settings.tolerance):

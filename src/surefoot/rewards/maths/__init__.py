@@ -21,7 +21,8 @@ _TRUNCATED_LATEX = re.compile(
 
 def grade(completion: str, gold: Any) -> Score:
     """1 if the final answer is right and 0 if it is wrong or missing. No value if the gold cannot be read."""
-    if reason := check_gold(gold):
+    reason = check_gold(gold)
+    if reason:
         return Score(None, "error", reason)
     answer = final_answer(completion)
     try:

@@ -72,7 +72,10 @@ def _equal(gold: Any, answer: Any, tolerance: Fraction = Fraction(0)) -> bool:
     if difference.has(_HUGE):
         return bool(sympy.expand(difference) == 0)
     symbols = sorted(difference.free_symbols, key=str)
-    sample = difference.subs({symbol: sympy.Rational(7 + 3 * n, 11) for n, symbol in enumerate(symbols)})
+    test_point = {}
+    for index, symbol in enumerate(symbols):
+        test_point[symbol] = sympy.Rational(7 + 3 * index, 11)
+    sample = difference.subs(test_point)
     rough = abs(sample.evalf(30, maxn=200))
     fine = abs(sample.evalf(60, maxn=400))
     if rough.is_Number and fine.is_Number and fine.is_finite:

@@ -12,6 +12,7 @@ from surefoot.rewards.maths.units import quantity
 _REGION = re.compile(r"[<>]|\\(?:le|ge|ne|cup|setminus)(?![a-z])|\\mathbb ?\{?R")
 _NAME = re.compile(r"(?:\\?[A-Za-z]+|\\text\{[^{}]*\}|\\angle \w+)(?:_\w|_\{[^{}]*\})?'*(?:\([\w, ]*\))?")
 _EQUALS = r"=|\\in(?![a-z])"
+_EULER = re.compile(r"(?<![a-z\\])e(?![a-z])")
 _PERCENT = frozenset({("percent", 1)})
 
 
@@ -251,7 +252,7 @@ def _same_number(gold: str, answer: str, scale: Fraction) -> bool:
         return _compact(gold).strip("()").casefold() == _compact(answer).strip("()").casefold()
     if re.search(r"\d\}?_|\d \d", f"{gold},{answer}"):  # math-verify drops a number's base, and adds "1 2" up.
         return False
-    has_euler = all(re.search(r"(?<![a-z\\])e(?![a-z])", side) for side in (gold, answer))  # Then "2e-1" is not 0.2.
+    has_euler = _EULER.search(gold) and _EULER.search(answer)  # Then "2e-1" is not 0.2.
     if not has_euler:
         if gold_number is not None:
             gold = _latex_fraction(gold_number)

@@ -68,7 +68,11 @@ class Client:
         return True
 
     def adapters(self) -> list[str]:
-        return [model["id"] for model in self.call("/v1/models")["data"] if model["id"].startswith(f"{SERVED_NAME}-")]
+        names = []
+        for model in self.call("/v1/models")["data"]:
+            if model["id"].startswith(f"{SERVED_NAME}-"):
+                names.append(model["id"])
+        return names
 
     def holds(self, update: Update) -> bool:
         if update.adapter:

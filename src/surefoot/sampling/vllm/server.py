@@ -50,7 +50,7 @@ def command_for(config: Config, base: str, longest: int, sleeps: bool, on_cpu: b
         "no-enable-chunked-prefill": on_cpu,
     }
     if config.lora.rank:
-        options["max-lora-rank"] = next((rank for rank in _LORA_RANKS if rank >= config.lora.rank), config.lora.rank)
+        options["max-lora-rank"] = _max_lora_rank(config.lora.rank)
         switches["enable-lora"] = True
     command = [settings.python or sys.executable, "-P", "-m", "vllm.entrypoints.openai.api_server"]
     for name, value in options.items():
@@ -59,6 +59,14 @@ def command_for(config: Config, base: str, longest: int, sleeps: bool, on_cpu: b
         if is_on:
             command.append(f"--{name}")
     return [*command, *settings.options]
+
+
+def _max_lora_rank(rank: int) -> int:
+    """The smallest of vLLM's ranks that is large enough, or else `rank` itself."""
+    for supported in _LORA_RANKS:
+        if supported >= rank:
+            return supported
+    return rank
 
 
 def _server_environment(gpus: Sequence[str]) -> dict[str, str]:
