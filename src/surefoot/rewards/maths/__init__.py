@@ -38,7 +38,7 @@ def grade(completion: str, gold: Any) -> Score:
 
 def check_gold(gold: Any) -> str | None:
     """Why nothing can be graded against this gold answer, or None if it is usable."""
-    if gold and isinstance(gold, Mapping) and not golds.unwrap(gold):
+    if isinstance(gold, Mapping) and gold and not golds.unwrap(gold):
         return golds.UNREADABLE
     problems = [_gold_problem(answer) for answer in _accepted_answers(gold) or [""]]
     if all(problems):
