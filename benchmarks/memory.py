@@ -15,11 +15,10 @@ import torch.distributed as dist
 from workloads import MODEL
 
 from surefoot.config import load_config
-from surefoot.parallel.shard import local
+from surefoot.jobs.build import build_components, build_training_loop
+from surefoot.jobs.setup import prepare
+from surefoot.parallel.shard import local_tensor
 from surefoot.parallel.world import World
-from surefoot.training.loop import Trainer
-from surefoot.training.preparation import prepare
-from surefoot.training.session import Session
 
 CPU, ROWS = torch.device("cpu"), [{"prompt": "Hello", "completion": "Hi"}]
 
@@ -33,16 +32,16 @@ def resident_mb() -> float:
 
 
 def megabytes(tensors) -> float:
-    return sum({local(each).data_ptr(): local(each).nbytes for each in tensors}.values()) / 1e6
+    return sum({local_tensor(each).data_ptr(): local_tensor(each).nbytes for each in tensors}.values()) / 1e6
 
 
 def sharded(rank: int, size: int, store: str) -> None:
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=size)
     config = load_config({"model": MODEL, "algorithm": "sft", "data": ROWS, "parallel.shard": "full"})
-    with prepare(config, World.of_process_group(CPU, 1, 600)) as prepared:
+    with prepare(config, World.of_process_group(CPU, 1, 600)) as setup:
         before = resident_mb()
-        trainer = Trainer(Session(prepared))
+        trainer = build_training_loop(setup, build_components(setup))
         trainer.step(1)
         tensors, resident = megabytes(trainer.learner.tensors().values()), resident_mb() - before
     if rank == 0:
@@ -55,11 +54,11 @@ def sharded(rank: int, size: int, store: str) -> None:
 
 def four_roles(policy: str, reward: str) -> None:
     config = load_config({"model": policy, "algorithm": "ppo", "data": ROWS, "rewards": reward, "lora.rank": 8})
-    with prepare(config, World(CPU)) as prepared:
-        session = Session(prepared)
-    models = [*session.models.values(), *(judge.model for judge in session.rollouts.reward_models.values())]
-    held = megabytes(weight for model in models for weight in model.network.parameters())
-    base = megabytes(weight for name, weight in session.policy.network.lm.named_parameters() if "lora_" not in name)
+    with prepare(config, World(CPU)) as setup:
+        components = build_components(setup)
+    models = [*components.learner.models.values(), *(each.model for each in components.rollouts.reward_models.values())]
+    held = megabytes(weight for model in models for weight in model.backbone.parameters())
+    base = megabytes(weight for name, weight in components.policy.backbone.lm.named_parameters() if "lora_" not in name)
     print(f"Policy, reference, critic and reward model: {held:.0f} MB, {held / base:.3f} times one base")
 
 

@@ -6,25 +6,25 @@ from statistics import fmean
 import numpy as np
 from shapes import trainer_for
 
-from surefoot.groups import Completion
+from surefoot.groups import Trajectory
 
 
 def waiting_for(seconds: float):
-    def generate(model, requests, deliver, greedy) -> None:
+    def generate(model, requests, on_finished, greedy) -> None:
         time.sleep(seconds)
         for index, request in enumerate(requests):
-            for sibling, key in enumerate(request.keys):
+            for sibling, key in enumerate(request.seeds):
                 tokens = np.random.default_rng(key % 2**32).integers(1000, size=request.max_tokens)
                 columns = {"sampler": np.full(len(tokens), -7, np.float32)}
-                deliver(index, sibling, Completion(tokens, np.ones(len(tokens), bool), "length", columns=columns))
+                on_finished(index, sibling, Trajectory(tokens, np.ones(len(tokens), bool), "length", columns=columns))
 
     return generate
 
 
 def step_seconds(wait: float, lag: int) -> float:
     with trainer_for("tiny", {"rollout": {"lag": lag, "max_tokens": 64}, "steps": 5}) as trainer:
-        trainer.session.rollouts.sampler.generate = waiting_for(wait)
-        trainer.watch.accepts = lambda *_: True  # These tokens have no real log-probs.
+        trainer.source.rollouts.engine.generate = waiting_for(wait)
+        trainer.health.check_logprob_gap = lambda *_: None  # These tokens have no real log-probs.
         seconds = [trainer.step(step)[0]["seconds"] for step in (1, 2, 3, 4)]
         trainer.source.close()
     return fmean(seconds[2:])

@@ -2,9 +2,11 @@
 
 import random
 import time
+from itertools import zip_longest
 from statistics import fmean
 
-from surefoot.parallel.plan import Shape, plan
+from surefoot.groups import Leaf
+from surefoot.packing.planner import GroupShape, plan_micro_batches
 
 WORKERS, BUDGET = 1024, 34_816
 rng = random.Random(0)
@@ -14,14 +16,15 @@ LENGTHS = {
 }
 
 for name, length in LENGTHS.items():
-    shapes = [Shape(rng.randint(50, 2048), [length() for _ in range(16)]) for _ in range(256)]
+    shapes = [GroupShape(rng.randint(50, 2048), [[Leaf(length())] for _ in range(16)]) for _ in range(256)]
     began = time.perf_counter()
-    plans = plan(shapes, WORKERS, BUDGET)
+    plans = plan_micro_batches(shapes, WORKERS, BUDGET)
     seconds = time.perf_counter() - began
-    loads = [sum(piece.tokens for batch in own for piece in batch) for own in plans]
+    loads = [sum(item.num_tokens for batch in own for item in batch) for own in plans]
     # Under full sharding, workers wait for each other after every micro-batch.
-    lockstep = sum(max(sum(piece.tokens for piece in batch) for batch in turn) for turn in zip(*plans, strict=True))
+    turns = list(zip_longest(*plans, fillvalue=[]))
+    lockstep = sum(max(sum(item.num_tokens for item in batch) for batch in turn) for turn in turns)
     print(
         f"{name}: {seconds * 1000:.0f} ms; the busiest worker has {max(loads) / fmean(loads):.3f} times the mean; "
-        f"{len(plans[0])} micro-batches in lockstep take {lockstep / fmean(loads):.2f} times the mean"
+        f"{len(turns)} micro-batches in lockstep take {lockstep / fmean(loads):.2f} times the mean"
     )

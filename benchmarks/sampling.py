@@ -10,23 +10,25 @@ from pathlib import Path
 
 from step import trainer_for
 
-from surefoot.sampling.base import Request
+from surefoot.sampling.base import GenerationRequest
 
 ROUNDS = 2
 
 
 def tokens_per_second(workload: str, gsm8k: Path, changes: list[str]) -> float:
-    with trainer_for(workload, gsm8k, 1, changes) as (trainer, _):
-        session, settings, rates, drawn = trainer.session, trainer.config.rollout, [], []
+    with trainer_for(workload, gsm8k, 1, changes) as (trainer, setup):
+        engine, settings, rates, drawn = trainer.source.rollouts.engine, trainer.config.rollout, [], []
         requests = [
-            Request(group.prompt, range(index * settings.samples, (index + 1) * settings.samples), settings.max_tokens)
-            for index, group in enumerate(session.inputs.train[0].groups)
+            GenerationRequest(
+                group.prompt, range(index * settings.samples, (index + 1) * settings.samples), settings.max_tokens
+            )
+            for index, group in enumerate(setup.inputs.train[0].groups)
         ]
         for _ in range(ROUNDS):
             drawn.clear()
-            with session.rollouts.sampler.serving(session.policy) as model:
+            with engine.serving(trainer.source.policy) as model:
                 began = time.perf_counter()
-                session.rollouts.sampler.generate(model, requests, lambda *given: drawn.append(len(given[2].tokens)))
+                engine.generate(model, requests, lambda *given: drawn.append(len(given[2].tokens)))
                 rates.append(sum(drawn) / (time.perf_counter() - began))
     return max(rates)
 

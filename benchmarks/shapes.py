@@ -15,10 +15,9 @@ from workloads import matmul_rate, peak_gb
 
 from surefoot.config import load_config, read_settings
 from surefoot.config.parse import merge
+from surefoot.jobs.build import build_components, build_training_loop
+from surefoot.jobs.setup import prepare
 from surefoot.parallel.world import World
-from surefoot.training.loop import Trainer
-from surefoot.training.preparation import prepare
-from surefoot.training.session import Session
 
 NAMES = (
     "vocab_size",
@@ -61,8 +60,8 @@ def trainer_for(shape: str, changes: dict):
         save_random_model(shape, folder)
         torch.cuda.empty_cache()
         settings = {"model": folder, "data": rows, "rewards": "workloads:text_hash"} | SETTINGS[shape]
-        with prepare(load_config(merge(merge({}, settings), changes)), World(DEVICE)) as prepared:
-            yield Trainer(Session(prepared))
+        with prepare(load_config(merge(merge({}, settings), changes)), World(DEVICE)) as setup:
+            yield build_training_loop(setup, build_components(setup))
 
 
 def report(shape: str, changes: dict) -> None:
@@ -70,16 +69,17 @@ def report(shape: str, changes: dict) -> None:
         step = min(
             (trainer.step(at + 1)[0] for at in range(trainer.config.steps or 2)), key=lambda line: line["seconds"]
         )
-        network, passes = trainer.session.policy.network, 6 if trainer.config.lora.rank else 8
+        backbone, passes = trainer.source.policy.backbone, 6 if trainer.config.lora.rank else 8
     peak = torch.cuda.max_memory_allocated() / 1e9 if DEVICE.type == "cuda" else peak_gb()
     vocabulary, width = SHAPES[shape][:2]
-    body = sum(weight.numel() for weight in network.lm.model.layers.parameters())
+    body = sum(weight.numel() for weight in backbone.lm.model.layers.parameters())
     work = passes * (body * step["prompt_tokens"] + (body + vocabulary * width) * step["completion_tokens"])
     limit = work / matmul_rate(DEVICE, *((8192, 8192, 8192) if DEVICE.type == "cuda" else ()))
     print(
         f"{shape}: {step['completion_tokens']} completion tokens in {step['seconds']:.1f} s (sampling "
         f"{step['seconds_rollout']:.1f} s), {limit / step['seconds']:.0%} of the limit, peak {peak:.2f} GB, "
-        f"log-prob gap {step['logprob_gap']:.3f}, flash attention {network.use_flash}, CUDA graphs {network.use_graphs}"
+        f"log-prob gap {step['logprob_gap']:.3f}, FlexAttention {backbone.capabilities.flex_attention}, "
+        f"CUDA graphs {backbone.capabilities.cuda_graphs}"
     )
 
 

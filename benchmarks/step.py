@@ -24,10 +24,9 @@ PASSES = {"sft": (6, 6), "dpo": (8, 8), "ppo": (20, 12)}
 def trainer_for(workload: str, gsm8k: Path, steps: int, changes: list[str]) -> Iterator[tuple]:
     from surefoot.config import load_config, read_settings
     from surefoot.config.parse import merge
+    from surefoot.jobs.build import build_components, build_training_loop
+    from surefoot.jobs.setup import prepare
     from surefoot.parallel.world import World
-    from surefoot.training.loop import Trainer
-    from surefoot.training.preparation import prepare
-    from surefoot.training.session import Session
 
     settings = {"model": MODEL, "batch": {"prompts": PROMPTS[workload], "shuffle": False}, "steps": steps}
     settings |= {"algorithm": workload} if workload in PASSES else {}
@@ -37,29 +36,29 @@ def trainer_for(workload: str, gsm8k: Path, steps: int, changes: list[str]) -> I
         settings |= {"rewards": "workloads:text_hash", "rollout": rollout}
     settings = merge(settings, read_settings(changes))
     rows = rows_of(workload, gsm8k, steps, int(settings["batch"]["prompts"]))
-    with prepare(load_config(settings | {"data": rows}), World(torch.device("cpu"))) as prepared:
-        yield Trainer(Session(prepared)), prepared
+    with prepare(load_config(settings | {"data": rows}), World(torch.device("cpu"))) as setup:
+        yield build_training_loop(setup, build_components(setup)), setup
 
 
 def run_ours(workload: str, gsm8k: Path, steps: int, changes: list[str]) -> dict:
-    from surefoot.training.memory import estimate
+    from surefoot.jobs.memory import estimate
 
     records = []
-    with trainer_for(workload, gsm8k, steps, changes) as (trainer, prepared):
+    with trainer_for(workload, gsm8k, steps, changes) as (trainer, setup):
         for step in range(steps):
-            records.append(trainer.step(step + 1)[0] | {"work": least_work(workload, trainer.taken.groups)})
+            records.append(trainer.step(step + 1)[0] | {"work": least_work(workload, trainer.current_data.groups)})
         # Measured here too, where freed memory is kept and the product pays for no page faults.
-        figures = {"peak_gb": peak_gb(), "precision": prepared.config.precision, "rate": matmul_rate()}
-        figures["estimate_gb"] = sum(estimate(prepared.config, prepared.sizes, prepared.load).values()) / 1e9
+        figures = {"peak_gb": peak_gb(), "precision": setup.config.precision, "rate": matmul_rate()}
+        figures["estimate_gb"] = sum(estimate(setup.config, setup.sizes, setup.workload).values()) / 1e9
     return max(records, key=lambda record: record["work"] / record["seconds"]) | figures
 
 
 def least_work(workload: str, groups: list) -> float:
     """In FLOP, with each prompt and image counted once."""
     prompts = sum(len(group.prompt) for group in groups)
-    replies = sum(len(each.tokens) for group in groups for each in group.completions)
+    replies = sum(len(each.tokens) for group in groups for each in group.trajectories)
     body, head = PASSES.get(workload, (8, 8))
-    return body * BODY * (prompts + replies) + head * HEAD * replies + 2 * TOWER * sum(len(g.pictures) for g in groups)
+    return body * BODY * (prompts + replies) + head * HEAD * replies + 2 * TOWER * sum(len(g.images) for g in groups)
 
 
 def in_own_process(*command: object) -> dict:

@@ -23,9 +23,16 @@ def models(tmp_path_factory):
     from tiny import save_model
     from tiny_vlm import VISION_FAMILIES, save_vlm
 
-    return cache(
-        lambda family: (save_vlm if family in VISION_FAMILIES else save_model)(tmp_path_factory.mktemp(family), family)
-    )
+    @cache
+    def folder_of(family):
+        folder = tmp_path_factory.mktemp(family)
+        if family == "windowed":
+            return save_model(folder, "gemma2", sliding_window=5)  # Every second layer has the window.
+        if family.endswith("-scorer"):
+            return save_model(folder, family.removesuffix("-scorer"), classifier=True, num_labels=1)
+        return (save_vlm if family in VISION_FAMILIES else save_model)(folder, family)
+
+    return folder_of
 
 
 @pytest.fixture(scope="session")

@@ -65,18 +65,18 @@ def reaching(value, function, argument, **rest):
 
 
 def in_vllm_command(value):
-    return reaching(value, "sampling.vllm.engine.Process", lambda command, *_: command, needs=VLLM)
+    return reaching(value, "sampling.vllm.engine.ServerProcess", lambda command, *_: command, needs=VLLM)
 
 
 def in_placement(value, **rest):
-    def placement(config, folder, template, placement, *_):
+    def placement(spec, placement, *_):
         return placement.shard, placement.offload
 
-    return reaching(value, "training.session.load_roles", placement, **rest)
+    return reaching(value, "jobs.build.ModelLoader", placement, **rest)
 
 
 def in_pool(value, module, argument, **rest):
-    return reaching(value, f"{module}.Pool", argument, **rest)
+    return reaching(value, f"{module}.ProcessPool", argument, **rest)
 
 
 CASES = {
@@ -139,7 +139,9 @@ CASES = {
     "vllm.memory": in_vllm_command(0.5),
     "vllm.options": in_vllm_command(["--enforce-eager"]),
     "turns.most": Case(1, TURNS, LONG),
-    "turns.timeout": in_pool(7, "training.episodes", lambda actors, limits, *_: limits.timeout, needs=TURNS),
+    "turns.timeout": in_pool(
+        7, "rollout.environment_pool", lambda worker, processes, timeout, *_: timeout, needs=TURNS
+    ),
     "turns.observation_tokens": Case(1, TURNS, LONG),
     "shaping.baseline": Case(0.5, {"shaping.clip": 0.3}),
     "shaping.clip": Case(0.3),
@@ -189,7 +191,9 @@ CASES = {
     "lora.rank": Case(2),
     "lora.alpha": Case(32, LORA),
     "lora.targets": Case(["q_proj"], LORA),
-    "lora.base_bits": reaching(4, "models.roles.load_weights", lambda *_, **named: bool(named["four_bit"]), needs=LORA),
+    "lora.base_bits": reaching(
+        4, "models.loader.load_weights", lambda *_, **named: bool(named["four_bit"]), needs=LORA
+    ),
     "parallel.shard": in_placement("optimizer", shows_with={"parallel.offload": True}),
     "parallel.sequence": reaching(
         2, "launch.worker.World.of_process_group", lambda device, size, timeout: size, shows_with={"workers": 2}
@@ -211,7 +215,7 @@ CASES = {
     "eval.temperature": Case(1.0, HELD_OUT, seen_in="evaluations"),
     "eval.max_tokens": Case(1, HELD_OUT, {"eval.temperature": 1.0}, seen_in="evaluations"),
     "eval.filter_to": Case("kept.jsonl", seen_in="files"),
-    "grading.workers": in_pool(3, "rewards.graders", lambda rewards, limits, processes: processes),
-    "grading.timeout": in_pool(7, "rewards.graders", lambda rewards, limits, processes: limits.timeout),
-    "grading.memory_gb": in_pool(7, "rewards.graders", lambda rewards, limits, processes: limits.memory_gb),
+    "grading.workers": in_pool(3, "rewards.graders", lambda worker, processes, *_: processes),
+    "grading.timeout": in_pool(7, "rewards.graders", lambda worker, processes, timeout, *_: timeout),
+    "grading.memory_gb": in_pool(7, "rewards.graders", lambda worker, processes, timeout, memory_gb: memory_gb),
 }

@@ -44,5 +44,6 @@ def test_real_shapes_take_the_cuda_forms(shape):
     if shape == "7b" and torch.cuda.mem_get_info()[1] < 30e9:
         pytest.skip("the 7B shape needs 30 GB")
     with shapes.trainer_for(shape, {"batch.prompts": 4, "rollout.max_tokens": 80}) as trainer:
-        metrics, network = trainer.step(1)[0], trainer.session.policy.network
-    assert network.use_flash and network.use_graphs and metrics["updates"] == 1 and metrics["logprob_gap"] < 0.05
+        metrics, capabilities = trainer.step(1)[0], trainer.learner.models["policy"].backbone.capabilities
+    assert capabilities.flex_attention and capabilities.cuda_graphs
+    assert metrics["updates"] == 1 and metrics["logprob_gap"] < 0.05

@@ -4,6 +4,7 @@ import json
 import random
 import string
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import pytest
@@ -13,12 +14,12 @@ from tokenizers import Tokenizer, decoders, models, processors
 
 from surefoot.config import load_config
 from surefoot.config.parse import merge
-from surefoot.groups import Completion, Example, Group
-from surefoot.parallel.shard import whole
+from surefoot.groups import Example, Group, Trajectory
+from surefoot.jobs.build import build_components, build_training_loop
+from surefoot.jobs.setup import prepare
+from surefoot.parallel.exchange import replicate
+from surefoot.parallel.shard import full_tensor
 from surefoot.parallel.world import World
-from surefoot.training.loop import Trainer
-from surefoot.training.preparation import prepare
-from surefoot.training.session import Session
 
 transformers.utils.logging.disable_progress_bar()
 
@@ -107,29 +108,59 @@ def settings_for(model, algorithm="grpo", rows=7, **changes):
 
 @contextmanager
 def trainer_for(model, algorithm="grpo", world=ALONE, **changes):
-    with prepare(load_config(settings_for(model, algorithm, **changes)), world) as prepared:
-        yield Trainer(Session(prepared))
+    """The training loop, with the parts that tests look at close to hand."""
+    with prepare(load_config(settings_for(model, algorithm, **changes)), world) as setup:
+        components = build_components(setup)
+        loop = build_training_loop(setup, components)
+        loop.inputs = setup.inputs
+        loop.policy = components.policy
+        loop.rollouts = components.rollouts
+        yield loop
 
 
 def take_step(trainer, step=1):
-    """(metrics, sampled groups, the gradients of the step's last update by name)."""
-    gradients, apply = {}, trainer.learner.apply
+    """(metrics, sampled groups in full, the gradients of the step's last update by name, before clipping)."""
+    gradients = {}
 
-    def keep(measured, share):
-        for role in measured.norms:
-            weights = trainer.learner.optimizers[role].weights
-            gradients.update({f"{role}/{name}": whole(weight.grad).clone() for name, weight in weights.items()})
-        apply(measured, share)
+    def keep_gradients(role, optimizer, *arguments):
+        for name, weight in optimizer.weights.items():
+            gradients[f"{role}/{name}"] = full_tensor(weight.grad).clone()
+        type(optimizer).step(optimizer, *arguments)
 
-    trainer.learner.apply = keep
-    try:
-        return *trainer.step(step), gradients
-    finally:
-        del trainer.learner.apply
+    with pytest.MonkeyPatch.context() as patch:
+        for role, optimizer in trainer.learner.optimizers.items():
+            patch.setattr(optimizer, "step", partial(keep_gradients, role, optimizer))
+        metrics, groups = trainer.step(step)
+    return metrics, replicate(trainer.learner.world, groups), gradients
+
+
+def column(trainer, groups, model=None):
+    """The policy's log-probs, or another model's scores, by (group, sibling)."""
+    scored = trainer.learner.runner.add_column(groups, "scores", model or trainer.policy)
+    return {
+        (index, sibling): trajectory.columns["scores"]
+        for index, group in enumerate(scored)
+        for sibling, trajectory in enumerate(group.trajectories)
+    }
+
+
+def first_input(trainer, groups, paired=False):
+    """The first forward pass of the policy's plan for these groups."""
+    schedule = trainer.learner.runner.schedule(groups, trainer.policy.is_packed, paired)
+    return next(schedule.batches()).inputs[0]
+
+
+def sequences_of(group):
+    """Each root-to-leaf sequence after the prompt, as (tokens, loss mask). A token counts in the first that has it."""
+    for trajectory in group.trajectories:
+        loss_mask = trajectory.loss_mask.copy()
+        for path in sorted(trajectory.paths(), key=max):
+            yield trajectory.tokens[path].tolist(), loss_mask[path].tolist()
+            loss_mask[path] = False
 
 
 def tokens_of(groups):
-    return [[completion.tokens.tolist() for completion in group.completions] for group in groups]
+    return [[completion.tokens.tolist() for completion in group.trajectories] for group in groups]
 
 
 def assert_same_tensors(got, expected, tolerance=1e-4):
@@ -147,14 +178,14 @@ def load_plain(folder):
 
 def plain_logprobs(model, groups, temperature=1.0):
     """Per completion, the log-probs of its trained tokens, from one padded batch through transformers."""
-    pairs = [(group.prompt.tolist(), each) for group in groups for each in group.completions]
+    pairs = [(group.prompt.tolist(), each) for group in groups for each in group.trajectories]
     rows = [prompt + each.tokens.tolist() for prompt, each in pairs]
     width = max(map(len, rows))
     ids = torch.tensor([row + [0] * (width - len(row)) for row in rows])
     mask = torch.tensor([[1] * len(row) + [0] * (width - len(row)) for row in rows])
     logits = model(input_ids=ids, attention_mask=mask).logits[:, :-1] / temperature
     chosen = logits.log_softmax(-1).gather(2, ids[:, 1:, None])[..., 0]
-    return [chosen[row, len(prompt) - 1 + np.flatnonzero(each.trained)] for row, (prompt, each) in enumerate(pairs)]
+    return [chosen[row, len(prompt) - 1 + np.flatnonzero(each.loss_mask)] for row, (prompt, each) in enumerate(pairs)]
 
 
 def plain_gradients(model):
@@ -165,7 +196,7 @@ def plain_gradients(model):
 def group_of(prompt, *completions, rewards=None):
     def completion(tokens, reward):
         zeros = {"sampler": np.zeros(len(tokens), np.float32)}
-        return Completion(np.array(tokens), np.ones(len(tokens), bool), reward=reward, columns=zeros)
+        return Trajectory(np.array(tokens), np.ones(len(tokens), bool), reward=reward, columns=zeros)
 
     rewards = rewards or [0.0] * len(completions)
     return Group(Example(""), np.array(prompt), tuple(map(completion, completions, rewards)))
@@ -180,6 +211,11 @@ def without_times(metrics):
     return [{key: value for key, value in line.items() if not key.startswith("seconds")} for line in metrics]
 
 
+def portable(metrics):
+    """What no plan changes. How many tokens are computed depends on which sequences meet in a pass."""
+    return [{key: value for key, value in line.items() if key != "tokens_computed"} for line in without_times(metrics)]
+
+
 def assert_same_metrics(got, expected):
-    for line, wanted in zip(without_times(got), without_times(expected), strict=True):
+    for line, wanted in zip(portable(got), portable(expected), strict=True):
         assert line == pytest.approx(wanted, rel=1e-3, abs=1e-5)

@@ -176,11 +176,11 @@ def plain_vlm_logprobs(model, processor, groups, temperature=1.0, banned=()):
         images = [Image.open(io.BytesIO(each)) for each in group.example.images] or None
         inputs = dict(processor(text=[text], images=images, add_special_tokens=False, return_tensors="pt"))
         assert inputs["input_ids"][0].tolist() == group.prompt.tolist()
-        for each in group.completions:
+        for each in group.trajectories:
             tail = torch.tensor(each.tokens)[None].long()
             more = {"input_ids": tail, "attention_mask": torch.ones_like(tail), "mm_token_type_ids": 0 * tail}
             longer = {name: torch.cat([inputs[name], value], 1) for name, value in more.items() if name in inputs}
             logits = model(**inputs | longer).logits[0, len(group.prompt) - 1 : -1] / temperature
             logprobs = logits.index_fill(1, torch.as_tensor(banned).long(), -torch.inf).log_softmax(1)
-            found.append(logprobs.gather(1, tail.T)[:, 0][each.trained])
+            found.append(logprobs.gather(1, tail.T)[:, 0][each.loss_mask])
     return found

@@ -5,20 +5,24 @@ import shutil
 import sys
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
+from random_trees import learner_for, our_result
 from tiny import rows_for, settings_for, take_step, tokens_of, trainer_for
 from tiny_vlm import rows_with_images
+from torch.distributed.fsdp._fully_shard import _fsdp_param_group
 
 from surefoot import RunError
 from surefoot.config import load_config
+from surefoot.jobs import train as jobs
 from surefoot.models.model import Model
-from surefoot.parallel.shard import local, whole
+from surefoot.parallel.shard import full_tensor, local_tensor
 from surefoot.parallel.world import World, check_collectives
-from surefoot.training import jobs
 
 FULL = {"parallel.shard": "full"}
+SCORERS = ["llama-scorer", "bert-scorer"]
 UNEVEN = [{"prompt": "c", "completion": "d" * size} for size in (50, 50, 50, 50, 50, 50, 1)]
 HALF_CONSTANT = [{"prompt": "c" * 9, "marked": index == 0} for index in range(5)]
 CASES = {
@@ -32,6 +36,7 @@ CASES = {
     for sequence in (1, 2)
 } | {
     "reward model": ("llama", "reward", FULL | {"parallel.sequence": 2}),
+    "scored by models": ("llama", "grpo", FULL | {"parallel.sequence": 2, "rewards": SCORERS}),
     "LoRA roles": ("qwen3", "ppo", FULL | {"lora.rank": 2, "batch.recompute": True}),
     "tied embeddings, grouped heads": (
         "qwen3",
@@ -48,7 +53,7 @@ CASES = {
     "images in a shared sequence": ("qwen2_5_vl", "grpo", FULL | {"data": rows_with_images(), "parallel.sequence": 2}),
     "experts": ("qwen3_moe", "grpo", FULL | {"parallel.sequence": 2, "loss.router": 0.5}),
     "lag and turns": ("llama", "grpo", FULL | {"rollout.lag": 1, "steps": 2, "environment": "toy_rewards:Nagging"}),
-    "a common opening": (
+    "a common prefix": (
         "llama",
         "dpo",
         FULL | {"data": [row | {"system": "in common"} for row in rows_for("dpo", 6)], "parallel.sequence": 2},
@@ -61,6 +66,37 @@ CASES = {
         FULL | {"data": HALF_CONSTANT, "rewards": "toy_rewards:scrambled_if_marked"},
     ),
 }
+TREE_CASES = {
+    "trees": ("windowed", "none", 1),
+    "sharded trees": ("windowed", "full", 1),
+    "trees in a shared sequence": ("windowed", "optimizer", 2),
+    "trees on the general path": ("bloom", "full", 1),
+}
+TREE_SEEDS = range(1, 6)
+
+
+def trees(name, models, world_for):
+    family, shard, sequence = TREE_CASES[name]
+    learner = learner_for(models[family], world_for(sequence), shard)
+    return {seed: our_result(learner, seed) for seed in TREE_SEEDS}
+
+
+def reductions(model, world, sync_every_pass):
+    """In one update of several passes."""
+    with trainer_for(model, "sft", world, rows=12, parallel={"shard": "full"}, batch={"tokens": 40}) as trainer:
+        assert not trainer.learner.sync_every_pass
+        trainer.learner.sync_every_pass = sync_every_pass
+        with mock.patch.object(_fsdp_param_group, "foreach_reduce", wraps=_fsdp_param_group.foreach_reduce) as reduce:
+            trainer.step(1)
+    return reduce.call_count
+
+
+def groups_held(model, world):
+    with trainer_for(model, "grpo", world, rows=6) as trainer:
+        _, groups = trainer.step(1)
+    return world.all_gather_object(
+        [at for at, group in enumerate(groups) if any(len(each.tokens) for each in group.trajectories)]
+    )
 
 
 def two_steps(name, models, world_for):
@@ -69,6 +105,8 @@ def two_steps(name, models, world_for):
     if world_for(1).size == 1:
         changes = {key: value for key, value in changes.items() if not key.startswith("parallel")}
     changes = {"rows": 6, "batch": {"prompts": 5, "tokens": 64}, "optim": {"lr": 1e-4}} | changes
+    if changes.get("rewards") is SCORERS:
+        changes["rewards"] = [models[family] for family in SCORERS]
     world = world_for(load_config(settings_for("", **changes)).parallel.sequence)
     with trainer_for(models[family], algorithm, world, **changes) as trainer:
         steps = [take_step(trainer, step) for step in (1, 2)]
@@ -83,24 +121,26 @@ def resumable(model, output, steps, shard):
 def nan_on_one_worker(model, world, shard):
     with trainer_for(model, "sft", world, parallel={"shard": shard}) as trainer:
         trainer.step(1)
-        before = [whole(tensor).clone() for tensor in trainer.learner.tensors().values()]
+        before = [full_tensor(tensor).clone() for tensor in trainer.learner.tensors().values()]
         if world.rank == 1:
-            norm = trainer.session.policy.network.lm.model.norm
+            norm = trainer.policy.backbone.lm.model.norm
             norm.register_forward_hook(
                 lambda _, __, output: output.register_hook(lambda grad: grad * torch.nan) and None
             )
         skipped = trainer.step(2)[0].get("skipped")
-        untouched = all(map(torch.equal, before, [whole(tensor) for tensor in trainer.learner.tensors().values()]))
-    return world.gather((skipped, untouched))
+        untouched = all(
+            map(torch.equal, before, [full_tensor(tensor) for tensor in trainer.learner.tensors().values()])
+        )
+    return world.all_gather_object((skipped, untouched))
 
 
 def out_of_memory_on_one_worker(models, world):
     score, calls = Model.score, iter(range(999))
 
-    def failing(*arguments):
+    def failing(*arguments, **options):
         if world.rank == 1 and next(calls) == 0:
             raise torch.OutOfMemoryError("out of memory")
-        return score(*arguments)
+        return score(*arguments, **options)
 
     Model.score = failing
     try:
@@ -111,15 +151,17 @@ def out_of_memory_on_one_worker(models, world):
 
 def share_held(model, world, shard):
     with trainer_for(model, "dpo", world, parallel={"shard": shard}) as trainer:
-        parts = trainer.learner.tensors(), trainer.session.models["reference"].network.weights
-    return [sum(local(t).numel() for t in part.values()) / sum(t.numel() for t in part.values()) for part in parts]
+        parts = trainer.learner.tensors(), trainer.learner.models["reference"].backbone.weights
+    return [
+        sum(local_tensor(t).numel() for t in part.values()) / sum(t.numel() for t in part.values()) for part in parts
+    ]
 
 
 def gradient_without_signal(model, world, shard):
     changes = {"rewards": "toy_rewards:constant", "shaping.baseline": 0.35, "loss.kl": 0.1, "precision": "bf16"}
     with trainer_for(model, "grpo", world, rows=2, parallel={"shard": shard}, **changes) as trainer:
         metrics, _ = trainer.step(1)
-    return metrics["kl"], metrics["grad_norm"], trainer.session.policy.network.packed
+    return metrics["kl"], metrics["grad_norm"], trainer.policy.is_packed
 
 
 def corrupted_transfer(world):
@@ -145,15 +187,18 @@ def main(folder, rank, size):
     world, llama = world_for(1), models["llama"]
     check_collectives(world)
     results = {name: two_steps(name, models, world_for) for name in CASES}
+    results |= {name: trees(name, models, world_for) for name in TREE_CASES}
+    results["reductions"] = [reductions(llama, world, sync_every_pass) for sync_every_pass in (False, True)]
+    results["groups held"] = groups_held(llama, world)
     results["nan"] = [nan_on_one_worker(llama, world, shard) for shard in ("none", "full")]
     results["out of memory"] = out_of_memory_on_one_worker(models, world)
     results["held"] = {shard: share_held(llama, world, shard) for shard in ("none", "optimizer", "full")}
     results["no signal"] = [gradient_without_signal(llama, world, shard) for shard in ("optimizer", "full")]
     results["corrupted"] = corrupted_transfer(world)
     if size == 3:
-        world.on_leader(lambda: shutil.copytree(folder / "run-2", folder / "run-3"))
+        world.on_main(lambda: shutil.copytree(folder / "run-2", folder / "run-3"))
     jobs.train(resumable(llama, folder / f"run-{size}", {2: 2, 3: 4}[size], "full"), world, lambda: False)
-    if world.leads:
+    if world.is_main:
         torch.save(results, folder / f"results-{size}")
     dist.destroy_process_group()
 

@@ -11,9 +11,9 @@ from surefoot.config.refusals import refuse_ignored
 from surefoot.config.request import Request
 from surefoot.config.stored import stored_run
 from surefoot.errors import InputError
-from surefoot.launch import launch
 from surefoot.launch.job import Job
-from surefoot.models.folders import find
+from surefoot.launch.launcher import launch
+from surefoot.models.spec import resolve_model
 from surefoot.reporting.folder import Run
 from surefoot.rewards import is_function
 
@@ -31,24 +31,24 @@ def train(config: str | os.PathLike[str] | None = None, /, **settings: Any) -> R
 
 
 def run_training(request: Request) -> Run:
-    checked = training_config(request)
-    launch(Job("train", checked))
-    return Run(Path(checked.output or "").expanduser().absolute())
+    config = training_config(request)
+    launch(Job("train", config))
+    return Run(Path(config.output or "").expanduser().absolute())
 
 
 def training_config(request: Request) -> Config:
-    checked = load_config(request.settings)
-    _require(checked, "model", "data")
-    _check_rewards(checked)
-    if checked.online and checked.rollout.samples == 1 and checked.advantage.baseline in ("mean", "others"):
+    config = load_config(request.settings)
+    _require(config, "model", "data")
+    _check_rewards(config)
+    if config.online and config.rollout.samples == 1 and config.advantage.baseline in ("mean", "others"):
         raise InputError(
-            f"rollout.samples=1 gives {checked.algorithm} nothing to compare a completion with, so nothing would be "
+            f"rollout.samples=1 gives {config.algorithm} nothing to compare a completion with, so nothing would be "
             "learned. Set rollout.samples=8, or use algorithm=ppo or reinforce_pp."
         )
-    if checked.algorithm == "reward" and checked.pretrain.data and not stored_run(checked.output):
+    if config.algorithm == "reward" and config.pretrain.data and not stored_run(config.output):
         raise InputError("pretrain.data needs a language-model head, which a reward model does not have. Remove it.")
-    refuse_ignored(checked, request)
-    return checked
+    refuse_ignored(config, request)
+    return config
 
 
 def evaluate(config: str | os.PathLike[str] | None = None, /, **settings: Any) -> dict[str, Any]:
@@ -63,21 +63,20 @@ def run_evaluation(request: Request) -> dict[str, Any]:
     request = with_run_date(request)
     settings = merge({"output": "runs/eval"}, request.settings)
     given = load_config(settings)
-    _require(given, "model", *([] if given.eval.data else ["data"]))
-    if (
-        "algorithm" not in settings
-        and not given.rewards
-        and find(given.model, remote_code=given.remote_code).is_classifier
-    ):
+    _require(given, "model")
+    if not given.eval.data:
+        _require(given, "data")
+    is_algorithm_open = "algorithm" not in settings and not given.rewards
+    if is_algorithm_open and resolve_model(given.model, remote_code=given.remote_code).is_classifier:
         given = load_config(settings | {"algorithm": "reward"})
     _check_rewards(given)
     reference = reference_of(given, request)
-    scoring = evaluation_config(given, request, has_reference=reference is not None)
-    if scoring.eval.filter_to and (scoring.eval.samples == 1 or not given.online):
+    eval_config = evaluation_config(given, request, has_reference=reference is not None)
+    if eval_config.eval.filter_to and (eval_config.eval.samples == 1 or not given.online):
         raise InputError("eval.filter_to needs several sampled tries at each row. Set eval.samples=16.")
     if reference and Path(reference).expanduser().exists():
         reference = str(Path(reference).expanduser().absolute())  # Workers may have another working directory.
-    return launch(Job("evaluate", scoring, {"reference": reference}))
+    return launch(Job("evaluate", eval_config, {"reference": reference}))
 
 
 def _require(config: Config, *names: str) -> None:

@@ -1,69 +1,113 @@
-"""One forward pass: what goes in (`Batch`) and what comes out (`Scores`)."""
+"""A micro-batch: the `ModelInput` that a model is fed, the `Scores` that it gives, and the `Batch` of a loss."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
+import torch
 from torch import Tensor
 
-from surefoot.groups import Picture
+from surefoot.groups import ImageSpan
 
 
-class Span(NamedTuple):
-    """Who attends to whom in a stretch of the flat row: a causal prompt, then tails that see it and themselves."""
+@dataclass(frozen=True, eq=False)
+class TreeLayout:
+    """A forest of tokens in depth-first order. Query `q` sees key `k` when `k <= q < subtree_end[k]`.
 
-    prompt: int
-    tails: tuple[int, ...] = ()
-    opening: int = 0
-    """Its prompt begins with so many of the row's first tokens, which are not fed again or counted in `prompt`."""
+    That one rule covers packed sequences, siblings under a prompt, shared system prompts and branching turns.
+    """
+
+    subtree_end: np.ndarray  # [tokens]
+    depth: np.ndarray  # [tokens]
+    """Each token's position in its own sequence, which is what a sliding window measures."""
+
+    def __len__(self) -> int:
+        return len(self.depth)
+
+
+class PackedImage(NamedTuple):
+    """An image in a packed row. It may move the positions of the tokens after it, up to `subtree_end`."""
+
+    image: ImageSpan
+    start: int
+    subtree_end: int
+
+
+@dataclass(frozen=True)
+class ModelInput:
+    """One forward pass: a row of tokens without padding. Only `packing` builds it."""
+
+    tokens: Tensor  # [tokens]
+    positions: Tensor  # [tokens]
+    layout: TreeLayout
+    images: tuple[PackedImage, ...]
+    logit_indices: Tensor  # [loss tokens]
+    """The place in `tokens` whose output predicts each target."""
+    targets: Tensor  # [loss tokens]
+    batch_indices: Tensor  # [loss tokens]
+    """The place of each target among its batch's loss tokens, in rising order."""
+    sequences: tuple[np.ndarray, ...]
+    """Each root-to-leaf sequence, as indices into `tokens`."""
+    sequence_ids: Tensor  # [loss tokens]
+    """The sequence that each target was taken from."""
 
     @property
-    def size(self) -> int:
-        return self.prompt + sum(self.tails)
+    def num_flat_tokens(self) -> int:
+        """The tokens that it would have if no sequence shared any with another."""
+        return sum(len(sequence) for sequence in self.sequences)
 
 
-class Placed(NamedTuple):
-    """A picture in the flat row. It may move the positions of the tokens after it, up to `reach`."""
-
-    picture: Picture
-    start: int
-    reach: int
+class Scores(NamedTuple):
+    values: Tensor  # [loss tokens]
+    """The log-prob from a language model, or the output of a scalar head."""
+    entropy: Tensor  # [loss tokens]
+    """Zero from a scalar head."""
+    router_probs: Tensor | None = None  # [loss tokens, layers, experts]
+    """From a mixture of experts, when its load-balancing loss is on."""
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Groups packed into one row without padding. Only `parallel.pack` builds it.
+    """Whole trajectories, numbered in the order of `keys`, as a loss function sees them."""
 
-    An action is a trained token. Completions are numbered in the order of `keys`.
-    """
-
-    tokens: Tensor
-    positions: Tensor
-    spans: tuple[Span, ...]
-    sources: Tensor
-    """Per action: the place in `tokens` whose output predicts it."""
-    targets: Tensor
-    """Per action: its id."""
-    owners: Tensor
-    """Per action: its completion."""
-    columns: Mapping[str, Tensor]
-    """Per action: the completions' columns."""
-    lengths: Tensor
-    """Per completion: its number of actions."""
-    pairs: Tensor
-    """Rows of (better, worse) completion, for algorithms that compare them."""
+    inputs: tuple[ModelInput, ...]
+    """One forward pass, or several for a tree that is too large for one."""
+    targets: Tensor  # [loss tokens]
+    segment_ids: Tensor  # [loss tokens]
+    """The trajectory that each loss token belongs to."""
+    columns: Mapping[str, Tensor]  # [loss tokens] each
+    lengths: Tensor  # [trajectories]
+    """Each trajectory's number of loss tokens."""
+    pairs: Tensor  # [pairs, 2]
+    """The better and the worse trajectory of each pair, for algorithms that compare them."""
     keys: tuple[tuple[int, int], ...]
-    """Per completion: (group, sibling). Empty for filler."""
-    pictures: tuple[Placed, ...] = ()
+    """Each trajectory's (group, sibling)."""
 
-    def sum_by_completion(self, per_action: Tensor) -> Tensor:
-        return per_action.new_zeros(len(self.lengths)).index_add(0, self.owners, per_action)
+    def sum_by_completion(self, per_token: Tensor) -> Tensor:
+        """[loss tokens, ...] to [trajectories, ...]."""
+        return per_token.new_zeros(len(self.lengths), *per_token.shape[1:]).index_add(0, self.segment_ids, per_token)
 
+    def part(self, model_input: ModelInput) -> "Batch":
+        """Only the loss tokens of one of its forward passes. `lengths` still counts whole trajectories."""
+        if len(self.inputs) == 1:
+            return self
+        indices = model_input.batch_indices
+        return replace(
+            self,
+            inputs=(model_input,),
+            targets=self.targets[indices],
+            segment_ids=self.segment_ids[indices],
+            columns={name: column[indices] for name, column in self.columns.items()},
+        )
 
-class Scores(NamedTuple):
-    values: Tensor
-    """Per action: the log-prob from a language model, or the output of a scalar head."""
-    entropy: Tensor
-    """Per action; zero from a scalar head."""
-    balance: Tensor | None = None
-    """Per action, from a mixture of experts: its part of its completion's load-balancing loss."""
+    def join(self, parts: Sequence[Scores]) -> Scores:
+        """From the scores of each of its forward passes to those of the batch."""
+        if len(parts) == 1:
+            return parts[0]
+        order = torch.cat([model_input.batch_indices for model_input in self.inputs]).argsort()
+        joined = []
+        for tensors in zip(*parts, strict=True):
+            if tensors[0] is not None:
+                joined.append(torch.cat(tensors)[order])
+        return Scores(*joined)

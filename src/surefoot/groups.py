@@ -1,10 +1,12 @@
-"""The data that moves through a run. Every method trains on a prompt with some completions: a `Group`."""
+"""The data that moves through a run. Every method trains on a prompt with some trajectories: a `Group`."""
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from surefoot.replies import ParsedReply
 
@@ -72,20 +74,67 @@ class Score:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Picture:
+class ImageSpan:
     """An image, which is opened only when a model needs it, and its place in a sequence."""
 
     source: Any
     tokens: ndarray
     """The placeholders and markers that stand for it."""
     start: int = 0
-    """Counted from the start of the prompt."""
+    """Counted from the start of the prompt, through the trajectory's `tokens`."""
+
+    @property
+    def identity(self) -> Any:
+        """Equal for spans of the same image."""
+        if isinstance(self.source, str | bytes):
+            return self.source
+        return id(self.source)
+
+
+class Fork(NamedTuple):
+    """A place where a trajectory branches: the token at `start` follows the one at `parent`, not its neighbour."""
+
+    start: int
+    parent: int
+    """-1 for the prompt's last token."""
+
+
+class Leaf(NamedTuple):
+    """A root-to-leaf sequence of a trajectory, without the prompt."""
+
+    length: int
+    shared: int = 0
+    """Tokens that it has in common with the leaf before it."""
+
+
+class ColumnStats(NamedTuple):
+    mean: float
+    variance: float
+    low: float
+    high: float
+
+
+class TrajectorySummary(NamedTuple):
+    """What every worker knows of a trajectory's tokens, although only one holds them."""
+
+    leaves: tuple[Leaf, ...]
+    num_loss_tokens: int
+    num_turns: int
+    """The model's turns, or 0 for a single reply."""
+    is_empty: bool
+    advantage: ColumnStats | None
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Completion:
-    tokens: ndarray
-    trained: ndarray
+class Trajectory:
+    """One episode or supplied reply: a tree of tokens under its group's prompt. A single reply has no forks.
+
+    A token is stored once, and so is trained once, however many branches pass through it.
+    """
+
+    tokens: ndarray  # [tokens]
+    """In the order in which they were written."""
+    loss_mask: ndarray  # [tokens]
     """Which tokens carry loss. User turns and tool output do not."""
     stop: Literal["end", "length", "nonfinite"] = "end"
     text: str = ""
@@ -93,55 +142,125 @@ class Completion:
     """The weighted sum of `scores`, or a supplied reply's score. None when it could not be graded."""
     scores: Mapping[str, Score] = field(default_factory=dict)
     columns: Mapping[str, ndarray] = field(default_factory=dict)
-    """One number per trained token: `sampler`, `old` and `reference` log-probs, `value`, `advantage`, `target`."""
-    pictures: tuple[Picture, ...] = ()
+    """One number per loss token: `sampler`, `old` and `reference` log-probs, `value`, `advantage`, `target`."""
+    images: tuple[ImageSpan, ...] = ()
     turns: tuple[Message, ...] = ()
     """If it has several: what the model wrote and what it was told, as text."""
     reply: ParsedReply | None = None
     """Its `text`, parsed."""
+    forks: tuple[Fork, ...] = ()
+    stub_summary: TrajectorySummary | None = None
+    """Set in place of tokens, columns and text on the workers that do not hold them."""
 
     @property
-    def actions(self) -> int:
-        return int(self.trained.sum())
+    def is_remote(self) -> bool:
+        return self.stub_summary is not None
 
-    def with_columns(self, **columns: ndarray) -> Completion:
+    @property
+    def num_tokens(self) -> int:
+        if self.stub_summary:
+            return sum(leaf.length - leaf.shared for leaf in self.stub_summary.leaves)
+        return len(self.tokens)
+
+    @property
+    def num_loss_tokens(self) -> int:
+        if self.stub_summary:
+            return self.stub_summary.num_loss_tokens
+        return int(self.loss_mask.sum())
+
+    @property
+    def leaves(self) -> tuple[Leaf, ...]:
+        """In the order of `paths`."""
+        if self.stub_summary:
+            return self.stub_summary.leaves
+        if not self.forks:
+            return (Leaf(len(self.tokens)),)
+        paths = self.paths()
+        leaves = [Leaf(len(paths[0]))]
+        for previous, path in pairwise(paths):
+            leaves.append(Leaf(len(path), common_prefix_len(previous, path)))
+        return tuple(leaves)
+
+    def paths(self) -> list[ndarray]:
+        """Each root-to-leaf sequence as indices into `tokens`, in depth-first order."""
+        import numpy as np
+
+        if not self.forks:
+            return [np.arange(len(self.tokens))]
+        runs = [Fork(0, -1), *self.forks]
+        starts = [run.start for run in runs]
+        ends = [*starts[1:], len(self.tokens)]
+        paths: list[ndarray] = []
+        for run, end in zip(runs, ends, strict=True):
+            path = np.arange(run.start, end)
+            if run.parent >= 0:
+                parents_path = paths[bisect_right(starts, run.parent) - 1]
+                path = np.concatenate([parents_path[parents_path <= run.parent], path])
+            paths.append(path)
+        parents = {fork.parent for fork in self.forks}
+        leaves = [path for path, end in zip(paths, ends, strict=True) if end - 1 not in parents]
+        return sorted(leaves, key=lambda path: path.astype(">i8").tobytes())
+
+    def images_along(self, path: ndarray, prompt_len: int) -> list[ImageSpan]:
+        """The images on one of its `paths`, each with its start in that sequence."""
+        found = []
+        for image in self.images:
+            depth = int(path.searchsorted(image.start - prompt_len))
+            if depth < len(path) and path[depth] == image.start - prompt_len:
+                found.append(replace(image, start=prompt_len + depth))
+        return found
+
+    @property
+    def summary(self) -> TrajectorySummary:
+        if self.stub_summary:
+            return self.stub_summary
+        stats = None
+        if "advantage" in self.columns:
+            column = self.columns["advantage"]
+            stats = ColumnStats(float(column.mean()), float(column.var()), float(column.min()), float(column.max()))
+        num_turns = sum(turn["role"] == "assistant" for turn in self.turns)
+        return TrajectorySummary(self.leaves, self.num_loss_tokens, num_turns, not self.text.strip(), stats)
+
+    def with_columns(self, **columns: ndarray) -> Trajectory:
         return replace(self, columns={**self.columns, **columns})
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Group:
+    """A row and its trajectories. It is immutable, stays on the host, and is never tokenised again."""
+
     example: Example
-    prompt: ndarray
-    completions: tuple[Completion, ...] = ()
-    pictures: tuple[Picture, ...] = ()
+    prompt: ndarray  # [tokens]
+    trajectories: tuple[Trajectory, ...] = ()
+    images: tuple[ImageSpan, ...] = ()
     """Those in the prompt."""
-    state: bytes | None = None
-    """The environment as its completions find it."""
+    environment_state: bytes | None = None
+    """The pickled environment that each of its episodes starts from."""
+    owner: int | None = None
+    """The rank that holds its trajectories' tokens, or None if every worker does."""
 
-    def with_completions(self, completions: Iterable[Completion]) -> Group:
-        return replace(self, completions=tuple(completions))
-
-
-class Prompted(Protocol):
-    @property
-    def prompt(self) -> ndarray: ...
-    @property
-    def pictures(self) -> Sequence[Picture]: ...
+    def with_trajectories(self, trajectories: Iterable[Trajectory]) -> Group:
+        return replace(self, trajectories=tuple(trajectories))
 
 
-def common_opening(first: Prompted, second: Prompted) -> int:
-    """Tokens that both prompts begin with, such as a system prompt. Each keeps its pictures and its last token."""
-    starts = [picture.start for picture in (*first.pictures, *second.pictures)]
-    most = max(0, min(len(first.prompt) - 1, len(second.prompt) - 1, *starts))
-    differs = first.prompt[:most] != second.prompt[:most]
-    return int(differs.argmax()) if differs.any() else most
+def common_prefix_len(first: ndarray, second: ndarray) -> int:
+    most = min(len(first), len(second))
+    differs = first[:most] != second[:most]
+    if differs.any():
+        return int(differs.argmax())
+    return most
 
 
-def completions_of(groups: Sequence[Group]) -> Iterator[Completion]:
-    return (completion for group in groups for completion in group.completions)
+def trajectories_of(groups: Sequence[Group]) -> Iterator[Trajectory]:
+    for group in groups:
+        yield from group.trajectories
 
 
-def keep_completions(groups: Sequence[Group], keep: Callable[[Completion], bool]) -> list[Group]:
-    """The groups with only the completions to keep, and without those that have none left."""
-    thinned = (group.with_completions(filter(keep, group.completions)) for group in groups)
-    return [group for group in thinned if group.completions]
+def filter_trajectories(groups: Sequence[Group], keep: Callable[[Trajectory], bool]) -> list[Group]:
+    """The groups with only the trajectories to keep, and without those that have none left."""
+    filtered = [group.with_trajectories(filter(keep, group.trajectories)) for group in groups]
+    return [group for group in filtered if group.trajectories]
+
+
+def map_trajectories(groups: Sequence[Group], change: Callable[[Trajectory], Trajectory]) -> list[Group]:
+    return [group.with_trajectories(map(change, group.trajectories)) for group in groups]

@@ -15,9 +15,9 @@ from surefoot.batch import Scores
 from surefoot.config import load_config
 from surefoot.config.schema import Shaping
 from surefoot.errors import InputError
-from surefoot.groups import Completion, completions_of
-from surefoot.parallel.pack import pack, shape_of
-from surefoot.parallel.plan import plan
+from surefoot.groups import Trajectory, trajectories_of
+from surefoot.packing.pack import pack
+from surefoot.packing.planner import GroupShape, plan_micro_batches
 
 LIMIT, LENGTHS, REWARDS = 10, [[1, 4, 10], [9, 2, 3]], [[1.0, 0.0, 0.25], [0.5, 2.0, -7.0]]
 
@@ -33,17 +33,21 @@ def example_groups():
 
     def filled(each):
         return each.with_columns(
-            **{name: rng.normal(-1, 0.4, each.actions) for name in ("old", "reference", "value", "new")}
+            **{name: rng.normal(-1, 0.4, each.num_loss_tokens) for name in ("old", "reference", "value", "new")}
         )
 
     groups = [group_of([1], *([5] * n for n in own), rewards=r) for own, r in zip(LENGTHS, REWARDS, strict=True)]
-    return [group.with_completions(map(filled, group.completions)) for group in groups]
+    return [group.with_trajectories(map(filled, group.trajectories)) for group in groups]
+
+
+def with_advantages(algorithm, groups):
+    return algorithm.normalize(algorithm.advantages(groups, 1)[0])[0]
 
 
 def our_loss(algorithm, groups, term=0):
     """The loss, and its gradient by each token's score."""
-    term = algorithm.terms(algorithm.advantages(groups, 1)[0], 1)[term]
-    pieces = sorted(plan(list(map(shape_of, term.groups)), 1, 999)[0][0])
+    term = algorithm.terms(with_advantages(algorithm, groups), 1)[term]
+    pieces = sorted(plan_micro_batches(list(map(GroupShape.of, term.groups)), 1, 999)[0][0])
     batch = pack(term.groups, pieces, torch.device("cpu"))
     new = batch.columns["new"].requires_grad_()
     loss = term.loss(batch, Scores(new, new.detach() ** 2))[0] / term.count
@@ -66,15 +70,17 @@ def plain_advantages(name, completions):
             per_token = -(0.02 if name == "ppo" else 0.01) * (columns["old"] - columns["reference"])
             per_token[-1] += reward
             values, row, following = [*columns["value"], 0.0], [], 0.0
-            for t in reversed(range(each.actions)):
+            for t in reversed(range(each.num_loss_tokens)):
                 following = per_token[t] + (
                     values[t + 1] - values[t] + 0.95 * following if name == "ppo" else following
                 )
                 row.insert(0, following)
         elif name == "rloo":
-            row = [reward - (sum(rewards) - reward) / 2] * each.actions
+            row = [reward - (sum(rewards) - reward) / 2] * each.num_loss_tokens
         else:
-            row = [(reward - fmean(rewards)) / (1 if name == "dr_grpo" else stdev(rewards) + 1e-6)] * each.actions
+            row = [
+                (reward - fmean(rewards)) / (1 if name == "dr_grpo" else stdev(rewards) + 1e-6)
+            ] * each.num_loss_tokens
         rows.append(row)
     return rows
 
@@ -82,7 +88,7 @@ def plain_advantages(name, completions):
 @pytest.mark.parametrize("name", ["grpo", "dr_grpo", "dapo", "gspo", "rloo", "cispo", "reinforce_pp", "ppo"])
 def test_preset_equals_its_formula(name):
     groups = example_groups()
-    completions = list(completions_of(groups))
+    completions = list(trajectories_of(groups))
     rows = plain_advantages(name, completions)
     rows = whiten(rows) if name in ("ppo", "reinforce_pp") else rows
     low, high = {"dapo": (0.2, 0.28), "gspo": (3e-4, 4e-4)}.get(name, (0.2, 0.2))
@@ -104,7 +110,7 @@ def test_preset_equals_its_formula(name):
 
 def test_clipped_value_loss():
     groups = example_groups()
-    completions, terms = list(completions_of(groups)), []
+    completions, terms = list(trajectories_of(groups)), []
     for each, row in zip(completions, plain_advantages("ppo", completions), strict=True):
         for new, old, advantage in zip(each.columns["new"], each.columns["value"], row, strict=True):
             target = advantage + old
@@ -115,7 +121,7 @@ def test_clipped_value_loss():
 def test_kl_and_entropy_terms():
     groups = example_groups()
     new, reference = (
-        np.concatenate([c.columns[name] for c in completions_of(groups)]) for name in ("new", "reference")
+        np.concatenate([c.columns[name] for c in trajectories_of(groups)]) for name in ("new", "reference")
     )
     extra = 0.3 * np.mean(np.exp(reference - new) - (reference - new) - 1) - 0.1 * np.mean(new**2)
     both = our_loss(algorithm_for(loss={"kl": 0.3}, entropy={"weight": 0.1}), groups)[0]
@@ -124,11 +130,12 @@ def test_kl_and_entropy_terms():
 
 def advantages_of(rewards, stops=None, **settings):
     group = group_of([1], *[[5]] * len(rewards), rewards=rewards)
-    group = group.with_completions(
-        replace(c, stop=s) for c, s in zip(group.completions, stops or ["end"] * 99, strict=False)
+    group = group.with_trajectories(
+        replace(c, stop=s) for c, s in zip(group.trajectories, stops or ["end"] * 99, strict=False)
     )
     return [
-        each.columns["advantage"].item() for each in completions_of(algorithm_for(**settings).advantages([group], 1)[0])
+        each.columns["advantage"].item()
+        for each in trajectories_of(with_advantages(algorithm_for(**settings), [group]))
     ]
 
 
@@ -149,7 +156,9 @@ def test_baseline_clip_and_penalty_for_not_ending():
 
 def test_masked_completions_leave_the_denominator():
     group = group_of([1], [5] * 3, [5] * 10, [5] * 2, rewards=[1.0, 0.0, 0.0])
-    group = group.with_completions(replace(c, stop="length" if c.actions == 10 else "end") for c in group.completions)
+    group = group.with_trajectories(
+        replace(c, stop="length" if c.num_loss_tokens == 10 else "end") for c in group.trajectories
+    )
     algorithm = algorithm_for(rollout={"mask_truncated": True})
     assert algorithm.terms(algorithm.advantages([group], 1)[0], 1)[0].count == 5
 
@@ -186,7 +195,7 @@ def test_own_functions_plug_in(tmp_path):
     )
     groups = example_groups()
     algorithm = algorithm_for(advantage={"function": f"{file}:doubled"}, loss={"function": f"{file}:reinforce"})
-    expected = -sum(2 * each.reward * each.columns["new"].sum() for each in completions_of(groups)) / 29
+    expected = -sum(2 * each.reward * each.columns["new"].sum() for each in trajectories_of(groups)) / 29
     assert our_loss(algorithm, groups)[0] == pytest.approx(expected, rel=1e-5)
     with pytest.raises(InputError, match="one number per token"):
         our_loss(algorithm_for(loss={"function": f"{file}:summed"}), groups)
@@ -194,5 +203,5 @@ def test_own_functions_plug_in(tmp_path):
 
 def test_the_overlong_penalty_counts_observations():
     written = np.arange(20) < 5
-    completion = Completion(np.zeros(20, int), written, reward=1.0)
+    completion = Trajectory(np.zeros(20, int), written, reward=1.0)
     assert shaped_reward(completion, Shaping(overlong=0.5), limit=24) == pytest.approx(1 - 8 / 12)

@@ -10,7 +10,7 @@ import transformers
 from tiny import rows_for, save_model, write_jsonl
 
 from surefoot.config import load_config
-from surefoot.training.watch import Watch
+from surefoot.training.health import HealthMonitor
 
 JOB = "data=rows.jsonl rollout.max_tokens=6 precision=fp32"
 
@@ -69,7 +69,7 @@ HEALTHY = {"signal": 5, "entropy": 1.5, "logprob_gap": 1e-6, "kl": 0.0, "empty":
     ],
 )
 def test_the_watch_warns_once(caplog, change, words):
-    watch = Watch(load_config({"precision": "fp32"}), {})
+    watch = HealthMonitor(load_config({"precision": "fp32"}), {})
     for step in range(1, 10):
         watch.observe(HEALTHY | {"step": step, "max_tokens": 64} | (change if step > 2 else {}))
     assert [words in message for message in caplog.messages] == [True] * bool(words)

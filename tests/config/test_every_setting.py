@@ -20,9 +20,9 @@ from surefoot.config.ignored import ignored_settings
 from surefoot.config.parse import merge, setting_names, value_of
 from surefoot.config.request import Request
 from surefoot.config.schema import PRESETS
+from surefoot.jobs import train as jobs
 from surefoot.launch import worker
 from surefoot.rewards import Graders
-from surefoot.training import jobs
 
 OFFLINE = ("sft", "reward", "dpo")
 ONE_PER_CLASS = (*OFFLINE, "grpo")
@@ -94,9 +94,9 @@ class Lab:
         passes = count()
         with ExitStack() as stack:
             patch = stack.enter_context(pytest.MonkeyPatch.context())
-            patch.setattr("surefoot.training.preparation.Graders", self.shared_graders)
+            patch.setattr("surefoot.jobs.setup.Graders", self.shared_graders)
             patch.setattr("surefoot.reporting.writer.write_report", lambda runs: None)
-            patch.setattr("surefoot.launch.find_spec", lambda name: None)  # No Ray is asked.
+            patch.setattr("surefoot.launch.launcher.find_spec", lambda name: None)  # No Ray is asked.
             patch.setattr("torch.cuda.device_count", lambda: 0)
             stack.enter_context(torch.nn.modules.module.register_module_forward_pre_hook(lambda *_: _tick(passes)))
             try:
@@ -127,15 +127,15 @@ class Lab:
 
         settings = {"output": self.folder / "unused"} | self.settings(algorithm, changes)
         with pytest.MonkeyPatch.context() as patch:
-            if not case.seen_in.endswith("graders.Pool"):
-                patch.setattr("surefoot.training.preparation.Graders", self.shared_graders)
-            patch.setattr("surefoot.sampling.vllm.engine.Process", elsewhere)
-            patch.setattr("surefoot.training.jobs.Trainer.step", elsewhere)
+            if not case.seen_in.endswith("graders.ProcessPool"):
+                patch.setattr("surefoot.jobs.setup.Graders", self.shared_graders)
+            patch.setattr("surefoot.sampling.vllm.engine.ServerProcess", elsewhere)
+            patch.setattr("surefoot.training.loop.TrainingLoop.step", elsewhere)
             patch.setattr("surefoot.reporting.writer.write_report", lambda runs: None)
             if case.seen_in.endswith("of_process_group"):
                 patch.setattr("torch.distributed.init_process_group", lambda *_, **__: None)
                 patch.setattr("surefoot.launch.local.run_locally", join_as_a_worker)
-            elif case.seen_in.endswith("load_roles"):
+            elif case.seen_in.endswith("ModelLoader"):
                 patch.setattr("surefoot.launch.local.run_locally", lambda job, *_: worker.run(job, ALONE, bool))
             patch.setattr(case.seen_in, arrive)
             with pytest.raises((Reached, InputError)) as ending:

@@ -11,7 +11,7 @@ from tiny_vlm import as_bytes, noise
 
 from surefoot.config.schema import Images
 from surefoot.data.images import load, measure
-from surefoot.data.messages import Unusable
+from surefoot.data.messages import UnusableRow
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF", "WEBP"])
@@ -66,10 +66,10 @@ def test_a_large_image_is_scaled_down():
 @pytest.mark.parametrize("side", [11_000, 60_000])
 def test_a_huge_file_is_refused_from_its_header(side):
     content, header = as_bytes(noise(0)), b"IHDR" + struct.pack(">IIBBBBB", side, side, 8, 2, 0, 0, 0)
-    with pytest.raises(Unusable, match=r"images\.max_pixels"):
+    with pytest.raises(UnusableRow, match=r"images\.max_pixels"):
         measure(content[:12] + header + struct.pack(">I", zlib.crc32(header)) + content[33:], Images())
 
 
 def test_a_jpeg_that_was_cut_short_is_found():
-    with pytest.raises(Unusable, match="truncated"):
+    with pytest.raises(UnusableRow, match="truncated"):
         measure(as_bytes(noise(0, 200, 200), "JPEG")[:5000], Images())

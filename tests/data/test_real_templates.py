@@ -6,10 +6,11 @@ import random
 
 import pytest
 from real_templates import real_tokenizer
+from tiny import sequences_of
 
 from surefoot import InputError
 from surefoot.data.encode import Encoder
-from surefoot.data.shapes import understand
+from surefoot.data.shapes import parse_row
 from surefoot.data.template import Template, TurnOutline
 from surefoot.data.template.discover import calling, offering
 from surefoot.replies import ToolCall
@@ -60,12 +61,12 @@ def encoder_for(public_data, name, **options):
 
 def turns_of(encoder, row):
     """For each run of trained tokens: the text before it, and its own."""
-    group = encoder.demonstration(understand(row, "rows", 1, {}, "demonstrations", "rows"))
+    group = encoder.demonstration(parse_row(row, "rows", 1, {}, "demonstrations", "rows"))
     decode = encoder.template.tokenizer.decode
     turns = []
-    for completion in group.completions:
-        tokens = [*group.prompt, *completion.tokens]
-        marks = [False] * len(group.prompt) + completion.trained.tolist() + [False]
+    for own_tokens, loss_mask in sequences_of(group):
+        tokens = [*group.prompt, *own_tokens]
+        marks = [False] * len(group.prompt) + loss_mask + [False]
         starts = [at for at in range(len(tokens)) if marks[at] and not marks[at - 1]]
         turns += [(decode(tokens[:start]), decode(tokens[start : marks.index(False, start)])) for start in starts]
     return turns
@@ -222,7 +223,7 @@ def test_a_prefilled_reply_is_continued(public_data, name):
     ((asked, whole),) = turns_of(encoder, {"prompt": "Q", "completion": '{"fruit": "plum"}'})
     ((before, trained),) = turns_of(encoder, {"prompt": prompt, "completion": '"plum"}'})
     assert before + trained == asked + whole and trained.startswith('"plum"}')
-    example = understand({"prompt": prompt}, "rows", 1, {}, "prompts", "rows")
+    example = parse_row({"prompt": prompt}, "rows", 1, {}, "prompts", "rows")
     assert encoder.template.tokenizer.decode(encoder.prompt(example).prompt) == before and example.gold is None
 
 
@@ -237,7 +238,7 @@ def test_a_prefilled_reply_is_continued(public_data, name):
 )
 def test_prefilled_reasoning_is_opened_once(public_data, name, prefill, ending):
     encoder = encoder_for(public_data, name)
-    example = understand({"prompt": [QUESTION, {"role": "assistant", "content": prefill}]}, "", 1, {}, "prompts", "")
+    example = parse_row({"prompt": [QUESTION, {"role": "assistant", "content": prefill}]}, "", 1, {}, "prompts", "")
     assert encoder.template.tokenizer.decode(encoder.prompt(example).prompt).endswith(ending)
 
 

@@ -1,5 +1,5 @@
 import pytest
-from tiny import TEMPLATE, make_tokenizer
+from tiny import TEMPLATE, make_tokenizer, sequences_of
 
 from surefoot.data import DataSet
 from surefoot.data.encode import Encoder
@@ -35,10 +35,10 @@ def shown(encoder, group):
     decode = encoder.template.tokenizer.decode
     return [
         decode(group.prompt)
-        + "".join(
-            f"«{decode([t])}»" if on else decode([t]) for t, on in zip(each.tokens, each.trained, strict=True)
-        ).replace("»«", "")
-        for each in group.completions
+        + "".join(f"«{decode([t])}»" if on else decode([t]) for t, on in zip(tokens, loss_mask, strict=True)).replace(
+            "»«", ""
+        )
+        for tokens, loss_mask in sequences_of(group)
     ]
 
 
@@ -114,6 +114,6 @@ def test_a_pair_that_differs_only_past_the_limit_is_left_out(kind, caplog):
 
 def test_an_epoch_passes_over_each_set_by_its_weight():
     stream = Stream([(list("abc"), 2), (list("wxyz"), 0.5)], size=3, seed=0, shuffle=True)
-    epochs = [[row for _ in range(stream.steps_per_epoch) for row in stream.take().values()] for _ in range(2)]
+    epochs = [[row for _ in range(stream.steps_per_epoch) for row in stream.next_batch().values()] for _ in range(2)]
     assert sorted(epochs[0])[:6] == list("aabbcc") and epochs[0] != epochs[1]
     assert sorted(epochs[0] + epochs[1])[12:] == list("wxyz")

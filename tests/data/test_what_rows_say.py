@@ -5,7 +5,7 @@ import logging
 
 import pytest
 from real_templates import real_tokenizer, tokenizer_for
-from tiny import TEMPLATE, make_tokenizer
+from tiny import TEMPLATE, make_tokenizer, sequences_of
 
 from surefoot import InputError
 from surefoot.config import Config
@@ -34,11 +34,11 @@ def encode(data, kind="demonstration", tokenizer=None, text=None, **columns):
     shown = []
     for group in groups:
         prompt = tokenizer.decode(group.prompt)
-        shown += [] if group.completions else [prompt]
-        for each in group.completions:
+        shown += [] if group.trajectories else [prompt]
+        for tokens, loss_mask in sequences_of(group):
             pieces = [
                 f"«{tokenizer.decode([t])}»" if on else tokenizer.decode([t])
-                for t, on in zip(each.tokens, each.trained, strict=True)
+                for t, on in zip(tokens, loss_mask, strict=True)
             ]
             shown.append(prompt + "".join(pieces).replace("»«", ""))
     return shown
@@ -151,7 +151,7 @@ def test_public_data_sets_lose_nothing(public_data, file, kind, caplog):
     data.examples = data.examples[:100]
     unseen = UnseenText({})
     Encoder(Template(tokenizer), len(tokenizer)).encode_all(data, kind, 0.1, unseen)
-    assert not unseen.losses
+    assert not unseen.dropped
 
 
 CALLS = [{"function": {"name": "look", "arguments": {"city": city}}} for city in ("Oslo", "Bern")]
@@ -211,8 +211,9 @@ def test_a_pair_that_differs_in_an_earlier_turn(public_data):
     sides = [[user("2+2?"), assistant(said), user("Thanks"), assistant("Welcome")] for said in "45"]
     pair = {"chosen": sides[0], "rejected": sides[1]}
     assert encode([pair], "preference")[1].endswith("«5<|end|>»\n<|user|>Thanks<|end|>\n<|assistant|>«Welcome<|end|>»")
-    with pytest.raises(InputError, match="rewrites the earlier ones"):
-        encode([pair], "preference", real_tokenizer(public_data, "qwen3"))
+    *_, first, second = encode([pair], "preference", real_tokenizer(public_data, "qwen3"))
+    assert first.endswith("«<think>\n\n</think>\n\n5<|im_end|>»")
+    assert "assistant\n5<|im_end|>" in second and second.endswith("«<think>\n\n</think>\n\nWelcome<|im_end|>»")
 
 
 def test_a_text_template_is_filled_from_columns(caplog):

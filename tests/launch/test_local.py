@@ -13,7 +13,7 @@ from tiny import assert_same_metrics, settings_for
 
 import surefoot
 from surefoot import InputError, RunError
-from surefoot.launch.failures import Lost, Report, diagnose, with_restarts
+from surefoot.launch.failures import FailureReport, WorkersLost, diagnose, with_restarts
 
 
 def job(model, folder, **changes):
@@ -93,13 +93,14 @@ def test_a_short_soak(tmp_path):
 
 
 def test_the_cause_wins_over_its_symptoms():
-    contact = Report.of(RuntimeError("[gloo/transport/tcp/pair.cc] Connection closed by peer"))
+    contact = FailureReport.of(RuntimeError("[gloo/transport/tcp/pair.cc] Connection closed by peer"))
 
     def cause(error):
-        return diagnose({0: contact, 1: Report.of(error), 2: Report.of(error)}, {}, [], 1)
+        return diagnose({0: contact, 1: FailureReport.of(error), 2: FailureReport.of(error)}, {}, [], 1)
 
     assert repr(cause(InputError("wrong"))) == "InputError('wrong')"
-    assert isinstance(device := cause(RuntimeError("CUDA error: unknown error")), Lost) and "Worker 1" in str(device)
+    device = cause(RuntimeError("CUDA error: unknown error"))
+    assert isinstance(device, WorkersLost) and "Worker 1" in str(device)
     assert isinstance(bug := cause(KeyError("oops")), RunError) and str(bug).count("oops") == 1
 
 
@@ -108,7 +109,7 @@ def test_restarts_are_bounded():
 
     def attempt():
         tries.append(1)
-        raise Lost("Worker 1 was lost")
+        raise WorkersLost("Worker 1 was lost")
 
     with pytest.raises(RunError, match=r"Worker 1 was lost\. No restart is left"):
         with_restarts(attempt, 2, lambda: False)

@@ -7,6 +7,7 @@ from safetensors.torch import load_file
 from tiny import (
     ALONE,
     assert_same_tensors,
+    column,
     load_plain,
     make_tokenizer,
     plain_logprobs,
@@ -20,14 +21,15 @@ from tiny_families import save_family
 import surefoot
 from surefoot import InputError
 from surefoot.config import load_config
-from surefoot.data.template import Template
+from surefoot.jobs.build import load_options
+from surefoot.jobs.check import check
+from surefoot.jobs.check_fit import check_fit
+from surefoot.jobs.export import export
+from surefoot.jobs.memory import ModelSizes
 from surefoot.models import attention
-from surefoot.models.folders import HEAD_FILE, find
-from surefoot.models.roles import load_roles
+from surefoot.models.loader import load_model
+from surefoot.models.spec import HEAD_FILE, resolve_model
 from surefoot.parallel.shard import Placement
-from surefoot.training.export import export
-from surefoot.training.memory import Sizes
-from surefoot.training.preflight import check, check_fit
 
 LONG_ROPE = {
     "rope_type": "longrope",
@@ -38,10 +40,14 @@ LONG_ROPE = {
 }
 
 
+def router_weight_of(folder, asked):
+    with trainer_for(folder, "sft", loss={"router": asked}) as trainer:
+        return trainer.policy.router_weight
+
+
 def policy_of(folder, dtype=torch.float32, **changes):
     config = load_config(settings_for(folder, "sft", **changes))
-    roles = load_roles(config, find(folder), Template(make_tokenizer()), Placement(ALONE, dtype), (), {}, 32)
-    return roles.models["policy"]
+    return load_model(resolve_model(folder), Placement(ALONE, dtype), load_options(config, trainable=True, longest=32))
 
 
 @pytest.mark.parametrize(
@@ -57,7 +63,7 @@ def test_a_family_without_a_classifier_class_gets_our_head(tmp_path, family, ran
     with trainer_for(base, "ppo", rows=1, rewards=str(run.path), lora={"rank": rank}) as trainer:
         metrics, (group,) = trainer.step(1)
     assert metrics["critic_grad_norm"] > 0
-    for each in group.completions:
+    for each in group.trajectories:
         chat = [{"role": "user", "content": group.example.prompt}, {"role": "assistant", "content": each.text}]
         inputs = make_tokenizer().apply_chat_template(chat, return_tensors="pt")
         expected = (plain.model(inputs["input_ids"]).last_hidden_state[0, -1] @ head).item()
@@ -70,16 +76,16 @@ def test_a_family_without_a_classifier_class_gets_our_head(tmp_path, family, ran
 )
 def test_a_router_loss_that_would_do_nothing_is_refused(tmp_path, family, reason):
     folder = save_family(tmp_path, family)
-    assert policy_of(folder, loss={"router": 0}).router == 0
+    assert router_weight_of(folder, 0) == 0
     with pytest.raises(InputError, match=rf"loss\.router=0\.1 would do nothing .* {reason}"):
-        policy_of(folder, loss={"router": 0.1})
+        router_weight_of(folder, 0.1)
 
 
 def test_a_config_with_a_router_weight_and_no_experts_is_a_dense_model(tmp_path):
     folder = save_model(tmp_path, "qwen3_moe", mlp_only_layers=[0, 1], router_aux_loss_coef=0.7)
-    assert policy_of(folder, loss={"router": 0.7}).router == 0
+    assert router_weight_of(folder, 0.7) == 0
     with pytest.raises(InputError, match="no mixture of experts"):
-        policy_of(folder, loss={"router": 0.1})
+        router_weight_of(folder, 0.1)
 
 
 def test_lora_on_a_router_that_cannot_take_it_is_refused(tmp_path):
@@ -89,23 +95,26 @@ def test_lora_on_a_router_that_cannot_take_it_is_refused(tmp_path):
 
 def test_rounding_does_not_cost_the_fast_path(tmp_path):
     folder = save_model(tmp_path, num_hidden_layers=12, initializer_range=1.0)  # It magnifies any rounding.
-    network = policy_of(folder, torch.bfloat16, lora={"rank": 2}).network
-    assert network.packed
-    assert {weight.dtype for weight in network.parameters() if not weight.requires_grad} == {torch.bfloat16}
+    backbone = policy_of(folder, torch.bfloat16, lora={"rank": 2}).backbone
+    assert backbone.capabilities.packing
+    assert {weight.dtype for weight in backbone.parameters() if not weight.requires_grad} == {torch.bfloat16}
 
 
 def test_a_wrong_window_is_caught_in_bf16(tmp_path, monkeypatch):
     folder = save_model(tmp_path, "mistral", sliding_window=7, initializer_range=0.02)
-    assert policy_of(folder, torch.bfloat16, lora={"rank": 2}).network.packed
+    assert policy_of(folder, torch.bfloat16, lora={"rank": 2}).is_packed
     monkeypatch.setattr(attention, "_window", lambda module, options: 8)
-    assert "packed pass differs" in policy_of(folder, torch.bfloat16, lora={"rank": 2}).network.obstacle
+    assert (
+        "packed pass differs"
+        in policy_of(folder, torch.bfloat16, lora={"rank": 2}).backbone.capabilities.packing_obstacle
+    )
 
 
 @pytest.mark.parametrize("family", ["gemma4_text", "gemma4"])
 def test_layers_of_different_shapes_are_checked_and_counted(tmp_path, family):
     folder = save_family(tmp_path, family, num_kv_shared_layers=0, global_head_dim=32)
     keys = [layer.self_attn.k_proj.out_features for layer in load_plain(folder).get_decoder().layers]
-    assert Sizes.of(find(folder)).key_width == np.mean(keys) == 24
+    assert ModelSizes.of(resolve_model(folder)).key_width == np.mean(keys) == 24
     config = load_config(settings_for(folder, rows=2, precision="bf16", output=tmp_path / "run"))
     findings = [*check(config, ALONE), *check_fit(config, 1, 80)]
     assert [each for each in findings if each.verdict != "ok"] == []
@@ -130,7 +139,7 @@ def test_each_token_is_trained_with_the_position_encoding_that_drew_it(tmp_path,
     assert_same_tensors(results[0][2], results[1][2])
     plain = load_plain(folder)
     for group in results[0][1]:
-        completion = group.completions[0]
+        completion = group.trajectories[0]
         ids = torch.tensor([[*group.prompt, *completion.tokens]])
         for at, sampled in enumerate(completion.columns["sampler"], len(group.prompt)):
             expected = plain(ids[:, :at]).logits[0, -1].log_softmax(0)[ids[0, at]]
@@ -141,9 +150,9 @@ def test_a_long_reply_does_not_change_the_position_encoding_of_its_pair(tmp_path
     folder = save_model(tmp_path, rope_parameters=LONG_ROPE)
     rows = [{"prompt": "c", "chosen": "def", "rejected": "ghij" * 5}]
     with trainer_for(folder, "dpo", data=rows) as trainer:
-        session = trainer.session
-        (group,) = session.inputs.train[0].groups
-        (batch,) = session.passes.batches([group], session.policy, paired=True)
-        got = session.policy.score(batch).values
-    alone = [plain_logprobs(load_plain(folder), [group.with_completions([each])])[0] for each in group.completions]
+        (group,) = trainer.inputs.train[0].groups
+        got = torch.cat(list(map(torch.tensor, column(trainer, [group]).values())))
+        (batch,) = trainer.learner.runner.schedule([group], trainer.policy.is_packed, paired=True).batches()
+        torch.testing.assert_close(batch.join(list(map(trainer.policy.score, batch.inputs))).values, got)
+    alone = [plain_logprobs(load_plain(folder), [group.with_trajectories([each])])[0] for each in group.trajectories]
     torch.testing.assert_close(got, torch.cat(alone), atol=1e-4, rtol=0)

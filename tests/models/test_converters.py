@@ -5,11 +5,11 @@ import numpy as np
 import original_layouts as original
 import pytest
 import torch
-from tiny import load_plain, settings_for, trainer_for
+from tiny import first_input, load_plain, settings_for, trainer_for
 from tiny_vlm import noise, skip_unless_available
 
 import surefoot
-from surefoot.models.folders import find
+from surefoot.models.spec import resolve_model
 
 CHAT = [
     {"role": role, "content": text} for role, text in [("user", "你好"), ("assistant", "the people"), ("user", "a")]
@@ -37,7 +37,7 @@ def test_text_models_equal_their_original_forward_pass(tmp_path, make):
     run = surefoot.train(**settings_for(tmp_path, optim={"lr": 0}, rows=2, output=tmp_path / "run"))
     ids = torch.randint(330, (20,))
     torch.testing.assert_close(load_plain(run.final)(ids[None]).logits[0], forward(ids), atol=1e-4, rtol=0)
-    tokenizer, rng = find(str(run.path)).load_tokenizer(), np.random.default_rng(0)
+    tokenizer, rng = resolve_model(str(run.path)).load_tokenizer(), np.random.default_rng(0)
     for text in [*original.TEXTS, *("".join(rng.choice(list("the poli\n你🙂1"), 30)) for _ in range(50))]:
         assert tokenizer.encode(text, add_special_tokens=False) == pieces.encode(text)
         assert tokenizer.decode(pieces.encode(text)) == text
@@ -50,7 +50,7 @@ def test_chat_prompts_have_the_original_ids(tmp_path):
         (folder / "generation_config.json").write_text(json.dumps(generation_config or {}))
         encode = original.save_pieces(folder, dummy_prefix).encode
         with trainer_for(folder, data=[{"prompt": CHAT}]) as trainer:
-            return trainer.session.inputs.train[0].groups[0].prompt.tolist(), encode
+            return trainer.inputs.train[0].groups[0].prompt.tolist(), encode
 
     got, encode = prompt("2", partial(original.chatglm, generation=2, ratio=1), True)
     assert got == [331, 333, *encode("[Round 1]\n\n问：你好\n\n答：the people\n\n[Round 2]\n\n问：a\n\n答：")]
@@ -72,10 +72,10 @@ def test_ovis_equals_its_original_forward_pass(tmp_path, family, caplog):
     options = {"do_resize": False, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
     row = {"prompt": "c<image>d", "image": image, "completion": "efg"}
     with trainer_for(tmp_path, "sft", data=[row], images={"processor": options}) as trainer:
-        (group,), network = trainer.session.inputs.train[0].groups, trainer.session.policy.network
-        (batch,) = trainer.session.passes.batches([group], trainer.session.policy)
-        fed, loss = network.row(batch.tokens, batch.positions, batch.pictures).inputs, trainer.step(1)[0]["loss"]
-    (picture,), tail = group.pictures, group.completions[0].tokens
+        (group,), backbone = trainer.inputs.train[0].groups, trainer.policy.backbone
+        batch = first_input(trainer, [group])
+        fed, loss = backbone.embed(batch.tokens, batch.positions, batch.images).inputs, trainer.step(1)[0]["loss"]
+    (picture,), tail = group.images, group.trajectories[0].tokens
     embeddings = llm.get_input_embeddings()(torch.tensor([*group.prompt, *tail[:-1]])).detach()
     # The one difference that the run warns of.
     seen = see(pixels, unit_patches=True) if family == "ovis2" else see(pixels)
@@ -98,4 +98,4 @@ def test_ovis_equals_its_original_forward_pass(tmp_path, family, caplog):
 def test_what_cannot_be_mapped_is_refused_with_the_reason(tmp_path, config, reason):
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(surefoot.InputError, match=reason):
-        find(str(tmp_path))
+        resolve_model(str(tmp_path))

@@ -61,21 +61,23 @@ def test_log_probs_and_gradients_equal_plain_transformers(tmp_path, family, capl
     else:
         folder = save_model(tmp_path, family, **FAST[family] if family in FAST else GENERAL[family][0])
     with trainer_for(folder, **changes) as trainer:
-        policy = trainer.session.policy
+        policy = trainer.policy
         metrics, groups, gradients = take_step(trainer)
-    assert policy.network.packed == (family not in GENERAL)
+    assert policy.is_packed == (family not in GENERAL)
     assert family not in GENERAL or ("general path, because" in caplog.text and GENERAL[family][1] in caplog.text)
     plain = load_plain_vlm(folder) if has_images else load_plain(folder)
     plain.set_attn_implementation("eager")
     if has_images:
-        logprobs = plain_vlm_logprobs(plain, policy.network.vision.pictures.processor, groups, 0.6, policy.banned)
+        logprobs = plain_vlm_logprobs(
+            plain, policy.backbone.vision.image_processor.processor, groups, 0.6, policy.banned
+        )
     else:
         logprobs = plain_logprobs(plain, groups, 0.6)
-    completions = [each for group in groups for each in group.completions]
+    completions = [each for group in groups for each in group.trajectories]
     assert max(len(each.tokens) for each in completions) > WINDOW["sliding_window"]
     sampled = torch.cat([torch.tensor(each.columns["sampler"]) for each in completions])
     torch.testing.assert_close(sampled, torch.cat(logprobs), atol=1e-4, rtol=0)
-    rewards = torch.tensor([[each.reward for each in group.completions] for group in groups])
+    rewards = torch.tensor([[each.reward for each in group.trajectories] for group in groups])
     advantages = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-6)
     loss = -sum(a * own.sum() for a, own in zip(advantages.flatten(), logprobs, strict=True)) / len(sampled)
     loss.backward()
@@ -104,9 +106,9 @@ def test_the_router_loss_is_that_of_each_completion_and_layer(tmp_path):
     folder = save_model(tmp_path, "qwen3_moe", router_aux_loss_coef=0.7)
     with trainer_for(folder, "sft") as trainer:
         metrics, _, gradients = take_step(trainer)
-    plain, groups, losses = load_plain(folder), trainer.session.inputs.train[0].groups, []
+    plain, groups, losses = load_plain(folder), trainer.inputs.train[0].groups, []
     for group in groups:
-        ids = torch.tensor([[*group.prompt, *group.completions[0].tokens[:-1]]])
+        ids = torch.tensor([[*group.prompt, *group.trajectories[0].tokens[:-1]]])
         for layer in plain(ids, output_router_logits=True).router_logits:
             losses.append(load_balancing_loss_func((layer[len(group.prompt) - 1 :],), 4, 2))
     balance = torch.stack(losses).mean()
@@ -135,7 +137,7 @@ def test_bf16_with_lora(tmp_path, family):
         changes = {"precision": "bf16", "lora.rank": rank} | ({"data": rows_with_images()} if has_images else {})
         with trainer_for(folder, **changes) as trainer:
             metrics, _ = trainer.step(1)
-        assert trainer.session.policy.network.packed and metrics["logprob_gap"] < 0.05 and metrics["grad_norm"] > 0
+        assert trainer.policy.is_packed and metrics["logprob_gap"] < 0.05 and metrics["grad_norm"] > 0
 
 
 def test_an_overflow_in_half_precision_names_the_sample_the_layer_and_the_cure(tmp_path):

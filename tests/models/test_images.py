@@ -6,17 +6,17 @@ import numpy as np
 import pytest
 import torch
 from peft import PeftModel
-from tiny import assert_same_tensors, plain_gradients, settings_for, take_step, tokens_of, trainer_for
+from tiny import assert_same_tensors, column, plain_gradients, settings_for, take_step, tokens_of, trainer_for
 from tiny_vlm import as_bytes, load_plain_vlm, noise, plain_vlm_logprobs, rows_with_images, save_vlm
 
 import surefoot
-from surefoot.data.pictures import Pictures
-from surefoot.training.export import export
+from surefoot.data.image_processor import ImageProcessor
+from surefoot.jobs.export import export
 
 
 def count_encodings(monkeypatch):
-    calls, process = [], Pictures.model_inputs
-    monkeypatch.setattr(Pictures, "model_inputs", lambda *given: calls.append(1) or process(*given))
+    calls, process = [], ImageProcessor.model_inputs
+    monkeypatch.setattr(ImageProcessor, "model_inputs", lambda *given: calls.append(1) or process(*given))
     return calls
 
 
@@ -49,10 +49,10 @@ def test_a_trained_tower_sees_each_image_once_per_group_and_pass(models, monkeyp
 def test_scoring_after_generating_gives_a_fresh_models_log_probs(models):
     folder = models("qwen2_5_vl")
     with trainer_for(folder, data=rows_with_images(), rollout={"engine": "transformers"}, optim={"lr": 0}) as trainer:
-        policy, (_, groups) = trainer.session.policy, trainer.step(1)
+        policy, (_, groups) = trainer.policy, trainer.step(1)
         for group in groups:
-            got = trainer.session.passes.column([group], policy)[0, 0]
-            processor = policy.network.vision.pictures.processor
+            got = column(trainer, [group])[0, 0]
+            processor = policy.backbone.vision.image_processor.processor
             expected = plain_vlm_logprobs(load_plain_vlm(folder), processor, [group], banned=policy.banned)[0]
             np.testing.assert_allclose(got, expected.detach(), atol=1e-4)
 
@@ -65,7 +65,7 @@ def test_an_image_in_a_later_turn_is_trained_as_transformers_would(models):
         gradients = take_step(trainer)[2]
     tag, plain = "<|vision_start|><|image_pad|><|vision_end|>", load_plain_vlm(folder)
     text = "".join(f"<|{role}|>{said.replace('<image>', tag)}<|end|>" for role, said in turns)
-    inputs = trainer.session.policy.network.vision.pictures.processor(text=[text], images=images, return_tensors="pt")
+    inputs = trainer.policy.backbone.vision.image_processor.processor(text=[text], images=images, return_tensors="pt")
     ids, labels = inputs["input_ids"], torch.full_like(inputs["input_ids"], -100)
     for start in (ids[0] == 5).nonzero()[:, 0] + 1:  # After <|assistant|>: two letters and the end token.
         labels[0, start : start + 3] = ids[0, start : start + 3]
@@ -80,7 +80,7 @@ def test_placeholders_are_never_sampled(tmp_path):
 
     with trainer_for(save_vlm(tmp_path, "ovis2", edit), data=rows_with_images()) as trainer:
         metrics, groups = trainer.step(1)
-    assert max(each.tokens.max() for group in groups for each in group.completions) < 64
+    assert max(each.tokens.max() for group in groups for each in group.trajectories) < 64
     assert metrics["logprob_gap"] < 1e-4
 
 
@@ -103,8 +103,8 @@ def test_stages_chain_and_the_result_loads(models, tmp_path, rank):
     export(sft.path, tmp_path / "merged", merge=True)
     with trainer_for(str(sft.path), "sft", data=rows_with_images("sft")) as trainer:
         groups, processor = (
-            trainer.session.inputs.train[0].groups,
-            trainer.session.policy.network.vision.pictures.processor,
+            trainer.inputs.train[0].groups,
+            trainer.policy.backbone.vision.image_processor.processor,
         )
         loss = trainer.step(1)[0]["loss"]
     final = PeftModel.from_pretrained(load_plain_vlm(base), sft.final) if rank else load_plain_vlm(sft.final)
@@ -137,7 +137,7 @@ def test_a_limit_inside_a_later_image_keeps_the_turns_before_it(models):
     row = {"messages": [{"role": role, "content": text} for role, text in turns], "image": noise(0)}
     with trainer_for(models("qwen2_5_vl"), "sft", data=[row], limits={"tokens": 12}) as trainer:
         assert trainer.step(1)[0]["trained_tokens"] == 3
-    assert trainer.session.inputs.train[0].groups[0].completions[0].tokens.max() < 64
+    assert trainer.inputs.train[0].groups[0].trajectories[0].tokens.max() < 64
 
 
 def test_a_text_model_says_that_it_cannot_see(llama, tmp_path):
@@ -148,7 +148,7 @@ def test_a_text_model_says_that_it_cannot_see(llama, tmp_path):
 @pytest.mark.parametrize("family", ["idefics3", "ovis2", "ovis2_5", "qwen2_5_vl", "glm4v"])
 def test_tokens_foreseen_from_the_size_are_the_processors(models, family):
     with trainer_for(models(family), "sft") as trainer:
-        pictures = trainer.session.inputs.encoder.template.pictures
+        pictures = trainer.inputs.encoder.template.image_processor
     for width, height in np.random.default_rng(0).integers(8, 70, (25, 2)):
         picture = pictures.describe(noise(0, width, height))
         assert pictures.model_inputs(picture)["input_ids"][0].tolist() == picture.tokens.tolist()

@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from tiny import (
     CHARACTERS,
     assert_same_tensors,
+    column,
     load_plain,
     make_tokenizer,
     plain_logprobs,
@@ -22,8 +23,8 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import surefoot
 from surefoot import InputError
-from surefoot.training.export import export
-from surefoot.training.rollouts import Order
+from surefoot.jobs.export import export
+from surefoot.rollout.runner import RolloutRequest
 
 LORA = {"rank": 4, "alpha": 12}
 
@@ -42,7 +43,7 @@ def stages(models, tmp_path_factory):
 
 
 def completions(groups):
-    return [(group.example.prompt, each) for group in groups for each in group.completions]
+    return [(group.example.prompt, each) for group in groups for each in group.trajectories]
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gpt2"])
@@ -50,10 +51,8 @@ def test_adapter_and_merged_model_give_the_live_log_probs(models, tmp_path, fami
     changes = {"lora": LORA, "optim.lr": 0.02, "steps": 2}
     with trainer_for(models(family), "sft", **changes) as trainer:
         trainer.step(1), trainer.step(2)
-        groups = trainer.session.inputs.train[0].groups
-        live = np.concatenate(
-            [part for _, part in sorted(trainer.session.passes.column(groups, trainer.session.policy).items())]
-        )
+        groups = trainer.inputs.train[0].groups
+        live = np.concatenate([part for _, part in sorted(column(trainer, groups).items())])
     run = surefoot.train(**settings_for(models(family), "sft", output=tmp_path / "run", **changes))
     export(run.path, tmp_path / "adapter", merge=False)
     export(run.path, tmp_path / "merged", merge=True)
@@ -71,18 +70,22 @@ def test_the_reference_is_the_trained_adapter_and_stays_fixed(stages, rank):
         stages["sft"], "ppo", lora={"rank": rank}, rewards=stages["adapter"], optim={"lr": 0.01}
     ) as trainer:
         first, (second, groups) = trainer.step(1)[0], trainer.step(2)
-        reference = [each.columns["reference"] for _, each in completions(trainer.session.add_columns(groups))]
+        reference = [
+            each.columns["reference"]
+            for _, each in completions(trainer.learner.forward(groups, trainer.algorithm.columns))
+        ]
     assert abs(first["kl"]) < 1e-6 < abs(second["kl"])
     np.testing.assert_allclose(np.concatenate(reference), torch.cat(plain_logprobs(plain, groups)).detach(), atol=1e-4)
 
 
 def test_four_roles_share_one_base_and_the_critic_starts_from_the_reward_model(stages):
     with trainer_for(stages["sft"], "ppo", lora=LORA, rewards=stages["adapter"]) as trainer:
-        session = trainer.session
-        judge = session.rollouts.reward_models["reward"].model
-        assert len({model.network for model in (*session.models.values(), judge)}) == 1
-        groups = session.rollouts.run(session.policy, Order({0: session.inputs.train[0].groups[0]}, 2, 5))
-        np.testing.assert_equal(*(session.passes.column(groups, model) for model in (session.models["critic"], judge)))
+        judge = trainer.rollouts.reward_models["reward"].model
+        assert len({model.backbone for model in (*trainer.learner.models.values(), judge)}) == 1
+        groups = trainer.rollouts.run(trainer.policy, RolloutRequest({0: trainer.inputs.train[0].groups[0]}, 2, 5))
+        np.testing.assert_equal(
+            *(column(trainer, groups, model) for model in (trainer.learner.models["critic"], judge))
+        )
 
 
 def test_recomputing_activations_keeps_each_roles_adapter(stages):
@@ -124,6 +127,15 @@ def test_a_classifier_with_another_vocabulary_scores_the_text(llama, tmp_path, f
         assert each.reward == pytest.approx((logits[-1] - logits[:-1].sum()).item(), abs=1e-4)
 
 
+@pytest.mark.parametrize(("context", "warnings"), [(12, 1), (256, 0)])
+def test_a_reward_model_says_once_that_it_cuts_its_texts(llama, tmp_path, caplog, context, warnings):
+    folder = save_model(tmp_path, classifier=True, num_labels=1, max_position_embeddings=context)
+    with trainer_for(llama, rewards=folder) as trainer:
+        trainer.step(1)
+        trainer.step(2)
+    assert caplog.text.count("the ends of their replies are not scored") == warnings
+
+
 @pytest.mark.parametrize("rank", [4, 0])
 @pytest.mark.parametrize("kind", ["adapter", "full"])
 def test_a_reward_model_without_its_head_is_an_error(stages, tmp_path, kind, rank):
@@ -156,7 +168,7 @@ def test_a_four_bit_base_learns(tmp_path):
     model = save_model(tmp_path / "model", hidden_size=192, head_dim=64, intermediate_size=64, initializer_range=0.05)
     changes = {"lora": {"rank": 4, "base_bits": 4}, "optim.lr": 0.01}
     with trainer_for(model, **changes) as trainer:
-        layer = trainer.session.policy.network.lm.model.layers[0].mlp.up_proj
+        layer = trainer.policy.backbone.lm.model.layers[0].mlp.up_proj
         assert layer.weight.numel() * layer.weight.element_size() == 192 * 64 / 2
         assert [trainer.step(step)[0]["logprob_gap"] < 1e-4 for step in (1, 2)] == [True, True]
     losses = [

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import surefoot
 from surefoot import InputError
-from surefoot.training.export import export
+from surefoot.jobs.export import export
 
 BLOCKS = {"quant_method": "fp8", "weight_block_size": [16, 16], "activation_scheme": "dynamic"}
 PER_ROW = {"quant_method": "compressed-tensors", "format": "float-quantized"}
@@ -61,7 +61,7 @@ def loss_of(model, groups):
 
 def assert_trains_from(folder, plain, tolerance=1e-5, **changes):
     with trainer_for(folder, "sft", **changes | {"loss.router": 0}) as trainer:
-        groups = trainer.session.inputs.train[0].groups
+        groups = trainer.inputs.train[0].groups
         assert trainer.step(1)[0]["loss"] == pytest.approx(loss_of(plain, groups), rel=tolerance)
     return groups
 

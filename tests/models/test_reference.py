@@ -6,7 +6,7 @@ from threading import Barrier
 import numpy as np
 import pytest
 import torch
-from tiny import assert_same_tensors, rows_for, settings_for, take_step, trainer_for
+from tiny import assert_same_tensors, first_input, rows_for, settings_for, take_step, trainer_for
 
 import surefoot
 from surefoot.models.reference import equals_reference
@@ -22,8 +22,7 @@ def adapter(llama, tmp_path_factory):
 
 
 def first_batch(trainer):
-    session = trainer.session
-    return next(session.passes.batches(session.inputs.train[0].groups, session.policy))
+    return first_input(trainer, trainer.inputs.train[0].groups)
 
 
 @pytest.mark.parametrize(
@@ -33,8 +32,8 @@ def first_batch(trainer):
 def test_the_reference_rounds_as_the_policy_does(models, adapter, start, rank):
     model = adapter if start == "adapter" else models(start)
     with trainer_for(model, "dpo", precision="bf16", lora={"rank": rank}) as trainer:
-        policy = trainer.session.policy
-        reference = trainer.session.models["reference"]
+        policy = trainer.policy
+        reference = trainer.learner.models["reference"]
         batch = first_batch(trainer)
         with torch.no_grad():
             expected = reference.score(batch).values
@@ -70,10 +69,11 @@ def test_a_backward_pass_keeps_its_adapter_whatever_ran_since(models, family):
         with trainer_for(models(family), "ppo", rows=2, lora={"rank": 2}, batch={"recompute": recompute}) as trainer:
             for step in (1, 2):
                 groups = take_step(trainer, step)[1]
-            session = trainer.session
-            batch = next(session.passes.batches(groups, session.policy))
-            scores = [session.models[role].score(batch).values.sum() for role in ("policy", "critic", "reference")]
-            weights = session.policy.trained_weights() | session.models["critic"].trained_weights()
+            batch = first_input(trainer, groups)
+            scores = [
+                trainer.learner.models[role].score(batch).values.sum() for role in ("policy", "critic", "reference")
+            ]
+            weights = trainer.policy.trained_weights() | trainer.learner.models["critic"].trained_weights()
             gradients = torch.autograd.grad(scores[0] + scores[1], list(weights.values()))
             results.append(dict(zip(weights, gradients, strict=True)))
     assert_same_tensors(*results)
@@ -83,7 +83,7 @@ def test_two_threads_run_two_roles_on_one_network(models):
     with trainer_for(models("qwen3_moe"), "dpo", lora={"rank": 2}, optim={"lr": 0.05}) as trainer:
         trainer.step(1)
         batch = first_batch(trainer)
-    roles = [trainer.session.models[role] for role in ("policy", "reference")]
+    roles = [trainer.learner.models[role] for role in ("policy", "reference")]
 
     def score(model):
         with torch.no_grad():
@@ -94,7 +94,7 @@ def test_two_threads_run_two_roles_on_one_network(models):
 
     expected = [score(model) for model in roles]
     barrier = Barrier(2)
-    for block in roles[0].network.blocks:
+    for block in roles[0].backbone.blocks:
         block.mlp.experts.get_base_layer().register_forward_pre_hook(meet)
     with ThreadPoolExecutor(2) as threads:
         np.testing.assert_equal(list(threads.map(score, roles)), expected)

@@ -8,13 +8,13 @@ import pytest
 import torch
 from peft import AutoPeftModelForCausalLM, LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
-from tiny import END, load_plain, plain_logprobs, save_model, settings_for, trainer_for
+from tiny import END, column, load_plain, plain_logprobs, save_model, settings_for, trainer_for
 from tiny_families import WRAPPED, save_family
 from transformers import AutoModelForImageTextToText, AutoTokenizer, GenerationConfig
 
 import surefoot
 from surefoot import InputError
-from surefoot.training.export import export
+from surefoot.jobs.export import export
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -23,9 +23,9 @@ def live_logprobs(model, updates, **changes):
     with trainer_for(model, "sft", rows=3, **changes) as trainer:
         for step in range(updates):
             trainer.step(step + 1)
-        groups = trainer.session.inputs.train[0].groups
-        column = trainer.session.passes.column(groups, trainer.session.policy)
-    return groups, np.concatenate([column[key] for key in sorted(column)])
+        groups = trainer.inputs.train[0].groups
+        scores = column(trainer, groups)
+    return groups, np.concatenate([scores[key] for key in sorted(scores)])
 
 
 def assert_gives(model, groups, expected):

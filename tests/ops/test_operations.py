@@ -1,79 +1,20 @@
 """Each optimised operation against its plain twin."""
 
-import random
+from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
-from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from surefoot.batch import Span
-from surefoot.ops import attention, head, host
-from surefoot.ops.attention import PackedAttention
-from surefoot.ops.draw import draw, key_of
+from surefoot import device
+from surefoot.ops import head, host
+from surefoot.ops.attention import TreeAttention
+from surefoot.ops.draw import derive_seed, draw
 from surefoot.ops.norm import rms_norm
 from surefoot.ops.swiglu import swiglu
-from surefoot.ops.tiles import Rule
-
-SPANS = [Span(5, (3, 1, 7)), Span(4), Span(1, (2, 2), opening=3)]
-
-
-def plain_attention(query, key, value, spans, rule):
-    histories, start = [], 0  # For each token, the places of its whole sequence so far.
-    for span in spans:
-        prompt = [*range(span.opening), *range(start, start + span.prompt)]
-        histories += [prompt[: span.opening + at + 1] for at in range(span.prompt)]
-        for tail in span.tails:
-            histories += [[*prompt, *range(len(histories), len(histories) + at + 1)] for at in range(tail)]
-        start += span.size
-    seen = torch.zeros(start, start, dtype=torch.bool)
-    for row, history in zip(seen, histories, strict=True):
-        row[history[-(rule.window or start) :]] = True
-    logits = query @ key.repeat_interleave(2, 1).mT * rule.scale
-    logits = rule.softcap * torch.tanh(logits / rule.softcap) if rule.softcap else logits
-    return logits.masked_fill(~seen, -torch.inf).softmax(-1) @ value.repeat_interleave(2, 1)
-
-
-@pytest.mark.parametrize("seed", range(36))
-def test_packed_attention(seed, monkeypatch):
-    rng = random.Random(seed)
-    monkeypatch.setattr(attention, "tile_rows", lambda *_: (3, 8, 64)[seed % 3])
-    spans = [Span(rng.randint(1, 40), tuple(rng.choices(range(1, 30), k=rng.randint(0, 3)))) for _ in range(3)]
-    spans[1:] = [span._replace(opening=rng.choice([0, rng.randint(1, spans[0].prompt)])) for span in spans[1:]]
-    rule, tokens = Rule(0.3, rng.choice([None, 1, 4, 20]), rng.choice([None, 1.5])), sum(span.size for span in spans)
-    torch.manual_seed(seed)
-    inputs = [torch.randn(1, heads, tokens, 8, requires_grad=True) for heads in (4, 2, 2)]
-    pull = torch.randn(1, 4, tokens, 8)
-    got, expected = PackedAttention(spans)(0, *inputs, rule), plain_attention(*inputs, spans, rule)
-    torch.testing.assert_close(got, expected)
-    torch.testing.assert_close(torch.autograd.grad(got, inputs, pull), torch.autograd.grad(expected, inputs, pull))
-
-
-def test_a_group_that_is_not_finite_leaves_the_others_in_its_tile_alone():
-    query, key, value = (torch.randn(1, 2, 25, 8) for _ in range(3))
-    clean, others = PackedAttention(SPANS)(0, query, key, value, Rule(1.0)), [*range(16), *range(20, 25)]
-    value[:, :, 17] = torch.nan
-    got = PackedAttention(SPANS)(0, query, key, value, Rule(1.0))
-    torch.testing.assert_close(got[:, :, others], clean[:, :, others])
-    assert got[:, :, 17].isnan().all()
-
-
-@pytest.mark.parametrize("queries_are_last", [True, False])
-def test_the_flash_form_around_a_plain_kernel(monkeypatch, queries_are_last):
-    """The kernel itself needs a GPU. Its check passes a kernel that does as documented, and no other."""
-
-    def kernel(query, key, value, query_bounds, key_bounds, *_, scale, window_size, enable_gqa):
-        outputs = []
-        sizes = [bounds.diff().tolist() for bounds in (query_bounds, key_bounds, key_bounds)]
-        for q, k, v in zip(*map(torch.split, (query, key, value), sizes), strict=True):
-            distance = torch.arange(len(q))[:, None] + (len(k) - len(q)) * queries_are_last - torch.arange(len(k))
-            seen = (distance >= -window_size[1]) & (distance <= (window_size[0] if window_size[0] >= 0 else len(k)))
-            heads_first = (each.transpose(0, 1) for each in (q, k, v))
-            outputs.append(scaled_dot_product_attention(*heads_first, seen, scale=scale, enable_gqa=enable_gqa))
-        return torch.cat(outputs, 1).transpose(0, 1)
-
-    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", kernel)
-    assert attention.flash_agrees(torch.device("cpu")) == queries_are_last
+from surefoot.ops.tiles import AttentionParams
+from surefoot.packing.tree import TokenSequence, build_prefix_tree
 
 
 def test_swiglu():
@@ -94,9 +35,8 @@ def test_rms_norm():
 @pytest.mark.parametrize("uses_entropy", [False, True])
 @pytest.mark.parametrize(("scale", "cap", "temperature"), [(1.0, None, 1.0), (0.5, None, 0.6), (2.0, 3.0, 0.7)])
 def test_chunked_head(scale, cap, temperature, uses_entropy, monkeypatch):
-    monkeypatch.setitem(head.CHUNK_BYTES, "cpu", 480)
-    monkeypatch.setitem(head.STRIP_LOGITS, "cpu", 60)
-    monkeypatch.setattr(head, "BLOCK_COLUMNS", 13)
+    tuning = replace(device.TUNING["cpu"], head_chunk_bytes=480, softmax_strip_logits=60, head_block_columns=13)
+    monkeypatch.setitem(device.TUNING, "cpu", tuning)
     torch.manual_seed(0)
     hidden, weight, bias = inputs = [torch.randn(shape, requires_grad=True) for shape in ((11, 8), (30, 8), (30,))]
     targets, pulls = torch.randint(28, (11,)), torch.randn(2, 11)
@@ -123,7 +63,7 @@ class Largest(TorchDispatchMode):
 
 
 def test_no_tensor_grows_as_tokens_times_vocabulary(monkeypatch):
-    monkeypatch.setitem(head.CHUNK_BYTES, "cpu", 200_000)
+    monkeypatch.setitem(device.TUNING, "cpu", replace(device.TUNING["cpu"], head_chunk_bytes=200_000))
     hidden, weight = torch.randn(2000, 4, requires_grad=True), torch.randn(5000, 4, requires_grad=True)
     with Largest() as largest:
         scores = head.score_in_chunks(hidden, weight, None, torch.zeros(2000).long(), head.Softmax(), torch.float32)
@@ -134,9 +74,10 @@ def test_no_tensor_grows_as_tokens_times_vocabulary(monkeypatch):
 def test_no_tensor_grows_as_the_square_of_the_row():
     def largest_for(tokens):
         inputs = [torch.randn(1, 2, 3 * tokens, 4, requires_grad=True) for _ in range(3)]
-        attend = PackedAttention([Span(tokens, (tokens, tokens))])
+        tree = build_prefix_tree([TokenSequence(np.repeat([0, branch], tokens)) for branch in (1, 2)])
+        attend = TreeAttention(tree.layout)
         with Largest() as largest:
-            attend(0, *inputs, Rule(1.0)).sum().backward()
+            attend(0, *inputs, AttentionParams(1.0)).sum().backward()
         return largest.numbers, sum(tile.mask.numel() for tile in attend.tiles[None])
 
     assert all(0 < long < 5 * short for short, long in zip(largest_for(500), largest_for(2000), strict=True))
@@ -163,7 +104,7 @@ def test_prepacked_linear(dtype):
 def test_draws_follow_the_softmax_across_blocks(varied):
     count, likely = 20_000, [0, 255, 256, 599]
     logits = torch.full((600,), -3.0).index_put((torch.tensor(likely),), torch.tensor([2.0, 3.0, 1.0, 2.5]))
-    keys = torch.tensor([key_of(index if varied == "keys" else 0) for index in range(count)])
+    keys = torch.tensor([derive_seed(index if varied == "keys" else 0) for index in range(count)])
     positions = torch.arange(count) * (varied == "positions")
     tokens, chosen = draw(logits.log_softmax(0).repeat(count, 1), keys, positions)
     shares, expected = torch.bincount(tokens, minlength=600) / count, logits.softmax(0)

@@ -9,16 +9,18 @@ from functools import cache
 import pytest
 import torch
 import worker_cases
-from tiny import ALONE, assert_same_tensors, load_plain, without_times
-from worker_cases import CASES, resumable, two_steps
+from random_trees import plain_result
+from tiny import ALONE, assert_same_tensors, load_plain, portable
+from worker_cases import CASES, SCORERS, TREE_CASES, TREE_SEEDS, resumable, two_steps
 
 from surefoot import Run
-from surefoot.training import jobs
+from surefoot.jobs import train as jobs
 
 
 @pytest.fixture(scope="module")
 def folders(models):
-    return {family: models(family) for family, _, _ in CASES.values()}
+    families = [family for family, *_ in [*CASES.values(), *TREE_CASES.values()]]
+    return {family: models(family) for family in [*families, *SCORERS]}
 
 
 @pytest.fixture(scope="module")
@@ -49,13 +51,43 @@ def assert_same_steps(got, expected):
     for (metrics, samples, gradients), wanted in zip(got, expected, strict=True):
         assert samples == wanted[1]
         assert_same_tensors(gradients, wanted[2])
-        assert without_times([metrics])[0] == pytest.approx(without_times([wanted[0]])[0], rel=1e-4, abs=1e-5)
+        assert portable([metrics])[0] == pytest.approx(portable([wanted[0]])[0], rel=1e-4, abs=1e-5)
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_same_samples_and_gradients(results, alone, name):
     for size in (2, 3):
         assert_same_steps(results[size][name], alone(name))
+
+
+@pytest.mark.parametrize("name", TREE_CASES)
+def test_a_tree_gives_the_log_probs_and_gradients_of_its_sequences_run_alone(results, folders, name):
+    for seed in TREE_SEEDS:
+        expected_logprobs, expected_gradients = plain_result(folders[TREE_CASES[name][0]], seed)
+        for size in (2, 3):
+            logprobs, gradients = results[size][name][seed]
+            torch.testing.assert_close(logprobs, expected_logprobs, atol=1e-5, rtol=1e-5)
+            assert_same_tensors(gradients, expected_gradients, 1e-5)
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_gradients_are_reduced_once_per_update_where_memory_allows(results, size):
+    """The model has three units: two layers, and the rest."""
+    once, after_every_pass = results[size]["reductions"]
+    assert once == 3 < after_every_pass
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_a_worker_holds_only_its_own_groups(results, size):
+    assert sorted(results[size]["groups held"]) == [
+        list(range(6 // size * rank, 6 // size * (rank + 1))) for rank in range(size)
+    ]
+
+
+def test_the_samples_of_several_workers_are_written_as_those_of_one(results, folder, llama):
+    jobs.train(resumable(llama, folder / "samples", 2, "none"), ALONE, lambda: False)
+    expected = {path.name: path.read_text() for path in (folder / "samples/samples").iterdir()}
+    assert {path.name: path.read_text() for path in (folder / "run-2/samples").iterdir()} == expected
 
 
 def test_a_nan_gradient_on_one_worker_is_skipped_by_all(results):
@@ -83,7 +115,7 @@ def test_saved_on_two_workers_and_resumed_on_one_and_three(results, folder, llam
         jobs.train(resumable(llama, folder / name, 4, "none"), ALONE, lambda: False)
     unbroken = Run(folder / "unbroken")
     for run in (Run(folder / "run-1"), Run(folder / "run-3")):
-        for got, expected in zip(without_times(run.metrics), without_times(unbroken.metrics), strict=True):
+        for got, expected in zip(portable(run.metrics), portable(unbroken.metrics), strict=True):
             assert got == pytest.approx(expected, rel=1e-4, abs=1e-5)
         for name in ("final", "final-ema"):
             assert_same_tensors(*(load_plain(each.path / name).state_dict() for each in (run, unbroken)))

@@ -11,8 +11,8 @@ from releases.store import STEPS, STOPPED_AT, STORED_AT, logits_of
 from tiny import without_times
 
 import surefoot
+from surefoot.jobs.export import export
 from surefoot.reporting.report import write_report
-from surefoot.training.export import export
 
 STORED = Path(__file__).with_name("format-1")
 UNCHANGED = ["grpo", "ppo", "dpo", "sft", "balanced"]

@@ -43,14 +43,14 @@ def read_mlflow(folder, key):
 
 
 def read_swanlab(folder, key):
-    from swanlab.proto.swanlab.record.v1.record_pb2 import Record
+    from swanlab.proto.swanlab.record.v1.record_pb2 import RunRecorder
     from swanlab.sdk.internal.core_python.store import DataStoreReader
 
     points = []
     for file in folder.glob("swanlab/*/*.swanlab"):
         reader = DataStoreReader()
         reader.open(file)
-        scalars = [Record.FromString(each).scalar for each in reader]
+        scalars = [RunRecorder.FromString(each).scalar for each in reader]
         points += [(each.step, each.value.number) for each in scalars if each.key == key]
     return points
 

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 import torch
 from servers import engine_settings
-from tiny import END, group_of, load_plain, save_model, trainer_for
+from tiny import END, column, group_of, load_plain, save_model, trainer_for
 
-from surefoot.ops.draw import key_of
-from surefoot.sampling.base import Request
+from surefoot.ops.draw import derive_seed
+from surefoot.sampling.base import GenerationRequest
 
 ENGINES = ["native", "transformers", "stand-in", "vllm"]
 
@@ -39,23 +39,24 @@ def trainer(request, folder, tmp_path_factory):
 
 
 def generate(trainer, requests, temperature=1.0, greedy=False):
-    found, sampler = {}, trainer.session.rollouts.sampler
-    with sampler.serving(replace(trainer.session.policy, temperature=temperature)) as model:
+    found, sampler = {}, trainer.rollouts.engine
+    with sampler.serving(replace(trainer.policy, temperature=temperature)) as model:
         sampler.generate(model, requests, lambda *given: found.update({given[:2]: given[2]}), greedy)
-    return [[found[at, own] for own in range(len(request.keys))] for at, request in enumerate(requests)]
+    return [[found[at, own] for own in range(len(request.seeds))] for at, request in enumerate(requests)]
 
 
 def plain(trainer, folder, ids, temperature=1.0):
     """Log-probs over the tokenizer's ids at each place, with the trainer's present weights."""
     model = load_plain(folder)
-    model.load_state_dict(trainer.session.policy.network.lm.state_dict())
+    model.load_state_dict(trainer.policy.backbone.lm.state_dict())
     return (model(torch.tensor([list(ids)])).logits[0, :, :64] / temperature).log_softmax(1).detach().numpy()
 
 
 def test_ids_log_probs_stops_and_keys(trainer, folder):
     sizes = [(1, 8, 20), (12, 3, 9), (7, 1, 1)]
     requests = [
-        Request(np.arange(30, 30 + n), [key_of(n, at) for at in range(count)], limit) for n, count, limit in sizes
+        GenerationRequest(np.arange(30, 30 + n), [derive_seed(n, at) for at in range(count)], limit)
+        for n, count, limit in sizes
     ]
     results = generate(trainer, requests, 1.5)
     for request, own in zip(requests, results, strict=True):
@@ -66,13 +67,13 @@ def test_ids_log_probs_stops_and_keys(trainer, folder):
             assert not ends[:-1].any() and each.stop == ("end" if ends[-1] else "length")
             assert ends[-1] or len(each.tokens) == request.max_tokens
     assert {each.stop for own in results for each in own} == {"end", "length"}
-    ((again,),) = generate(trainer, [requests[1]._replace(keys=requests[1].keys[2:])], 1.5)
+    ((again,),) = generate(trainer, [requests[1]._replace(seeds=requests[1].seeds[2:])], 1.5)
     assert again.tokens.tolist() == results[1][2].tokens.tolist() != results[1][1].tokens.tolist()
 
 
 def test_frequencies_are_the_softmaxs(trainer, folder):
     prompt, count = np.array([30, 31, 32]), 1000
-    (drawn,) = generate(trainer, [Request(prompt, [key_of(n) for n in range(count)], 1)])
+    (drawn,) = generate(trainer, [GenerationRequest(prompt, [derive_seed(n) for n in range(count)], 1)])
     expected, shares = (
         np.exp(plain(trainer, folder, prompt)[-1]),
         np.bincount([c.tokens[0] for c in drawn], minlength=64),
@@ -81,15 +82,15 @@ def test_frequencies_are_the_softmaxs(trainer, folder):
 
 
 def test_greedy(trainer, folder):
-    ((got,),) = generate(trainer, [Request(np.array([30, 31]), [0], 10)], greedy=True)
+    ((got,),) = generate(trainer, [GenerationRequest(np.array([30, 31]), [0], 10)], greedy=True)
     assert got.tokens.tolist() == plain(trainer, folder, [30, 31, *got.tokens[:-1]])[1:].argmax(1).tolist()
 
 
 def test_it_follows_each_update(trainer):
     group = [group_of([30], [31, 32, 33])]
-    before = trainer.session.passes.column(group, trainer.session.policy)[0, 0]
+    before = column(trainer, group)[0, 0]
     assert max(trainer.step(step)[0]["logprob_gap"] for step in (1, 2, 3)) < 2e-4
-    assert abs(trainer.session.passes.column(group, trainer.session.policy)[0, 0] - before).max() > 0.02
+    assert abs(column(trainer, group)[0, 0] - before).max() > 0.02
 
 
 @pytest.mark.parametrize("engine", ENGINES)

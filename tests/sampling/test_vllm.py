@@ -33,7 +33,7 @@ def test_failed_requests_are_sent_again_and_a_given_server_is_left_running(llama
             given.faults["statuses"] = statuses
             with trainer_for(llama, rows=2, **settings) as trainer:
                 results.append(tokens_of(trainer.step(1)[1]))
-            assert not statuses and trainer.session.rollouts.sampler.clients[0].is_healthy()
+            assert not statuses and trainer.rollouts.engine.clients[0].is_healthy()
             assert given.routes.index("/reset_prefix_cache") < given.routes.index("/inference/v1/generate")
     assert results[0] == results[1] and not list(Path().glob("runs/*/.surefoot-*"))
 
@@ -69,15 +69,15 @@ def test_a_server_that_dies_is_started_again_with_the_newest_weights(llama, tmp_
     settings = as_python(tmp_path, f'exec {sys.executable} {Path(__file__).with_name("stand_in.py")} "$@"')
     with trainer_for(llama, rows=2, parallel={"restarts": 1, "timeout": 120}, **settings) as trainer:
         trainer.step(1)
-        (keeper,) = trainer.session.rollouts.sampler.keepers
-        keeper.client.call("/fault", {"die": True})
+        (supervisor,) = trainer.rollouts.engine.keepers
+        supervisor.client.call("/fault", {"die": True})
         assert trainer.step(2)[0]["logprob_gap"] < 1e-5 and "vLLM died, and is started again" in caplog.text
-        second = keeper.process.process.pid
+        second = supervisor.process.process.pid
         monkeypatch.setattr(server, "UNWELL_SECONDS", 0.5)
-        keeper.client.call("/fault", {"engine dead": True})  # Its process stays.
+        supervisor.client.call("/fault", {"engine dead": True})  # Its process stays.
         with pytest.raises(RunError, match="no restart is left"):
             trainer.step(3)
-    assert not psutil.pid_exists(second) and not trainer.session.rollouts.sampler.folder.exists()
+    assert not psutil.pid_exists(second) and not trainer.rollouts.engine.folder.exists()
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from tiny import settings_for
 
 import surefoot
 from surefoot.config import load_config
-from surefoot.training.divergence import Divergence
+from surefoot.training.divergence import DivergenceDetector
 
 
 @pytest.mark.parametrize("algorithm", ["sft", "dpo", "reward", "grpo", "ppo"])
@@ -40,7 +40,7 @@ def test_a_resumed_run_is_compared_with_its_beginning(llama, tmp_path, capsys):
     ],
 )
 def test_curves(algorithm, name, values, words):
-    divergence = Divergence(load_config({"algorithm": algorithm}), vocabulary=50_000, reply_tokens=100)
+    divergence = DivergenceDetector(load_config({"algorithm": algorithm}), vocabulary=50_000, reply_tokens=100)
     found = [divergence.observe({name: value, "groups": 8, "trained_tokens": 300}) for value in values]
     if words:
         assert words in found[-1]

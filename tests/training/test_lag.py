@@ -26,10 +26,10 @@ def test_the_lag_fixes_which_weights_sample_each_step(llama, lag, engine):
     plain, versions = load_plain(llama), []
     with trainer_for(llama, rows=2, steps=5, rollout={"lag": lag, "engine": engine}) as trainer:
         for step in range(1, 6):
-            versions.append(copy.deepcopy(trainer.session.policy.network.lm.state_dict()))
+            versions.append(copy.deepcopy(trainer.policy.backbone.lm.state_dict()))
             groups = trainer.step(step)[1]
             plain.load_state_dict(versions[max(0, step - 1 - lag)])
-            sampled = np.concatenate([each.columns["sampler"] for group in groups for each in group.completions])
+            sampled = np.concatenate([each.columns["sampler"] for group in groups for each in group.trajectories])
             np.testing.assert_allclose(sampled, torch.cat(plain_logprobs(plain, groups)).detach(), atol=1e-4)
 
 
@@ -40,12 +40,12 @@ def test_importance_weights_equal_their_formula(llama, kind):
         llama, "dr_grpo", steps=2, rollout={"lag": 1}, loss={"importance": kind, "importance_cap": 1.05}
     ) as trainer:
         trainer.step(1)
-        plain.load_state_dict(trainer.session.policy.network.lm.state_dict())
+        plain.load_state_dict(trainer.policy.backbone.lm.state_dict())
         _, groups, gradients = take_step(trainer, 2)
     pairs = [
-        (each, each.reward - fmean(c.reward for c in group.completions))
+        (each, each.reward - fmean(c.reward for c in group.trajectories))
         for group in groups
-        for each in group.completions
+        for each in group.trajectories
     ]
     loss, weights = 0, []
     for (each, advantage), logprobs in zip(pairs, plain_logprobs(plain, groups), strict=True):
@@ -61,13 +61,13 @@ def test_the_next_step_is_sampled_during_the_update(llama):
     meeting = threading.Barrier(2, timeout=30)
     with trainer_for(llama, steps=3, rollout={"lag": 1}) as trainer:
         trainer.step(1)
-        trainer.source.settle()
-        sampler, met = trainer.session.rollouts.sampler, []
-        generate, apply = sampler.generate, trainer.learner.apply
+        trainer.source.wait_until_idle()
+        sampler, met = trainer.rollouts.engine, []
+        generate, apply = sampler.generate, trainer.learner.optim_step
         sampler.generate = lambda *given: (met.append(meeting.wait()), generate(*given))
-        trainer.learner.apply = lambda *given: (met.append(meeting.wait()), apply(*given))
+        trainer.learner.optim_step = lambda *given: met.append(meeting.wait()) or apply(*given)
         trainer.step(2)
-        trainer.source.settle()
+        trainer.source.wait_until_idle()
     assert sorted(met) == [0, 1]
 
 
@@ -101,8 +101,8 @@ def test_it_learns(llama, tmp_path):
 @pytest.mark.parametrize(("lag", "rank"), [(1, 0), (2, 2)])
 def test_an_engine_that_misses_an_update_is_caught_before_the_optimizer(llama, lag, rank):
     with trainer_for(llama, steps=9, rollout={"lag": lag}, lora={"rank": rank}, optim={"lr": 0.01}) as trainer:
-        first = {name: weight.detach().clone() for name, weight in trainer.learner.weights.items()}
-        trainer.session.rollouts.sampler.serving = lambda model, instead: model.unsharded(first)
+        first = {name: weight.detach().clone() for name, weight in trainer.learner.policy_weights.items()}
+        trainer.rollouts.engine.serving = lambda model, weight_overrides: model.unsharded(first)
         for step in range(1, lag + 2):  # These are meant to be sampled with the first weights.
             trainer.step(step)
         before = copy.deepcopy(trainer.learner.tensors())

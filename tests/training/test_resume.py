@@ -12,9 +12,10 @@ from tiny import ALONE, load_plain, rows_for, settings_for, without_times
 import surefoot
 from surefoot import InputError, RunError
 from surefoot.config import load_config
+from surefoot.jobs import train as jobs
+from surefoot.jobs.export import export
 from surefoot.reporting.writer import RunWriter
-from surefoot.training import checkpoints, jobs
-from surefoot.training.export import export
+from surefoot.training import checkpoints
 
 CASES = {
     "sft": {"optim": {"schedule": "cosine", "warmup": 2, "ema": 0.5, "name": "adafactor"}},
@@ -117,7 +118,7 @@ def test_loading_runs_no_code(train, tmp_path, monkeypatch):
 
 
 def test_two_runs_cannot_share_a_folder(train, tmp_path):
-    other = RunWriter(load_config({"output": tmp_path / "run"}), True)
+    other = RunWriter(load_config({"output": tmp_path / "run"}), ALONE)
     other.claim()
     with pytest.raises(InputError, match="in use by another run"):
         train()

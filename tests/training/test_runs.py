@@ -23,8 +23,8 @@ import surefoot
 from surefoot import InputError, RunError
 from surefoot.algorithms import PolicyGradient
 from surefoot.config import load_config
-from surefoot.sampling.native import NativeSampler
-from surefoot.training.optimizer import schedule
+from surefoot.learner.optimizer import lr_scale_at
+from surefoot.sampling.native import NativeEngine
 
 
 @pytest.fixture
@@ -143,12 +143,14 @@ def test_refill_replaces_constant_groups_within_its_bound(llama):
         with trainer_for(llama, data=rows, rewards="toy_rewards:scrambled_if_marked", **changes) as trainer:
             metrics, groups = trainer.step(1)
         assert (len(groups), metrics["groups"]) == (sampled, kept)
-        assert metrics["reward"] == pytest.approx(fmean(c.reward for group in groups for c in group.completions))
+        assert metrics["reward"] == pytest.approx(fmean(c.reward for group in groups for c in group.trajectories))
 
 
 def test_length_stages(llama):
     with trainer_for(llama, rollout={"max_tokens": 2, "stages": {2: 5}}) as trainer:
-        longest = [max(c.actions for group in trainer.step(step)[1] for c in group.completions) for step in (1, 2, 3)]
+        longest = [
+            max(c.num_loss_tokens for group in trainer.step(step)[1] for c in group.trajectories) for step in (1, 2, 3)
+        ]
     assert longest == [2, 5, 5]
 
 
@@ -170,7 +172,7 @@ def test_a_nan_gradient_leaves_weights_and_moments_untouched(llama):
     with trainer_for(llama, "sft") as trainer:
         trainer.step(1)
         before = weights_of(trainer)
-        next(iter(trainer.learner.weights.values())).register_hook(lambda grad: grad * torch.nan)
+        next(iter(trainer.learner.policy_weights.values())).register_hook(lambda grad: grad * torch.nan)
         assert trainer.step(2)[0]["skipped"] == "nonfinite"
     torch.testing.assert_close(weights_of(trainer), before, rtol=0, atol=0)
 
@@ -203,13 +205,13 @@ def test_optimizers_equal_the_libraries(llama, name):
                 weight.grad = gradients[f"policy/lm.{key}"]
             torch.nn.utils.clip_grad_norm_(plain.parameters(), 0.5)
             theirs.step()
-    torch.testing.assert_close(trainer.session.policy.network.lm.state_dict(), plain.state_dict())
+    torch.testing.assert_close(trainer.policy.backbone.lm.state_dict(), plain.state_dict())
 
 
 def test_schedules():
     def shares(name):
         return [
-            schedule(load_config({"optim": {"warmup": 2, "schedule": name}}).optim, step, 6) for step in range(1, 7)
+            lr_scale_at(load_config({"optim": {"warmup": 2, "schedule": name}}).optim, step, 6) for step in range(1, 7)
         ]
 
     assert shares("linear") == [0.5, 1, 1, 0.75, 0.5, 0.25]
@@ -218,9 +220,9 @@ def test_schedules():
 
 def test_an_engine_that_misses_an_update_is_caught_before_the_optimizer(llama, monkeypatch):
     with trainer_for(llama, "sft") as other:
-        stale = other.session.policy
-    generate = NativeSampler.generate
-    monkeypatch.setattr(NativeSampler, "generate", lambda self, _, *rest: generate(self, stale, *rest))
+        stale = other.policy
+    generate = NativeEngine.generate
+    monkeypatch.setattr(NativeEngine, "generate", lambda self, _, *rest: generate(self, stale, *rest))
     with trainer_for(llama) as trainer:
         trainer.step(1)
         before = weights_of(trainer)
@@ -238,7 +240,7 @@ def test_sampled_ids_are_trained_as_they_are(tmp_path, monkeypatch):
     monkeypatch.setattr(PolicyGradient, "_policy_loss", lambda *given: trained.append(given[1].targets) or loss(*given))
     with trainer_for(save_model(tmp_path, edit=edit)) as trainer:
         _, groups = trainer.step(1)
-    completions = [each for group in groups for each in group.completions]
+    completions = [each for group in groups for each in group.trajectories]
     assert any("ab" in each.text and 63 not in each.tokens for each in completions)  # Its text would tokenise to 63.
     assert sorted(torch.cat(trained).tolist()) == sorted(token for each in completions for token in each.tokens)
 

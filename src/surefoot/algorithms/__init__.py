@@ -19,9 +19,10 @@ def choose_algorithm(config: Config) -> Algorithm:
         return own(config)
     if config.algorithm in OFFLINE:
         return OFFLINE[config.algorithm](config)
-    advantage, loss = config.advantage.function, config.loss.function
-    return PolicyGradient(
-        config,
-        load_function(advantage, "advantage.function") if advantage else None,
-        load_function(loss, "loss.function") if loss else None,
-    )
+    advantage = None
+    if config.advantage.function:
+        advantage = load_function(config.advantage.function, "advantage.function")
+    loss = None
+    if config.loss.function:
+        loss = load_function(config.loss.function, "loss.function")
+    return PolicyGradient(config, advantage, loss)

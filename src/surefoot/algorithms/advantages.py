@@ -1,20 +1,27 @@
 """From rewards to advantages, as free functions on arrays."""
 
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
 import numpy as np
 
 from surefoot.config.schema import Advantage, Shaping
-from surefoot.groups import Completion
+from surefoot.groups import ColumnStats, Group, Trajectory, map_trajectories, trajectories_of
 
 
-def shaped_reward(completion: Completion, settings: Shaping, limit: int) -> float:
-    reward = (completion.reward or 0.0) - settings.baseline
+def shaped_reward(trajectory: Trajectory, settings: Shaping, limit: int) -> float:
+    reward = (trajectory.reward or 0.0) - settings.baseline
     if settings.clip:
         reward = min(max(reward, -settings.clip), settings.clip)
     if settings.overlong:
         # Observations use up the limit too.
+        length = max(leaf.length for leaf in trajectory.leaves)
         ramp = settings.overlong * limit
-        reward -= min(1.0, max(0.0, len(completion.tokens) - (limit - ramp)) / ramp)
-    return reward - settings.unfinished * (completion.stop == "length")
+        reward -= min(1.0, max(0.0, length - (limit - ramp)) / ramp)
+    if trajectory.stop == "length":
+        reward -= settings.unfinished
+    return reward
 
 
 def relative_to_group(rewards: np.ndarray, settings: Advantage) -> np.ndarray:
@@ -25,12 +32,15 @@ def relative_to_group(rewards: np.ndarray, settings: Advantage) -> np.ndarray:
     centred = rewards - rewards.mean()
     if settings.baseline == "others":
         centred *= len(rewards) / (len(rewards) - 1)
-    return centred / (rewards.std(ddof=1) + 1e-6) if settings.scale == "std" else centred
+    if settings.scale == "std":
+        return centred / (rewards.std(ddof=1) + 1e-6)
+    return centred
 
 
 def discounted_sums(terms: np.ndarray, factor: float) -> np.ndarray:
     """sums[t] = terms[t] + factor * sums[t + 1], by doubling the reach of each sum."""
-    sums, reach = terms.astype(np.float64), 1
+    sums = terms.astype(np.float64)
+    reach = 1
     while reach < len(sums):
         sums[:-reach] += factor**reach * sums[reach:]
         reach *= 2
@@ -41,9 +51,33 @@ def gae(rewards: np.ndarray, values: np.ndarray, gamma: float, lam: float) -> np
     return discounted_sums(rewards + gamma * np.append(values[1:], 0.0) - values, gamma * lam)
 
 
-def whitened(columns: list[np.ndarray]) -> list[np.ndarray]:
-    flat = np.concatenate([*columns, np.zeros(0)])
-    if len(flat) < 2 or np.ptp(flat) == 0:
-        return [np.zeros_like(column) for column in columns]
-    mean, deviation = flat.mean(), np.sqrt(flat.var(ddof=1) + 1e-8)
-    return [(column - mean) / deviation for column in columns]
+def whiten(groups: Sequence[Group]) -> list[Group]:
+    """Brings the per-token advantages of all trajectories, wherever they are held, to mean 0 and variance 1."""
+    summaries = [trajectory.summary for trajectory in trajectories_of(groups)]
+    if not summaries:
+        return list(groups)
+    counts = np.array([summary.num_loss_tokens for summary in summaries])
+    means, variances, lows, highs = np.array([summary.advantage for summary in summaries]).T
+    mean = float(np.average(means, weights=counts))
+    scale = 0.0  # Equal advantages become exactly 0.
+    if lows.min() < highs.max():
+        variance = (counts * (variances + (means - mean) ** 2)).sum() / (counts.sum() - 1)
+        scale = 1 / math.sqrt(variance + 1e-8)
+
+    def whitened(trajectory: Trajectory) -> Trajectory:
+        if trajectory.stub_summary is None:
+            return trajectory.with_columns(advantage=(trajectory.columns["advantage"] - mean) * scale)
+        old = trajectory.stub_summary.advantage
+        assert old
+        stats = ColumnStats(
+            (old.mean - mean) * scale, old.variance * scale**2, (old.low - mean) * scale, (old.high - mean) * scale
+        )
+        return replace(trajectory, stub_summary=trajectory.stub_summary._replace(advantage=stats))
+
+    return map_trajectories(groups, whitened)
+
+
+def has_signal(trajectory: Trajectory) -> bool:
+    """Whether any of its advantages is not 0."""
+    stats = trajectory.summary.advantage
+    return stats is not None and (stats.low != 0 or stats.high != 0)

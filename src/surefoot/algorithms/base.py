@@ -25,9 +25,14 @@ class Term:
     weight: float = 1.0
     """0 only measures."""
     paired: bool = False
-    """Whether the loss compares siblings, which then meet in one micro-batch as `batch.pairs`."""
+    """Whether the loss compares siblings, which then meet in one micro-batch as `batch.pairs`.
+
+    It must be a sum over those pairs, since a reply comes once for each of its pairs if its group is too large.
+    """
     hits: bool = False
     """Score whether each target is the likeliest token, in place of its log-prob."""
+    per_token: bool = False
+    """Whether the loss looks at each token alone, so that the parts of a large tree need not be scored twice."""
 
 
 class Algorithm:
@@ -42,7 +47,14 @@ class Algorithm:
         """What its controllers remember. Saved in checkpoints, and recorded with each step."""
 
     def advantages(self, groups: list[Group], step: int) -> tuple[list[Group], dict[str, float]]:
-        """Sees a whole step's groups, with their frozen columns. Returns them ready for `terms`, and metrics."""
+        """Adds columns to a step's groups, and returns metrics. Trajectories that `is_remote` are left to their owner.
+
+        A class from `algorithm_class` always gets every trajectory in full.
+        """
+        return groups, {}
+
+    def normalize(self, groups: list[Group]) -> tuple[list[Group], dict[str, float]]:
+        """Follows `advantages`, once each trajectory's `summary` describes its advantages on every worker."""
         return groups, {}
 
     def terms(self, groups: Sequence[Group], step: int) -> list[Term]:
@@ -53,7 +65,7 @@ class Algorithm:
         """Terms that measure `accuracy` on held-out replies."""
         return self.terms(groups, 0)
 
-    def has_gone_far_enough(self, metrics: Mapping[str, float]) -> bool:
+    def should_stop_updates(self, metrics: Mapping[str, float]) -> bool:
         """Whether to drop the update that measured `metrics`, and the rest of its step."""
         return False
 

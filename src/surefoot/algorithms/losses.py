@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from surefoot.batch import Batch
+
 LARGEST_LOG_RATIO = 20.0
 """Log-ratios are clamped to this before `exp`, so that the loss and its gradient stay finite."""
 
@@ -26,3 +28,12 @@ def k3(logprobs: Tensor, reference: Tensor) -> Tensor:
 
 def clipped_value(values: Tensor, old: Tensor, targets: Tensor, clip: float) -> Tensor:
     return 0.5 * torch.maximum((values - targets) ** 2, (values.clamp(old - clip, old + clip) - targets) ** 2)
+
+
+def load_balancing(batch: Batch, router_probs: Tensor, experts_per_token: int) -> Tensor:
+    """Switch Transformer's loss for each trajectory, with its own experts' loads, so that no plan can change it."""
+    num_experts = router_probs.shape[2]  # `router_probs` is [loss tokens, layers, experts].
+    is_chosen = torch.zeros_like(router_probs).scatter(2, router_probs.topk(experts_per_token).indices, 1.0)
+    loads = batch.sum_by_completion(is_chosen)  # [trajectories, layers, experts]
+    probs = batch.sum_by_completion(router_probs)
+    return num_experts * (loads * probs).sum(2).mean(1) / batch.lengths**2

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from surefoot.algorithms import losses
-from surefoot.algorithms.advantages import discounted_sums, gae, relative_to_group, shaped_reward, whitened
+from surefoot.algorithms.advantages import discounted_sums, gae, has_signal, relative_to_group, shaped_reward, whiten
 from surefoot.algorithms.base import Algorithm, Loss, Term
 from surefoot.batch import Batch, Scores
 from surefoot.config import Config
 from surefoot.errors import InputError, first_line
-from surefoot.groups import Completion, Group, completions_of, keep_completions
+from surefoot.groups import Group, Trajectory, filter_trajectories, trajectories_of
 
 Plugin = Callable[..., Any]
 
@@ -22,7 +22,8 @@ Plugin = Callable[..., Any]
 class PolicyGradient(Algorithm):
     def __init__(self, config: Config, advantage: Plugin | None = None, token_loss: Plugin | None = None) -> None:
         super().__init__(config)
-        self.own_advantage, self.own_loss = advantage, token_loss
+        self.advantage_function = advantage
+        self.loss_function = token_loss
         self.has_critic = config.advantage.baseline == "critic"
         self.kl_in_reward = config.loss.kl > 0 and config.loss.kl_in == "reward"
         self.importance = config.importance
@@ -47,86 +48,80 @@ class PolicyGradient(Algorithm):
         return self.state.get("entropy_weight", self.config.entropy.weight) * self.state.get("entropy_gate", 1.0)
 
     def advantages(self, groups: list[Group], step: int) -> tuple[list[Group], dict[str, float]]:
-        groups = keep_completions(groups, lambda completion: completion.reward is not None)
+        groups = filter_trajectories(groups, lambda trajectory: trajectory.reward is not None)
         groups = [self._with_advantages(group, self.config.max_tokens_at(step)) for group in groups]
-        if self.config.rollout.mask_truncated:  # They have had their say in the group's baseline.
-            groups = keep_completions(groups, lambda completion: completion.stop != "length")
+        if self.config.rollout.mask_truncated:  # They have counted in the group's baseline.
+            groups = filter_trajectories(groups, lambda trajectory: trajectory.stop != "length")
+        return groups, {}
+
+    def normalize(self, groups: list[Group]) -> tuple[list[Group], dict[str, float]]:
         if self.config.advantage.whiten:
-            columns = iter(whitened([completion.columns["advantage"] for completion in completions_of(groups)]))
-            groups = [
-                group.with_completions(each.with_columns(advantage=next(columns)) for each in group.completions)
-                for group in groups
-            ]
-        return groups, {
-            "completions": sum(1 for _ in completions_of(groups)),
-            "signal": sum(map(_has_signal, completions_of(groups))),
-        }
+            groups = whiten(groups)
+        trajectories = list(trajectories_of(groups))
+        return groups, {"completions": len(trajectories), "signal": sum(map(has_signal, trajectories))}
 
     def _with_advantages(self, group: Group, limit: int) -> Group:
-        settings = self.config.advantage
-        rewards = np.array([shaped_reward(each, self.config.shaping, limit) for each in group.completions])
-        if self.own_advantage:
-            outcomes = np.asarray(_call("advantage", self.own_advantage, rewards.shape, rewards), np.float64)
+        rewards = np.array([shaped_reward(trajectory, self.config.shaping, limit) for trajectory in group.trajectories])
+        if self.advantage_function:
+            outcomes = np.asarray(_call("advantage", self.advantage_function, rewards.shape, rewards), np.float64)
         else:
-            outcomes = relative_to_group(rewards, settings)
-        completions = []
-        for completion, outcome in zip(group.completions, outcomes, strict=True):
-            per_token, columns = np.zeros(completion.actions), completion.columns
-            if self.kl_in_reward:
-                per_token -= self.kl_weight * (columns["old"] - columns["reference"])
-            per_token[-1] += outcome
-            if self.has_critic:
-                advantage = gae(per_token, columns["value"], settings.gamma, settings.lam)
-                completions.append(completion.with_columns(advantage=advantage, target=advantage + columns["value"]))
-            else:
-                completions.append(completion.with_columns(advantage=discounted_sums(per_token, settings.gamma)))
-        return group.with_completions(completions)
+            outcomes = relative_to_group(rewards, self.config.advantage)
+        return group.with_trajectories(map(self._with_token_advantages, group.trajectories, outcomes))
+
+    def _with_token_advantages(self, trajectory: Trajectory, outcome: float) -> Trajectory:
+        if trajectory.is_remote:
+            return trajectory
+        settings = self.config.advantage
+        columns = trajectory.columns
+        token_rewards = np.zeros(trajectory.num_loss_tokens)
+        if self.kl_in_reward:
+            token_rewards -= self.kl_weight * (columns["old"] - columns["reference"])
+        token_rewards[-1] += outcome
+        if not self.has_critic:
+            return trajectory.with_columns(advantage=discounted_sums(token_rewards, settings.gamma))
+        advantage = gae(token_rewards, columns["value"], settings.gamma, settings.lam)
+        return trajectory.with_columns(advantage=advantage, target=advantage + columns["value"])
 
     def terms(self, groups: Sequence[Group], step: int) -> list[Term]:
-        lengths = [completion.actions for completion in completions_of(groups)]
-        limit = self.config.max_tokens_at(step)
-        count = {"tokens": sum(lengths), "limit": len(lengths) * limit}.get(self.config.loss.average, len(lengths))
-        # An advantage of 0 gives no gradient, unless another term is on. Such completions still count.
-        needs_all = (
-            (self.config.loss.kl and not self.kl_in_reward)
-            or self.own_loss
-            or self.config.loss.router
-            or self.state.get("entropy_gate") is not None
-            or self.entropy_weight
-        )
-        useful = groups if needs_all else keep_completions(groups, _has_signal)
-        trains = bool(useful) and not (self.has_critic and step <= self.config.critic.warmup)
-        terms = [Term("loss", "policy", useful or groups[:1], count, self._policy_loss, weight=float(trains))]
-        return (
-            [*terms, Term("value_loss", "critic", groups, sum(lengths), self._value_loss)] if self.has_critic else terms
-        )
+        settings = self.config.loss
+        lengths = [trajectory.num_loss_tokens for trajectory in trajectories_of(groups)]
+        counts = {"tokens": sum(lengths), "limit": len(lengths) * self.config.max_tokens_at(step)}
+        count = counts.get(settings.average, len(lengths))
+        # An advantage of 0 gives no gradient, unless another part of the loss is on. Such trajectories still count.
+        trained_groups = groups
+        if not self._has_loss_without_advantage():
+            trained_groups = filter_trajectories(groups, has_signal)
+        is_warming_up = self.has_critic and step <= self.config.critic.warmup
+        weight = float(bool(trained_groups) and not is_warming_up)
+        per_token = settings.ratio == "token" and self.importance != "sequence" and not settings.kl
+        measured_groups = trained_groups or groups[:1]
+        terms = [Term("loss", "policy", measured_groups, count, self._policy_loss, weight, per_token=per_token)]
+        if self.has_critic:
+            terms.append(Term("value_loss", "critic", groups, sum(lengths), self._value_loss, per_token=True))
+        return terms
+
+    def _has_loss_without_advantage(self) -> bool:
+        kl_in_loss = self.config.loss.kl > 0 and not self.kl_in_reward
+        has_entropy_bonus = "entropy_gate" in self.state or self.entropy_weight > 0
+        return bool(kl_in_loss or has_entropy_bonus or self.loss_function or self.config.loss.router)
 
     def _policy_loss(self, batch: Batch, scores: Scores) -> Loss:
-        settings, logprobs = self.config.loss, scores.values
-        old, advantages = batch.columns.get("old", logprobs.detach()), batch.columns["advantage"]
+        """Every tensor is [loss tokens]."""
+        settings = self.config.loss
+        logprobs = scores.values
+        old = batch.columns.get("old", logprobs.detach())
         log_ratio = logprobs - old
         if settings.ratio == "sequence":
-            log_ratio = (batch.sum_by_completion(log_ratio) / batch.lengths)[batch.owners]
+            log_ratio = (batch.sum_by_completion(log_ratio) / batch.lengths)[batch.segment_ids]
         ratio = losses.ratio_of(log_ratio)
-        if self.own_loss:
-            offered = {
-                "logprobs": logprobs,
-                "old_logprobs": old,
-                "ratio": ratio,
-                "advantages": advantages,
-                "entropy": scores.entropy,
-            }
-            wanted = {name: offered[name] for name in inspect.signature(self.own_loss).parameters if name in offered}
-            loss = _call("loss", self.own_loss, logprobs.shape, **wanted)
-        elif settings.surrogate == "cispo":
-            loss = losses.cispo(ratio, advantages, logprobs, settings.clip_high)
-        else:
-            loss = losses.clipped(ratio, advantages, settings.clip_low, settings.clip_high)
+        loss = self._surrogate(scores, old, ratio, batch.columns["advantage"])
+        sampler_gap = old - batch.columns["sampler"]
         if self.importance != "none":
-            gap = old - batch.columns["sampler"]
-            gap = gap if self.importance == "token" else batch.sum_by_completion(gap)[batch.owners]
-            loss = loss * losses.ratio_of(gap).clamp(max=settings.importance_cap)
-        metrics = {"entropy": scores.entropy, "logprob_gap": (old - batch.columns["sampler"]).abs()}
+            log_weight = sampler_gap
+            if self.importance == "sequence":
+                log_weight = batch.sum_by_completion(sampler_gap)[batch.segment_ids]
+            loss = loss * losses.ratio_of(log_weight).clamp(max=settings.importance_cap)
+        metrics = {"entropy": scores.entropy, "logprob_gap": sampler_gap.abs()}
         if "old" in batch.columns:
             metrics["update_kl"] = losses.k3(old, logprobs)
             metrics["clipped"] = ((ratio < 1 - settings.clip_low) | (ratio > 1 + settings.clip_high)).float()
@@ -137,7 +132,26 @@ class PolicyGradient(Algorithm):
             loss = loss + self.kl_weight * losses.k3(logprobs, batch.columns["reference"])
         if self.entropy_weight:
             loss = loss - self.entropy_weight * scores.entropy
-        return (loss / batch.lengths[batch.owners] if settings.average == "sequence_means" else loss).sum(), metrics
+        if settings.average == "sequence_means":
+            loss = loss / batch.lengths[batch.segment_ids]
+        return loss.sum(), metrics
+
+    def _surrogate(self, scores: Scores, old: Tensor, ratio: Tensor, advantages: Tensor) -> Tensor:
+        settings = self.config.loss
+        if self.loss_function:
+            offered = {
+                "logprobs": scores.values,
+                "old_logprobs": old,
+                "ratio": ratio,
+                "advantages": advantages,
+                "entropy": scores.entropy,
+            }
+            parameters = inspect.signature(self.loss_function).parameters
+            wanted = {name: offered[name] for name in parameters if name in offered}
+            return _call("loss", self.loss_function, ratio.shape, **wanted)
+        if settings.surrogate == "cispo":
+            return losses.cispo(ratio, advantages, scores.values, settings.clip_high)
+        return losses.clipped(ratio, advantages, settings.clip_low, settings.clip_high)
 
     def _value_loss(self, batch: Batch, scores: Scores) -> Loss:
         loss = losses.clipped_value(
@@ -145,11 +159,12 @@ class PolicyGradient(Algorithm):
         )
         return loss.sum(), {"value": scores.values}
 
-    def has_gone_far_enough(self, metrics: Mapping[str, float]) -> bool:
+    def should_stop_updates(self, metrics: Mapping[str, float]) -> bool:
         return metrics.get("update_kl", 0.0) > (self.config.loss.stop_kl or torch.inf)
 
     def observe(self, metrics: Mapping[str, float]) -> None:
-        loss, entropy = self.config.loss, self.config.entropy
+        loss = self.config.loss
+        entropy = self.config.entropy
         if loss.kl_target and "kl_completion" in metrics:
             error = min(max(metrics["kl_completion"] / loss.kl_target - 1, -0.2), 0.2)
             self.state["kl_weight"] *= 1 + error * min(1.0, metrics["completions"] / loss.kl_horizon)
@@ -158,10 +173,6 @@ class PolicyGradient(Algorithm):
             moved = self.state["entropy_weight"] + (entropy.delta if low else -entropy.delta)
             self.state["entropy_weight"] = min(max(moved, entropy.min_weight), entropy.max_weight)
             self.state["entropy_gate"] = float(low)
-
-
-def _has_signal(completion: Completion) -> bool:
-    return bool(completion.columns["advantage"].any())
 
 
 def _call(section: str, function: Plugin, shape: Sequence[int], *values: np.ndarray, **named: Tensor) -> Any:

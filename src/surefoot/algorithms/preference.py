@@ -16,21 +16,23 @@ class BradleyTerry(Algorithm):
     encoding = "comparison"
 
     def terms(self, groups: Sequence[Group], step: int) -> list[Term]:
-        pairs = sum(a.reward != b.reward for group in groups for a, b in combinations(group.completions, 2))
+        pairs = 0
+        for group in groups:
+            pairs += sum(first.reward != second.reward for first, second in combinations(group.trajectories, 2))
         return [Term("loss", "policy", groups, pairs, self.loss, paired=True)]
 
     def loss(self, batch: Batch, scores: Scores) -> Loss:
         better, worse = self.rewards(batch, scores)[batch.pairs.T]
-        lead = better - worse
-        # Before any training the leads are rounding noise, and count as ties.
-        right = (lead > 1e-5).float() + (lead.abs() <= 1e-5) / 2
-        return self.pair_loss(lead).sum(), {"accuracy": right, "margin": lead, "chosen": better, "rejected": worse}
+        margin = better - worse
+        # Before any training the margins are rounding noise, and count as ties.
+        right = (margin > 1e-5).float() + (margin.abs() <= 1e-5) / 2
+        return self.pair_loss(margin).sum(), {"accuracy": right, "margin": margin, "chosen": better, "rejected": worse}
 
     def rewards(self, batch: Batch, scores: Scores) -> Tensor:
         return scores.values
 
-    def pair_loss(self, lead: Tensor) -> Tensor:
-        return -logsigmoid(lead - self.config.loss.margin)
+    def pair_loss(self, margin: Tensor) -> Tensor:
+        return -logsigmoid(margin - self.config.loss.margin)
 
 
 class Dpo(BradleyTerry):
@@ -40,12 +42,18 @@ class Dpo(BradleyTerry):
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        self.kind, self.beta = config.loss.preference, config.loss.beta
-        self.columns = {} if self.kind == "simpo" else {"reference": "reference"}
+        self.kind = config.loss.preference
+        self.beta = config.loss.beta
+        if self.kind != "simpo":
+            self.columns = {"reference": "reference"}
 
     def rewards(self, batch: Batch, scores: Scores) -> Tensor:
         total = batch.sum_by_completion(scores.values - batch.columns.get("reference", 0.0))
-        return self.beta * (total if self.kind == "dpo" else total / batch.lengths)
+        if self.kind == "dpo":
+            return self.beta * total
+        return self.beta * (total / batch.lengths)
 
-    def pair_loss(self, lead: Tensor) -> Tensor:
-        return ((lead - 0.5) / self.beta) ** 2 if self.kind == "ipo" else super().pair_loss(lead)
+    def pair_loss(self, margin: Tensor) -> Tensor:
+        if self.kind == "ipo":
+            return ((margin - 0.5) / self.beta) ** 2
+        return super().pair_loss(margin)

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 
 from surefoot.algorithms.base import Algorithm, Loss, Term
 from surefoot.batch import Batch, Scores
-from surefoot.groups import Group, completions_of
+from surefoot.groups import Group, trajectories_of
 
 
 class Sft(Algorithm):
     encoding = "demonstration"
 
     def terms(self, groups: Sequence[Group], step: int) -> list[Term]:
-        tokens = sum(completion.actions for completion in completions_of(groups))
-        return [Term("loss", "policy", groups, tokens, _likelihood)]
+        tokens = sum(trajectory.num_loss_tokens for trajectory in trajectories_of(groups))
+        return [Term("loss", "policy", groups, tokens, _likelihood, per_token=True)]
 
     def evaluation_terms(self, groups: Sequence[Group]) -> list[Term]:
         return [*self.terms(groups, 0), Term("hits", "policy", groups, 1, _accuracy, hits=True)]

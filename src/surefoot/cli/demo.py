@@ -1,4 +1,4 @@
-"""`surefoot demo`: GRPO on generated word problems, and an account of what changed."""
+"""`surefoot demo`: GRPO on generated word problems, and a summary of what changed."""
 
 from pathlib import Path
 from statistics import fmean
@@ -20,42 +20,45 @@ SETTINGS = {
     "rollout": {"samples": 8, "max_tokens": 32, "temperature": 0.8},
     "optim": {"lr": 3e-5, "schedule": "linear"},
 }
-TRAINING_PROBLEMS, HELD_OUT_PROBLEMS, SHOWN = 1200, 100, 3
+TRAINING_PROBLEMS = 1200
+HELD_OUT_PROBLEMS = 100
+SHOWN_PROBLEMS = 3
 
 
 def run_demo(changes: dict[str, Any]) -> None:
     output = changes.get("output") or f"runs/demo-{load_config(changes).seed}"
     run = api.train(**demo_settings(changes | {"output": output}, Path(output).expanduser()))
-    print(printable(_account(run)))
+    print(printable(_summary(run)))
 
 
 def demo_settings(changes: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Writes the problems into `folder`, unless a run there has its own."""
-    files = folder / "problems" / "train.jsonl", folder / "problems" / "held-out.jsonl"
+    train_file = folder / "problems" / "train.jsonl"
+    held_out_file = folder / "problems" / "held-out.jsonl"
     problems = make_problems(load_config(changes).seed, TRAINING_PROBLEMS, HELD_OUT_PROBLEMS)
     try:
-        for file, rows in zip(files, problems, strict=True):
+        for file, rows in ((train_file, problems.train), (held_out_file, problems.held_out)):
             if not file.exists() or not (folder / "config.yaml").exists():
                 write_atomically(file, map(as_line, rows))
     except OSError as error:
         raise InputError(f"output={folder} cannot be written: {error.strerror}. Choose another folder.") from None
-    return merge(SETTINGS | {"data": files[0], "eval": {"data": files[1]}}, changes)
+    return merge(SETTINGS | {"data": train_file, "eval": {"data": held_out_file}}, changes)
 
 
-def _account(run: Run) -> str:
+def _summary(run: Run) -> str:
     evaluations = [line for line in run.evaluations if line["data"] == "held-out"]
     if not evaluations:
         return f"The model is in {run.final}"
-    first, last = evaluations[0], evaluations[-1]
-    before, after = (read_lines(samples_file(run.path, line["step"], "held-out")) for line in (first, last))
+    first = evaluations[0]
+    last = evaluations[-1]
+    before = read_lines(samples_file(run.path, first["step"], "held-out"))
+    after = read_lines(samples_file(run.path, last["step"], "held-out"))
     lines = []
-    for old, new in list(zip(before, after, strict=False))[:SHOWN]:
-        lines += ["", f"{old['prompt'][-1]['content']}  ({old['answer']})"]
-        lines += [f"  {when} {_answer(sample)}" for when, sample in (("before:", old), ("after: ", new))]
-    ended, right = (
-        [fmean(map(test, samples)) for samples in (before, after)]
-        for test in (lambda each: each["stop"] == "end", lambda each: last_number(each["completion"]) == each["answer"])
-    )
+    for old, new in zip(before[:SHOWN_PROBLEMS], after, strict=False):
+        lines.append("")
+        lines.append(f"{old['prompt'][-1]['content']}  ({old['answer']})")
+        lines.append(f"  before: {_format_answer(old)}")
+        lines.append(f"  after:  {_format_answer(new)}")
     return "\n".join(
         [
             *lines,
@@ -63,8 +66,8 @@ def _account(run: Run) -> str:
             f"Accuracy on {last['prompts']} held-out problems: {first['score'] or 0:.0%} before, "
             f"{last['score'] or 0:.0%} after {last['step']} steps.",
             "An answer counts if its last number is right and it ends within the length limit.",
-            f"  Replies that end in time:  {ended[0]:.0%} before, {ended[1]:.0%} after",
-            f"  Last number right anyway:  {right[0]:.0%} before, {right[1]:.0%} after",
+            f"  Replies that end in time:  {_share_ended(before):.0%} before, {_share_ended(after):.0%} after",
+            f"  Last number right anyway:  {_share_right(before):.0%} before, {_share_right(after):.0%} after",
             "A few steps teach no new arithmetic. What they can teach is to use the sums that the model already knows,",
             "to state the result and to stop. No held-out sum was trained on, but the wordings are the same.",
             f"The model is in {run.final}, and the curves are in {run.path / 'report.html'}",
@@ -72,6 +75,18 @@ def _account(run: Run) -> str:
     )
 
 
-def _answer(sample: dict[str, Any]) -> str:
+def _share_ended(samples: list[dict[str, Any]]) -> float:
+    return fmean(sample["stop"] == "end" for sample in samples)
+
+
+def _share_right(samples: list[dict[str, Any]]) -> float:
+    return fmean(last_number(sample["completion"]) == sample["answer"] for sample in samples)
+
+
+def _format_answer(sample: dict[str, Any]) -> str:
     text = " ".join(sample["completion"].split())
-    return f"[{'right' if sample['reward'] else 'wrong'}] {text}{'' if sample['stop'] == 'end' else ' [cut off]'}"
+    if sample["stop"] != "end":
+        text += " [cut off]"
+    if sample["reward"]:
+        return f"[right] {text}"
+    return f"[wrong] {text}"

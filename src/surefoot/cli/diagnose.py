@@ -10,20 +10,20 @@ from surefoot.config import load_config
 from surefoot.config.request import Request
 from surefoot.config.stored import read_run_config
 from surefoot.errors import InputError, RunError
-from surefoot.launch import launch
 from surefoot.launch.job import Job
+from surefoot.launch.launcher import launch
 from surefoot.reporting.console import printable
 from surefoot.reporting.folder import DIAGNOSIS
 
 
-def run_check(request: Request, devices: int | None, gigabytes: float | None, prints: bool) -> None:
+def run_check(request: Request, devices: int | None, gigabytes: float | None, should_print: bool) -> None:
     """With neither a model nor data, it checks the demo."""
     settings = request.settings
     if gigabytes is not None:
-        from surefoot.models.load import quieten_transformers
-        from surefoot.training.preflight import check_fit
+        from surefoot.jobs.check_fit import check_fit
+        from surefoot.models.weights import silence_transformers
 
-        quieten_transformers()
+        silence_transformers()
         config = load_config(settings)
         findings = check_fit(config, devices or config.workers or 1, gigabytes)
     elif devices:
@@ -33,11 +33,15 @@ def run_check(request: Request, devices: int | None, gigabytes: float | None, pr
             if not {"model", "data"} & set(settings):
                 request = Request.of(None, demo_settings(settings, Path(scratch)))
             findings = launch(Job("check", training_config(request)))
-    for finding in findings if prints else ():
-        print(printable(f"{finding.verdict:8}{finding.name}: {finding.text}"))
+    if should_print:
+        for finding in findings:
+            print(printable(f"{finding.verdict:8}{finding.name}: {finding.text}"))
     for finding in findings:
-        if finding.verdict == "failed":
-            raise (InputError if finding.wrong_input else RunError)(finding.text)
+        if finding.verdict != "failed":
+            continue
+        if finding.wrong_input:
+            raise InputError(finding.text)
+        raise RunError(finding.text)
 
 
 def run_replay(run: Path, changes: dict[str, Any]) -> dict[str, Any]:

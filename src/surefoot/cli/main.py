@@ -44,7 +44,7 @@ def train(words: Words = None) -> None:
     from surefoot.config.request import Request
 
     run = api.run_training(Request.of_words(words or []))
-    if _leads():
+    if _is_main_process():
         print(run.final)
 
 
@@ -58,7 +58,7 @@ def check(
     from surefoot.cli.diagnose import run_check
     from surefoot.config.request import Request
 
-    run_check(Request.of_words(words or []), devices, gb, _leads())
+    run_check(Request.of_words(words or []), devices, gb, _is_main_process())
 
 
 @app.command(context_settings=_TAKES_SETTINGS)
@@ -78,7 +78,7 @@ def evaluate(words: Words = None) -> None:
     from surefoot.reporting.folder import as_line
 
     result = api.run_evaluation(Request.of_words(words or []))
-    if _leads():
+    if _is_main_process():
         print(as_line(result), end="")
 
 
@@ -107,9 +107,9 @@ def export(
     merge: Annotated[bool, typer.Option("--merge", help="Fold a LoRA adapter into its base.")] = False,
 ) -> None:
     """Write a checkpoint as a plain transformers or PEFT folder."""
-    from surefoot.training import export as exporting
+    from surefoot.jobs import export as export_job
 
-    exporting.export(run, to, merge)
+    export_job.export(run, to, merge)
     print(to)
 
 
@@ -140,10 +140,12 @@ def import_(file: File) -> None:
 
 def _print_json(record: object) -> None:
     line = json.dumps(record, ensure_ascii=False)
-    print(line if line.isprintable() and sys.stdout.encoding.lower() == "utf-8" else json.dumps(record))
+    if not line.isprintable() or sys.stdout.encoding.lower() != "utf-8":
+        line = json.dumps(record)  # Escaped to ASCII.
+    print(line)
 
 
-def _leads() -> bool:
+def _is_main_process() -> bool:
     from surefoot.launch.job import is_under_torchrun
 
     return not is_under_torchrun() or os.environ["RANK"] == "0"
@@ -158,10 +160,12 @@ def main() -> None:
             if app(prog_name="surefoot", standalone_mode=False) == 130:
                 raise RunError(STOPPED)
     except (InputError, RunError) as error:
-        if not _leads():
+        if not _is_main_process():
             time.sleep(5)  # The first worker usually has the same error, and torchrun then ends this one.
         print(f"error: {printable(str(error))}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, InputError) else 1)
+        if isinstance(error, InputError):
+            sys.exit(2)
+        sys.exit(1)
     except Exception as error:
         if not hasattr(error, "show"):
             raise

@@ -2,7 +2,7 @@
 
 import random
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 NAMES = ("Ana", "Ben", "Chen", "Dara", "Eli", "Femi", "Gita", "Hugo", "Ines", "Jon", "Kim", "Leo")
 THINGS = ("apples", "books", "coins", "eggs", "keys", "pens", "shells", "stamps", "cards", "cups")
@@ -23,27 +23,53 @@ WORDINGS = {
 SYSTEM = "Solve the problem."
 
 
-def make_problems(seed: int, train: int, held_out: int) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+class Problems(NamedTuple):
+    train: list[dict[str, Any]]
+    held_out: list[dict[str, Any]]
+
+
+class _Equation(NamedTuple):
+    a: int
+    b: int
+    answer: int
+
+
+def make_problems(seed: int, train: int, held_out: int) -> Problems:
     """No sum behind a held-out problem is trained on, in any wording or with its numbers swapped."""
     rng = random.Random(seed)
-    facts = {
-        "+": [(a, b, a + b) for a in range(2, 11) for b in range(2, a + 1)],
-        "-": [(a, b, a - b) for a in range(3, 11) for b in range(2, a)],
-        "*": [(a, b, a * b) for a in range(2, 10) for b in range(2, a + 1)],
-    }
-    for own in facts.values():
-        rng.shuffle(own)
+    train_equations = {}
+    held_out_equations = {}
+    for sign, equations in _equations_by_sign().items():
+        rng.shuffle(equations)
+        cut = len(equations) // 3
+        held_out_equations[sign] = equations[:cut]
+        train_equations[sign] = equations[cut:]
+    train_rows = [_make_problem(rng, number, train_equations) for number in range(train)]
+    held_out_rows = [_make_problem(rng, number, held_out_equations) for number in range(held_out)]
+    return Problems(train_rows, held_out_rows)
 
-    def problem(number: int, held: bool) -> dict[str, Any]:
-        sign = "+-*"[number % 3]
-        cut = len(facts[sign]) // 3
-        a, b, answer = rng.choice(facts[sign][:cut] if held else facts[sign][cut:])
-        a, b = (b, a) if sign != "-" and rng.random() < 0.5 else (a, b)
-        text = rng.choice(WORDINGS[sign]).format(name=rng.choice(NAMES), things=rng.choice(THINGS), a=a, b=b)
-        prompt = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": text}]
-        return {"prompt": prompt, "answer": str(answer), "sum": f"{a} {sign} {b}"}
 
-    return [problem(number, False) for number in range(train)], [problem(number, True) for number in range(held_out)]
+def _equations_by_sign() -> dict[str, list[_Equation]]:
+    equations: dict[str, list[_Equation]] = {"+": [], "-": [], "*": []}
+    for a in range(2, 11):
+        for b in range(2, a + 1):
+            equations["+"].append(_Equation(a, b, a + b))
+            if b < a:
+                equations["-"].append(_Equation(a, b, a - b))
+            if a < 10:
+                equations["*"].append(_Equation(a, b, a * b))
+    return equations
+
+
+def _make_problem(rng: random.Random, number: int, equations: dict[str, list[_Equation]]) -> dict[str, Any]:
+    sign = "+-*"[number % 3]
+    equation = rng.choice(equations[sign])
+    if sign != "-" and rng.random() < 0.5:
+        equation = _Equation(equation.b, equation.a, equation.answer)
+    wording = rng.choice(WORDINGS[sign])
+    text = wording.format(name=rng.choice(NAMES), things=rng.choice(THINGS), a=equation.a, b=equation.b)
+    prompt = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": text}]
+    return {"prompt": prompt, "answer": str(equation.answer), "sum": f"{equation.a} {sign} {equation.b}"}
 
 
 def last_number(text: str) -> str | None:

@@ -6,14 +6,14 @@ from dataclasses import replace
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
-from surefoot.acting.actor import schemas
 from surefoot.config import Config, load_config, read_settings
 from surefoot.data import DataSet, Purpose, describe, example_for_grading, load_data, read_rows
 from surefoot.data.text import column_key
 from surefoot.data.unseen import UnseenText, columns_beside_the_prompt, texts_in
 from surefoot.errors import InputError, log
-from surefoot.groups import Example, Score
+from surefoot.groups import Example, Group, Score
 from surefoot.rewards import Graders, Sample, is_function, reward_names, status, total
+from surefoot.rollout.environment_worker import schemas
 
 if TYPE_CHECKING:
     from surefoot.data.encode import Encoder
@@ -24,7 +24,9 @@ _PURPOSES: dict[str, Purpose] = {"sft": "demonstrations", "reward": "preferences
 def inspected_rows(file: str, words: Sequence[str]) -> Iterator[dict[str, Any]]:
     settings = read_settings(words)
     config = load_config(settings | {"data": file})
-    purpose = _PURPOSES.get(config.algorithm, "prompts") if "algorithm" in settings else None
+    purpose = None
+    if "algorithm" in settings:
+        purpose = _PURPOSES.get(config.algorithm, "prompts")
     data = load_data(config.data[0], purpose, config.columns, config.limits.skipped)
     unseen = UnseenText(config.columns, _columns_read_elsewhere(config, data))
     if not config.model:
@@ -52,13 +54,13 @@ def _columns_read_elsewhere(config: Config, data: DataSet) -> set[str]:
 
 
 def _load_encoder(config: Config, examples: Sequence[Example]) -> "Encoder":
-    from surefoot.models.folders import find
-    from surefoot.models.load import quieten_transformers
-    from surefoot.training.inputs import encoder_for
+    from surefoot.jobs.inputs import encoder_for
+    from surefoot.models.spec import resolve_model
+    from surefoot.models.weights import silence_transformers
 
-    quieten_transformers()
-    folder = find(config.model, remote_code=config.remote_code, weights=False)
-    return encoder_for(config, folder, any(isinstance(example.prompt, list) for example in examples))
+    silence_transformers()
+    spec = resolve_model(config.model, remote_code=config.remote_code, weights=False)
+    return encoder_for(config, spec, any(isinstance(example.prompt, list) for example in examples))
 
 
 def _with_tokens(config: Config, data: DataSet, unseen: UnseenText) -> Iterator[dict[str, Any]]:
@@ -72,17 +74,34 @@ def _with_tokens(config: Config, data: DataSet, unseen: UnseenText) -> Iterator[
         encoder.template.check_episodes(offered, environment=bool(config.environment))
     groups = encoder.encode_all(data, choose_algorithm(config).encoding, config.limits.skipped, unseen)
     unseen.report()
-    decode = encoder.template.tokenizer.decode
     for group in groups:
-        prompt = [(token, False) for token in group.prompt.tolist()]
-        marked = [prompt + list(zip(c.tokens.tolist(), c.trained.tolist(), strict=True)) for c in group.completions]
         sequences = []
-        for sequence in marked or [prompt]:
-            # A reward model's last token only marks where the score is read.
-            runs = groupby(sequence[:-1] if config.algorithm == "reward" else sequence, lambda pair: pair[1])
-            spans = [([token for token, _ in run], trained) for trained, run in runs]
-            sequences.append([{"text": decode(ids), "tokens": len(ids), "trained": trained} for ids, trained in spans])
+        for sequence in _masked_sequences(group):
+            if config.algorithm == "reward":
+                sequence.pop()  # Its last token only marks where the score is read.
+            sequences.append(_spans(sequence, encoder.template.tokenizer))
         yield describe(group.example) | {"sequences": sequences}
+
+
+def _masked_sequences(group: Group) -> list[list[tuple[int, bool]]]:
+    """Each root-to-leaf sequence as (token, is trained). A shared token counts in the first that has it."""
+    prompt = [(token, False) for token in group.prompt.tolist()]
+    sequences = []
+    for trajectory in group.trajectories:
+        loss_mask = trajectory.loss_mask.copy()
+        for path in trajectory.paths():
+            own = zip(trajectory.tokens[path].tolist(), loss_mask[path].tolist(), strict=True)
+            sequences.append([*prompt, *own])
+            loss_mask[path] = False
+    return sequences or [prompt]
+
+
+def _spans(sequence: list[tuple[int, bool]], tokenizer: Any) -> list[dict[str, Any]]:
+    spans = []
+    for is_trained, run in groupby(sequence, lambda pair: pair[1]):
+        tokens = [token for token, _ in run]
+        spans.append({"text": tokenizer.decode(tokens), "tokens": len(tokens), "trained": is_trained})
+    return spans
 
 
 def graded_rows(file: str, words: Sequence[str]) -> Iterator[dict[str, Any]]:
@@ -118,7 +137,10 @@ def _parsed_by_template(config: Config, samples: list[Sample]) -> list[Sample]:
 
 def _response(row: Mapping[str, Any], where: str, config: Config) -> str:
     cells = {column_key(name): value for name, value in row.items() if value is not None}
-    for name in [config.columns["response"]] if "response" in config.columns else ["response", "completion"]:
+    names = ["response", "completion"]
+    if "response" in config.columns:
+        names = [config.columns["response"]]
+    for name in names:
         response = cells.get(column_key(name))
         if isinstance(response, list) and response and isinstance(response[-1], Mapping):
             response = response[-1].get("content")

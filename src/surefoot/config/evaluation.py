@@ -21,22 +21,24 @@ def repeats_a_run(config: Config, request: Request) -> bool:
 def evaluation_config(config: Config, request: Request, has_reference: bool) -> Config:
     settings = request.settings
     changes: dict[str, Any] = {"lora": Lora(), "pretrain": Pretrain()}
-    scoring: dict[str, Any] = {}
+    eval_changes: dict[str, Any] = {}
     if repeats_a_run(config, request):
         # The rollout settings that came with the training data are the training's.
         settings = {}
         if "data" not in request.beside:
             settings = request.beside
-        if not config.date and (run := _run_behind(config)):
-            changes["date"] = run.date
+        if not config.date:
+            run = _run_of_model(config)
+            if run:
+                changes["date"] = run.date
     else:
         changes["data"] = []
-        scoring = {"data": config.data or config.eval.data, "holdout": 0}
+        eval_changes = {"data": config.data or config.eval.data, "holdout": 0}
     # With no training, `rollout.samples` and `rollout.temperature` can only be meant for the evaluation.
     for name in ("samples", "temperature"):
         if name in settings.get("rollout", ()) and name not in settings.get("eval", ()):
-            scoring[name] = getattr(config.rollout, name)
-    changes["eval"] = config.eval.model_copy(update=scoring)
+            eval_changes[name] = getattr(config.rollout, name)
+    changes["eval"] = config.eval.model_copy(update=eval_changes)
     loss: dict[str, Any] = {"router": 0.0}
     if not has_reference:
         loss["preference"] = "simpo"
@@ -50,12 +52,13 @@ def reference_of(config: Config, request: Request) -> str | None:
         return None
     if request.in_file.get("model"):
         return str(request.in_file["model"])
-    if run := _run_behind(config):
+    run = _run_of_model(config)
+    if run:
         return run.settings.get("model")
     return None
 
 
-def _run_behind(config: Config) -> StoredRun | None:
+def _run_of_model(config: Config) -> StoredRun | None:
     """The run of this algorithm whose result `model` is."""
     folder = Path(config.model).expanduser()
     if folder.name in ("final", "final-ema"):

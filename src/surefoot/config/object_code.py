@@ -117,14 +117,14 @@ class _Walker:
     def _add_code(self, code: CodeType, module: Mapping[str, Any], cells: Mapping[str, Any]) -> None:
         # Parameters are filled by name.
         self.add(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
-        instructions = [each for each in dis.get_instructions(code) if each.opname not in _FILLER]
+        instructions = [item for item in dis.get_instructions(code) if item.opname not in _FILLER]
         for index, instruction in enumerate(instructions):
             argument = instruction.argval
             self.write(instruction.opname.replace("LOAD_METHOD", "LOAD_ATTR"))
             if isinstance(argument, CodeType):
                 self._add_code(argument, module, cells)
             elif instruction.opcode in dis.hasjrel:
-                self.add(sum(each.offset < argument for each in instructions))
+                self.add(sum(other.offset < argument for other in instructions))
             else:
                 self.add(argument)
             if instruction.opname in _LOADS:

@@ -38,7 +38,7 @@ def read_settings(words: Sequence[str], takes_file: bool = True) -> dict[str, An
         elif not equals or not key:
             raise InputError(f"Cannot read {word!r}. Write settings as key=value, and lists without spaces: [a,b].")
         else:
-            settings = merge(settings, {key: _value(key, text)})
+            settings = merge(settings, {key: _parse_value(key, text)})
     return settings
 
 
@@ -54,12 +54,18 @@ def read_yaml(path: Path) -> dict[str, Any]:
     return merge({}, settings or {})
 
 
-def _value(key: str, text: str) -> Any:
+def _parse_value(key: str, text: str) -> Any:
     if _TEXT_SETTINGS.fullmatch(key) and text != "null":
-        return text.replace("\\n", "\n") if key == "template" else text
+        if key == "template":
+            return text.replace("\\n", "\n")
+        return text
+    if text in ("null", ""):
+        return None
+    if key == "lora.base_bits" and text == "4":
+        return 4
     if not text.startswith(("[", "{")):
         # pydantic reads numbers and booleans from text; YAML would turn 1:30 into 90 and cut at " #".
-        return None if text in ("null", "") else 4 if (key, text) == ("lora.base_bits", "4") else text
+        return text
     try:
         return yaml.safe_load(text)
     except yaml.YAMLError:
@@ -71,9 +77,13 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]
     merged = dict(base)
     for dotted, value in changes.items():
         key, _, rest = str(dotted).partition(".")
-        value = {rest: value} if rest else value
+        if rest:
+            value = {rest: value}
         if isinstance(value, Mapping) and key not in ("data", "rewards"):
-            value = merge(merged[key] if isinstance(merged.get(key), Mapping) else {}, value)
+            section = merged.get(key)
+            if not isinstance(section, Mapping):
+                section = {}
+            value = merge(section, value)
         merged[key] = value
     return merged
 
@@ -86,15 +96,18 @@ def load_config(settings: Mapping[str, Any]) -> Config:
     except ValidationError as error:
         raise InputError("\n".join(_explain(problem) for problem in error.errors()[:5])) from None
     if config.lora.rank and "lr" not in settings.get("optim", {}):
-        config = config.model_copy(update={"optim": config.optim.model_copy(update={"lr": config.optim.lr * 10})})
+        lora_optim = config.optim.model_copy(update={"lr": config.optim.lr * 10})
+        config = config.model_copy(update={"optim": lora_optim})
     return config.model_copy(update={"output": config.output or f"runs/{config.algorithm}"})
 
 
 def setting_names(model: type[BaseModel] = Config, prefix: str = "") -> list[str]:
     names = []
     for name, field in model.model_fields.items():
-        is_section = isinstance(field.default, BaseModel)
-        names += setting_names(type(field.default), f"{name}.") if is_section else [prefix + name]
+        if isinstance(field.default, BaseModel):
+            names += setting_names(type(field.default), f"{name}.")
+        else:
+            names.append(prefix + name)
     return names
 
 
@@ -115,26 +128,38 @@ def value_of(config: Config, name: str) -> Any:
 
 
 def _explain(problem: Mapping[str, Any]) -> str:
-    key, value = ".".join(map(str, problem["loc"])), problem["input"]
+    """One of pydantic's validation errors, as a message for the user."""
+    key = ".".join(map(str, problem["loc"]))
+    value = problem["input"]
     reason = problem["msg"].removeprefix("Value error, ")
     if problem["type"] == "extra_forbidden":
         while isinstance(value, Mapping) and value:
             inner, value = next(iter(value.items()))
             key += f".{inner}"
         return f"Unknown setting {key}. {_suggestion(key)}"
-    if problem["type"] == "model_type" and (inside := [n for n in setting_names() if n.startswith(f"{key}.")]):
-        return f"{key}={value!r:.80}: {key} is a section. Set one of {', '.join(inside)}."
-    return f"{key}={value!r:.80}: {reason}." if key else reason
+    if problem["type"] == "model_type":
+        in_section = [name for name in setting_names() if name.startswith(f"{key}.")]
+        if in_section:
+            return f"{key}={value!r:.80}: {key} is a section. Set one of {', '.join(in_section)}."
+    if not key:
+        return reason
+    return f"{key}={value!r:.80}: {reason}."
 
 
 def _suggestion(key: str) -> str:
     for pattern, advice in _REFUSED.items():
         if re.search(pattern, key):
             return advice
-    if item := re.match(r"(.*(data|rewards)\.\d+)\.", key):
-        fields = (DataSpec if item[2] == "data" else RewardSpec).model_fields
-        return f"{item[1]} takes {', '.join(name for name, field in fields.items() if not field.exclude)}."
-    names, key = setting_names(), key.lstrip("-").replace("learning_rate", "lr")
+    list_item = re.match(r"(.*(data|rewards)\.\d+)\.", key)
+    if list_item:
+        item_key, list_name = list_item.groups()
+        fields = RewardSpec.model_fields
+        if list_name == "data":
+            fields = DataSpec.model_fields
+        accepted = [name for name, field in fields.items() if not field.exclude]
+        return f"{item_key} takes {', '.join(accepted)}."
+    names = setting_names()
+    key = key.lstrip("-").replace("learning_rate", "lr")
     same_ending = [name for name in names if name.rpartition(".")[2] == key.rpartition(".")[2]]
     nearest = difflib.get_close_matches(key, same_ending or names, n=1, cutoff=0)
     return f"Did you mean {nearest[0]}?"

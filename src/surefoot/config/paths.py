@@ -15,46 +15,52 @@ S = TypeVar("S", bound=Section)
 def with_absolute_paths(config: Config) -> Config:
     """Names that are no file here, such as Hub names, stay as they are."""
 
-    def located(specs: list[DataSpec]) -> list[DataSpec]:
-        return [_changed(spec, name=_absolute(spec.name)) for spec in specs]
+    def absolute_specs(specs: list[DataSpec]) -> list[DataSpec]:
+        return [_replace(spec, name=_absolute(spec.name)) for spec in specs]
 
-    return _changed(
+    return _replace(
         with_code_at(config, lambda file: file),
         model=_absolute(config.model),
         output=os.path.abspath(os.path.expanduser(config.output or "")),
-        data=located(config.data),
-        eval=_changed(config.eval, data=located(config.eval.data)),
-        pretrain=_changed(config.pretrain, data=located(config.pretrain.data)),
+        data=absolute_specs(config.data),
+        eval=_replace(config.eval, data=absolute_specs(config.eval.data)),
+        pretrain=_replace(config.pretrain, data=absolute_specs(config.pretrain.data)),
     )
 
 
 def with_code_at(config: Config, place: Callable[[Path], Path]) -> Config:
     """Points each `file.py:name` to `place(its absolute path)`, and each reward model to its absolute path."""
 
-    def moved(reference: Any) -> Any:
+    def relocate(reference: Any) -> Any:
         if not isinstance(reference, str):
             return reference
-        file, ending, name = reference.rpartition(".py")
-        if ending and name[:1] in ("", ":") and os.path.isfile(_absolute(file + ending)):
-            return f"{place(Path(_absolute(file + ending)))}{name}"
+        stem, extension, name_suffix = reference.rpartition(".py")
+        if extension and name_suffix[:1] in ("", ":"):
+            file = _absolute(stem + extension)
+            if os.path.isfile(file):
+                return f"{place(Path(file))}{name_suffix}"
         # A bare word may be a built-in reward, which wins over a folder of that name.
-        return _absolute(reference) if reference and not reference.isalpha() else reference
+        if not reference or reference.isalpha():
+            return reference
+        return _absolute(reference)
 
-    return _changed(
+    return _replace(
         config,
-        rewards=[_changed(spec, name=moved(spec.name)) for spec in config.rewards],
-        algorithm_class=moved(config.algorithm_class),
-        tools=[moved(tool) for tool in config.tools],
-        environment=moved(config.environment),
-        advantage=_changed(config.advantage, function=moved(config.advantage.function)),
-        loss=_changed(config.loss, function=moved(config.loss.function)),
+        rewards=[_replace(spec, name=relocate(spec.name)) for spec in config.rewards],
+        algorithm_class=relocate(config.algorithm_class),
+        tools=[relocate(tool) for tool in config.tools],
+        environment=relocate(config.environment),
+        advantage=_replace(config.advantage, function=relocate(config.advantage.function)),
+        loss=_replace(config.loss, function=relocate(config.loss.function)),
     )
 
 
-def _changed(section: S, **changes: object) -> S:
+def _replace(section: S, **changes: object) -> S:
     return section.model_copy(update=changes)
 
 
 def _absolute(name: str) -> str:
     path = os.path.expanduser(name)
-    return os.path.abspath(path) if os.path.exists(path) or glob.glob(path) else name
+    if os.path.exists(path) or glob.glob(path):
+        return os.path.abspath(path)
+    return name

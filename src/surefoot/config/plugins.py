@@ -18,13 +18,16 @@ def load_module(place: str, setting: str) -> ModuleType:
     if place.endswith(".py") and not path.is_file():
         raise InputError(f"{setting}: there is no file {place} (looked in {path.parent}). Check the path.")
     try:
-        return _run_file(path) if place.endswith(".py") else importlib.import_module(place)
+        if place.endswith(".py"):
+            return _run_file(path)
+        return importlib.import_module(place)
     except (Exception, SystemExit) as error:
         raise InputError(f"{setting}: importing {place} failed with {first_line(error)}") from None
 
 
 def _run_file(path: Path) -> ModuleType:
-    name = f"surefoot_plugin_{path.stem}_{hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:8]}"
+    digest = hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()
+    name = f"surefoot_plugin_{path.stem}_{digest[:8]}"
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, path)
         assert spec and spec.loader

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from surefoot.config.schema import PRESETS, Config
 
-_OPENING = """# Settings
+_INTRODUCTION = """# Settings
 
 The names are the same in YAML, on the command line (`rollout.samples=4`) and in Python (`rollout={"samples": 4}`). On
 the command line a list is one bare item or `[a,b]`, and `null` restores an empty default.
@@ -17,37 +17,46 @@ This page is generated: `python -m surefoot.config.reference > docs/settings.md`
 
 
 def reference() -> str:
-    sections = {
-        name: field.default for name, field in Config.model_fields.items() if isinstance(field.default, BaseModel)
-    }
-    parts = [_OPENING, _table(Config(), "")]
-    parts += [f"## {name}\n\n{_table(section, f'{name}.')}" for name, section in sections.items()]
-    presets = "".join(
-        f"| `{name}` | "
-        + ", ".join(f"`{part}.{key}={_shown(value)}`" for part, own in changes.items() for key, value in own.items())
-        + " |\n"
-        for name, changes in PRESETS.items()
-        if changes
-    )
-    return "\n".join(
-        [*parts, f"## Defaults that depend on the algorithm\n\n| `algorithm` | Changes |\n| --- | --- |\n{presets}"]
-    )
+    parts = [_INTRODUCTION, _table(Config(), "")]
+    for name, field in Config.model_fields.items():
+        if isinstance(field.default, BaseModel):
+            table = _table(field.default, f"{name}.")
+            parts.append(f"## {name}\n\n{table}")
+    parts.append(f"## Defaults that depend on the algorithm\n\n{_presets_table()}")
+    return "\n".join(parts)
+
+
+def _presets_table() -> str:
+    rows = ["| `algorithm` | Changes |", "| --- | --- |"]
+    for algorithm, preset in PRESETS.items():
+        if not preset:
+            continue
+        changes = []
+        for section, settings in preset.items():
+            for key, value in settings.items():
+                changes.append(f"`{section}.{key}={_format_value(value)}`")
+        rows.append(f"| `{algorithm}` | {', '.join(changes)} |")
+    return "\n".join(rows) + "\n"
 
 
 def _table(section: BaseModel, prefix: str) -> str:
     rows = ["| Setting | Default | Meaning |", "| --- | --- | --- |"]
     for name, field in type(section).model_fields.items():
-        if not isinstance(default := getattr(section, name), BaseModel):
-            choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
-            meaning = " ".join((field.description or "").split())
-            meaning += f" One of {', '.join(f'`{choice}`' for choice in choices)}." if choices else ""
-            rows.append(
-                f"| `{prefix}{name}` | {'' if default in (None, '', [], {}) else f'`{_shown(default)}`'} | {meaning} |"
-            )
+        default = getattr(section, name)
+        if isinstance(default, BaseModel):
+            continue
+        shown_default = ""
+        if default not in (None, "", [], {}):
+            shown_default = f"`{_format_value(default)}`"
+        meaning = " ".join((field.description or "").split())
+        if get_origin(field.annotation) is Literal:
+            choices = ", ".join(f"`{choice}`" for choice in get_args(field.annotation))
+            meaning += f" One of {choices}."
+        rows.append(f"| `{prefix}{name}` | {shown_default} | {meaning} |")
     return "\n".join(rows) + "\n"
 
 
-def _shown(value: object) -> str:
+def _format_value(value: object) -> str:
     return json.dumps(value, separators=(",", ":")).strip('"')
 
 

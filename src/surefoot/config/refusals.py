@@ -27,12 +27,12 @@ def misleading_settings(config: Config, request: Request) -> dict[str, Rule]:
     for name, rule in ignored_settings(config).items():
         if rule.fix is None or _is_switched_off(rule, request):
             continue
-        if not any(_agree(config, other, name) for other in _not_chosen(config, request)):
+        if not any(_has_same_value(config, other, name) for other in _inherited_configs(config, request)):
             found[name] = rule
     return found
 
 
-def _agree(config: Config, other: Config, name: str) -> bool:
+def _has_same_value(config: Config, other: Config, name: str) -> bool:
     value = value_of(config, name)
     if name.endswith(".function") and value and value_of(other, name):
         # A run stores the file's absolute path.
@@ -40,19 +40,20 @@ def _agree(config: Config, other: Config, name: str) -> bool:
     return bool(value == value_of(other, name))
 
 
-def _not_chosen(config: Config, request: Request) -> Iterator[Config]:
+def _inherited_configs(config: Config, request: Request) -> Iterator[Config]:
     """Configs whose values may be in this one although nobody has asked for them now."""
     yield Config()
     if _lists_everything(request.settings):
         for preset in PRESETS.values():
             yield Config.model_validate(preset)
-    if resumed := stored_run(config.output):
+    resumed = stored_run(config.output)
+    if resumed:
         yield load_config(resumed.settings)
-    if _is_written_by_us(request) and request.in_file.get("algorithm") == config.algorithm:
+    if _is_generated_file(request) and request.in_file.get("algorithm") == config.algorithm:
         yield load_config(request.in_file)
 
 
-def _is_written_by_us(request: Request) -> bool:
+def _is_generated_file(request: Request) -> bool:
     """Whether the file is a run's own, or comes from `surefoot import`."""
     if request.file is None or not request.file.is_file():
         return False

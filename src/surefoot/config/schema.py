@@ -16,8 +16,21 @@ from pydantic import (
 
 from surefoot.config.specs import Code, CodeList, DataList, Options, RewardList, Section
 
-PathText = Annotated[str, BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)]
-_ONE_OR_MORE = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+
+def _path_as_text(value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value
+
+
+def _text_as_list(value: Any) -> Any:
+    if isinstance(value, str):
+        return [value]
+    return value
+
+
+PathText = Annotated[str, BeforeValidator(_path_as_text)]
+_ONE_OR_MORE = BeforeValidator(_text_as_list)
 Names = Annotated[list[str], _ONE_OR_MORE]
 Share = Annotated[float, Field(ge=0, le=1)]
 
@@ -255,14 +268,14 @@ class Lora(Section):
     targets: Names = Field(default_factory=list)
     """Names of the modules to adapt. Default: every linear layer but the head."""
     base_bits: Literal[4] | None = None
-    """4 keeps the frozen base in NF4 (QLoRA); needs the `qlora` extra."""
+    """4 keeps the frozen base in NF4 (QLoRA); needs the `qlora` extra. It is refused where experts are fused."""
 
 
 class Parallel(Section):
     shard: Literal["auto", "none", "optimizer", "full"] = "auto"
     """ZeRO 0, 2 or 3. `auto` is `full` on several GPUs or with offload, otherwise `none`."""
     sequence: PositiveInt = 1
-    """Workers that share one sequence (Ulysses)."""
+    """Workers that share one sequence (Ulysses). It is raised to a number that divides the workers."""
     offload: bool = False
     """Keep weights, gradients and optimizer state on the host between uses."""
     timeout: PositiveFloat = 1800
@@ -396,7 +409,9 @@ class Config(Section):
 
     def max_tokens_at(self, step: int) -> int:
         begun = [first for first in self.rollout.stages if first <= step]
-        return self.rollout.stages[max(begun)] if begun else self.rollout.max_tokens
+        if not begun:
+            return self.rollout.max_tokens
+        return self.rollout.stages[max(begun)]
 
     @model_validator(mode="after")
     def _refuse_contradictions(self) -> Self:

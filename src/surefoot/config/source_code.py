@@ -172,22 +172,23 @@ def _parse(file: Path) -> list[ast.stmt]:
     return body
 
 
-def _names_in(node: ast.AST, own: frozenset[str] = frozenset()) -> Iterator[str]:
+def _names_in(node: ast.AST, local_names: frozenset[str] = frozenset()) -> Iterator[str]:
     """The dotted names that the code uses, but for the variables of its functions."""
-    if dotted := _dotted(node):
-        if dotted.partition(".")[0] not in own:
+    dotted = _dotted(node)
+    if dotted:
+        if dotted.partition(".")[0] not in local_names:
             yield dotted
         return
     body: list[ast.stmt] = []
-    inside = own
+    locals_in_body = local_names
     if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
         body = node.body
-        inside = own | _variables_of(node)
+        locals_in_body = local_names | _variables_of(node)
     for child in ast.iter_child_nodes(node):
         if child in body:
-            yield from _names_in(child, inside)
+            yield from _names_in(child, locals_in_body)
         else:
-            yield from _names_in(child, own)
+            yield from _names_in(child, local_names)
 
 
 def _variables_of(function: ast.FunctionDef | ast.AsyncFunctionDef) -> set[str]:

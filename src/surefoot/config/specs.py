@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any
 
 import yaml
@@ -40,10 +40,20 @@ class RewardSpec(Section):
     """The reward itself, when given from Python."""
 
 
-def _weighted(item: str | os.PathLike[str]) -> dict[str, Any]:
+def _as_list(value: Any) -> Sequence[Any]:
+    """A list or tuple as it is, and anything else as a list of one."""
+    if isinstance(value, list | tuple):
+        return value
+    return [value]
+
+
+def _parse_weighted(item: str | os.PathLike[str]) -> dict[str, Any]:
+    """Reads `name` or `name@weight`."""
     text = os.fspath(item)
     match = re.fullmatch(r"(.+)@(-?\d*\.?\d+(?:e-?\d+)?)", text)
-    return {"name": match[1], "weight": match[2]} if match else {"name": text}
+    if match:
+        return {"name": match[1], "weight": match[2]}
+    return {"name": text}
 
 
 def _is_data_spec(item: Mapping[str, Any]) -> bool:
@@ -53,13 +63,13 @@ def _is_data_spec(item: Mapping[str, Any]) -> bool:
 def _data_specs(value: Any) -> list[Any]:
     if value is None:
         return []
-    several = isinstance(value, list | tuple)
-    are_rows = several and value and isinstance(value[0], Mapping) and not _is_data_spec(value[0])
-    items = value if several and not are_rows else [value]
+    items = _as_list(value)
+    if items and isinstance(items[0], Mapping) and not _is_data_spec(items[0]):
+        items = [value]  # These are the rows of one data set.
     specs: list[Any] = []
     for item in items:
         if isinstance(item, str | os.PathLike):
-            specs.append(_weighted(item))
+            specs.append(_parse_weighted(item))
         elif isinstance(item, DataSpec) or (isinstance(item, Mapping) and "name" in item):
             specs.append(item)
         elif hasattr(item, "__iter__"):
@@ -75,10 +85,13 @@ def _reward_specs(value: Any) -> list[Any]:
     if isinstance(value, Mapping) and "name" not in value:
         value = list(value.items())
     specs: list[Any] = []
-    for item in value if isinstance(value, list | tuple) else [value]:
-        item, weight = (item[0], {"weight": item[1]}) if isinstance(item, tuple) and len(item) == 2 else (item, {})
+    for item in _as_list(value):
+        weight = {}
+        if isinstance(item, tuple) and len(item) == 2:
+            weight = {"weight": item[1]}
+            item = item[0]
         if isinstance(item, str | os.PathLike):
-            item = _weighted(item) | weight
+            item = _parse_weighted(item) | weight
         elif callable(item):
             name = getattr(item, "__name__", type(item).__name__).strip("<>")
             item = {"name": f"{FROM_PYTHON}:{name}", "function": item} | weight
@@ -87,22 +100,24 @@ def _reward_specs(value: Any) -> list[Any]:
 
 
 def _code_name(code: Any) -> str:
-    return code if isinstance(code, str) else f"{FROM_PYTHON}:{getattr(code, '__name__', type(code).__name__)}"
+    if isinstance(code, str):
+        return code
+    return f"{FROM_PYTHON}:{getattr(code, '__name__', type(code).__name__)}"
 
 
-def _typed(value: Any) -> Any:
+def _parse_scalars(value: Any) -> Any:
     """On a command line every value arrives as text. Text that is no number, boolean or null stays as it is."""
     if isinstance(value, dict):
-        return {name: _typed(item) for name, item in value.items()}
+        return {name: _parse_scalars(item) for name, item in value.items()}
     if isinstance(value, str) and re.fullmatch(r"(?i)true|false|yes|no|on|off|null|-?\d+(\.\d+)?(e[-+]\d+)?", value):
         return yaml.safe_load(value.lower())
     return value
 
 
-Options = Annotated[dict[str, Any], AfterValidator(_typed)]
+Options = Annotated[dict[str, Any], AfterValidator(_parse_scalars)]
 """Keywords for code that is not ours."""
 Code = Annotated[str | Callable[..., Any], PlainSerializer(_code_name, when_used="json")]
 """`file.py:name`, or the function or class itself."""
-CodeList = Annotated[list[Code], BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])]
+CodeList = Annotated[list[Code], BeforeValidator(_as_list)]
 DataList = Annotated[list[DataSpec], BeforeValidator(_data_specs)]
 RewardList = Annotated[list[RewardSpec], BeforeValidator(_reward_specs)]

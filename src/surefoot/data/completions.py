@@ -6,14 +6,14 @@ from typing import Any
 
 from surefoot.data import messages as chat
 from surefoot.data.columns import COMPLETION_COLUMNS, Ambiguous, Fields, Purpose, field_for_role, has_completion
-from surefoot.data.messages import Content, Unusable
+from surefoot.data.messages import Content, UnusableRow
 from surefoot.groups import Message, Reply
 
 
 def make_reply(content: Content, score: float = 0.0) -> Reply:
     if isinstance(content, list):
         if not content or content[0]["role"] != "assistant":
-            raise Unusable("a reply does not begin with an assistant turn")
+            raise UnusableRow("a reply does not begin with an assistant turn")
         if len(content) == 1 and len(content[0]) == 2:
             return Reply(content[0]["content"], score)
     return Reply(content, score)
@@ -44,7 +44,7 @@ def completion_replies(fields: Fields, purpose: Purpose | None) -> list[Reply]:
         return replies
     try:
         return [make_reply(chat.text_or_turns(value, "the reply", []))]
-    except Unusable:
+    except UnusableRow:
         if purpose == "prompts":  # Then it is just a column for the rewards.
             return []
         raise
@@ -56,7 +56,7 @@ def _scored_reply(item: dict[str, Any]) -> Reply:
     except (TypeError, ValueError, OverflowError):
         score = math.nan
     if not math.isfinite(score):
-        raise Unusable("a score is not a finite number")
+        raise UnusableRow("a score is not a finite number")
     text = None
     for key in ("answer", "response", "text", "content"):
         if key in item:
@@ -79,7 +79,7 @@ def read_pair(
     if "chosen" not in fields:
         best = last_reply or completion_replies(fields, purpose)
         if not best:
-            raise Unusable("no chosen reply", "chosen")
+            raise UnusableRow("no chosen reply", "chosen")
         sides.insert(0, best[0].content)
 
     if prompt is None and all(isinstance(side, str) for side in sides):
@@ -115,7 +115,7 @@ def _shared_turn_count(chosen: list[Message], rejected: list[Message]) -> int:
         if both_reply and chosen[index - 1]["role"] != "assistant":
             shared = index
     if not shared:
-        raise Unusable("chosen and rejected answer different prompts")
+        raise UnusableRow("chosen and rejected answer different prompts")
     return shared
 
 

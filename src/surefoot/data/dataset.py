@@ -11,8 +11,8 @@ from typing import Any
 from surefoot.config import DataSpec
 from surefoot.data.columns import Ambiguous, check_roles
 from surefoot.data.files import data_name, read_rows
-from surefoot.data.messages import Unusable
-from surefoot.data.shapes import Purpose, understand
+from surefoot.data.messages import UnusableRow
+from surefoot.data.shapes import Purpose, parse_row
 from surefoot.data.text import column_key
 from surefoot.errors import InputError, log
 from surefoot.groups import Example
@@ -89,12 +89,12 @@ def _add_file(
         dataset.rows_read += 1
         seen.update(row)
         try:
-            dataset.examples.append(understand(row, file, line, columns, purpose, dataset.name))
+            dataset.examples.append(parse_row(row, file, line, columns, purpose, dataset.name))
         except Ambiguous as problem:
             raise InputError(f"{file}:{line}: {problem}. The columns are {_format_names(row)}.") from None
         except RecursionError:
             dataset.skip(f"{file}:{line}", "the row is nested too deeply")
-        except Unusable as problem:
+        except UnusableRow as problem:
             dataset.skip(f"{file}:{line}", str(problem))
             if problem.roles and not first_problem:
                 first_problem = f"{file}:{line}: {problem}"

@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from surefoot.config.schema import Images
-from surefoot.data.messages import Unusable
+from surefoot.data.messages import UnusableRow
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 """Some of PIL's other readers start outside programs."""
@@ -57,7 +57,7 @@ def _open_image(source: Any, settings: Images) -> Iterator[Image.Image]:
     name = "its image"
     if isinstance(source, str) and not source.startswith("data:"):
         name += f" {source[:200]}"
-    too_large = Unusable(f"{name} has more than images.max_pixels={settings.max_pixels} pixels")
+    too_large = UnusableRow(f"{name} has more than images.max_pixels={settings.max_pixels} pixels")
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)
@@ -73,26 +73,26 @@ def _open_image(source: Any, settings: Images) -> Iterator[Image.Image]:
     except Image.DecompressionBombError:
         raise too_large from None
     except FileNotFoundError:
-        raise Unusable(f"{name} does not exist") from None
+        raise UnusableRow(f"{name} does not exist") from None
     except Image.UnidentifiedImageError:
-        raise Unusable(f"{name} is damaged, or is none of {', '.join(FORMATS)}") from None
+        raise UnusableRow(f"{name} is damaged, or is none of {', '.join(FORMATS)}") from None
     except (OSError, ValueError, SyntaxError) as error:
-        raise Unusable(f"{name} cannot be read ({error})") from None
+        raise UnusableRow(f"{name} cannot be read ({error})") from None
 
 
 def _path_or_stream(source: Any, settings: Images) -> Any:
     if isinstance(source, bytes):
         return io.BytesIO(source)
     if not isinstance(source, str) and not hasattr(source, "__fspath__"):
-        raise Unusable(f"its image is a {type(source).__name__}, not a path, bytes or a PIL image")
+        raise UnusableRow(f"its image is a {type(source).__name__}, not a path, bytes or a PIL image")
     if str(source).startswith("data:"):
         return io.BytesIO(base64.b64decode(source.partition(",")[2]))
     if not str(source).startswith(("http://", "https://")):
         return str(source).removeprefix("file://")
     if not settings.urls:
-        raise Unusable("its image is a URL, and those are fetched only with images.urls=true")
+        raise UnusableRow("its image is a URL, and those are fetched only with images.urls=true")
     with urlopen(source, timeout=DOWNLOAD_SECONDS) as response:
         content = response.read(MAX_DOWNLOAD_BYTES + 1)
     if len(content) > MAX_DOWNLOAD_BYTES:
-        raise Unusable(f"its image is a download of more than {MAX_DOWNLOAD_BYTES >> 20} MB")
+        raise UnusableRow(f"its image is a download of more than {MAX_DOWNLOAD_BYTES >> 20} MB")
     return io.BytesIO(content)

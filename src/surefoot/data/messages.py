@@ -26,7 +26,7 @@ _TRANSCRIPT_TURN = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 _SERIALIZED_TURNS = re.compile(r"""\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 
 
-class Unusable(Exception):
+class UnusableRow(Exception):
     """The row cannot be used. The reason is the same for all rows with this fault, so that they are counted as one."""
 
     def __init__(self, reason: str, *roles: str) -> None:
@@ -55,7 +55,7 @@ def structure(value: Any, what: str) -> Any:
     for parse in (json.loads, ast.literal_eval):
         with suppress(ValueError, SyntaxError, TypeError, MemoryError):
             return parse(value)
-    raise Unusable(f"{what} is not valid JSON")
+    raise UnusableRow(f"{what} is not valid JSON")
 
 
 def as_list(value: Any) -> list[Any]:
@@ -71,10 +71,10 @@ def is_plain_list(value: Any) -> bool:
 
 def as_text(value: Any, what: str) -> str:
     if isinstance(value, bool) or not isinstance(value, str | int | float):
-        raise Unusable(f"{what} is a {type(value).__name__}, not text")
+        raise UnusableRow(f"{what} is a {type(value).__name__}, not text")
     text = str(value)
     if not text.isascii() and re.search("[\ud800-\udfff]", text):
-        raise Unusable(f"{what} holds half of a character (a lone surrogate)")
+        raise UnusableRow(f"{what} holds half of a character (a lone surrogate)")
     return text
 
 
@@ -94,13 +94,13 @@ def is_trained(mark: Any) -> bool:
     """Reads a turn's weight or flag."""
     text = str(mark).strip().lower()
     if text not in ("true", "1", "1.0", "false", "0", "0.0"):
-        raise Unusable("a turn has a weight other than 0 or 1, and turns are only trained in full or not at all")
+        raise UnusableRow("a turn has a weight other than 0 or 1, and turns are only trained in full or not at all")
     return text in ("true", "1", "1.0")
 
 
 def text_or_turns(value: Any, what: str, images: list[Any]) -> str | list[Message]:
     if isinstance(value, str) and _SERIALIZED_TURNS.match(value):
-        with suppress(Unusable):
+        with suppress(UnusableRow):
             return turns(value, images)
     value = without_nulls(value)
     if isinstance(value, list | dict):
@@ -123,14 +123,14 @@ def turns(value: Any, images: list[Any]) -> list[Message]:
 
 def _parse_turn(item: Any, images: list[Any]) -> Message:
     if not isinstance(item, dict):
-        raise Unusable("a turn is not an object with role and content")
+        raise UnusableRow("a turn is not an object with role and content")
     if "role" not in item or "content" not in item:
         item = {str(key).lower(): value for key, value in item.items()}
     speaker = str(item.get("role", item.get("from", ""))).strip().lower()
     if speaker not in _ROLE_ALIASES:
         if not speaker:
-            raise Unusable("a turn has no role")
-        raise Unusable(f"a turn has the unknown role {speaker[:20]!r}")
+            raise UnusableRow("a turn has no role")
+        raise UnusableRow(f"a turn has the unknown role {speaker[:20]!r}")
     role = _ROLE_ALIASES[speaker]
     content = item.get("content", item.get("value"))
     calls = item.get("tool_calls") or item.get("function_call")
@@ -142,7 +142,7 @@ def _parse_turn(item: Any, images: list[Any]) -> Message:
     if role == "assistant":
         reasoning = _reasoning(item, content)
     if content is None and not calls and not reasoning:
-        raise Unusable("a turn has no content")
+        raise UnusableRow("a turn has no content")
     if role == "tool" and not isinstance(content, str) and not _is_content_parts(content):
         content = json.dumps(content, ensure_ascii=False, default=str)
     turn: Message = {"role": role, "content": ""}
@@ -198,7 +198,7 @@ def _content_text(content: Any, images: list[Any]) -> str:
                     images.append(part[key])
                     break
         elif part["type"] not in REASONING_KEYS:
-            raise Unusable(f"a turn has a part of type {str(part['type'])[:20]!r}")
+            raise UnusableRow(f"a turn has a part of type {str(part['type'])[:20]!r}")
     return "".join(texts)
 
 
@@ -207,7 +207,7 @@ def _function(item: Any, what: str) -> dict[str, Any]:
     if isinstance(item, dict):
         function = item.get("function", item)
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise Unusable(f"{what} has no name")
+        raise UnusableRow(f"{what} has no name")
     return function
 
 
@@ -217,7 +217,7 @@ def _parse_call(call: Any) -> dict[str, Any]:
     if isinstance(arguments, str):
         arguments = structure(arguments, "a tool call's argument text")
     if not isinstance(arguments, dict):
-        raise Unusable("a tool call's arguments are not an object")
+        raise UnusableRow("a tool call's arguments are not an object")
     parsed = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
     if "id" in call:
         return {"id": call["id"], **parsed}
@@ -239,7 +239,7 @@ def history_turns(value: Any, images: list[Any]) -> list[Message]:
     if all(isinstance(pair, dict) for pair in pairs):
         return turns(pairs, images)
     if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
-        raise Unusable("history is not a list of [user, assistant] pairs")
+        raise UnusableRow("history is not a list of [user, assistant] pairs")
     messages: list[Message] = []
     for question, answer in pairs:
         messages.append({"role": "user", "content": as_text(question, "a turn of history")})

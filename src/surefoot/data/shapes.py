@@ -18,13 +18,13 @@ from surefoot.data.columns import (
     is_blank,
     row_fields,
 )
-from surefoot.data.exchange import Exchange, read_exchange
 from surefoot.data.gold import read_gold
-from surefoot.data.messages import Content, Unusable
+from surefoot.data.messages import Content, UnusableRow
+from surefoot.data.prompt_replies import PromptAndReplies, read_exchange
 from surefoot.errors import InputError
 from surefoot.groups import Example, Reply
 
-__all__ = ["COLUMN_NAMES", "PURPOSES", "Purpose", "example_for_grading", "roles_by_column", "understand"]
+__all__ = ["COLUMN_NAMES", "PURPOSES", "Purpose", "example_for_grading", "parse_row", "roles_by_column"]
 
 PURPOSES: dict[str, Purpose] = {
     "prompt": "prompts",
@@ -35,7 +35,7 @@ PURPOSES: dict[str, Purpose] = {
 """What a row must have for each of the encoder's methods."""
 
 
-def understand(
+def parse_row(
     row: Mapping[str, Any], file: str, line: int, columns: Mapping[str, str], purpose: Purpose | None, name: str
 ) -> Example:
     fields = row_fields(row, columns)
@@ -77,12 +77,12 @@ def example_for_grading(row: Mapping[str, Any], file: str, line: int, columns: M
         fields.pop("completion", None)
     try:
         exchange = read_exchange(fields, "prompts", [])
-    except (Unusable, Ambiguous):
-        exchange = Exchange("", [])
+    except (UnusableRow, Ambiguous):
+        exchange = PromptAndReplies("", [])
     try:
         gold = read_gold(fields, exchange.replies)
         variables = _template_variables(fields)
-    except (Unusable, Ambiguous) as problem:
+    except (UnusableRow, Ambiguous) as problem:
         raise InputError(f"{file}:{line}: {problem}.") from None
     return Example(
         exchange.prompt or "",
@@ -106,7 +106,7 @@ def _template_variables(fields: Fields) -> dict[str, Any] | None:
         return None
     variables = chat.structure(fields["chat_template_kwargs"], "chat_template_kwargs")
     if not isinstance(variables, dict):
-        raise Unusable("chat_template_kwargs is not an object")
+        raise UnusableRow("chat_template_kwargs is not an object")
     return variables
 
 
@@ -133,7 +133,7 @@ def _apply_label(fields: Fields, replies: list[Reply], purpose: Purpose | None) 
             "label could rate the reply or be the gold answer. Set columns.label=label or columns.answer=label"
         )
     if label in ("false", "0") and purpose == "demonstrations":
-        raise Unusable("its label marks the reply as bad")
+        raise UnusableRow("its label marks the reply as bad")
     if label in ("true", "1"):
         return [Reply(replies[0].content, 1.0)]
     return replies
@@ -144,16 +144,16 @@ def _check_usable(prompt: Content | None, replies: list[Reply], purpose: Purpose
         prompt = "".join(turn["content"] for turn in prompt if turn["role"] != "system").strip()
     is_text = prompt is None and purpose in (None, "demonstrations")
     if not (prompt or is_text or (may_lack_prompt and purpose != "prompts")):
-        raise Unusable("no prompt", "prompt", "messages")
+        raise UnusableRow("no prompt", "prompt", "messages")
     if purpose == "demonstrations" and (not replies or is_blank(replies[0].content)):
-        raise Unusable("no reply to learn from", "completion")
+        raise UnusableRow("no reply to learn from", "completion")
     if purpose == "preferences":
         if len(replies) < 2:
-            raise Unusable("fewer than two replies to compare", "chosen", "rejected")
+            raise UnusableRow("fewer than two replies to compare", "chosen", "rejected")
         if replies[0].score == replies[-1].score:
-            raise Unusable("all replies have the same score")
+            raise UnusableRow("all replies have the same score")
         if all(reply.content == replies[0].content for reply in replies):
-            raise Unusable("the replies are identical")
+            raise UnusableRow("the replies are identical")
 
 
 def _images(value: Any, file: str) -> tuple[Any, ...]:
@@ -170,7 +170,7 @@ def _image(item: Any, file: str) -> Any:
             try:
                 return base64.b64decode(item["bytes"])
             except ValueError:
-                raise Unusable("an image's bytes are not base64") from None
+                raise UnusableRow("an image's bytes are not base64") from None
         for key in ("bytes", "path", "url", "image"):
             if key in item:
                 item = item[key]

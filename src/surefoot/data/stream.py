@@ -28,7 +28,7 @@ class Stream:
     def steps_per_epoch(self) -> int:
         return math.ceil(sum(self.counts) / self.size)
 
-    def take(self) -> dict[int, Group]:
+    def next_batch(self) -> dict[int, Group]:
         """The next batch, by position in the stream. The last of an epoch may be short, so that no row is left out."""
         epoch, start = divmod(self.position, sum(self.counts))
         if self._epoch != epoch:

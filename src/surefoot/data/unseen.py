@@ -8,7 +8,7 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from surefoot.data.dataset import DataSet
-from surefoot.data.messages import REASONING_KEYS, Unusable, structure, without_nulls
+from surefoot.data.messages import REASONING_KEYS, UnusableRow, structure, without_nulls
 from surefoot.data.shapes import Purpose, roles_by_column
 from surefoot.data.text import column_key
 from surefoot.errors import log
@@ -32,7 +32,7 @@ _WORD = re.compile(r"[\u2e80-\u9fff\uac00-\ud7af]|[^\W\u2e80-\u9fff\uac00-\ud7af
 
 
 @dataclass
-class _Loss:
+class _DroppedText:
     where: str
     text: str
     rows: int = 0
@@ -61,7 +61,7 @@ class UnseenText:
     def __init__(self, columns: Mapping[str, str], read_by_rewards: Collection[str] = ()) -> None:
         self.columns = columns
         self.read_by_rewards = set(read_by_rewards)
-        self.losses: dict[tuple[str, str], _Loss] = {}
+        self.dropped: dict[tuple[str, str], _DroppedText] = {}
 
     def add(self, data_name: str, example: Example, texts: Sequence[str], purpose: Purpose | None) -> None:
         """`texts` is all that was rendered from the row."""
@@ -82,16 +82,16 @@ class UnseenText:
             for place, text in _missing(value, str(column), rendered, is_spoken):
                 found.setdefault(place, text)
         for place, text in found.items():
-            self.losses.setdefault((data_name, place), _Loss(example.where, text)).rows += 1
+            self.dropped.setdefault((data_name, place), _DroppedText(example.where, text)).rows += 1
 
     def report(self) -> None:
-        for (data_name, place), loss in self.losses.items():
-            rows = "1 row" if loss.rows == 1 else f"{loss.rows} rows"
+        for (data_name, place), entry in self.dropped.items():
+            rows = "1 row" if entry.rows == 1 else f"{entry.rows} rows"
             log.warning(
                 f"{data_name}: the model never sees the text of `{place}` in {rows}, such as "
-                f"{loss.text.strip()[:60]!r} at {loss.where}. {_advice(place)}"
+                f"{entry.text.strip()[:60]!r} at {entry.where}. {_advice(place)}"
             )
-        self.losses = {}
+        self.dropped = {}
 
 
 def columns_beside_the_prompt(sets: Sequence[DataSet]) -> set[str]:
@@ -133,7 +133,7 @@ def _missing_text(text: str, place: str, rendered: _Rendered, is_spoken: bool) -
     if text.strip() in rendered.text:
         return
     if text.lstrip().startswith(("[", "{")):
-        with suppress(Unusable, RecursionError):
+        with suppress(UnusableRow, RecursionError):
             yield from _missing(structure(text, place), place, rendered, is_spoken)
             return
     if (is_spoken or _is_prose(text)) and not rendered.has_words_of(text):

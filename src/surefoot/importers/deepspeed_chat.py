@@ -2,7 +2,7 @@
 
 from pathlib import PurePosixPath
 
-from surefoot.importers.ledger import MICRO_BATCH_REASON, SCHEDULES, ZERO_STAGES, Ledger, ceil_div
+from surefoot.importers.flag_mapper import MICRO_BATCH_REASON, SCHEDULES, ZERO_STAGES, FlagMapper, ceil_div
 from surefoot.importers.shell import Command
 
 DIRECT_FLAGS = {
@@ -52,30 +52,30 @@ def recognises(command: Command) -> bool:
     return any(word.startswith("--actor_model_") for word in command.words)
 
 
-def convert(ledger: Ledger) -> None:
-    ledger.settings |= {"algorithm": "ppo", "shaping.clip": 5, "advantage.whiten": False}
-    ledger.copy(DIRECT_FLAGS)
-    ledger.copy(FILES, lambda name: str(PurePosixPath(str(ledger.get("data_dir", ".")), str(name))))
-    workers = ledger.workers("num_gpus", "num_nodes")
-    rollout_flag = _first_given(ledger, "train_batch_size", "per_device_generation_batch_size")
-    train_flag = _first_given(ledger, "ppo_train_batch_size", "per_device_training_batch_size")
+def convert(mapper: FlagMapper) -> None:
+    mapper.settings |= {"algorithm": "ppo", "shaping.clip": 5, "advantage.whiten": False}
+    mapper.copy(DIRECT_FLAGS)
+    mapper.copy(FILES, lambda name: str(PurePosixPath(str(mapper.get("data_dir", ".")), str(name))))
+    workers = mapper.workers("num_gpus", "num_nodes")
+    rollout_flag = _first_given(mapper, "train_batch_size", "per_device_generation_batch_size")
+    train_flag = _first_given(mapper, "ppo_train_batch_size", "per_device_training_batch_size")
     accumulation_flag = "gradient_accumulation_steps"
-    rollout_size = ledger.number(rollout_flag, 4)
-    rows_per_update = workers * ledger.number(train_flag, rollout_size) * ledger.number(accumulation_flag, 1)
+    rollout_size = mapper.number(rollout_flag, 4)
+    rows_per_update = workers * mapper.number(train_flag, rollout_size) * mapper.number(accumulation_flag, 1)
     prompts = max(rows_per_update, workers * rollout_size)
-    ledger.set("batch.prompts", prompts, rollout_flag, accumulation_flag, how="GPUs x rows per GPU x accumulation")
-    ledger.set("batch.updates", ceil_div(prompts, max(1, rows_per_update)), train_flag)
-    ledger.choose("lr_scheduler_type", SCHEDULES, "linear")
-    ledger.choose("enable_ema", {True: {"optim.ema": 0.992}})
-    ledger.choose("actor_zero_stage", ZERO_STAGES)
-    ledger.choose("offload", {True: {"parallel.shard": "full", "parallel.offload": True}})
-    ledger.choose("enable_tensorboard", {True: {"loggers": ["tensorboard"]}})
-    ledger.not_needed(NOT_NEEDED)
+    mapper.set("batch.prompts", prompts, rollout_flag, accumulation_flag, how="GPUs x rows per GPU x accumulation")
+    mapper.set("batch.updates", ceil_div(prompts, max(1, rows_per_update)), train_flag)
+    mapper.choose("lr_scheduler_type", SCHEDULES, "linear")
+    mapper.choose("enable_ema", {True: {"optim.ema": 0.992}})
+    mapper.choose("actor_zero_stage", ZERO_STAGES)
+    mapper.choose("offload", {True: {"parallel.shard": "full", "parallel.offload": True}})
+    mapper.choose("enable_tensorboard", {True: {"loggers": ["tensorboard"]}})
+    mapper.not_needed(NOT_NEEDED)
 
 
-def _first_given(ledger: Ledger, *flags: str) -> str:
+def _first_given(mapper: FlagMapper, *flags: str) -> str:
     """The first of a flag's spellings that the script uses, or "" if it uses none."""
     for flag in flags:
-        if flag in ledger.given:
+        if flag in mapper.given:
             return flag
     return ""

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from surefoot.importers.ledger import AUTOMATIC_REASON, Ledger, ceil_div
+from surefoot.importers.flag_mapper import AUTOMATIC_REASON, FlagMapper, ceil_div
 from surefoot.importers.shell import Command
 
 DIRECT_FLAGS = {
@@ -24,40 +24,40 @@ def recognises(command: Command) -> bool:
     return any(word.startswith(("--reward_model_lora_path", "--sft_model_lora_path")) for word in command.words)
 
 
-def convert(ledger: Ledger) -> None:
-    ledger.settings |= {"algorithm": "ppo", "loss.kl": 0.2, "batch.epochs": 4, "rollout.max_tokens": 128}
-    adapter = ledger.get("sft_model_lora_path")
-    merged = ledger.get("merged_sft_model_path")
+def convert(mapper: FlagMapper) -> None:
+    mapper.settings |= {"algorithm": "ppo", "loss.kl": 0.2, "batch.epochs": 4, "rollout.max_tokens": 128}
+    adapter = mapper.get("sft_model_lora_path")
+    merged = mapper.get("merged_sft_model_path")
     if adapter:
-        ledger.set("model", adapter, "sft_model_lora_path")
+        mapper.set("model", adapter, "sft_model_lora_path")
     else:
-        ledger.set("model", merged, "merged_sft_model_path")
+        mapper.set("model", merged, "merged_sft_model_path")
     rank = _adapter_rank(str(adapter or merged))
-    ledger.set("lora.rank", rank or 8)
+    mapper.set("lora.rank", rank or 8)
     if not rank:
-        ledger.warnings.append("lora.rank is a guess, as the adapter is not here. It must be the adapter's own.")
+        mapper.warnings.append("lora.rank is a guess, as the adapter is not here. It must be the adapter's own.")
     if merged and (merged == adapter or _adapter_rank(str(merged))):
-        ledger.warnings.append(
+        mapper.warnings.append(
             f"merged_sft_model_path={merged} is a LoRA adapter's folder, not a merged model. Nothing needs merging "
             "here: the reference is the adapter as the run begins."
         )
-    ledger.copy(DIRECT_FLAGS)
-    ledger.workers()
-    prompts = ledger.number("batch_size", 32)
-    ledger.set("batch.prompts", prompts, "batch_size")
+    mapper.copy(DIRECT_FLAGS)
+    mapper.workers()
+    prompts = mapper.number("batch_size", 32)
+    mapper.set("batch.prompts", prompts, "batch_size")
     size_flag = "mini_batch_size"
     accumulation_flag = "gradient_accumulation_steps"
-    per_update = max(1, ledger.number(size_flag, 1) * ledger.number(accumulation_flag, 4))
+    per_update = max(1, mapper.number(size_flag, 1) * mapper.number(accumulation_flag, 4))
     updates = ceil_div(prompts, per_update)
-    ledger.set("batch.updates", updates, size_flag, accumulation_flag, how="prompts over mini-batch x accumulation")
-    ledger.choose("adafactor", {True: {"optim.name": "adafactor"}, False: {}})
-    ledger.choose("adap_kl_ctrl", {True: {"loss.kl_target": 6.0}, False: {}}, True)
-    if ledger.get("early_stopping"):
-        stop_kl = round(1.5 * ledger.get("target_kl", 0.1), 6)
-        ledger.set("loss.stop_kl", stop_kl, "early_stopping", "target_kl", how="1.5 x the target")
-    ledger.loggers("log_with")
-    ledger.warnings.append("LLM-Tuning names its prompts in its code. Give them as `data`.")
-    ledger.not_needed(
+    mapper.set("batch.updates", updates, size_flag, accumulation_flag, how="prompts over mini-batch x accumulation")
+    mapper.choose("adafactor", {True: {"optim.name": "adafactor"}, False: {}})
+    mapper.choose("adap_kl_ctrl", {True: {"loss.kl_target": 6.0}, False: {}}, True)
+    if mapper.get("early_stopping"):
+        stop_kl = round(1.5 * mapper.get("target_kl", 0.1), 6)
+        mapper.set("loss.stop_kl", stop_kl, "early_stopping", "target_kl", how="1.5 x the target")
+    mapper.loggers("log_with")
+    mapper.warnings.append("LLM-Tuning names its prompts in its code. Give them as `data`.")
+    mapper.not_needed(
         {
             "base_model_name": "an adapter names its own base",
             "merged_sft_model_path": "the reference is the policy as the run begins",

@@ -2,12 +2,12 @@
 
 from itertools import pairwise
 
-from surefoot.importers.ledger import (
+from surefoot.importers.flag_mapper import (
     AUTOMATIC_REASON,
     MICRO_BATCH_REASON,
     SCHEDULES,
     ZERO_STAGES,
-    Ledger,
+    FlagMapper,
     as_list,
     ceil_div,
 )
@@ -83,63 +83,63 @@ def recognises(command: Command) -> bool:
     return any(first.endswith("swift") and second in ("rlhf", "sft", "pt") for first, second in pairwise(words))
 
 
-def convert(ledger: Ledger) -> None:
-    ledger.set("algorithm", "sft")
-    if "rlhf" in ledger.command.words:
-        ledger.choose("rlhf_type", ALGORITHMS, "dpo")
-    ledger.settings |= {"epochs": 3, "optim.weight_decay": 0.1, "optim.betas": [0.9, 0.95], "batch.recompute": True}
-    ledger.choose("lr_scheduler_type", SCHEDULES, "cosine")
-    tuner = "train_type" if "train_type" in ledger.given else "tuner_type"
-    ledger.choose(tuner, {"lora": {"lora.rank": 8, "lora.alpha": 32}, "full": {"lora.rank": 0}}, "lora")
-    if ledger.settings.get("lora.rank"):
-        ledger.copy({"lora_rank": "lora.rank", "lora_alpha": "lora.alpha"})
-        if ledger.get("target_modules") != "all-linear":
-            ledger.copy({"target_modules": "lora.targets"})
-    ledger.settings["optim.lr"] = 1e-4 if ledger.settings.get("lora.rank") else 1e-5
-    ledger.copy(DIRECT_FLAGS)
-    ledger.copy({"freeze_vit": "images.train_tower"}, lambda frozen: not frozen)
-    ledger.choose("torch_dtype", {"bfloat16": {"precision": "bf16"}, "float32": {"precision": "fp32"}})
-    ledger.choose("deepspeed", SHARDING)
-    ledger.loggers("report_to")
+def convert(mapper: FlagMapper) -> None:
+    mapper.set("algorithm", "sft")
+    if "rlhf" in mapper.command.words:
+        mapper.choose("rlhf_type", ALGORITHMS, "dpo")
+    mapper.settings |= {"epochs": 3, "optim.weight_decay": 0.1, "optim.betas": [0.9, 0.95], "batch.recompute": True}
+    mapper.choose("lr_scheduler_type", SCHEDULES, "cosine")
+    tuner = "train_type" if "train_type" in mapper.given else "tuner_type"
+    mapper.choose(tuner, {"lora": {"lora.rank": 8, "lora.alpha": 32}, "full": {"lora.rank": 0}}, "lora")
+    if mapper.settings.get("lora.rank"):
+        mapper.copy({"lora_rank": "lora.rank", "lora_alpha": "lora.alpha"})
+        if mapper.get("target_modules") != "all-linear":
+            mapper.copy({"target_modules": "lora.targets"})
+    mapper.settings["optim.lr"] = 1e-4 if mapper.settings.get("lora.rank") else 1e-5
+    mapper.copy(DIRECT_FLAGS)
+    mapper.copy({"freeze_vit": "images.train_tower"}, lambda frozen: not frozen)
+    mapper.choose("torch_dtype", {"bfloat16": {"precision": "bf16"}, "float32": {"precision": "fp32"}})
+    mapper.choose("deepspeed", SHARDING)
+    mapper.loggers("report_to")
     size_flag = "per_device_train_batch_size"
     accumulation_flag = "gradient_accumulation_steps"
-    rows_per_pass = ledger.workers() * ledger.number(size_flag, 1)
-    if ledger.settings["algorithm"] in ("grpo", "ppo"):
-        _convert_rl(ledger)
-        _convert_rewards(ledger)
-        group_size = max(1, ledger.number("num_generations", ledger.settings.get("rollout.samples", 1)))
-        prompts = max(1, rows_per_pass * ledger.number(accumulation_flag, 1) // group_size)
+    rows_per_pass = mapper.workers() * mapper.number(size_flag, 1)
+    if mapper.settings["algorithm"] in ("grpo", "ppo"):
+        _convert_rl(mapper)
+        _convert_rewards(mapper)
+        group_size = max(1, mapper.number("num_generations", mapper.settings.get("rollout.samples", 1)))
+        prompts = max(1, rows_per_pass * mapper.number(accumulation_flag, 1) // group_size)
         how = "GPUs x completions per GPU x accumulation / num_generations"
     else:
-        ledger.copy({"beta": "loss.beta", "max_length": "limits.tokens"})
-        prompts = rows_per_pass * ledger.number(accumulation_flag, ceil_div(16, rows_per_pass))
+        mapper.copy({"beta": "loss.beta", "max_length": "limits.tokens"})
+        prompts = rows_per_pass * mapper.number(accumulation_flag, ceil_div(16, rows_per_pass))
         how = "GPUs x rows x accumulation"
-    ledger.set("batch.prompts", prompts, size_flag, accumulation_flag, how=how)
-    ledger.not_needed(NOT_NEEDED)
+    mapper.set("batch.prompts", prompts, size_flag, accumulation_flag, how=how)
+    mapper.not_needed(NOT_NEEDED)
 
 
-def _convert_rl(ledger: Ledger) -> None:
-    if ledger.settings["algorithm"] == "grpo":
-        ledger.settings |= {
+def _convert_rl(mapper: FlagMapper) -> None:
+    if mapper.settings["algorithm"] == "grpo":
+        mapper.settings |= {
             "rollout.samples": 8,
             "rollout.temperature": 0.9,
             "rollout.max_tokens": 512,
             "loss.kl": 0.04,
         }
-        ledger.choose("loss_type", LOSS_TYPES, "grpo")
-        ledger.settings["loss.clip_high"] = ledger.get("epsilon", 0.2)
-    ledger.copy(RL_FLAGS)
-    ledger.choose("importance_sampling_level", {"token": {}, "sequence": {"loss.ratio": "sequence"}})
-    ledger.choose("use_vllm", {True: {"rollout.engine": "vllm"}, False: {}})
-    if ledger.get("use_vllm"):
-        ledger.copy({"vllm_tensor_parallel_size": "vllm.tensor_parallel", "vllm_gpu_memory_utilization": "vllm.memory"})
-        ledger.choose("vllm_mode", {"colocate": {}, "server": {"vllm.gpus_per_worker": 1}})
+        mapper.choose("loss_type", LOSS_TYPES, "grpo")
+        mapper.settings["loss.clip_high"] = mapper.get("epsilon", 0.2)
+    mapper.copy(RL_FLAGS)
+    mapper.choose("importance_sampling_level", {"token": {}, "sequence": {"loss.ratio": "sequence"}})
+    mapper.choose("use_vllm", {True: {"rollout.engine": "vllm"}, False: {}})
+    if mapper.get("use_vllm"):
+        mapper.copy({"vllm_tensor_parallel_size": "vllm.tensor_parallel", "vllm_gpu_memory_utilization": "vllm.memory"})
+        mapper.choose("vllm_mode", {"colocate": {}, "server": {"vllm.gpus_per_worker": 1}})
 
 
-def _convert_rewards(ledger: Ledger) -> None:
-    plugin = as_list(ledger.get("external_plugins"))[0]
+def _convert_rewards(mapper: FlagMapper) -> None:
+    plugin = as_list(mapper.get("external_plugins"))[0]
     references: list[str | None] = []  # None for a reward that is left out, so that the weights still line up.
-    for name in as_list(ledger.get("reward_funcs", [])):
+    for name in as_list(mapper.get("reward_funcs", [])):
         if name in REWARDS:
             references.append(REWARDS[name])
         elif plugin:
@@ -147,10 +147,10 @@ def _convert_rewards(ledger: Ledger) -> None:
         else:
             references.append(None)
             advice = "Set shaping.overlong." if name == "soft_overlong" else "Add it as file.py:name."
-            ledger.warnings.append(f"The reward {name} is left out. {advice}")
-    references += as_list(ledger.get("reward_model", []))
+            mapper.warnings.append(f"The reward {name} is left out. {advice}")
+    references += as_list(mapper.get("reward_model", []))
 
-    weights = as_list(ledger.get("reward_weights", [])) + [1] * len(references)
+    weights = as_list(mapper.get("reward_weights", [])) + [1] * len(references)
     rewards = []
     for reference, weight in zip(references, weights, strict=False):
         if not reference:
@@ -159,4 +159,4 @@ def _convert_rewards(ledger: Ledger) -> None:
             rewards.append(reference)
         else:
             rewards.append(f"{reference}@{weight}")
-    ledger.set("rewards", rewards, "reward_funcs", "reward_weights", "reward_model", "external_plugins")
+    mapper.set("rewards", rewards, "reward_funcs", "reward_weights", "reward_model", "external_plugins")

@@ -1,6 +1,6 @@
 """verl and Skywork-OR1. Their batch sizes count prompts over all GPUs, as ours do."""
 
-from surefoot.importers.ledger import AUTOMATIC_REASON, MICRO_BATCH_REASON, Ledger, ceil_div
+from surefoot.importers.flag_mapper import AUTOMATIC_REASON, MICRO_BATCH_REASON, FlagMapper, ceil_div
 from surefoot.importers.shell import Command
 
 ROOT = "actor_rollout_ref"
@@ -82,85 +82,85 @@ def recognises(command: Command) -> bool:
     return any(word.lstrip("+").startswith(f"{ROOT}.") for word in command.words)
 
 
-def convert(ledger: Ledger) -> None:
-    ledger.choose("algorithm.adv_estimator", ESTIMATORS, "gae")
-    ledger.settings |= {"batch.prompts": 1024, "rollout": {"samples": 1, "max_tokens": 512}, "epochs": 30}
-    ledger.settings |= {"optim.weight_decay": 0.01, "loss.clip_high": ledger.get(f"{ACTOR}.clip_ratio", 0.2)}
-    ledger.copy(DIRECT_FLAGS)
-    ledger.copy(
+def convert(mapper: FlagMapper) -> None:
+    mapper.choose("algorithm.adv_estimator", ESTIMATORS, "gae")
+    mapper.settings |= {"batch.prompts": 1024, "rollout": {"samples": 1, "max_tokens": 512}, "epochs": 30}
+    mapper.settings |= {"optim.weight_decay": 0.01, "loss.clip_high": mapper.get(f"{ACTOR}.clip_ratio", 0.2)}
+    mapper.copy(DIRECT_FLAGS)
+    mapper.copy(
         {"trainer.save_freq": "checkpoint.every", "trainer.test_freq": "eval.every"}, lambda steps: max(0, int(steps))
     )
     mini_batch_flag = f"{ACTOR}.ppo_mini_batch_size"
-    prompts_per_step = ledger.number("data.train_batch_size", 1024)
-    prompts_per_update = max(1, ledger.number(mini_batch_flag, 256))
+    prompts_per_step = mapper.number("data.train_batch_size", 1024)
+    prompts_per_update = max(1, mapper.number(mini_batch_flag, 256))
     updates = ceil_div(prompts_per_step, prompts_per_update)
-    ledger.set("batch.updates", updates, mini_batch_flag, how="prompts per step over prompts per update")
-    ledger.workers("trainer.n_gpus_per_node", "trainer.nnodes")
-    if ledger.get("trainer.nnodes", 1) > 1:
-        ledger.set("cluster", "auto")
+    mapper.set("batch.updates", updates, mini_batch_flag, how="prompts per step over prompts per update")
+    mapper.workers("trainer.n_gpus_per_node", "trainer.nnodes")
+    if mapper.get("trainer.nnodes", 1) > 1:
+        mapper.set("cluster", "auto")
     offloads = [f"{ACTOR}.fsdp_config.{part}_offload" for part in ("param", "grad", "optimizer")]
-    ledger.set("parallel.shard", "full")
-    ledger.set("parallel.offload", any(map(ledger.get, offloads)), *offloads)
-    _convert_loss(ledger)
-    _convert_sampling(ledger)
-    _convert_rewards(ledger)
-    ledger.loggers("trainer.logger")
-    ledger.choose("trainer.rejection_sample_multiplier", {1: {}})
-    ledger.choose("trainer.default_hdfs_dir", {None: {}})
-    ledger.not_needed(NOT_NEEDED)
+    mapper.set("parallel.shard", "full")
+    mapper.set("parallel.offload", any(map(mapper.get, offloads)), *offloads)
+    _convert_loss(mapper)
+    _convert_sampling(mapper)
+    _convert_rewards(mapper)
+    mapper.loggers("trainer.logger")
+    mapper.choose("trainer.rejection_sample_multiplier", {1: {}})
+    mapper.choose("trainer.default_hdfs_dir", {None: {}})
+    mapper.not_needed(NOT_NEEDED)
 
 
-def _convert_loss(ledger: Ledger) -> None:
-    ledger.choose(f"{ACTOR}.loss_agg_mode", LOSS_AGG_MODES, "token-mean")
-    ledger.choose("algorithm.norm_adv_by_std_in_grpo", {True: {}, False: {"advantage.scale": "none"}})
+def _convert_loss(mapper: FlagMapper) -> None:
+    mapper.choose(f"{ACTOR}.loss_agg_mode", LOSS_AGG_MODES, "token-mean")
+    mapper.choose("algorithm.norm_adv_by_std_in_grpo", {True: {}, False: {"advantage.scale": "none"}})
     loss_switch = f"{ACTOR}.use_kl_loss"
     reward_switch = "algorithm.use_kl_in_reward"
-    ledger.set("loss.kl", 0.0)
-    _convert_kl(ledger, "reward", reward_switch, "algorithm.kl_ctrl.kl_coef")
-    _convert_kl(ledger, "loss", loss_switch, f"{ACTOR}.kl_loss_coef")
-    if ledger.get(loss_switch) and ledger.get(reward_switch):
-        ledger.warnings.append("The script has a KL term in both the loss and the reward. Only the first is kept.")
-    if ledger.get(f"{ACTOR}.adaptive_entropy.enabled"):
-        ledger.copy(ENTROPY_FLAGS)
-        ledger.set("entropy.target", ledger.settings.get("entropy.target", 0.2), f"{ACTOR}.adaptive_entropy.enabled")
-    ledger.not_needed({r".*\.adaptive_entropy\..*": "it is switched off"})
-    if ledger.get("algorithm.filter_groups.enable"):
+    mapper.set("loss.kl", 0.0)
+    _convert_kl(mapper, "reward", reward_switch, "algorithm.kl_ctrl.kl_coef")
+    _convert_kl(mapper, "loss", loss_switch, f"{ACTOR}.kl_loss_coef")
+    if mapper.get(loss_switch) and mapper.get(reward_switch):
+        mapper.warnings.append("The script has a KL term in both the loss and the reward. Only the first is kept.")
+    if mapper.get(f"{ACTOR}.adaptive_entropy.enabled"):
+        mapper.copy(ENTROPY_FLAGS)
+        mapper.set("entropy.target", mapper.settings.get("entropy.target", 0.2), f"{ACTOR}.adaptive_entropy.enabled")
+    mapper.not_needed({r".*\.adaptive_entropy\..*": "it is switched off"})
+    if mapper.get("algorithm.filter_groups.enable"):
         flag = "algorithm.filter_groups.max_num_gen_batches"
-        ledger.set("rollout.refill", max(0, (ledger.number(flag, 0) or 10) - 1), flag)
+        mapper.set("rollout.refill", max(0, (mapper.number(flag, 0) or 10) - 1), flag)
 
 
-def _convert_kl(ledger: Ledger, kl_in: str, switch_flag: str, weight_flag: str) -> None:
-    if ledger.get(switch_flag):
-        ledger.set("loss.kl", ledger.get(weight_flag, 0.001), weight_flag)
-        ledger.set("loss.kl_in", kl_in, switch_flag)
-    ledger.not_needed({f"{switch_flag}|{weight_flag}": "it is switched off"})
+def _convert_kl(mapper: FlagMapper, kl_in: str, switch_flag: str, weight_flag: str) -> None:
+    if mapper.get(switch_flag):
+        mapper.set("loss.kl", mapper.get(weight_flag, 0.001), weight_flag)
+        mapper.set("loss.kl_in", kl_in, switch_flag)
+    mapper.not_needed({f"{switch_flag}|{weight_flag}": "it is switched off"})
 
 
-def _convert_sampling(ledger: Ledger) -> None:
-    ledger.choose(f"{ROLLOUT}.name", {"vllm": {"rollout.engine": "vllm"}, "hf": {}})
-    if ledger.settings.get("rollout.engine") == "vllm":
-        ledger.copy(
+def _convert_sampling(mapper: FlagMapper) -> None:
+    mapper.choose(f"{ROLLOUT}.name", {"vllm": {"rollout.engine": "vllm"}, "hf": {}})
+    if mapper.settings.get("rollout.engine") == "vllm":
+        mapper.copy(
             {
                 f"{ROLLOUT}.tensor_model_parallel_size": "vllm.tensor_parallel",
                 f"{ROLLOUT}.gpu_memory_utilization": "vllm.memory",
             }
         )
-    needed = ledger.number("data.max_prompt_length", 512) + ledger.number("data.max_response_length", 512)
-    tokens_per_gpu = ledger.number(f"{ACTOR}.ppo_max_token_len_per_gpu", needed)
-    capacity = tokens_per_gpu * ledger.number(f"{ACTOR}.ulysses_sequence_parallel_size", 1)
+    needed = mapper.number("data.max_prompt_length", 512) + mapper.number("data.max_response_length", 512)
+    tokens_per_gpu = mapper.number(f"{ACTOR}.ppo_max_token_len_per_gpu", needed)
+    capacity = tokens_per_gpu * mapper.number(f"{ACTOR}.ulysses_sequence_parallel_size", 1)
     if capacity < needed:
-        ledger.warnings.append(f"A sequence may have {needed} tokens, and batch.tokens holds {capacity}.")
+        mapper.warnings.append(f"A sequence may have {needed} tokens, and batch.tokens holds {capacity}.")
 
 
-def _convert_rewards(ledger: Ledger) -> None:
+def _convert_rewards(mapper: FlagMapper) -> None:
     path = "custom_reward_function.path"
     name = "custom_reward_function.name"
-    if ledger.get(path):
-        ledger.set("rewards", f"{ledger.get(path)}:{ledger.get(name, 'compute_score')}", path, name)
-    elif ledger.get("reward_model.enable"):
-        ledger.set("rewards", ledger.get("reward_model.model.path"), "reward_model.enable", "reward_model.model.path")
+    if mapper.get(path):
+        mapper.set("rewards", f"{mapper.get(path)}:{mapper.get(name, 'compute_score')}", path, name)
+    elif mapper.get("reward_model.enable"):
+        mapper.set("rewards", mapper.get("reward_model.model.path"), "reward_model.enable", "reward_model.model.path")
     else:
-        ledger.set(
+        mapper.set(
             "rewards", ["math", "code"], "reward_model.reward_manager", how="each row goes to the one that fits it"
         )
-    ledger.not_needed({r"reward_model\.(reward_manager|enable)": "`rewards` says what grades"})
+    mapper.not_needed({r"reward_model\.(reward_manager|enable)": "`rewards` says what grades"})

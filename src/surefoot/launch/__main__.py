@@ -7,31 +7,38 @@ import threading
 import time
 from pathlib import Path
 
-from surefoot.launch.failures import Report
+from surefoot.launch.failures import FailureReport
 from surefoot.launch.job import StopSignal
 
 
-def _end_with(launcher: int) -> None:
-    while os.getppid() == launcher:
+def _exit_with_parent(parent_pid: int) -> None:
+    while os.getppid() == parent_pid:
         time.sleep(0.1)
     os._exit(1)
 
 
 def main() -> None:
-    folder, rank = Path(sys.argv[1]), os.environ["RANK"]
-    threading.Thread(target=_end_with, args=[int(sys.argv[2])], daemon=True).start()
+    folder = Path(sys.argv[1])
+    parent_pid = int(sys.argv[2])
+    rank = os.environ["RANK"]
+    threading.Thread(target=_exit_with_parent, args=[parent_pid], daemon=True).start()
     with StopSignal() as stop:
         try:
             from surefoot.launch.worker import run_in_group
 
-            outcome = run_in_group(pickle.loads((folder / "job").read_bytes()), stop, (folder / "store").as_uri())
+            job = pickle.loads((folder / "job").read_bytes())
+            outcome = run_in_group(job, stop, (folder / "store").as_uri())
         except BaseException as error:
-            outcome = Report.of(error)
+            outcome = FailureReport.of(error)
         stop.is_read = True
-        (folder / f"draft-{rank}").write_bytes(pickle.dumps(outcome))
-        (folder / f"draft-{rank}").replace(folder / f"outcome-{rank}")
+        partial_file = folder / f"draft-{rank}"
+        partial_file.write_bytes(pickle.dumps(outcome))
+        partial_file.replace(folder / f"outcome-{rank}")
         sys.stdout.flush()
-        os._exit(isinstance(outcome, Report))  # An orderly exit waits for the others, who may be gone.
+        exit_code = 0
+        if isinstance(outcome, FailureReport):
+            exit_code = 1
+        os._exit(exit_code)  # An orderly exit waits for the others, who may be gone.
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import math
 import os
 import shutil
 import sys
@@ -21,7 +22,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from surefoot.config import Config
 from surefoot.config.paths import with_absolute_paths, with_code_at
 from surefoot.errors import InputError, RunError, first_line, log
-from surefoot.launch.cluster_worker import Mailbox, OwnRendezvous, work
+from surefoot.launch.cluster_worker import ClusterAddressTorchConfig, Mailbox, WorkerArgs, run_worker
 from surefoot.launch.failures import diagnose, with_restarts
 from surefoot.launch.job import Job, StopSignal
 
@@ -29,8 +30,8 @@ PING_SECONDS = 20
 
 
 def run_on_cluster(job: Job, stop: StopSignal) -> Any:
-    connects = not ray.is_initialized()
-    if connects:
+    owns_connection = not ray.is_initialized()
+    if owns_connection:
         try:
             ray.init(job.config.cluster, log_to_driver=False, logging_level=logging.ERROR)
         except (ConnectionError, ValueError) as error:
@@ -41,82 +42,108 @@ def run_on_cluster(job: Job, stop: StopSignal) -> Any:
         stop.listen()  # Ray has put in a handler of its own.
     try:
         config = with_absolute_paths(job.config)
-        group = _Group(replace(job, config=with_code_at(config, lambda file: _ship(file, config))), stop)
+        shared_config = with_code_at(config, lambda file: _copy_to_run_folder(file, config))
+        group = _WorkerGroup(replace(job, config=shared_config), stop)
         return with_restarts(group.attempt, config.parallel.restarts, stop)
     finally:
-        if connects:
+        if owns_connection:
             ray.shutdown()
 
 
-def _ship(file: Path, config: Config) -> Path:
+def _copy_to_run_folder(file: Path, config: Config) -> Path:
     """Copies a plug-in file, and the neighbours that it may import, into the run folder, which all machines see."""
     files = sorted(path for path in file.parent.glob("*.py") if path.is_file())
-    digest = hashlib.blake2b(b"".join(path.name.encode() + path.read_bytes() for path in files), digest_size=6)
+    digest = hashlib.blake2b(digest_size=6)
+    for path in files:
+        digest.update(path.name.encode() + path.read_bytes())
     target = Path(config.output or "", "code", digest.hexdigest())
     target.mkdir(parents=True, exist_ok=True)
-    for path in files if target != file.parent else ():
-        shutil.copyfile(path, target / path.name)
+    if target != file.parent:
+        for path in files:
+            shutil.copyfile(path, target / path.name)
     return target / file.name
 
 
-class _Group:
+class _WorkerGroup:
     def __init__(self, job: Job, stop: StopSignal) -> None:
-        self.config, self.pickled, self.stop = job.config, job.pickled(), stop
+        self.config = job.config
+        self.pickled_job = job.pickled()
+        self.stop = stop
         self.folder = Path(job.config.output or "")
+
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        self.on_gpus = self.config.device == "cuda" or (self.config.device == "auto" and any("GPU" in n for n in nodes))
-        self.resource = "GPU" if self.on_gpus else "CPU"
-        sizes = [int(node[self.resource]) for node in nodes if node.get(self.resource, 0) >= 1]
-        gpus = 1 + self.config.vllm.gpus_per_worker
-        room = sum(size // gpus for size in sizes) if self.on_gpus else sum(sizes)
-        self.wanted = self.config.workers or (room if self.on_gpus else len(sizes))
-        if not 0 < self.wanted <= room:
+        has_gpus = any("GPU" in resources for resources in nodes)
+        self.on_gpus = self.config.device == "cuda" or (self.config.device == "auto" and has_gpus)
+        self.resource = "CPU"
+        if self.on_gpus:
+            self.resource = "GPU"
+        node_sizes = [int(node[self.resource]) for node in nodes if node.get(self.resource, 0) >= 1]
+
+        if self.on_gpus:
+            self.resources_per_worker = 1 + self.config.vllm.gpus_per_worker
+            max_workers = sum(size // self.resources_per_worker for size in node_sizes)
+            self.num_workers = self.config.workers or max_workers
+            self._check_num_workers(max_workers)
+        else:
+            self.num_workers = self.config.workers or len(node_sizes)
+            self._check_num_workers(sum(node_sizes))
+            workers_per_node = math.ceil(self.num_workers / len(node_sizes))
+            self.resources_per_worker = max(1, min(node_sizes) // workers_per_node)
+
+    def _check_num_workers(self, max_workers: int) -> None:
+        if not 0 < self.num_workers <= max_workers:
             raise InputError(
-                f"workers={self.wanted or 1} is more than the {room} that the cluster's {self.resource}s hold. Add "
-                "machines, or change `workers` or `device`."
+                f"workers={self.num_workers or 1} is more than the {max_workers} that the cluster's {self.resource}s "
+                "hold. Add machines, or change `workers` or `device`."
             )
-        self.each = gpus if self.on_gpus else max(1, min(sizes) // -(-self.wanted // len(sizes)))
 
     def _capacity(self) -> int:
         """Workers that fit the machines which answer now. Ray itself takes a while to give one up."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        mark = self.folder / f".shared-{uuid4().hex}"
-        mark.touch()
-        sees = ray.remote(num_cpus=0, max_retries=0)(lambda path: os.path.exists(path))
-        pings = {
-            sees.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], False)).remote(mark): node
-            for node in ray.nodes()
-            if node["Alive"] and node["Resources"].get(self.resource)
-        }
+        marker = self.folder / f".shared-{uuid4().hex}"
+        marker.touch()
+        path_exists = ray.remote(num_cpus=0, max_retries=0)(lambda path: os.path.exists(path))
+        node_by_ping = {}
+        for node in ray.nodes():
+            if node["Alive"] and node["Resources"].get(self.resource):
+                on_node = NodeAffinitySchedulingStrategy(node["NodeID"], False)
+                node_by_ping[path_exists.options(scheduling_strategy=on_node).remote(marker)] = node
         capacity = 0
         try:
-            for ping in ray.wait(list(pings), num_returns=len(pings), timeout=PING_SECONDS)[0] if pings else ():
+            if not node_by_ping:
+                return 0
+            answered, _ = ray.wait(list(node_by_ping), num_returns=len(node_by_ping), timeout=PING_SECONDS)
+            for ping in answered:
+                node = node_by_ping[ping]
                 with suppress(ray.exceptions.RayError):
                     if not ray.get(ping):
                         raise InputError(
-                            f"output={self.folder} is not shared storage: {pings[ping]['NodeManagerAddress']} does not "
+                            f"output={self.folder} is not shared storage: {node['NodeManagerAddress']} does not "
                             "see it. Choose a folder that every machine mounts at the same path."
                         )
-                    capacity += int(pings[ping]["Resources"][self.resource]) // self.each
+                    capacity += int(node["Resources"][self.resource]) // self.resources_per_worker
         finally:
-            mark.unlink()
+            marker.unlink()
         return capacity
 
     def attempt(self) -> Any:
-        count = min(self.wanted, self._capacity())
+        count = min(self.num_workers, self._capacity())
         if not count:
             raise RunError("No machine of the cluster is left to run a worker. The same command resumes.")
-        if count < self.wanted:
-            log.warning(f"Going on with {count} of {self.wanted} workers, since a machine does not answer.")
+        if count < self.num_workers:
+            log.warning(f"Going on with {count} of {self.num_workers} workers, since a machine does not answer.")
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), False)
         mailbox = ray.remote(num_cpus=0, scheduling_strategy=here)(Mailbox).remote()
         name = f".ray-{uuid4().hex[:8]}"
+        threads = None
+        if not self.on_gpus:
+            threads = self.resources_per_worker
         trainer = TorchTrainer(
-            work,
-            train_loop_config={"job": self.pickled, "mailbox": mailbox, "threads": None if self.on_gpus else self.each},
-            torch_config=OwnRendezvous(),
+            run_worker,
+            train_loop_config=WorkerArgs(job=self.pickled_job, mailbox=mailbox, threads=threads),
+            torch_config=ClusterAddressTorchConfig(),
             scaling_config=ScalingConfig(
-                num_workers=count, use_gpu=self.on_gpus, resources_per_worker={self.resource: self.each}
+                num_workers=count, use_gpu=self.on_gpus, resources_per_worker={self.resource: self.resources_per_worker}
             ),
             # Ray would retry wrong input too, so the decision to restart is ours.
             run_config=RunConfig(name, str(self.folder), failure_config=FailureConfig(0, controller_failure_limit=0)),

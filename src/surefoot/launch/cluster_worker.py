@@ -7,7 +7,7 @@ import socket
 import time
 from contextlib import redirect_stderr
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypedDict
 
 import ray
 import torch
@@ -16,17 +16,33 @@ from ray.train.backend import Backend
 from ray.train.collective import broadcast_from_rank_zero
 from ray.train.torch import TorchConfig, get_device
 
+from surefoot.device import select_device
 from surefoot.launch import worker
-from surefoot.launch.failures import GRACE_SECONDS, Report
+from surefoot.launch.failures import GRACE_SECONDS, FailureReport
+
+
+class WorkerArgs(TypedDict):
+    """Ray Train's `train_loop_config`, which must be a dict."""
+
+    job: bytes
+    mailbox: Any
+    threads: int | None
+    """None for an equal share of the machine's cores."""
 
 
 class Mailbox:
+    """A Ray actor. It carries stderr and failure reports to the command, and a stop request to the workers."""
+
     def __init__(self) -> None:
-        self.text, self.stopping = "", False
-        self.filed: dict[int, Report] = {}
+        self.text = ""
+        self.stopping = False
+        self.report_by_rank: dict[int, FailureReport] = {}
 
     def exchange(self, stopping: bool) -> str:
-        text, self.text, self.stopping = self.text, "", stopping
+        """Takes whether the workers should stop, and returns what they have written since the last call."""
+        self.stopping = stopping
+        text = self.text
+        self.text = ""
         return text
 
     def write(self, text: str) -> None:
@@ -35,14 +51,14 @@ class Mailbox:
     def stop_requested(self) -> bool:
         return self.stopping
 
-    def file(self, rank: int, report: Report) -> None:
-        self.filed[rank] = report
+    def add_report(self, rank: int, report: FailureReport) -> None:
+        self.report_by_rank[rank] = report
 
-    def reports(self) -> dict[int, Report]:
-        return self.filed
+    def reports(self) -> dict[int, FailureReport]:
+        return self.report_by_rank
 
 
-class _Relay(io.TextIOBase):
+class _MailboxWriter(io.TextIOBase):
     def __init__(self, mailbox: Any) -> None:
         self.mailbox = mailbox
 
@@ -55,7 +71,7 @@ class _VisibleGpus(Backend):
     share_cuda_visible_devices = True
 
 
-class OwnRendezvous(TorchConfig):
+class ClusterAddressTorchConfig(TorchConfig):
     """Ray's store listens on every interface. Ours listens on the address that the cluster uses."""
 
     @property
@@ -63,27 +79,38 @@ class OwnRendezvous(TorchConfig):
         return _VisibleGpus
 
 
-def work(given: dict[str, Any]) -> Any:
-    context, mailbox = ray.train.get_context(), given["mailbox"]
-    rank, size = context.get_world_rank(), context.get_world_size()
+def run_worker(args: WorkerArgs) -> Any:
+    context = ray.train.get_context()
+    mailbox = args["mailbox"]
+    rank = context.get_world_rank()
+    world_size = context.get_world_size()
     try:
-        job = pickle.loads(given["job"])
-        torch.set_num_threads(given["threads"] or max(1, (os.cpu_count() or 1) // context.get_local_world_size()))
-        store = _store(rank, size, timedelta(seconds=max(60, job.config.parallel.timeout)))
-        world = worker.join(job, get_device(), store=store, rank=rank, world_size=size)
-        with redirect_stderr(_Relay(mailbox) if world.leads else io.StringIO()):
+        job = pickle.loads(args["job"])
+        threads = args["threads"] or max(1, (os.cpu_count() or 1) // context.get_local_world_size())
+        torch.set_num_threads(threads)
+        timeout = timedelta(seconds=max(60, job.config.parallel.timeout))
+        store = _connect_store(rank, world_size, timeout)
+        device = select_device(job.config.device, get_device().index or 0)
+        world = worker.join(job, device, store=store, rank=rank, world_size=world_size)
+        stderr: Any = io.StringIO()
+        if world.is_main:
+            stderr = _MailboxWriter(mailbox)
+        with redirect_stderr(stderr):
             return worker.run(job, world, lambda: ray.get(mailbox.stop_requested.remote()))
     except Exception as error:
-        ray.get(mailbox.file.remote(rank, Report.of(error)))
+        ray.get(mailbox.add_report.remote(rank, FailureReport.of(error)))
         time.sleep(GRACE_SECONDS)
         raise RuntimeError("See this worker's report.") from None
 
 
-def _store(rank: int, size: int, timeout: timedelta) -> dist.Store:
+def _connect_store(rank: int, world_size: int, timeout: timedelta) -> dist.Store:
     if rank:
         host, port = broadcast_from_rank_zero(None)
-        return dist.TCPStore(host, port, size, False, timeout)
+        return dist.TCPStore(host, port, world_size, False, timeout)
     host = ray.util.get_node_ip_address()
-    listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    port = broadcast_from_rank_zero((host, listener.getsockname()[1]))[1]
-    return dist.TCPStore(host, port, size, True, timeout, master_listen_fd=listener.detach())
+    family = socket.AF_INET
+    if ":" in host:
+        family = socket.AF_INET6
+    listener = socket.create_server((host, 0), family=family)
+    _, port = broadcast_from_rank_zero((host, listener.getsockname()[1]))
+    return dist.TCPStore(host, port, world_size, True, timeout, master_listen_fd=listener.detach())

@@ -5,7 +5,7 @@ import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from surefoot.errors import STOPPED, InputError, RunError, first_line, log
 
@@ -13,7 +13,7 @@ GRACE_SECONDS = 3.0
 """After one worker has failed, the time that the others get to say what they saw."""
 
 Kind = Literal["input", "run", "stopped", "bug", "memory", "device", "timeout", "contact"]
-_SIGNS: dict[Kind, str] = {
+_ERROR_PATTERNS: dict[Kind, str] = {
     "timeout": r"Timed out waiting|[Ww]ait timeout|collective operation timeout|Timeout waiting",
     "contact": r"gloo|Gloo|Connection (closed|reset)|Dist(Backend|Network|Store)?Error",
     "device": r"AcceleratorError|CUDA error|CUBLAS_|CUDNN_|NCCL",
@@ -21,7 +21,7 @@ _SIGNS: dict[Kind, str] = {
 
 
 @dataclass(frozen=True)
-class Report:
+class FailureReport:
     """Why one worker ended."""
 
     kind: Kind
@@ -30,8 +30,10 @@ class Report:
 
     @classmethod
     def of(cls, error: BaseException) -> Self:
-        if isinstance(error, InputError | RunError):
-            return cls("input" if isinstance(error, InputError) else "run", str(error))
+        if isinstance(error, InputError):
+            return cls("input", str(error))
+        if isinstance(error, RunError):
+            return cls("run", str(error))
         if isinstance(error, KeyboardInterrupt):
             return cls("stopped", STOPPED)
         if type(error).__name__ == "OutOfMemoryInCollective":
@@ -43,44 +45,71 @@ class Report:
             return cls("run", f"Out of memory for the weights and the optimizer. {advice} ({first_line(error)})")
         if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
             return cls("run", f"{error}. The same command resumes from the last checkpoint.")
-        for kind, pattern in _SIGNS.items():
+        for kind, pattern in _ERROR_PATTERNS.items():
             if re.search(pattern, f"{type(error).__name__}: {error}"):
                 return cls(kind, first_line(error))
         return cls("bug", "".join(traceback.format_exception(error)).rstrip())
 
 
-class Lost(Exception):
+class WorkersLost(Exception):
     """The workers ended for a reason that a restart may cure."""
 
-    def __init__(self, cause: str, counts: bool = True) -> None:
+    def __init__(self, cause: str, uses_restart: bool = True) -> None:
         super().__init__(cause)
-        self.counts = counts
+        self.uses_restart = uses_restart
+        """Whether it counts against `parallel.restarts`."""
+
+
+class _WorkerReport(NamedTuple):
+    rank: int
+    kind: Kind
+    message: str
+
+
+def _earliest(reports: Mapping[int, FailureReport], *kinds: Kind) -> _WorkerReport | None:
+    ranks = [rank for rank, report in reports.items() if report.kind in kinds]
+    if not ranks:
+        return None
+    rank = min(ranks, key=lambda rank: reports[rank].moment)
+    return _WorkerReport(rank, reports[rank].kind, reports[rank].message)
 
 
 def diagnose(
-    reports: Mapping[int, Report], dead: Mapping[int, str], silent: Sequence[int], timeout: float, otherwise: str = ""
+    reports: Mapping[int, FailureReport],
+    dead: Mapping[int, str],
+    silent: Sequence[int],
+    timeout: float,
+    otherwise: str = "",
 ) -> Exception:
     """Of the workers that left no report, `dead` says how some ended, and the `silent` ones were still running."""
+    cause = _earliest(reports, "input", "run") or _earliest(reports, "stopped")
+    if cause:
+        if cause.kind == "input":
+            return InputError(cause.message)
+        return RunError(cause.message)
 
-    def first(*kinds: Kind) -> tuple[int, Report] | None:
-        matching = [(rank, report) for rank, report in reports.items() if report.kind in kinds]
-        return min(matching, key=lambda item: item[1].moment, default=None)
-
-    if found := first("input", "run") or first("stopped"):
-        return (InputError if found[1].kind == "input" else RunError)(found[1].message)
-    if found := first("memory", "device"):
+    cause = _earliest(reports, "memory", "device")
+    if cause:
         # Halving the budget ends by itself, so it needs no bound on restarts.
-        return Lost(f"Worker {found[0]} failed: {found[1].message}", counts=found[1].kind == "device")
+        return WorkersLost(f"Worker {cause.rank} failed: {cause.message}", uses_restart=cause.kind == "device")
+
     if dead:
-        return Lost("; ".join(f"Worker {rank} {how}" for rank, how in list(dead.items())[:3]))
-    if found := first("bug"):
-        return RunError(f"Worker {found[0]} failed with an unexpected error:\n{found[1].message}")
-    if silent and first("timeout"):
-        return Lost(f"Worker {', '.join(map(str, silent))} hung: no answer in {timeout:g} s (parallel.timeout)")
-    if found := first("timeout", "contact"):
-        missing = f"worker {', '.join(map(str, silent[:8]))}" if silent else "the others"
-        return Lost(f"Worker {found[0]} lost contact with {missing}")
-    return Lost(f"The workers could not be started or reached ({otherwise})")
+        return WorkersLost("; ".join(f"Worker {rank} {how}" for rank, how in list(dead.items())[:3]))
+
+    cause = _earliest(reports, "bug")
+    if cause:
+        return RunError(f"Worker {cause.rank} failed with an unexpected error:\n{cause.message}")
+
+    if silent and _earliest(reports, "timeout"):
+        return WorkersLost(f"Worker {', '.join(map(str, silent))} hung: no answer in {timeout:g} s (parallel.timeout)")
+
+    cause = _earliest(reports, "timeout", "contact")
+    if cause:
+        missing = "the others"
+        if silent:
+            missing = f"worker {', '.join(map(str, silent[:8]))}"
+        return WorkersLost(f"Worker {cause.rank} lost contact with {missing}")
+    return WorkersLost(f"The workers could not be started or reached ({otherwise})")
 
 
 def with_restarts(attempt: Callable[[], Any], restarts: int, stop_requested: Callable[[], bool]) -> Any:
@@ -88,13 +117,16 @@ def with_restarts(attempt: Callable[[], Any], restarts: int, stop_requested: Cal
     while True:
         try:
             return attempt()
-        except Lost as loss:
+        except WorkersLost as failure:
             if stop_requested():
                 raise RunError(STOPPED) from None
-            used += loss.counts
+            tally = ""
+            if failure.uses_restart:
+                used += 1
+                tally = f" ({used} of {restarts})"
             if used > restarts:
                 raise RunError(
-                    f"{loss}. No restart is left (parallel.restarts={restarts}). The last checkpoint is intact, and "
+                    f"{failure}. No restart is left (parallel.restarts={restarts}). The last checkpoint is intact, and "
                     "the same command resumes from it."
                 ) from None
-            log.warning(f"{loss}. Restarting from the last checkpoint" + f" ({used} of {restarts})" * loss.counts + ".")
+            log.warning(f"{failure}. Restarting from the last checkpoint{tally}.")

@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
@@ -15,7 +16,7 @@ from surefoot.errors import InputError, first_line
 @dataclass(frozen=True)
 class Job:
     kind: Literal["train", "evaluate", "check", "replay"]
-    """A function of `training.jobs`."""
+    """A function of the `jobs` package."""
     config: Config
     options: dict[str, Any] = field(default_factory=dict)
     """That function's keywords."""
@@ -34,6 +35,18 @@ def is_under_torchrun() -> bool:
     return all(name in os.environ for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR"))
 
 
+def is_main_thread() -> bool:
+    """Only that thread may set signal handlers."""
+    return threading.current_thread() is threading.main_thread()
+
+
+def restore_signal_handlers(handlers: Mapping[int, Any]) -> None:
+    for number, handler in handlers.items():
+        if handler is None:  # It was not set from Python.
+            handler = signal.SIG_DFL
+        signal.signal(number, handler)
+
+
 class StopSignal:
     """Turns Ctrl-C and SIGTERM into a request that the loop reads after each step.
 
@@ -41,8 +54,9 @@ class StopSignal:
     """
 
     def __init__(self) -> None:
-        self.requested = self.is_read = False
-        self.before: dict[int, Any] = {}
+        self.requested = False
+        self.is_read = False
+        self.previous_handlers: dict[int, Any] = {}
 
     def __call__(self) -> bool:
         self.is_read = True
@@ -53,16 +67,19 @@ class StopSignal:
         return self
 
     def listen(self) -> None:
-        for number in (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ():
-            self.before.setdefault(number, signal.signal(number, self._handle))
+        if not is_main_thread():
+            return
+        for number in (signal.SIGINT, signal.SIGTERM):
+            previous = signal.signal(number, self._handle)
+            self.previous_handlers.setdefault(number, previous)
 
     def __exit__(self, *_: object) -> None:
-        for number, handler in self.before.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        restore_signal_handlers(self.previous_handlers)
 
     def _handle(self, number: int, frame: object) -> None:
-        again, self.requested = self.requested, True
-        if not self.is_read or (again and number == signal.SIGINT):
+        is_second_ctrl_c = self.requested and number == signal.SIGINT
+        self.requested = True
+        if not self.is_read or is_second_ctrl_c:
             raise KeyboardInterrupt
         if number == signal.SIGINT:
             os.write(2, b"\nSaving after this step. Press Ctrl-C again to stop without saving.\n")

@@ -5,7 +5,6 @@ import pickle
 import signal
 import sys
 import tempfile
-import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -15,67 +14,88 @@ from typing import Any
 import torch
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
 
-from surefoot.launch.failures import GRACE_SECONDS, Report, diagnose, with_restarts
-from surefoot.launch.job import Job, StopSignal
+from surefoot.launch.failures import GRACE_SECONDS, FailureReport, diagnose, with_restarts
+from surefoot.launch.job import Job, StopSignal, is_main_thread, restore_signal_handlers
 
 
 def run_locally(job: Job, count: int, stop: StopSignal) -> Any:
     pickled = job.pickled()
-
-    def attempt() -> Any:
-        with tempfile.TemporaryDirectory(prefix="surefoot-") as scratch:
-            folder = Path(scratch)
-            (folder / "job").write_bytes(pickled)
-            codes = _wait(_start(folder, count), stop)
-            files = {rank: folder / f"outcome-{rank}" for rank in range(count)}
-            outcomes = {rank: pickle.loads(file.read_bytes()) for rank, file in files.items() if file.exists()}
-        if all(code == 0 for code in codes):
-            return outcomes[0]
-        raise diagnose(
-            {rank: outcome for rank, outcome in outcomes.items() if isinstance(outcome, Report)},
-            {rank: _ending(code) for rank, code in enumerate(codes) if code is not None and rank not in outcomes},
-            [rank for rank, code in enumerate(codes) if code is None and rank not in outcomes],
-            job.config.parallel.timeout,
-        )
-
-    return with_restarts(attempt, job.config.parallel.restarts, stop)
+    parallel = job.config.parallel
+    return with_restarts(lambda: _attempt(pickled, count, stop, parallel.timeout), parallel.restarts, stop)
 
 
-def _ending(code: int) -> str:
+def _attempt(pickled_job: bytes, count: int, stop: StopSignal, timeout: float) -> Any:
+    """Runs the workers once. Returns the first one's result, or raises the cause of their failure."""
+    outcomes = {}
+    with tempfile.TemporaryDirectory(prefix="surefoot-") as scratch:
+        folder = Path(scratch)
+        (folder / "job").write_bytes(pickled_job)
+        exit_codes = _wait(_start(folder, count), stop)
+        for rank in range(count):
+            file = folder / f"outcome-{rank}"
+            if file.exists():
+                outcomes[rank] = pickle.loads(file.read_bytes())
+    if all(code == 0 for code in exit_codes):
+        return outcomes[0]
+
+    reports = {}
+    dead = {}
+    silent = []
+    for rank, code in enumerate(exit_codes):
+        if rank in outcomes:
+            if isinstance(outcomes[rank], FailureReport):
+                reports[rank] = outcomes[rank]
+        elif code is None:
+            silent.append(rank)
+        else:
+            dead[rank] = _describe_exit(code)
+    raise diagnose(reports, dead, silent, timeout)
+
+
+def _describe_exit(code: int) -> str:
     if code >= 0:
         return f"exited with status {code}"
-    hint = " (often the system running out of memory)" if code == -signal.SIGKILL else ""
-    return f"was killed by {signal.Signals(-code).name}{hint}"
+    description = f"was killed by {signal.Signals(-code).name}"
+    if code == -signal.SIGKILL:
+        description += " (often the system running out of memory)"
+    return description
 
 
 def _start(folder: Path, count: int) -> list[Popen[Any]]:
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    shared = {
+    loopback = "lo"
+    if sys.platform == "darwin":
+        loopback = "lo0"
+    shared_env = {
         "WORLD_SIZE": str(count),
         "GLOO_SOCKET_IFNAME": loopback,
         "NCCL_SOCKET_IFNAME": loopback,
         "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(max(1, torch.get_num_threads() // count)),
         "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
     }
-    ours = {each: signal.getsignal(each) for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)}
-    context: Any = start_processes(
-        "surefoot",
-        sys.executable,
-        dict.fromkeys(range(count), ("-P", "-m", "surefoot.launch", str(folder), str(os.getpid()))),
-        {rank: shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)},
-        DefaultLogsSpecs(str(folder / "logs")),
-    )
+    args = {}
+    envs = {}
+    for rank in range(count):
+        args[rank] = ("-P", "-m", "surefoot.launch", str(folder), str(os.getpid()))
+        envs[rank] = shared_env | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+    our_handlers: dict[int, Any] = {}
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
+        our_handlers[number] = signal.getsignal(number)
+    context: Any = start_processes("surefoot", sys.executable, args, envs, DefaultLogsSpecs(str(folder / "logs")))
     # The launcher's own handlers would end the workers before they can save.
-    for number, handler in ours.items() if threading.current_thread() is threading.main_thread() else ():
-        signal.signal(number, signal.SIG_DFL if handler is None else handler)
+    if is_main_thread():
+        restore_signal_handlers(our_handlers)
     return [context.subprocess_handlers[rank].proc for rank in range(count)]
 
 
 def _wait(processes: list[Popen[Any]], stop: StopSignal) -> list[int | None]:
     """Exit codes, with None for a worker that had to be ended. None is running afterwards."""
-    deadline, forwarded = float("inf"), False
+    deadline = float("inf")
+    forwarded = False
     try:
-        while None in (codes := [process.poll() for process in processes]) and time.monotonic() < deadline:
+        while True:
+            codes = [process.poll() for process in processes]
+            if None not in codes or time.monotonic() >= deadline:
+                return codes
             if any(codes):
                 deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
             if stop() and not forwarded:
@@ -83,7 +103,6 @@ def _wait(processes: list[Popen[Any]], stop: StopSignal) -> list[int | None]:
                 for process in processes:
                     process.terminate()
             time.sleep(0.05)
-        return codes
     finally:
         for process in processes:
             if process.poll() is None:

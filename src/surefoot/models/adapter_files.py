@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from surefoot.errors import InputError, first_line
-from surefoot.models.folders import Folder
+from surefoot.models.spec import ModelSpec
 from surefoot.models.vision import decoder_of, has_tower
 
 PREFIX = "base_model.model."
@@ -39,18 +39,26 @@ def save(lm: Any, adapter: str, weights: Mapping[str, Tensor], base: str, target
     if HEAD in tensors:
         config.task_type = "SEQ_CLS"
         config.modules_to_save = ["score"]
-    if portable and (prefixes := _decoder_prefixes(lm)):
-        own, text_only = prefixes
-        for key, tensor in list(tensors.items()):
-            if key.startswith(PREFIX + own):
-                tensors[key.replace(PREFIX + own, PREFIX + text_only, 1)] = tensor.clone()
-        if not isinstance(config.target_modules, str):  # peft matches the end of a name, which both classes share.
-            config.target_modules = {_within_decoder(name, own) for name in config.target_modules}
-        if isinstance(config.exclude_modules, str):
-            either = f"({re.escape(own)}|{re.escape(text_only)})"
-            config.exclude_modules = config.exclude_modules.replace(re.escape(own), either)
+    if portable:
+        _add_text_only_names(lm, config, tensors)
     config.save_pretrained(str(target))
     save_file(tensors, target / "adapter_model.safetensors", {"format": "pt"})
+
+
+def _add_text_only_names(lm: Any, config: Any, tensors: dict[str, Tensor]) -> None:
+    """Changes `config` and `tensors` in place, so that they also fit the text-only class of a multimodal `lm`."""
+    prefixes = _decoder_prefixes(lm)
+    if not prefixes:
+        return
+    multimodal, text_only = prefixes
+    for key, tensor in list(tensors.items()):
+        if key.startswith(PREFIX + multimodal):
+            tensors[key.replace(PREFIX + multimodal, PREFIX + text_only, 1)] = tensor.clone()
+    if not isinstance(config.target_modules, str):  # peft matches the end of a name, which both classes share.
+        config.target_modules = {_within_decoder(name, multimodal) for name in config.target_modules}
+    if isinstance(config.exclude_modules, str):
+        either = f"({re.escape(multimodal)}|{re.escape(text_only)})"
+        config.exclude_modules = config.exclude_modules.replace(re.escape(multimodal), either)
 
 
 def _within_decoder(target: str, decoder: str) -> str:
@@ -78,38 +86,41 @@ def _decoder_prefix(lm: Any) -> str:
     return next(f"{name}." for name, module in lm.named_modules() if module is decoder)
 
 
-def read_weights(folder: Folder) -> dict[str, Tensor]:
+def read_weights(spec: ModelSpec) -> dict[str, Tensor]:
     from peft import load_peft_weights
 
     try:
-        weights = load_peft_weights(folder.adapter, device="cpu")
+        weights = load_peft_weights(spec.adapter, device="cpu")
     except Exception as error:
-        raise InputError(f"{folder.given}: cannot read the adapter's weights. {first_line(error)}") from None
+        raise InputError(f"{spec.given}: cannot read the adapter's weights. {first_line(error)}") from None
     # The first release left the adapter's name in an embedding's keys.
     return {re.sub(r"(\.lora_embedding_[AB])\.policy$", r"\1", key): weight for key, weight in weights.items()}
 
 
-def read_for(lm: Any, folder: Folder) -> tuple[Any, dict[str, Tensor]]:
+def read_for(lm: Any, spec: ModelSpec) -> tuple[Any, dict[str, Tensor]]:
     """The adapter's config and weights, under the names of `lm`, though they may be those of its text-only class."""
     from peft import PeftConfig
 
-    config = PeftConfig.from_pretrained(folder.adapter)
-    weights = read_weights(folder)
-    if prefixes := _decoder_prefixes(lm):
-        own, text_only = prefixes
+    config = PeftConfig.from_pretrained(spec.adapter)
+    weights = read_weights(spec)
+    prefixes = _decoder_prefixes(lm)
+    if prefixes:
+        multimodal, text_only = prefixes
         children = tuple(f"{PREFIX}{text_only}{name}." for name, _ in decoder_of(lm).named_children())
-        for key in [key for key in weights if key.startswith(children)]:
-            weights.setdefault(key.replace(PREFIX + text_only, PREFIX + own, 1), weights.pop(key))
+        for key in list(weights):
+            if key.startswith(children):
+                renamed = key.replace(PREFIX + text_only, PREFIX + multimodal, 1)
+                weights.setdefault(renamed, weights.pop(key))
     return config, weights
 
 
-def merge(lm: Any, folder: Folder) -> Any:
+def merge(lm: Any, spec: ModelSpec) -> Any:
     from peft import get_peft_model, set_peft_model_state_dict
     from peft.tuners.tuners_utils import BaseTunerLayer
 
     try:
-        config, weights = read_for(lm, folder)
-        if not folder.is_classifier or folder.needs_own_head:
+        config, weights = read_for(lm, spec)
+        if not spec.is_classifier or spec.needs_own_head:
             config.task_type = None  # A language model's adapter may start a reward model.
         config.base_model_name_or_path = None
         with warnings.catch_warnings():
@@ -121,13 +132,14 @@ def merge(lm: Any, folder: Folder) -> Any:
                 _untie(lm)
             report = set_peft_model_state_dict(adapted, weights)
             missing = [key for key in report.missing_keys if "lora_" in key]
-            if misfits := [*report.unexpected_keys, *missing]:
-                raise InputError(f"{folder.given} does not fit its base model {folder.base}: see {misfits[0]}.")
+            mismatched = [*report.unexpected_keys, *missing]
+            if mismatched:
+                raise InputError(f"{spec.given} does not fit its base model {spec.base}: see {mismatched[0]}.")
             return adapted.merge_and_unload()
     except InputError:
         raise
     except (ValueError, RuntimeError, KeyError, OSError) as error:
-        raise InputError(f"{folder.given} cannot be merged into {folder.base}. {first_line(error)}") from None
+        raise InputError(f"{spec.given} cannot be merged into {spec.base}. {first_line(error)}") from None
 
 
 def _untie(lm: Any) -> None:

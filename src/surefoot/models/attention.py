@@ -8,23 +8,31 @@ from transformers import AttentionInterface
 
 from surefoot.models.rope import length_threshold
 from surefoot.models.shapes import layer_config
-from surefoot.ops.attention import Attend
-from surefoot.ops.tiles import Rule
+from surefoot.ops.attention import AttentionFunction
+from surefoot.ops.tiles import AttentionParams
 
 NAME = "surefoot"
 
 
 def _attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, *, surefoot_attend: Attend, **options: Any
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Any,
+    *,
+    surefoot_attend: AttentionFunction,
+    **options: Any,
 ) -> tuple[Tensor, None]:
     if options.get("s_aux") is not None:
         raise NotImplementedError("attention sinks")
     scale = options.get("scaling") or query.shape[-1] ** -0.5
-    rule = Rule(scale, _window(module, options), options.get("softcap"))
+    params = AttentionParams(scale, _window(module, options), options.get("softcap"))
     # Under autocast a norm may leave queries and keys in fp32.
-    query, key = query.to(value.dtype), key.to(value.dtype)
+    query = query.to(value.dtype)
+    key = key.to(value.dtype)
     with torch.autocast(query.device.type, enabled=False):
-        return surefoot_attend(module.layer_idx, query, key, value, rule).transpose(1, 2), None
+        return surefoot_attend(module.layer_idx, query, key, value, params).transpose(1, 2), None
 
 
 def _window(module: Any, options: dict[str, Any]) -> int | None:
@@ -33,8 +41,11 @@ def _window(module: Any, options: dict[str, Any]) -> int | None:
         return options["sliding_window"]  # Spares making a layer's config at every call.
     config = layer_config(getattr(module, "config", None), module.layer_idx)
     kinds = getattr(config, "layer_types", None)
-    slides = kinds[module.layer_idx] == "sliding_attention" if kinds else True
-    return options.get("sliding_window") or (getattr(config, "sliding_window", None) if slides else None)
+    if options.get("sliding_window"):
+        return options["sliding_window"]
+    if kinds and kinds[module.layer_idx] != "sliding_attention":
+        return None
+    return getattr(config, "sliding_window", None)
 
 
 def obstacle(config: Any, longest: int) -> str | None:

@@ -6,29 +6,29 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from surefoot.models.folders import Folder
-from surefoot.models.load import load_weights
+from surefoot.models.spec import ModelSpec
+from surefoot.models.weights import load_weights
 from surefoot.parallel.shard import Placement
 
 
-def is_decoder(folder: Folder) -> bool:
+def is_decoder(spec: ModelSpec) -> bool:
     """Whether the score is one linear function of the last token's hidden state."""
     from transformers.models.auto.modeling_auto import (
         MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
         MODEL_FOR_MASKED_LM_MAPPING_NAMES,
     )
 
-    family = folder.config.model_type
+    family = spec.config.model_type
     causal = family in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and family not in MODEL_FOR_MASKED_LM_MAPPING_NAMES
-    if folder.has_tower or (folder.needs_own_head and (causal or folder.remote_code)):
+    if spec.has_tower or (spec.needs_own_head and (causal or spec.remote_code)):
         return True
-    return causal and (folder.adapter is not None or folder.config.num_labels == 1)
+    return causal and (spec.adapter is not None or spec.config.num_labels == 1)
 
 
 class Classifier:
-    def __init__(self, folder: Folder, placement: Placement) -> None:
+    def __init__(self, spec: ModelSpec, placement: Placement) -> None:
         self.device = placement.world.device
-        self.lm = load_weights(folder, classifier=True, merge=True).to(self.device, placement.dtype).eval()
+        self.lm = load_weights(spec, classifier=True, merge=True).to(self.device, placement.dtype).eval()
 
     @torch.no_grad()
     def scores(self, sequences: Sequence[np.ndarray], budget: int, label: int) -> list[float]:
@@ -39,11 +39,22 @@ class Classifier:
         scores = np.zeros(len(sequences))
         for length, indices in by_length.items():
             # Without a pad id, transformers' decoders take one row at a time.
-            rows = 1 if getattr(self.lm.config, "pad_token_id", None) is None else max(1, budget // length)
-            for start in range(0, len(indices), rows):
-                chosen = indices[start : start + rows]
-                ids = torch.as_tensor(np.stack([sequences[index] for index in chosen]), device=self.device).long()
+            batch_size = 1
+            if getattr(self.lm.config, "pad_token_id", None) is not None:
+                batch_size = max(1, budget // length)
+            for start in range(0, len(indices), batch_size):
+                batch = indices[start : start + batch_size]
+                stacked = np.stack([sequences[index] for index in batch])  # [batch, length]
+                ids = torch.as_tensor(stacked, device=self.device).long()
                 logits = self.lm(input_ids=ids, attention_mask=torch.ones_like(ids)).logits.float()
-                others = logits[:, [other for other in range(logits.shape[1]) if other != label % logits.shape[1]]]
-                scores[chosen] = (logits[:, label] - (others.logsumexp(1) if others.numel() else 0)).cpu().numpy()
+                scores[batch] = _log_odds(logits, label).cpu().numpy()
         return scores.tolist()
+
+
+def _log_odds(logits: torch.Tensor, label: int) -> torch.Tensor:
+    """From [batch, labels] to [batch]. A single logit is returned as it is."""
+    num_labels = logits.shape[1]
+    other_labels = [other for other in range(num_labels) if other != label % num_labels]
+    if not other_labels:
+        return logits[:, label]
+    return logits[:, label] - logits[:, other_labels].logsumexp(1)

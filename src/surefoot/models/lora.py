@@ -11,26 +11,26 @@ from surefoot.config.schema import Lora
 from surefoot.errors import InputError, first_line
 from surefoot.models import adapter_files
 from surefoot.models.active_adapter import follow_passes
-from surefoot.models.folders import Folder
+from surefoot.models.spec import ModelSpec
 
 _MATRICES = ("lora_A.weight", "lora_B.weight", "lora_embedding_A", "lora_embedding_B")
 
 
-def add_new(lm: Any, name: str, settings: Lora, spared: Sequence[str] = ()) -> None:
-    """The modules inside those that are `spared` get no adapter."""
+def add_new(lm: Any, name: str, settings: Lora, excluded: Sequence[str] = ()) -> None:
+    """The modules inside those that are `excluded` get no adapter."""
     from peft import LoraConfig
     from transformers.pytorch_utils import Conv1D
 
-    unfit = _unfit_layers(lm)
-    for layer, reason in unfit.items():
+    unsupported = _unsupported_layers(lm)
+    for layer, reason in unsupported.items():
         if any(f".{layer}".endswith(f".{target}") for target in settings.targets):
             raise InputError(f"LoRA cannot adapt {layer}, because {reason}. Leave it out of lora.targets.")
-    spared = [*spared, *unfit]
+    excluded_patterns = [f"{re.escape(module)}(\\..*)?" for module in (*excluded, *unsupported)]
     config = LoraConfig(
         r=settings.rank,
         lora_alpha=settings.alpha or 2 * settings.rank,
         target_modules=list(settings.targets) or "all-linear",
-        exclude_modules="|".join(f"{re.escape(each)}(\\..*)?" for each in spared) or None,
+        exclude_modules="|".join(excluded_patterns) or None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in lm.modules()),
     )
     try:
@@ -39,63 +39,75 @@ def add_new(lm: Any, name: str, settings: Lora, spared: Sequence[str] = ()) -> N
         raise InputError(f"lora.targets={settings.targets} does not suit this model. {first_line(error)}") from None
 
 
-def _unfit_layers(lm: Any) -> dict[str, str]:
-    """Linear layers by their class, on which an adapter would fail or be passed by, each with the reason."""
-    unfit = {}
+def _unsupported_layers(lm: Any) -> dict[str, str]:
+    """Layers that are `nn.Linear`, but whose adapter would fail or be bypassed, each with the reason."""
+    unsupported = {}
     for name, module in lm.named_modules():
         if isinstance(module, nn.Linear) and "Router" in type(module).__name__:
-            unfit[name] = "it is a router, which returns more than its product"
+            unsupported[name] = "it is a router, which returns more than its product"
         if "Mamba" in type(module).__name__ and hasattr(module, "out_proj"):
-            unfit[f"{name}.out_proj"] = "Mamba's kernels read its weight without calling it"
-    return unfit
+            unsupported[f"{name}.out_proj"] = "Mamba's kernels read its weight without calling it"
+    return unsupported
 
 
-def add_saved(lm: Any, name: str, folder: Folder) -> None:
-    config, weights = adapter_files.read_for(lm, folder)
+def add_saved(lm: Any, name: str, spec: ModelSpec) -> None:
+    config, weights = adapter_files.read_for(lm, spec)
     weights.pop(adapter_files.HEAD, None)
-    others = [key for key in weights if not key.endswith(_MATRICES)]
-    if config.peft_type != "LORA" or not all(_repeats_base(lm, key, weights.pop(key)) for key in others):
+    if config.peft_type != "LORA" or not _drop_base_copies(lm, weights):
         raise InputError(
-            f"{folder.given} holds more than plain LoRA matrices. Fold it into its base with `surefoot export "
-            f"{folder.adapter} --to DIR --merge`, and use DIR."
+            f"{spec.given} holds more than plain LoRA matrices. Fold it into its base with `surefoot export "
+            f"{spec.adapter} --to DIR --merge`, and use DIR."
         )
     config.modules_to_save = None
     config.task_type = None
     config.init_lora_weights = True
-    misfit = f"{folder.given} does not fit its base model {folder.base}"
+    mismatch = f"{spec.given} does not fit its base model {spec.base}"
     try:
         _inject(lm, name, config, as_written=bool(config.target_parameters))
     except InputError:
         raise
     except ValueError as error:
-        raise InputError(f"{misfit}. {first_line(error)}") from None
-    for key, weight in _own_weights(lm, name).items():
+        raise InputError(f"{mismatch}. {first_line(error)}") from None
+    for key, weight in _adapter_weights(lm, name).items():
         saved = weights.pop(adapter_files.stored_key(key, name), None)
         if saved is None or saved.shape != weight.shape:
-            raise InputError(f"{misfit}: see {key}.")
+            raise InputError(f"{mismatch}: see {key}.")
         weight.data.copy_(saved)
     if weights:
-        raise InputError(f"{misfit}: see {min(weights)}.")
+        raise InputError(f"{mismatch}: see {min(weights)}.")
 
 
-def _repeats_base(lm: Any, key: str, saved: Tensor) -> bool:
-    """Beside an embedding's adapter, peft saves the embedding itself."""
+def _drop_base_copies(lm: Any, weights: dict[str, Tensor]) -> bool:
+    """Removes the base's own tensors from `weights`, and returns whether all the rest are LoRA matrices.
+
+    Beside an embedding's adapter, peft saves the embedding itself.
+    """
+    for key in list(weights):
+        if key.endswith(_MATRICES):
+            continue
+        if not _equals_base_weight(lm, key, weights.pop(key)):
+            return False
+    return True
+
+
+def _equals_base_weight(lm: Any, key: str, saved: Tensor) -> bool:
+    name = key.removeprefix(adapter_files.PREFIX).replace(".base_layer.", ".")
     try:
-        own = lm.get_parameter(key.removeprefix(adapter_files.PREFIX).replace(".base_layer.", "."))
+        base_weight = lm.get_parameter(name)
     except AttributeError:
         return False
-    return torch.equal(own.cpu(), saved.to(own.dtype))
+    return torch.equal(base_weight.cpu(), saved.to(base_weight.dtype))
 
 
 def adapts(module: Any) -> bool:
     return any("lora_" in name for name, _ in module.named_parameters())
 
 
-def check_continues(lm: Any, name: str, settings: Lora, folder: Folder) -> None:
+def check_continues(lm: Any, name: str, settings: Lora, spec: ModelSpec) -> None:
     saved = lm.peft_config[name]
     if saved.r != settings.rank or settings.alpha not in (None, saved.lora_alpha):
         raise InputError(
-            f"{folder.given} is an adapter of rank {saved.r} and alpha {saved.lora_alpha}. Set lora.rank={saved.r} "
+            f"{spec.given} is an adapter of rank {saved.r} and alpha {saved.lora_alpha}. Set lora.rank={saved.r} "
             "and no other lora.alpha to train it further, or merge it first with `surefoot export --merge`."
         )
 
@@ -103,7 +115,7 @@ def check_continues(lm: Any, name: str, settings: Lora, folder: Folder) -> None:
 def train_only(lm: Any, names: list[str]) -> None:
     lm.requires_grad_(False)
     for name in names:
-        for weight in _own_weights(lm, name).values():
+        for weight in _adapter_weights(lm, name).values():
             weight.requires_grad_(True)
 
 
@@ -131,9 +143,9 @@ def _inject(lm: Any, name: str, config: Any, as_written: bool = False) -> None:
     for layer in lm.modules():
         if isinstance(layer, LoraLayer):
             layer.cast_input_dtype_enabled = False  # Autocast does it, without a detour through fp32.
-    for weight in _own_weights(lm, name).values():
+    for weight in _adapter_weights(lm, name).values():
         weight.data = weight.data.to(torch.float32)
 
 
-def _own_weights(lm: Any, name: str) -> dict[str, Tensor]:
+def _adapter_weights(lm: Any, name: str) -> dict[str, Tensor]:
     return {key: weight for key, weight in lm.named_parameters() if "lora_" in key and name in key.split(".")}

@@ -1,60 +1,55 @@
-"""Decides whether a network takes the fast path, by comparing that path with transformers' own forward pass."""
+"""Finds out what a backbone can do, by comparing each fast form with transformers' own forward pass."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from surefoot.batch import Batch, Span
+from surefoot.batch import ModelInput
+from surefoot.device import is_gpu
 from surefoot.errors import first_line, log
-from surefoot.groups import Completion, Example, Group
 from surefoot.models import attention
-from surefoot.models.network import Network
+from surefoot.models.backbone import Backbone, Capabilities
+from surefoot.models.padded import forward_rows
 from surefoot.models.precision import in_float32
-from surefoot.models.vision import Row, decoder_of
-from surefoot.ops.attention import PackedAttention, flash_agrees
-from surefoot.ops.cache import SharedCache
-from surefoot.parallel.pack import pack, shape_of
-from surefoot.parallel.plan import plan
+from surefoot.models.vision import DecoderInput, decoder_of
+from surefoot.ops.attention import AttentionFunction, TreeAttention, flex_matches_tiles
+from surefoot.ops.kv_cache import KVCache
+from surefoot.ops.tiles import AttentionParams
+from surefoot.packing.pack import pack_sequences
+from surefoot.packing.tree import TokenSequence, build_prefix_tree
 
-PROMPT, TAIL = 5, 4
+PROMPT_LEN = 5
+REPLY_LEN = 4
 TOLERANCE = 2e-4
 """Of a relative difference in fp32. In bf16, rounding alone can exceed what a wrong window changes."""
 
 
 @torch.no_grad()
-def probe(network: Network, vocabulary: int, longest: int) -> str | None:
-    """Sets `network.packed` and `network.plain_head`. Returns why the general path is needed, if it is."""
-    blocks = network.blocks
-
-    def run(work: Callable[[], Tensor]) -> Tensor:
-        def widened() -> Tensor:
-            with in_float32(network.lm, blocks):
-                return work()
-
-        return network(widened, autocast=False).float()
-
-    world = network.placement.world
+def probe(backbone: Backbone, longest: int) -> Capabilities:
+    """For sequences of up to `longest` tokens. All workers call this together."""
+    world = backbone.placement.world
     # Sharded workers must stay in step, so the first one's verdict holds for all.
-    network.plain_head = world.gather(_has_plain_head(network, run, probe_batch(network, vocabulary)))[0]
-    reason = attention.obstacle(network.text_config, longest)
-    if not network.plain_head:
-        reason = reason or "its logits are not a plain function of its last hidden state"
+    plain_head = world.all_gather_object(_has_plain_head(backbone))[0]
+    obstacle = attention.obstacle(backbone.text_config, longest)
+    if obstacle is None and not plain_head:
+        obstacle = "its logits are not a plain function of its last hidden state"
     try:
-        reason = reason or _compare(network, run, vocabulary)
+        obstacle = obstacle or _packing_obstacle(backbone)
     except Exception as error:
-        reason = f"it does not run on transformers' attention interface as expected ({first_line(error)})"
-    reason = world.gather(reason)[0]
-    network.packed, network.obstacle = reason is None, reason
-    network.release()
-    if network.packed and network.device.type == "cuda" and network.placement.dtype == torch.bfloat16:
-        network.use_flash = passes("Flash attention", lambda: flash_agrees(network.device))
-    return reason
+        obstacle = f"it does not run on transformers' attention interface as expected ({first_line(error)})"
+    capabilities = Capabilities(world.all_gather_object(obstacle)[0], plain_head)
+    backbone.reshard()
+    if capabilities.packing and is_gpu(backbone.device) and backbone.placement.dtype == torch.bfloat16:
+        works = is_usable("FlexAttention", lambda: flex_agrees(backbone.device))
+        capabilities = replace(capabilities, flex_attention=works)
+    return capabilities
 
 
-def passes(form: str, equals_plain_form: Callable[[], bool]) -> bool:
-    """Whether a CUDA form may be used. If not, the run goes on with the plain one and says so."""
+def is_usable(form: str, equals_plain_form: Callable[[], bool]) -> bool:
+    """Whether a GPU form may be used. If not, the run goes on with the plain one and says so."""
     try:
         if equals_plain_form():
             return True
@@ -65,15 +60,36 @@ def passes(form: str, equals_plain_form: Callable[[], bool]) -> bool:
     return False
 
 
-def probe_batch(network: Network, vocabulary: int, first_sibling: int = 1) -> Batch:
-    """A prompt with two siblings. `first_sibling` changes that one alone."""
+def flex_agrees(device: torch.device) -> bool:
+    """On a tree that has full, partial and empty blocks."""
+    sequences = []
+    for number, (shared, own) in enumerate([(300, 30), (300, 150), (140, 7), (0, 90)], 1):
+        sequences.append(TokenSequence(np.repeat([0, number], [shared, own])))
+    return flex_matches_tiles(build_prefix_tree(sequences).layout, device)
+
+
+def probe_input(backbone: Backbone, first_reply: int = 0) -> ModelInput:
+    """A prompt with two replies. `first_reply` changes the one that comes first in the row, and no other."""
+    vocabulary = backbone.lm.get_input_embeddings().weight.shape[0] * 7 // 8
 
     def tokens(seed: int, count: int) -> np.ndarray:
         return np.random.default_rng(seed).integers(vocabulary // 8, vocabulary, count)
 
-    siblings = [Completion(tokens(seed, TAIL + 1), np.ones(TAIL + 1, bool)) for seed in (first_sibling, 2)]
-    group = Group(Example(""), tokens(0, PROMPT), tuple(siblings))
-    return pack([group], plan([shape_of(group)], 1, 100)[0][0], network.device)
+    prompt = tokens(0, PROMPT_LEN)
+    # These first tokens differ, so the replies branch at once, and always in the same order.
+    first, second = sorted([vocabulary // 8, vocabulary // 8 + 1], key=lambda token: np.int64(token).tobytes())
+    replies = [[first, *tokens(2 + first_reply, REPLY_LEN - 1)], [second, *tokens(1, REPLY_LEN - 1)]]
+    return pack_sequences([TokenSequence(np.concatenate([prompt, reply])) for reply in replies], backbone.device)
+
+
+def _in_float32(backbone: Backbone, work: Callable[[], Tensor]) -> Tensor:
+    blocks = backbone.blocks
+
+    def widened() -> Tensor:
+        with in_float32(backbone.lm, blocks):
+            return work()
+
+    return backbone(widened, autocast=False).float()
 
 
 def _differs(got: Tensor, expected: Tensor, tolerance: float = TOLERANCE) -> bool:
@@ -81,43 +97,51 @@ def _differs(got: Tensor, expected: Tensor, tolerance: float = TOLERANCE) -> boo
     return bool(((got - expected).norm(dim=-1) / expected.norm(dim=-1)).mean() > tolerance)
 
 
-def _has_plain_head(network: Network, run: Callable[..., Tensor], batch: Batch) -> bool:
-    layer = network.lm.get_output_embeddings()
-    if layer is None:
+def _has_plain_head(backbone: Backbone) -> bool:
+    lm_head = backbone.lm.get_output_embeddings()
+    if lm_head is None:
         return True  # A classifier, which has scalar heads only.
-    if not isinstance(layer, torch.nn.Linear) or decoder_of(network.lm) is network.lm:
+    if not isinstance(lm_head, torch.nn.Linear) or decoder_of(backbone.lm) is backbone.lm:
         return False
-    expected = run(lambda: network.run_rows(batch, logits=True).states).log_softmax(1)
-    got = network.softmax().logprobs(run(lambda: layer(network.run_rows(batch).states)))
+    given = probe_input(backbone)
+    own_logits = _in_float32(backbone, lambda: forward_rows(backbone, given, given.sequences, logits=True).states)
+    our_logits = _in_float32(backbone, lambda: lm_head(forward_rows(backbone, given, given.sequences).states))
+    expected = own_logits.log_softmax(1)
+    got = backbone.softmax().logprobs(our_logits)
     return not _differs(got - got.mean(1, keepdim=True), expected - expected.mean(1, keepdim=True))
 
 
-def _compare(network: Network, run: Callable[..., Tensor], vocabulary: int) -> str | None:
-    def packed(batch: Batch) -> Tensor:
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, rule: attention.Rule) -> Tensor:
-            calls.append(layer)
-            return PackedAttention(batch.spans)(layer, query, key, value, rule)
+def _packing_obstacle(backbone: Backbone) -> str | None:
+    layers_seen: list[int] = []
 
-        return fed(batch, slice(None), attend)
+    def forward(given: ModelInput, tokens: slice, attend: AttentionFunction) -> Tensor:
+        embedded = DecoderInput(given.tokens[tokens], given.positions[tokens])
+        return _in_float32(backbone, lambda: backbone.forward_packed(embedded, attend).states)
 
-    def fed(batch: Batch, places: slice, attend: attention.Attend) -> Tensor:
-        return run(lambda: network.run_packed(Row(batch.tokens[places], batch.positions[places]), attend).states)
+    def forward_tree(given: ModelInput) -> Tensor:
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
+            layers_seen.append(layer)
+            return TreeAttention(given.layout)(layer, query, key, value, params)
 
-    calls: list[int] = []
-    batch = probe_batch(network, vocabulary)
-    expected, got = run(lambda: network.run_rows(batch).states), packed(batch)
-    if not calls:
+        return forward(given, slice(None), attend)
+
+    given = probe_input(backbone)
+    expected = _in_float32(backbone, lambda: forward_rows(backbone, given, given.sequences).states)
+    got = forward_tree(given)  # [tokens, hidden size]
+    if not layers_seen:
         return "it does not use transformers' attention interface"
-    if _differs(packed(probe_batch(network, vocabulary, first_sibling=3))[-TAIL:], got[-TAIL:], TOLERANCE / 10):
+    beside_another = forward_tree(probe_input(backbone, first_reply=1))
+    if _differs(beside_another[-REPLY_LEN:], got[-REPLY_LEN:], TOLERANCE / 10):
         return "sequences packed into one row affect each other"
-    if _differs(got, expected):
+    if _differs(got[np.concatenate(given.sequences).tolist()], expected):
         return "a packed pass differs from its plain forward pass"
 
-    cache = SharedCache(1, PROMPT, 1, 2)
-    fed(batch, slice(PROMPT), cache.prefill([0], [Span(PROMPT)]))
-    for age in range(2):
-        place = slice(PROMPT + age, PROMPT + age + 1)
-        attend = cache.seat([0], 2).attention(batch.positions[place] - PROMPT)
-        if _differs(fed(batch, place, attend), expected[place]):
+    cache = KVCache(1, PROMPT_LEN, 1, 2)
+    prompt = build_prefix_tree([TokenSequence(np.arange(PROMPT_LEN))])
+    forward(given, slice(PROMPT_LEN), cache.prefill([0], prompt.indices, TreeAttention(prompt.layout)))
+    for position in range(PROMPT_LEN, PROMPT_LEN + 2):
+        token = slice(position, position + 1)
+        attend = cache.prepare_decode([0], 2).attention(given.positions[token] - PROMPT_LEN)
+        if _differs(forward(given, token, attend), expected[token]):
             return "decoding from a cache differs from a full pass"
     return None

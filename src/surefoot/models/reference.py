@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from surefoot.models.model import Model
-from surefoot.parallel.shard import is_sharded, local, part_like
+from surefoot.parallel.shard import is_sharded, local_tensor, shard_like
 
 
 def equals_reference(policy: Model, reference: Model) -> bool:
@@ -14,11 +14,11 @@ def equals_reference(policy: Model, reference: Model) -> bool:
         if not _is_unchanged(name, weight, policy, reference):
             same = False
             break
-    return not policy.network.placement.world.any(not same)
+    return not policy.backbone.placement.world.any(not same)
 
 
 def _is_unchanged(name: str, weight: Tensor, policy: Model, reference: Model) -> bool:
-    own = local(weight)
+    own = local_tensor(weight)
     parts = name.split(".")
     if policy.adapter and not reference.adapter:
         # A new adapter adds nothing, since one of its two factors starts at zero.
@@ -26,9 +26,9 @@ def _is_unchanged(name: str, weight: Tensor, policy: Model, reference: Model) ->
         return not (starts_at_zero and own.any())
     if policy.adapter and reference.adapter:
         parts[parts.index(policy.adapter)] = reference.adapter
-    frozen: Tensor | None = reference.network.weights.get(".".join(parts))
+    frozen: Tensor | None = reference.backbone.weights.get(".".join(parts))
     if frozen is None:
         return False
     if not is_sharded(frozen):
-        frozen = part_like(frozen.detach(), weight)
-    return torch.equal(own.to(frozen.dtype), local(frozen))
+        frozen = shard_like(frozen.detach(), weight)
+    return torch.equal(own.to(frozen.dtype), local_tensor(frozen))

@@ -11,11 +11,11 @@ from torch import Tensor
 from surefoot.data.template import Template
 from surefoot.errors import log
 from surefoot.models import adapter_files
-from surefoot.models.folders import HEAD_FILE
 from surefoot.models.model import Model
 from surefoot.models.processors import save_processor
+from surefoot.models.spec import HEAD_FILE
 from surefoot.models.vision import has_tower
-from surefoot.parallel.shard import whole
+from surefoot.parallel.shard import full_tensor
 
 
 def as_stored(lm: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -27,26 +27,26 @@ def as_stored(lm: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 def save_model(model: Model, weights: Mapping[str, Tensor], template: Template, base: str, target: Path) -> None:
     """`weights` stand in for the model's trained ones. All workers call this, and the first one writes."""
-    world = model.network.placement.world
+    world = model.backbone.placement.world
     if not model.adapter:
-        weights = {**model.network.weights, **weights}
+        weights = {**model.backbone.weights, **weights}
     tensors = {}
     for name, weight in weights.items():
-        full = whole(weight, torch.float32)
-        if world.leads:
+        full = full_tensor(weight, torch.float32)
+        if world.is_main:
             key = "score.weight" if name.startswith("heads.") else name.removeprefix("lm.")
             tensors[key] = full.cpu().contiguous()
-    world.on_leader(lambda: _write(model, tensors, template, base, target))
+    world.on_main(lambda: _write(model, tensors, template, base, target))
 
 
 def _write(model: Model, tensors: dict[str, Tensor], template: Template, base: str, target: Path) -> None:
     from safetensors.torch import save_file
 
-    lm = model.network.lm
-    vision = model.network.vision
+    lm = model.backbone.lm
+    vision = model.backbone.vision
     target.mkdir(parents=True, exist_ok=True)
     if has_tower(lm):
-        save_processor(base, vision.pictures if vision else None, target)
+        save_processor(base, vision.image_processor if vision else None, target)
     if model.head and lm.get_output_embeddings() is not None:  # It is no classifier, so it has no place for a head.
         save_file({"score.weight": tensors.pop("score.weight")}, target / HEAD_FILE)
     if model.adapter:

@@ -1,4 +1,4 @@
-"""Turns pictures into the decoder's inputs, by letting the model's own code run as far as its decoder.
+"""Turns images into the decoder's inputs, by letting the model's own code run as far as its decoder.
 
 So each family's towers, markers and multimodal positions stay transformers' business.
 """
@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from surefoot.batch import Placed
-from surefoot.data.pictures import Pictures
-from surefoot.groups import Picture
+from surefoot.batch import PackedImage
+from surefoot.data.image_processor import ImageProcessor
+from surefoot.groups import ImageSpan
 
 CACHE_BYTES = 2**31
 
 
-class Row(NamedTuple):
+class DecoderInput(NamedTuple):
     """What a decoder is fed, with tokens along the first dimension."""
 
     inputs: Tensor
@@ -25,17 +25,17 @@ class Row(NamedTuple):
     """One number per token, or three where positions are multimodal."""
 
 
-class _Seen(NamedTuple):
-    """A picture's tokens as the decoder gets them."""
+class _ImageFeatures(NamedTuple):
+    """An image's tokens as the decoder gets them."""
 
-    places: Tensor
-    embeddings: Tensor
-    """For those places. The other tokens are ordinary ones."""
-    positions: Tensor | None
+    indices: Tensor  # [features]
+    """Which of its tokens are replaced. The others are ordinary ones."""
+    embeddings: Tensor  # [features, hidden size]
+    positions: Tensor | None  # [tokens, 3]
 
 
-class _AtDecoder(Exception):
-    pass
+class _ReachedDecoder(Exception):
+    """Ends the model's forward pass, with the decoder's inputs."""
 
 
 def has_tower(lm: Any) -> bool:
@@ -66,64 +66,80 @@ def tower_of(lm: Any) -> Iterator[tuple[str, nn.Module]]:
             yield prefix + name, module
 
 
-class Vision:
-    def __init__(self, pictures: Pictures, frozen: bool) -> None:
-        """A frozen tower's results are kept, and roles that have the same tower share one `Vision`."""
-        self.pictures, self.frozen = pictures, frozen
-        self.cache: dict[Any, _Seen] = {}
+class VisionEncoder:
+    def __init__(self, image_processor: ImageProcessor, frozen: bool) -> None:
+        """A frozen tower's results are kept, and roles that have the same tower share one `VisionEncoder`."""
+        self.image_processor = image_processor
+        self.frozen = frozen
+        self.cache: dict[Any, _ImageFeatures] = {}
         self.cached_bytes = 0
 
-    def forget(self) -> None:
-        self.cache, self.cached_bytes = {}, 0
+    def clear_cache(self) -> None:
+        self.cache = {}
+        self.cached_bytes = 0
 
-    def row(self, lm: Any, tokens: Tensor, positions: Tensor, placed: Sequence[Placed]) -> Row:
-        embeddings = lm.get_input_embeddings()(tokens)
+    def embed(self, lm: Any, tokens: Tensor, positions: Tensor, images: Sequence[PackedImage]) -> DecoderInput:
+        embeddings = lm.get_input_embeddings()(tokens)  # [tokens, hidden size]
         if not self.frozen and torch.is_grad_enabled():
             # Sharded workers sum the same gradients, whether or not they had an image.
-            weights = (weight for _, module in tower_of(lm) for weight in module.parameters() if weight.requires_grad)
-            embeddings = embeddings + 0 * sum(weight.flatten()[0] for weight in weights)
-        places, features = [], []
-        for picture, start, reach in placed:
-            seen, stop = self._see(lm, picture), start + len(picture.tokens)
-            places.append(seen.places + start)
-            features.append(seen.embeddings)
-            if seen.positions is not None:
-                positions = positions if positions.ndim > 1 else positions[:, None].repeat(1, 3)
-                positions[start:stop] = positions[start] + seen.positions.to(positions.device)
-                positions[stop:reach] += int(seen.positions.max()) + 1 - len(picture.tokens)
-        if placed:
-            embeddings = embeddings.index_copy(
-                0, torch.cat(places).to(tokens.device), torch.cat(features).to(embeddings)
-            )
-        return Row(embeddings, positions)
+            embeddings = embeddings + 0 * sum(weight.flatten()[0] for weight in _trained_tower_weights(lm))
+        if not images:
+            return DecoderInput(embeddings, positions)
+        indices = []
+        replacements = []
+        for image, start, subtree_end in images:
+            features = self._features(lm, image)
+            indices.append(features.indices + start)
+            replacements.append(features.embeddings)
+            if features.positions is None:
+                continue
+            if positions.ndim == 1:
+                positions = positions[:, None].repeat(1, 3)
+            end = start + len(image.tokens)
+            positions[start:end] = positions[start] + features.positions.to(positions.device)
+            positions[end:subtree_end] += int(features.positions.max()) + 1 - len(image.tokens)
+        embeddings = embeddings.index_copy(
+            0, torch.cat(indices).to(tokens.device), torch.cat(replacements).to(embeddings)
+        )
+        return DecoderInput(embeddings, positions)
 
-    def _see(self, lm: Any, picture: Picture) -> _Seen:
+    def _features(self, lm: Any, image: ImageSpan) -> _ImageFeatures:
         if not self.frozen:
-            return self._encode(lm, picture)
-        key = picture.source if isinstance(picture.source, str | bytes) else id(picture.source)
-        if (seen := self.cache.get(key)) is None:
+            return self._encode(lm, image)
+        features = self.cache.get(image.identity)
+        if features is None:
             if self.cached_bytes > CACHE_BYTES:
-                self.forget()
+                self.clear_cache()
             with torch.no_grad():
-                places, embeddings, positions = self._encode(lm, picture)
-            seen = self.cache[key] = _Seen(
-                places.cpu(), embeddings.cpu(), None if positions is None else positions.cpu()
-            )
+                indices, embeddings, positions = self._encode(lm, image)
+            if positions is not None:
+                positions = positions.cpu()
+            features = _ImageFeatures(indices.cpu(), embeddings.cpu(), positions)
+            self.cache[image.identity] = features
             self.cached_bytes += embeddings.nbytes
-        return seen
+        return features
 
-    def _encode(self, lm: Any, picture: Picture) -> _Seen:
+    def _encode(self, lm: Any, image: ImageSpan) -> _ImageFeatures:
         def stop(module: nn.Module, arguments: object, options: dict[str, Any]) -> None:
-            raise _AtDecoder(options["inputs_embeds"][0], options.get("position_ids"))
+            raise _ReachedDecoder(options["inputs_embeds"][0], options.get("position_ids"))
 
         device = lm.get_input_embeddings().weight.device
-        inputs = {name: value.to(device) for name, value in self.pictures.model_inputs(picture).items()}
+        inputs = {name: value.to(device) for name, value in self.image_processor.model_inputs(image).items()}
         hook = decoder_of(lm).register_forward_pre_hook(stop, with_kwargs=True)
         try:
             lm.base_model(**inputs, use_cache=False)
-        except _AtDecoder as reached:
+        except _ReachedDecoder as reached:
             embeddings, positions = reached.args
         finally:
             hook.remove()
-        places = (embeddings != lm.get_input_embeddings()(inputs["input_ids"][0])).any(1).nonzero()[:, 0]
-        return _Seen(places, embeddings[places], None if positions is None else positions[-3:, 0].T)
+        indices = (embeddings != lm.get_input_embeddings()(inputs["input_ids"][0])).any(1).nonzero()[:, 0]
+        if positions is not None:
+            positions = positions[-3:, 0].T
+        return _ImageFeatures(indices, embeddings[indices], positions)
+
+
+def _trained_tower_weights(lm: Any) -> Iterator[Tensor]:
+    for _, module in tower_of(lm):
+        for weight in module.parameters():
+            if weight.requires_grad:
+                yield weight

@@ -1,67 +1,79 @@
-"""Attention over a packed row in which siblings share their prompt, in the form that suits the device."""
+"""Attention over a packed prefix tree, in the form that suits the device."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from surefoot.batch import Span
-from surefoot.ops import flash
-from surefoot.ops.tiles import Rule, Tile, attend_in_tiles, plan_tiles
+from surefoot.batch import TreeLayout
+from surefoot.device import tuning_for
+from surefoot.ops import flex
+from surefoot.ops.tiles import AttentionParams, Tile, attend_in_tiles, plan_tiles
 
-Attend = Callable[[int, Tensor, Tensor, Tensor, Rule], Tensor]
-"""(layer, query, key, value, rule) to output, each tensor as [1, heads, tokens, head size]."""
+AttentionFunction = Callable[[int, Tensor, Tensor, Tensor, AttentionParams], Tensor]
+"""From (layer, query, key, value, params) to the output. Each tensor is [1, heads, tokens, head size]."""
+SHORT_SEQUENCE = 512
 
 
-class PackedAttention:
-    """An `Attend` for one row. Who sees whom is worked out once, for all layers."""
+class TreeAttention:
+    """An `AttentionFunction` for one row. Its masks are made once, for all layers."""
 
-    def __init__(self, spans: Sequence[Span], use_flash: bool = False) -> None:
-        self.spans, self.use_flash = spans, use_flash
-        self.longest = max(span.opening + span.prompt + max(span.tails, default=0) for span in spans)
+    def __init__(self, layout: TreeLayout, use_flex: bool = False) -> None:
+        self.layout = layout
+        self.use_flex = use_flex
+        self.longest = int(layout.depth.max()) + 1
         self.tiles: dict[int | None, list[Tile]] = {}
-        self.sequences: flash.Sequences | None = None
+        self.block_masks: dict[int | None, Any] = {}
+        """Both by window."""
 
-    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
-        if rule.window and rule.window >= self.longest:
-            rule = rule._replace(window=None)
-        if self.use_flash and flash.suits(query, rule):
-            self.sequences = self.sequences or flash.plan_sequences(self.spans, query.device)
-            return flash.attend_with_flash(query, key, value, self.sequences, rule)
-        if len(self.spans) > 1 and not (key.detach().sum() + value.detach().sum()).isfinite():
-            return self._span_by_span(query, key, value, rule)
-        if rule.window not in self.tiles:
-            self.tiles[rule.window] = plan_tiles(self.spans, tile_rows(self.longest, query.device), rule.window, query)
-        return attend_in_tiles(query, key, value, self.tiles[rule.window], rule)
+    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
+        if params.window and params.window >= self.longest:
+            params = params._replace(window=None)
+        if self.use_flex and flex.supports(query):
+            if params.window not in self.block_masks:
+                self.block_masks[params.window] = flex.tree_block_mask(self.layout, params.window, query.device)
+            return flex.attend_with_flex(query, key, value, self.block_masks[params.window], params)
+        if params.window not in self.tiles:
+            self.tiles[params.window] = plan_tiles(self.layout, self._tile_rows(query.device), params.window, query)
+        has_branches = self.longest < len(self.layout)
+        if has_branches and not (key.detach().sum() + value.detach().sum()).isfinite():
+            return self._attend_around_overflow(query, key, value, params)
+        return attend_in_tiles(query, key, value, self.tiles[params.window], params)
 
-    def _span_by_span(self, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
-        """Within a tile, a weight of 0 times one group's NaN would reach the other groups."""
-        outputs, start = [], 0
-        for prompt, tails, opening in self.spans:
-            stop = start + prompt + sum(tails)
-            q, k, v = (torch.cat([each[:, :, :opening], each[:, :, start:stop]], 2) for each in (query, key, value))
-            outputs.append(PackedAttention([Span(opening + prompt, tails)])(0, q, k, v, rule)[:, :, opening:])
-            start = stop
-        return torch.cat(outputs, 2)
+    def _tile_rows(self, device: torch.device) -> int:
+        """Taller tiles make fewer calls, and spend more on keys that are masked."""
+        rows = tuning_for(device).tile_rows
+        return rows // 2 if self.longest <= SHORT_SEQUENCE else rows
+
+    def _attend_around_overflow(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
+        """Within a tile, a weight of 0 times one branch's NaN would reach the others. Only its own subtree gets it."""
+        is_finite = (key.isfinite() & value.isfinite()).all(3).all(1)[0]  # [tokens]
+        is_spoiled = torch.zeros_like(is_finite)
+        for token in (~is_finite).nonzero()[:, 0].tolist():
+            is_spoiled[token : self.layout.subtree_end[token]] = True
+        key = key.nan_to_num(0.0, 0.0, 0.0)
+        value = value.nan_to_num(0.0, 0.0, 0.0)
+        output = attend_in_tiles(query, key, value, self.tiles[params.window], params)
+        return output.masked_fill(is_spoiled[:, None], torch.nan)
 
 
-def tile_rows(longest: int, device: torch.device) -> int:
-    """Taller tiles make fewer calls, and spend more on keys that are masked."""
-    return 512 if device.type != "cpu" else 64 if longest <= 512 else 128
+def flex_matches_tiles(layout: TreeLayout, device: torch.device) -> bool:
+    """Whether FlexAttention gives the tiles' outputs and gradients, with and without a window and a cap."""
+    generator = torch.Generator().manual_seed(0)
+    tensors = []
+    for heads in (4, 2, 2, 4):
+        drawn = torch.randn(1, heads, len(layout), 64, generator=generator, device="cpu")
+        tensors.append(drawn.to(device, torch.bfloat16).requires_grad_())
+    query, key, value, grad_output = tensors
 
+    @torch.enable_grad()
+    def results(params: AttentionParams, use_flex: bool) -> list[Tensor]:
+        output = TreeAttention(layout, use_flex)(0, query, key, value, params)
+        return [output, *torch.autograd.grad(output, (query, key, value), grad_output)]
 
-def flash_agrees(device: torch.device) -> bool:
-    """Whether the flash form gives the tiles' outputs and gradients, with and without a window."""
-    spans, generator = [Span(40, (30, 1, 7)), Span(150, (), 9)], torch.Generator().manual_seed(0)
-    made = [torch.randn(1, heads, 228, 64, generator=generator, device="cpu") for heads in (4, 2, 2, 4)]
-    *inputs, pull = (each.to(device, torch.bfloat16).requires_grad_() for each in made)
-    for rule in (Rule(0.1), Rule(0.1, window=3)):
-        with torch.enable_grad():
-            outputs = [
-                PackedAttention(spans, use_flash)(0, inputs[0], inputs[1], inputs[2], rule)
-                for use_flash in (True, False)
-            ]
-        got, expected = ([each, *torch.autograd.grad(each, inputs, pull)] for each in outputs)
-        if not all((a - b).float().norm() < 0.03 * b.float().norm() for a, b in zip(got, expected, strict=True)):
-            return False
+    for params in (AttentionParams(0.1), AttentionParams(0.1, window=3, softcap=2.0)):
+        for got, expected in zip(results(params, use_flex=True), results(params, use_flex=False), strict=True):
+            if not (got - expected).float().norm() < 0.03 * expected.float().norm():
+                return False
     return True

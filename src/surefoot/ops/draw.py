@@ -11,36 +11,42 @@ from surefoot.ops.head import exp
 BLOCK = 256
 
 
-def key_of(*parts: object) -> int:
+def derive_seed(*parts: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), signed=True)
 
 
-def draw(logprobs: Tensor, keys: Tensor, positions: Tensor, greedy: bool = False) -> tuple[Tensor, Tensor]:
+def draw(logprobs: Tensor, seeds: Tensor, positions: Tensor, greedy: bool = False) -> tuple[Tensor, Tensor]:
     """One token per row, and its log-prob. A row that is not finite gives a valid id and a log-prob of NaN.
 
     Gumbel-max picks a block of the vocabulary by its mass, then a token inside it. Rounding flips the result only
     when the two best candidates all but tie, and a row needs a few hundred random numbers instead of one per token.
     """
-    rows, vocabulary = logprobs.shape
-    if greedy:
-        tokens = logprobs.argmax(1)
-    else:
-        spare = -vocabulary % BLOCK
-        blocks = (pad(logprobs, (0, spare), value=-torch.inf) if spare else logprobs).unflatten(1, (-1, BLOCK))
-        noise = _gumbel(keys, positions, BLOCK + blocks.shape[1])
-        block = (exp(blocks).sum(2).log() + noise[:, BLOCK:]).argmax(1)
-        inside = (blocks[torch.arange(rows, device=block.device), block] + noise[:, :BLOCK]).argmax(1)
-        tokens = (block * BLOCK + inside).clamp(max=vocabulary - 1)
+    # logprobs: [rows, vocab], keys and positions: [rows]
+    tokens = logprobs.argmax(1) if greedy else _gumbel_max(logprobs, seeds, positions)
     return tokens, logprobs.gather(1, tokens[:, None])[:, 0]
 
 
-def _gumbel(keys: Tensor, positions: Tensor, count: int) -> Tensor:
+def _gumbel_max(logprobs: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
+    rows, vocab_size = logprobs.shape
+    padding = -vocab_size % BLOCK
+    if padding:
+        logprobs = pad(logprobs, (0, padding), value=-torch.inf)
+    blocks = logprobs.unflatten(1, (-1, BLOCK))  # [rows, blocks, BLOCK]
+    noise = _gumbel(seeds, positions, BLOCK + blocks.shape[1])  # [rows, BLOCK + blocks]
+    token_noise = noise[:, :BLOCK]
+    block_noise = noise[:, BLOCK:]
+    block = (exp(blocks).sum(2).log() + block_noise).argmax(1)  # [rows]
+    offset = (blocks[torch.arange(rows, device=block.device), block] + token_noise).argmax(1)  # [rows]
+    return (block * BLOCK + offset).clamp(max=vocab_size - 1)
+
+
+def _gumbel(seeds: Tensor, positions: Tensor, count: int) -> Tensor:
     """SplitMix64 as a counter-based generator. int64 products wrap as its unsigned ones do."""
-    counters = positions[:, None] * count + torch.arange(1, count + 1, device=keys.device)
-    state = keys[:, None] + counters * _signed(0x9E3779B97F4A7C15)
-    state = (state ^ _shift(state, 30)) * _signed(0xBF58476D1CE4E5B9)
-    state = (state ^ _shift(state, 27)) * _signed(0x94D049BB133111EB)
-    uniform = (_shift(state ^ _shift(state, 31), 12).double() + 0.5) / 2**52
+    counters = positions[:, None] * count + torch.arange(1, count + 1, device=seeds.device)
+    state = seeds[:, None] + counters * _signed(0x9E3779B97F4A7C15)
+    state = (state ^ _logical_right_shift(state, 30)) * _signed(0xBF58476D1CE4E5B9)
+    state = (state ^ _logical_right_shift(state, 27)) * _signed(0x94D049BB133111EB)
+    uniform = (_logical_right_shift(state ^ _logical_right_shift(state, 31), 12).double() + 0.5) / 2**52
     return -(-uniform.log()).log()
 
 
@@ -48,5 +54,5 @@ def _signed(constant: int) -> int:
     return constant - 2**64
 
 
-def _shift(state: Tensor, bits: int) -> Tensor:
+def _logical_right_shift(state: Tensor, bits: int) -> Tensor:
     return (state >> bits) & (2 ** (64 - bits) - 1)

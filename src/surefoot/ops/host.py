@@ -10,14 +10,15 @@ from itertools import chain
 import torch
 from torch import Tensor, nn
 
-_M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = 1, -1, -3
-_WORTH_PACKING = 2**16
+from surefoot.device import has_fast_bf16
+
+# Parameters of glibc's `mallopt`.
+_M_MXFAST = 1
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+
+_MIN_WEIGHTS_TO_PACK = 2**16
 _SAME_INPUT = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
-
-
-def has_fast_bf16() -> bool:
-    features = torch.cpu.get_capabilities()
-    return any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
 
 
 def keep_freed_memory() -> None:
@@ -37,52 +38,67 @@ def keep_freed_memory() -> None:
 @contextmanager
 def prepacked(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
     """Linear layers use a copy of their weights in oneDNN's own layout, which spares a repacking per token."""
-    available = torch.backends.mkldnn.is_available() and (dtype == torch.float32 or has_fast_bf16())
-    teams = [team for parent in model.modules() if available for team in _teams(parent)]
+    groups = []
+    if torch.backends.mkldnn.is_available() and (dtype == torch.float32 or has_fast_bf16(torch.device("cpu"))):
+        for parent in model.modules():
+            groups += _linear_groups(parent)
     try:
-        for team in teams:
-            product = _Product(team, dtype)
-            for index, layer in enumerate(team):
-                vars(layer)["forward"] = partial(product.part, index)
+        for group in groups:
+            merged = _MergedLinear(group, dtype)
+            for index, layer in enumerate(group):
+                vars(layer)["forward"] = partial(merged.forward, index)
         yield
     finally:
-        for layer in chain(*teams):
+        for layer in chain(*groups):
             vars(layer).pop("forward", None)
 
 
-def _teams(parent: nn.Module) -> list[list[nn.Linear]]:
-    """Its linear layers that are worth packing, with those together that usually get the same input."""
-    alone = {
-        name: layer
-        for name, layer in parent.named_children()
-        if type(layer) is nn.Linear and layer.weight.is_cpu and layer.weight.numel() >= _WORTH_PACKING
-    }
-    together = []
+def _linear_groups(parent: nn.Module) -> list[list[nn.Linear]]:
+    """The module's linear layers that are worth packing. Those that usually get the same input share a group."""
+    ungrouped = {}
+    for name, layer in parent.named_children():
+        if type(layer) is nn.Linear and layer.weight.is_cpu and layer.weight.numel() >= _MIN_WEIGHTS_TO_PACK:
+            ungrouped[name] = layer
+    groups = []
     for names in _SAME_INPUT:
-        shapes = {(alone[name].in_features, alone[name].bias is None) for name in names if name in alone}
-        if alone.keys() >= set(names) and len(shapes) == 1:
-            together.append([alone.pop(name) for name in names])
-    return together + [[layer] for layer in alone.values()]
+        if not ungrouped.keys() >= set(names):
+            continue
+        signatures = {(ungrouped[name].in_features, ungrouped[name].bias is None) for name in names}
+        if len(signatures) == 1:
+            groups.append([ungrouped.pop(name) for name in names])
+    for layer in ungrouped.values():
+        groups.append([layer])
+    return groups
 
 
-class _Product:
-    """One matrix product for several layers. It is made again whenever the input is another."""
+class _MergedLinear:
+    """One matrix product for several layers. It is computed again whenever the input changes."""
 
     def __init__(self, layers: list[nn.Linear], dtype: torch.dtype) -> None:
-        self.dtype, self.sizes = dtype, [layer.out_features for layer in layers]
+        self.dtype = dtype
+        self.output_sizes = [layer.out_features for layer in layers]
         weights = [layer.weight.detach().to(dtype) for layer in layers]
-        self.weight = torch.ops.mkldnn._reorder_linear_weight(torch.cat(weights) if weights[1:] else weights[0], 64)
-        self.bias = None if layers[0].bias is None else torch.cat([each.bias.detach() for each in layers]).to(dtype)
+        merged = weights[0]
+        if len(weights) > 1:
+            merged = torch.cat(weights)  # [sum(output_sizes), in_features]
+        self.weight = torch.ops.mkldnn._reorder_linear_weight(merged, 64)
+        self.bias = None
+        if layers[0].bias is not None:
+            self.bias = torch.cat([layer.bias.detach() for layer in layers]).to(dtype)
         self.inputs: Tensor | None = None
-        self.unread: dict[int, Tensor] = {}
+        self.unread_outputs: dict[int, Tensor] = {}
 
-    def part(self, index: int, inputs: Tensor) -> Tensor:
-        if inputs is not self.inputs or index not in self.unread:
-            cast = inputs if inputs.dtype == self.dtype else inputs.to(self.dtype)
+    def forward(self, index: int, inputs: Tensor) -> Tensor:
+        """The output of the layer at `index`."""
+        if inputs is not self.inputs or index not in self.unread_outputs:
+            cast = inputs
+            if inputs.dtype != self.dtype:
+                cast = inputs.to(self.dtype)
             outputs = torch.ops.mkldnn._linear_pointwise.default(cast, self.weight, self.bias, "none", [], "")
-            if len(self.sizes) == 1:
+            if len(self.output_sizes) == 1:
                 return outputs
-            self.inputs, self.unread = inputs, dict(enumerate(outputs.split_with_sizes(self.sizes, -1)))
-        if len(self.unread) == 1:
+            self.inputs = inputs
+            self.unread_outputs = dict(enumerate(outputs.split_with_sizes(self.output_sizes, -1)))
+        if len(self.unread_outputs) == 1:
             self.inputs = None
-        return self.unread.pop(index)
+        return self.unread_outputs.pop(index)

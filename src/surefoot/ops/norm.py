@@ -8,7 +8,8 @@ from torch import Tensor
 
 def rms_norm(inputs: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
     """Computed in fp32, and returned in `dtype`."""
-    inputs, weight = inputs.float(), weight.float()
+    inputs = inputs.float()  # [..., hidden]
+    weight = weight.float()  # [hidden]
     if not inputs.is_cpu:  # There PyTorch has a fused kernel.
         return torch.rms_norm(inputs, weight.shape, weight, eps).to(dtype)
     if torch.is_grad_enabled():
@@ -24,15 +25,19 @@ def _inverse_rms(inputs: Tensor, eps: float) -> Tensor:
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
-        factor = _inverse_rms(inputs, eps)
-        ctx.save_for_backward(inputs, weight, factor)
-        return (inputs * factor).mul_(weight).to(dtype)
+        inverse_rms = _inverse_rms(inputs, eps)
+        ctx.save_for_backward(inputs, weight, inverse_rms)
+        return (inputs * inverse_rms).mul_(weight).to(dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, weight, factor = ctx.saved_tensors
-        grad = grad.to(torch.float32, copy=True).mul_(factor)
-        products = (grad * inputs).reshape(-1, len(weight))
-        along = (products @ weight).view_as(factor) * factor.square() / len(weight)
-        grad_weight = products.sum(0) if ctx.needs_input_grad[1] else None
-        return grad.mul_(weight).addcmul_(inputs, along, value=-1), grad_weight, None, None
+        inputs, weight, inverse_rms = ctx.saved_tensors
+        grad = grad.to(torch.float32, copy=True).mul_(inverse_rms)
+        products = (grad * inputs).reshape(-1, len(weight))  # [tokens, hidden]
+        # The gradient's component along the input, which normalising removes: [..., 1]
+        projection = (products @ weight).view_as(inverse_rms) * inverse_rms.square() / len(weight)
+        grad_weight = None
+        if ctx.needs_input_grad[1]:
+            grad_weight = products.sum(0)
+        grad_inputs = grad.mul_(weight).addcmul_(inputs, projection, value=-1)
+        return grad_inputs, grad_weight, None, None

@@ -8,7 +8,9 @@ from torch.nn.functional import silu
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    return _Swiglu.apply(gate, up) if torch.is_grad_enabled() else silu(gate).mul_(up)
+    if torch.is_grad_enabled():
+        return _Swiglu.apply(gate, up)
+    return silu(gate).mul_(up)
 
 
 class _Swiglu(torch.autograd.Function):
@@ -20,4 +22,6 @@ class _Swiglu(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
         gate, up = ctx.saved_tensors
-        return torch.ops.aten.silu_backward(grad * up, gate), silu(gate).mul_(grad)
+        grad_gate = torch.ops.aten.silu_backward(grad * up, gate)
+        grad_up = silu(gate).mul_(grad)
+        return grad_gate, grad_up

@@ -1,5 +1,6 @@
 """Puts a model's weights where they belong: on the device, in their precision, and sharded by FSDP2 if asked."""
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from surefoot.device import is_gpu
 from surefoot.parallel.world import World
 
 
@@ -35,16 +37,17 @@ class Placement:
                 self._shard(unit)
 
     def _shard(self, unit: Any) -> None:
-        from torch.distributed.device_mesh import DeviceMesh
         from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
-        kind = self.world.device.type
+        offload_policy = OffloadPolicy()
+        if self.offload:
+            offload_policy = CPUOffloadPolicy(pin_memory=is_gpu(self.world.device))
         fully_shard(
             unit,
-            mesh=DeviceMesh.from_group(torch.distributed.distributed_c10d._get_default_group(), kind),
+            mesh=self.world.mesh,
             reshard_after_forward=self.shard == "full",
             mp_policy=MixedPrecisionPolicy(self.dtype, torch.float32, cast_forward_inputs=False),
-            offload_policy=CPUOffloadPolicy(pin_memory=kind == "cuda") if self.offload else OffloadPolicy(),
+            offload_policy=offload_policy,
         )
         # Losses are already divided by a global count, so gradients are summed. Every unit needs both calls.
         unit.set_gradient_divide_factor(1.0)
@@ -55,20 +58,25 @@ def is_sharded(tensor: Tensor) -> bool:
     return hasattr(tensor, "device_mesh")
 
 
-def local(tensor: Any) -> Tensor:
+def local_tensor(tensor: Any) -> Tensor:
     """This worker's part of a tensor, as a view."""
-    return tensor.detach().to_local() if is_sharded(tensor) else tensor.detach()
+    if is_sharded(tensor):
+        return tensor.detach().to_local()
+    return tensor.detach()
 
 
-def whole(tensor: Any, dtype: torch.dtype | None = None) -> Tensor:
+def full_tensor(tensor: Any, dtype: torch.dtype | None = None) -> Tensor:
     """All of a tensor. Every worker must ask for a sharded one at the same time."""
     tensor = tensor.detach().to(dtype or tensor.dtype)
-    return tensor.to(tensor.device_mesh.device_type).full_tensor() if is_sharded(tensor) else tensor
+    if is_sharded(tensor):
+        return tensor.to(tensor.device_mesh.device_type).full_tensor()
+    return tensor
 
 
-def part_like(full: Tensor, model: Any) -> Tensor:
-    """The rows of `full` that this worker holds of `model`, a tensor of the same shape."""
-    if not is_sharded(model):
+def shard_like(full: Tensor, sharded: Any) -> Tensor:
+    """The rows of `full` that this worker holds of `sharded`, a tensor of the same shape."""
+    if not is_sharded(sharded):
         return full
-    rows = -(-len(full) // model.device_mesh.size())
-    return full[model.device_mesh.get_local_rank() * rows :][:rows].to(local(model).device)
+    rows = math.ceil(len(full) / sharded.device_mesh.size())
+    start = sharded.device_mesh.get_local_rank() * rows
+    return full[start : start + rows].to(local_tensor(sharded).device)

@@ -1,68 +1,74 @@
-"""Ulysses sequence parallelism: a team splits a row by tokens, and by heads for the length of each attention call."""
+"""Ulysses sequence parallelism: workers split a row by tokens, and by heads for the length of each attention call."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.functional import pad
 
-from surefoot.parallel.world import Team
 
+class SequenceShard:
+    """One worker's part of a row of `num_tokens`, padded so that all parts are as long."""
 
-class Slice:
-    """One worker's part of a row of `tokens`, padded so that all parts are as long."""
+    def __init__(self, cp_mesh: DeviceMesh, num_tokens: int) -> None:
+        self.group = cp_mesh.get_group()
+        self.cp_size = cp_mesh.size()
+        self.num_tokens = num_tokens
+        self.length = math.ceil(num_tokens / self.cp_size)
+        self.start = cp_mesh.get_local_rank() * self.length
+        self.padding = self.length * self.cp_size - num_tokens
 
-    def __init__(self, team: Team, tokens: int) -> None:
-        self.team, self.tokens = team, tokens
-        self.size = -(-tokens // team.size)
-        self.start = team.rank * self.size
-        self.padding = self.size * team.size - tokens
+    def slice(self, row: Tensor) -> Tensor:
+        """[tokens, ...] to [this worker's tokens, ...]."""
+        padded = pad(row, (0, 0) * (row.ndim - 1) + (0, self.padding))
+        return padded[self.start : self.start + self.length]
 
-    def cut(self, row: Tensor) -> Tensor:
-        """Along the first dimension."""
-        return pad(row, (0, 0) * (row.ndim - 1) + (0, self.padding))[self.start : self.start + self.size]
+    def contains(self, indices: Tensor) -> Tensor:
+        return (indices >= self.start) & (indices < self.start + self.length)
 
-    def holds(self, places: Tensor) -> Tensor:
-        return (places >= self.start) & (places < self.start + self.size)
-
-    def join(self, own: Tensor, held: Tensor) -> Tensor:
-        """The whole team's numbers. Each member goes on to compute the same loss, and follows only its own part."""
-        spread = own.new_zeros(len(held)).masked_scatter(held, own)
-        return torch.where(held, spread, self.sum(spread.detach().clone()))
-
-    def sum(self, own: Tensor) -> Tensor:
-        dist.all_reduce(own, group=self.team.group)
-        return own
+    def all_gather(self, local: Tensor, is_local: Tensor) -> Tensor:
+        """All workers' values. Each goes on to compute the same loss, and takes the gradient of its own values."""
+        spread = local.new_zeros(len(is_local), *local.shape[1:]).index_put((is_local,), local)
+        total = spread.detach().clone()
+        dist.all_reduce(total, group=self.group)
+        return torch.where(is_local.view(-1, *[1] * (local.ndim - 1)), spread, total)
 
     def attend(
-        self, attention: Callable[..., Tensor], layer: int, query: Tensor, key: Tensor, value: Tensor, rule: Any
+        self, attention: Callable[..., Tensor], layer: int, query: Tensor, key: Tensor, value: Tensor, params: Any
     ) -> Tensor:
+        """Tensors are [1, heads, this worker's tokens, head size]."""
         heads = query.shape[1]
-        if key.shape[1] % self.team.size:
-            key, value = (part.repeat_interleave(heads // part.shape[1], 1) for part in (key, value))
-        output = attention(layer, *(self._to_heads(part)[:, :, : self.tokens] for part in (query, key, value)), rule)
-        parts = pad(output[0], (0, 0, 0, self.padding)).unflatten(1, (self.team.size, -1)).transpose(0, 1)
-        return _Exchange.apply(parts, self.team.group).flatten(0, 1)[None, :heads]
+        if key.shape[1] % self.cp_size:
+            repeats = heads // key.shape[1]
+            key = key.repeat_interleave(repeats, 1)
+            value = value.repeat_interleave(repeats, 1)
+        output = attention(layer, self._by_heads(query), self._by_heads(key), self._by_heads(value), params)
+        output = pad(output[0], (0, 0, 0, self.padding))  # [some heads, padded tokens, head size]
+        parts = output.unflatten(1, (self.cp_size, -1)).transpose(0, 1)  # [workers, some heads, tokens, head size]
+        return _AllToAll.apply(parts, self.group).flatten(0, 1)[None, :heads]
 
-    def _to_heads(self, part: Tensor) -> Tensor:
+    def _by_heads(self, tensor: Tensor) -> Tensor:
         """From all heads of some tokens to some heads of all tokens. Heads of zeros make up an uneven count."""
-        padded = pad(part[0], (0, 0, 0, 0, 0, -part.shape[1] % self.team.size))
-        received = _Exchange.apply(padded.unflatten(0, (self.team.size, -1)), self.team.group)
-        return received.transpose(0, 1).flatten(1, 2)[None]
+        padded = pad(tensor[0], (0, 0, 0, 0, 0, -tensor.shape[1] % self.cp_size))
+        received = _AllToAll.apply(padded.unflatten(0, (self.cp_size, -1)), self.group)
+        return received.transpose(0, 1).flatten(1, 2)[None, :, : self.num_tokens]
 
 
-class _Exchange(torch.autograd.Function):
-    """All-to-all over the first dimension, which is its own transpose."""
+class _AllToAll(torch.autograd.Function):
+    """Over the first dimension. It is its own transpose."""
 
     @staticmethod
     def forward(ctx: Any, parts: Tensor, group: Any) -> Tensor:
-        ctx.group, parts = group, parts.contiguous()
+        ctx.group = group
+        parts = parts.contiguous()
         received = torch.empty_like(parts)
         dist.all_to_all_single(received, parts, group=group)
         return received
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _Exchange.apply(grad, ctx.group), None
+        return _AllToAll.apply(grad, ctx.group), None

@@ -20,32 +20,41 @@ def printable(text: str) -> str:
     return _CONTROLS.sub(lambda match: repr(match[0])[1:-1], text)
 
 
-class _ToStderr(logging.Handler):
+class _StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        prefix = ""
+        if record.levelno >= logging.WARNING:
+            prefix = "warning: "
         sys.stderr.write(f"{prefix}{printable(record.getMessage())}\n")  # Ray Train makes `print` write twice.
         sys.stderr.flush()
 
 
 @contextmanager
-def messages_to_stderr(speaks: bool = True) -> Iterator[None]:
-    """Workers all come to the same conclusions, so only one of them `speaks`."""
-    before = log.handlers, log.level, log.propagate
-    log.handlers, log.propagate = [_ToStderr() if speaks else logging.NullHandler()], False
+def messages_to_stderr(enabled: bool = True) -> Iterator[None]:
+    """Sends the log to stderr, or drops it unless `enabled`. All workers log the same, so one is enough."""
+    previous_handlers = log.handlers
+    previous_level = log.level
+    previous_propagate = log.propagate
+    if enabled:
+        log.handlers = [_StderrHandler()]
+    else:
+        log.handlers = [logging.NullHandler()]
+    log.propagate = False
     log.setLevel(logging.INFO)
     try:
         yield
     finally:
-        log.handlers, log.propagate = before[0], before[2]
-        log.setLevel(before[1])
+        log.handlers = previous_handlers
+        log.propagate = previous_propagate
+        log.setLevel(previous_level)
 
 
 class Progress:
-    def __init__(self, done: int, steps: int, speaks: bool) -> None:
+    def __init__(self, done: int, steps: int, enabled: bool) -> None:
         self.steps = steps
-        self.recent: deque[float] = deque(maxlen=10)
+        self.recent_seconds: deque[float] = deque(maxlen=10)
         self.bar = None
-        if speaks and sys.stderr.isatty():
+        if enabled and sys.stderr.isatty():
             from rich import progress
             from rich.console import Console
 
@@ -69,16 +78,20 @@ class Progress:
             self.bar.stop()
 
     def show(self, metrics: Mapping[str, Any]) -> None:
-        self.recent.append(metrics["seconds"])
-        shown = ("reward", "kl") if "reward" in metrics else ("loss", "accuracy")
+        self.recent_seconds.append(metrics["seconds"])
+        parts = [f"step {metrics['step']}/{self.steps}"]
+        shown = ("loss", "accuracy")
+        if "reward" in metrics:
+            shown = ("reward", "kl")
+        for name in shown:
+            if metrics.get(name) is not None:
+                parts.append(f"{name} {metrics[name]:.3f}")
         tokens = metrics.get("completion_tokens") or metrics.get("trained_tokens", 0)
-        parts = [
-            f"step {metrics['step']}/{self.steps}",
-            *(f"{name} {metrics[name]:.3f}" for name in shown if metrics.get(name) is not None),
-            f"{tokens / metrics['seconds']:,.0f} tokens/s",
-            f"{timedelta(seconds=round(fmean(self.recent) * (self.steps - metrics['step'])))} left",
-            *([f"no update ({metrics['skipped']})"] if metrics.get("skipped") else []),
-        ]
+        parts.append(f"{tokens / metrics['seconds']:,.0f} tokens/s")
+        seconds_left = fmean(self.recent_seconds) * (self.steps - metrics["step"])
+        parts.append(f"{timedelta(seconds=round(seconds_left))} left")
+        if metrics.get("skipped"):
+            parts.append(f"no update ({metrics['skipped']})")
         if self.bar:
             self.bar.update(self.task, completed=metrics["step"], description="  ".join(parts))
         else:

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-DIAGNOSIS, BATCH = "stopped/diagnosis.json", "stopped/batch.jsonl"
+DIAGNOSIS = "stopped/diagnosis.json"
+BATCH = "stopped/batch.jsonl"
 CHANGES = "changes.jsonl"
 
 
@@ -36,7 +37,7 @@ class Run:
 
     @property
     def changes(self) -> list[dict[str, Any]]:
-        """One record per setting, piece of code or data that was another when the run was resumed."""
+        """One record per setting, piece of code or data that had changed when the run was resumed."""
         return read_lines(self.path / CHANGES)
 
     def __fspath__(self) -> str:
@@ -45,36 +46,41 @@ class Run:
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
     """A last line that a kill cut short is left out."""
-    return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
+    if not path.exists():
+        return []
+    complete_lines = path.read_bytes().split(b"\n")[:-1]
+    return [json.loads(line) for line in complete_lines]
 
 
 def as_line(record: Mapping[str, Any]) -> str:
-    finite = {
-        key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in record.items()
-    }
+    finite = dict(record)
+    for key, value in record.items():
+        if isinstance(value, float) and not math.isfinite(value):
+            finite[key] = None
     return json.dumps(finite, ensure_ascii=False, default=str) + "\n"
 
 
 def write_atomically(path: Path, lines: Iterable[str]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.partial")
-    with draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
+    staging = path.with_name(f".{path.name}.partial")
+    with staging.open("w", encoding="utf-8", errors="backslashreplace") as file:
         file.writelines(lines)
-    draft.replace(path)
+    staging.replace(path)
 
 
-def replace_folder(draft: Path, target: Path) -> None:
+def replace_folder(staging: Path, target: Path) -> None:
     old = target.with_name(f".{target.name}.old")
     shutil.rmtree(old, ignore_errors=True)
     if target.exists():
         target.rename(old)
-    draft.rename(target)
+    staging.rename(target)
     shutil.rmtree(old, ignore_errors=True)
 
 
 def samples_file(folder: Path, step: int | None, data: str | None = None) -> Path:
-    parts = [
-        "step" if data is None else "eval-" + re.sub(r"[^\w.-]", "_", data),
-        *([] if step is None else [f"{step:06d}"]),
-    ]
-    return folder / "samples" / f"{'-'.join(parts)}.jsonl"
+    name = "step"
+    if data is not None:
+        name = "eval-" + re.sub(r"[^\w.-]", "_", data)
+    if step is not None:
+        name += f"-{step:06d}"
+    return folder / "samples" / f"{name}.jsonl"

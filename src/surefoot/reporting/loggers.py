@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, redirect_stdout, suppress
 from os import environ
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from uuid import uuid4
 
 from surefoot.errors import first_line, log
@@ -28,17 +28,30 @@ def _run_id(folder: Path) -> str:
 def _tensorboard(folder: Path, settings: dict[str, Any], done: int) -> Iterator[Send]:
     from torch.utils.tensorboard import SummaryWriter
 
-    with SummaryWriter(str(folder / "tensorboard"), purge_step=done + 1 if done else 0, flush_secs=10) as writer:
-        yield lambda numbers, step: [writer.add_scalar(name, value, step) for name, value in numbers.items()]
+    purge_step = 0
+    if done:
+        purge_step = done + 1
+    with SummaryWriter(str(folder / "tensorboard"), purge_step=purge_step, flush_secs=10) as writer:
+
+        def send(numbers: dict[str, float], step: int) -> None:
+            for name, value in numbers.items():
+                writer.add_scalar(name, value, step)
+
+        yield send
 
 
 @contextmanager
 def _wandb(folder: Path, settings: dict[str, Any], done: int) -> Iterator[Send]:
     import wandb
 
-    names = {"project": environ.get("WANDB_PROJECT", "surefoot"), "name": folder.name, "id": _run_id(folder)}
     with wandb.init(
-        **names, dir=folder, config=settings, resume="allow", settings=wandb.Settings(console="off")
+        project=environ.get("WANDB_PROJECT", "surefoot"),
+        name=folder.name,
+        id=_run_id(folder),
+        dir=folder,
+        config=settings,
+        resume="allow",
+        settings=wandb.Settings(console="off"),
     ) as run:
         run.define_metric("*", step_metric="step")  # Its own counter cannot go back to a checkpoint.
         yield lambda numbers, step: run.log(numbers | {"step": step})
@@ -52,17 +65,19 @@ def _mlflow(folder: Path, settings: dict[str, Any], done: int) -> Iterator[Send]
 
     client = MlflowClient(environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{folder.resolve() / 'mlflow.db'}")
     name = environ.get("MLFLOW_EXPERIMENT_NAME", "surefoot")
-    known = client.get_experiment_by_name(name)
-    experiment = known.experiment_id if known else client.create_experiment(name)
-    earlier = client.search_runs([experiment], f"tags.surefoot = '{_run_id(folder)}'")
-    run = earlier[0] if earlier else client.create_run(experiment, None, {"surefoot": _run_id(folder)}, folder.name)
-    if not earlier:
-        client.log_batch(run.info.run_id, params=[Param(key, str(value)) for key, value in _flat(settings)])
+    experiment = client.get_experiment_by_name(name)
+    experiment_id = experiment.experiment_id if experiment else client.create_experiment(name)
+    earlier_runs = client.search_runs([experiment_id], f"tags.surefoot = '{_run_id(folder)}'")
+    if earlier_runs:
+        run = earlier_runs[0]
+    else:
+        run = client.create_run(experiment_id, None, {"surefoot": _run_id(folder)}, folder.name)
+        client.log_batch(run.info.run_id, params=[Param(key, str(value)) for key, value in _flatten(settings)])
 
     def send(numbers: dict[str, float], step: int) -> None:
         now = int(time.time() * 1000)
-        named = [Metric(re.sub(r"[^\w./ -]", "_", key), value, now, step) for key, value in numbers.items()]
-        client.log_batch(run.info.run_id, named)
+        metrics = [Metric(re.sub(r"[^\w./ -]", "_", key), value, now, step) for key, value in numbers.items()]
+        client.log_batch(run.info.run_id, metrics)
 
     client.update_run(run.info.run_id, "RUNNING")
     try:
@@ -91,41 +106,53 @@ OPENERS: dict[str, Callable[[Path, dict[str, Any], int], AbstractContextManager[
 }
 
 
+class _Tracker(NamedTuple):
+    send: Send
+    cleanup: ExitStack
+
+
 class Loggers:
     def __init__(self) -> None:
-        self.open: dict[str, tuple[Send, ExitStack]] = {}
+        self.open: dict[str, _Tracker] = {}
 
     def start(self, names: Sequence[str], folder: Path, settings: dict[str, Any], done: int) -> None:
         for name in names:
             with self._guard(name):
-                stack = ExitStack()
-                self.open[name] = stack.enter_context(OPENERS[name](folder, settings, done)), stack
+                cleanup = ExitStack()
+                send = cleanup.enter_context(OPENERS[name](folder, settings, done))
+                self.open[name] = _Tracker(send, cleanup)
 
     def send(self, record: Mapping[str, Any], prefix: str = "") -> None:
-        numbers = {
-            prefix + name: value for name, value in _flat(record) if isinstance(value, int | float) and name != "step"
-        }
-        for name, (send, _) in list(self.open.items()):
+        numbers = {}
+        for name, value in _flatten(record):
+            if isinstance(value, int | float) and name != "step":
+                numbers[prefix + name] = value
+        for name, tracker in list(self.open.items()):
             with self._guard(name):
-                send(numbers, record["step"])
+                tracker.send(numbers, record["step"])
 
     def close(self) -> None:
         for name in list(self.open):
             with self._guard(name):
-                self.open.pop(name)[1].close()
+                self.open.pop(name).cleanup.close()
 
     @contextmanager
     def _guard(self, name: str) -> Iterator[None]:
         try:
-            with redirect_stdout(sys.stderr):  # Ours carries results.
+            with redirect_stdout(sys.stderr):  # Our stdout carries results.
                 yield
         except Exception as error:
             with suppress(Exception), redirect_stdout(sys.stderr):
-                self.open.pop(name)[1].close()
-            advice = f' Install it: pip install ".[{name}]".' if isinstance(error, ImportError) else ""
+                self.open.pop(name).cleanup.close()
+            advice = ""
+            if isinstance(error, ImportError):
+                advice = f' Install it: pip install ".[{name}]".'
             log.warning(f"The {name} logger failed, and the run goes on without it. {first_line(error)}.{advice}")
 
 
-def _flat(record: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _flatten(record: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in record.items():
-        yield from _flat(value, f"{prefix}{name}/") if isinstance(value, Mapping) else [(f"{prefix}{name}", value)]
+        if isinstance(value, Mapping):
+            yield from _flatten(value, f"{prefix}{name}/")
+        else:
+            yield f"{prefix}{name}", value

@@ -1,57 +1,65 @@
 """Numbers that summarise graded groups."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from statistics import fmean, stdev
 from typing import Any
 
-from surefoot.groups import Completion, Group, completions_of
+from surefoot.groups import Group, Trajectory, filter_trajectories, trajectories_of
 from surefoot.reporting.sources import Labels, file_labels
 from surefoot.rewards import status
 
 
 def rollout_metrics(groups: Sequence[Group], labels: Labels | None = None) -> dict[str, Any]:
-    completions = list(completions_of(groups))
-    series: defaultdict[str, list[float]] = defaultdict(list)
-    for group in groups:
-        label = (labels or {}).get((group.example.source, group.example.file))
-        for completion in group.completions:
-            if completion.reward is not None:
-                series["reward"].append(completion.reward)
-                series[f"source/{group.example.source}"].append(completion.reward)
-                if label:
-                    series[f"source/{label}"].append(completion.reward)
-            for name, score in completion.scores.items():
-                for key, value in [
-                    (name, score.value),
-                    *((f"{name}/{key}", value) for key, value in score.extras.items()),
-                ]:
-                    if value is not None:
-                        series[f"reward/{key}"].append(value)
-    if any(completion.turns for completion in completions):
-        series["turns"] = [max(1, sum(turn["role"] == "assistant" for turn in each.turns)) for each in completions]
-    statuses = [status(completion.scores) for completion in completions]
+    trajectories = list(trajectories_of(groups))
+    summaries = [trajectory.summary for trajectory in trajectories]
+    series = _reward_series(groups, labels or {})
+    if any(summary.num_turns for summary in summaries):
+        series["turns"] = [max(1, summary.num_turns) for summary in summaries]
+    stops = Counter(trajectory.stop for trajectory in trajectories)
+    statuses = Counter(status(trajectory.scores) for trajectory in trajectories)
     return {
         "reward": None,
         **{name: fmean(values) for name, values in series.items()},
-        "sampled": len(completions),
+        "sampled": len(trajectories),
         "prompt_tokens": sum(len(group.prompt) for group in groups),
-        "completion_tokens": sum(len(completion.tokens) for completion in completions),
-        "truncated": fmean(completion.stop == "length" for completion in completions),
-        "empty": fmean(not completion.text.strip() for completion in completions),
-        "nonfinite": sum(completion.stop == "nonfinite" for completion in completions),
-        "grader_timeouts": statuses.count("timeout"),
-        "grader_errors": statuses.count("error"),
+        "completion_tokens": sum(trajectory.num_tokens for trajectory in trajectories),
+        "truncated": stops["length"] / len(trajectories),
+        "empty": fmean(summary.is_empty for summary in summaries),
+        "nonfinite": stops["nonfinite"],
+        "grader_timeouts": statuses["timeout"],
+        "grader_errors": statuses["error"],
     }
 
 
-def deciding_reward(completion: Completion) -> str | None:
+def _reward_series(groups: Sequence[Group], labels: Labels) -> dict[str, list[float]]:
+    series: dict[str, list[float]] = {}
+
+    def add(name: str, value: float | None) -> None:
+        if value is not None:
+            series.setdefault(name, []).append(value)
+
+    for group in groups:
+        label = labels.get((group.example.source, group.example.file))
+        for trajectory in group.trajectories:
+            add("reward", trajectory.reward)
+            add(f"source/{group.example.source}", trajectory.reward)
+            if label:
+                add(f"source/{label}", trajectory.reward)
+            for name, score in trajectory.scores.items():
+                add(f"reward/{name}", score.value)
+                for extra, value in score.extras.items():
+                    add(f"reward/{name}/{extra}", value)
+    return series
+
+
+def deciding_reward(completion: Trajectory) -> str | None:
     """The first reward that applies is taken to be the one for correctness."""
     return next((name for name, score in completion.scores.items() if score.value is not None), None)
 
 
-def is_solved(completion: Completion) -> bool:
+def is_solved(completion: Trajectory) -> bool:
     name = deciding_reward(completion)
     return name is not None and (completion.scores[name].value or 0.0) >= 1
 
@@ -80,7 +88,7 @@ def evaluation_metrics(groups: Sequence[Group]) -> dict[str, Any]:
 
 def _reward_means(groups: Sequence[Group]) -> dict[str, float]:
     values: defaultdict[str, list[float]] = defaultdict(list)
-    for completion in completions_of(groups):
+    for completion in trajectories_of(groups):
         for name, score in completion.scores.items():
             if score.value is not None:
                 values[name].append(score.value)
@@ -88,22 +96,32 @@ def _reward_means(groups: Sequence[Group]) -> dict[str, float]:
 
 
 def _summary(groups: Sequence[Group]) -> dict[str, Any]:
-    samples = len(groups[0].completions)
-    graded = [[each for each in group.completions if each.reward is not None] for group in groups]
-    series = {"score": [fmean(each.reward or 0.0 for each in own) for own in graded if own]}
-    for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}):
-        series[f"pass@{k}"] = [pass_at(min(k, len(own)), len(own), sum(map(is_solved, own))) for own in graded if own]
+    samples = len(groups[0].trajectories)
+    ks = sorted({samples, *(2**power for power in range(samples.bit_length()))})
+    series: dict[str, list[float]] = {"score": []} | {f"pass@{k}": [] for k in ks}
+    graded = filter_trajectories(groups, lambda trajectory: trajectory.reward is not None)
+    for group in graded:
+        count = len(group.trajectories)
+        solved = sum(map(is_solved, group.trajectories))
+        series["score"].append(fmean(trajectory.reward or 0.0 for trajectory in group.trajectories))
+        for k in ks:
+            series[f"pass@{k}"].append(pass_at(min(k, count), count, solved))
     summary: dict[str, Any] = {}
     for name, values in series.items():
-        summary[name] = fmean(values) if values else None
-        summary[f"{name}_stderr"] = stdev(values) / math.sqrt(len(values)) if len(values) > 1 else None
-    deciding = dict.fromkeys(deciding_reward(each) or "" for own in graded for each in own)
+        summary[name] = None
+        summary[f"{name}_stderr"] = None
+        if values:
+            summary[name] = fmean(values)
+        if len(values) > 1:
+            summary[f"{name}_stderr"] = stdev(values) / math.sqrt(len(values))
+    deciding = dict.fromkeys(deciding_reward(trajectory) or "" for trajectory in trajectories_of(graded))
     summary["pass_reward"] = ", ".join(deciding) or None
-    if len(means := _reward_means(groups)) > 1:
+    means = _reward_means(groups)
+    if len(means) > 1:
         summary["rewards"] = means
     return summary | {
         "prompts": len(groups),
         "samples": samples,
-        "ungraded": len(groups) * samples - sum(map(len, graded)),
-        "truncated": fmean(completion.stop == "length" for completion in completions_of(groups)),
+        "ungraded": len(groups) * samples - sum(len(group.trajectories) for group in graded),
+        "truncated": fmean(trajectory.stop == "length" for trajectory in trajectories_of(groups)),
     }

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import math
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -14,8 +15,12 @@ from surefoot.errors import InputError
 from surefoot.reporting.folder import DIAGNOSIS, Run, read_lines, write_atomically
 
 BINS = 400
-STEPS, PROMPTS, SAMPLES, CHARACTERS = 24, 4, 8, 3000
-"""How much of the rollouts is shown."""
+# How much of the rollouts is shown.
+STEPS = 24
+PROMPTS = 4
+SAMPLES = 8
+CHARACTERS = 3000
+
 PHASES = ("seconds_rollout", "seconds_update")
 
 
@@ -23,8 +28,9 @@ def write_report(runs: Sequence[Path], target: Path | None = None) -> Path:
     for run in runs:
         if not (run / "metrics.jsonl").is_file():
             raise InputError(f"{run} has no metrics.jsonl, so it is no run's folder.")
-    names = [run.resolve().name for run in runs]
-    labels = names if len(set(names)) == len(names) else list(map(str, runs))
+    labels = [run.resolve().name for run in runs]
+    if len(set(labels)) < len(labels):
+        labels = list(map(str, runs))
     content = json.dumps([_describe(run, label) for run, label in zip(runs, labels, strict=True)])
     parts = {
         # With no "<", nothing in the data can end its script element.
@@ -33,81 +39,128 @@ def write_report(runs: Sequence[Path], target: Path | None = None) -> Path:
         "SCRIPT": (files(__package__) / "report.js").read_text("utf-8"),
     }
     pieces = re.split(r"@(RUNS|PLOTLY|SCRIPT)@", (files(__package__) / "report.html").read_text("utf-8"))
-    target = target or (runs[0] if len(runs) == 1 else Path()) / "report.html"
+    if target is None:
+        target = Path("report.html")
+        if len(runs) == 1:
+            target = runs[0] / "report.html"
     write_atomically(target, (parts.get(piece, piece) for piece in pieces))
     return target
 
 
 def _describe(path: Path, label: str) -> dict[str, Any]:
-    metrics, series = Run(path).metrics, defaultdict(list)
-    scores = [{"step": line["step"], f"score on {line['data']}": line["score"]} for line in Run(path).evaluations]
+    """One run, as report.js reads it."""
+    metrics = Run(path).metrics
+    series = _series(metrics, Run(path).evaluations)
+
+    stops = read_lines(path / DIAGNOSIS)
+    diagnosis = None
+    if stops:
+        state = "stopped"
+        diagnosis = stops[0]["message"]
+    elif (path / "final").is_dir():
+        state = "finished"
+    else:
+        state = "not finished"
+
+    seconds = {}
+    for phase in PHASES:
+        seconds[phase] = sum(value for _, value in series.get(phase, ()))
+    curves = {}
+    for name, points in series.items():
+        curves[name] = list(zip(*_downsample(points), strict=True))  # [steps, values]
+    sample_files = _evenly_spaced(sorted(path.glob("samples/step-*.jsonl")), STEPS)
+    settings = ""
+    if (path / "config.yaml").exists():
+        settings = (path / "config.yaml").read_text("utf-8")
+    return {
+        "name": label,
+        "steps": len(metrics),
+        "state": state,
+        "diagnosis": diagnosis,
+        "seconds": seconds,
+        "curves": curves,
+        "warnings": read_lines(path / "warnings.jsonl")[:200],
+        "rollouts": [_rollout(file) for file in sample_files],
+        "settings": settings,
+    }
+
+
+def _series(metrics: list[dict[str, Any]], evaluations: list[dict[str, Any]]) -> dict[str, list[tuple[int, float]]]:
+    """The (step, value) points of each evaluation score and numeric metric."""
+    scores = [{"step": line["step"], f"score on {line['data']}": line["score"]} for line in evaluations]
+    series = defaultdict(list)
     for line in (*scores, *metrics):
         for name, value in line.items():
             if name != "step" and isinstance(value, int | float):
                 series[name].append((line["step"], value))
-    stops = read_lines(path / DIAGNOSIS)
-    return {
-        "name": label,
-        "steps": len(metrics),
-        "state": "stopped" if stops else "finished" if (path / "final").is_dir() else "not finished",
-        "diagnosis": stops[0]["message"] if stops else None,
-        "seconds": {name: sum(value for _, value in series.get(name, ())) for name in PHASES},
-        "curves": {name: list(zip(*_thinned(points), strict=True)) for name, points in series.items()},
-        "warnings": read_lines(path / "warnings.jsonl")[:200],
-        "rollouts": [_rollout(file) for file in _spread(sorted(path.glob("samples/step-*.jsonl")), STEPS)],
-        "settings": (path / "config.yaml").read_text("utf-8") if (path / "config.yaml").exists() else "",
-    }
+    return series
 
 
-def _thinned(points: list[tuple[int, float]]) -> list[tuple[int, float]]:
-    """The lowest and highest of each stretch, so that no spike is lost."""
-    size = -(-len(points) // BINS)
-    stretches = (points[start : start + size] for start in range(0, len(points), size))
-    extremes = {pick(stretch, key=lambda point: point[1]) for stretch in stretches for pick in (min, max)}
-    return sorted({points[0], points[-1], *extremes})
+def _downsample(points: list[tuple[int, float]]) -> list[tuple[int, float]]:
+    """Keeps both ends, and the lowest and highest point of each bin, so that no spike is lost."""
+    bin_size = math.ceil(len(points) / BINS)
+    kept = {points[0], points[-1]}
+    for start in range(0, len(points), bin_size):
+        in_bin = points[start : start + bin_size]
+        kept.add(min(in_bin, key=lambda point: point[1]))
+        kept.add(max(in_bin, key=lambda point: point[1]))
+    return sorted(kept)
 
 
-def _spread(items: list[Path], count: int) -> list[Path]:
-    return items if len(items) <= count else [items[round(at * (len(items) - 1) / (count - 1))] for at in range(count)]
+def _evenly_spaced(items: list[Path], count: int) -> list[Path]:
+    if len(items) <= count:
+        return items
+    return [items[round(index * (len(items) - 1) / (count - 1))] for index in range(count)]
 
 
 def _rollout(file: Path) -> dict[str, Any]:
     groups = []
     with file.open("rb") as lines:
-        samples = map(json.loads, lines)
-        for _, own in islice(groupby(samples, lambda sample: sample["group"]), PROMPTS):
-            shown = list(islice(own, SAMPLES))
-            thumbnails = [file.parent / "images" / Path(name).name for name in shown[0].get("images", ())]
-            groups.append(
-                {
-                    "prompt": _text(shown[0]["prompt"]),
-                    "about": shown[0]["row"]
-                    + ("" if shown[0]["answer"] is None else f" · answer {shown[0]['answer']}"),
-                    "images": [base64.b64encode(each.read_bytes()).decode() for each in thumbnails if each.exists()],
-                    "samples": [_sample(each) for each in shown],
-                }
-            )
+        by_group = groupby(map(json.loads, lines), lambda sample: sample["group"])
+        for _, samples in islice(by_group, PROMPTS):
+            groups.append(_group(list(islice(samples, SAMPLES)), file.parent / "images"))
     return {"step": int(file.stem.rpartition("-")[2]), "groups": groups}
+
+
+def _group(samples: list[dict[str, Any]], image_folder: Path) -> dict[str, Any]:
+    first = samples[0]
+    about = first["row"]
+    if first["answer"] is not None:
+        about += f" · answer {first['answer']}"
+    images = []
+    for name in first.get("images", ()):
+        thumbnail = image_folder / Path(name).name
+        if thumbnail.exists():
+            images.append(base64.b64encode(thumbnail.read_bytes()).decode())
+    return {
+        "prompt": _text(first["prompt"]),
+        "about": about,
+        "images": images,
+        "samples": [_sample(sample) for sample in samples],
+    }
 
 
 def _sample(line: dict[str, Any]) -> dict[str, Any]:
     shown = {key: line[key] for key in ("reward", "rewards", "stop", "tokens")}
     if "turns" in line or "reply" not in line:
-        return shown | {"text": _text(line.get("turns") or line["completion"])}
+        shown["text"] = _text(line.get("turns") or line["completion"])
+        return shown
     reply = line["reply"]
-    calls = [f"[call] {json.dumps(call, ensure_ascii=False)}" for call in reply["calls"]]
-    return shown | {"reasoning": _text(reply["reasoning"]), "text": _text("\n".join([reply["answer"], *calls]).strip())}
+    parts = [reply["answer"]]
+    for call in reply["calls"]:
+        parts.append(f"[call] {json.dumps(call, ensure_ascii=False)}")
+    shown["reasoning"] = _text(reply["reasoning"])
+    shown["text"] = _text("\n".join(parts).strip())
+    return shown
 
 
 def _text(content: Any) -> str:
-    text = (
-        "\n".join(f"[{turn['role']}] {turn['content']}" for turn in content)
-        if isinstance(content, list)
-        else content or ""
-    )
+    """Text or a list of turns, without its middle if it is too long."""
+    if isinstance(content, list):
+        text = "\n".join(f"[{turn['role']}] {turn['content']}" for turn in content)
+    else:
+        text = content or ""
+    if len(text) <= CHARACTERS:
+        return text
     half = CHARACTERS // 2
-    return (
-        text
-        if len(text) <= CHARACTERS
-        else f"{text[:half]}\n[{len(text) - CHARACTERS} characters left out]\n{text[-half:]}"
-    )
+    return f"{text[:half]}\n[{len(text) - CHARACTERS} characters left out]\n{text[-half:]}"

@@ -1,65 +1,93 @@
 """Writes groups as JSON Lines, one line per completion."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from surefoot.config.schema import Images
 from surefoot.data import images
-from surefoot.data.messages import Unusable
-from surefoot.groups import Completion, Group
-from surefoot.replies import ParsedReply
+from surefoot.data.messages import UnusableRow
+from surefoot.groups import Group, Trajectory
+from surefoot.parallel.world import World
+from surefoot.replies import ToolCall
 from surefoot.reporting.folder import as_line, write_atomically
 from surefoot.reporting.report import PROMPTS
 
 THUMBNAIL_PIXELS = 2**16
 
 
-def write_samples(path: Path, step: int, groups: Sequence[Group], settings: Images) -> None:
-    lines = []
-    for index, group in enumerate(groups):
-        example = group.example
-        about = {"step": step, "group": index, "row": example.where, "source": example.source, "prompt": example.prompt}
-        about["answer"] = example.gold if len(str(example.gold)) < 1000 else None
-        if example.images and index < PROMPTS:
-            about["images"] = _thumbnails(example.images, path.parent / "images", settings)
-        lines += [about | {"sample": at} | _describe(each) for at, each in enumerate(group.completions)] or [about]
-    write_atomically(path, map(as_line, lines))
+def write_samples(path: Path, step: int, groups: Sequence[Group], settings: Images, world: World) -> None:
+    """All workers call this. Each writes the groups that it owns, and the first joins the parts in order."""
+
+    def own_lines() -> Iterator[str]:
+        for index, group in enumerate(groups):
+            if (group.owner or 0) == world.rank:
+                yield from map(as_line, _records(step, index, group, path.parent / "images", settings))
+
+    if world.size == 1:
+        write_atomically(path, own_lines())
+        return
+    parts = [path.with_name(f".{path.name}.{rank}") for rank in range(world.size)]
+    world.on_all(lambda: write_atomically(parts[world.rank], own_lines()))
+    world.on_main(lambda: write_atomically(path, _joined_lines(parts, groups)))
 
 
-def _describe(completion: Completion) -> dict[str, Any]:
-    return {
-        "completion": completion.text,
-        **({"turns": completion.turns} if completion.turns else {}),
-        **_parts(completion.reply),
-        "tokens": len(completion.tokens),
-        "stop": completion.stop,
-        "reward": completion.reward,
-        "rewards": {
-            name: {"value": score.value, "status": score.status} | ({"detail": score.detail} if score.detail else {})
-            for name, score in completion.scores.items()
-        },
-    }
+def _joined_lines(parts: Sequence[Path], groups: Sequence[Group]) -> Iterator[str]:
+    offsets = [0] * len(parts)
+    for group in groups:
+        rank = group.owner or 0
+        with parts[rank].open("rb") as file:
+            file.seek(offsets[rank])
+            for _ in range(len(group.trajectories) or 1):
+                yield file.readline().decode()
+            offsets[rank] = file.tell()
+    for part in parts:
+        part.unlink()
 
 
-def _parts(reply: ParsedReply | None) -> dict[str, Any]:
-    """Only for a reply that is more than its answer."""
-    if reply is None or (reply.reasoning is None and not reply.calls):
-        return {}
-    calls = [
-        {"error": call.error} if call.error else {"name": call.name, "arguments": call.arguments}
-        for call in reply.calls
-    ]
-    return {"reply": {"reasoning": reply.reasoning, "answer": reply.answer, "calls": calls}}
+def _records(step: int, index: int, group: Group, image_folder: Path, settings: Images) -> Iterator[dict[str, Any]]:
+    example = group.example
+    about = {"step": step, "group": index, "row": example.where, "source": example.source, "prompt": example.prompt}
+    about["answer"] = None
+    if len(str(example.gold)) < 1000:
+        about["answer"] = example.gold
+    if example.images and index < PROMPTS:
+        about["images"] = _thumbnails(example.images, image_folder, settings)
+    if not group.trajectories:
+        yield about
+    for sibling, trajectory in enumerate(group.trajectories):
+        yield about | {"sample": sibling} | _describe(trajectory)
+
+
+def _describe(trajectory: Trajectory) -> dict[str, Any]:
+    record: dict[str, Any] = {"completion": trajectory.text}
+    if trajectory.turns:
+        record["turns"] = trajectory.turns
+    reply = trajectory.reply
+    if reply and (reply.reasoning is not None or reply.calls):
+        calls = list(map(_describe_call, reply.calls))
+        record["reply"] = {"reasoning": reply.reasoning, "answer": reply.answer, "calls": calls}
+    record |= {"tokens": trajectory.num_tokens, "stop": trajectory.stop, "reward": trajectory.reward, "rewards": {}}
+    for name, score in trajectory.scores.items():
+        record["rewards"][name] = {"value": score.value, "status": score.status}
+        if score.detail:
+            record["rewards"][name]["detail"] = score.detail
+    return record
+
+
+def _describe_call(call: ToolCall) -> dict[str, Any]:
+    if call.error:
+        return {"error": call.error}
+    return {"name": call.name, "arguments": call.arguments}
 
 
 def _thumbnails(sources: Sequence[Any], folder: Path, settings: Images) -> list[str]:
     """For the report, which shows only a step's first prompts."""
     names = []
     for source in sources:
-        with suppress(Unusable):
+        with suppress(UnusableRow):
             image = images.load(source, settings.model_copy(update={"resize_to": THUMBNAIL_PIXELS}))
             names.append(f"{hashlib.sha256(image.tobytes()).hexdigest()[:16]}.jpg")
             folder.mkdir(parents=True, exist_ok=True)

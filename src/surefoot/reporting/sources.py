@@ -12,20 +12,21 @@ Labels = Mapping[tuple[str, str], str]
 
 
 def file_labels(examples: Iterable[Example]) -> Labels:
-    places: defaultdict[str, dict[str, Path]] = defaultdict(dict)
+    origins: defaultdict[str, dict[str, Path]] = defaultdict(dict)
     for source, file in {(example.source, example.file) for example in examples}:
-        if place := _named_after(source, file):
-            places[source][file] = place
+        origin = _named_after(source, file)
+        if origin:
+            origins[source][file] = origin
     labels = {}
-    for source, own in places.items():
-        distinct = set(own.values())
+    for source, origin_by_file in origins.items():
+        distinct = set(origin_by_file.values())
         if len(distinct) < 2:
             continue
-        shared = os.path.commonpath(list(distinct))
-        needs_ending = len({place.parent for place in distinct}) < len(distinct)
-        for file, place in own.items():
-            label = place.relative_to(shared)
-            if not needs_ending:
+        common_folder = os.path.commonpath(list(distinct))
+        needs_file_name = len({origin.parent for origin in distinct}) < len(distinct)
+        for file, origin in origin_by_file.items():
+            label = origin.relative_to(common_folder)
+            if not needs_file_name:
                 label = label.parent / source
             labels[source, file] = str(label)
     return labels

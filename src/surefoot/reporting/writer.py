@@ -15,6 +15,7 @@ from surefoot.config.stored import FIRST_RELEASE, HEADER, is_run_config, stored_
 from surefoot.data import write_rows
 from surefoot.errors import InputError, first_line, log
 from surefoot.groups import Group
+from surefoot.parallel.world import World
 from surefoot.reporting.folder import BATCH, CHANGES, DIAGNOSIS, as_line, read_lines, samples_file, write_atomically
 from surefoot.reporting.loggers import Loggers
 from surefoot.reporting.report import write_report
@@ -32,7 +33,9 @@ class _Warnings(logging.Handler):
         self.file: Path | None = None
 
     def write_to(self, file: Path, keep: bool) -> None:
-        self.file, self.messages = file, {line["message"]: None for line in read_lines(file) if keep} | self.messages
+        self.file = file
+        if keep:
+            self.messages = {line["message"]: None for line in read_lines(file)} | self.messages
         self.flush()
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -46,13 +49,16 @@ class _Warnings(logging.Handler):
 
 
 class RunWriter:
-    """Only the first worker has one that writes."""
+    """Every worker has one. Only the first writes anything but samples."""
 
-    def __init__(self, config: Config, writes: bool) -> None:
-        self.path, self.images, self.writes = Path(config.output or "").expanduser(), config.images, writes
+    def __init__(self, config: Config, world: World) -> None:
+        self.path = Path(config.output or "").expanduser()
+        self.images = config.images
+        self.world = world
         self.lock: IO[str] | None = None
-        self.loggers, self.warnings = Loggers(), _Warnings(logging.WARNING)
-        if writes:
+        self.loggers = Loggers()
+        self.warnings = _Warnings(logging.WARNING)
+        if world.is_main:
             log.addHandler(self.warnings)
 
     def claim(self) -> None:
@@ -114,30 +120,34 @@ class RunWriter:
     def _with_rows_saved(self, config: Config) -> Config:
         """Lists of rows from Python become files, so that config.yaml alone repeats the run."""
 
-        def saved(part: str, specs: list[DataSpec]) -> dict[str, list[DataSpec]]:
-            files = [self.path / "rows" / part / f"data{index or ''}.jsonl" for index in range(len(specs))]
-            for spec, file in zip(specs, files, strict=True):
-                if isinstance(spec.rows, list) and all(isinstance(row, Mapping) for row in spec.rows):
-                    write_rows(file, spec.rows)
-                    specs = [DataSpec(name=str(file), weight=spec.weight) if each is spec else each for each in specs]
-            return {"data": specs}
+        held_out = config.eval.model_copy(update={"data": self._save_rows("eval", config.eval.data)})
+        return config.model_copy(update={"data": self._save_rows("train", config.data), "eval": held_out})
 
-        held_out = config.eval.model_copy(update=saved("eval", config.eval.data))
-        return config.model_copy(update=saved("train", config.data) | {"eval": held_out})
+    def _save_rows(self, part: str, specs: Sequence[DataSpec]) -> list[DataSpec]:
+        saved = list(specs)
+        for index, spec in enumerate(specs):
+            if isinstance(spec.rows, list) and all(isinstance(row, Mapping) for row in spec.rows):
+                file = self.path / "rows" / part / f"data{index or ''}.jsonl"
+                write_rows(file, spec.rows)
+                saved[index] = DataSpec(name=str(file), weight=spec.weight)
+        return saved
 
     def append(self, name: str, record: Mapping[str, Any]) -> None:
-        if self.writes:
-            with (self.path / name).open("a", encoding="utf-8") as file:
-                file.write(as_line(record))
-                file.flush()
-                os.fsync(file.fileno())  # A checkpoint must never be ahead of its metrics.
-            self.loggers.send(record, f"eval/{record['data']}/" if "data" in record else "")
+        if not self.world.is_main:
+            return
+        with (self.path / name).open("a", encoding="utf-8") as file:
+            file.write(as_line(record))
+            file.flush()
+            os.fsync(file.fileno())  # A checkpoint must never be ahead of its metrics.
+        prefix = ""
+        if "data" in record:
+            prefix = f"eval/{record['data']}/"
+        self.loggers.send(record, prefix)
 
     def samples(self, step: int, groups: Sequence[Group], data: str | None = None) -> None:
-        if self.writes and groups:
-            write_samples(samples_file(self.path, step, data), step, groups, self.images)
+        if groups:
+            write_samples(samples_file(self.path, step, data), step, groups, self.images, self.world)
 
     def diagnosis(self, record: Mapping[str, Any], batch: Sequence[Group]) -> None:
-        if self.writes:
-            write_samples(self.path / BATCH, record["step"], batch, self.images)
-            write_atomically(self.path / DIAGNOSIS, [as_line(record)])
+        write_samples(self.path / BATCH, record["step"], batch, self.images, self.world)
+        self.world.on_main(lambda: write_atomically(self.path / DIAGNOSIS, [as_line(record)]))

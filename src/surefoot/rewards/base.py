@@ -66,8 +66,11 @@ def prompt_text(example: Example) -> str:
     """The text of the prompt's turns, without any template."""
     if not isinstance(example.prompt, list):
         return example.prompt or ""
-    contents = [message.get("content") or "" for message in example.prompt]
-    return "\n\n".join(
-        content if isinstance(content, str) else "".join(part.get("text") or "" for part in content)
-        for content in contents
-    )
+    texts = []
+    for message in example.prompt:
+        content = message.get("content") or ""
+        if isinstance(content, str):
+            texts.append(content)
+        else:
+            texts.append("".join(part.get("text") or "" for part in content))
+    return "\n\n".join(texts)

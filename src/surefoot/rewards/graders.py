@@ -10,27 +10,42 @@ from surefoot.config.schema import Grading
 from surefoot.config.specs import RewardSpec
 from surefoot.errors import InputError, log
 from surefoot.groups import Example, Score
-from surefoot.rewards.base import Sample
+from surefoot.processes.pool import ProcessPool
+from surefoot.processes.worker import Failure
+from surefoot.rewards.base import Reward, Sample
 from surefoot.rewards.judge import Judge
 from surefoot.rewards.names import make_reward
-from surefoot.rewards.pool import Pool
-from surefoot.rewards.worker import Failure
+from surefoot.rewards.service import RewardService
 
 GOLDS_PER_REQUEST = 100
+
+
+def _make_pools(rewards: Mapping[str, Reward], settings: Grading, processes: int) -> dict[str, ProcessPool]:
+    """The pool of each reward, by its name. All but the judges share one."""
+    pools = {}
+    others = {}
+    for name, reward in rewards.items():
+        if isinstance(reward, Judge):
+            # A judge only waits on the network, so it gets processes of its own, however few cores there are.
+            service = RewardService({name: reward})
+            pools[name] = ProcessPool(service, reward.concurrency, settings.timeout, settings.memory_gb)
+        else:
+            others[name] = reward
+    shared_pool = ProcessPool(RewardService(others), max(1, processes), settings.timeout, settings.memory_gb)
+    for name in others:
+        pools[name] = shared_pool
+    return pools
 
 
 class Graders:
     def __init__(self, specs: Mapping[str, RewardSpec], settings: Grading, processes: int) -> None:
         self._sources = {name: spec.sources for name, spec in specs.items()}
         self._rewards = {name: make_reward(spec) for name, spec in specs.items()}
-        # A judge only waits on the network, so it gets processes of its own, however few cores there are.
-        judges = {name: reward for name, reward in self._rewards.items() if isinstance(reward, Judge)}
-        others = {name: reward for name, reward in self._rewards.items() if name not in judges}
-        self._pools = {name: Pool({name: judge}, settings, judge.concurrency) for name, judge in judges.items()}
-        self._pools |= dict.fromkeys(others, Pool(others, settings, max(1, processes)))
+        self._pools = _make_pools(self._rewards, settings, processes)
         try:
             for pool in self._pools.values():
-                if failure := pool.submit("ready").result():
+                failure = pool.start()
+                if failure:
                     raise InputError(f"rewards: {failure.detail}")
         except BaseException:
             self.close()
@@ -49,21 +64,20 @@ class Graders:
 
     def submit(self, sample: Sample, only: str | None = None) -> Future[dict[str, Score]]:
         sample = replace(sample, example=replace(sample.example, images=(), replies=()))  # No reward reads these.
-        jobs = {
-            name: pool.submit("grade", name, sample)
-            for name, pool in self._pools.items()
-            if self._covers(name, sample.example) and only in (None, name)
-        }
+        futures = {}
+        for name, pool in self._pools.items():
+            if self._covers(name, sample.example) and only in (None, name):
+                futures[name] = pool.submit("grade", name, sample)
         scores: Future[dict[str, Score]] = Future()
         scores.set_running_or_notify_cancel()
         once = threading.Lock()
 
         def finish(_: object = None) -> None:
-            if all(job.done() for job in jobs.values()) and once.acquire(blocking=False):
-                scores.set_result({name: self._score(name, jobs.get(name), sample) for name in self._rewards})
+            if all(future.done() for future in futures.values()) and once.acquire(blocking=False):
+                scores.set_result({name: self._score(name, futures.get(name), sample) for name in self._rewards})
 
-        for job in jobs.values():
-            job.add_done_callback(finish)
+        for future in futures.values():
+            future.add_done_callback(finish)
         finish()
         return scores
 
@@ -75,11 +89,13 @@ class Graders:
         unused: list[str] = []
         for name, reward in self._rewards.items():
             self._check_sources(name, examples)
-            rows = [example for example in examples if self._covers(name, example)]
+            rows = self._covered_rows(name, examples)
             self._check_columns(name, rows)
             if reward.reads_gold:
                 reasons = self._check_golds(name, rows)
-                unreadable |= {id(row): f"{name}: {why}" for row, why in zip(rows, reasons, strict=True) if why}
+                for row, reason in zip(rows, reasons, strict=True):
+                    if reason:
+                        unreadable[id(row)] = f"{name}: {reason}"
                 if all(reason is None for reason in reasons):
                     unused.append(name)
         if unused:
@@ -94,15 +110,16 @@ class Graders:
         """Those of `columns` that some reward asks for by name."""
         read: set[str] = set()
         for name, pool in self._pools.items():
-            answer = pool.submit("call", name, "columns_read", columns).result()
-            read |= set() if isinstance(answer, Failure) else answer
+            answer = pool.submit("columns_read", name, columns).result()
+            if not isinstance(answer, Failure):
+                read |= answer
         return read
 
     def applicable(self, examples: Sequence[Example]) -> dict[str, list[bool]]:
         """For each reward, whether it can grade each row, as far as that is known without a completion."""
         found = {}
         for name, reward in self._rewards.items():
-            rows = [example for example in examples if self._covers(name, example)]
+            rows = self._covered_rows(name, examples)
             try:
                 self._check_columns(name, rows)
             except InputError:
@@ -117,10 +134,15 @@ class Graders:
     def _covers(self, name: str, example: Example) -> bool:
         return not self._sources[name] or example.source in self._sources[name]
 
-    def _score(self, name: str, job: Future[Any] | None, sample: Sample) -> Score:
-        if job is None:
+    def _covered_rows(self, name: str, examples: Sequence[Example]) -> list[Example]:
+        return [example for example in examples if self._covers(name, example)]
+
+    def _score(self, name: str, future: Future[Any] | None, sample: Sample) -> Score:
+        if future is None:
             return Score(None)
-        answer = Failure("Grading was stopped") if job.cancelled() else job.result()
+        if future.cancelled():
+            return Score(None, "error", "Grading was stopped")
+        answer = future.result()
         if not isinstance(answer, Failure):
             return answer
         if answer.timed_out:
@@ -128,26 +150,34 @@ class Graders:
         return Score(None, "error", answer.detail)
 
     def _check_sources(self, name: str, examples: Sequence[Example]) -> None:
-        wanted, present = set(self._sources[name]), {example.source for example in examples}
-        if absent := sorted(wanted - present):
+        wanted = set(self._sources[name])
+        present = {example.source for example in examples}
+        absent = sorted(wanted - present)
+        if absent:
             message = f"rewards: {name} has sources {absent}, but the data's sources are {sorted(present)[:20]}."
             if not wanted & present:
                 raise InputError(f"{message} Name one of those.")
             log.warning(message)
 
     def _check_columns(self, name: str, rows: Sequence[Example]) -> None:
-        columns = sorted({str(key) for example in rows for key, value in example.row.items() if value is not None})
+        filled_columns = set()
+        for example in rows:
+            for key, value in example.row.items():
+                if value is not None:
+                    filled_columns.add(str(key))
+        columns = sorted(filled_columns)
         has_gold = any(example.gold is not None for example in rows)
         if self._rewards[name].reads_gold and not has_gold:
             raise InputError(
                 f"rewards: {name} needs a gold answer, and no row has one. The columns are: "
                 f"{', '.join(columns) or 'none'}. Name the one that holds it: columns.answer=<column>."
             )
-        if failure := self._pools[name].submit("check_columns", name, columns, has_gold).result():
+        failure = self._pools[name].submit("check_columns", name, columns, has_gold).result()
+        if failure:
             raise InputError(f"rewards: {name}: {failure.detail}")
 
     def _check_golds(self, name: str, rows: Sequence[Example]) -> list[str | None]:
-        """As `Server.check_golds`, reading each distinct gold once."""
+        """As `RewardService.check_golds`, reading each distinct gold once."""
         keys = [(repr(row.gold), row.row.get("ability") == "code") for row in rows]
         distinct = dict(zip(keys, rows, strict=True))
         golds = [(row.gold, row.row.get("ability")) for row in distinct.values()]
@@ -155,11 +185,13 @@ class Graders:
         return [reasons[key] for key in keys]
 
     def _read_golds(self, name: str, golds: Sequence[tuple[Any, Any]], size: int) -> list[str | None]:
-        chunks = [golds[start : start + size] for start in range(0, len(golds), size)]
-        jobs = [self._pools[name].submit("check_golds", name, chunk) for chunk in chunks]
+        submitted = []
+        for start in range(0, len(golds), size):
+            chunk = golds[start : start + size]
+            submitted.append((chunk, self._pools[name].submit("check_golds", name, chunk)))
         reasons: list[str | None] = []
-        for chunk, job in zip(chunks, jobs, strict=True):
-            answer = job.result()
+        for chunk, future in submitted:
+            answer = future.result()
             if not isinstance(answer, Failure):
                 reasons += answer
             elif len(chunk) > 1:  # Find the gold that is to blame.

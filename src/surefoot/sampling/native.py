@@ -1,224 +1,234 @@
-"""The native sampler: one prefill per prompt, and a batch that finished rows leave and waiting ones join."""
+"""The native engine: one prefill per prompt, and continuous batching of the sequences that follow from it."""
 
 import math
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from surefoot.batch import Placed, Span
-from surefoot.groups import Completion, common_opening
+from surefoot.device import free_memory, tuning_for
+from surefoot.groups import Trajectory
 from surefoot.models.model import Model
 from surefoot.models.shapes import key_width, layer_configs
-from surefoot.models.vision import Row
-from surefoot.ops.cache import SharedCache
+from surefoot.models.vision import DecoderInput
+from surefoot.ops.attention import TreeAttention
+from surefoot.ops.cuda_graphs import CudaGraphRunner
 from surefoot.ops.draw import draw
-from surefoot.ops.graphs import Repeater
 from surefoot.ops.host import prepacked
-from surefoot.sampling.base import Deliver, Draft, Request, Sampler
-
-MOST_ROWS = {"cpu": 256, "cuda": 1024}
-"""More rows are no faster, and each holds a vocabulary of logits."""
-CPU_CACHE_BYTES = 2**30
-BURST = {"cpu": 1, "cuda": 32}
-"""Tokens drawn between two looks at which rows have ended. A GPU would stand idle during each look."""
-WORTH_A_PASS = 64
-"""Prompts that have so many more tokens in common get a prefill of their own."""
+from surefoot.ops.kv_cache import KVCache
+from surefoot.packing.tree import TokenSequence, build_prefix_tree, shared_prompt_len
+from surefoot.sampling.base import Engine, GenerationRequest, OnFinished, SequenceState
 
 
 @dataclass
-class NativeSampler(Sampler):
+class NativeEngine(Engine):
     stop_ids: frozenset[int]
     prefill_tokens: int
     cache_bytes: float | None = None
-    most_rows: int | None = None
+    max_rows: int | None = None
     last_rows: int = 1
 
     @torch.no_grad()
-    def generate(self, model: Model, requests: Sequence[Request], deliver: Deliver, greedy: bool = False) -> None:
+    def generate(
+        self, model: Model, requests: Sequence[GenerationRequest], on_finished: OnFinished, greedy: bool = False
+    ) -> None:
         if requests:
-            decoding = _Decoding(self, model, requests, deliver, greedy)
-            with prepacked(model.network.lm, model.network.placement.dtype):
-                model.run(decoding.run)
+            scheduler = _Scheduler(self, model, requests, on_finished, greedy)
+            with prepacked(model.backbone.lm, model.backbone.placement.dtype):
+                model.run(scheduler.run)
 
     def shrink(self) -> bool:
-        self.most_rows, self.prefill_tokens = self.last_rows // 2, self.prefill_tokens // 2
-        return self.most_rows > 0
+        self.max_rows = self.last_rows // 2
+        self.prefill_tokens //= 2
+        return self.max_rows > 0
 
-    def size_cache(self, model: Model, requests: Sequence[Request]) -> SharedCache:
+    def size_cache(self, model: Model, requests: Sequence[GenerationRequest]) -> KVCache:
         """As many rows, with the prompts that they need, as fit the memory bound; one at the least."""
-        config, device = model.network.text_config, model.network.device
-        token_bytes = 2 * sum(map(key_width, layer_configs(config))) * model.network.placement.dtype.itemsize
-        tokens = (self.cache_bytes or _default_cache_bytes(device)) / token_bytes
-        prompt, tail = max(len(each.prompt) for each in requests), max(each.max_tokens for each in requests)
-        siblings = max(len(each.keys) for each in requests)
-        rows = min(sum(len(each.keys) for each in requests), self.most_rows or MOST_ROWS[device.type])
+        backbone = model.backbone
+        tuning = tuning_for(backbone.device)
+        cache_bytes = self.cache_bytes or tuning.kv_cache_bytes or free_memory(backbone.device) / 2
+        token_bytes = 2 * sum(map(key_width, layer_configs(backbone.text_config))) * backbone.placement.dtype.itemsize
+        prompt_len = max(len(request.prompt) for request in requests)
+        suffix_len = max(request.max_tokens for request in requests)
+        siblings = [len(request.seeds) for request in requests]
+        rows = min(sum(siblings), self.max_rows or tuning.max_decode_rows)
         while True:
             # A straggler keeps its prompt's slot, so slots outnumber the groups that would fill the rows.
-            slots = min(len(requests), rows, -(-2 * rows // siblings))
-            if rows == 1 or slots * prompt + rows * tail <= tokens:
+            slots = min(len(requests), rows, math.ceil(2 * rows / max(siblings)))
+            if rows == 1 or (slots * prompt_len + rows * suffix_len) * token_bytes <= cache_bytes:
                 self.last_rows = rows
-                return SharedCache(slots, prompt, rows, tail)
+                return KVCache(slots, prompt_len, rows, suffix_len)
             rows -= 1
-
-
-def _default_cache_bytes(device: torch.device) -> float:
-    if device.type != "cuda":
-        return CPU_CACHE_BYTES
-    torch.cuda.empty_cache()
-    return torch.cuda.mem_get_info(device)[0] / 2
 
 
 def graphs_agree(model: Model) -> bool:
     """Whether decoding from a CUDA graph gives what it gives without one. The model must be unsharded."""
-    request = Request(np.arange(1, 6), [1, 2, 3], 48)  # Two bursts.
-    drawn: dict[bool, list[Completion]] = {False: [], True: []}
+    backbone = model.backbone
+    capabilities = backbone.capabilities
+
+    def sampled_logprobs(cuda_graphs: bool) -> np.ndarray:
+        finished: list[Trajectory] = []
+        backbone.capabilities = replace(capabilities, cuda_graphs=cuda_graphs)
+        request = GenerationRequest(np.arange(1, 6), [1, 2, 3], 48)  # Long enough for two replays of the graph.
+        NativeEngine(frozenset(), 8).generate(model, [request], lambda _, __, reply: finished.append(reply))
+        return np.concatenate([reply.columns["sampler"] for reply in finished])
+
     try:
-        for model.network.use_graphs in drawn:
-            sampler = NativeSampler(frozenset(), 8)
-            sampler.generate(model, [request], lambda _, __, each: drawn[model.network.use_graphs].append(each))
+        return np.allclose(sampled_logprobs(False), sampled_logprobs(True), atol=1e-3)
     finally:
-        model.network.use_graphs = False
-    plain, replayed = (np.concatenate([each.columns["sampler"] for each in own]) for own in drawn.values())
-    return np.allclose(plain, replayed, atol=1e-3)
+        backbone.capabilities = capabilities
 
 
 @dataclass
 class _Row:
     request: int
     sibling: int
-    draft: Draft
+    state: SequenceState
 
 
 @dataclass
-class _Prompt:
+class _CachedPrompt:
     slot: int
     next_position: int
     """Its length, unless an image takes fewer positions than tokens."""
     unfinished: int
 
 
-class _Decoding:
+class _Scheduler:
     def __init__(
-        self, sampler: NativeSampler, model: Model, requests: Sequence[Request], deliver: Deliver, greedy: bool
+        self,
+        engine: NativeEngine,
+        model: Model,
+        requests: Sequence[GenerationRequest],
+        on_finished: OnFinished,
+        greedy: bool,
     ) -> None:
-        self.sampler, self.requests, self.deliver, self.greedy = sampler, requests, deliver, greedy
-        self.network, self.softmax = model.network, model.softmax
-        self.cache = sampler.size_cache(model, requests)
-        self.repeat = Repeater(model.network.use_graphs)
-        self.unread = deque(range(len(requests)))
+        self.engine = engine
+        self.requests = requests
+        self.on_finished = on_finished
+        self.greedy = greedy
+        self.backbone = model.backbone
+        self.softmax = model.softmax
+        self.cache = engine.size_cache(model, requests)
+        self.repeat = CudaGraphRunner(model.backbone.capabilities.cuda_graphs)
+        self.pending = deque(range(len(requests)))
+        """Requests that have had no prefill yet."""
         self.free_slots = list(reversed(range(self.cache.slots)))
-        self.prompts: dict[int, _Prompt] = {}
+        self.prompts: dict[int, _CachedPrompt] = {}
         self.waiting: deque[_Row] = deque()
         """Rows that have their first token, and no place in the batch yet."""
-        self.rows: list[_Row] = []
+        self.running: list[_Row] = []
 
     def run(self) -> None:
-        while self.rows or self.waiting or self.unread:
-            while indices := self._next_prompts():
+        while self.running or self.waiting or self.pending:
+            while indices := self._next_prefill():
                 self._prefill(indices)
-            while self.waiting and len(self.rows) < self.cache.rows:
-                self.rows.append(self.waiting.popleft())
-            if self.rows:
+            while self.waiting and len(self.running) < self.cache.rows:
+                self.running.append(self.waiting.popleft())
+            if self.running:
                 self._decode()
 
     def _tensor(self, numbers: Any) -> Tensor:
-        return torch.as_tensor(numbers, dtype=torch.int64, device=self.network.device)
+        return torch.as_tensor(numbers, dtype=torch.int64, device=self.backbone.device)
 
-    def _logprobs(self, states: Tensor) -> Tensor:
-        return self.softmax.logprobs(self.network.lm.get_output_embeddings()(states))
+    def _logprobs(self, hidden: Tensor) -> Tensor:
+        return self.softmax.logprobs(self.backbone.lm.get_output_embeddings()(hidden))
 
-    def _next_prompts(self) -> list[int]:
-        """As many as the free rows call for, and as fit the free slots and one pass."""
+    def _next_prefill(self) -> list[int]:
+        """As many requests as the free rows call for, and as fit the free slots and one pass."""
         indices: list[int] = []
-        tokens, rows = 0, len(self.rows) + len(self.waiting)
-        while self.unread and rows < self.cache.rows and len(indices) < len(self.free_slots):
-            request, *following = (self.requests[index] for index in islice(self.unread, 2))
-            opening = common_opening(self.requests[indices[0]], request) if indices else 0
-            tokens, rows = tokens + len(request.prompt) - opening, rows + len(request.keys)
-            # In a later turn siblings come as prompts of their own, and share most with the first of them.
-            leads = following and common_opening(request, following[0]) > opening + WORTH_A_PASS
-            if indices and (leads or tokens > self.sampler.prefill_tokens):
-                break
-            indices.append(self.unread.popleft())
+        tokens = 0
+        rows = len(self.running) + len(self.waiting)
+        while self.pending and rows < self.cache.rows and len(indices) < len(self.free_slots):
+            request = self.requests[self.pending[0]]
+            tokens += len(request.prompt)
+            if indices:
+                tokens -= shared_prompt_len([self.requests[indices[-1]], request])
+                if tokens > self.engine.prefill_tokens:
+                    break
+            rows += len(request.seeds)
+            indices.append(self.pending.popleft())
         return indices
 
     def _prefill(self, indices: list[int]) -> None:
-        requests, slots = [self.requests[index] for index in indices], [self.free_slots.pop() for _ in indices]
-        openings = [0, *(common_opening(requests[0], request) for request in requests[1:])]
-        fed = [request.prompt[opening:] for request, opening in zip(requests, openings, strict=True)]
-        spans = [Span(len(tokens), opening=opening) for tokens, opening in zip(fed, openings, strict=True)]
-        ends = np.cumsum([span.prompt for span in spans])
-        row = self.network.row(
-            self._tensor(np.concatenate(fed)),
-            self._tensor(np.concatenate([span.opening + np.arange(span.prompt) for span in spans])),
-            [
-                Placed(picture, end - len(request.prompt) + picture.start, end)
-                for request, end in zip(requests, ends, strict=True)
-                for picture in request.pictures
-            ],
-        )
-        hidden = self.network.run_packed(row, self.cache.prefill(slots, spans, self.network.use_flash))
-        lasts = self._tensor(ends - 1)
-        positions = row.positions[lasts].view(len(lasts), -1).amax(1).tolist()
-        firsts = zip(indices, slots, positions, self._logprobs(hidden.states[lasts]), strict=True)
-        for index, slot, position, logprobs in firsts:
-            keys = self._tensor(self.requests[index].keys)
-            self.prompts[index] = _Prompt(slot, position + 1, len(keys))
-            tokens, chosen = draw(logprobs.expand(len(keys), -1), keys, torch.zeros_like(keys), self.greedy)
-            for sibling, (token, logprob) in enumerate(zip(tokens.tolist(), chosen.tolist(), strict=True)):
-                new = _Row(index, sibling, Draft(self.requests[index].max_tokens, self.sampler.stop_ids))
-                if not self._extend(new, [token], [logprob]):
-                    self.waiting.append(new)
+        """One pass over the prompts as a prefix tree, which also draws each sibling's first token."""
+        backbone = self.backbone
+        requests = [self.requests[index] for index in indices]
+        slots = [self.free_slots.pop() for _ in indices]
+        tree = build_prefix_tree([TokenSequence(request.prompt, request.images) for request in requests])
+        embedded = backbone.embed(self._tensor(tree.tokens), self._tensor(tree.layout.depth), tree.images)
+        attention = TreeAttention(tree.layout, backbone.capabilities.flex_attention)
+        output = backbone.forward_packed(embedded, self.cache.prefill(slots, tree.indices, attention))
+        last_tokens = self._tensor([prompt[-1] for prompt in tree.indices])  # [prompts]
+        last_positions = embedded.positions[last_tokens].view(len(indices), -1).amax(1).tolist()
+        logprobs = self._logprobs(output.states[last_tokens])  # [prompts, vocabulary]
+        for number, index in enumerate(indices):
+            self.prompts[index] = _CachedPrompt(slots[number], last_positions[number] + 1, len(requests[number].seeds))
+            self._start_rows(index, logprobs[number])
+
+    def _start_rows(self, index: int, logprobs: Tensor) -> None:
+        request = self.requests[index]
+        seeds = self._tensor(request.seeds)  # [siblings]
+        tokens, chosen = draw(logprobs.expand(len(seeds), -1), seeds, torch.zeros_like(seeds), self.greedy)
+        for sibling, (token, logprob) in enumerate(zip(tokens.tolist(), chosen.tolist(), strict=True)):
+            row = _Row(index, sibling, SequenceState(request.max_tokens, self.engine.stop_ids))
+            if not self._extend(row, [token], [logprob]):
+                self.waiting.append(row)
 
     def _decode(self) -> None:
-        """A burst of tokens for every row, with nothing read back until its end. Rows that end run on unheeded."""
-        drafts, prompts = [row.draft for row in self.rows], [self.prompts[row.request] for row in self.rows]
-        count = min(BURST[self.network.device.type], max(draft.limit - len(draft.tokens) for draft in drafts))
-        longest = max(min(len(draft.tokens) + count, draft.limit) for draft in drafts) - 1
-        seating = self.cache.seat([prompt.slot for prompt in prompts], longest)
-        tokens, ages, last_ages, offsets, keys = self._tensor(
-            [
-                [draft.tokens[-1] for draft in drafts],
-                [len(draft.tokens) - 1 for draft in drafts],
-                [draft.limit - 2 for draft in drafts],
-                [prompt.next_position for prompt in prompts],
-                [self.requests[row.request].keys[row.sibling] for row in self.rows],
-            ]
-        )
-        turn, drawn = self._tensor([0]), tokens.new_zeros(len(drafts), count)
+        """Several steps for every row, with nothing read back until the last. Rows that end run on unheeded."""
+        states = [row.state for row in self.running]
+        prompts = [self.prompts[row.request] for row in self.running]
+        most_left = max(state.limit - len(state.tokens) for state in states)
+        steps = min(tuning_for(self.backbone.device).decode_steps, most_left)
+        longest_suffix = max(min(len(state.tokens) + steps, state.limit) for state in states) - 1
+        metadata = self.cache.prepare_decode([prompt.slot for prompt in prompts], longest_suffix)
+        per_row = []
+        for row, state, prompt in zip(self.running, states, prompts, strict=True):
+            seed = self.requests[row.request].seeds[row.sibling]
+            per_row.append([state.tokens[-1], len(state.tokens) - 1, state.limit - 2, prompt.next_position, seed])
+        tokens, suffix_lens, max_suffix_lens, offsets, seeds = self._tensor(per_row).T.contiguous()  # [rows] each
+        step_index = self._tensor([0])
+        drawn = tokens.new_zeros(len(states), steps)
         logprobs = torch.zeros_like(drawn, dtype=torch.float32)
 
         def step() -> None:
-            hidden = self.network.run_packed(Row(tokens, offsets + ages), seating.attention(ages))
-            new, chosen = draw(self._logprobs(hidden.states), keys, ages + 1, self.greedy)
-            drawn.index_copy_(1, turn, tokens.copy_(new)[:, None])
-            logprobs.index_copy_(1, turn, chosen[:, None])
-            ages.add_(1).clamp_(max=last_ages)
-            turn.add_(1)
+            inputs = DecoderInput(tokens, offsets + suffix_lens)
+            output = self.backbone.forward_packed(inputs, metadata.attention(suffix_lens))
+            new_tokens, chosen = draw(self._logprobs(output.states), seeds, suffix_lens + 1, self.greedy)
+            tokens.copy_(new_tokens)
+            drawn.index_copy_(1, step_index, tokens[:, None])
+            logprobs.index_copy_(1, step_index, chosen[:, None])
+            suffix_lens.add_(1).clamp_(max=max_suffix_lens)
+            step_index.add_(1)
 
-        self.repeat(step, count)
+        self.repeat(step, steps)
+        self._extend_running(drawn.tolist(), logprobs.tolist())
+
+    def _extend_running(self, tokens: list[list[int]], logprobs: list[list[float]]) -> None:
         # Backwards, so that the row which fills a freed place has had its turn.
-        for place, (new, chosen) in reversed(list(enumerate(zip(drawn.tolist(), logprobs.tolist(), strict=True)))):
-            if self._extend(self.rows[place], new, chosen):
-                last = self.rows.pop()
-                if place < len(self.rows):
-                    self.rows[place] = last
-                    self.cache.move_row(len(self.rows), place)
+        for place in reversed(range(len(self.running))):
+            if self._extend(self.running[place], tokens[place], logprobs[place]):
+                last = self.running.pop()
+                if place < len(self.running):
+                    self.running[place] = last
+                    self.cache.move_row(len(self.running), place)
 
     def _extend(self, row: _Row, tokens: list[int], logprobs: list[float]) -> bool:
         """Returns whether the row has ended."""
-        completion = next(filter(None, map(row.draft.extend, tokens, logprobs)), None)
-        if completion is None:
+        for token, logprob in zip(tokens, logprobs, strict=True):
+            reply = row.state.extend(token, logprob)
+            if reply is not None:
+                break
+        else:
             return False
         if not math.isfinite(sum(logprobs)):
-            self.cache.scrub()
-        self.deliver(row.request, row.sibling, completion)
+            self.cache.clear_nonfinite()
+        self.on_finished(row.request, row.sibling, reply)
         prompt = self.prompts[row.request]
         prompt.unfinished -= 1
         if not prompt.unfinished:

@@ -9,6 +9,8 @@ import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -24,39 +26,42 @@ MANIFEST = "manifest.json"
 
 
 @dataclass(frozen=True)
-class Saved:
+class Checkpoint:
     path: Path
     step: int
     score: float | None
     identity: dict[str, Any]
-    """What makes it this run and no other."""
+    """What must be equal for a run to resume from it."""
     state: dict[str, Any]
 
 
 @dataclass
-class Checkpoints:
+class CheckpointManager:
     folder: Path
     world: World
     keep: int = 2
     comparable_from: int = 0
     """The scores of earlier steps measured something else, so none of those is the best."""
 
-    def save(self, saved: Saved, tensors: Mapping[str, Tensor]) -> None:
+    def save(self, saved: Checkpoint, tensors: Mapping[str, Tensor]) -> None:
         """The folder gets its name only when it is whole, and older ones go only after that."""
-        draft = self.folder / ".partial"
-        self.world.on_leader(lambda: shutil.rmtree(draft, ignore_errors=True))
+        staging = self.folder / ".partial"
+        self.world.on_main(lambda: shutil.rmtree(staging, ignore_errors=True))
         try:
-            with _quietly():
-                dcp.save(dict(tensors), checkpoint_id=draft, no_dist=self.world.size == 1)
-            names = self.world.on_leader(lambda: sorted(path.name for path in draft.iterdir()))
-            shares = self.world.together(lambda: {name: _checksum(draft / name) for name in self._share(names)})
-            files = {name: checksum for share in shares for name, checksum in share.items()}
-            self.world.on_leader(lambda: self._publish(draft, saved, files))
+            with _without_single_process_warning():
+                dcp.save(dict(tensors), checkpoint_id=staging, no_dist=self.world.size == 1)
+            names = self.world.on_main(lambda: sorted(path.name for path in staging.iterdir()))
+            files: dict[str, int] = {}
+            for checksums in self.world.on_all(lambda: self._local_checksums(staging, names)):
+                files |= checksums
+            self.world.on_main(lambda: self._publish(staging, saved, files))
         except (OSError, dcp.CheckpointException) as error:
-            cause = next(iter(error.failures.values()))[0] if isinstance(error, dcp.CheckpointException) else error
+            cause: BaseException = error
+            if isinstance(error, dcp.CheckpointException):
+                cause, _ = next(iter(error.failures.values()))
             if not isinstance(cause, OSError | RuntimeError):
                 raise
-            self.world.on_leader(lambda: shutil.rmtree(draft, ignore_errors=True))
+            self.world.on_main(lambda: shutil.rmtree(staging, ignore_errors=True))
             raise RunError(
                 f"Could not save step {saved.step} in {self.folder} ({first_line(cause)}). Is the disk full? Earlier "
                 "checkpoints are intact, and the same command resumes from the newest."
@@ -65,10 +70,14 @@ class Checkpoints:
     def path_of(self, step: int) -> Path:
         return self.folder / f"step-{step:06d}"
 
-    def _share(self, names: list[str]) -> list[str]:
+    def _files_of_rank(self, names: list[str]) -> list[str]:
+        """The files that this worker checks."""
         return names[self.world.rank :: self.world.size]
 
-    def _publish(self, draft: Path, saved: Saved, files: dict[str, int]) -> None:
+    def _local_checksums(self, folder: Path, names: list[str]) -> dict[str, int]:
+        return {name: _checksum(folder / name) for name in self._files_of_rank(names)}
+
+    def _publish(self, staging: Path, saved: Checkpoint, files: dict[str, int]) -> None:
         record = {
             "step": saved.step,
             "score": saved.score,
@@ -76,35 +85,40 @@ class Checkpoints:
             "state": saved.state,
             "files": files,
         }
-        with (draft / MANIFEST).open("w") as file:
+        with (staging / MANIFEST).open("w") as file:
             json.dump({"format": FORMAT, **record, "checksum": _record_checksum(record)}, file, indent=1)
             file.flush()
             os.fsync(file.fileno())
-        replace_folder(draft, saved.path)
+        replace_folder(staging, saved.path)
+        self._prune(staging)
+
+    def _prune(self, trash: Path) -> None:
+        """Deletes all checkpoints but the newest `keep` and the best."""
         paths = self._paths()
         scores = {}
         for path in paths:
-            manifest = _read(path)
+            manifest = _read_manifest(path)
             if manifest and manifest["score"] is not None and manifest["step"] >= self.comparable_from:
                 scores[path] = manifest["score"]
         best = max(scores, key=scores.__getitem__, default=None)
         for path in paths[self.keep :]:
             if path != best:
                 # Renamed first, so that a kill leaves no half-deleted checkpoint.
-                shutil.rmtree(path.rename(draft))
+                shutil.rmtree(path.rename(trash))
 
     def _paths(self) -> list[Path]:
         """Newest first."""
         paths = [path for path in self.folder.glob("step-*") if path.name[5:].isdigit()]
         return sorted(paths, key=lambda path: -int(path.name[5:]))
 
-    def newest(self) -> Saved | None:
+    def newest(self) -> Checkpoint | None:
         """The newest checkpoint that is whole. Damaged ones that are newer are moved out of the way."""
-        paths = self.world.on_leader(self._paths)
+        paths = self.world.on_main(self._paths)
         for index, path in enumerate(paths):
-            if saved := self.verify(path):
+            saved = self.verify(path)
+            if saved:
                 for damaged in paths[:index]:
-                    self.world.on_leader(lambda: replace_folder(damaged, damaged.with_name(f"damaged-{damaged.name}")))  # noqa: B023
+                    self.world.on_main(partial(replace_folder, damaged, damaged.with_name(f"damaged-{damaged.name}")))
                 return saved
         if paths:
             raise RunError(
@@ -112,33 +126,34 @@ class Checkpoints:
             )
         return None
 
-    def verify(self, path: Path) -> Saved | None:
-        manifest = self.world.on_leader(lambda: _read(path))
-        files = manifest["files"] if manifest else {}
-        wrong = [
-            name
-            for name in self._share(sorted(files))
-            if not (path / name).is_file() or _checksum(path / name) != files[name]
-        ]
-        wrong = [name for share in self.world.gather(wrong) for name in share]
+    def verify(self, path: Path) -> Checkpoint | None:
+        manifest = self.world.on_main(lambda: _read_manifest(path))
+        files = {}
+        if manifest:
+            files = manifest["files"]
+        wrong_here = []
+        for name in self._files_of_rank(sorted(files)):
+            if not (path / name).is_file() or _checksum(path / name) != files[name]:
+                wrong_here.append(name)
+        wrong = list(chain.from_iterable(self.world.all_gather_object(wrong_here)))
         if wrong or manifest is None:
             log.warning(f"The checkpoint {path} is damaged ({', '.join(wrong) or MANIFEST}), and is not used.")
             return None
-        return Saved(path, manifest["step"], manifest["score"], manifest["identity"], manifest["state"])
+        return Checkpoint(path, manifest["step"], manifest["score"], manifest["identity"], manifest["state"])
 
-    def load(self, saved: Saved, tensors: Mapping[str, Tensor]) -> None:
+    def load(self, saved: Checkpoint, tensors: Mapping[str, Tensor]) -> None:
         reader = _SafeReader(saved.path)
-        self.world.together(lambda: bool(reader.read_metadata()))
-        with _quietly():
+        self.world.on_all(lambda: bool(reader.read_metadata()))
+        with _without_single_process_warning():
             dcp.load(dict(tensors), storage_reader=reader, no_dist=self.world.size == 1)
 
 
-def check_same_run(saved: Saved, identity: Mapping[str, Any]) -> None:
-    changes = [
-        f"{key} was {old}, and is now {identity[key]}"
-        for key, old in saved.identity.items()
-        if identity.get(key, old) != old
-    ]
+def check_same_run(saved: Checkpoint, identity: Mapping[str, Any]) -> None:
+    changes = []
+    for key, old in saved.identity.items():
+        new = identity.get(key, old)
+        if new != old:
+            changes.append(f"{key} was {old}, and is now {new}")
     if changes:
         raise InputError(
             f"output={saved.path.parent.parent} holds another run, at step {saved.step}: {'; '.join(changes)}. "
@@ -146,12 +161,16 @@ def check_same_run(saved: Saved, identity: Mapping[str, Any]) -> None:
         )
 
 
-def _read(path: Path) -> dict[str, Any] | None:
+def _read_manifest(path: Path) -> dict[str, Any] | None:
+    """None if it is missing or damaged."""
     try:
         manifest = json.loads((path / MANIFEST).read_bytes())
         version = manifest.pop("format")
         if version <= FORMAT:
-            return manifest if manifest.pop("checksum") == _record_checksum(manifest) else None
+            stored_checksum = manifest.pop("checksum")
+            if stored_checksum != _record_checksum(manifest):
+                return None
+            return manifest
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return None
     raise InputError(f"{path} has format {version}, and this surefoot reads formats up to {FORMAT}. Upgrade surefoot.")
@@ -170,7 +189,7 @@ def _checksum(path: Path) -> int:
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
+def _without_single_process_warning() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is disabled")
         yield

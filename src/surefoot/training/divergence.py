@@ -4,11 +4,9 @@ import math
 from collections import deque
 from collections.abc import Mapping
 from statistics import fmean, stdev
-from typing import Any, Self
+from typing import Any
 
 from surefoot.config import Config
-from surefoot.groups import completions_of
-from surefoot.training.inputs import Inputs
 
 RECENT = 5
 """Steps. One odd batch among them is no divergence."""
@@ -20,7 +18,7 @@ REWARD_STEPS = 8
 FALLEN_STEPS = 3
 
 
-class Divergence:
+class DivergenceDetector:
     """It knows only the metrics, so a resumed run rebuilds it from metrics.jsonl."""
 
     def __init__(self, config: Config, vocabulary: int, reply_tokens: float) -> None:
@@ -31,11 +29,6 @@ class Divergence:
         self.history: dict[str, deque[float]] = {}
         self.lowest_loss = math.inf
         self.window: list[tuple[float, int]] = []
-
-    @classmethod
-    def of(cls, config: Config, inputs: Inputs) -> Self:
-        lengths = [each.actions for data in inputs.train for each in completions_of(data.groups[:1000])]
-        return cls(config, len(inputs.tokenizer), fmean(lengths or [1]))
 
     def observe(self, metrics: Mapping[str, Any]) -> str | None:
         """The evidence, if the run has diverged by this step."""

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from torch import Tensor
 
-from surefoot.groups import Group, keep_completions
+from surefoot.groups import Group, filter_trajectories, trajectories_of
+from surefoot.learner.microbatches import MicrobatchRunner
 from surefoot.models.model import Model
-from surefoot.parallel.shard import local
-from surefoot.training.passes import Passes
+from surefoot.parallel.shard import local_tensor
 
 PROMPTS = 4
 TOKENS_PER_PROMPT = 32
@@ -16,39 +16,41 @@ TOKENS_PER_PROMPT = 32
 
 
 def engine_gap(
-    groups: Sequence[Group], step: int, policy: Model, past: Mapping[str, Tensor], passes: Passes
+    groups: Sequence[Group], step: int, policy: Model, past: Mapping[str, Tensor], runner: MicrobatchRunner
 ) -> float | None:
     """The mean log-prob gap between the sampler and the trainer with the `past` weights, on a few completions."""
-    chosen = _few(groups, step, max(PROMPTS, passes.world.size))
+    chosen = _choose_samples(groups, step, max(PROMPTS, runner.world.size))
     if not chosen:
         return None
-    # Each worker exchanges its own shards, so no weights are gathered and no further copy is kept.
-    _exchange(policy, past)
+    # Each worker swaps its own shards, so no weights are gathered and no further copy is kept.
+    _swap_weights(policy, past)
     try:
-        logprobs = passes.column(chosen, policy)
+        scored = runner.add_column(chosen, "trainer", policy)
     finally:
-        _exchange(policy, past)
-    gaps = []
-    for (index, sibling), values in sorted(logprobs.items()):
-        gaps.append(np.abs(values - chosen[index].completions[sibling].columns["sampler"]))
-    return float(np.concatenate(gaps).mean())
+        _swap_weights(policy, past)
+    total_gap = 0.0
+    for trajectory in trajectories_of(scored):
+        if not trajectory.is_remote:
+            total_gap += float(np.abs(trajectory.columns["trainer"] - trajectory.columns["sampler"]).sum())
+    num_tokens = sum(trajectory.num_loss_tokens for trajectory in trajectories_of(scored))
+    return sum(runner.world.all_gather_object(total_gap)) / num_tokens
 
 
-def _few(groups: Sequence[Group], step: int, prompts: int) -> list[Group]:
+def _choose_samples(groups: Sequence[Group], step: int, prompts: int) -> list[Group]:
     """Other places in the batch at each step, since each may have gone to another server."""
-    usable = keep_completions(groups, lambda completion: completion.stop != "nonfinite")
+    usable = filter_trajectories(groups, lambda trajectory: trajectory.stop != "nonfinite")
     chosen = []
     for offset in range(min(prompts, len(usable))):
         group = usable[(step * prompts + offset) % len(usable)]
-        tokens = np.cumsum([completion.actions for completion in group.completions])
+        tokens = np.cumsum([trajectory.num_loss_tokens for trajectory in group.trajectories])
         needed = int(np.searchsorted(tokens, TOKENS_PER_PROMPT)) + 1
-        chosen.append(group.with_completions(group.completions[:needed]))
+        chosen.append(group.with_trajectories(group.trajectories[:needed]))
     return chosen
 
 
-def _exchange(policy: Model, past: Mapping[str, Tensor]) -> None:
-    policy.network.release()
+def _swap_weights(policy: Model, past: Mapping[str, Tensor]) -> None:
+    policy.backbone.reshard()
     for name, weight in policy.trained_weights().items():
-        present = local(weight).clone()
-        local(weight).copy_(local(past[name]))
-        local(past[name]).copy_(present)
+        present = local_tensor(weight).clone()
+        local_tensor(weight).copy_(local_tensor(past[name]))
+        local_tensor(past[name]).copy_(present)

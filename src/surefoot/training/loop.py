@@ -1,135 +1,204 @@
 """The one training loop. Every worker runs it, for every algorithm."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
 from torch import Tensor
 
-from surefoot.algorithms import Sft, Term
+from surefoot.algorithms import Algorithm, Sft, Term
+from surefoot.config import Config
 from surefoot.errors import Diagnosis, RunError
 from surefoot.groups import Group
+from surefoot.learner.learner import Learner, all_finite
+from surefoot.learner.optimizer import lr_scale_at
+from surefoot.parallel import exchange
 from surefoot.reporting.console import Progress
-from surefoot.training.divergence import Divergence
-from surefoot.training.inputs import stream_of
-from surefoot.training.learner import Learner, Measured
-from surefoot.training.optimizer import schedule
-from surefoot.training.record import Record
-from surefoot.training.session import Session
-from surefoot.training.sources import Source, Taken, source_for
-from surefoot.training.watch import Watch
+from surefoot.training.evaluation import Evaluator
+from surefoot.training.health import HealthMonitor
+from surefoot.training.recorder import RunRecorder
+from surefoot.training.sources import DatasetSource, StepData, StepSource
 
 
-class Trainer:
-    def __init__(self, session: Session) -> None:
-        self.session, self.algorithm = session, session.algorithm
-        self.config = config = session.config
-        stream = stream_of(session.inputs.train, config)
-        self.steps = session.steps
-        self.source = source_for(stream, session)
-        self.pretrain = Source(stream_of(session.inputs.pretrain, config)) if session.inputs.pretrain else None
-        self.learner = Learner(config, session.models, session.passes)
-        self.watch = Watch(config, session.models, divergence=Divergence.of(config, session.inputs))
-        self.taken: Taken | None = None
-        """The batch of the step under way, as evidence if it fails."""
+@dataclass
+class TrainingLoop:
+    config: Config
+    steps: int
+    source: StepSource
+    """Under online algorithms it samples and grades the replies."""
+    pretrain_source: DatasetSource | None
+    algorithm: Algorithm
+    learner: Learner
+    evaluator: Evaluator
+    health: HealthMonitor
+    current_data: StepData | None = None
+    """That of the step under way, as evidence if it fails."""
 
-    def run(self, record: Record, stop_requested: Callable[[], bool]) -> None:
-        step = record.restore(self)
-        with Progress(step, self.steps, self.session.world.leads) as progress, closing(self.source):
+    def run(self, recorder: RunRecorder, stop_requested: Callable[[], bool]) -> None:
+        world = self.learner.world
+        step = self._resume(recorder)
+        with Progress(step, self.steps, world.is_main) as progress, closing(self.source):
             while step < self.steps:
                 step += 1
-                with record.keeping_evidence(self, step):
+                is_last = step == self.steps
+                positions = self._positions()
+                try:
                     metrics, sampled = self.step(step)
-                    progress.show(metrics)
-                    diagnosis = self.watch.diagnosis(metrics, last=step == self.steps)
-                    asked = self.session.world.any(stop_requested()) and step < self.steps
-                    record.step(self, metrics, sampled, last=step == self.steps, stopping=bool(asked or diagnosis))
-                    if diagnosis:
-                        raise Diagnosis(diagnosis)
-                if asked:
+                except Diagnosis as error:
+                    raise self._keep_evidence(recorder, step, positions, str(error)) from None
+                progress.show(metrics)
+                diagnosis = self.health.diagnosis(metrics, is_last)
+                must_stop = world.any(stop_requested()) and not is_last
+                recorder.log_step(metrics, sampled)
+                if is_last or recorder.is_evaluation_due(step):
+                    self.source.wait_until_idle()
+                    recorder.log_evaluations(step, self.evaluator.run())
+                if is_last or must_stop or diagnosis or recorder.is_checkpoint_due(step):
+                    recorder.save_checkpoint(step, self.state_dict(), self.tensors())
+                if diagnosis:
+                    raise self._keep_evidence(recorder, step, positions, diagnosis)
+                if must_stop:
                     raise RunError(f"Stopped on request after step {step}, which is saved. The same command resumes.")
-        self.watch.conclude()
-        record.finish(self, step)
+        self.health.conclude()
+        if step not in recorder.scores:
+            recorder.log_evaluations(step, self.evaluator.run())
 
     def step(self, step: int) -> tuple[dict[str, Any], list[Group]]:
+        """Returns its metrics, and all that it sampled."""
         started = time.perf_counter()
-        self.taken = None
-        self.taken = taken = self.source.take(step)
-        groups = self.session.add_columns(taken.groups)
-        groups, metrics = self.algorithm.advantages(groups, step)
-        metrics = {"step": step, **taken.metrics, **metrics}
-        metrics |= self.update(groups, step, taken.metrics.get("engine_gap"))
+        self.current_data = None
+        data = self.source.next_step(step)
+        self.current_data = data
+        metrics = {"step": step, **data.metrics}
+        metrics |= self.train_on(data.groups, step, data.metrics.get("engine_gap"))
         metrics |= self.algorithm.state
         self.algorithm.observe(metrics)
-        self.watch.observe(metrics)
+        self.health.observe(metrics)
         metrics["seconds"] = time.perf_counter() - started
         metrics["seconds_update"] = metrics["seconds"] - metrics.get("seconds_rollout", 0.0)
-        return metrics, taken.sampled
+        return metrics, data.sampled
 
-    def update(self, groups: Sequence[Group], step: int, engine_gap: float | None = None) -> dict[str, Any]:
-        share = schedule(self.config.optim, step, self.steps)
-        finite: list[Measured] = []
-        updates, skipped = 0, "no_signal"
+    def train_on(self, groups: list[Group], step: int, engine_gap: float | None = None) -> dict[str, Any]:
+        world = self.learner.world
+        if self.config.algorithm_class:  # It may look at any token of the step.
+            groups = exchange.replicate(world, groups)
+        groups = self.learner.forward(groups, self.algorithm.columns)
+        groups, metrics = self.algorithm.advantages(groups, step)
+        groups, counts = self.algorithm.normalize(exchange.share_stubs(world, groups))
+        return metrics | counts | self._update(groups, step, engine_gap)
+
+    def _update(self, groups: Sequence[Group], step: int, engine_gap: float | None) -> dict[str, Any]:
+        learner = self.learner
+        lr_scale = lr_scale_at(self.config.optim, step, self.steps)
+        records = []
+        counts = {"updates": 0, "tokens_computed": 0, "tokens_flat": 0}
+        reason_to_skip = "no_signal"
         for terms in self._objectives(groups, step):
-            measured = self.learner.accumulate(terms)
-            if not self.watch.accepts(measured, step, engine_gap):
-                skipped = "nonfinite"
+            result = learner.forward_backward(terms)
+            counts["tokens_computed"] += result.tokens_computed
+            counts["tokens_flat"] += result.tokens_flat
+            norms = {}
+            if all_finite(result.metrics):
+                gap = result.metrics.get("logprob_gap")
+                if self.config.rollout.lag:  # Then the policy has moved since it sampled.
+                    gap = engine_gap
+                self.health.check_logprob_gap(step, gap or 0.0)
+                if self.algorithm.should_stop_updates(result.metrics):
+                    break
+                norms = learner.optim_step(lr_scale)
+            if not all_finite(result.metrics | norms):
+                self.health.report_nonfinite(step, learner.explain_nonfinite(result))
+                reason_to_skip = "nonfinite"
                 continue
-            if self.algorithm.has_gone_far_enough(measured.metrics):
-                break
-            self.learner.apply(measured, share)
-            finite.append(measured)
-            updates += bool(measured.norms)
-        self.learner.release()
-        if updates:
-            self.learner.move_average()
-        metrics = {"loss": 0.0, "grad_norm": 0.0} | _means([measured.as_metrics() for measured in finite])
-        return (
-            metrics
-            | {"lr": self.config.optim.lr * share, "updates": updates}
-            | ({} if updates else {"skipped": skipped})
-        )
+            records.append(result.metrics | _norm_metrics(norms))
+            counts["updates"] += bool(norms)
+        learner.free_gradients()
+        metrics: dict[str, Any] = {"loss": 0.0, "grad_norm": 0.0} | _means(records)
+        metrics |= {"lr": self.config.optim.lr * lr_scale} | counts
+        if counts["updates"]:
+            learner.update_ema()
+        else:
+            metrics["skipped"] = reason_to_skip
+        return metrics
 
     def _objectives(self, groups: Sequence[Group], step: int) -> Iterator[list[Term]]:
         """The terms of each update in the step. Mini-batches take every n-th group, whatever the workers."""
         count = min(self.config.batch.updates, len(groups))
-        text = self.pretrain.take(step).groups if self.pretrain else []
+        pretrain_groups = []
+        if self.pretrain_source:
+            pretrain_groups = self.pretrain_source.next_step(step).groups
         for _ in range(self.config.batch.epochs):
             for index in range(count):
-                mixed = Sft(self.config).terms(text[index::count], step) if text[index::count] else []
-                yield self.algorithm.terms(groups[index::count], step) + [
-                    replace(term, name="pretrain_loss", role="untempered", weight=self.config.pretrain.weight)
-                    for term in mixed
-                    if step > self.config.critic.warmup
-                ]
+                terms = self.algorithm.terms(groups[index::count], step)
+                yield terms + self._pretrain_terms(pretrain_groups[index::count], step)
+
+    def _pretrain_terms(self, groups: Sequence[Group], step: int) -> list[Term]:
+        if not groups or step <= self.config.critic.warmup:
+            return []
+        (term,) = Sft(self.config).terms(groups, step)
+        return [replace(term, name="pretrain_loss", role="untempered", weight=self.config.pretrain.weight)]
+
+    def _resume(self, recorder: RunRecorder) -> int:
+        """Returns the last step that is done."""
+        step = 0
+        if recorder.saved:
+            step = recorder.saved.step
+            recorder.checkpoints.load(recorder.saved, self.tensors())
+            self.load_state_dict(recorder.saved.state)
+        recorder.begin(step, self.steps)
+        self.health.recall(recorder.comparable_metrics())
+        if step == 0:
+            recorder.log_evaluations(0, self.evaluator.run())
+        return step
+
+    def _keep_evidence(self, recorder: RunRecorder, step: int, positions: dict[str, int], diagnosis: str) -> RunError:
+        """Leaves the diagnosis in the run folder, with the step's batch and where the data stood before it."""
+        batch = []
+        if self.current_data:
+            batch = self.current_data.sampled or self.current_data.groups
+        if not batch:
+            self.source.stream.position = positions["position"]
+            batch = list(self.source.stream.next_batch().values())
+        return recorder.log_diagnosis(step, diagnosis, positions, batch)
+
+    def _positions(self) -> dict[str, int]:
+        positions = {"position": self.source.stream.position, "pretrain_position": 0}
+        if self.pretrain_source:
+            positions["pretrain_position"] = self.pretrain_source.stream.position
+        return positions
 
     def tensors(self) -> dict[str, Tensor]:
         return self.learner.tensors() | self.source.tensors()
 
-    def state(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         """With its tensors, all that a resumed run needs."""
         return {
-            "position": self.source.stream.position,
-            "pretrain_position": self.pretrain.stream.position if self.pretrain else 0,
-            "updates": {role: optimizer.updates for role, optimizer in self.learner.optimizers.items()},
+            **self._positions(),
+            "updates": self.learner.state_dict(),
             "algorithm": self.algorithm.state,
-            "watch": self.watch.state,
-            "dialogue": self.session.inputs.dialogue,
+            "watch": self.health.state,
         }
 
-    def load_state(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.source.stream.position = state["position"]
-        if self.pretrain:
-            self.pretrain.stream.position = state["pretrain_position"]
-        for role, optimizer in self.learner.optimizers.items():
-            optimizer.updates = state["updates"][role]
-        self.algorithm.state |= {key: value for key, value in state["algorithm"].items() if key in self.algorithm.state}
-        self.watch.state = state["watch"]
+        if self.pretrain_source:
+            self.pretrain_source.stream.position = state["pretrain_position"]
+        self.learner.load_state_dict(state["updates"])
+        for name in self.algorithm.state.keys() & state["algorithm"].keys():
+            self.algorithm.state[name] = state["algorithm"][name]
+        self.health.state = state["watch"]
 
 
-def _means(records: Sequence[dict[str, float]]) -> dict[str, float]:
-    names = dict.fromkeys(name for record in records for name in record)
-    return {name: fmean(record[name] for record in records if name in record) for name in names}
+def _norm_metrics(norms: Mapping[str, float]) -> dict[str, float]:
+    return {f"{role}_grad_norm".removeprefix("policy_"): norm for role, norm in norms.items()}
+
+
+def _means(records: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    series: dict[str, list[float]] = {}
+    for record in records:
+        for name, value in record.items():
+            series.setdefault(name, []).append(value)
+    return {name: fmean(values) for name, values in series.items()}

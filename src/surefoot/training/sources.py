@@ -1,27 +1,29 @@
-"""Where each step's groups come from: a data set as it is, or its prompts with sampled and graded completions."""
+"""Where each step's groups come from: a data set as it is, or its prompts with sampled and graded trajectories."""
 
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
+from surefoot import device
+from surefoot.config import Config
 from surefoot.data.stream import Stream
-from surefoot.groups import Group, completions_of, keep_completions
+from surefoot.groups import Group, Trajectory, filter_trajectories, trajectories_of
+from surefoot.learner.microbatches import MicrobatchRunner
 from surefoot.models.model import Model
-from surefoot.parallel.shard import local
+from surefoot.parallel.exchange import Key
+from surefoot.parallel.shard import local_tensor
 from surefoot.reporting.metrics import rollout_metrics
-from surefoot.reporting.sources import file_labels
+from surefoot.reporting.sources import Labels
+from surefoot.rollout.runner import RolloutRequest, RolloutRunner
 from surefoot.training.lag_check import engine_gap
-from surefoot.training.rollouts import Order, Share
-from surefoot.training.session import Session
 
 
 @dataclass
-class Taken:
+class StepData:
     groups: list[Group]
     """To train on."""
     metrics: dict[str, Any]
@@ -29,124 +31,148 @@ class Taken:
     """All that was sampled, dropped groups included."""
 
 
-class Source:
+class StepSource:
     def __init__(self, stream: Stream) -> None:
         self.stream = stream
 
-    def take(self, step: int) -> Taken:
-        groups = list(self.stream.take().values())
-        return Taken(groups, {"trained_tokens": sum(completion.actions for completion in completions_of(groups))})
+    def next_step(self, step: int) -> StepData:
+        raise NotImplementedError
 
     def tensors(self) -> dict[str, Tensor]:
         """What a checkpoint must hold besides the stream's position."""
         return {}
 
-    def settle(self) -> None:
-        """Returns once the sampler is free for an evaluation."""
+    def wait_until_idle(self) -> None:
+        """Returns once the engine is free for an evaluation."""
 
     def close(self) -> None:
         """Gives up any work for later steps."""
 
 
-class SampledSource(Source):
-    def __init__(self, stream: Stream, session: Session) -> None:
-        super().__init__(stream)
-        self.config = session.config
-        self.rollouts = session.rollouts
-        self.policy = session.policy
-        self.labels = file_labels(group.example for data in session.inputs.train for group in data.groups)
+class DatasetSource(StepSource):
+    def next_step(self, step: int) -> StepData:
+        groups = list(self.stream.next_batch().values())
+        trained_tokens = sum(trajectory.num_loss_tokens for trajectory in trajectories_of(groups))
+        return StepData(groups, {"trained_tokens": trained_tokens})
 
-    def take(self, step: int) -> Taken:
-        started, settings = time.perf_counter(), self.config.rollout
+
+class RolloutSource(StepSource):
+    def __init__(self, stream: Stream, config: Config, rollouts: RolloutRunner, policy: Model, labels: Labels) -> None:
+        super().__init__(stream)
+        self.config = config
+        self.rollouts = rollouts
+        self.policy = policy
+        self.labels = labels
+
+    def next_step(self, step: int) -> StepData:
+        started = time.perf_counter()
+        settings = self.config.rollout
         sampled: list[Group] = []
         kept: list[Group] = []
         for _ in range(1 + settings.refill):
-            groups = self._sample(self._order(step))
+            groups = self._sample(self._next_request(step))
             sampled += groups
-            graded = keep_completions(groups, lambda completion: completion.reward is not None)
-            kept += [group for group in graded if not (settings.drop_constant and _is_constant(group))]
+            for group in filter_trajectories(groups, lambda trajectory: trajectory.reward is not None):
+                if not (settings.drop_constant and _has_constant_reward(group)):
+                    kept.append(group)
             if len(kept) >= self.config.batch.prompts:
                 break
         kept = kept[: self.config.batch.prompts]
-        # The update measures these two, unless every group was dropped.
-        unmeasured = {"entropy": None, "logprob_gap": None}
-        metrics = rollout_metrics(sampled, self.labels) | unmeasured
+        metrics = rollout_metrics(sampled, self.labels)
+        metrics |= {"entropy": None, "logprob_gap": None}  # The update measures these, unless every group was dropped.
         metrics |= {"groups": len(kept), "max_tokens": self.config.max_tokens_at(step)}
-        return Taken(kept, metrics | {"seconds_rollout": time.perf_counter() - started}, sampled)
+        metrics["seconds_rollout"] = time.perf_counter() - started
+        return StepData(kept, metrics, sampled)
 
-    def _order(self, step: int) -> Order:
-        prompts = {(self.config.seed, step, position): group for position, group in self.stream.take().items()}
-        return Order(prompts, self.config.rollout.samples, self.config.max_tokens_at(step))
+    def _next_request(self, step: int) -> RolloutRequest:
+        prompts = {(self.config.seed, step, position): group for position, group in self.stream.next_batch().items()}
+        return RolloutRequest(prompts, self.config.rollout.samples, self.config.max_tokens_at(step))
 
-    def _sample(self, order: Order) -> list[Group]:
-        return self.rollouts.run(self.policy, order)
+    def _sample(self, request: RolloutRequest) -> list[Group]:
+        return self.rollouts.run(self.policy, request)
 
 
-class LaggedSource(SampledSource):
+class _Prefetch(NamedTuple):
+    request: RolloutRequest
+    sampled: Future[dict[Key, Trajectory]]
+
+
+class LaggedRolloutSource(RolloutSource):
     """Step s is sampled with the weights from `rollout.lag` steps before, while step s - 1 makes its update.
 
     Those weights are its whole state. What is sampled ahead can always be sampled again, with the same result.
     """
 
-    def __init__(self, stream: Stream, session: Session) -> None:
-        super().__init__(stream, session)
-        self.steps = session.steps
-        self.passes = session.passes
-        self.weights = self.policy.trained_weights()
-        copies = range(self.config.rollout.lag)
-        self.past = [{name: weight.detach().clone() for name, weight in self.weights.items()} for _ in copies]
+    def __init__(
+        self,
+        stream: Stream,
+        config: Config,
+        rollouts: RolloutRunner,
+        policy: Model,
+        labels: Labels,
+        runner: MicrobatchRunner,
+        steps: int,
+    ) -> None:
+        super().__init__(stream, config, rollouts, policy, labels)
+        self.runner = runner
+        self.steps = steps
+        self.weights = policy.trained_weights()
+        self.past_weights: list[dict[str, Tensor]] = []
         """Oldest first."""
-        self.ahead: tuple[Order, Future[Share]] | None = None
-        self.serving, self.thread = ExitStack(), ThreadPoolExecutor(1)
+        for _ in range(config.rollout.lag):
+            self.past_weights.append({name: weight.detach().clone() for name, weight in self.weights.items()})
+        self.prefetch: _Prefetch | None = None
+        self.serving = ExitStack()
+        self.thread = ThreadPoolExecutor(1)
 
-    def take(self, step: int) -> Taken:
-        taken = super().take(step)
-        taken.metrics["engine_gap"] = engine_gap(taken.sampled, step, self.policy, self.past[0], self.passes)
-        self.past.append(self.past.pop(0))
+    def next_step(self, step: int) -> StepData:
+        data = super().next_step(step)
+        data.metrics["engine_gap"] = engine_gap(data.sampled, step, self.policy, self.past_weights[0], self.runner)
+        newest = self.past_weights.pop(0)
         for name, weight in self.weights.items():
-            local(self.past[-1][name]).copy_(local(weight))
+            local_tensor(newest[name]).copy_(local_tensor(weight))
+        self.past_weights.append(newest)
         if step < self.steps:
-            position = self.stream.position
-            order, self.stream.position = self.rollouts.open(self._order(step + 1)), position
-            served = self.serving.enter_context(self.rollouts.sampler.serving(self.policy, self.past[0]))
-            if served.network.device.type == "cuda":
-                torch.cuda.synchronize()  # The thread's stream must not read weights that are still on their way.
-            self.ahead = order, self.thread.submit(self._sample_aside, served, order)
-        return taken
+            self._start_prefetch(step + 1)
+        return data
 
-    def _sample_aside(self, served: Model, order: Order) -> Share:
-        if (device := served.network.device).type == "cuda":
-            torch.cuda.set_stream(torch.cuda.Stream(device))
-        return self.rollouts.sample(served, order)
+    def _start_prefetch(self, step: int) -> None:
+        position = self.stream.position
+        request = self.rollouts.reset_environments(self._next_request(step))
+        self.stream.position = position  # A checkpoint must not count these prompts as done.
+        served = self.serving.enter_context(self.rollouts.engine.serving(self.policy, self.past_weights[0]))
+        device.synchronize(served.backbone.device)  # The thread must not read weights that are still on their way.
+        self.prefetch = _Prefetch(request, self.thread.submit(self._sample_in_thread, served, request))
 
-    def _sample(self, order: Order) -> list[Group]:
-        if self.ahead is None:
-            return self.rollouts.run(self.policy, order, self.past[0])
-        self.settle()
-        (order, share), self.ahead = self.ahead, None
-        return self.rollouts.collect(self.policy, order, share.result())
+    def _sample_in_thread(self, served: Model, request: RolloutRequest) -> dict[Key, Trajectory]:
+        device.use_own_stream(served.backbone.device)
+        return self.rollouts.generate_and_grade(served, request)
+
+    def _sample(self, request: RolloutRequest) -> list[Group]:
+        prefetch = self.prefetch
+        if prefetch is None:
+            return self.rollouts.run(self.policy, request, self.past_weights[0])
+        self.wait_until_idle()
+        self.prefetch = None
+        return self.rollouts.gather_and_score(self.policy, prefetch.request, prefetch.sampled.result())
 
     def tensors(self) -> dict[str, Tensor]:
-        return {f"policy/past{age}/{name}": each for age, past in enumerate(self.past) for name, each in past.items()}
+        tensors = {}
+        for index, weights in enumerate(self.past_weights):
+            for name, weight in weights.items():
+                tensors[f"policy/past{index}/{name}"] = weight
+        return tensors
 
-    def settle(self) -> None:
-        if self.ahead:
-            self.ahead[1].result()
+    def wait_until_idle(self) -> None:
+        if self.prefetch:
+            self.prefetch.sampled.result()
         self.serving.close()
 
     def close(self) -> None:
-        self.rollouts.abandoned.set()
+        self.rollouts.cancelled.set()
         self.thread.shutdown()
-        self.rollouts.abandoned.clear()
+        self.rollouts.cancelled.clear()
 
 
-def source_for(stream: Stream, session: Session) -> Source:
-    if not session.config.online:
-        return Source(stream)
-    if session.config.rollout.lag:
-        return LaggedSource(stream, session)
-    return SampledSource(stream, session)
-
-
-def _is_constant(group: Group) -> bool:
-    return len({completion.reward for completion in group.completions}) == 1
+def _has_constant_reward(group: Group) -> bool:
+    return len({trajectory.reward for trajectory in group.trajectories}) == 1

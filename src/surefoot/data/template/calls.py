@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from surefoot.data.messages import Unusable
+from surefoot.data.messages import UnusableRow
 from surefoot.data.template.discover import offering, puzzled
 from surefoot.data.template.json_calls import WriteCalls, learn_json_calls, malformed
 from surefoot.data.template.keyed_calls import learn_keyed_calls
@@ -47,7 +47,7 @@ class ResponseTemplateCalls:
 
 def choose_call_parser(write: WriteCalls, parallel: bool, tokenizer: Any) -> CallParser:
     candidates: list[CallParser | None] = []
-    with suppress(Unusable):
+    with suppress(UnusableRow):
         candidates.append(learn_json_calls(write, parallel))
         candidates.append(learn_keyed_calls(write, parallel))
     if getattr(tokenizer, "response_template", None):
@@ -57,7 +57,7 @@ def choose_call_parser(write: WriteCalls, parallel: bool, tokenizer: Any) -> Cal
         turns.append([_PLAIN_CALL, _AWKWARD_CALL, _PLAIN_CALL])
     try:
         texts = [write(*calls) for calls in turns]
-    except Unusable as reason:
+    except UnusableRow as reason:
         raise puzzled("it cannot write a tool call with nested arguments", str(reason)) from None
     tools = offering(_AWKWARD_CALL, _PLAIN_CALL)
     for parser in filter(None, candidates):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
-from surefoot.data.messages import Unusable
+from surefoot.data.messages import UnusableRow
 from surefoot.data.template.render import Renderer, Tools, ToolStyle
 from surefoot.errors import InputError
 from surefoot.groups import Message
@@ -72,7 +72,7 @@ def try_render(renderer: Renderer, messages: list[Message], tools: Tools = None,
     """Empty if the template refuses the conversation."""
     try:
         return renderer.render(messages, tools, ask)
-    except Unusable:
+    except UnusableRow:
         return ""
 
 

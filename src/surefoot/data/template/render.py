@@ -9,7 +9,7 @@ from functools import lru_cache
 from itertools import groupby
 from typing import Any
 
-from surefoot.data.messages import REASONING_KEYS, Unusable
+from surefoot.data.messages import REASONING_KEYS, UnusableRow
 from surefoot.errors import first_line
 from surefoot.groups import Message
 
@@ -73,7 +73,7 @@ class Renderer:
                 messages, tools=tools, chat_template=source, add_generation_prompt=ask, tokenize=False, **self.variables
             )
         except Exception as error:
-            raise Unusable(f"the chat template refuses it ({first_line(error)})") from None
+            raise UnusableRow(f"the chat template refuses it ({first_line(error)})") from None
 
     def _adapted(self, message: Message) -> Message:
         if message["role"] == "tool" and not self.style.writes_results:

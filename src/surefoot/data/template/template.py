@@ -9,15 +9,15 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from surefoot.data.messages import Unusable
-from surefoot.data.pictures import Pictures
+from surefoot.data.image_processor import ImageProcessor
+from surefoot.data.messages import UnusableRow
 from surefoot.data.template import discover, from_text
 from surefoot.data.template.calls import CallParser, ResponseTemplateCalls, choose_call_parser
 from surefoot.data.template.discover import ANSWER, ASSISTANT, CALL, QUESTION, USER, VALUE, calling, offering, puzzled
 from surefoot.data.template.render import IMAGE, Renderer, Tools, with_call_ids
 from surefoot.data.template.turns import TurnWriter
 from surefoot.errors import InputError, log
-from surefoot.groups import Message, Picture
+from surefoot.groups import ImageSpan, Message
 from surefoot.replies import THINK, ParsedReply, ToolCall
 
 _RESERVED = re.compile(
@@ -39,7 +39,7 @@ class Template:
         text: str | None = None,
         dialogue: bool = False,
         closes: bool = True,
-        pictures: Pictures | None = None,
+        image_processor: ImageProcessor | None = None,
         variables: Mapping[str, Any] | None = None,
         date: datetime.date | None = None,
     ) -> None:
@@ -49,11 +49,11 @@ class Template:
         puts no end token after a reply.
         """
         self.tokenizer = tokenizer
-        self.pictures = pictures
+        self.image_processor = image_processor
         self.bos = self._leading_tokens()
         """What the tokenizer puts before any text."""
         self.specials = sorted(filter(str.strip, {*tokenizer.all_special_tokens, *tokenizer.get_added_vocab()}))
-        takes_parts = bool(pictures and tokenizer.chat_template and not text)
+        takes_parts = bool(image_processor and tokenizer.chat_template and not text)
         if text or not tokenizer.chat_template:
             text = text or (from_text.DIALOGUE if dialogue else from_text.PLAIN)
             tokenizer.chat_template = from_text.as_jinja(
@@ -65,10 +65,12 @@ class Template:
         self._words = set(re.findall(r"\w+", self.source))
         self._arguments = set(inspect.signature(tokenizer.apply_chat_template).parameters) - {"documents"}
         self._check_variables(variables or {})
-        renderer = Renderer(tokenizer, dict(variables or {}), date, pictures.tag if pictures else "", takes_parts)
+        renderer = Renderer(
+            tokenizer, dict(variables or {}), date, image_processor.tag if image_processor else "", takes_parts
+        )
         try:
             renderer.render([USER, ASSISTANT])
-        except Unusable as error:
+        except UnusableRow as error:
             fix = "Check chat_template_kwargs, or give" if variables else "Give"
             raise InputError(f"The model has a broken template: {error}. {fix} your own with template=.") from None
         self.writer = TurnWriter.discover(renderer, self.source, self.specials)
@@ -112,15 +114,15 @@ class Template:
         ids += [*self.tokenizer.convert_tokens_to_ids(ends), self.tokenizer.eos_token_id]
         return frozenset(each for each in ids if each is not None)
 
-    def tokens(self, text: str, pictures: Sequence[Picture] = ()) -> list[int]:
+    def tokens(self, text: str, images: Sequence[ImageSpan] = ()) -> list[int]:
         """The template writes every special token itself, so the tokenizer adds none."""
-        if not (pictures and self.pictures):
+        if not (images and self.image_processor):
             return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-        tokens, *others = map(self.tokens, text.split(self.pictures.tag))
-        if len(others) > len(pictures):
-            raise Unusable(f"its text holds the model's own image marker {self.pictures.tag}")
-        for picture, after in zip(pictures, others, strict=False):
-            tokens += picture.tokens.tolist() + after
+        tokens, *others = map(self.tokens, text.split(self.image_processor.tag))
+        if len(others) > len(images):
+            raise UnusableRow(f"its text holds the model's own image marker {self.image_processor.tag}")
+        for image, after in zip(images, others, strict=False):
+            tokens += image.tokens.tolist() + after
         return tokens
 
     def defused(self, text: str) -> str:
@@ -171,7 +173,7 @@ class Template:
         try:
             text = renderer.render([*messages, *_observed(outline[-1])], tools, ask=True)
             closing = self.writer.own_words(messages[-1], tools).partition(VALUE)[2]
-        except Unusable as reason:
+        except UnusableRow as reason:
             raise InputError(f"An observation cannot be shown to the model: {reason}.") from None
         following = text.partition(VALUE)[2]
         if VALUE not in text or not following.startswith(closing.rstrip()):

@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from surefoot.data.messages import Unusable
+from surefoot.data.messages import UnusableRow
 from surefoot.data.template import discover
 from surefoot.data.template.discover import (
     ANSWER,
@@ -89,7 +89,7 @@ class TurnWriter:
         if any(message["role"] == "assistant" for message in messages):
             return False  # A user who quotes the template, in a conversation that has not been through it.
         if len(messages) > 1 or any(tool["function"]["name"] not in last["content"] for tool in tools or ()):
-            raise Unusable("its prompt has been through the chat template already, so nothing can be added to it")
+            raise UnusableRow("its prompt has been through the chat template already, so nothing can be added to it")
         return True
 
     def conversation(self, messages: list[Message], tools: Tools) -> str:
@@ -123,7 +123,7 @@ class TurnWriter:
         """The prompt for a model that is to go on from the middle of `message`."""
         before, written = self.turn(history, message | {"content": message["content"] + ANSWER}, tools)
         if ANSWER not in written:
-            raise Unusable("the chat template leaves out its prefilled reply")
+            raise UnusableRow("the chat template leaves out its prefilled reply")
         return before + written.rpartition(ANSWER)[0]
 
     def own_words(self, message: Message, tools: Tools) -> str:

@@ -23,7 +23,7 @@ def _converter(config: dict[str, Any]) -> Callable[[dict[str, Any], Path], Conve
     return converters.get(config.get("model_type", ""))
 
 
-def native_folder(place: str, config: dict[str, Any], given: str, weights: bool = True) -> str:
+def converted_folder(place: str, config: dict[str, Any], given: str, weights: bool = True) -> str:
     """A folder that transformers can load: a converted copy, or `place` itself if it needs no conversion."""
     convert = _converter(config)
     if convert is None:

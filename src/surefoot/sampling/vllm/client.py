@@ -22,7 +22,7 @@ class Unreachable(Exception):
 
 
 @dataclass(frozen=True)
-class Update:
+class WeightUpdate:
     """One version of the policy, as files that a server can read."""
 
     version: str
@@ -74,13 +74,13 @@ class Client:
                 names.append(model["id"])
         return names
 
-    def holds(self, update: Update) -> bool:
+    def has_weights(self, update: WeightUpdate) -> bool:
         if update.adapter:
             return update.version in self.adapters()
         return self.call("/weight_info")["weight_version"] == update.version
 
-    def load(self, update: Update) -> None:
-        """The version is set last, so that `holds` is true only of weights that were verified."""
+    def load(self, update: WeightUpdate) -> None:
+        """The version is set last, so that `has_weights` is true only of weights that were verified."""
         if update.adapter:
             # Under a name that it has seen, vLLM would keep the old adapter.
             for old in self.adapters():
@@ -96,10 +96,10 @@ class Client:
             self.call(f"/reset_{cache}_cache", {})
         if not update.adapter:
             self.call("/update_weight_version", {"new_version": update.version})
-        if not self.holds(update):
+        if not self.has_weights(update):
             raise RunError(f"The vLLM server at {self.url} accepted new weights, and does not hold them.")
 
-    def _verify_head(self, update: Update) -> None:
+    def _verify_head(self, update: WeightUpdate) -> None:
         sums = self.call("/collective_rpc", {"method": "surefoot_head_sum", "args": [str(HEAD_COLUMNS)]})["results"]
         if not math.isclose(sum(map(float, sums)), update.head_sum, rel_tol=1e-10, abs_tol=1e-9):
             raise RunError(

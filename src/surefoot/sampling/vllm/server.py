@@ -14,8 +14,8 @@ from pathlib import Path
 
 from surefoot.config import Config
 from surefoot.errors import InputError, RunError, first_line, log
-from surefoot.guard import Guard
-from surefoot.sampling.vllm.client import SERVED_NAME, Client, Unreachable, Update
+from surefoot.processes.guard import Guard
+from surefoot.sampling.vllm.client import SERVED_NAME, Client, Unreachable, WeightUpdate
 
 POLL_SECONDS = 0.5
 LOAD_TRIES = 3
@@ -24,7 +24,7 @@ UNWELL_SECONDS = 60.0
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
 
-def command_for(config: Config, base: str, longest: int, sleeps: bool, on_cpu: bool) -> list[str]:
+def server_command(config: Config, base: str, longest: int, sleeps: bool, on_cpu: bool) -> list[str]:
     settings = config.vllm
     default_memory = 0.9 if settings.gpus_per_worker else 0.4
     options = {
@@ -85,7 +85,7 @@ def _server_environment(gpus: Sequence[str]) -> dict[str, str]:
     return environment
 
 
-class Process:
+class ServerProcess:
     """A vLLM server that we started, in a process group that ends when we do, even by SIGKILL."""
 
     def __init__(self, command: Sequence[str], gpus: Sequence[str], log_file: Path, scratch: Path) -> None:
@@ -127,17 +127,17 @@ class Process:
         return f"{(errors or lines)[-1][-400:]} (see {self.log_file})"
 
 
-class Keeper:
+class ServerSupervisor:
     """Restarts one server and reloads its weights.
 
     It works from a thread, since this worker may be waiting for others who need that server.
     """
 
-    def __init__(self, client: Client, process: Process | None, restarts: int) -> None:
+    def __init__(self, client: Client, process: ServerProcess | None, restarts: int) -> None:
         self.client = client
         self.process = process
         self.restarts = restarts
-        self.update: Update | None = None
+        self.update: WeightUpdate | None = None
         self.failure: str | None = None
         self.last_healthy_at = math.inf
         self.lock = threading.Lock()
@@ -157,7 +157,7 @@ class Keeper:
             time.sleep(POLL_SECONDS)
         self.thread.start()
 
-    def publish(self, update: Update) -> None:
+    def publish(self, update: WeightUpdate) -> None:
         with self.lock:
             self.update = update
             with suppress(Unreachable):  # The thread loads it once the server is back.
@@ -190,10 +190,10 @@ class Keeper:
             log.warning(f"vLLM died, and is started again: {self.process.last_logged_error()}")
             self.restarts -= 1
             self.process.start()
-        elif is_healthy and self.update and not self.client.holds(self.update):
+        elif is_healthy and self.update and not self.client.has_weights(self.update):
             self._reload(self.update)
 
-    def _reload(self, update: Update) -> None:
+    def _reload(self, update: WeightUpdate) -> None:
         for attempt in range(1, LOAD_TRIES + 1):
             try:
                 return self.client.load(update)

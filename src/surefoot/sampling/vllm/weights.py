@@ -9,37 +9,53 @@ from torch import Tensor
 from surefoot.models import adapter_files
 from surefoot.models.model import Model
 from surefoot.models.save import as_stored
-from surefoot.parallel.shard import whole
-from surefoot.sampling.vllm.client import HEAD_COLUMNS, Update
+from surefoot.parallel.shard import full_tensor
+from surefoot.sampling.vllm.client import HEAD_COLUMNS, WeightUpdate
 
 PART_BYTES = 2**29
 
 
-def write_update(model: Model, instead: Mapping[str, Tensor], base: str, version: str, folder: Path | None) -> Update:
+def write_update(
+    model: Model, weight_overrides: Mapping[str, Tensor], base: str, version: str, folder: Path | None
+) -> WeightUpdate:
     """All workers call this together. Those with no `folder` only give their shards."""
-    network, parts, head_sum = model.network, [], 0.0
-    weights = {**(model.trained_weights() if model.adapter else network.weights), **instead}
-    head = _head_name(model)
-    part: dict[str, Tensor] = {}
+    backbone = model.backbone
+    current = model.trained_weights() if model.adapter else backbone.weights
+    weights = {**current, **weight_overrides}
+    head_name = _head_name(model)
+    head_sum = 0.0
+    files = []
+    unwritten: dict[str, Tensor] = {}
     for count, (name, weight) in enumerate(weights.items(), 1):
-        full = whole(weight, network.placement.dtype)
+        full = full_tensor(weight, backbone.placement.dtype)
         if folder is None:
             continue
-        part[name.removeprefix("lm.")] = full.cpu().contiguous()
-        if name == head:
+        unwritten[name.removeprefix("lm.")] = full.cpu().contiguous()
+        if name == head_name:
             head_sum = full[:, :HEAD_COLUMNS].double().sum().item()
-        if not model.adapter and (count == len(weights) or sum(each.nbytes for each in part.values()) >= PART_BYTES):
-            parts.append(folder / f"{count}.safetensors")
-            save_file(as_stored(network.lm, part), parts[-1])
-            part = {}
-    if folder and model.adapter:
-        adapter_files.save(network.lm, model.adapter, part, base, folder)
-    return Update(version, tuple(parts), head_sum, (folder or Path()) if model.adapter else None)
+        if model.adapter:
+            continue  # An adapter is written as one file.
+        unwritten_bytes = sum(tensor.nbytes for tensor in unwritten.values())
+        if count == len(weights) or unwritten_bytes >= PART_BYTES:
+            file = folder / f"{count}.safetensors"
+            save_file(as_stored(backbone.lm, unwritten), file)
+            files.append(file)
+            unwritten = {}
+
+    adapter_folder = None
+    if model.adapter:
+        adapter_folder = folder or Path()
+        if folder:
+            adapter_files.save(backbone.lm, model.adapter, unwritten, base, folder)
+    return WeightUpdate(version, tuple(files), head_sum, adapter_folder)
 
 
 def _head_name(model: Model) -> str:
     """A tied head is stored under the embedding's name."""
-    lm = model.network.lm
-    layers = (lm.get_output_embeddings(), lm.get_input_embeddings())
-    names = (f"lm.{name}.weight" for layer in layers for name, module in lm.named_modules() if module is layer)
-    return next(name for name in names if name in model.network.weights)
+    lm = model.backbone.lm
+    names = []
+    for layer in (lm.get_output_embeddings(), lm.get_input_embeddings()):
+        for name, module in lm.named_modules():
+            if module is layer:
+                names.append(f"lm.{name}.weight")
+    return next(name for name in names if name in model.backbone.weights)

@@ -1,0 +1,66 @@
+"""Turns a row's whole sequences into a group, in which what they begin with is stored once."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from surefoot.groups import Example, Fork, Group, Trajectory, common_prefix_len
+
+
+def share_prompt(example: Example, replies: Sequence[Sequence[Trajectory]]) -> Group:
+    """Each reply's sequences become one trajectory. The prompt is what all have in common before any is trained."""
+    first = replies[0][0]
+    prompt_len = len(first.tokens)
+    for sequences in replies:
+        for sequence in sequences:
+            first_trained = int(sequence.loss_mask.argmax())
+            prompt_len = min(prompt_len, first_trained, common_prefix_len(first.tokens, sequence.tokens))
+    trajectories = tuple(_merge(sequences, prompt_len) for sequences in replies)
+    images = tuple(image for image in first.images if image.start < prompt_len)
+    return Group(example, first.tokens[:prompt_len], trajectories, images)
+
+
+def _merge(sequences: Sequence[Trajectory], prompt_len: int) -> Trajectory:
+    """A template that rewrites earlier turns gives several sequences. Each forks where it leaves those before it."""
+    first = sequences[0]
+    tree = replace(
+        first,
+        tokens=first.tokens[prompt_len:],
+        loss_mask=first.loss_mask[prompt_len:],
+        images=tuple(image for image in first.images if image.start >= prompt_len),
+    )
+    for sequence in sequences[1:]:
+        tree = _with_branch(tree, sequence, prompt_len)
+    return tree
+
+
+def _with_branch(tree: Trajectory, sequence: Trajectory, prompt_len: int) -> Trajectory:
+    tokens = sequence.tokens[prompt_len:]
+    loss_mask = sequence.loss_mask[prompt_len:]
+    shared = max((_shared_part(tree, path, tokens, loss_mask) for path in tree.paths()), key=len)
+    merged_mask = np.concatenate([tree.loss_mask, loss_mask[len(shared) :]])
+    merged_mask[shared] |= loss_mask[: len(shared)]
+    parent = -1
+    if len(shared):
+        parent = int(shared[-1])
+    images = list(tree.images)
+    for image in sequence.images:
+        if image.start >= prompt_len + len(shared):
+            images.append(replace(image, start=image.start - len(shared) + len(tree.tokens)))
+    return replace(
+        tree,
+        tokens=np.concatenate([tree.tokens, tokens[len(shared) :]]),
+        loss_mask=merged_mask,
+        images=tuple(images),
+        forks=(*tree.forks, Fork(len(tree.tokens), parent)),
+    )
+
+
+def _shared_part(tree: Trajectory, path: np.ndarray, tokens: np.ndarray, loss_mask: np.ndarray) -> np.ndarray:
+    """The start of `path` that a new branch can use. A token that both would train must be stored twice."""
+    count = common_prefix_len(tree.tokens[path], tokens[:-1])
+    trained_twice = tree.loss_mask[path[:count]] & loss_mask[:count]
+    if trained_twice.any():
+        count = int(trained_twice.argmax())
+    return path[:count]

@@ -1,0 +1,122 @@
+"""The one place that asks which kind of device this is: what suits it, and what it can tell of itself."""
+
+from dataclasses import dataclass
+
+import psutil
+import torch
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """Sizes that change speed and memory, and never a result."""
+
+    tile_rows: int
+    """Queries in one tile of attention, for long sequences."""
+    head_chunk_bytes: int
+    """The logits that are made at once."""
+    softmax_strip_logits: int
+    """A chunk goes through the fp32 softmax in strips, which on a CPU stay in the cache."""
+    head_block_columns: int | None
+    """On a CPU the vocabulary is held in blocks, since each very large tensor costs fresh pages from the system."""
+    max_decode_rows: int
+    """More rows are no faster, and each holds a vocabulary of logits."""
+    decode_steps: int
+    """Tokens that are drawn between two looks at which rows have ended. A GPU would stand idle during each look."""
+    kv_cache_bytes: int | None
+    """None for half of what is free."""
+    token_budget: dict[str, int] | None
+    """By precision, or None for what the free memory holds. On a CPU, longer passes are little faster."""
+    process_bytes: float
+    """The libraries themselves."""
+
+
+TUNING = {
+    "cpu": Tuning(
+        tile_rows=128,
+        head_chunk_bytes=2**27,
+        softmax_strip_logits=2**20,
+        head_block_columns=4096,
+        max_decode_rows=256,
+        decode_steps=1,
+        kv_cache_bytes=2**30,
+        token_budget={"bf16": 1792, "fp32": 1280},
+        process_bytes=0.65e9,
+    ),
+    "cuda": Tuning(
+        tile_rows=512,
+        head_chunk_bytes=2**29,
+        softmax_strip_logits=2**26,
+        head_block_columns=None,
+        max_decode_rows=1024,
+        decode_steps=32,
+        kv_cache_bytes=None,
+        token_budget=None,
+        process_bytes=1e9,
+    ),
+}
+
+
+def tuning_for(device: torch.device) -> Tuning:
+    return TUNING[device.type]
+
+
+def is_gpu(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def gpu_count() -> int:
+    return torch.cuda.device_count()
+
+
+def select_device(setting: str, local_rank: int) -> torch.device:
+    """This worker's device under the setting `device`, made the current one."""
+    if setting == "cpu" or not gpu_count():
+        return torch.device("cpu")
+    torch.cuda.set_device(local_rank)
+    return torch.device("cuda", local_rank)
+
+
+def collective_backend(device: torch.device) -> str:
+    if is_gpu(device):
+        return "cpu:gloo,cuda:nccl"
+    return "gloo"
+
+
+def has_fast_bf16(device: torch.device) -> bool:
+    if is_gpu(device):
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    features = torch.cpu.get_capabilities()
+    return any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+
+
+def free_memory(device: torch.device) -> int:
+    if is_gpu(device):
+        empty_cache()
+        return torch.cuda.mem_get_info(device)[0]
+    return psutil.virtual_memory().available
+
+
+def total_memory(device: torch.device) -> int:
+    if is_gpu(device):
+        return torch.cuda.mem_get_info(device)[1]
+    return psutil.virtual_memory().total
+
+
+def empty_cache() -> None:
+    """Gives a GPU's cached blocks back, for another process or a larger allocation."""
+    torch.cuda.empty_cache()
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+
+
+def synchronize(device: torch.device) -> None:
+    if is_gpu(device):
+        torch.cuda.synchronize(device)
+
+
+def use_own_stream(device: torch.device) -> None:
+    """Lets this thread's kernels overlap those of the others."""
+    if is_gpu(device):
+        torch.cuda.set_stream(torch.cuda.Stream(device))

@@ -1,0 +1,228 @@
+"""The one place that turns a `Config` into objects: models, learner, engine, rollouts and the training loop."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from statistics import fmean
+from typing import Any
+
+import torch
+
+from surefoot.config import Config
+from surefoot.device import is_gpu
+from surefoot.errors import InputError, log
+from surefoot.groups import trajectories_of
+from surefoot.jobs.inputs import stream_of
+from surefoot.jobs.setup import JobSetup
+from surefoot.learner.learner import Learner
+from surefoot.learner.microbatches import MicrobatchRunner
+from surefoot.learner.optimizer import Optimizer
+from surefoot.models.classifier import Classifier, is_decoder
+from surefoot.models.loader import LoadOptions, ModelLoader, banned_token_ids
+from surefoot.models.model import Model
+from surefoot.models.probe import is_usable
+from surefoot.models.router import router_weight
+from surefoot.models.spec import ModelSpec
+from surefoot.parallel.shard import Placement
+from surefoot.parallel.world import World
+from surefoot.reporting.sources import file_labels
+from surefoot.rewards import reward_names
+from surefoot.rollout.reward_model import RewardModel
+from surefoot.rollout.runner import RolloutRunner
+from surefoot.sampling.base import Engine
+from surefoot.sampling.native import NativeEngine, graphs_agree
+from surefoot.sampling.transformers_engine import TransformersEngine
+from surefoot.sampling.vllm.engine import VllmEngine
+from surefoot.training.divergence import DivergenceDetector
+from surefoot.training.evaluation import Evaluator
+from surefoot.training.health import HealthMonitor
+from surefoot.training.loop import TrainingLoop
+from surefoot.training.sources import DatasetSource, LaggedRolloutSource, RolloutSource, StepSource
+
+RESET_TOKENS = 4096
+"""What an environment's `reset` is taken to add to a prompt at most, if `limits.prompt_tokens` is not set."""
+
+
+@dataclass(frozen=True)
+class Components:
+    """What holds weights. Training and evaluation both need it."""
+
+    learner: Learner
+    rollouts: RolloutRunner
+
+    @property
+    def policy(self) -> Model:
+        return self.learner.models["policy"]
+
+
+def build_components(setup: JobSetup, trains: bool = True) -> Components:
+    config = setup.config
+    world = setup.world
+    budget = setup.budget  # While the device's memory is still free.
+    placement = _placement(config, world)
+    models, reward_models = _load_models(setup, placement, trains)
+    runner = MicrobatchRunner(world, budget, setup.inputs.longest, placement.shard != "none" or world.cp_size > 1)
+    learner = Learner(models, runner, {})
+    if trains:
+        optimizers = _build_optimizers(config, models, world)
+        learner = Learner(models, runner, optimizers, config.optim.ema, setup.syncs_every_pass)
+    return Components(learner, _build_rollouts(setup, models["policy"], reward_models, runner))
+
+
+def build_training_loop(setup: JobSetup, components: Components) -> TrainingLoop:
+    config = setup.config
+    inputs = setup.inputs
+    pretrain_source = None
+    if inputs.pretrain:
+        pretrain_source = DatasetSource(stream_of(inputs.pretrain, config))
+    reply_lengths = []
+    for data in inputs.train:
+        reply_lengths += [trajectory.num_loss_tokens for trajectory in trajectories_of(data.groups[:1000])]
+    divergence = DivergenceDetector(config, len(inputs.tokenizer), fmean(reply_lengths or [1]))
+    return TrainingLoop(
+        config,
+        setup.steps,
+        _build_source(setup, components),
+        pretrain_source,
+        setup.algorithm,
+        components.learner,
+        build_evaluator(setup, components),
+        HealthMonitor(config, divergence),
+    )
+
+
+def build_evaluator(setup: JobSetup, components: Components) -> Evaluator:
+    return Evaluator(setup.config, setup.algorithm, components.learner, components.rollouts, setup.inputs.held_out)
+
+
+def load_options(config: Config, trainable: bool, longest: int = 0) -> LoadOptions:
+    scalar_head = config.algorithm == "reward"
+    return LoadOptions(trainable, scalar_head, config.lora, config.images, config.batch.recompute, longest)
+
+
+def _placement(config: Config, world: World) -> Placement:
+    dtype = torch.bfloat16 if config.precision == "bf16" else torch.float32
+    if world.size == 1 and not config.parallel.offload:
+        return Placement(world, dtype)
+    return Placement(world, dtype, config.parallel.shard, config.parallel.offload)
+
+
+def _load_models(
+    setup: JobSetup, placement: Placement, trains: bool
+) -> tuple[dict[str, Model], dict[str, Model | Classifier]]:
+    """The models by role, and the reward models by name."""
+    config = setup.config
+    inputs = setup.inputs
+    roles: Collection[str] = ()
+    if trains:
+        roles = setup.algorithm.columns.values()
+    torch.manual_seed(config.seed)
+    options = load_options(config, trains, _longest_sequence(setup))
+    loader = ModelLoader(inputs.spec, placement, options, inputs.encoder.template.image_processor)
+    models = {"policy": loader.policy(inputs.tokenizer.pad_token_id)}
+    if "reference" in roles:
+        models["reference"] = loader.reference()
+    if "critic" in roles:
+        models["critic"] = loader.critic(_critic_start(setup.reward_models, inputs.tokenizer) or inputs.spec)
+    reward_models = {}
+    for number, (name, spec) in enumerate(setup.reward_models.items()):
+        reward_models[name] = loader.reward(f"reward{number}", spec)
+    loader.place()
+
+    # Supplied text is scored as it is, whatever temperature the rollouts have.
+    untempered = replace(models["policy"], as_sampled=config.online)
+    backbone = untempered.backbone
+    if trains:
+        weight = router_weight(backbone, config.loss.router or 0.0, inputs.spec.given)
+        models["policy"] = replace(models["policy"], router_weight=weight)
+    if config.online:
+        banned = banned_token_ids(backbone, len(inputs.tokenizer))
+        for role, model in models.items():
+            models[role] = replace(model, temperature=config.rollout.temperature, banned=banned, as_sampled=True)
+    return models | {"untempered": untempered}, reward_models
+
+
+def _critic_start(reward_models: Mapping[str, ModelSpec], tokenizer: Any) -> ModelSpec | None:
+    """The first reward model that reads the policy's tokens."""
+    for spec in reward_models.values():
+        if is_decoder(spec) and spec.load_tokenizer().get_vocab() == tokenizer.get_vocab():
+            log.info(f"The critic starts from {spec.given}.")
+            return spec
+    return None
+
+
+def _longest_sequence(setup: JobSetup) -> int:
+    if setup.config.online:
+        return max(setup.inputs.longest, _longest_sampled(setup))
+    return setup.inputs.longest
+
+
+def _longest_sampled(setup: JobSetup) -> int:
+    """Evaluation may sample further than training does, and an environment may add to a prompt."""
+    config = setup.config
+    inputs = setup.inputs
+    longest = max(len(group.prompt) for data in (*inputs.train, *inputs.held_out) for group in data.groups)
+    longest += max(config.longest_completion, config.eval.max_tokens or 0)
+    if config.environment:
+        longest += config.limits.prompt_tokens or RESET_TOKENS
+    return min(longest, inputs.encoder.limit or longest)
+
+
+def _build_optimizers(config: Config, models: Mapping[str, Model], world: World) -> dict[str, Optimizer]:
+    learning_rates = {"policy": config.optim.lr, "critic": config.critic.lr or config.optim.lr}
+    optimizers = {}
+    for role, lr in learning_rates.items():
+        if role in models:
+            optimizers[role] = Optimizer(models[role].trained_weights(), config.optim, lr, world)
+    return optimizers
+
+
+def _build_rollouts(
+    setup: JobSetup, policy: Model, reward_models: Mapping[str, Model | Classifier], runner: MicrobatchRunner
+) -> RolloutRunner:
+    config = setup.config
+    encoder = setup.inputs.encoder
+    scorers = {}
+    weights = {}
+    for name, reward in zip(reward_names(config.rewards), config.rewards, strict=True):
+        weights[name] = reward.weight
+        if name in reward_models:
+            scorers[name] = RewardModel(reward, setup.reward_models[name], reward_models[name], runner, config.date)
+    if config.environment:
+        weights["environment"] = 1.0
+    engine = _build_engine(setup, policy)
+    setup.resources.callback(engine.close)
+    return RolloutRunner(
+        setup.world, engine, encoder.template, encoder.limit, setup.graders, scorers, weights, setup.environments
+    )
+
+
+def _build_engine(setup: JobSetup, policy: Model) -> Engine:
+    config = setup.config
+    settings = config.rollout
+    backbone = policy.backbone
+    configured_eos = getattr(getattr(backbone.lm, "generation_config", None), "eos_token_id", None)
+    stop_ids = setup.inputs.encoder.template.stop_ids(configured_eos)
+    if settings.engine == "vllm" and config.online:
+        return VllmEngine(config, setup.world, stop_ids, setup.inputs.spec.base, _longest_sampled(setup))
+    if settings.engine == "native" and not policy.is_packed:
+        raise InputError("rollout.engine=native needs the fast path, which this model cannot take. Use `auto`.")
+    if settings.engine == "transformers" or not policy.is_packed:
+        return TransformersEngine(stop_ids)
+    if config.online and is_gpu(backbone.device):
+        with policy.unsharded() as unsharded:
+            works = is_usable("Decoding from a CUDA graph", lambda: graphs_agree(unsharded))
+        backbone.capabilities = replace(backbone.capabilities, cuda_graphs=works)
+    return NativeEngine(stop_ids, setup.budget, settings.cache_gb and settings.cache_gb * 2**30)
+
+
+def _build_source(setup: JobSetup, components: Components) -> StepSource:
+    config = setup.config
+    stream = stream_of(setup.inputs.train, config)
+    if not config.online:
+        return DatasetSource(stream)
+    labels = file_labels(group.example for data in setup.inputs.train for group in data.groups)
+    rollouts = components.rollouts
+    if config.rollout.lag:
+        runner = components.learner.runner
+        return LaggedRolloutSource(stream, config, rollouts, components.policy, labels, runner, setup.steps)
+    return RolloutSource(stream, config, rollouts, components.policy, labels)

@@ -1,0 +1,126 @@
+"""`surefoot check`: tries briefly all that a run will do, and says what is wrong and how to mend it."""
+
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean, median
+from typing import Any
+
+from surefoot.config import Config
+from surefoot.errors import InputError, RunError
+from surefoot.groups import Group, trajectories_of
+from surefoot.jobs.build import Components, build_components, build_training_loop
+from surefoot.jobs.findings import Finding
+from surefoot.jobs.quick_checks import quick_checks
+from surefoot.jobs.setup import JobSetup, prepare
+from surefoot.parallel.exchange import replicate
+from surefoot.parallel.world import World
+
+PROMPTS = 8
+NEW_TOKENS = 256
+"""How much is tried."""
+
+
+def check(config: Config, world: World) -> list[Finding]:
+    findings = []
+    if world.size > 1:
+        findings.append(Finding("collectives", "ok", f"known values arrive on {world.size} workers"))
+    stage = "data"
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            # Servers that we did not start read the weights from the run folder.
+            with prepare(config, world, None if config.vllm.urls else scratch) as setup:
+                findings += [*_data(setup), *quick_checks(setup, Path(config.output or ""))]
+                stage = "model"
+                components = build_components(setup)
+                obstacle = components.policy.backbone.capabilities.packing_obstacle
+                if obstacle:
+                    findings.append(Finding("probe", "warning", f"general path, because {obstacle}"))
+                else:
+                    findings.append(Finding("probe", "ok", "fast path"))
+                stage = "one step"
+                findings += _one_step(setup, components)
+        except (InputError, RunError) as error:
+            findings.append(Finding(stage, "failed", str(error), isinstance(error, InputError)))
+    return findings
+
+
+def _data(setup: JobSetup) -> Iterator[Finding]:
+    inputs = setup.inputs
+    sizes = [f"{data.name}: {len(data.groups)} rows" for data in (*inputs.train, *inputs.held_out)]
+    yield Finding("data", "ok", ", ".join(sizes))
+    lengths = [len(group.prompt) for data in inputs.train for group in data.groups]
+    text = f"prompts have {median(lengths):.0f} tokens, and at most {max(lengths)}; one pass must hold {inputs.longest}"
+    yield Finding("lengths", "ok", text)
+    decode = inputs.tokenizer.decode
+    first = inputs.train[0].groups[0]
+    text = f"the first prompt ends {decode(first.prompt[-24:].tolist())!r}"
+    if first.trajectories and setup.config.algorithm != "reward":
+        reply = first.trajectories[0]
+        text += f", and its trained tokens end {decode(reply.tokens[reply.loss_mask][-16:].tolist())!r}"
+    yield Finding("template", "ok", f"{inputs.encoder.template.describe()}; {text}")
+
+
+def _one_step(setup: JobSetup, components: Components) -> Iterator[Finding]:
+    config = setup.config
+    small = _with_small_steps(setup)
+    loop = build_training_loop(replace(setup, config=small), components)
+    started = time.perf_counter()
+    metrics, groups = loop.step(config.critic.warmup + 1)
+    if metrics.get("skipped") == "no_signal" and groups:
+        metrics |= loop.train_on(_with_varied_rewards(replicate(setup.world, groups)), 1)
+    seconds = (time.perf_counter() - started) * config.batch.prompts / small.batch.prompts
+    if groups:
+        yield _rewards(groups, metrics, small.rollout.max_tokens < config.rollout.max_tokens)
+        yield Finding("sampler", "ok", f"its log-probs are within {metrics['logprob_gap'] or 0:.2g} of the trainer's")
+    if metrics.get("skipped") == "nonfinite":
+        yield Finding("backward pass", "failed", loop.health.overflow, wrong_input=False)
+    else:
+        yield Finding("backward pass", "ok", f"loss {metrics['loss']:.3g}, gradient norm {metrics['grad_norm']:.3g}")
+    text = f"about {seconds:.0f} s a step, and {seconds * setup.steps / 60:.0f} min for {setup.steps} steps"
+    longer = 1 + metrics.get("truncated", 0) * (config.longest_completion / small.rollout.max_tokens - 1)
+    if longer >= 1.5:
+        text += f"; up to {longer:.0f} times that if answers run to their limit"
+    yield Finding("time", "ok", text)
+
+
+def _with_small_steps(setup: JobSetup) -> Config:
+    config = setup.config
+    prompts = min(config.batch.prompts, max(PROMPTS, setup.world.size))
+    max_tokens = min(config.rollout.max_tokens, NEW_TOKENS)
+    batch = config.batch.model_copy(update={"prompts": prompts})
+    rollout = config.rollout.model_copy(
+        update={"max_tokens": max_tokens, "stages": {}, "drop_constant": False, "refill": 0, "lag": 0}
+    )
+    return config.model_copy(update={"batch": batch, "rollout": rollout, "steps": setup.steps})
+
+
+def _with_varied_rewards(groups: Sequence[Group]) -> list[Group]:
+    """So that there is a backward pass to try."""
+    varied = []
+    for group in groups:
+        trajectories = []
+        for sibling, trajectory in enumerate(group.trajectories):
+            trajectories.append(replace(trajectory, reward=float(sibling % 2), stop="end"))
+        varied.append(group.with_trajectories(trajectories))
+    return varied
+
+
+def _rewards(groups: Sequence[Group], metrics: dict[str, Any], shortened: bool) -> Finding:
+    rewards = [trajectory.reward for trajectory in trajectories_of(groups) if trajectory.reward is not None]
+    if not rewards:
+        return Finding("rewards", "failed", "No sample got a reward. Try the rewards with `surefoot grade`.")
+    text = f"mean {fmean(rewards):.3g} on {len(rewards)} samples, {metrics['truncated']:.0%} of them truncated"
+    if shortened:
+        text += f" (at {NEW_TOKENS} tokens, for this check)"
+    varied = 0
+    for group in groups:
+        varied += len({trajectory.reward for trajectory in group.trajectories} - {None}) > 1
+    if varied:
+        return Finding("rewards", "ok", f"{text}; they vary in {varied} of {len(groups)} groups")
+    if len(groups[0].trajectories) == 1 and len(set(rewards)) > 1:
+        return Finding("rewards", "ok", f"{text}; they vary")
+    advice = "If that lasts, nothing is learned. Use easier rows, more rollout.samples or max_tokens, or SFT first."
+    return Finding("rewards", "warning", f"{text}; they do not vary within any group. {advice}")

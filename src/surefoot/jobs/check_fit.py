@@ -1,0 +1,59 @@
+"""`surefoot check --devices N --gb G`: whether a run fits, from the model's config alone."""
+
+import math
+
+from surefoot.config import Config
+from surefoot.jobs.findings import Finding, describe_memory
+from surefoot.jobs.memory import ModelSizes, Workload, estimate, remedies
+from surefoot.jobs.resolve import check_four_bit_base, with_precision_and_sharding
+from surefoot.models.spec import resolve_model
+
+
+def check_fit(config: Config, devices: int, gigabytes: float) -> list[Finding]:
+    """It reads no weights and no data."""
+    spec = resolve_model(config.model, remote_code=config.remote_code, weights=False)
+    check_four_bit_base(config, None, spec)
+    sizes = ModelSizes.of(spec)
+    longest = _longest_sequence(config)
+    workers = max(1, devices // (1 + config.vllm.gpus_per_worker))
+    model = Finding(
+        "model", "ok", f"{sizes.weights / 1e9:.2f} billion weights; taking sequences of up to {longest} tokens"
+    )
+    needed = _estimate(config, sizes, workers)
+    text = f"about {describe_memory(needed)} on each of {devices} devices with {gigabytes:g} GB"
+    if sum(needed.values()) <= gigabytes * 1e9:
+        return [model, Finding("memory", "ok", f"It fits: {text}")]
+    advice = ", and no setting mends that. Use larger devices."
+    for remedy in remedies(config, workers, longest):
+        reduced = sum(_estimate(remedy.config, sizes, workers).values())
+        if reduced <= gigabytes * 1e9:
+            words = " ".join(f"{name}={str(value).lower()}" for name, value in remedy.changes.items())
+            advice = f". It would take {reduced / 1e9:.1f} GB with {words}"
+            break
+    return [model, Finding("memory", "failed", f"It does not fit: {text}{advice}")]
+
+
+def _longest_prompt(config: Config) -> int:
+    return config.limits.prompt_tokens or 1024
+
+
+def _longest_sequence(config: Config) -> int:
+    """Or pair, where both sides must meet in one pass."""
+    if config.online:
+        return config.limits.tokens or _longest_prompt(config) + config.longest_completion
+    longest = config.limits.tokens or 2048
+    if config.algorithm in ("dpo", "reward"):
+        return 2 * longest
+    return longest
+
+
+def _estimate(config: Config, sizes: ModelSizes, workers: int) -> dict[str, float]:
+    on_gpu = config.device != "cpu"
+    tokens = config.batch.tokens or math.ceil(_longest_sequence(config) / config.parallel.sequence)
+    reward_model_weights = []
+    for reward in config.rewards:
+        is_model = reward.function is None and ":" not in reward.name and "/" in reward.name
+        if is_model and not config.lora.rank:
+            reward_model_weights = [sizes.weights]  # Taken to be one, as large as the policy.
+    workload = Workload("cuda" if on_gpu else "cpu", workers, tokens, _longest_prompt(config), reward_model_weights)
+    return estimate(with_precision_and_sharding(config, on_gpu, has_bf16=True, workers=workers), sizes, workload)

@@ -1,0 +1,132 @@
+"""All that a run's result depends on and that may change when it resumes: settings, code and held-out rows."""
+
+import base64
+import hashlib
+import inspect
+import json
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from surefoot.config import Config
+from surefoot.config.object_code import object_digest
+from surefoot.config.parse import setting_names, settings_matching, value_of
+from surefoot.config.source_code import source_digest
+from surefoot.data.encode import EncodedDataset
+from surefoot.data.files import data_name
+from surefoot.jobs.setup import JobSetup
+from surefoot.rewards import reward_names
+from surefoot.rewards.names import BUILT_IN
+
+LEAVE_THE_RESULT = (
+    "output device workers cluster loggers remote_code patience limits.skipped batch.tokens batch.recompute "
+    "rollout.cache_gb vllm.* parallel.* checkpoint.* grading.workers eval.filter_to"
+)
+"""Any other setting counts, also one that is added later."""
+KNOWN_BY_CONTENT = "model data pretrain.data"
+"""These may move. A run's identity holds what is in them."""
+HELD_OUT = "the held-out data"
+_CODE_SETTINGS = ("algorithm_class", "environment", "advantage.function", "loss.function")
+
+
+@dataclass(frozen=True)
+class Definition:
+    settings: dict[str, Any]
+    """By dotted name, as JSON, without paths."""
+    contents: dict[str, dict[str, str]] = field(default_factory=dict)
+    """Digests of code, weights and rows, each by the way in which it was taken. Empty where they are not known."""
+
+
+def definition_of(setup: JobSetup) -> Definition:
+    config = setup.config
+    contents = {}
+    for name, spec in zip(reward_names(config.rewards), config.rewards, strict=True):
+        if name in setup.reward_models:
+            contents[f"the reward model {name}"] = {"weights": setup.reward_models[name].fingerprint()}
+        elif spec.name not in BUILT_IN:
+            contents[f"the code of the reward {name}"] = _code_digests(spec.function or spec.name)
+    for tool in config.tools:
+        if tool != "python":
+            contents[f"the code of the tool {_code_name(tool)}"] = _code_digests(tool)
+    for setting in _CODE_SETTINGS:
+        if code := value_of(config, setting):
+            contents[f"the code of {setting}"] = _code_digests(code)
+    contents[HELD_OUT] = {"rows": _rows_digest(setup.inputs.held_out, config)}
+    if config.online:
+        # Rewards and environments read columns that are not part of the run's identity.
+        contents["the data's columns"] = {"rows": _rows_digest(setup.inputs.train, config)}
+    return Definition(settings_of(config), contents)
+
+
+def settings_of(config: Config) -> dict[str, Any]:
+    dumped = config.model_dump(mode="json")
+    settings = {}
+    for name in setting_names():
+        if name not in settings_matching(f"{LEAVE_THE_RESULT} {KNOWN_BY_CONTENT}"):
+            section, _, key = name.rpartition(".")
+            settings[name] = dumped.get(section, dumped)[key]
+    for name in _CODE_SETTINGS:
+        if settings[name]:
+            settings[name] = _code_name(settings[name])
+    settings["tools"] = [_code_name(tool) for tool in config.tools]
+    settings["eval.data"] = [data_name(spec) for spec in config.eval.data]
+    for reward, name in zip(settings["rewards"], reward_names(config.rewards), strict=True):
+        reward["name"] = name
+    return settings
+
+
+def _code_name(code: Any) -> str:
+    if isinstance(code, str):
+        return code.rpartition(":")[2]
+    return getattr(code, "__name__", type(code).__name__)
+
+
+def _code_digests(code: Any) -> dict[str, str]:
+    """Bytecode differs between Python versions, and so does the form in which source is compared."""
+    version = f"{sys.version_info.major}.{sys.version_info.minor}"
+    digests = {}
+    reference = code
+    if not isinstance(code, str):
+        digests[f"object {version}"] = object_digest(code)
+        # So that it can still be compared if it is next given by its name.
+        module = inspect.getmodule(code)
+        name = _code_name(code)
+        reference = None
+        if module and getattr(module, name, None) is code and module.__name__ != "__main__":
+            reference = f"{getattr(module, '__file__', '')}:{name}"
+    if reference and (digest := source_digest(reference)):
+        digests[f"source {version}"] = digest
+    return digests
+
+
+def _rows_digest(sets: Sequence[EncodedDataset], config: Config) -> str:
+    """Of what the rows say, not of their tokens, so that it outlasts a change in how they are encoded."""
+    digest = hashlib.blake2b(digest_size=6)
+    for data in sets:
+        for group in data.groups:
+            example = group.example
+            replies = [(reply.content, reply.score) for reply in example.replies]
+            parts = [example.prompt, example.gold, replies, example.template_variables]
+            if config.online and not example.images:  # An image's column may be a path, or the image itself.
+                parts.append(example.row)
+            digest.update(json.dumps(_plain(parts), sort_keys=True).encode())
+        digest.update(b"\n")
+    return digest.hexdigest()
+
+
+def _plain(value: Any) -> Any:
+    """Keeps what is the same in a list from Python and in any kind of file."""
+    if isinstance(value, str | int | float):
+        return value
+    if hasattr(value, "tolist"):
+        return _plain(value.tolist())
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items() if item is not None}
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    if value is None or " at 0x" in str(value) or isinstance(value, set | frozenset):
+        return None
+    return str(value)

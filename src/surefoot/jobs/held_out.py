@@ -1,0 +1,75 @@
+"""Whether the held-out rows can be scored at all, and how they are."""
+
+from dataclasses import dataclass
+
+from surefoot.config import Config
+from surefoot.data.encode import EncodedDataset
+from surefoot.jobs.setup import JobSetup
+from surefoot.rewards import reward_names
+from surefoot.training.evaluation import evaluation_temperature
+
+
+@dataclass(frozen=True)
+class GradingGap:
+    text: str
+    scores_nothing: bool
+
+
+def grading_gaps(setup: JobSetup) -> list[GradingGap]:
+    config = setup.config
+    gaps = []
+    if config.online and not config.environment:  # An environment rewards every row.
+        for data in setup.inputs.held_out:
+            if gap := _gap_in(data, setup):
+                gaps.append(gap)
+    return gaps
+
+
+def _gap_in(data: EncodedDataset, setup: JobSetup) -> GradingGap | None:
+    examples = [group.example for group in data.groups]
+    specs = dict(zip(reward_names(setup.config.rewards), setup.config.rewards, strict=True))
+    applies = setup.graders.applicable(examples)
+    for name in setup.reward_models:
+        applies[name] = [not specs[name].sources or example.source in specs[name].sources for example in examples]
+    ungraded = sum(not any(row) for row in zip(*applies.values(), strict=True))
+    sources = sorted({example.source for example in examples})[:20]
+    fix = f"Its sources are {sources}: check each reward's `sources`, and that the rows have the columns that it needs."
+    if ungraded == len(examples):
+        return GradingGap(f"No reward applies to any held-out row of {data.name}, so it has no score. {fix}", True)
+    if ungraded:
+        text = f"No reward applies to {ungraded} of the {len(examples)} held-out rows of {data.name}."
+        return GradingGap(f"{text} {fix}", False)
+    # A recipe with one reward per source is fine, as long as one of those applies.
+    restricted = [name for name, spec in specs.items() if spec.sources]
+    if restricted and not any(any(applies[name]) for name in restricted):
+        others = [name for name in specs if any(applies[name])]
+        return GradingGap(
+            f"{data.name} is scored by {', '.join(others)} alone, without {', '.join(restricted)}. {fix}", False
+        )
+    return None
+
+
+def describe_evaluation(setup: JobSetup) -> str:
+    config = setup.config
+    parts = []
+    for index, data in enumerate(setup.inputs.held_out):
+        if index < len(config.eval.data):
+            parts.append(f"{len(data.groups)} rows of {config.eval.data[index].name}")
+        else:
+            holdout = f"eval.holdout={config.eval.holdout:g}, seed={config.seed}"
+            parts.append(f"{len(data.groups)} held-out rows of {data.name} ({holdout})")
+    return f"Scoring {config.model} on {' and '.join(parts)}, {_method(config)}."
+
+
+def _method(config: Config) -> str:
+    if config.algorithm == "sft":
+        return "by token accuracy"
+    if config.algorithm == "dpo" and config.loss.preference == "simpo":
+        return "by the pairs that its mean log-probs rank right"
+    if not config.online:
+        return "by the pairs that it ranks right"
+    drawn = "greedy"
+    if temperature := evaluation_temperature(config):
+        drawn = f"sampled at temperature {temperature:g}"
+    limit = config.eval.max_tokens or config.longest_completion
+    return f"{drawn}, {config.eval.samples} per row, with up to {limit} tokens"

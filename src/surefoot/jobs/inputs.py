@@ -1,0 +1,166 @@
+"""Everything that can be read and checked before a weight is loaded: data, tokenizer, lengths."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from surefoot.config import Config, DataSpec
+from surefoot.data import DataSet, Purpose, hold_out, load_data
+from surefoot.data.encode import EncodedDataset, Encoder
+from surefoot.data.shapes import PURPOSES
+from surefoot.data.stream import Stream
+from surefoot.data.template import Template
+from surefoot.data.unseen import UnseenText, columns_beside_the_prompt
+from surefoot.errors import InputError, log
+from surefoot.groups import Group, Trajectory
+from surefoot.models.processors import load_image_processor
+from surefoot.models.spec import ModelSpec, resolve_model
+from surefoot.rewards import Graders
+from surefoot.rollout.environment_worker import schemas
+
+
+@dataclass
+class Inputs:
+    spec: ModelSpec
+    encoder: Encoder
+    train: list[EncodedDataset]
+    held_out: list[EncodedDataset]
+    pretrain: list[EncodedDataset]
+    dialogue: bool
+    """Whether any prompt is a conversation, which decides the template of a model that has none."""
+    longest: int = 0
+    """Tokens that must fit one forward pass: the longest sequence or pair."""
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.encoder.template.tokenizer
+
+
+def read_inputs(config: Config, encoding: str, graders: Graders, cp_size: int = 1) -> Inputs:
+    train, held_out = _load_train_and_held_out(config, PURPOSES[encoding])
+    pretrain = _load(config, config.pretrain.data, "demonstrations")
+    _skip_unreadable_golds([*train, *held_out], graders, config.limits.skipped)
+
+    spec = resolve_model(config.model, remote_code=config.remote_code)
+    if spec.is_classifier and config.algorithm != "reward":
+        raise InputError(f"{spec.given} is {spec.kind}, not a language model. Did you mean rewards={config.model}?")
+    dialogue = any(isinstance(example.prompt, list) for data in train or held_out for example in data.examples)
+    encoder = encoder_for(config, spec, dialogue)
+
+    columns = columns_beside_the_prompt([*train, *held_out])
+    if not config.environment:  # It gets the whole row, and may show the model any of it.
+        columns = graders.columns_read(columns)
+    unseen = UnseenText(config.columns, columns)
+
+    def encode(sets: list[DataSet], kind: str) -> list[EncodedDataset]:
+        encoded = []
+        for data in sets:
+            groups = encoder.encode_all(data, kind, config.limits.skipped, unseen)
+            encoded.append(EncodedDataset(data.name, data.weight, groups, data.skipped.total()))
+        return encoded
+
+    inputs = Inputs(
+        spec,
+        encoder,
+        encode(train, encoding),
+        encode(held_out, encoding),
+        encode(pretrain, "demonstration"),
+        dialogue,
+    )
+    unseen.report()
+    inputs.longest = _check_lengths(config, inputs, PURPOSES[encoding] == "preferences", cp_size)
+    return inputs
+
+
+def _load(config: Config, specs: Sequence[DataSpec], purpose: Purpose) -> list[DataSet]:
+    return [load_data(spec, purpose, config.columns, config.limits.skipped) for spec in specs]
+
+
+def _load_train_and_held_out(config: Config, purpose: Purpose) -> tuple[list[DataSet], list[DataSet]]:
+    train = _load(config, config.data, purpose)
+    held_out = _load(config, config.eval.data, purpose)
+    tools = schemas(config.tools)
+    if tools:
+        for data in (*train, *held_out):
+            data.examples = [replace(example, tools=tools) for example in data.examples]
+    if config.eval.holdout:
+        for index, data in enumerate(train):
+            train[index], held = hold_out(data, config.eval.holdout, config.seed)
+            held_out.append(held)
+    names = set()
+    for number, data in enumerate(held_out, 1):
+        data.examples = data.examples[: config.eval.rows]
+        if data.name in names:
+            data.name += f"-{number}"
+        names.add(data.name)
+    return train, held_out
+
+
+def encoder_for(config: Config, spec: ModelSpec, dialogue: bool) -> Encoder:
+    tokenizer = spec.load_tokenizer()
+    image_processor = load_image_processor(spec, tokenizer, config.images)
+    if config.algorithm == "reward" and tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token  # transformers' classifiers need one to take a batch.
+    if not config.template and not tokenizer.chat_template:
+        joined = "as `User:` and `Assistant:` turns" if dialogue else "with nothing between them"
+        log.warning(f"{spec.given} has no chat template, so prompts and replies are joined {joined}. See `template`.")
+    template = Template(
+        tokenizer,
+        config.template,
+        dialogue,
+        closes=config.algorithm != "reward",
+        image_processor=image_processor,
+        variables=config.chat_template_kwargs,
+        date=config.date,
+    )
+    limit = min(filter(None, (config.limits.tokens, spec.context)), default=None)
+    return Encoder(template, spec.config.get_text_config().vocab_size, limit, config.limits.prompt_tokens)
+
+
+def _skip_unreadable_golds(sets: list[DataSet], graders: Graders, limit: float) -> None:
+    unreadable = {id(example): reason for example, reason in graders.check([e for data in sets for e in data.examples])}
+    for data in sets:
+        for example in data.examples:
+            if id(example) in unreadable:
+                data.skip(example, unreadable[id(example)])
+        data.examples = [example for example in data.examples if id(example) not in unreadable]
+        data.report(limit)
+
+
+def _check_lengths(config: Config, inputs: Inputs, paired: bool, cp_size: int) -> int:
+    def tokens_needed(group: Group) -> int:
+        if not group.trajectories:
+            return min(len(group.prompt) + config.longest_completion, inputs.encoder.limit or 2**62)
+        depths = sorted(map(_depth, group.trajectories), reverse=True)
+        return len(group.prompt) + sum(depths[: 2 if paired else 1])
+
+    sets = [*inputs.train, *inputs.pretrain]
+    if not (config.online and inputs.train):  # Then they are only sampled from, which the budget does not limit.
+        sets += inputs.held_out
+    group = max((group for data in sets for group in data.groups), key=tokens_needed)
+    needed = tokens_needed(group)
+    if config.batch.tokens and needed > config.batch.tokens * cp_size and (inputs.train or group.trajectories):
+        what = f"up to {config.longest_completion} new ones (rollout.max_tokens)"
+        alternative = "skip long rows with limits.prompt_tokens"
+        if group.trajectories:
+            what = "the longest pair" if paired else "the reply"
+            alternative = "cut long rows with limits.tokens"
+        raise InputError(
+            f"{group.example.where} can never fit batch.tokens={config.batch.tokens}: its prompt of "
+            f"{len(group.prompt)} tokens and {what} need {needed}. Set "
+            f"batch.tokens={math.ceil(needed / cp_size)} or more, or {alternative}."
+        )
+    if not group.trajectories and needed < len(group.prompt) + config.longest_completion:
+        log.warning(f"Completions of long prompts end early, at {inputs.encoder.limit} tokens in all (limits.tokens).")
+    return needed
+
+
+def _depth(trajectory: Trajectory) -> int:
+    return max(leaf.length for leaf in trajectory.leaves)
+
+
+def stream_of(sets: Sequence[EncodedDataset], config: Config) -> Stream:
+    return Stream(
+        [(data.groups, data.weight) for data in sets], config.batch.prompts, config.seed, config.batch.shuffle
+    )

@@ -1,0 +1,92 @@
+"""Settings that are decided when a run begins, unless they are given. A resumed run keeps what it began with."""
+
+import datetime
+import json
+from pathlib import Path
+
+from surefoot.config import Config
+from surefoot.config.stored import StoredRun
+from surefoot.errors import InputError, log
+from surefoot.models.quantized import unquantized_experts
+from surefoot.models.spec import ModelSpec
+from surefoot.models.weights import skeleton_of
+from surefoot.parallel.world import World
+
+
+def with_date(config: Config, stored: StoredRun | None, world: World) -> Config:
+    if config.date:
+        return config
+    if stored:
+        return config.model_copy(update={"date": stored.date})
+    # Machines may be on either side of midnight.
+    return config.model_copy(update={"date": world.on_main(datetime.date.today)})
+
+
+def with_precision_and_sharding(config: Config, on_gpu: bool, has_bf16: bool, workers: int) -> Config:
+    precision = config.precision
+    if precision == "auto":
+        precision = "bf16" if has_bf16 else "fp32"
+    shard = config.parallel.shard
+    if shard == "auto":
+        shard = "none"
+        if config.parallel.offload or (on_gpu and workers > 1 and not config.lora.base_bits):
+            shard = "full"
+    parallel = config.parallel.model_copy(update={"shard": shard})
+    return config.model_copy(update={"precision": precision, "parallel": parallel})
+
+
+def with_router_weight(config: Config, stored: StoredRun | None, spec: ModelSpec) -> Config:
+    loss = config.loss.model_copy(update={"router": _router_weight(config, stored, spec)})
+    return config.model_copy(update={"loss": loss})
+
+
+def _router_weight(config: Config, stored: StoredRun | None, spec: ModelSpec) -> float:
+    given = config.loss.router
+    coefficient = getattr(spec.config.get_text_config(), "router_aux_loss_coef", None)
+    if given and config.algorithm == "reward":
+        reason = "a reward model is trained at one token of each text, which says nothing of the experts' loads"
+        # The model's own coefficient is what the config.yaml of an SFT run holds.
+        if not stored and given != coefficient:
+            raise InputError(f"loss.router={given} would be ignored: {reason}. Remove it.")
+        log.warning(f"loss.router={given} is ignored: {reason}.")
+        return 0.0
+    if stored and stored.settings.get("algorithm") == config.algorithm:
+        kept = stored.settings.get("loss", {}).get("router")
+        if given and not kept and coefficient is None and stored.is_from_first_release:
+            log.warning(f"loss.router={given} is ignored, as it has been for this model since the run began.")
+            return 0.0
+        if given is None and kept is not None:
+            return float(kept)
+    if given is not None:
+        return given
+    if config.algorithm in ("sft", "dpo"):
+        return coefficient or 0.0
+    return 0.0
+
+
+def check_lora_targets(config: Config, stored: StoredRun | None, spec: ModelSpec) -> None:
+    """An adapter that is trained further keeps the modules that it began with."""
+    file = Path(spec.adapter or "", "adapter_config.json")
+    if not (spec.adapter and config.lora.rank and config.lora.targets and file.is_file()):
+        return
+    saved = json.loads(file.read_bytes()).get("target_modules")
+    if not isinstance(saved, list) or config.lora.targets == ["all-linear"]:
+        return
+    adapted = sorted({name.rpartition(".")[2] for name in saved})
+    if adapted == sorted({name.rpartition(".")[2] for name in config.lora.targets}):
+        return
+    problem = f"lora.targets={config.lora.targets} is ignored: {spec.given} is an adapter of {', '.join(adapted)}."
+    if not stored:
+        raise InputError(f"{problem} Remove the setting, or merge the adapter first with `surefoot export --merge`.")
+    log.warning(problem)
+
+
+def check_four_bit_base(config: Config, stored: StoredRun | None, spec: ModelSpec) -> None:
+    """A run that has begun with its experts unquantised goes on so."""
+    if not config.lora.base_bits:
+        return
+    problem = unquantized_experts(skeleton_of(spec), 4 if config.precision == "fp32" else 2, spec.given)
+    if problem and not stored:
+        raise InputError(problem)
+    if problem:
+        log.warning(problem)

@@ -1,0 +1,155 @@
+"""All that is decided and checked before a weight is loaded, in the order that finds wrong input soonest."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from statistics import fmean
+
+import torch
+
+from surefoot import device
+from surefoot.algorithms import Algorithm, choose_algorithm
+from surefoot.config import Config
+from surefoot.config.stored import StoredRun, stored_run
+from surefoot.errors import log
+from surefoot.groups import trajectories_of
+from surefoot.jobs.inputs import Inputs, read_inputs, stream_of
+from surefoot.jobs.memory import ModelSizes, Workload, budget_for, unsharded_gradients_fit
+from surefoot.jobs.resolve import (
+    check_four_bit_base,
+    check_lora_targets,
+    with_date,
+    with_precision_and_sharding,
+    with_router_weight,
+)
+from surefoot.models.classifier import is_decoder
+from surefoot.models.spec import ModelSpec
+from surefoot.models.weights import silence_transformers
+from surefoot.ops import host
+from surefoot.parallel.world import World
+from surefoot.rewards import Graders, is_function, reward_names
+from surefoot.rollout.environment_pool import EnvironmentPool
+from surefoot.rollout.reward_model import resolve_reward_model
+
+
+@dataclass(frozen=True)
+class JobSetup:
+    """Checked input, with no weights loaded yet."""
+
+    config: Config
+    """With `precision`, `parallel.shard`, `date` and `loss.router` decided."""
+    world: World
+    algorithm: Algorithm
+    graders: Graders
+    inputs: Inputs
+    reward_models: dict[str, ModelSpec]
+    environments: EnvironmentPool | None
+    resources: ExitStack
+    """Closed when the job ends."""
+    given: Config
+    """Before anything was decided."""
+    stored: StoredRun | None
+    """The run in `output`, if this resumes one."""
+
+    @cached_property
+    def steps(self) -> int:
+        config = self.config
+        return config.steps or math.ceil(config.epochs * stream_of(self.inputs.train, config).steps_per_epoch)
+
+    @cached_property
+    def sizes(self) -> ModelSizes:
+        return ModelSizes.of(self.inputs.spec)
+
+    @cached_property
+    def budget(self) -> int:
+        """Tokens in one forward pass. All workers ask together, while their devices' memory is still free."""
+        config = self.config
+        world = self.world
+        if config.batch.tokens:
+            return config.batch.tokens
+        by_precision = device.tuning_for(world.device).token_budget
+        if by_precision:
+            usual = by_precision[config.precision]
+        else:
+            free = min(world.all_gather_object(device.free_memory(world.device)))
+            usual = budget_for(config, self.sizes, self._whole_update, free)
+        return max(usual, math.ceil(self.inputs.longest / world.cp_size))
+
+    @property
+    def workload(self) -> Workload:
+        return replace(self._whole_update, tokens=min(self._whole_update.tokens, self.budget))
+
+    @property
+    def syncs_every_pass(self) -> bool:
+        """Whether sharded gradients are reduced after each pass, for lack of memory. All workers ask together."""
+        world = self.world
+        if self.config.parallel.shard == "none":
+            return False
+        memory = min(world.all_gather_object(device.total_memory(world.device)))
+        if not device.is_gpu(world.device):
+            memory //= world.size  # They may all be on one machine.
+        return not unsharded_gradients_fit(self.config, self.sizes, self.workload, memory)
+
+    @cached_property
+    def _whole_update(self) -> Workload:
+        """A worker's load if it made each update in one pass."""
+        config = self.config
+        inputs = self.inputs
+        groups = [group for data in inputs.train or inputs.held_out for group in data.groups[:1000]]
+        row_tokens = fmean(len(group.prompt) for group in groups)
+        row_tokens += sum(trajectory.num_tokens for trajectory in trajectories_of(groups)) / len(groups)
+        if config.online:
+            row_tokens += config.rollout.samples * config.longest_completion
+        tokens = max(inputs.longest, round(row_tokens * config.batch.prompts / config.batch.updates / self.world.size))
+        reward_model_weights = []
+        for spec in self.reward_models.values():
+            shares_base = config.lora.rank and spec.adapter
+            if is_decoder(spec) and not shares_base:
+                reward_model_weights.append(ModelSizes.of(spec).weights)
+        longest_prompt = max(len(group.prompt) for group in groups)
+        return Workload(self.world.device.type, self.world.size, tokens, longest_prompt, reward_model_weights)
+
+
+@contextmanager
+def prepare(config: Config, world: World, scratch: str | None = None) -> Iterator[JobSetup]:
+    """With `scratch`, whatever is written goes there in place of `output`."""
+    silence_transformers()
+    given = config
+    stored = world.on_main(lambda: stored_run(given.output))
+    config = with_date(config, stored, world)
+    if scratch:
+        config = config.model_copy(update={"output": scratch})
+    on_gpu = device.is_gpu(world.device)
+    if not on_gpu:
+        host.keep_freed_memory()
+    has_bf16 = all(world.all_gather_object(device.has_fast_bf16(world.device)))
+    config = with_precision_and_sharding(config, on_gpu, has_bf16, world.size)
+    _report_sequence_parallelism(config.parallel.sequence, world)
+    rewards = dict(zip(reward_names(config.rewards), config.rewards, strict=True))
+    functions = {name: spec for name, spec in rewards.items() if is_function(spec)}
+    processes = config.grading.workers or max(1, min(16, torch.get_num_threads(), os.cpu_count() or 1))
+    with Graders(functions, config.grading, processes) as graders, ExitStack() as resources:
+        inputs = read_inputs(config, choose_algorithm(config).encoding, graders, world.cp_size)
+        reward_models = {}
+        for name, reward in rewards.items():
+            if name not in functions:
+                reward_models[name] = resolve_reward_model(reward, config.remote_code)
+        config = with_router_weight(config, stored, inputs.spec)
+        check_lora_targets(config, stored, inputs.spec)
+        check_four_bit_base(config, stored, inputs.spec)
+        environments = None
+        if config.online and (config.tools or config.environment):
+            environments = EnvironmentPool(config, inputs.encoder, processes)
+            resources.callback(environments.pool.close)
+        algorithm = choose_algorithm(config)
+        yield JobSetup(config, world, algorithm, graders, inputs, reward_models, environments, resources, given, stored)
+
+
+def _report_sequence_parallelism(asked: int, world: World) -> None:
+    if asked > world.size:
+        log.warning(f"parallel.sequence={asked} is more than the {world.size} workers there are.")
+    elif asked != world.cp_size:
+        log.info(f"parallel.sequence={asked} does not divide {world.size} workers, so {world.cp_size} share each pass.")

@@ -1,0 +1,86 @@
+"""`surefoot train` and `surefoot replay`, as each worker runs them."""
+
+from collections.abc import Callable
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from surefoot.config import Config
+from surefoot.errors import RunError, log
+from surefoot.jobs.build import build_components, build_training_loop
+from surefoot.jobs.identity import identity_of
+from surefoot.jobs.quick_checks import quick_checks
+from surefoot.jobs.resume import check_identity, open_run
+from surefoot.jobs.setup import JobSetup, prepare
+from surefoot.learner.learner import Learner
+from surefoot.learner.microbatches import OutOfMemoryInCollective
+from surefoot.models.save import save_model
+from surefoot.parallel.world import World
+from surefoot.reporting.folder import DIAGNOSIS, read_lines, write_atomically
+from surefoot.reporting.writer import RunWriter
+from surefoot.training.checkpoints import CheckpointManager
+from surefoot.training.recorder import RunRecorder
+
+
+def train(config: Config, world: World, stop_requested: Callable[[], bool]) -> None:
+    folder = Path(config.output or "").expanduser()
+    # How a worker that ran out of memory tells its restarted successors.
+    budget_file = folder / f".halved-from-{config.batch.tokens or 'default'}"
+    with closing(RunWriter(config, world)) as writer, prepare(config, world) as setup:
+        recorder = open_run(setup, writer)
+        for finding in quick_checks(setup, folder):
+            if finding.verdict != "ok":
+                log.warning(f"{finding.name}: {finding.text}")
+        components = build_components(setup)
+        budget = world.on_main(lambda: budget_file.exists() and int(budget_file.read_text()))
+        if budget:
+            components.learner.runner.budget = budget
+            log.warning(f"Going on with batch.tokens={budget}, since a larger budget ran out of memory.")
+        workers = f"{world.size} {world.device.type} worker{'s' if world.size > 1 else ''}"
+        log.info(f"{config.algorithm}: {setup.steps} steps on {workers} in {setup.config.precision}, into {folder}")
+        try:
+            build_training_loop(setup, components).run(recorder, stop_requested)
+        except OutOfMemoryInCollective as error:
+            own_file = folder / f"{budget_file.name}.{world.rank}"
+            write_atomically(own_file, [str(error.budget)])
+            own_file.replace(budget_file)
+            raise
+        components.rollouts.failures.summary()
+        _save_final_models(setup, components.learner, recorder)
+        world.on_main(lambda: budget_file.unlink(missing_ok=True))
+
+
+def _save_final_models(setup: JobSetup, learner: Learner, recorder: RunRecorder) -> None:
+    inputs = setup.inputs
+    for name, weights in {"final-ema": learner.ema, "final": learner.policy_weights}.items():
+        if weights:
+            write = partial(save_model, learner.models["policy"], weights, inputs.encoder.template, inputs.spec.base)
+            recorder.publish(name, write)
+
+
+def replay(config: Config, world: World) -> dict[str, Any]:
+    """Runs the step that stopped a run again, after any since the last checkpoint. It writes nothing."""
+    folder = Path(config.output or "")
+    (stop,) = read_lines(folder / DIAGNOSIS)
+    checkpoints = CheckpointManager(folder / "checkpoints", world)
+    with prepare(config, world) as setup:
+        loop = build_training_loop(setup, build_components(setup))
+        saved = checkpoints.newest()
+        first_step = 1
+        if saved:
+            check_identity(saved, identity_of(setup), setup)
+            checkpoints.load(saved, loop.tensors())
+            state = saved.state
+            if saved.step == stop["step"]:  # The data goes back to where it stood before that step.
+                state = state | {name: stop[name] for name in ("position", "pretrain_position")}
+            loop.load_state_dict(state)
+            first_step = min(saved.step + 1, stop["step"])
+        with closing(loop.source):
+            for step in range(first_step, stop["step"] + 1):
+                log.info(f"Running step {step} again.")
+                metrics, _ = loop.step(step)
+    diagnosis = loop.health.diagnosis(metrics, last=True)
+    if diagnosis:
+        raise RunError(diagnosis)
+    return metrics

@@ -1,0 +1,1 @@
+"""Forward and backward passes over micro-batches, and optimizer steps."""

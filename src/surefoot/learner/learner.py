@@ -1,0 +1,156 @@
+"""The models that are trained, with their optimizers. It knows no algorithm, data source or run folder."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from surefoot.algorithms import Term
+from surefoot.groups import Group
+from surefoot.learner.microbatches import MicrobatchRunner, MicrobatchSchedule
+from surefoot.learner.optimizer import Optimizer
+from surefoot.learner.term_runner import TermRunner, Totals
+from surefoot.models.model import Model
+from surefoot.models.overflow import explain_overflow
+from surefoot.models.reference import equals_reference
+from surefoot.parallel.shard import local_tensor
+
+
+@dataclass(frozen=True)
+class ForwardBackwardResult:
+    """The same on every worker."""
+
+    metrics: dict[str, float]
+    """Each term's loss by its name, and the means of its metrics."""
+    tokens_computed: int
+    tokens_flat: int
+    nonfinite: tuple[str, Group] | None
+    """A role, and a group with one trajectory for which its scores were not finite."""
+
+
+class Learner:
+    """All workers call each method together, with the same groups."""
+
+    def __init__(
+        self,
+        models: Mapping[str, Model],
+        runner: MicrobatchRunner,
+        optimizers: Mapping[str, Optimizer],
+        ema_decay: float | None = None,
+        sync_every_pass: bool = False,
+    ) -> None:
+        """`models` and `optimizers` are by role. With `sync_every_pass`, no worker keeps unsharded gradients."""
+        self.models = models
+        self.runner = runner
+        self.world = runner.world
+        self.optimizers = optimizers
+        self.sync_every_pass = sync_every_pass
+        self.ema_decay = ema_decay
+        self.ema: dict[str, Tensor] = {}
+        if ema_decay:
+            self.ema = {name: weight.detach().clone() for name, weight in self.policy_weights.items()}
+        self._roles_with_gradients: set[str] = set()
+
+    @property
+    def policy_weights(self) -> Mapping[str, Tensor]:
+        return self.optimizers["policy"].weights
+
+    def forward(self, groups: Sequence[Group], columns: Mapping[str, str]) -> list[Group]:
+        """Adds each column, with its role's log-prob or value for every loss token. There is no gradient."""
+        scored = list(groups)
+        for name, role in columns.items():
+            scored = self.runner.add_column(scored, name, self.models[role])
+        return scored
+
+    def forward_backward(self, terms: Sequence[Term]) -> ForwardBackwardResult:
+        """Sets the gradients to those of the terms' weighted sum. A term of weight 0 is only measured."""
+        is_unmoved = "reference" in self.models and equals_reference(self.models["policy"], self.models["reference"])
+        trained_terms = [term for term in terms if term.weight and term.groups]
+
+        def plan() -> list[MicrobatchSchedule]:
+            return [self.runner.schedule(term.groups, self.models[term.role].is_packed, term.paired) for term in terms]
+
+        def work(schedules: list[MicrobatchSchedule]) -> Totals:
+            if trained_terms:
+                for optimizer in self.optimizers.values():
+                    optimizer.zero_grad()
+            totals = Totals()
+            for term, schedule in zip(terms, schedules, strict=True):
+                is_reference = is_unmoved and term.role == "policy"
+                TermRunner(term, self.models[term.role], schedule, totals, is_reference, self.sync_every_pass).run()
+            return totals
+
+        totals = self.runner.run_within_memory(plan, work)
+        self._roles_with_gradients = {self._optimizer_of(term.role) for term in trained_terms}
+        # Workers that share their micro-batches hold the same numbers.
+        return _combined(self.world.all_gather_object(totals)[:: self.world.cp_size])
+
+    def _optimizer_of(self, role: str) -> str:
+        """A role without one is another view of the policy's weights."""
+        if role in self.optimizers:
+            return role
+        return "policy"
+
+    def optim_step(self, lr_scale: float = 1.0) -> dict[str, float]:
+        """Returns the gradient norm of each role that has one. If any is not finite, no weight is changed."""
+        norms = {}
+        for role, optimizer in self.optimizers.items():
+            if role in self._roles_with_gradients:
+                norms[role] = optimizer.reduce()
+        self._roles_with_gradients = set()
+        if all_finite(norms):
+            for role, norm in norms.items():
+                self.optimizers[role].step(norm, lr_scale)
+        return norms
+
+    def free_gradients(self) -> None:
+        for optimizer in self.optimizers.values():
+            optimizer.free_grads()
+
+    def update_ema(self) -> None:
+        for name, average in self.ema.items():
+            local_tensor(average).lerp_(local_tensor(self.policy_weights[name]), 1 - (self.ema_decay or 0))
+
+    def explain_nonfinite(self, result: ForwardBackwardResult) -> str:
+        if result.nonfinite is None:
+            names = [name for name, value in result.metrics.items() if not math.isfinite(value)] or ["gradient"]
+            return f"The model's outputs are finite, but the {names[0]} is not. Lower optim.lr, or check the loss."
+        role, group = result.nonfinite
+        layer = explain_overflow(self.models[role], group, feeds_last_token=False)
+        return f"The {role}'s output on {group.example.where} is not finite. {layer}"
+
+    def tensors(self) -> dict[str, Tensor]:
+        """All that a checkpoint holds, as views that loading fills in place."""
+        tensors = {f"policy/average/{name}": average for name, average in self.ema.items()}
+        for role, optimizer in self.optimizers.items():
+            for name, weight in optimizer.weights.items():
+                tensors[f"{role}/weight/{name}"] = weight.detach()
+            for name, moment in optimizer.moments.items():
+                tensors[f"{role}/{name}"] = moment
+        return tensors
+
+    def state_dict(self) -> dict[str, int]:
+        """The updates that each optimizer has made."""
+        return {role: optimizer.updates for role, optimizer in self.optimizers.items()}
+
+    def load_state_dict(self, updates: Mapping[str, int]) -> None:
+        for role, optimizer in self.optimizers.items():
+            optimizer.updates = updates[role]
+
+
+def all_finite(values: Mapping[str, float]) -> bool:
+    return all(map(math.isfinite, values.values()))
+
+
+def _combined(parts: Sequence[Totals]) -> ForwardBackwardResult:
+    total = Totals()
+    for part in parts:
+        for name, value in part.sums.items():
+            total.sums[name] += value
+        total.counts.update(part.counts)
+        total.tokens_computed += part.tokens_computed
+        total.tokens_flat += part.tokens_flat
+        total.nonfinite = total.nonfinite or part.nonfinite
+    metrics = {name: value / (total.counts[name] or 1) for name, value in total.sums.items()}
+    return ForwardBackwardResult(metrics, total.tokens_computed, total.tokens_flat, total.nonfinite)

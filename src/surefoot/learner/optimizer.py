@@ -1,0 +1,146 @@
+"""Updates one role's fp32 weights, sharded or not. Its state is a flat mapping, the same for any number of workers."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+from torch.optim.adamw import adamw
+
+from surefoot.config.schema import Optim
+from surefoot.device import is_gpu
+from surefoot.parallel.shard import full_tensor, is_sharded, local_tensor, shard_like
+from surefoot.parallel.world import World
+
+
+def lr_scale_at(settings: Optim, step: int, steps: int) -> float:
+    """The share of the learning rate at `step`, counted from 1. It is never 0, so that no step is wasted."""
+    if step <= settings.warmup:
+        return step / settings.warmup
+    progress = (step - 1 - settings.warmup) / (steps - settings.warmup)
+    if settings.schedule == "linear":
+        return 1 - progress
+    if settings.schedule == "cosine":
+        return (1 + math.cos(math.pi * progress)) / 2
+    return 1.0
+
+
+class Optimizer:
+    def __init__(self, weights: Mapping[str, nn.Parameter], settings: Optim, lr: float, world: World) -> None:
+        self.weights = weights
+        self.settings = settings
+        self.lr = lr
+        self.world = world
+        self.sharded = any(map(is_sharded, weights.values()))
+        # On a CPU, gradients made anew in each step would lie scattered among the activations, and splinter the heap.
+        self.keeps_gradients = not is_gpu(world.device) and not self.sharded
+        self.updates = 0
+        self.moments: dict[str, Tensor] = {}
+        for name, weight in weights.items():
+            if settings.name == "adamw":
+                self.moments[f"mean/{name}"] = torch.zeros_like(weight)
+                self.moments[f"square/{name}"] = torch.zeros_like(weight)
+            elif weight.ndim < 2:
+                self.moments[f"square/{name}"] = torch.zeros(weight.shape, device=world.device)
+            else:
+                self.moments[f"rows/{name}"] = torch.zeros(weight.shape[:-1], device=world.device)
+                self.moments[f"columns/{name}"] = torch.zeros(*weight.shape[:-2], weight.shape[-1], device=world.device)
+        self.zero_grad()
+
+    def zero_grad(self) -> None:
+        """Resets the gradients for the next step."""
+        if not self.keeps_gradients:
+            self.free_grads()
+            return
+        for weight in self.weights.values():
+            if weight.grad is None:
+                weight.grad = torch.zeros_like(weight)
+            else:
+                weight.grad.zero_()
+
+    def free_grads(self) -> None:
+        """Frees the gradients' memory for the sampler."""
+        if self.keeps_gradients:
+            return
+        for weight in self.weights.values():
+            weight.grad = None
+
+    def _gradients(self) -> list[Tensor]:
+        """This worker's shard of each gradient, with zeros for a weight that has none."""
+        gradients = []
+        for weight in self.weights.values():
+            if weight.grad is None:
+                weight.grad = torch.zeros_like(weight)
+            gradients.append(local_tensor(weight.grad))
+        return gradients
+
+    def reduce(self) -> float:
+        """Sums the workers' gradients, unless FSDP has, and returns the norm."""
+        gradients = self._gradients()
+        if not self.sharded:
+            self.world.all_reduce_each(gradients)
+        squared_norms = torch.stack([gradient.square().sum() for gradient in gradients])  # [weights]
+        squared_norm = squared_norms.double().sum().to(self.world.device)
+        if self.sharded:
+            return math.sqrt(self.world.all_reduce(squared_norm))
+        return math.sqrt(squared_norm)
+
+    @torch.no_grad()
+    def step(self, norm: float, lr_scale: float) -> None:
+        if self.settings.clip and norm > self.settings.clip:
+            torch._foreach_mul_(self._gradients(), self.settings.clip / norm)
+        lr = self.lr * lr_scale
+        if self.settings.name == "adamw":
+            self._adamw(lr)
+        else:
+            self._adafactor(lr)
+        self.updates += 1
+
+    def _adamw(self, lr: float) -> None:
+        params = []
+        grads = []
+        exp_avgs = []
+        exp_avg_sqs = []
+        state_steps = []
+        for name, weight in self.weights.items():
+            shard = local_tensor(weight)
+            if not shard.numel():
+                continue
+            params.append(shard)
+            grads.append(local_tensor(weight.grad))
+            exp_avgs.append(local_tensor(self.moments[f"mean/{name}"]))
+            exp_avg_sqs.append(local_tensor(self.moments[f"square/{name}"]))
+            state_steps.append(shard.new_full((), self.updates))
+        adamw(
+            params,
+            grads,
+            exp_avgs,
+            exp_avg_sqs,
+            max_exp_avg_sqs=[],
+            state_steps=state_steps,
+            fused=True,
+            amsgrad=False,
+            beta1=self.settings.betas[0],
+            beta2=self.settings.betas[1],
+            lr=lr,
+            weight_decay=self.settings.weight_decay,
+            eps=1e-8,
+            maximize=False,
+        )
+
+    def _adafactor(self, lr: float) -> None:
+        """With a given learning rate and no momentum. The libraries' versions do not work on sharded weights."""
+        one_minus_beta2 = (self.updates + 1) ** -0.8
+        for name, weight in self.weights.items():
+            gradient = full_tensor(weight.grad)
+            square = gradient.square() + 1e-30
+            if weight.ndim < 2:
+                update = gradient * self.moments[f"square/{name}"].lerp_(square, one_minus_beta2).rsqrt()
+            else:
+                rows = self.moments[f"rows/{name}"].lerp_(square.mean(-1), one_minus_beta2)
+                columns = self.moments[f"columns/{name}"].lerp_(square.mean(-2), one_minus_beta2)
+                row_scale = (rows / rows.mean(-1, keepdim=True)).rsqrt()[..., None]  # [..., rows, 1]
+                column_scale = columns.rsqrt()[..., None, :]  # [..., 1, columns]
+                update = gradient * row_scale * column_scale
+            update /= update.square().mean().sqrt().clamp(min=1.0)
+            local_tensor(weight).mul_(1 - lr * self.settings.weight_decay).sub_(shard_like(update, weight), alpha=lr)

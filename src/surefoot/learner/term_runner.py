@@ -1,0 +1,135 @@
+"""The forward and backward passes of one loss term, on one worker."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from surefoot.algorithms import Term
+from surefoot.algorithms.losses import load_balancing
+from surefoot.batch import Batch, ModelInput, Scores
+from surefoot.groups import Group
+from surefoot.learner.microbatches import MicrobatchSchedule
+from surefoot.models.model import Model
+
+
+@dataclass
+class Totals:
+    """What one worker's passes have added up."""
+
+    sums: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    counts: Counter[str] = field(default_factory=Counter)
+    tokens_computed: int = 0
+    tokens_flat: int = 0
+    nonfinite: tuple[str, Group] | None = None
+    """A role, and a group with one trajectory for which its scores were not finite."""
+
+
+@dataclass
+class TermRunner:
+    term: Term
+    model: Model
+    schedule: MicrobatchSchedule
+    totals: Totals
+    equals_reference: bool
+    """Whether the model still has the reference's weights."""
+    sync_every_pass: bool
+    """If not, sharded gradients are reduced once, in the term's last backward pass."""
+    backward_passes: int = 0
+
+    def run(self) -> None:
+        if self.term.weight:
+            self._forward_backward()
+            return
+        for batch, scores in self.schedule.forward(self.model, self.term.hits):
+            self._count_tokens(batch)
+            self._objective(batch, scores)
+
+    def _forward_backward(self) -> None:
+        has_router = self.model.router_weight > 0
+        per_token = self.term.per_token and not has_router
+        # A loss over whole trajectories cannot be computed from one pass over a part of a tree. Those scores are first
+        # made without a graph. The loss's gradient by them is then sent back through each pass in turn.
+        score_grads = {}
+        if not per_token:
+            for batch, scores in self.schedule.split_only().forward(self.model, router=has_router):
+                score_grads[batch.keys] = self._grads_by_scores(batch, scores)
+        for batch in self.schedule.batches():
+            self._count_tokens(batch)
+            for model_input in batch.inputs:
+                scores = self.model.score(model_input, router=has_router)
+                if batch.keys in score_grads:
+                    objective = _vjp_surrogate(scores, score_grads[batch.keys], model_input)
+                else:
+                    objective = self._objective(batch.part(model_input), scores)
+                self._backward(objective)
+        for model_input in self.schedule.dummy_inputs():
+            self._backward(self.model.score(model_input, router=has_router).values.sum())
+        self.model.backbone.reshard()
+
+    def _backward(self, objective: Tensor) -> None:
+        self.backward_passes += 1
+        is_last = self.backward_passes == self.schedule.num_passes
+        self.model.backbone.set_gradient_sync(self.sync_every_pass or is_last)
+        objective.backward()
+
+    def _grads_by_scores(self, batch: Batch, scores: Scores) -> list[Tensor | None]:
+        leaves = [score.requires_grad_() for score in scores if score is not None]
+        return list(torch.autograd.grad(self._objective(batch, scores), leaves, allow_unused=True))
+
+    def _objective(self, batch: Batch, scores: Scores) -> Tensor:
+        """This batch's part of the weighted loss. Its metrics are added to the totals."""
+        term = self.term
+        if self.equals_reference and not term.hits:
+            batch = _with_own_log_probs(batch, scores.values.detach())
+        loss, metrics = term.loss(batch, scores)
+        objective = loss / term.count
+        if scores.router_probs is not None:
+            metrics["router_loss"], count = self._router_loss(batch, scores.router_probs)
+            objective = objective + self.model.router_weight * metrics["router_loss"].sum() / count
+        self.totals.sums[term.name] += loss.item() / term.count
+        for name, values in metrics.items():
+            self.totals.sums[name] += values.detach().double().sum().item()
+            self.totals.counts[name] += len(values)
+        for trajectory in batch.segment_ids[~scores.values.isfinite()][:1].tolist():
+            index, sibling = batch.keys[trajectory]
+            group = self.schedule.groups[index]
+            self.totals.nonfinite = term.role, group.with_trajectories([group.trajectories[sibling]])
+        return objective * term.weight
+
+    def _router_loss(self, batch: Batch, router_probs: Tensor) -> tuple[Tensor, float]:
+        """The load-balancing loss of each trajectory, or of each pair, and how many of those the whole term has."""
+        losses = load_balancing(batch, router_probs, self.model.experts_per_token)  # [trajectories]
+        if self.term.paired:
+            return losses[batch.pairs].mean(1), self.term.count
+        return losses, sum(len(group.trajectories) for group in self.term.groups)
+
+    def _count_tokens(self, batch: Batch) -> None:
+        for model_input in batch.inputs:
+            self.totals.tokens_flat += model_input.num_flat_tokens
+            if self.model.is_packed:
+                self.totals.tokens_computed += len(model_input.tokens)
+            else:
+                self.totals.tokens_computed += model_input.num_flat_tokens
+
+
+def _vjp_surrogate(scores: Scores, grads: list[Tensor | None], model_input: ModelInput) -> Tensor:
+    """A sum whose gradient by this pass's scores is its part of `grads`."""
+    objective = 0 * scores.values.sum()
+    for score, grad in zip(scores, grads, strict=False):
+        if score is not None and grad is not None:
+            objective = objective + (score * grad[model_input.batch_indices]).sum()
+    return objective
+
+
+def _with_own_log_probs(batch: Batch, log_probs: Tensor) -> Batch:
+    """For a policy that still equals its reference. Their columns came from other micro-batches, and round otherwise.
+
+    Adam would blow that difference up into a full step.
+    """
+    columns = dict(batch.columns)
+    for name in ("reference", "old"):
+        if name in columns:
+            columns[name] = log_probs
+    return replace(batch, columns=columns)

@@ -1,0 +1,212 @@
+"""One set of transformers weights, with the adapters and scalar heads of the roles that use it."""
+
+import copy
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from surefoot.batch import PackedImage
+from surefoot.device import is_gpu
+from surefoot.models import attention, rope
+from surefoot.models.active_adapter import current_adapter, using_adapter
+from surefoot.models.fuse import fuse
+from surefoot.models.vision import DecoderInput, VisionEncoder, decoder_of
+from surefoot.ops.attention import AttentionFunction
+from surefoot.ops.head import Softmax
+from surefoot.parallel.shard import Placement, full_tensor
+
+T = TypeVar("T")
+
+
+class DecoderOutput(NamedTuple):
+    states: Tensor  # [tokens, hidden size], or [tokens, vocabulary] if logits were asked for
+    router_logits: Tensor | None  # [tokens, layers, experts], if they were asked for
+
+    def select(self, indices: Tensor) -> "DecoderOutput":
+        if self.router_logits is None:
+            return DecoderOutput(self.states[indices], None)
+        return DecoderOutput(self.states[indices], self.router_logits[indices])
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """What the probe has found that a backbone can do."""
+
+    packing_obstacle: str | None = "it has not been probed"
+    """Why it cannot take the fast path, if it cannot."""
+    plain_head: bool = False
+    """Whether the logits are `softmax()` of the output layer, so that they can be made in chunks."""
+    flex_attention: bool = False
+    cuda_graphs: bool = False
+
+    @property
+    def packing(self) -> bool:
+        return self.packing_obstacle is None
+
+
+class Backbone(nn.Module):
+    def __init__(self, lm: Any, placement: Placement, vision: VisionEncoder | None = None) -> None:
+        super().__init__()
+        # Evaluation mode for good: dropout would make the trainer differ from the sampler, and one plan from another.
+        self.lm: Any = lm.eval()
+        self.heads = nn.ModuleDict()
+        self.placement = placement
+        self.vision = vision
+        self.text_config = decoder_of(lm).config
+        self.default_attention = self.text_config._attn_implementation
+        self.capabilities = Capabilities()
+        self.weights: dict[str, nn.Parameter] = {}
+        """The stored weights. FSDP swaps others into the modules while they run."""
+        self.sharded = False
+        self._shells: list[Backbone] = []
+        """Copies without weights, which `unsharded` fills."""
+
+    @property
+    def device(self) -> torch.device:
+        return self.placement.world.device
+
+    @property
+    def blocks(self) -> list[nn.Module]:
+        """The decoder's layers."""
+        lists = [child for child in decoder_of(self.lm).modules() if isinstance(child, nn.ModuleList)]
+        return list(max(lists, key=lambda layers: sum(weight.numel() for weight in layers.parameters())))
+
+    def place(self, recompute: bool = False, in_fp32: Collection[str] = ()) -> None:
+        """`in_fp32` names frozen weights that are not to be rounded to the compute precision."""
+        fuse(decoder_of(self.lm))
+        if rope.length_threshold(self.text_config):
+            rope.encode_rows_apart(decoder_of(self.lm))
+        for module in self.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, buffer.to(self.device))
+        self.sharded = self.placement.shards(self)
+        if self.sharded:
+            self._shells = [self._copy_without_weights()]  # FSDP's modules cannot be copied later.
+        blocks = self.blocks
+        if recompute:
+            for block in blocks:
+                block.forward = partial(_recomputed, block)
+        if not is_gpu(self.device) and not self.sharded:
+            # Spares each micro-batch a gradient as large as the table, of which it touches a few rows.
+            self.lm.get_input_embeddings().sparse = True
+        self.placement.place(self, blocks, in_fp32)
+        self.weights = dict(self.named_parameters())
+
+    def _copy_without_weights(self) -> "Backbone":
+        same: dict[int, Any] = {id(self.placement): self.placement, id(self.vision): self.vision, id(self._shells): []}
+        for weight in self.parameters():
+            same[id(weight)] = nn.Parameter(torch.empty(0, device=self.device), requires_grad=False)
+        return copy.deepcopy(self, same)
+
+    def forward(self, work: Callable[[], T], adapter: str | None = None, autocast: bool = True) -> T:
+        """Whatever reads the weights runs through here, since FSDP gathers them around this call."""
+        autocast = autocast and self.placement.dtype == torch.bfloat16
+        with using_adapter(adapter), torch.autocast(self.device.type, torch.bfloat16, enabled=autocast):
+            return work()
+
+    def reshard(self) -> None:
+        """Drops gathered weights, which FSDP keeps after a forward pass that has no backward pass."""
+        for module in self._fsdp_units():
+            module.reshard()
+
+    def set_gradient_sync(self, enabled: bool) -> None:
+        """Whether the next backward pass reduces sharded gradients. Until one does, they add up unsharded."""
+        for module in self._fsdp_units():
+            module.set_requires_gradient_sync(enabled, recurse=False)
+
+    def _fsdp_units(self) -> list[Any]:
+        if not self.sharded:
+            return []
+        return [module for module in self.modules() if hasattr(module, "set_requires_gradient_sync")]
+
+    @contextmanager
+    def unsharded(self, weight_overrides: Mapping[str, Tensor] | None = None) -> Iterator["Backbone"]:
+        """The weights, or their overrides, usable without the other workers. All must enter together."""
+        if not self.sharded and not weight_overrides:
+            yield self
+            return
+        if not self._shells:
+            self._shells.append(self._copy_without_weights())
+        if len(self._shells) == 1:  # One may be sampling in a thread when the other is needed.
+            self._shells.append(self._shells[0]._copy_without_weights())
+        shell = self._shells[bool(weight_overrides)]
+        shell.capabilities = self.capabilities
+        weights = {**self.weights, **(weight_overrides or {})}
+        try:
+            for name in self.weights:
+                _set_weight(shell, name, weights[name], self.placement.dtype)
+            yield shell
+        finally:
+            for weight in shell.parameters():
+                if type(weight) is nn.Parameter:
+                    weight.data = weight.new_empty(0)
+
+    def softmax(self, temperature: float = 1.0, banned: Tensor | None = None) -> Softmax:
+        config = self.text_config
+        scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+        return Softmax(scale, getattr(config, "final_logit_softcapping", None), temperature, banned)
+
+    def with_default_attention(self) -> Any:
+        """The model as transformers runs it."""
+        self.text_config._attn_implementation = self.default_attention
+        return self.lm
+
+    def embed(self, tokens: Tensor, positions: Tensor, images: Sequence[PackedImage] = ()) -> DecoderInput:
+        """What the decoder is fed for these tokens."""
+        if self.vision is None:
+            return DecoderInput(tokens, positions)
+        return self.vision.embed(self.lm, tokens, positions, images)
+
+    def forward_packed(self, row: DecoderInput, attend: AttentionFunction, router: bool = False) -> DecoderOutput:
+        """The fast path: one row of tokens, through our own attention."""
+        self.text_config._attn_implementation = attention.NAME
+        if row.positions.ndim == 1:
+            position_ids = row.positions[None]  # [1, tokens]
+        else:
+            position_ids = row.positions.T[:, None]  # [3, 1, tokens]
+        return self.run_decoder(row.inputs[None], router, position_ids=position_ids, surefoot_attend=attend)
+
+    def run_decoder(self, inputs: Tensor, router: bool, logits: bool = False, **options: Any) -> DecoderOutput:
+        """`inputs` are ids as [rows, tokens], or embeddings. The output has the rows end to end."""
+        if inputs.is_floating_point():
+            options["inputs_embeds"] = inputs
+        else:
+            options["input_ids"] = inputs
+        if router:
+            options["output_router_logits"] = True
+        if logits:
+            output = self.lm(use_cache=False, **options)
+            states = output.logits
+        else:
+            output = decoder_of(self.lm)(use_cache=False, **options)
+            states = output.last_hidden_state
+        router_logits = None
+        if router and getattr(output, "router_logits", None):
+            router_logits = torch.stack([layer.reshape(-1, layer.shape[-1]) for layer in output.router_logits], 1)
+        return DecoderOutput(states.flatten(0, 1), router_logits)
+
+
+def _recomputed(block: nn.Module, *inputs: Any, **options: Any) -> Any:
+    adapter = current_adapter()
+
+    def forward(*inputs: Any, **options: Any) -> Any:
+        with using_adapter(adapter):  # The backward pass runs this again, after the pass has ended.
+            return type(block).forward(block, *inputs, **options)
+
+    if not torch.is_grad_enabled():
+        return forward(*inputs, **options)
+    return checkpoint(forward, *inputs, use_reentrant=False, **options)
+
+
+def _set_weight(shell: Backbone, name: str, weight: Tensor, dtype: torch.dtype) -> None:
+    if weight.is_floating_point():
+        shell.get_parameter(name).data = full_tensor(weight, dtype)
+    else:  # A 4-bit weight carries its own scales, and never changes.
+        owner, _, attribute = name.rpartition(".")
+        setattr(shell.get_submodule(owner), attribute, weight)

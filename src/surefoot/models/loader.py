@@ -1,0 +1,203 @@
+"""Loads models and their roles. Under LoRA, every role that can shares the policy's frozen base."""
+
+import re
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from surefoot.config.schema import Images, Lora
+from surefoot.data.image_processor import ImageProcessor
+from surefoot.errors import InputError, log
+from surefoot.models import lora
+from surefoot.models.backbone import Backbone
+from surefoot.models.classifier import Classifier, is_decoder
+from surefoot.models.model import Model
+from surefoot.models.precision import unrounded_weights
+from surefoot.models.probe import probe
+from surefoot.models.processors import load_image_processor
+from surefoot.models.spec import ModelSpec
+from surefoot.models.vision import VisionEncoder, tower_of
+from surefoot.models.weights import add_head, load_weights, missing_head_error, saved_head
+from surefoot.parallel.shard import Placement
+
+_PLACEHOLDERS = re.compile(r"(image|video|audio|vision)(_start|_end)?_token_id|visual_indicator_token_ids")
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    trainable: bool = False
+    scalar_head: bool = False
+    """Whether the policy is a reward model."""
+    lora: Lora = field(default_factory=Lora)
+    images: Images = field(default_factory=Images)
+    recompute: bool = False
+    longest: int = 0
+    """Tokens in the longest sequence, on which the fast path may depend."""
+
+
+def load_model(spec: ModelSpec, placement: Placement, options: LoadOptions | None = None) -> Model:
+    """One model, ready to run."""
+    options = options or LoadOptions(scalar_head=spec.is_classifier)
+    tokenizer = spec.load_tokenizer()
+    loader = ModelLoader(spec, placement, options, load_image_processor(spec, tokenizer, options.images))
+    model = loader.policy(tokenizer.pad_token_id)
+    loader.place()
+    return model
+
+
+class ModelLoader:
+    """Ask for each role, the policy first, and then `place` them all."""
+
+    def __init__(
+        self, spec: ModelSpec, placement: Placement, options: LoadOptions, image_processor: ImageProcessor | None
+    ) -> None:
+        self.spec = spec
+        self.placement = placement
+        self.options = options
+        self.uses_lora = options.lora.rank > 0
+        self.vision = self._vision_encoder(image_processor)
+        self.specs: dict[Backbone, ModelSpec] = {}
+        self.trained_adapters: dict[Backbone, list[str]] = {}
+        self.reference_backbone: Backbone | None = None
+        """The reference's weights, if they are not the policy's."""
+        self.shared = self._load_backbone(spec, options.scalar_head, options.trainable)
+
+    def policy(self, pad_id: int | None) -> Model:
+        options = self.options
+        model = self._add_role("policy", self.shared, self.spec, options.scalar_head, options.trainable)
+        if options.scalar_head and pad_id is not None and pad_id < self.shared.text_config.vocab_size:
+            self.shared.text_config.pad_token_id = pad_id  # transformers finds the last token by it.
+        if self.spec.adapter and model.adapter:
+            lora.check_continues(self.shared.lm, "policy", options.lora, self.spec)
+        elif self.spec.adapter and options.trainable:
+            log.warning(f"{self.spec.given} is an adapter. With lora.rank=0 it is merged into its base.")
+        return model
+
+    def reference(self) -> Model:
+        """The policy as the run began: under LoRA a frozen copy of its adapter, or none if that was new."""
+        if not self.uses_lora:
+            self.reference_backbone = self._load_backbone(self.spec, scalar_head=False, trained=False)
+        backbone = self.reference_backbone or self.shared
+        return self._add_role("reference", backbone, self.spec, scalar_head=False, trained=False)
+
+    def critic(self, start: ModelSpec) -> Model:
+        backbone = self._scalar_backbone(start, trained=True)
+        return self._add_role("critic", backbone, start, scalar_head=True, trained=True)
+
+    def reward(self, name: str, spec: ModelSpec) -> Model | Classifier:
+        if not is_decoder(spec):
+            return Classifier(spec, self.placement)
+        backbone = self._scalar_backbone(spec, trained=False)
+        return self._add_role(name, backbone, spec, scalar_head=True, trained=False)
+
+    def place(self) -> None:
+        """Moves every backbone to its device, shards it, and probes it."""
+        for backbone, adapters in self.trained_adapters.items():
+            lora.train_only(backbone.lm, adapters)
+        # No sequence is longer than the policy's context.
+        longest = min(self.options.longest, self.spec.context or self.options.longest)
+        for backbone, spec in self.specs.items():
+            in_fp32: set[str] = set()
+            if backbone is self.reference_backbone and not self.shared.sharded:
+                # It must round where the policy does. FSDP rounds all of a sharded policy's weights.
+                in_fp32 = unrounded_weights(self.shared)
+            backbone.place(self.options.recompute, in_fp32)
+            backbone.capabilities = probe(backbone, longest)
+            obstacle = backbone.capabilities.packing_obstacle
+            if obstacle and self.placement.world.cp_size > 1:
+                raise InputError(f"parallel.sequence needs the fast path, which {spec.given} cannot take: {obstacle}.")
+            if obstacle:
+                log.warning(f"{spec.given} takes the slower general path, because {obstacle}.")
+
+    def _vision_encoder(self, image_processor: ImageProcessor | None) -> VisionEncoder | None:
+        if image_processor is None:
+            return None
+        return VisionEncoder(image_processor, frozen=not self.options.images.train_tower)
+
+    def _scalar_backbone(self, spec: ModelSpec, trained: bool) -> Backbone:
+        brings_no_weights = spec.adapter is not None or spec is self.spec
+        if self.uses_lora and spec.base == self.spec.base and brings_no_weights:
+            return self.shared
+        return self._load_backbone(spec, scalar_head=True, trained=trained)
+
+    def _load_backbone(self, spec: ModelSpec, scalar_head: bool, trained: bool) -> Backbone:
+        has_adapters = trained and self.uses_lora
+        four_bit = None
+        if has_adapters and self.options.lora.base_bits:
+            four_bit = self.placement
+        lm = load_weights(spec, classifier=scalar_head, merge=not has_adapters, four_bit=four_bit)
+        if scalar_head and not hasattr(lm, "score") and not spec.needs_own_head:
+            raise InputError(f"{spec.given} is a {type(lm).__name__}. Reward training needs a decoder-only model.")
+        if getattr(lm, "is_loaded_in_4bit", False) and self.placement.shard != "none":
+            raise InputError(f"{spec.given} has 4-bit weights, which cannot be sharded. Set parallel.shard=none.")
+        lm.requires_grad_(trained and not has_adapters)
+        if not self.options.images.train_tower:
+            for _, module in tower_of(lm):
+                module.requires_grad_(False)
+        lm_head = lm.get_output_embeddings()
+        if scalar_head and lm_head is not None and lm_head.weight is not lm.get_input_embeddings().weight:
+            lm_head.requires_grad_(False)  # A scalar head is used in its place.
+        vision = self.vision
+        if spec is not self.spec:
+            vision = self._vision_encoder(load_image_processor(spec, spec.load_tokenizer(), self.options.images))
+        backbone = Backbone(lm, self.placement, vision)
+        self.specs[backbone] = spec
+        return backbone
+
+    def _add_role(self, name: str, backbone: Backbone, spec: ModelSpec, scalar_head: bool, trained: bool) -> Model:
+        """Gives `backbone` what the role needs from `spec`: an adapter, a head, both or neither."""
+        adapter = None
+        if self.uses_lora and (trained or (backbone is self.shared and spec.adapter)):
+            self._add_adapter(name, backbone, spec)
+            adapter = name
+        if adapter and trained:
+            self.trained_adapters.setdefault(backbone, []).append(name)
+        if not scalar_head:
+            return Model(backbone, adapter)
+        add_head(backbone, name, _head_weight(name, backbone, spec), trained)
+        return Model(backbone, adapter, head=name)
+
+    def _add_adapter(self, name: str, backbone: Backbone, spec: ModelSpec) -> None:
+        if spec.adapter is None:
+            frozen_parts = []
+            if not self.options.images.train_tower:
+                frozen_parts = [part for part, _ in tower_of(backbone.lm)]
+            lora.add_new(backbone.lm, name, self.options.lora, frozen_parts)
+            return
+        lora.add_saved(backbone.lm, name, spec)
+        if backbone.vision and any(lora.adapts(module) for _, module in tower_of(backbone.lm)):
+            backbone.vision.frozen = False  # Its results now depend on the role.
+
+
+def _head_weight(role: str, backbone: Backbone, spec: ModelSpec) -> Tensor | None:
+    """None for a new head."""
+    weight = None
+    if hasattr(backbone.lm, "score"):
+        weight = backbone.lm.score.weight
+        del backbone.lm.score
+    if not spec.is_classifier:
+        log.warning(f"The {'critic' if role == 'critic' else 'reward model'} starts with a new head of zeros.")
+        return None
+    if spec.adapter or spec.needs_own_head:
+        weight = saved_head(spec)
+    if weight is None:
+        raise missing_head_error(spec)
+    if len(weight) != 1:
+        raise InputError(f"{spec.given} has {len(weight)} labels, but this role needs a head with one.")
+    return weight
+
+
+def banned_token_ids(backbone: Backbone, tokenizer_size: int) -> Tensor | None:
+    """Output rows that no text decodes from, and placeholders that stand for an input."""
+    rows = backbone.lm.get_output_embeddings().weight.shape[0]
+    config = backbone.lm.config
+    banned = set(range(tokenizer_size, rows))
+    for name in ("image_token_id", *filter(_PLACEHOLDERS.fullmatch, vars(config))):
+        ids = getattr(config, name, None)
+        if ids is not None:
+            banned.update(int(token) for token in np.ravel(ids) if token < rows)
+    if not banned:
+        return None
+    return torch.tensor(sorted(banned), device=backbone.device)

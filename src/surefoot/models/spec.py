@@ -1,0 +1,176 @@
+"""Finds out what a model name or folder holds, without loading weights."""
+
+import json
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from surefoot.errors import InputError, first_line
+
+HEAD_FILE = "score.safetensors"
+"""The head of a reward model for which transformers has no classifier class."""
+_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model")
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    given: str
+    """As the user wrote it, with the setting: `model=runs/sft`."""
+    base: str
+    """Where the full weights are."""
+    adapter: str | None
+    config: Any
+    is_classifier: bool
+    remote_code: bool = False
+    quantized: str | None = None
+    """The checkpoint of which `base` is a dequantised copy."""
+
+    @property
+    def has_tower(self) -> bool:
+        return getattr(self.config, "vision_config", None) is not None
+
+    @property
+    def needs_own_head(self) -> bool:
+        """Whether a scalar head goes on the language model, and into `HEAD_FILE`, for want of a classifier class."""
+        from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+
+        if self.has_tower or Path(self.adapter or self.base, HEAD_FILE).exists():
+            return True
+        if self.remote_code and "AutoModelForSequenceClassification" in getattr(self.config, "auto_map", {}):
+            return False
+        return type(self.config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+
+    @property
+    def kind(self) -> str:
+        kind = "a language model"
+        if self.is_classifier:
+            kind = "a reward model (sequence classifier)"
+        if self.adapter:
+            return f"a LoRA adapter for {kind}"
+        return kind
+
+    @property
+    def context(self) -> int | None:
+        return getattr(self.config.get_text_config(), "max_position_embeddings", None)
+
+    def load_tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        for name_or_path in (self.adapter, self.base):
+            if not name_or_path or _is_folder_without_tokenizer(Path(name_or_path)):
+                continue
+            try:
+                return AutoTokenizer.from_pretrained(name_or_path, trust_remote_code=self.remote_code)
+            except Exception as error:
+                if name_or_path == self.base:
+                    raise InputError(f"{self.given}: cannot load its tokenizer. {first_line(error)}") from None
+        raise InputError(f"{self.given} has no tokenizer. Save one there with tokenizer.save_pretrained(folder).")
+
+    def fingerprint(self) -> str:
+        """Tells whether a resumed run has the same weights, wherever they now lie. Reads a few samples of them."""
+        parts = []
+        for name_or_path in (self.quantized or self.base, self.adapter):
+            if not name_or_path:
+                continue
+            if Path(name_or_path).is_dir():
+                parts.append(f"weights {_sampled_checksum(Path(name_or_path)):08x}")
+            else:
+                parts.append(name_or_path)
+        return " + ".join(parts)
+
+
+def _is_folder_without_tokenizer(path: Path) -> bool:
+    return path.is_dir() and not any((path / name).exists() for name in _TOKENIZER_FILES)
+
+
+def _sampled_checksum(folder: Path) -> int:
+    checksum = 0
+    for path in sorted([*folder.glob("*.safetensors"), *folder.glob("*model*.bin")]):
+        with path.open("rb") as file:
+            for eighth in range(8):
+                file.seek(path.stat().st_size * eighth // 8)
+                checksum = zlib.crc32(file.read(2**18), checksum)
+    return checksum
+
+
+def resolve_model(name: str, setting: str = "model", remote_code: bool = False, weights: bool = True) -> ModelSpec:
+    """Without `weights`, none are fetched or mapped, and the folder may have none."""
+    from transformers import AutoConfig, PreTrainedConfig
+
+    from surefoot.models.convert import converted_folder, dequantized_folder, fp8
+
+    given = f"{setting}={name}"
+    name_or_path = _locate(name, given)
+    adapter = _adapter_config(name_or_path, given)
+    base = name_or_path
+    if adapter is not None:
+        base = adapter.get("base_model_name_or_path") or ""
+        given_base = f"{given} is a LoRA adapter, and its base model {base!r} (see adapter_config.json)"
+        base = _locate(base, given_base)
+    quantized = None
+    try:
+        config_dict = PreTrainedConfig.get_config_dict(base)[0]
+        if weights and fp8.is_fp8(config_dict):
+            quantized = base
+            base = dequantized_folder(base, config_dict, given, remote_code)
+        if not remote_code:
+            base = converted_folder(base, config_dict, given, weights)
+        config = AutoConfig.from_pretrained(base, trust_remote_code=remote_code)
+    except InputError:
+        raise
+    except OSError as error:
+        raise InputError(
+            f"{given}: {base} is neither a folder here nor a Hub model that can be reached. Check the spelling, the "
+            f"network, and HF_TOKEN for a gated model. ({first_line(error)})"
+        ) from None
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise InputError(f"{given} comes with its own code. If you trust it, set remote_code=true.") from None
+        raise InputError(f"{given}: transformers cannot read this model's config. {first_line(error)}") from None
+    if adapter is None:
+        adapter_path = None
+        is_classifier = any(kind.endswith("ForSequenceClassification") for kind in config.architectures or ())
+    else:
+        adapter_path = name_or_path
+        is_classifier = adapter.get("task_type") == "SEQ_CLS"
+    is_classifier = is_classifier or Path(name_or_path, HEAD_FILE).exists()
+    return ModelSpec(given, base, adapter_path, config, is_classifier, remote_code, quantized)
+
+
+def _may_be_hub_name(name: str, path: Path) -> bool:
+    if not name or name.count("/") > 1 or name[0] in "./~" or path.exists():
+        return False
+    is_missing_local_model = "/" in name and path.parent.is_dir() and path.parent.name in ("runs", "models")
+    return not is_missing_local_model
+
+
+def _locate(name: str, given: str) -> str:
+    path = Path(name).expanduser()
+    if not name or not path.is_dir():
+        if _may_be_hub_name(name, path):
+            return name
+        raise InputError(f"{given}: there is no such folder. Give a model's folder, a run's folder or a Hub name.")
+    if (path / "final").is_dir():
+        path = path / "final"
+    if (path / "config.json").exists() or (path / "adapter_config.json").exists():
+        return str(path.resolve())
+    if (path / "checkpoints").is_dir() or (path / "manifest.json").exists():
+        raise InputError(f"{given} is a checkpoint or an unfinished run. Use `surefoot export {name} --to DIR` first.")
+    found = ", ".join(sorted(child.name for child in path.iterdir())[:8]) or "nothing"
+    raise InputError(f"{given} holds no config.json, adapter_config.json or final/, so it is no model. Found: {found}.")
+
+
+def _adapter_config(name_or_path: str, given: str) -> dict[str, Any] | None:
+    from transformers.utils import find_adapter_config_file
+
+    try:
+        path = find_adapter_config_file(name_or_path)
+    except (OSError, ValueError):
+        return None  # Reading the model's config will fail too, and say why.
+    if not path:
+        return None
+    try:
+        return json.loads(Path(path).read_bytes())
+    except ValueError as error:
+        raise InputError(f"{given}: {path} is not valid JSON ({error}).") from None

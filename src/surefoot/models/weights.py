@@ -1,0 +1,139 @@
+"""Reads a folder's weights, and gives a `Backbone` its scalar heads."""
+
+import copy
+from collections.abc import Collection
+from logging import getLogger
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from surefoot.errors import InputError, first_line
+from surefoot.models import adapter_files, quantized
+from surefoot.models.backbone import Backbone
+from surefoot.models.shapes import layer_config
+from surefoot.models.spec import HEAD_FILE, ModelSpec
+from surefoot.parallel.shard import Placement
+
+
+def silence_transformers() -> None:
+    """Its reports of missing weights and its progress bars would repeat on each worker; we say what matters."""
+    from transformers.utils import logging
+
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    for library in ("bitsandbytes", "kernels"):  # peft imports them whenever they are installed.
+        getLogger(library).setLevel(logging.ERROR)
+
+
+def load_weights(spec: ModelSpec, *, classifier: bool, merge: bool, four_bit: Placement | None = None) -> Any:
+    """The transformers model, memory-mapped in its stored precision. With `merge`, an adapter is folded in."""
+    classifier = classifier and not spec.needs_own_head
+    under_adapters = not merge
+    merge = merge and spec.adapter is not None
+    options = _loading_options(spec, classifier, merge, four_bit)
+    if merge and spec.is_classifier and saved_head(spec) is None:
+        raise missing_head_error(spec)
+    try:
+        lm, report = auto_class(spec, classifier).from_pretrained(
+            spec.base, output_loading_info=True, trust_remote_code=spec.remote_code, **options
+        )
+    except Exception as error:
+        raise InputError(f"{spec.given}: cannot load {spec.base}. {first_line(error)}") from None
+    quantized.check_no_scale_is_left(report["unexpected_keys"], spec.given)
+    _check_missing_weights(lm, spec, report["missing_keys"], classifier)
+    stays_packed = under_adapters and getattr(lm, "is_loaded_in_4bit", False)
+    if quantized.scheme_of(spec.config) == "bitsandbytes" and not stays_packed:
+        lm = lm.dequantize().cpu()
+    if merge:
+        lm = adapter_files.merge(lm, spec)
+    if spec.adapter and Path(spec.adapter, "generation_config.json").exists() and lm.can_generate():
+        lm.generation_config = _generation_config(spec)
+    return lm
+
+
+def _loading_options(spec: ModelSpec, classifier: bool, merge: bool, four_bit: Placement | None) -> dict[str, Any]:
+    """Keywords for `from_pretrained`."""
+    options: dict[str, Any] = {"dtype": "auto"}
+    if merge:
+        options["dtype"] = torch.float32
+    if classifier and (spec.adapter or not spec.is_classifier):
+        options["num_labels"] = 1
+    if getattr(layer_config(spec.config.get_text_config(), 0), "attn_logit_softcapping", None):
+        options["attn_implementation"] = "eager"  # The default, SDPA, drops the cap.
+    options |= quantized.dequantizing_options(spec.config, spec.given)
+    if four_bit:
+        options |= quantized.four_bit_options(four_bit)
+    return options
+
+
+def _check_missing_weights(lm: Any, spec: ModelSpec, missing: Collection[str], classifier: bool) -> None:
+    """Only the head of a new classifier may be missing."""
+    in_body = missing
+    if classifier:
+        in_body = [key for key in missing if key.startswith(f"{lm.base_model_prefix}.")]
+    if in_body:
+        raise InputError(
+            f"{spec.given} lacks {len(in_body)} of the weights of {type(lm).__name__}, such as {min(in_body)}, "
+            "which would be random. Check that the folder is complete."
+        )
+    if missing and spec.is_classifier and not spec.adapter:
+        raise missing_head_error(spec)
+
+
+def _generation_config(spec: ModelSpec) -> Any:
+    """The adapter's generation config, which has the stop tokens that it was trained with."""
+    from transformers import GenerationConfig
+
+    try:
+        return GenerationConfig.from_pretrained(str(spec.adapter))
+    except (OSError, ValueError) as error:
+        raise InputError(f"{spec.given}: cannot read its generation_config.json. {first_line(error)}") from None
+
+
+def skeleton_of(spec: ModelSpec) -> Any:
+    """The language model with shapes in place of weights."""
+    try:
+        with torch.device("meta"):
+            return auto_class(spec).from_config(copy.deepcopy(spec.config), trust_remote_code=spec.remote_code)
+    except ValueError as error:
+        raise InputError(f"{spec.given} is no decoder-only language model. {first_line(error)}") from None
+
+
+def auto_class(spec: ModelSpec, classifier: bool = False) -> Any:
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForSequenceClassification
+
+    if spec.has_tower and not spec.remote_code:
+        return AutoModelForImageTextToText
+    if classifier:
+        return AutoModelForSequenceClassification
+    return AutoModelForCausalLM
+
+
+def saved_head(spec: ModelSpec) -> Tensor | None:
+    """The scalar head that is not among the base's weights."""
+    from safetensors.torch import load_file
+
+    file = Path(spec.adapter or spec.base, HEAD_FILE)
+    if file.exists():
+        return load_file(file)["score.weight"]
+    if spec.adapter:
+        return adapter_files.read_weights(spec).get(adapter_files.HEAD)
+    return None
+
+
+def missing_head_error(spec: ModelSpec) -> InputError:
+    return InputError(
+        f"{spec.given} is {spec.kind}, but its head is not among its weights, so its scores would be random. "
+        "Use the folder that reward training wrote; with PEFT, train with modules_to_save=['score']."
+    )
+
+
+def add_head(backbone: Backbone, name: str, weight: Tensor | None, trained: bool) -> None:
+    """A scalar head. A new one starts at zero, so that its first scores are all zero."""
+    head = nn.Linear(backbone.text_config.hidden_size, 1, bias=False, device="meta")
+    if weight is None:
+        weight = torch.zeros(head.weight.shape, device="cpu")  # [1, hidden]
+    head.weight = nn.Parameter(weight.detach().float().clone(), requires_grad=trained)
+    backbone.heads[name] = head

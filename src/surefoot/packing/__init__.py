@@ -1,0 +1,1 @@
+"""From groups to micro-batches: which worker runs what, and how its tokens are laid out."""

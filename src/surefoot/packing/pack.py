@@ -1,0 +1,120 @@
+"""Turns a planned micro-batch into tensors. The next-token shift lives here alone."""
+
+from collections.abc import Sequence
+from itertools import permutations
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from surefoot.batch import Batch, ModelInput
+from surefoot.groups import Group, Trajectory
+from surefoot.packing.planner import MicroBatch
+from surefoot.packing.tree import TokenSequence, build_prefix_tree
+
+
+class _Branch(NamedTuple):
+    """One root-to-leaf sequence, with the loss tokens that no earlier branch of its trajectory has."""
+
+    sequence: TokenSequence
+    """Without its last token, which is only ever predicted."""
+    logit_positions: np.ndarray
+    """The positions in `sequence` whose outputs predict those tokens."""
+    targets: np.ndarray
+    batch_indices: np.ndarray
+    """Their places among the batch's loss tokens."""
+
+
+def pack(groups: Sequence[Group], micro_batch: MicroBatch, device: torch.device, paired: bool = False) -> Batch:
+    keys = []
+    pairs = []
+    trajectories: list[Trajectory] = []
+    branches: list[_Branch] = []
+    num_loss_tokens = 0
+    for item in micro_batch:
+        group = groups[item.group]
+        siblings = [group.trajectories[sibling] for sibling in item.siblings]
+        if paired:
+            pairs += _ranked_pairs(siblings, first=len(trajectories))
+        for trajectory in siblings:
+            branches += _branches(group, trajectory, num_loss_tokens)
+            num_loss_tokens += trajectory.num_loss_tokens
+        keys += [(item.group, sibling) for sibling in item.siblings]
+        trajectories += siblings
+
+    inputs = []
+    start = 0
+    for count in micro_batch[0].leaves_per_pass or [len(branches)]:
+        inputs.append(_model_input(branches[start : start + count], device))
+        start += count
+    lengths = [trajectory.num_loss_tokens for trajectory in trajectories]
+    columns = {}
+    for name in trajectories[0].columns:
+        columns[name] = _tensor([trajectory.columns[name] for trajectory in trajectories], device, torch.float32)
+    return Batch(
+        inputs=tuple(inputs),
+        targets=_tensor([trajectory.tokens[trajectory.loss_mask] for trajectory in trajectories], device),
+        segment_ids=_tensor([np.repeat(np.arange(len(lengths)), lengths)], device),
+        columns=columns,
+        lengths=torch.tensor(lengths, device=device),
+        pairs=torch.tensor(pairs, dtype=torch.int64, device=device).view(-1, 2),
+        keys=tuple(keys),
+    )
+
+
+def pack_sequences(sequences: Sequence[TokenSequence], device: torch.device) -> ModelInput:
+    """A forward pass that predicts no target."""
+    nothing = np.empty(0, np.int64)
+    return _model_input([_Branch(sequence, nothing, nothing, nothing) for sequence in sequences], device)
+
+
+def dummy_input(device: torch.device) -> ModelInput:
+    """What a worker that is short of work runs, so as to join the others' collectives."""
+    return pack_sequences([TokenSequence(np.zeros(1, np.int64))], device)
+
+
+def _ranked_pairs(siblings: Sequence[Trajectory], first: int) -> list[tuple[int, int]]:
+    pairs = []
+    for better, worse in permutations(range(len(siblings)), 2):
+        if (siblings[better].reward or 0.0) > (siblings[worse].reward or 0.0):
+            pairs.append((first + better, first + worse))
+    return pairs
+
+
+def _branches(group: Group, trajectory: Trajectory, first_batch_index: int) -> list[_Branch]:
+    assert not trajectory.is_remote, "another worker holds this trajectory's tokens"
+    batch_index = first_batch_index + np.cumsum(trajectory.loss_mask) - 1  # [trajectory's tokens]
+    branches = []
+    for path, leaf in zip(trajectory.paths(), trajectory.leaves, strict=True):
+        tokens = np.concatenate([group.prompt, trajectory.tokens[path]])
+        images = (*group.images, *trajectory.images_along(path, len(group.prompt)))
+        depths = leaf.shared + np.flatnonzero(trajectory.loss_mask[path[leaf.shared :]])
+        positions = len(group.prompt) + depths
+        branches.append(
+            _Branch(TokenSequence(tokens[:-1], images), positions - 1, tokens[positions], batch_index[path[depths]])
+        )
+    return branches
+
+
+def _model_input(branches: Sequence[_Branch], device: torch.device) -> ModelInput:
+    tree = build_prefix_tree([branch.sequence for branch in branches])
+    logit_indices = [indices[branch.logit_positions] for branch, indices in zip(branches, tree.indices, strict=True)]
+    batch_indices = np.concatenate([branch.batch_indices for branch in branches])
+    sequence_ids = np.repeat(np.arange(len(branches)), [len(branch.targets) for branch in branches])
+    order = batch_indices.argsort()
+    return ModelInput(
+        tokens=_tensor([tree.tokens], device),
+        positions=_tensor([tree.layout.depth], device),
+        layout=tree.layout,
+        images=tree.images,
+        logit_indices=_tensor([np.concatenate(logit_indices)[order]], device),
+        targets=_tensor([np.concatenate([branch.targets for branch in branches])[order]], device),
+        batch_indices=_tensor([batch_indices[order]], device),
+        sequences=tuple(tree.indices),
+        sequence_ids=_tensor([sequence_ids[order]], device),
+    )
+
+
+def _tensor(arrays: Sequence[np.ndarray], device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
+    return torch.as_tensor(np.concatenate(arrays), dtype=dtype, device=device)

@@ -1,0 +1,82 @@
+"""Merges token sequences into one prefix tree, in depth-first order."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from surefoot.batch import PackedImage, TreeLayout
+from surefoot.groups import ImageSpan, common_prefix_len
+
+
+class TokenSequence(NamedTuple):
+    tokens: np.ndarray
+    images: Sequence[ImageSpan] = ()
+
+
+class HasPrompt(Protocol):
+    @property
+    def prompt(self) -> np.ndarray: ...
+    @property
+    def images(self) -> Sequence[ImageSpan]: ...
+
+
+class PrefixTree(NamedTuple):
+    tokens: np.ndarray  # [tokens]
+    layout: TreeLayout
+    images: tuple[PackedImage, ...]
+    indices: list[np.ndarray]
+    """For each sequence, where its tokens are in `tokens`."""
+
+
+def build_prefix_tree(sequences: Sequence[TokenSequence]) -> PrefixTree:
+    """Whatever two sequences begin with, be it a system prompt, a question or earlier turns, is held once."""
+    keys = _merge_keys(sequences)
+    most = sum(len(key) for key in keys)
+    tokens = np.empty(most, np.int64)
+    depth = np.empty(most, np.int64)
+    subtree_end = np.empty(most, np.int64)
+    indices = [np.empty(0, np.int64)] * len(sequences)
+    image_starts = []
+    size = 0
+    previous_key = path = np.empty(0, np.int64)
+    # Sorted, each sequence shares the most with the one before it, and a subtree that is left is never entered again.
+    for number in sorted(range(len(keys)), key=lambda number: keys[number].tobytes()):
+        sequence = sequences[number]
+        shared = common_prefix_len(previous_key, keys[number])
+        subtree_end[path[shared:]] = size
+        new = np.arange(size, size + len(sequence.tokens) - shared)
+        tokens[new] = sequence.tokens[shared:]
+        depth[new] = np.arange(shared, len(sequence.tokens))
+        size += len(new)
+        path = np.concatenate([path[:shared], new])
+        previous_key = keys[number]
+        indices[number] = path
+        image_starts += [(image, int(path[image.start])) for image in sequence.images if image.start >= shared]
+    subtree_end[path] = size
+    images = tuple(PackedImage(image, start, int(subtree_end[start])) for image, start in image_starts)
+    return PrefixTree(tokens[:size], TreeLayout(subtree_end[:size], depth[:size]), images, indices)
+
+
+def shared_prompt_len(prompts: Sequence[HasPrompt]) -> int:
+    """Tokens that all prompts begin with, such as a system prompt. Each keeps its images and its last token."""
+    if not prompts:
+        return 0
+    shared = len(prompts[0].prompt)
+    for item in prompts:
+        image_starts = [image.start for image in item.images]
+        shared = min(shared, common_prefix_len(prompts[0].prompt, item.prompt), len(item.prompt) - 1, *image_starts)
+    return max(0, shared)
+
+
+def _merge_keys(sequences: Sequence[TokenSequence]) -> list[np.ndarray]:
+    """Token ids, except that the placeholders of different images differ."""
+    image_numbers: dict[Any, int] = {}
+    keys = []
+    for sequence in sequences:
+        key = sequence.tokens.astype(np.int64)
+        for image in sequence.images:
+            number = image_numbers.setdefault(image.identity, len(image_numbers) + 1)
+            key[image.start : image.start + len(image.tokens)] += number << 32
+        keys.append(key)
+    return keys

@@ -1,0 +1,129 @@
+"""Moves trajectories between workers, so that none holds a whole step.
+
+Every worker has the same list of groups. A sampled group's tokens lie with its `owner`, and the others have stubs
+with rewards and lengths, from which all compute the same plan. Tokens then go straight to the workers that train them.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+import numpy as np
+
+from surefoot.groups import Group, Trajectory
+from surefoot.parallel.world import World
+
+T = TypeVar("T")
+Key = tuple[int, int]
+"""(group, sibling)"""
+_NO_TOKENS = np.empty(0, np.int32)
+
+
+def stub(trajectory: Trajectory) -> Trajectory:
+    """All of a trajectory that does not grow with its length."""
+    return Trajectory(
+        _NO_TOKENS,
+        _NO_TOKENS,
+        trajectory.stop,
+        reward=trajectory.reward,
+        scores=trajectory.scores,
+        stub_summary=trajectory.summary,
+    )
+
+
+def is_held(world: World, group: Group) -> bool:
+    return group.owner in (None, world.rank)
+
+
+def assemble_groups(
+    world: World, prompts: Sequence[Group], samples: int, sampled: Mapping[Key, Trajectory]
+) -> list[Group]:
+    """From each worker's `local_range` of all samples. A group is owned by the worker that has its first sibling.
+
+    The groups of other owners have no trajectories until `share_stubs`.
+    """
+    groups = list(prompts)
+    if world.size > 1:
+        for index, group in enumerate(groups):
+            groups[index] = replace(group, owner=world.rank_of(index * samples, len(groups) * samples))
+    received = send_to_owners(world, groups, sampled)
+    for index, group in enumerate(groups):
+        if is_held(world, group):
+            groups[index] = group.with_trajectories(received[index, sibling] for sibling in range(samples))
+    return groups
+
+
+def send_to_owners(world: World, groups: Sequence[Group], values: Mapping[Key, T]) -> dict[Key, T]:
+    """Each worker gives the values that it has made, and gets those of the groups that it holds."""
+    if all(group.owner is None for group in groups):
+        parts = world.all_gather_object(dict(values))
+    else:
+        outgoing: list[dict[Key, T]] = [{} for _ in range(world.size)]
+        for key, value in values.items():
+            owner = groups[key[0]].owner
+            assert owner is not None
+            outgoing[owner][key] = value
+        parts = world.all_to_all(outgoing)
+    received = {}
+    for part in parts:
+        received.update(part)
+    return received
+
+
+def share_stubs(world: World, groups: Sequence[Group]) -> list[Group]:
+    """Tells the others what each owner has made of its groups."""
+    if all(group.owner is None for group in groups):
+        return list(groups)
+    owned = {}
+    for index, group in enumerate(groups):
+        if group.owner == world.rank:
+            owned[index] = [stub(trajectory) for trajectory in group.trajectories]
+    return _with_others_trajectories(world, groups, owned)
+
+
+def share_new_groups(world: World, owned: Mapping[int, Group]) -> dict[int, Group]:
+    """All workers' numbered groups, in order: this one's in full, and the others' with stubs."""
+    stubs = {index: group.with_trajectories(map(stub, group.trajectories)) for index, group in owned.items()}
+    groups: dict[int, Group] = {}
+    for part in world.all_gather_object(stubs):
+        groups.update(part)
+    groups.update(owned)
+    return dict(sorted(groups.items()))
+
+
+def replicate(world: World, groups: Sequence[Group]) -> list[Group]:
+    """Gives every worker all tokens of these groups."""
+    if all(group.owner is None for group in groups):
+        return list(groups)
+    owned = {index: group.trajectories for index, group in enumerate(groups) if group.owner == world.rank}
+    return [replace(group, owner=None) for group in _with_others_trajectories(world, groups, owned)]
+
+
+def _with_others_trajectories(
+    world: World, groups: Sequence[Group], owned: Mapping[int, Sequence[Trajectory]]
+) -> list[Group]:
+    shared = list(groups)
+    for rank, part in enumerate(world.all_gather_object(owned)):
+        if rank != world.rank:
+            for index, trajectories in part.items():
+                shared[index] = groups[index].with_trajectories(trajectories)
+    return shared
+
+
+def fetch(world: World, groups: Sequence[Group], wanted: Sequence[Collection[Key]]) -> list[Group]:
+    """The groups, with the tokens of `wanted[world.rank]`. Every worker passes the wishes of all."""
+    if all(group.owner is None for group in groups):
+        return list(groups)
+    outgoing: list[dict[Key, Trajectory]] = [{} for _ in range(world.size)]
+    for rank, keys in enumerate(wanted):
+        for index, sibling in keys:
+            if groups[index].owner == world.rank:
+                trajectory = groups[index].trajectories[sibling]
+                outgoing[rank][index, sibling] = replace(trajectory, text="", turns=(), reply=None)
+    fetched = list(groups)
+    for part in world.all_to_all(outgoing):
+        for (index, sibling), trajectory in part.items():
+            trajectories = list(fetched[index].trajectories)
+            trajectories[sibling] = trajectory
+            fetched[index] = fetched[index].with_trajectories(trajectories)
+    return fetched

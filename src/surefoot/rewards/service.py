@@ -1,0 +1,58 @@
+"""The run's reward functions, as each grader process holds them."""
+
+import random
+import sys
+import zlib
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from surefoot.errors import InputError
+from surefoot.groups import Example, Score
+from surefoot.processes.worker import describe_error, extend_timeout
+from surefoot.rewards.base import Reward, Sample
+
+
+class RewardService:
+    def __init__(self, rewards: Mapping[str, Reward]) -> None:
+        self.rewards = dict(rewards)
+
+    def load(self) -> None:
+        for name, reward in self.rewards.items():
+            try:
+                reward.load()
+            except (Exception, SystemExit) as error:
+                raise InputError(f"{name}: {describe_error(error).removeprefix('rewards: ')}") from None
+
+    def grade(self, name: str, sample: Sample) -> Score:
+        reward = self.rewards[name]
+        if not reward.applies(sample.example):
+            return Score(None)
+        if seconds := reward.time_needed(sample):
+            extend_timeout(seconds)
+        _seed(zlib.crc32(ascii((name, sample.example.prompt, sample.completion, sample.tokens)).encode()))
+        return reward.grade(sample)
+
+    def columns_read(self, name: str, columns: Collection[str]) -> set[str]:
+        return self.rewards[name].columns_read(columns)
+
+    def check_columns(self, name: str, columns: Collection[str], has_gold: bool) -> None:
+        self.rewards[name].check_columns(columns, has_gold)
+
+    def check_golds(self, name: str, golds: Sequence[tuple[Any, Any]]) -> list[str | None]:
+        """For each (gold, ability): None if the reward does not apply, "" if the gold is fine, or what is wrong."""
+        reward = self.rewards[name]
+        verdicts: list[str | None] = []
+        for gold, ability in golds:
+            if reward.applies(Example(None, gold=gold, row={"ability": ability})):
+                verdicts.append(reward.check_gold(gold) or "")
+            else:
+                verdicts.append(None)
+        return verdicts
+
+
+def _seed(seed: int) -> None:
+    random.seed(seed)
+    if "numpy.random" in sys.modules:
+        sys.modules["numpy.random"].seed(seed)
+    if "torch" in sys.modules:
+        sys.modules["torch"].default_generator.manual_seed(seed)

@@ -1,0 +1,69 @@
+"""One trajectory while it is sampled: the model writes, tools or an environment answer, and the model goes on."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from surefoot.data.template import TurnOutline
+from surefoot.groups import Fork, Group, Message, Score, Trajectory
+from surefoot.ops.draw import derive_seed
+from surefoot.sampling.base import GenerationRequest
+
+
+@dataclass
+class Episode:
+    """With no tools and no environment, it has one turn."""
+
+    group: Group
+    seed: int
+    max_tokens: int
+    """For all turns and observations."""
+    parts: list[Trajectory] = field(default_factory=list)
+    """The model's turns, and the observations between them."""
+    replaced_stops: set[int] = field(default_factory=set)
+    """The parts whose stop token the template writes differently once another turn follows."""
+    turns: list[Message] = field(default_factory=list)
+    outline: list[TurnOutline] = field(default_factory=list)
+    environment_state: bytes | None = None
+    score: Score | None = None
+    """What the environment has given so far."""
+    truncated: bool = False
+
+    @property
+    def tokens_left(self) -> int:
+        return self.max_tokens - sum(len(part.tokens) for part in self.parts)
+
+    def context(self) -> np.ndarray:
+        """What the model sees next."""
+        pieces = [self.group.prompt]
+        for index, part in enumerate(self.parts):
+            if index in self.replaced_stops:
+                pieces.append(part.tokens[:-1])
+            else:
+                pieces.append(part.tokens)
+        return np.concatenate(pieces)
+
+    def next_request(self) -> GenerationRequest:
+        seed = derive_seed(self.seed, len(self.parts))
+        return GenerationRequest(self.context(), [seed], self.tokens_left, self.group.images)
+
+    def trajectory(self) -> Trajectory:
+        """Its text is the last turn, so that no reward can mistake a tool's output for the answer."""
+        last = self.parts[-1]
+        scores = {}
+        if self.score is not None:
+            scores["environment"] = self.score
+        # A replaced stop token is trained, as a leaf of its own.
+        ends = np.cumsum([len(part.tokens) for part in self.parts]).tolist()
+        forks = tuple(Fork(ends[index], ends[index] - 2) for index in sorted(self.replaced_stops))
+        return Trajectory(
+            np.concatenate([part.tokens for part in self.parts]),
+            np.concatenate([part.loss_mask for part in self.parts]),
+            "length" if self.truncated else last.stop,
+            last.text,
+            scores=scores,
+            columns={"sampler": np.concatenate([part.columns["sampler"] for part in self.parts if part.columns])},
+            turns=tuple(self.turns) if len(self.turns) > 1 else (),
+            reply=last.reply,
+            forks=forks,
+        )

@@ -1,0 +1,108 @@
+"""Looks at each update and step, and stops a run that cannot succeed, with the reason."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from surefoot.config import Config
+from surefoot.errors import Diagnosis, RunError, log
+from surefoot.training.divergence import DivergenceDetector, divergence_warning
+from surefoot.training.symptoms import symptoms
+
+NONFINITE_PATIENCE = 3
+LARGEST_GAP = {"fp32": 0.005, "bf16": 0.3}
+"""Mean log-prob gaps per token that rounding does not explain."""
+
+
+class HealthMonitor:
+    def __init__(self, config: Config, divergence: DivergenceDetector | None = None) -> None:
+        self.config = config
+        self.divergence = divergence
+        self.state: dict[str, Any] = {
+            "idle": 0,
+            "nonfinite": 0,
+            "updated": 0,
+            "skipped": 0,
+            "first": {},
+            "lasting": {},
+            "warned": [],
+        }
+        """Saved in checkpoints. `idle` and `nonfinite` count steps in a row."""
+        self.overflow = ""
+        """Why the last update that was not finite was so."""
+
+    def report_nonfinite(self, step: int, explanation: str) -> None:
+        self.overflow = explanation
+        log.warning(f"Step {step}: an update was skipped, and the weights are untouched. {explanation}")
+
+    def check_logprob_gap(self, step: int, gap: float) -> None:
+        if gap > LARGEST_GAP[self.config.precision]:
+            raise Diagnosis(
+                f"Step {step}: the sampler's log-probs differ from the trainer's by {gap:.3g} per token, more than "
+                f"{self.config.precision} rounding explains, so they are not running the same model. Nothing was "
+                "trained on these samples. Try rollout.engine=transformers, or precision=fp32."
+            )
+
+    def observe(self, metrics: Mapping[str, Any]) -> None:
+        state = self.state
+        skipped = metrics.get("skipped")
+        state["skipped" if skipped else "updated"] += 1
+        self._count_streak("nonfinite", skipped == "nonfinite")
+        self._count_streak("idle", bool(skipped) or metrics.get("signal") == 0)
+        for name in ("entropy", "logprob_gap", "engine_gap", "truncated"):
+            if metrics.get(name) is not None:
+                state["first"].setdefault(name, metrics[name])
+        lasting = {}
+        for name, steps, message in symptoms(metrics, state["first"], self.config):
+            lasting[name] = state["lasting"].get(name, 0) + 1
+            if lasting[name] >= steps:
+                self._warn_once(name, f"Step {metrics['step']}: {message}")
+        state["lasting"] = lasting
+        evidence = self.divergence and self.divergence.observe(metrics)
+        if evidence:
+            self._warn_once("divergence", f"Step {metrics['step']}: {divergence_warning(evidence, self.config)}")
+
+    def _count_streak(self, name: str, continues: bool) -> None:
+        if continues:
+            self.state[name] += 1
+        else:
+            self.state[name] = 0
+
+    def _warn_once(self, name: str, message: str) -> None:
+        if name not in self.state["warned"]:
+            self.state["warned"].append(name)
+            log.warning(message)
+
+    def recall(self, earlier: Sequence[Mapping[str, Any]]) -> None:
+        """Takes the metrics of the steps before a resume, which later ones are compared with."""
+        if self.divergence:
+            for metrics in earlier:
+                self.divergence.observe(metrics)
+
+    def diagnosis(self, metrics: Mapping[str, Any], last: bool = False) -> str | None:
+        """Why the run should stop now, if it should."""
+        if last and self.state["nonfinite"] and not self.state["updated"]:
+            return f"The run made no update, because its steps were not finite. {self.overflow}"
+        if self.state["nonfinite"] >= NONFINITE_PATIENCE:
+            return f"{self.state['nonfinite']} steps in a row were not finite. {self.overflow}"
+        if self.state["idle"] < self.config.patience:
+            return None
+        if metrics.get("reward") is None:
+            cause = "no reward applied to the samples, or the graders failed"
+        elif self.config.rollout.mask_truncated and metrics["truncated"] == 1:
+            cause = "every completion hit rollout.max_tokens and was masked. Raise the limit"
+        else:
+            cause = (
+                f"each prompt's completions all got the same reward (mean {metrics['reward']:.3g}, "
+                f"{metrics['truncated']:.0%} truncated). The task may be too hard, solved, or misread by the reward"
+            )
+        return f"There was no reward signal for {self.state['idle']} steps: {cause}. See samples/, or raise `patience`."
+
+    def conclude(self) -> None:
+        updated = self.state["updated"]
+        skipped = self.state["skipped"]
+        if not updated and self.state["nonfinite"]:
+            raise RunError("The run made no update, because its steps were not finite. See `surefoot replay`.")
+        if not updated:
+            log.warning("The run made no update, for lack of a reward signal: final/ is the model that it began with.")
+        elif skipped:
+            log.warning(f"{skipped} of {updated + skipped} steps made no update; see `skipped` in metrics.jsonl.")
