@@ -1,4 +1,4 @@
-"""Where a network computes in fp32 although the run's precision is bf16."""
+"""Where a backbone computes in fp32 although the run's precision is bf16."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
