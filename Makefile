@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: install demo test test-vllm test-gpu lint
+.PHONY: install demo test test-all test-vllm test-gpu lint
 
 install: .venv/installed
 
@@ -11,6 +11,10 @@ demo: .venv/installed
 
 test: .venv/installed-dev
 	$(BIN)/pytest -n 2 --dist loadfile
+
+# Adds a soak with random kills, and every sharding case on both 2 and 3 workers.
+test-all:
+	SUREFOOT_TEST_ALL=1 $(MAKE) test
 
 # Against a real server. VLLM is the Python of an environment that has vLLM.
 test-vllm: .venv/installed-dev

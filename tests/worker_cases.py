@@ -1,6 +1,8 @@
 """Cases that must come out the same on any number of workers. As a script, this is one worker that does them all."""
 
+import gc
 import json
+import os
 import shutil
 import sys
 from functools import partial
@@ -25,7 +27,7 @@ FULL = {"parallel.shard": "full"}
 SCORERS = ["llama-scorer", "bert-scorer"]
 UNEVEN = [{"prompt": "c", "completion": "d" * size} for size in (50, 50, 50, 50, 50, 50, 1)]
 HALF_CONSTANT = [{"prompt": "c" * 9, "marked": index == 0} for index in range(5)]
-CASES = {
+GRID = {
     f"{algorithm} {shard} sequence={sequence}": (
         "llama",
         algorithm,
@@ -34,7 +36,8 @@ CASES = {
     for algorithm in ("sft", "dpo", "ppo", "grpo")
     for shard in ("none", "optimizer", "full")
     for sequence in (1, 2)
-} | {
+}
+CASES = GRID | {
     "reward model": ("llama", "reward", FULL | {"parallel.sequence": 2}),
     "scored by models": ("llama", "grpo", FULL | {"parallel.sequence": 2, "rewards": SCORERS}),
     "LoRA roles": ("qwen3", "ppo", FULL | {"lora.rank": 2, "batch.recompute": True}),
@@ -73,6 +76,14 @@ TREE_CASES = {
     "trees on the general path": ("bloom", "full", 1),
 }
 TREE_SEEDS = range(1, 6)
+
+
+def sizes_for(name):
+    """Unless `make test-all` asks for both, the grid's cases take 2 and 3 workers in turn, like a chessboard."""
+    if name not in GRID or os.environ.get("SUREFOOT_TEST_ALL"):
+        return [2, 3]
+    place = list(GRID).index(name)
+    return [2 + (place + place // 6) % 2]
 
 
 def trees(name, models, world_for):
@@ -181,12 +192,13 @@ def corrupted_transfer(world):
 
 
 def main(folder, rank, size):
+    gc.freeze()
     models = json.loads((folder / "models.json").read_text())
     dist.init_process_group("gloo", (folder / f"store-{size}").as_uri(), rank=rank, world_size=size)
     world_for = partial(World.of_process_group, torch.device("cpu"), timeout=60)
     world, llama = world_for(1), models["llama"]
     check_collectives(world)
-    results = {name: two_steps(name, models, world_for) for name in CASES}
+    results = {name: two_steps(name, models, world_for) for name in CASES if size in sizes_for(name)}
     results |= {name: trees(name, models, world_for) for name in TREE_CASES}
     results["reductions"] = [reductions(llama, world, sync_every_pass) for sync_every_pass in (False, True)]
     results["groups held"] = groups_held(llama, world)

@@ -1,5 +1,6 @@
 """Real processes that are killed, stopped and starved."""
 
+import os
 import signal
 import socket
 import subprocess
@@ -86,6 +87,7 @@ def test_under_torchrun(llama, tmp_path, unbroken):
     assert_same_metrics(command.run.metrics, unbroken[:2])
 
 
+@pytest.mark.skipif(not os.environ.get("SUREFOOT_TEST_ALL"), reason="`make test-all` runs this")
 def test_a_short_soak(tmp_path):
     script = Path(__file__).parents[1] / "soak.py"
     done = subprocess.run([sys.executable, script, tmp_path, "--kills", "3"], capture_output=True, text=True)

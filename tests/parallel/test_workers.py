@@ -11,7 +11,7 @@ import torch
 import worker_cases
 from random_trees import plain_result
 from tiny import ALONE, assert_same_tensors, load_plain, portable
-from worker_cases import CASES, SCORERS, TREE_CASES, TREE_SEEDS, resumable, two_steps
+from worker_cases import CASES, SCORERS, TREE_CASES, TREE_SEEDS, resumable, sizes_for, two_steps
 
 from surefoot import Run
 from surefoot.jobs import train as jobs
@@ -56,7 +56,7 @@ def assert_same_steps(got, expected):
 
 @pytest.mark.parametrize("name", CASES)
 def test_same_samples_and_gradients(results, alone, name):
-    for size in (2, 3):
+    for size in sizes_for(name):
         assert_same_steps(results[size][name], alone(name))
 
 

@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 from surefoot.launch.failures import FailureReport
+from surefoot.launch.imports import gc_paused
 from surefoot.launch.job import StopSignal
 
 
@@ -24,7 +25,8 @@ def main() -> None:
     threading.Thread(target=_exit_with_parent, args=[parent_pid], daemon=True).start()
     with StopSignal() as stop:
         try:
-            from surefoot.launch.worker import run_in_group
+            with gc_paused():
+                from surefoot.launch.worker import run_in_group
 
             job = pickle.loads((folder / "job").read_bytes())
             outcome = run_in_group(job, stop, (folder / "store").as_uri())

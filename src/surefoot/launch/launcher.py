@@ -5,6 +5,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from surefoot.errors import InputError
+from surefoot.launch.imports import gc_paused
 from surefoot.launch.job import Job, StopSignal, is_under_torchrun
 from surefoot.reporting.console import messages_to_stderr
 
@@ -26,10 +27,10 @@ def _launch_on_cluster(job: Job, stop: StopSignal) -> Any:
 
 
 def _launch_here(job: Job, stop: StopSignal) -> Any:
-    # These import torch, which is slow.
-    from surefoot.device import gpu_count
-    from surefoot.launch import worker
-    from surefoot.launch.local import run_locally
+    with gc_paused():  # These import torch, which is slow.
+        from surefoot.device import gpu_count
+        from surefoot.launch import worker
+        from surefoot.launch.local import run_locally
 
     config = job.config
     gpus = 0

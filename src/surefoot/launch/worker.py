@@ -11,13 +11,15 @@ import torch.distributed as dist
 from surefoot.device import collective_backend, select_device
 from surefoot.errors import RunError
 from surefoot.launch.failures import FailureReport
+from surefoot.launch.imports import gc_paused
 from surefoot.launch.job import Job
 from surefoot.parallel.world import World, check_collectives
 from surefoot.reporting.console import messages_to_stderr
 
 
 def run(job: Job, world: World, stop_requested: Callable[[], bool]) -> Any:
-    from surefoot.jobs import check, evaluate, train
+    with gc_paused():
+        from surefoot.jobs import check, evaluate, train
 
     with messages_to_stderr(enabled=world.is_main):
         check_collectives(world)
