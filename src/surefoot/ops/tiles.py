@@ -23,6 +23,8 @@ class AttentionParams(NamedTuple):
     scale: float
     window: int | None = None
     softcap: float | None = None
+    sinks: Tensor | None = None  # [heads]
+    """A learned logit per head that takes part in the softmax and has no value."""
 
 
 class Tile(NamedTuple):
