@@ -113,7 +113,7 @@ class Rollout(Section):
     lag: NonNegativeInt = 0
     """How many steps old the weights are that sample a step. From 1, sampling overlaps the update before it."""
     cache_gb: PositiveFloat | None = None
-    """Memory for the sampler's keys and values on one worker. Default: 1 on a CPU, half of what is free on a GPU."""
+    """Memory for the sampler's keys and values on one worker. Default: 1 on a CPU, and by the plan on a GPU."""
     drop_constant: bool = False
     """Leave groups whose rewards are all equal out of the step, and out of the count that the loss is divided by."""
     refill: NonNegativeInt = 0
@@ -132,7 +132,7 @@ class Vllm(Section):
     gpus_per_worker: NonNegativeInt = 0
     """GPUs that vLLM has to itself, per training worker. With 0 it shares theirs, and sleeps during updates."""
     memory: Annotated[float, Field(gt=0, le=1)] | None = None
-    """vLLM's share of each GPU's memory. Default: 0.4 of a shared one, 0.9 of its own."""
+    """vLLM's share of each GPU's memory. Default: what the plan leaves it of a shared one, and 0.9 of its own."""
     options: Names = Field(default_factory=list)
     """More words for vLLM's command line, such as `--enforce-eager`."""
 

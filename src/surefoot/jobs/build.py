@@ -203,7 +203,9 @@ def _build_engine(setup: JobSetup, policy: Model) -> Engine:
     configured_eos = getattr(getattr(backbone.lm, "generation_config", None), "eos_token_id", None)
     stop_ids = setup.inputs.encoder.template.stop_ids(configured_eos)
     if settings.engine == "vllm" and config.online:
-        return VllmEngine(config, setup.world, stop_ids, setup.inputs.spec.base, _longest_sampled(setup))
+        return VllmEngine(
+            config, setup.world, stop_ids, setup.inputs.spec.base, _longest_sampled(setup), setup.memory_plan.vllm_share
+        )
     if settings.engine == "native" and not policy.is_packed:
         raise InputError("rollout.engine=native needs the fast path, which this model cannot take. Use `auto`.")
     if settings.engine == "transformers" or not policy.is_packed:

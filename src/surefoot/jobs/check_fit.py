@@ -4,7 +4,7 @@ import math
 
 from surefoot.config import Config
 from surefoot.jobs.findings import Finding, describe_memory
-from surefoot.jobs.memory import ModelSizes, Workload, estimate, remedies
+from surefoot.jobs.memory import ModelSizes, Workload, advice, estimate
 from surefoot.jobs.resolve import check_four_bit_base, with_precision_and_sharding
 from surefoot.models.spec import resolve_model
 
@@ -19,18 +19,13 @@ def check_fit(config: Config, devices: int, gigabytes: float) -> list[Finding]:
     model = Finding(
         "model", "ok", f"{sizes.weights / 1e9:.2f} billion weights; taking sequences of up to {longest} tokens"
     )
-    needed = _estimate(config, sizes, workers)
+    workload = _workload(config, sizes, workers, gigabytes * 1e9)
+    config = with_precision_and_sharding(config, workload.on_gpu, has_bf16=True, workers=workers)
+    needed = estimate(config, sizes, workload)
     text = f"about {describe_memory(needed)} on each of {devices} devices with {gigabytes:g} GB"
-    if sum(needed.values()) <= gigabytes * 1e9:
+    if sum(needed.values()) <= workload.device_bytes:
         return [model, Finding("memory", "ok", f"It fits: {text}")]
-    advice = ", and no setting mends that. Use larger devices."
-    for remedy in remedies(config, workers, longest):
-        reduced = sum(_estimate(remedy.config, sizes, workers).values())
-        if reduced <= gigabytes * 1e9:
-            words = " ".join(f"{name}={str(value).lower()}" for name, value in remedy.changes.items())
-            advice = f". It would take {reduced / 1e9:.1f} GB with {words}"
-            break
-    return [model, Finding("memory", "failed", f"It does not fit: {text}{advice}")]
+    return [model, Finding("memory", "failed", f"It does not fit: {text}. {advice(config, sizes, workload)}")]
 
 
 def _longest_prompt(config: Config) -> int:
@@ -47,13 +42,24 @@ def _longest_sequence(config: Config) -> int:
     return longest
 
 
-def _estimate(config: Config, sizes: ModelSizes, workers: int) -> dict[str, float]:
-    on_gpu = config.device != "cpu"
-    tokens = config.batch.tokens or math.ceil(_longest_sequence(config) / config.parallel.sequence)
+def _workload(config: Config, sizes: ModelSizes, workers: int, device_bytes: float) -> Workload:
+    """With the shortest passes that the settings allow."""
+    device = "cuda"
+    if config.device == "cpu":
+        device = "cpu"
+    longest = _longest_sequence(config)
     reward_model_weights = []
     for reward in config.rewards:
         is_model = reward.function is None and ":" not in reward.name and "/" in reward.name
         if is_model and not config.lora.rank:
             reward_model_weights = [sizes.weights]  # Taken to be one, as large as the policy.
-    workload = Workload("cuda" if on_gpu else "cpu", workers, tokens, _longest_prompt(config), reward_model_weights)
-    return estimate(with_precision_and_sharding(config, on_gpu, has_bf16=True, workers=workers), sizes, workload)
+    return Workload(
+        device=device,
+        device_bytes=device_bytes,
+        workers=workers,
+        tokens=config.batch.tokens or math.ceil(longest / config.parallel.sequence),
+        longest=longest,
+        prompt=_longest_prompt(config),
+        sampled_rows=math.ceil(config.batch.prompts * config.rollout.samples / workers),
+        reward_model_weights=reward_model_weights,
+    )

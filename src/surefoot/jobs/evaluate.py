@@ -22,7 +22,7 @@ from surefoot.reporting.samples import write_samples
 
 def evaluate(config: Config, world: World, reference: str | None = None) -> dict[str, Any]:
     """Scores the held-out rows. `reference` is the model that DPO compares with."""
-    with prepare(config, world) as setup:
+    with prepare(config, world, trains=False) as setup:
         _announce(setup)
         if reference and "reference" in setup.algorithm.columns:
             _add_reference(setup, reference)

@@ -7,10 +7,9 @@ from pathlib import Path
 from surefoot.config import Config
 from surefoot.config.ignored import ignored_settings
 from surefoot.config.parse import setting_names, value_of
-from surefoot.device import total_memory
 from surefoot.jobs.findings import Finding, describe_memory
 from surefoot.jobs.held_out import grading_gaps
-from surefoot.jobs.memory import estimate
+from surefoot.jobs.memory import advice
 from surefoot.jobs.setup import JobSetup
 from surefoot.rewards import Sample
 from surefoot.rewards.code import is_tests
@@ -70,13 +69,13 @@ def _gold_answers(setup: JobSetup, reward: str) -> Iterator[Finding]:
 
 
 def _memory(setup: JobSetup) -> Finding:
-    needed = estimate(setup.config, setup.sizes, setup.workload)
-    available = total_memory(setup.world.device)
-    text = f"about {describe_memory(needed)} per worker"
-    if sum(needed.values()) <= available:
+    peak = setup.memory_plan.peak
+    workload = setup.workload
+    text = f"about {describe_memory(peak)} per worker, with {setup.budget} tokens in a pass"
+    if sum(peak.values()) <= workload.device_bytes:
         return Finding("memory", "ok", text)
-    advice = f"The device has {available / 1e9:.0f} GB: see `surefoot check --devices N --gb G`"
-    return Finding("memory", "warning", f"{text}. {advice}")
+    text = f"It may not fit: {text}, and the device has {workload.device_bytes / 1e9:.0f} GB"
+    return Finding("memory", "warning", f"{text}. {advice(setup.config, setup.sizes, workload)}")
 
 
 def _disk(setup: JobSetup, output: Path) -> Finding:

@@ -17,7 +17,7 @@ from surefoot.config.stored import StoredRun, stored_run
 from surefoot.errors import log
 from surefoot.groups import trajectories_of
 from surefoot.jobs.inputs import Inputs, read_inputs, stream_of
-from surefoot.jobs.memory import ModelSizes, Workload, budget_for, unsharded_gradients_fit
+from surefoot.jobs.memory import MemoryPlan, ModelSizes, Workload, plan_memory
 from surefoot.jobs.resolve import (
     check_four_bit_base,
     check_lora_targets,
@@ -29,6 +29,7 @@ from surefoot.models.classifier import is_decoder
 from surefoot.models.spec import ModelSpec
 from surefoot.models.weights import silence_transformers
 from surefoot.ops import host
+from surefoot.packing.tree import shared_prompt_len
 from surefoot.parallel.world import World
 from surefoot.rewards import Graders, is_function, reward_names
 from surefoot.rollout.environment_pool import EnvironmentPool
@@ -53,6 +54,8 @@ class JobSetup:
     """Before anything was decided."""
     stored: StoredRun | None
     """The run in `output`, if this resumes one."""
+    trains: bool = True
+    """False if the job only evaluates, and so needs no memory for an optimizer."""
 
     @cached_property
     def steps(self) -> int:
@@ -64,57 +67,78 @@ class JobSetup:
         return ModelSizes.of(self.inputs.spec)
 
     @cached_property
-    def budget(self) -> int:
-        """Tokens in one forward pass. All workers ask together, while their devices' memory is still free."""
-        config = self.config
+    def memory_plan(self) -> MemoryPlan:
+        """All workers ask together, while their devices' memory is still free."""
         world = self.world
-        if config.batch.tokens:
-            return config.batch.tokens
-        by_precision = device.tuning_for(world.device).token_budget
-        if by_precision:
-            usual = by_precision[config.precision]
-        else:
+        if device.is_gpu(world.device):
             free = min(world.all_gather_object(device.free_memory(world.device)))
-            usual = budget_for(config, self.sizes, self._whole_update, free)
-        return max(usual, math.ceil(self.inputs.longest / world.cp_size))
+        else:
+            free = int(self._whole_update.device_bytes) // world.size  # They may all be on one machine.
+        config = self.config
+        parallel = config.parallel.model_copy(update={"sequence": world.cp_size})
+        return plan_memory(config.model_copy(update={"parallel": parallel}), self.sizes, self._whole_update, free)
+
+    @property
+    def budget(self) -> int:
+        return self.memory_plan.token_budget
+
+    @property
+    def syncs_every_pass(self) -> bool:
+        return self.memory_plan.sync_every_pass
 
     @property
     def workload(self) -> Workload:
         return replace(self._whole_update, tokens=min(self._whole_update.tokens, self.budget))
 
-    @property
-    def syncs_every_pass(self) -> bool:
-        """Whether sharded gradients are reduced after each pass, for lack of memory. All workers ask together."""
-        world = self.world
-        if self.config.parallel.shard == "none":
-            return False
-        memory = min(world.all_gather_object(device.total_memory(world.device)))
-        if not device.is_gpu(world.device):
-            memory //= world.size  # They may all be on one machine.
-        return not unsharded_gradients_fit(self.config, self.sizes, self.workload, memory)
-
     @cached_property
     def _whole_update(self) -> Workload:
         """A worker's load if it made each update in one pass."""
+        world = self.world
+        inputs = self.inputs
+        all_groups = [group for data in (*inputs.train, *inputs.held_out) for group in data.groups]
+        return Workload(
+            device=world.device.type,
+            device_bytes=min(world.all_gather_object(device.total_memory(world.device))),
+            workers=world.size,
+            tokens=self._update_tokens(),
+            longest=inputs.longest,
+            prompt=max(len(group.prompt) for group in all_groups),
+            sampled_rows=math.ceil(self._sampled_rows() / world.size),
+            reward_model_weights=self._reward_model_weights(),
+            trains=self.trains,
+        )
+
+    def _update_tokens(self) -> int:
+        """One worker's part of an update, in which the opening that all prompts share counts once."""
         config = self.config
         inputs = self.inputs
         groups = [group for data in inputs.train or inputs.held_out for group in data.groups[:1000]]
-        row_tokens = fmean(len(group.prompt) for group in groups)
+        opening = shared_prompt_len(groups)
+        row_tokens = fmean(len(group.prompt) for group in groups) - opening
         row_tokens += sum(trajectory.num_tokens for trajectory in trajectories_of(groups)) / len(groups)
         if config.online:
             row_tokens += config.rollout.samples * config.longest_completion
-        tokens = max(inputs.longest, round(row_tokens * config.batch.prompts / config.batch.updates / self.world.size))
-        reward_model_weights = []
+        rows = config.batch.prompts / config.batch.updates / self.world.dp_size
+        return math.ceil(max(inputs.longest, opening + row_tokens * rows) / self.world.cp_size)
+
+    def _sampled_rows(self) -> int:
+        config = self.config
+        rows = [len(data.groups) * config.eval.samples for data in self.inputs.held_out]
+        if self.trains:
+            rows.append(config.batch.prompts * config.rollout.samples)
+        return max(rows, default=1)
+
+    def _reward_model_weights(self) -> list[int]:
+        weights = []
         for spec in self.reward_models.values():
-            shares_base = config.lora.rank and spec.adapter
+            shares_base = self.config.lora.rank and spec.adapter
             if is_decoder(spec) and not shares_base:
-                reward_model_weights.append(ModelSizes.of(spec).weights)
-        longest_prompt = max(len(group.prompt) for group in groups)
-        return Workload(self.world.device.type, self.world.size, tokens, longest_prompt, reward_model_weights)
+                weights.append(ModelSizes.of(spec).weights)
+        return weights
 
 
 @contextmanager
-def prepare(config: Config, world: World, scratch: str | None = None) -> Iterator[JobSetup]:
+def prepare(config: Config, world: World, scratch: str | None = None, trains: bool = True) -> Iterator[JobSetup]:
     """With `scratch`, whatever is written goes there in place of `output`."""
     silence_transformers()
     given = config
@@ -145,7 +169,9 @@ def prepare(config: Config, world: World, scratch: str | None = None) -> Iterato
             environments = EnvironmentPool(config, inputs.encoder, processes)
             resources.callback(environments.pool.close)
         algorithm = choose_algorithm(config)
-        yield JobSetup(config, world, algorithm, graders, inputs, reward_models, environments, resources, given, stored)
+        yield JobSetup(
+            config, world, algorithm, graders, inputs, reward_models, environments, resources, given, stored, trains
+        )
 
 
 def _report_sequence_parallelism(asked: int, world: World) -> None:

@@ -33,12 +33,15 @@ MAX_BANNED_IDS = 1024
 
 
 class VllmEngine(Engine):
-    def __init__(self, config: Config, world: World, stop_ids: frozenset[int], base: str, longest: int) -> None:
-        """All workers call this together."""
+    def __init__(
+        self, config: Config, world: World, stop_ids: frozenset[int], base: str, longest: int, memory_share: float
+    ) -> None:
+        """All workers call this together. A server of ours takes `memory_share` of each of its devices."""
         self.config = config
         self.world = world
         self.stop_ids = stop_ids
         self.base = base
+        self.memory_share = memory_share
         on_gpu = is_gpu(world.device)
         if config.lora.rank and config.precision == "fp32" and on_gpu:
             raise InputError("On a GPU, vLLM has no LoRA in fp32. Set precision=bf16, or rollout.engine=native.")
@@ -88,7 +91,7 @@ class VllmEngine(Engine):
             self.folder = Path(tempfile.mkdtemp(prefix=".surefoot-weights-"))
             on_cpu = not is_gpu(self.world.device)
             for number, gpus in enumerate(self._gpu_sets(used_gpus)):
-                command = server_command(config, self.base, longest, self.sleeps, on_cpu)
+                command = server_command(config, self.base, longest, self.memory_share, self.sleeps, on_cpu)
                 log_file = run_folder / "vllm" / f"server-{self.world.rank}-{number}.log"
                 process = ServerProcess(command, gpus, log_file, self.folder)
                 self.keepers.append(ServerSupervisor(Client(process.url, timeout), process, config.parallel.restarts))

@@ -24,9 +24,10 @@ UNWELL_SECONDS = 60.0
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
 
-def server_command(config: Config, base: str, longest: int, sleeps: bool, on_cpu: bool) -> list[str]:
+def server_command(
+    config: Config, base: str, longest: int, memory_share: float, sleeps: bool, on_cpu: bool
+) -> list[str]:
     settings = config.vllm
-    default_memory = 0.9 if settings.gpus_per_worker else 0.4
     options = {
         "model": base,
         "served-model-name": SERVED_NAME,
@@ -34,7 +35,7 @@ def server_command(config: Config, base: str, longest: int, sleeps: bool, on_cpu
         "dtype": {"bf16": "bfloat16", "fp32": "float32"}[config.precision],
         "max-model-len": longest,
         "tensor-parallel-size": settings.tensor_parallel,
-        "gpu-memory-utilization": settings.memory or default_memory,
+        "gpu-memory-utilization": f"{memory_share:.4g}",
         "logprobs-mode": "processed_logprobs",
         "generation-config": "vllm",
         "worker-extension-cls": "surefoot_vllm.Extension",

@@ -1,0 +1,132 @@
+"""Divides a worker's device between the trainer and its engine."""
+
+import math
+from dataclasses import dataclass, replace
+
+from surefoot.config import Config
+from surefoot.jobs.memory import sampler
+from surefoot.jobs.memory.estimator import Phases, estimate, phases, samples_during_updates, total
+from surefoot.jobs.memory.sizes import ModelSizes, Workload
+
+USABLE = 0.9
+"""The share of free memory that is given out. The rest is for what the estimate misses."""
+MOST_TOKENS = 2**15
+EFFICIENT_TOKENS = 2**13
+"""Passes of this length keep a GPU busy, so further memory does more good elsewhere."""
+TOKEN_STEP = 1024
+VLLM_SHARE_OF_OWN_GPU = 0.9
+VLLM_SHARE_OF_HOST = 0.4
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """The same on every worker."""
+
+    token_budget: int
+    """Tokens in one of the trainer's forward passes."""
+    sync_every_pass: bool
+    """Whether sharded gradients are reduced after each pass, for lack of room to keep them whole."""
+    cache_bytes: int
+    """For the native engine's keys and values."""
+    vllm_share: float
+    """Of each device that vLLM runs on."""
+    peak: dict[str, float]
+    """The estimated bytes by use, if every part keeps to the plan."""
+
+
+def plan_memory(config: Config, sizes: ModelSizes, workload: Workload, free: float) -> MemoryPlan:
+    """`workload.tokens` are those of a whole update, and `free` is in bytes, before any weight is loaded.
+
+    A setting that is given is kept, and so is the least that a part can run with, even if the peak is then too high.
+    """
+    planner = _Planner(config, sizes, workload, USABLE * free)
+    budget = planner.token_budget(sync_every_pass=True)
+    sync_every_pass = config.parallel.shard != "none" and not planner.keeps_whole_gradients(budget)
+    if not sync_every_pass:
+        budget = planner.token_budget(sync_every_pass=False)
+    allowed = planner.sampler_allowance(budget, sync_every_pass)
+    cache_bytes = math.ceil(allowed)
+    if sampler.vllm_shares_gpu(config, workload):
+        cache_bytes = 0
+    return MemoryPlan(
+        token_budget=budget,
+        sync_every_pass=sync_every_pass,
+        cache_bytes=cache_bytes,
+        vllm_share=_vllm_share(config, workload, allowed),
+        peak=estimate(config, sizes, planner.with_budget(budget), allowed, sync_every_pass),
+    )
+
+
+def least_tokens(config: Config, workload: Workload) -> int:
+    """The smallest budget that the settings allow."""
+    return config.batch.tokens or math.ceil(workload.longest / min(config.parallel.sequence, workload.workers))
+
+
+def _vllm_share(config: Config, workload: Workload, allowed: float) -> float:
+    if config.vllm.memory:
+        return config.vllm.memory
+    if sampler.vllm_shares_gpu(config, workload):
+        return min(VLLM_SHARE_OF_OWN_GPU, allowed / workload.device_bytes)
+    if config.vllm.gpus_per_worker:
+        return VLLM_SHARE_OF_OWN_GPU
+    return VLLM_SHARE_OF_HOST
+
+
+@dataclass(frozen=True)
+class _Planner:
+    config: Config
+    sizes: ModelSizes
+    workload: Workload
+    room: float
+
+    def with_budget(self, budget: int) -> Workload:
+        return replace(self.workload, tokens=min(self.workload.tokens, budget))
+
+    def _phases(self, budget: int, sync_every_pass: bool) -> Phases:
+        return phases(self.config, self.sizes, self.with_budget(budget), sync_every_pass)
+
+    def token_budget(self, sync_every_pass: bool) -> int:
+        """The largest that fits. With a lag, one past `EFFICIENT_TOKENS` gets only what the sampler has no use for."""
+        config = self.config
+        least = least_tokens(config, self.workload)
+        if config.batch.tokens:
+            return least
+        by_precision = self.workload.tuning.token_budget
+        if by_precision:
+            return max(least, by_precision[config.precision])
+        allowance = sampler.allowance(config, self.sizes, self.workload)
+        spare = max(0.0, self._left_for_sampler(least, sync_every_pass) - allowance.least)
+        for budget in range(MOST_TOKENS, least, -TOKEN_STEP):
+            reserved = allowance.most
+            if budget <= EFFICIENT_TOKENS:
+                reserved = min(allowance.most, allowance.least + spare / 2)
+            if self._update_fits(budget, sync_every_pass, reserved):
+                return budget
+        return least
+
+    def keeps_whole_gradients(self, budget: int) -> bool:
+        """They spare a reduction after each pass, and are kept unless that would make the passes short."""
+        if self.config.parallel.offload:
+            return False
+        smaller = self.token_budget(sync_every_pass=False)
+        least = sampler.allowance(self.config, self.sizes, self.workload).least
+        return smaller >= min(budget, EFFICIENT_TOKENS) and self._update_fits(smaller, False, least)
+
+    def _update_fits(self, budget: int, sync_every_pass: bool, allowed: float) -> bool:
+        """With a lag, beside a sampler that has an allowance of `allowed` bytes."""
+        resident, training, sampling = self._phases(budget, sync_every_pass)
+        needed = total(resident) + total(training)
+        if samples_during_updates(self.config, self.workload):
+            needed += total(sampling) + total(sampler.allowance_bytes(self.config, self.sizes, self.workload, allowed))
+        return needed <= self.room
+
+    def _left_for_sampler(self, budget: int, sync_every_pass: bool) -> float:
+        resident, training, sampling = self._phases(budget, sync_every_pass)
+        left = self.room - total(resident) - total(sampling)
+        if samples_during_updates(self.config, self.workload):
+            left -= total(training)
+        return left
+
+    def sampler_allowance(self, budget: int, sync_every_pass: bool) -> float:
+        least, most = sampler.allowance(self.config, self.sizes, self.workload)
+        return max(least, min(most, self._left_for_sampler(budget, sync_every_pass)))

@@ -1,0 +1,123 @@
+"""The bytes that an engine holds on the trainer's device, by use.
+
+One part can be chosen, and is called its allowance: the native engine's keys and values, or all that vLLM takes.
+"""
+
+from typing import NamedTuple
+
+from surefoot.config import Config
+from surefoot.jobs.memory.sizes import ModelSizes, Workload, element_size, trained_weights
+from surefoot.jobs.memory.trainer import inference_bytes
+
+PREFILL_TOKENS = 8192
+"""The most in one pass, in the native engine and by default in vLLM."""
+BYTES_PER_LOGIT = 14
+BYTES_PER_SORTED_LOGIT = 40
+"""Under top-p or top-k."""
+VLLM_PROCESS_BYTES = 2e9
+"""Its libraries and CUDA graphs, which stay while it sleeps."""
+VLLM_DECODE_ROWS = 1024
+"""It sets aside room to sample this many rows, whatever it is asked for."""
+
+
+class Allowance(NamedTuple):
+    """In bytes. Both are the same where a setting has decided."""
+
+    least: float
+    """With this, one longest sequence runs at a time."""
+    most: float
+    """More would not be used."""
+
+
+def vllm_shares_gpu(config: Config, workload: Workload) -> bool:
+    has_own_devices = config.vllm.gpus_per_worker or config.vllm.urls
+    return config.online and config.rollout.engine == "vllm" and workload.on_gpu and not has_own_devices
+
+
+def _samples_in_process(config: Config) -> bool:
+    return config.online and config.rollout.engine != "vllm"
+
+
+def allowance(config: Config, sizes: ModelSizes, workload: Workload) -> Allowance:
+    sequence = _sequence_bytes(config, sizes, workload)
+    all_rows = _decode_rows(workload) * sequence
+    if vllm_shares_gpu(config, workload):
+        if config.vllm.memory:
+            given = config.vllm.memory * workload.device_bytes
+            return Allowance(given, given)
+        split = config.vllm.tensor_parallel
+        fixed = sizes.weights * element_size(config) / split + VLLM_PROCESS_BYTES
+        fixed += inference_bytes(config, sizes, PREFILL_TOKENS)
+        fixed += BYTES_PER_SORTED_LOGIT * VLLM_DECODE_ROWS * sizes.vocabulary
+        # A server over several GPUs samples for as many workers. A second `fixed` is for what this count may miss.
+        return Allowance(fixed + sequence / split, 2 * fixed + all_rows)
+    given = (config.rollout.cache_gb or 0) * 2**30 or workload.tuning.kv_cache_bytes or 0
+    if given:
+        return Allowance(given, given)
+    return Allowance(sequence, all_rows)
+
+
+def _decode_rows(workload: Workload) -> int:
+    return min(workload.tuning.max_decode_rows, workload.sampled_rows)
+
+
+def _sequence_bytes(config: Config, sizes: ModelSizes, workload: Workload) -> int:
+    """The keys and values of the longest sequence."""
+    tokens = workload.prompt + max(config.longest_completion, config.eval.max_tokens or 0)
+    return tokens * 2 * sizes.layers * sizes.key_width * element_size(config)
+
+
+def resident_bytes(config: Config, sizes: ModelSizes, workload: Workload) -> dict[str, float]:
+    """What is held for the whole run, also during updates."""
+    if vllm_shares_gpu(config, workload):
+        return {"vLLM's process": VLLM_PROCESS_BYTES}
+    if _samples_in_process(config) and _keeps_weights(config, workload):
+        return _weights_and_logits(config, sizes, workload)
+    return {}
+
+
+def _keeps_weights(config: Config, workload: Workload) -> bool:
+    """CUDA graphs need their tensors to stay where they are."""
+    return workload.on_gpu and config.rollout.engine != "transformers"
+
+
+def sampling_bytes(config: Config, sizes: ModelSizes, workload: Workload) -> dict[str, float]:
+    """What is held only while sampling, besides the allowance."""
+    if not _samples_in_process(config):
+        return {}
+    prefill_tokens = min(PREFILL_TOKENS, workload.sampled_rows * workload.prompt)
+    uses = {"prefill": inference_bytes(config, sizes, prefill_tokens)}
+    if not _keeps_weights(config, workload):
+        uses |= _weights_and_logits(config, sizes, workload)
+    return uses
+
+
+def allowance_bytes(config: Config, sizes: ModelSizes, workload: Workload, allowed: float) -> dict[str, float]:
+    """What an allowance of `allowed` bytes adds while sampling."""
+    if vllm_shares_gpu(config, workload):
+        return {"vLLM": max(0, allowed - VLLM_PROCESS_BYTES)}
+    if not _samples_in_process(config):
+        return {}
+    sequence = _sequence_bytes(config, sizes, workload)
+    if not workload.on_gpu:  # Pages that are never written take no memory.
+        allowed = min(allowed, _decode_rows(workload) * sequence)
+    return {"keys and values": max(allowed, sequence)}
+
+
+def _weights_and_logits(config: Config, sizes: ModelSizes, workload: Workload) -> dict[str, float]:
+    return {
+        "sampler's copy": _weight_copy_bytes(config, sizes, workload),
+        "logits": BYTES_PER_LOGIT * _decode_rows(workload) * sizes.vocabulary,
+    }
+
+
+def _weight_copy_bytes(config: Config, sizes: ModelSizes, workload: Workload) -> float:
+    size = element_size(config)
+    is_sharded = config.parallel.shard != "none" and (workload.workers > 1 or config.parallel.offload)
+    if is_sharded or not workload.on_gpu:
+        return sizes.weights * size
+    if not workload.trains:  # Frozen weights are shared with the trainer.
+        return 0
+    if config.lora.rank:
+        return trained_weights(config, sizes) * size
+    return trained_weights(config, sizes) * size + sizes.unrounded * (4 - size)

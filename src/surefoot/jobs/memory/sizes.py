@@ -1,0 +1,115 @@
+"""What a memory estimate starts from: the sizes of a model, and of one worker's work."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from surefoot.config import Config
+from surefoot.device import Tuning, is_gpu, tuning_for
+from surefoot.models.precision import unrounded_weights
+from surefoot.models.shapes import experts_per_token, fused_expert_weights, key_width, layer_configs, query_width
+from surefoot.models.spec import ModelSpec
+from surefoot.models.vision import decoder_of, tower_of
+from surefoot.models.weights import skeleton_of
+
+
+@dataclass(frozen=True)
+class ModelSizes:
+    weights: int
+    tower: int
+    layers: int
+    width: int
+    vocabulary: int
+    key_width: int
+    """Of one layer's keys, for one token."""
+    linear_widths: int
+    """The inputs and outputs of one layer's matrices, summed, for one token."""
+    unrounded: int = 0
+    """The decoder's weights outside its linear layers: embeddings, norms and fused experts."""
+    experts: int = 0
+    """The weights of fused experts, which cannot be held in 4 bits."""
+
+    @classmethod
+    def of(cls, spec: ModelSpec) -> "ModelSizes":
+        """Where layers differ, the widths are their mean."""
+        lm = skeleton_of(spec)
+        config = decoder_of(lm).config
+        layers = layer_configs(config)
+        tower = 0
+        for _, module in tower_of(lm):
+            tower += sum(weight.numel() for weight in module.parameters())
+            module.requires_grad_(False)
+        return cls(
+            weights=lm.num_parameters(),
+            tower=tower,
+            layers=len(layers),
+            width=config.hidden_size,
+            vocabulary=config.vocab_size,
+            key_width=sum(map(key_width, layers)) // len(layers),
+            linear_widths=sum(map(_linear_widths, layers)) // len(layers),
+            unrounded=sum(lm.get_parameter(name).numel() for name in unrounded_weights(lm)),
+            experts=fused_expert_weights(lm),
+        )
+
+
+def _linear_widths(layer: Any) -> int:
+    width = layer.hidden_size
+    inner = int(np.max(getattr(layer, "intermediate_size", None) or 2 * width))
+    experts = experts_per_token(layer)
+    if experts:
+        expert_inner = getattr(layer, "moe_intermediate_size", None) or inner
+        inner = experts * (expert_inner + width)
+    return 7 * width + 2 * query_width(layer) + 2 * key_width(layer) + 3 * inner
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One worker's device and work."""
+
+    device: str
+    """The type of its device."""
+    device_bytes: float
+    workers: int
+    tokens: int
+    """In its largest forward pass."""
+    longest: int
+    """Tokens of the longest sequence or pair, which must fit one pass."""
+    prompt: int = 0
+    """Tokens of the longest prompt."""
+    sampled_rows: int = 1
+    """The completions that it is asked for at once, in a step or an evaluation."""
+    reward_model_weights: Sequence[int] = ()
+    """The weights of each reward model that does not share the policy's base."""
+    trains: bool = True
+    """False if it only evaluates."""
+
+    @property
+    def on_gpu(self) -> bool:
+        return is_gpu(torch.device(self.device))
+
+    @property
+    def tuning(self) -> Tuning:
+        return tuning_for(torch.device(self.device))
+
+
+def element_size(config: Config) -> int:
+    """Bytes of a number in the compute precision."""
+    if config.precision == "bf16":
+        return 2
+    return 4
+
+
+def frozen_tower_weights(config: Config, sizes: ModelSizes) -> int:
+    if config.images.train_tower:
+        return 0
+    return sizes.tower
+
+
+def trained_weights(config: Config, sizes: ModelSizes) -> int:
+    """Of one trained model."""
+    if config.lora.rank:
+        return config.lora.rank * sizes.layers * sizes.linear_widths
+    return sizes.weights - frozen_tower_weights(config, sizes)
