@@ -51,6 +51,8 @@ class ModelInput:
     """Each root-to-leaf sequence, as indices into `tokens`."""
     sequence_ids: Tensor  # [loss tokens]
     """The sequence that each target was taken from."""
+    num_kept: Tensor | None = None  # [loss tokens]
+    """Under top-k or top-p, among how many tokens the sampler drew each target, if it has said so."""
 
     @property
     def num_flat_tokens(self) -> int:

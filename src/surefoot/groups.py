@@ -142,7 +142,8 @@ class Trajectory:
     """The weighted sum of `scores`, or a supplied reply's score. None when it could not be graded."""
     scores: Mapping[str, Score] = field(default_factory=dict)
     columns: Mapping[str, ndarray] = field(default_factory=dict)
-    """One number per loss token: `sampler`, `old` and `reference` log-probs, `value`, `advantage`, `target`."""
+    """One number per loss token: `sampler`, `old` and `reference` log-probs, `num_kept` under top-k or top-p,
+    `value`, `advantage` and `target`."""
     images: tuple[ImageSpan, ...] = ()
     turns: tuple[Message, ...] = ()
     """If it has several: what the model wrote and what it was told, as text."""

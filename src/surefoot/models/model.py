@@ -31,6 +31,8 @@ class Model:
     head: str | None = None
     """The name of a scalar head, or None for the language-model head."""
     temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
     banned: Tensor | None = None
     """Token ids that are never drawn."""
     router_weight: float = 0.0
@@ -45,7 +47,12 @@ class Model:
 
     @property
     def softmax(self) -> Softmax:
-        return self.backbone.softmax(self.temperature, self.banned)
+        return replace(self.backbone.softmax(self.temperature, self.banned), top_k=self.top_k, top_p=self.top_p)
+
+    @property
+    def softmax_of_own_logits(self) -> Softmax:
+        """For the logits that transformers returns, which are already scaled and capped."""
+        return replace(self.softmax, scale=1.0, softcap=None)
 
     @property
     def experts_per_token(self) -> int:
@@ -78,31 +85,39 @@ class Model:
 
     def _score(self, model_input: ModelInput, hits: bool, router: bool) -> tuple[Tensor, ...]:
         backbone = self.backbone
+        targets = model_input.targets
+        num_kept = model_input.num_kept
         if not self.is_packed:
             wants_logits = not (self.head or backbone.capabilities.plain_head)
             output = forward_padded(backbone, model_input, router, wants_logits, self.as_sampled)
-            return self._apply_head(output, model_input.targets, hits)
+            return self._apply_head(output, targets, num_kept, hits)
         embedded = backbone.embed(model_input.tokens, model_input.positions, model_input.images)
         attention = TreeAttention(model_input.layout, backbone.capabilities.flex_attention)
         cp_mesh = backbone.placement.world.cp_mesh
         if cp_mesh is None:
             output = backbone.forward_packed(embedded, attention, router)
-            return self._apply_head(output.select(model_input.logit_indices), model_input.targets, hits)
+            return self._apply_head(output.select(model_input.logit_indices), targets, num_kept, hits)
         shard = SequenceShard(cp_mesh, len(model_input.tokens))
         embedded = DecoderInput(shard.slice(embedded.inputs), shard.slice(embedded.positions))
         output = backbone.forward_packed(embedded, partial(shard.attend, attention), router)
         is_local = shard.contains(model_input.logit_indices)  # [loss tokens]
         output = output.select(model_input.logit_indices[is_local] - shard.start)
-        scores = self._apply_head(output, model_input.targets[is_local], hits)
+        if num_kept is not None:
+            num_kept = num_kept[is_local]
+        scores = self._apply_head(output, targets[is_local], num_kept, hits)
         return tuple(shard.all_gather(score, is_local) for score in scores)
 
-    def _apply_head(self, output: DecoderOutput, targets: Tensor, hits: bool) -> tuple[Tensor, ...]:
-        scores = self._values_and_entropy(output.states, targets, hits)
+    def _apply_head(
+        self, output: DecoderOutput, targets: Tensor, num_kept: Tensor | None, hits: bool
+    ) -> tuple[Tensor, ...]:
+        scores = self._values_and_entropy(output.states, targets, num_kept, hits)
         if output.router_logits is None:
             return scores
         return *scores, output.router_logits.float().softmax(2)
 
-    def _values_and_entropy(self, hidden: Tensor, targets: Tensor, hits: bool) -> tuple[Tensor, Tensor]:
+    def _values_and_entropy(
+        self, hidden: Tensor, targets: Tensor, num_kept: Tensor | None, hits: bool
+    ) -> tuple[Tensor, Tensor]:
         no_entropy = hidden.new_zeros(len(hidden), dtype=torch.float32)
         if self.head:
             weight = self.backbone.heads[self.head].get_parameter("weight")  # [1, hidden size]
@@ -110,9 +125,11 @@ class Model:
         if not self.backbone.capabilities.plain_head:  # `hidden` is the model's own logits.
             if hits:
                 return (hidden.argmax(1) == targets).float(), no_entropy
-            return Softmax(temperature=self.temperature, banned=self.banned).score(hidden, targets)
+            return self.softmax_of_own_logits.score(hidden, targets, num_kept)
         lm_head = self.backbone.lm.get_output_embeddings()
         if hits:
             likeliest = [lm_head(hidden[rows]).argmax(1) for rows in chunks(hidden, lm_head.weight)]
             return (torch.cat([targets[:0], *likeliest]) == targets).float(), no_entropy
-        return score_in_chunks(hidden, lm_head.weight, lm_head.bias, targets, self.softmax, compute_dtype(hidden))
+        return score_in_chunks(
+            hidden, lm_head.weight, lm_head.bias, targets, self.softmax, compute_dtype(hidden), num_kept
+        )

@@ -10,8 +10,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from surefoot.device import tuning_for
-
-_BANNED_LOGIT = -1e30  # Finite, so that p * log p is 0 and not NaN.
+from surefoot.ops.truncation import BANNED_LOGIT, kept_tokens, renormalized
 
 
 @dataclass(frozen=True)
@@ -22,16 +21,37 @@ class Softmax:
     softcap: float | None = None
     temperature: float = 1.0
     banned: Tensor | None = None
+    top_k: int = 0
+    top_p: float = 1.0
 
-    def logprobs(self, logits: Tensor) -> Tensor:
+    def logprobs(self, logits: Tensor, temperatures: Tensor | None = None) -> Tensor:
+        """Before any truncation. `temperatures`, as [rows, 1], stand in place of its own."""
         logits = logits.float()
+        temperature = self.temperature if temperatures is None else temperatures
         if self.softcap:
-            logits = torch.tanh(logits * (self.scale / self.softcap)) * (self.softcap / self.temperature)
-        elif self.scale != self.temperature:
-            logits = logits * (self.scale / self.temperature)
+            logits = torch.tanh(logits * (self.scale / self.softcap)) * (self.softcap / temperature)
+        elif temperatures is not None or self.scale != self.temperature:
+            logits = logits * (self.scale / temperature)
         if self.banned is not None:
-            logits = logits.index_fill(-1, self.banned, _BANNED_LOGIT)
+            logits = logits.index_fill(-1, self.banned, BANNED_LOGIT)
         return logits.log_softmax(-1)
+
+    @property
+    def truncates(self) -> bool:
+        return self.top_k > 0 or self.top_p < 1
+
+    def truncated(self, logprobs: Tensor, targets: Tensor, num_kept: Tensor | None) -> Tensor:
+        """Over as many tokens as the sampler kept, if it has said so. The target always stays, for a finite ratio."""
+        # logprobs: [tokens, vocab], targets and num_kept: [tokens]
+        if not self.truncates:
+            return logprobs
+        top_k = torch.full_like(targets, self.top_k)
+        top_p = logprobs.new_full(targets.shape, self.top_p)
+        if num_kept is not None:
+            top_k = num_kept
+            top_p = torch.ones_like(top_p)
+        is_kept = kept_tokens(logprobs, top_k, top_p).scatter_(1, targets[:, None], True)
+        return renormalized(logprobs, is_kept)
 
     @property
     def slope(self) -> float:
@@ -41,9 +61,9 @@ class Softmax:
     def softcap_derivative(self, logits: Tensor) -> Tensor:
         return 1 - torch.tanh(logits.float() * (self.scale / (self.softcap or math.inf))) ** 2
 
-    def score(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    def score(self, logits: Tensor, targets: Tensor, num_kept: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The targets' log-probs and the entropy, each [tokens], from `logits` [tokens, vocab]."""
-        logprobs = self.logprobs(logits)
+        logprobs = self.truncated(self.logprobs(logits), targets, num_kept)
         target_logprobs = logprobs.gather(1, targets[:, None])[:, 0]
         entropy = -(logprobs.exp() * logprobs).sum(1)
         return target_logprobs, entropy
@@ -57,10 +77,17 @@ def exp(logprobs: Tensor) -> Tensor:
 
 
 def score_in_chunks(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, softmax: Softmax, dtype: torch.dtype
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    softmax: Softmax,
+    dtype: torch.dtype,
+    num_kept: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Equals `softmax.score(linear(hidden, weight, bias), targets)`, with the products in `dtype`."""
-    return _ChunkedHead.apply(hidden.to(dtype), weight, bias, targets, softmax, torch.is_grad_enabled())
+    """Equals `softmax.score(linear(hidden, weight, bias), targets, num_kept)`, with the products in `dtype`."""
+    all_targets = _Targets(targets, num_kept)
+    return _ChunkedHead.apply(hidden.to(dtype), weight, bias, all_targets, softmax, torch.is_grad_enabled())
 
 
 def chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
@@ -78,6 +105,16 @@ class _VocabBlock(NamedTuple):
     columns: slice
     weight: Tensor  # [block, hidden]
     bias: Tensor | None  # [block]
+
+
+class _Targets(NamedTuple):
+    ids: Tensor  # [rows]
+    num_kept: Tensor | None  # [rows]
+
+    def at(self, rows: slice) -> "_Targets":
+        if self.num_kept is None:
+            return _Targets(self.ids[rows], None)
+        return _Targets(self.ids[rows], self.num_kept[rows])
 
 
 class _OutputGrads(NamedTuple):
@@ -103,22 +140,27 @@ def _block_logits(hidden: Tensor, blocks: Sequence[_VocabBlock]) -> list[Tensor]
 
 
 def _score_chunk(
-    logits: list[Tensor], targets: Tensor, softmax: Softmax, write_grad: bool, output_grads: _OutputGrads | None = None
+    logits: list[Tensor],
+    targets: _Targets,
+    softmax: Softmax,
+    write_grad: bool,
+    output_grads: _OutputGrads | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The targets' log-probs and the entropy of one chunk, whose `logits` come in blocks of the vocabulary.
 
     With `write_grad`, `logits` are overwritten by the gradient of minus the log-probs, without `softmax.slope`. With
     `output_grads` too, it is the gradient of minus the sum of log-probs and entropy, weighted by those.
     """
-    target_logprobs = targets.new_empty(len(targets), 1, dtype=torch.float32)
-    entropy = targets.new_empty(len(targets), 1, dtype=torch.float32)
+    ids = targets.ids
+    target_logprobs = ids.new_empty(len(ids), 1, dtype=torch.float32)
+    entropy = ids.new_empty(len(ids), 1, dtype=torch.float32)
     widths = [block.shape[1] for block in logits]
-    strip_rows = max(1, tuning_for(targets.device).softmax_strip_logits // sum(widths))
-    for start in range(0, len(targets), strip_rows):
+    strip_rows = max(1, tuning_for(ids.device).softmax_strip_logits // sum(widths))
+    for start in range(0, len(ids), strip_rows):
         rows = slice(start, start + strip_rows)
         strip = torch.cat([block[rows] for block in logits], 1)  # [strip_rows, vocab]
-        target_ids = targets[rows, None]  # [strip_rows, 1]
-        logprobs = softmax.logprobs(strip)
+        target_ids = ids[rows, None]  # [strip_rows, 1]
+        logprobs = softmax.truncated(softmax.logprobs(strip), *targets.at(rows))
         target_logprobs[rows] = logprobs.gather(1, target_ids)
         # To save memory, `grad` starts as the probabilities p, and `logprobs` is overwritten by p * log p.
         grad = exp(logprobs)
@@ -147,11 +189,11 @@ class _ChunkedHead(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        targets: Tensor,
+        targets: _Targets,
         softmax: Softmax,
         needs_grad: bool,
     ) -> tuple[Tensor, Tensor]:
-        # hidden: [tokens, hidden], weight: [vocab, hidden], bias: [vocab], targets: [tokens]
+        # hidden: [tokens, hidden], weight: [vocab, hidden], bias: [vocab]
         ctx.blocks = _split_vocab(hidden, weight, bias)
         logprobs = hidden.new_empty(len(hidden), dtype=torch.float32)
         entropy = hidden.new_empty(len(hidden), dtype=torch.float32)
@@ -159,15 +201,16 @@ class _ChunkedHead(torch.autograd.Function):
             ctx.last_chunk = None  # Freed before the next is allocated.
             ctx.last_chunk = _block_logits(hidden[rows], ctx.blocks)
             write_grad = needs_grad and rows.stop == len(hidden)
-            logprobs[rows], entropy[rows] = _score_chunk(ctx.last_chunk, targets[rows], softmax, write_grad)
-        ctx.save_for_backward(hidden, weight, bias, targets)
+            logprobs[rows], entropy[rows] = _score_chunk(ctx.last_chunk, targets.at(rows), softmax, write_grad)
+        ctx.save_for_backward(hidden, weight, bias)
+        ctx.targets = targets
         ctx.softmax = softmax
         ctx.set_materialize_grads(False)
         return logprobs, entropy
 
     @staticmethod
     def backward(ctx: Any, grad_logprobs: Tensor | None, grad_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, targets = ctx.saved_tensors
+        hidden, weight, bias = ctx.saved_tensors
         if grad_logprobs is None:
             grad_logprobs = hidden.new_zeros(len(hidden), dtype=torch.float32)
         # What `_score_chunk` leaves out of each row's gradient: [tokens, 1]
@@ -193,7 +236,7 @@ class _ChunkedHead(torch.autograd.Function):
                 if grad_entropy is not None:
                     output_grads = _OutputGrads(grad_logprobs[rows], grad_entropy[rows])
                 grad_logits = _block_logits(hidden[rows], ctx.blocks)
-                _score_chunk(grad_logits, targets[rows], ctx.softmax, write_grad=True, output_grads=output_grads)
+                _score_chunk(grad_logits, ctx.targets.at(rows), ctx.softmax, write_grad=True, output_grads=output_grads)
             scaled_hidden = (hidden[rows] * row_scale[rows]).to(hidden.dtype)  # [rows, hidden]
             for block, grad in zip(ctx.blocks, grad_logits, strict=True):
                 grad_hidden[rows].add_(grad @ block.weight)

@@ -1,6 +1,7 @@
 """Turns a planned micro-batch into tensors. The next-token shift lives here alone."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import permutations
 from typing import NamedTuple
 
@@ -43,15 +44,18 @@ def pack(groups: Sequence[Group], micro_batch: MicroBatch, device: torch.device,
         keys += [(item.group, sibling) for sibling in item.siblings]
         trajectories += siblings
 
-    inputs = []
-    start = 0
-    for count in micro_batch[0].leaves_per_pass or [len(branches)]:
-        inputs.append(_model_input(branches[start : start + count], device))
-        start += count
     lengths = [trajectory.num_loss_tokens for trajectory in trajectories]
     columns = {}
     for name in trajectories[0].columns:
         columns[name] = _tensor([trajectory.columns[name] for trajectory in trajectories], device, torch.float32)
+    inputs = []
+    start = 0
+    for count in micro_batch[0].leaves_per_pass or [len(branches)]:
+        model_input = _model_input(branches[start : start + count], device)
+        if "num_kept" in columns:
+            model_input = replace(model_input, num_kept=columns["num_kept"][model_input.batch_indices].long())
+        inputs.append(model_input)
+        start += count
     return Batch(
         inputs=tuple(inputs),
         targets=_tensor([trajectory.tokens[trajectory.loss_mask] for trajectory in trajectories], device),
