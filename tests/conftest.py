@@ -2,6 +2,7 @@ import gc
 import os
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -50,3 +51,34 @@ def models(tmp_path_factory):
 @pytest.fixture(scope="session")
 def llama(models):
     return models("llama")
+
+
+@pytest.fixture(scope="session")
+def device():
+    """A GPU if there is one."""
+    from surefoot.device import select_device
+
+    return select_device("auto", 0)
+
+
+@pytest.fixture
+def graphs(device, monkeypatch):
+    """Counts the graphs that are compiled. They are only traced, except on a GPU or under `make test-all`."""
+    import torch
+
+    from surefoot.ops import compiled
+
+    inductor = device.type != "cpu" or bool(os.environ.get("SUREFOOT_TEST_ALL"))
+    state = SimpleNamespace(count=0, inductor=inductor, device=device)
+
+    def backend(graph, inputs):
+        state.count += 1
+        if state.inductor:
+            return torch._TorchCompileInductorWrapper(None, compiled.INDUCTOR_OPTIONS, False)(graph, inputs)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    monkeypatch.setattr(compiled, "_backend", lambda: {"backend": backend})
+    compiled._compile.cache_clear()
+    yield state
+    compiled._compile.cache_clear()
+    torch._dynamo.reset()

@@ -25,6 +25,12 @@ class TreeLayout:
     def __len__(self) -> int:
         return len(self.depth)
 
+    def padded(self, count: int) -> "TreeLayout":
+        """With `count` more tokens, each a sequence of its own."""
+        padding = np.arange(len(self), len(self) + count)
+        subtree_end = np.concatenate([self.subtree_end, padding + 1])
+        return TreeLayout(subtree_end, np.concatenate([self.depth, np.zeros_like(padding)]))
+
 
 class PackedImage(NamedTuple):
     """An image in a packed row. It may move the positions of the tokens after it, up to `subtree_end`."""

@@ -19,7 +19,7 @@ from tiny_vlm import VISION_FAMILIES, load_plain_vlm, plain_vlm_logprobs, rows_w
 from transformers.models.llama.modeling_llama import LlamaConfig, LlamaMLP
 
 import surefoot
-from surefoot.models.fuse import fuse
+from surefoot.models.fuse import FusedOps, fuse
 
 WINDOW = {"sliding_window": 6}
 ALTERNATING = WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}
@@ -46,7 +46,7 @@ GENERAL = {
         "it has linear_attention layers",
     ),
     "bloom": ({}, "it does not use transformers' attention interface"),
-    "gpt_oss": (ALTERNATING | {"num_local_experts": 4, "num_experts_per_tok": 2}, "attention sinks"),
+    "gpt_oss": (ALTERNATING | {"num_local_experts": 4, "num_experts_per_tok": 2}, "decoding from a cache"),
     "llama4_text": (TEXT["llama4_text"], "it has chunked_attention layers"),
 }
 
@@ -95,7 +95,7 @@ def test_only_a_plain_swiglu_is_replaced(activation, limit, fused):
         mlp.act_fn.register_forward_hook(lambda _, __, output: output.clamp(max=limit))
     inputs = 1000 * torch.randn(1, 4, 8)
     expected = mlp(inputs)
-    fuse(mlp)
+    fuse(mlp, FusedOps())
     torch.testing.assert_close(mlp(inputs), expected)
     assert ("forward" in vars(mlp)) == fused
 

@@ -5,9 +5,10 @@ import random
 import numpy as np
 import pytest
 import torch
-from torch.nn.attention.flex_attention import flex_attention
+from torch.utils.checkpoint import checkpoint
 
-from surefoot.ops import flex
+from surefoot.models.backbone import DecoderOutput
+from surefoot.ops import attention, flex
 from surefoot.ops.attention import TreeAttention
 from surefoot.ops.tiles import AttentionParams
 from surefoot.packing.tree import TokenSequence, build_prefix_tree
@@ -34,7 +35,26 @@ def plain_attention(query, key, value, tree, params):
     logits = query @ key.repeat_interleave(2, 1).mT * params.scale
     if params.softcap:
         logits = params.softcap * torch.tanh(logits / params.softcap)
-    return logits.masked_fill(~visible(tree, params.window), -torch.inf).softmax(-1) @ value.repeat_interleave(2, 1)
+    logits = logits.masked_fill(~visible(tree, params.window).to(logits.device), -torch.inf)
+    total = logits.exp().sum(-1, keepdim=True)
+    if params.sinks is not None:
+        total = total + params.sinks.exp()[:, None, None]
+    return logits.exp() / total @ value.repeat_interleave(2, 1)
+
+
+def assert_equals_plain_attention(attend, tree, params, has_sinks, head_size=8, device="cpu"):
+    """In the output and every gradient."""
+    shapes = [(1, heads, len(tree.tokens), head_size) for heads in (4, 2, 2)]
+    inputs = [torch.randn(shape, device=device, requires_grad=True) for shape in shapes]
+    leaves = list(inputs)
+    if has_sinks:
+        params = params._replace(sinks=torch.randn(4, device=device, requires_grad=True))
+        leaves.append(params.sinks)
+    got = attend(0, *inputs, params)
+    expected = plain_attention(*inputs, tree, params)
+    pull = torch.randn_like(expected)
+    torch.testing.assert_close(got, expected)
+    torch.testing.assert_close(torch.autograd.grad(got, leaves, pull), torch.autograd.grad(expected, leaves, pull))
 
 
 @pytest.mark.parametrize("seed", range(36))
@@ -44,14 +64,12 @@ def test_tiles(seed, monkeypatch):
     tree = random_tree(rng)
     params = AttentionParams(0.3, rng.choice([None, 1, 4, 20]), rng.choice([None, 1.5]))
     torch.manual_seed(seed)
-    inputs = [torch.randn(1, heads, len(tree.tokens), 8, requires_grad=True) for heads in (4, 2, 2)]
-    pull = torch.randn(1, 4, len(tree.tokens), 8)
-    got, expected = TreeAttention(tree.layout)(0, *inputs, params), plain_attention(*inputs, tree, params)
-    torch.testing.assert_close(got, expected)
-    torch.testing.assert_close(torch.autograd.grad(got, inputs, pull), torch.autograd.grad(expected, inputs, pull))
+    assert_equals_plain_attention(TreeAttention(tree.layout), tree, params, has_sinks=seed % 2)
 
 
-def test_a_branch_that_is_not_finite_leaves_the_others_in_its_tile_alone():
+@pytest.mark.parametrize("as_on_a_gpu", [False, True])
+def test_a_branch_that_is_not_finite_leaves_the_others_in_its_tile_alone(as_on_a_gpu, monkeypatch):
+    monkeypatch.setattr(attention, "is_gpu", lambda _: as_on_a_gpu)
     tree = build_prefix_tree([TokenSequence(np.array([0] * 5 + [branch] * 4)) for branch in (1, 2, 3)])
     query, key, value = (torch.randn(1, 2, 17, 8) for _ in range(3))
     clean = TreeAttention(tree.layout)(0, query, key, value, AttentionParams(1.0))
@@ -76,12 +94,72 @@ def test_flex_skips_only_empty_blocks_and_leaves_only_full_ones_unmasked(seed, m
         np.testing.assert_array_equal(some, blocks.any((1, 3)))
 
 
-@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
-@pytest.mark.parametrize("params", [AttentionParams(0.3), AttentionParams(0.3, 20, 1.5)])
-def test_flex_attention_without_its_compiled_kernel(params, monkeypatch):
-    monkeypatch.setattr(flex, "_kernel", lambda: flex_attention)
-    tree = random_tree(random.Random(5), longest=90)
-    inputs = [torch.randn(1, heads, len(tree.tokens), 16) for heads in (4, 2, 2)]
-    block_mask = flex.tree_block_mask(tree.layout, params.window, torch.device("cpu"))
-    got = flex.attend_with_flex(*inputs, block_mask, params)
-    torch.testing.assert_close(got, plain_attention(*inputs, tree, params))
+@pytest.fixture
+def flex_anywhere(graphs, monkeypatch):
+    """On a CPU this proves the mask, the gradients and what is compiled, and not the kernel."""
+    monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *_: None)
+    monkeypatch.setattr(flex, "supports", lambda _: True)
+    monkeypatch.setattr(attention, "is_gpu", lambda _: True)
+    graphs.inductor = graphs.device.type != "cpu"  # Which has no backward pass of FlexAttention for a CPU.
+    return graphs
+
+
+def fan(prompt, branches, length):
+    return build_prefix_tree([TokenSequence(np.repeat([0, 1 + each], [prompt, length])) for each in range(branches)])
+
+
+@pytest.mark.parametrize("params", [AttentionParams(0.3), AttentionParams(0.3, 4, 1.5)], ids=["plain", "with all"])
+def test_flex_attention_is_compiled_once_for_every_length_and_window(params, flex_anywhere):
+    for number, tree in enumerate([fan(9, 2, 5), fan(140, 3, 90), fan(128, 1, 128), fan(20, 9, 70)]):
+        torch.manual_seed(number)
+        attend = TreeAttention(tree.layout, use_flex=True)
+        if params.window:
+            params = params._replace(window=params.window + number)
+
+        def recomputed(*arguments, attend=attend):
+            return checkpoint(attend, *arguments, use_reentrant=False)
+
+        assert_equals_plain_attention(recomputed, tree, params, bool(params.window), 16, flex_anywhere.device)
+        assert not attend.tiles
+    assert flex_anywhere.count == 1
+
+
+def test_flex_is_told_of_the_same_blocks_by_query_and_by_key():
+    """Only the GPU's kernel reads these tables."""
+    from torch.nn.attention.flex_attention import create_block_mask
+
+    tree = fan(300, 3, 170)
+    tables = flex.tree_mask(tree.layout, None, torch.device("cpu")).tables
+    seen = torch.block_diag(visible(tree, None), torch.eye(-len(tree.tokens) % 128, dtype=torch.bool))
+    expected = create_block_mask(lambda _, __, query, key: seen[query, key], 1, 1, len(seen), len(seen), "cpu")
+    assert len(tables) == 8 and tables["full_q_num_blocks"].any()
+    for name, table in tables.items():
+        torch.testing.assert_close(table, getattr(expected, name)[0, 0], check_stride=True)
+
+
+def test_a_shared_keys_gradient_is_summed_in_fp32(device):
+    """Each branch is a tile of its own and adds the same amount, at which a sum in bf16 stops growing after 256."""
+    branches = 600
+    tree = fan(64, branches, 64)
+    torch.manual_seed(0)
+    alone = [torch.randn(1, heads, 128, 16).bfloat16().double().requires_grad_() for heads in (4, 2, 2)]
+    pull = torch.randn(1, 4, 128, 16).bfloat16().double()
+    pull[:, :, :64] = 0
+    params = AttentionParams(0.25)
+    expected = torch.autograd.grad(plain_attention(*alone, fan(64, 1, 64), params), alone[1:], pull)
+
+    def repeated(tensor):
+        return torch.cat([tensor[:, :, :64], *[tensor[:, :, 64:]] * branches], 2).detach().to(device, torch.bfloat16)
+
+    inputs = [repeated(tensor).requires_grad_() for tensor in alone]
+    output = TreeAttention(tree.layout, use_flex=device.type != "cpu")(0, *inputs, params)
+    for got, one_branch in zip(torch.autograd.grad(output, inputs[1:], repeated(pull)), expected, strict=True):
+        total = branches * one_branch[:, :, :64]
+        assert (got[:, :, :64].cpu() - total).norm() < 0.01 * total.norm()
+
+
+def test_the_gradient_of_a_token_that_predicts_many_replies_is_summed_in_fp32(device):
+    states = torch.ones(2, 64, dtype=torch.bfloat16, device=device, requires_grad=True)
+    indices = torch.zeros(600, dtype=torch.int64, device=device)
+    DecoderOutput(states, None).select(indices, shared=True).states.sum().backward()
+    assert states.grad[:, 0].tolist() == [600, 0]

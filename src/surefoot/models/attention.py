@@ -24,10 +24,8 @@ def _attention(
     surefoot_attend: AttentionFunction,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    if options.get("s_aux") is not None:
-        raise NotImplementedError("attention sinks")
     scale = options.get("scaling") or query.shape[-1] ** -0.5
-    params = AttentionParams(scale, _window(module, options), options.get("softcap"))
+    params = AttentionParams(scale, _window(module, options), options.get("softcap"), options.get("s_aux"))
     # Under autocast a norm may leave queries and keys in fp32.
     query = query.to(value.dtype)
     key = key.to(value.dtype)

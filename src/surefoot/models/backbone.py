@@ -15,7 +15,7 @@ from surefoot.batch import PackedImage
 from surefoot.device import is_gpu
 from surefoot.models import attention, rope
 from surefoot.models.active_adapter import current_adapter, using_adapter
-from surefoot.models.fuse import fuse
+from surefoot.models.fuse import FusedOps, fuse
 from surefoot.models.vision import DecoderInput, VisionEncoder, decoder_of
 from surefoot.ops.attention import AttentionFunction
 from surefoot.ops.head import Softmax
@@ -28,10 +28,15 @@ class DecoderOutput(NamedTuple):
     states: Tensor  # [tokens, hidden size], or [tokens, vocabulary] if logits were asked for
     router_logits: Tensor | None  # [tokens, layers, experts], if they were asked for
 
-    def select(self, indices: Tensor) -> "DecoderOutput":
+    def select(self, indices: Tensor, shared: bool = False) -> "DecoderOutput":
+        if shared and self.states.requires_grad:
+            # A prompt's last token is selected once for each reply, and those gradients are to be summed in fp32.
+            states = self.states.float()[indices].to(self.states.dtype)
+        else:
+            states = self.states[indices]
         if self.router_logits is None:
-            return DecoderOutput(self.states[indices], None)
-        return DecoderOutput(self.states[indices], self.router_logits[indices])
+            return DecoderOutput(states, None)
+        return DecoderOutput(states, self.router_logits[indices])
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,8 @@ class Capabilities:
     plain_head: bool = False
     """Whether the logits are `softmax()` of the output layer, so that they can be made in chunks."""
     flex_attention: bool = False
+    compiled: frozenset[str] = frozenset()
+    """Which of `rms_norm`, `rotary`, `swiglu` and `head` run as compiled kernels."""
     cuda_graphs: bool = False
 
     @property
@@ -61,6 +68,7 @@ class Backbone(nn.Module):
         self.text_config = decoder_of(lm).config
         self.default_attention = self.text_config._attn_implementation
         self.capabilities = Capabilities()
+        self.fused_ops = FusedOps()
         self.weights: dict[str, nn.Parameter] = {}
         """The stored weights. FSDP swaps others into the modules while they run."""
         self.sharded = False
@@ -79,7 +87,7 @@ class Backbone(nn.Module):
 
     def place(self, recompute: bool = False, in_fp32: Collection[str] = ()) -> None:
         """`in_fp32` names frozen weights that are not to be rounded to the compute precision."""
-        fuse(decoder_of(self.lm))
+        fuse(decoder_of(self.lm), self.fused_ops)
         if rope.length_threshold(self.text_config):
             rope.encode_rows_apart(decoder_of(self.lm))
         for module in self.modules():

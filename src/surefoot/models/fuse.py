@@ -2,14 +2,33 @@
 
 import copy
 import inspect
-from functools import partial
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial, update_wrapper
+from types import CellType, FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from surefoot.ops.norm import rms_norm
+from surefoot.ops.rotary import rotary
 from surefoot.ops.swiglu import swiglu
+
+ROTARY_NAME = "apply_rotary_pos_emb"
+"""The function that transformers' attention modules call, a global of each family's file."""
+
+
+@dataclass
+class FusedOps:
+    """What a fused decoder's modules call. The probe puts in each compiled form that it finds equal to the plain."""
+
+    rms_norm: Callable[..., Tensor] = rms_norm
+    rotary: Callable[..., tuple[Tensor, Tensor]] = rotary
+    swiglu: Callable[..., Tensor] = swiglu
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "FusedOps":
+        return self  # A copy of the decoder may be made before the probe has run.
 
 
 def compute_dtype(tensor: Tensor) -> torch.dtype:
@@ -19,15 +38,21 @@ def compute_dtype(tensor: Tensor) -> torch.dtype:
     return tensor.dtype
 
 
-def fuse(decoder: nn.Module) -> None:
+def fuse(decoder: nn.Module, ops: FusedOps) -> None:
     """Norms and rotary angles also come in the compute precision, where transformers' own leave fp32 to be cast."""
     offsets: dict[tuple[type, float], int | None] = {}
+    rotary_forwards: dict[type, Callable[..., Any] | None] = {}
     for module in decoder.modules():
         module_class = type(module)
+        if module_class not in rotary_forwards:
+            rotary_forwards[module_class] = _with_fused_rotary(module_class.forward, ops)
+        forward = rotary_forwards[module_class]
+        if forward and "forward" not in vars(module):
+            module.forward = partial(forward, module)
         if module_class.__name__.endswith("RotaryEmbedding"):
             module.register_forward_hook(_cast_angles)
         if _is_swiglu(module):
-            module.forward = partial(_mlp, module)
+            module.forward = partial(_mlp, module, ops)
         eps = getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
         if not module_class.__name__.endswith("RMSNorm") or not eps:
             continue
@@ -38,7 +63,7 @@ def fuse(decoder: nn.Module) -> None:
             offsets[module_class, eps] = _weight_offset(module, eps)
         offset = offsets[module_class, eps]
         if offset is not None:
-            module.forward = partial(_norm, module, eps, offset)
+            module.forward = partial(_norm, module, ops, eps, offset)
 
 
 def _weight_offset(module: Any, eps: float) -> int | None:
@@ -57,11 +82,11 @@ def _weight_offset(module: Any, eps: float) -> int | None:
     return None
 
 
-def _norm(module: Any, eps: float, offset: int, inputs: Tensor) -> Tensor:
+def _norm(module: Any, ops: FusedOps, eps: float, offset: int, inputs: Tensor) -> Tensor:
     weight = module.weight
     if offset:
         weight = weight.float() + offset
-    return rms_norm(inputs, weight, eps, compute_dtype(inputs))
+    return ops.rms_norm(inputs, weight, eps, compute_dtype(inputs))
 
 
 def _is_swiglu(module: Any) -> bool:
@@ -76,13 +101,69 @@ def _is_swiglu(module: Any) -> bool:
     inputs = torch.linspace(-7, 8, 32, device="cpu").sinh().view(1, 2, 16)
     try:
         expected = type(module).forward(probe, inputs)
-        return torch.allclose(expected, _mlp(probe, inputs))
+        return torch.allclose(expected, _mlp(probe, FusedOps(), inputs))
     except (AttributeError, TypeError, RuntimeError):
         return False
 
 
-def _mlp(module: Any, inputs: Tensor) -> Tensor:
-    return module.down_proj(swiglu(module.gate_proj(inputs), module.up_proj(inputs)))
+def _mlp(module: Any, ops: FusedOps, inputs: Tensor) -> Tensor:
+    return module.down_proj(ops.swiglu(module.gate_proj(inputs), module.up_proj(inputs)))
+
+
+def _with_fused_rotary(forward: Any, ops: FusedOps) -> Callable[..., Any] | None:
+    """A copy of a class's `forward` that finds our rotary encoding under transformers' name, if that is the same."""
+    inner = inspect.unwrap(forward)
+    if not isinstance(inner, FunctionType) or ROTARY_NAME not in inner.__code__.co_names:
+        return None
+    original = inner.__globals__.get(ROTARY_NAME)
+    if original is None or not _is_plain_rotary(original):
+        return None
+    return _with_globals(forward, inner.__globals__ | {ROTARY_NAME: partial(_rotary, original, ops)})
+
+
+def _with_globals(function: Any, names: dict[str, Any]) -> Callable[..., Any] | None:
+    """A copy of a function, and of its decorators, with other globals. None if a decorator hides its function."""
+    if not isinstance(function, FunctionType):
+        return None
+    closure = function.__closure__ or ()
+    wrapped = getattr(function, "__wrapped__", None)
+    if wrapped is not None:
+        inner_cell = CellType(_with_globals(wrapped, names))
+        cells = list(closure)
+        for index, cell in enumerate(closure):
+            if cell != CellType() and cell.cell_contents is wrapped:  # An empty cell has no contents to read.
+                cells[index] = inner_cell
+        if inner_cell.cell_contents is None or not any(cell is inner_cell for cell in cells):
+            return None
+        closure = tuple(cells)
+        names = function.__globals__
+    duplicate = FunctionType(function.__code__, names, function.__name__, function.__defaults__, closure)
+    duplicate.__kwdefaults__ = function.__kwdefaults__
+    return update_wrapper(duplicate, function)
+
+
+def _is_plain_rotary(original: Callable[..., Any]) -> bool:
+    """Some families pair neighbours, turn the other way, or take angles for half a head."""
+    generator = torch.Generator().manual_seed(0)
+    shapes = [(2, 4, 3, 8), (2, 2, 3, 8), (2, 3, 8), (2, 3, 8)]
+    arguments = [torch.randn(shape, generator=generator, device="cpu") for shape in shapes]
+    got = rotary(*arguments)
+    try:
+        pairs = zip(got, original(*arguments), strict=True)
+        return all(torch.allclose(ours, theirs, atol=1e-5) for ours, theirs in pairs)
+    except Exception:  # It was called with what it does not expect, so it may raise anything.
+        return False
+
+
+def _rotary(original: Callable[..., Any], ops: FusedOps, *arguments: Any, **options: Any) -> Any:
+    """Any call unlike the one that was compared, such as for a part of each head, goes to the original."""
+    if options or len(arguments) != 4:
+        return original(*arguments, **options)
+    query, key, cos, sin = arguments
+    same_sizes = query.ndim == 4 and cos.ndim == 3 and query.shape[2:] == key.shape[2:] == cos.shape[1:]
+    if not same_sizes or not query.dtype == key.dtype == cos.dtype or cos.requires_grad:
+        return original(*arguments)
+    return ops.rotary(query, key, cos, sin)
 
 
 def _cast_angles(module: nn.Module, inputs: object, angles: Any) -> Any:

@@ -96,12 +96,12 @@ class Model:
         cp_mesh = backbone.placement.world.cp_mesh
         if cp_mesh is None:
             output = backbone.forward_packed(embedded, attention, router)
-            return self._apply_head(output.select(model_input.logit_indices), targets, num_kept, hits)
+            return self._apply_head(output.select(model_input.logit_indices, shared=True), targets, num_kept, hits)
         shard = SequenceShard(cp_mesh, len(model_input.tokens))
         embedded = DecoderInput(shard.slice(embedded.inputs), shard.slice(embedded.positions))
         output = backbone.forward_packed(embedded, partial(shard.attend, attention), router)
         is_local = shard.contains(model_input.logit_indices)  # [loss tokens]
-        output = output.select(model_input.logit_indices[is_local] - shard.start)
+        output = output.select(model_input.logit_indices[is_local] - shard.start, shared=True)
         if num_kept is not None:
             num_kept = num_kept[is_local]
         scores = self._apply_head(output, targets[is_local], num_kept, hits)

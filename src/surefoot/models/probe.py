@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,12 +11,12 @@ from torch import Tensor
 from surefoot.batch import ModelInput
 from surefoot.device import is_gpu
 from surefoot.errors import first_line, log
-from surefoot.models import attention
+from surefoot.models import attention, probe_kernels
 from surefoot.models.backbone import Backbone, Capabilities
 from surefoot.models.padded import forward_rows
 from surefoot.models.precision import in_float32
 from surefoot.models.vision import DecoderInput, decoder_of
-from surefoot.ops.attention import AttentionFunction, TreeAttention, flex_matches_tiles
+from surefoot.ops.attention import AttentionFunction, TreeAttention
 from surefoot.ops.kv_cache import KVCache
 from surefoot.ops.tiles import AttentionParams
 from surefoot.packing.pack import pack_sequences
@@ -42,10 +43,31 @@ def probe(backbone: Backbone, longest: int) -> Capabilities:
         obstacle = f"it does not run on transformers' attention interface as expected ({first_line(error)})"
     capabilities = Capabilities(world.all_gather_object(obstacle)[0], plain_head)
     backbone.reshard()
-    if capabilities.packing and is_gpu(backbone.device) and backbone.placement.dtype == torch.bfloat16:
-        works = is_usable("FlexAttention", lambda: flex_agrees(backbone.device))
-        capabilities = replace(capabilities, flex_attention=works)
+    if is_gpu(backbone.device):
+        return choose_kernels(backbone, capabilities)
     return capabilities
+
+
+@torch.no_grad()
+def choose_kernels(backbone: Backbone, capabilities: Capabilities) -> Capabilities:
+    """Turns on each GPU kernel that equals its plain form on every worker."""
+    world = backbone.placement.world
+    precision = backbone.placement.dtype
+    calls = probe_kernels.record_calls(backbone, probe_input(backbone), capabilities.packing, capabilities.plain_head)
+
+    def works(form: str, agrees: Callable[[], bool]) -> bool:
+        return all(world.all_gather_object(is_usable(form, agrees)))
+
+    compiled = set()
+    for name, twins in probe_kernels.FUSED_OPS.items():
+        agrees = partial(probe_kernels.fused_op_agrees, twins, calls[name], precision)
+        if any(calls[name]) and works(twins.label, agrees):
+            setattr(backbone.fused_ops, name, twins.compiled)
+            compiled.add(name)
+    flex_attention = False
+    if capabilities.packing and precision == torch.bfloat16:
+        flex_attention = works("FlexAttention", partial(probe_kernels.flex_agrees, calls["attention"]))
+    return replace(capabilities, flex_attention=flex_attention, compiled=frozenset(compiled))
 
 
 def is_usable(form: str, equals_plain_form: Callable[[], bool]) -> bool:
@@ -58,14 +80,6 @@ def is_usable(form: str, equals_plain_form: Callable[[], bool]) -> bool:
         fault = first_line(error)
     log.warning(f"{form} is not used, so steps are slower: {fault}")
     return False
-
-
-def flex_agrees(device: torch.device) -> bool:
-    """On a tree that has full, partial and empty blocks."""
-    sequences = []
-    for number, (shared, own) in enumerate([(300, 30), (300, 150), (140, 7), (0, 90)], 1):
-        sequences.append(TokenSequence(np.repeat([0, number], [shared, own])))
-    return flex_matches_tiles(build_prefix_tree(sequences).layout, device)
 
 
 def probe_input(backbone: Backbone, first_reply: int = 0) -> ModelInput:

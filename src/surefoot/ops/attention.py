@@ -1,13 +1,12 @@
 """Attention over a packed prefix tree, in the form that suits the device."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from surefoot.batch import TreeLayout
-from surefoot.device import tuning_for
+from surefoot.device import is_gpu, tuning_for
 from surefoot.ops import flex
 from surefoot.ops.tiles import AttentionParams, Tile, attend_in_tiles, plan_tiles
 
@@ -24,21 +23,27 @@ class TreeAttention:
         self.use_flex = use_flex
         self.longest = int(layout.depth.max()) + 1
         self.tiles: dict[int | None, list[Tile]] = {}
-        self.block_masks: dict[int | None, Any] = {}
+        self.flex_masks: dict[int | None, flex.TreeMask] = {}
         """Both by window."""
+        self.subtree_end: Tensor | None = None
+        """On the device, once it is needed there."""
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
         if params.window and params.window >= self.longest:
             params = params._replace(window=None)
+        has_branches = self.longest < len(self.layout)
+        # On a GPU, looking for an overflow would stall every layer, and costs more than allowing for one.
+        if has_branches and (is_gpu(query.device) or not (key.detach().sum() + value.detach().sum()).isfinite()):
+            return self._attend_around_overflow(query, key, value, params)
+        return self._attend(query, key, value, params)
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
         if self.use_flex and flex.supports(query):
-            if params.window not in self.block_masks:
-                self.block_masks[params.window] = flex.tree_block_mask(self.layout, params.window, query.device)
-            return flex.attend_with_flex(query, key, value, self.block_masks[params.window], params)
+            if params.window not in self.flex_masks:
+                self.flex_masks[params.window] = flex.tree_mask(self.layout, params.window, query.device)
+            return flex.attend_with_flex(query, key, value, self.flex_masks[params.window], params)
         if params.window not in self.tiles:
             self.tiles[params.window] = plan_tiles(self.layout, self._tile_rows(query.device), params.window, query)
-        has_branches = self.longest < len(self.layout)
-        if has_branches and not (key.detach().sum() + value.detach().sum()).isfinite():
-            return self._attend_around_overflow(query, key, value, params)
         return attend_in_tiles(query, key, value, self.tiles[params.window], params)
 
     def _tile_rows(self, device: torch.device) -> int:
@@ -47,33 +52,12 @@ class TreeAttention:
         return rows // 2 if self.longest <= SHORT_SEQUENCE else rows
 
     def _attend_around_overflow(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
-        """Within a tile, a weight of 0 times one branch's NaN would reach the others. Only its own subtree gets it."""
+        """Within a block, a weight of 0 times one branch's NaN would reach the others. Only its subtree gets it."""
+        if self.subtree_end is None:
+            self.subtree_end = torch.from_numpy(self.layout.subtree_end).to(query.device, non_blocking=True)
         is_finite = (key.isfinite() & value.isfinite()).all(3).all(1)[0]  # [tokens]
-        is_spoiled = torch.zeros_like(is_finite)
-        for token in (~is_finite).nonzero()[:, 0].tolist():
-            is_spoiled[token : self.layout.subtree_end[token]] = True
-        key = key.nan_to_num(0.0, 0.0, 0.0)
-        value = value.nan_to_num(0.0, 0.0, 0.0)
-        output = attend_in_tiles(query, key, value, self.tiles[params.window], params)
-        return output.masked_fill(is_spoiled[:, None], torch.nan)
-
-
-def flex_matches_tiles(layout: TreeLayout, device: torch.device) -> bool:
-    """Whether FlexAttention gives the tiles' outputs and gradients, with and without a window and a cap."""
-    generator = torch.Generator().manual_seed(0)
-    tensors = []
-    for heads in (4, 2, 2, 4):
-        drawn = torch.randn(1, heads, len(layout), 64, generator=generator, device="cpu")
-        tensors.append(drawn.to(device, torch.bfloat16).requires_grad_())
-    query, key, value, grad_output = tensors
-
-    @torch.enable_grad()
-    def results(params: AttentionParams, use_flex: bool) -> list[Tensor]:
-        output = TreeAttention(layout, use_flex)(0, query, key, value, params)
-        return [output, *torch.autograd.grad(output, (query, key, value), grad_output)]
-
-    for params in (AttentionParams(0.1), AttentionParams(0.1, window=3, softcap=2.0)):
-        for got, expected in zip(results(params, use_flex=True), results(params, use_flex=False), strict=True):
-            if not (got - expected).float().norm() < 0.03 * expected.float().norm():
-                return False
-    return True
+        spoiled_until = self.subtree_end.masked_fill(is_finite, 0).cummax(0).values
+        is_spoiled = torch.arange(len(is_finite), device=query.device) < spoiled_until
+        output = self._attend(query, key.nan_to_num(0.0, 0.0, 0.0), value.nan_to_num(0.0, 0.0, 0.0), params)
+        # Tokens go first, as the next layer wants them, since the result is a contiguous copy.
+        return output.transpose(1, 2).masked_fill(is_spoiled[:, None, None], torch.nan).transpose(1, 2)

@@ -1,20 +1,35 @@
 """Tree attention on a GPU: one FlexAttention call per layer, which reads each shared key where it lies."""
 
-from collections.abc import Callable
-from functools import cache
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from surefoot.batch import TreeLayout
+from surefoot.ops import compiled
 from surefoot.ops.tiles import AttentionParams
 
 BLOCK_SIZE = 128
+MIN_BLOCKS = 2
+"""PyTorch compiles again for a size of 1."""
+
+
+class TreeMask(NamedTuple):
+    """A layout on the device, padded to whole blocks, in which the kernel checks no bounds."""
+
+    subtree_end: Tensor  # [padded tokens]
+    depth: Tensor  # [padded tokens]
+    window: Tensor | None  # []
+    """A tensor, so that one kernel serves every window."""
+    tables: dict[str, Tensor]  # [blocks] or [blocks, blocks]
+    """The blocks to visit, by the names of `BlockMask`'s arguments."""
 
 
 def supports(query: Tensor) -> bool:
+    """The kernel's products need a head size of 16, and it has no tuned form above 256."""
     return query.dtype == torch.bfloat16 and 16 <= query.shape[3] <= 256
 
 
@@ -32,51 +47,88 @@ def block_tables(layout: TreeLayout, window: int | None) -> tuple[np.ndarray, np
     return some, every
 
 
-def tree_block_mask(layout: TreeLayout, window: int | None, device: torch.device) -> Any:
+def tree_mask(layout: TreeLayout, window: int | None, device: torch.device) -> TreeMask:
     """Built from the layout, since `create_block_mask` would evaluate the rule for every query and key."""
-    from torch.nn.attention.flex_attention import BlockMask
+    num_blocks = max(MIN_BLOCKS, math.ceil(len(layout) / BLOCK_SIZE))
+    layout = layout.padded(num_blocks * BLOCK_SIZE - len(layout))
 
-    padding = (0, -len(layout) % BLOCK_SIZE)  # The kernel evaluates the rule on whole blocks.
-    subtree_end = torch.as_tensor(np.pad(layout.subtree_end, padding), device=device)
-    depth = torch.as_tensor(np.pad(layout.depth, padding), device=device)
-    reach = torch.tensor(window or len(layout), device=device)  # A tensor, so that one kernel serves every window.
-
-    def is_visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return (key <= query) & (query < subtree_end[key]) & (depth[query] - depth[key] < reach)
-
-    def counts_and_indices(table: np.ndarray) -> list[Tensor]:
-        parts = (table.sum(1), np.argsort(~table, axis=1, kind="stable"))
-        return [torch.as_tensor(part, dtype=torch.int32, device=device)[None, None] for part in parts]
+    def upload(array: np.ndarray, typical_size: int) -> Tensor:
+        tensor = torch.from_numpy(array.astype(np.int32, order="C")).to(device, non_blocking=True)
+        return compiled.mark_dynamic(tensor, typical_size, range(tensor.ndim))
 
     some, every = block_tables(layout, window)
-    partial_counts, partial_indices = counts_and_indices(some & ~every)
-    full_counts, full_indices = counts_and_indices(every)
-    return BlockMask.from_kv_blocks(
-        partial_counts,
-        partial_indices,
-        full_counts,
-        full_indices,
-        BLOCK_SIZE=BLOCK_SIZE,
-        mask_mod=is_visible,
-        seq_lengths=(len(layout), len(layout)),
+    partial = some & ~every
+    typical_blocks = compiled.TYPICAL_TOKENS // BLOCK_SIZE
+    tables = {}
+    # The backward pass also goes from each block of keys to its queries.
+    for name, table in {"kv": partial, "full_kv": every, "q": partial.T, "full_q": every.T}.items():
+        tables[f"{name}_num_blocks"] = upload(table.sum(1), typical_blocks)
+        tables[f"{name}_indices"] = upload(np.argsort(~table, axis=1, kind="stable"), typical_blocks)
+    subtree_end = upload(layout.subtree_end, compiled.TYPICAL_TOKENS)
+    depth = upload(layout.depth, compiled.TYPICAL_TOKENS)
+    if not window:
+        return TreeMask(subtree_end, depth, None, tables)
+    return TreeMask(subtree_end, depth, torch.full((), window, dtype=torch.int32, device=device), tables)
+
+
+def attend_with_flex(query: Tensor, key: Tensor, value: Tensor, mask: TreeMask, params: AttentionParams) -> Tensor:
+    """Tensors are [1, heads, tokens, head size]. Keys and values may have fewer heads than queries."""
+    num_tokens = query.shape[2]
+    padding = len(mask.depth) - num_tokens
+    inputs = []
+    for tensor in (query, key, value):
+        # A new tensor also has the same strides, whatever the caller's were.
+        padded = pad(tensor[0].transpose(0, 1), (0, 0, 0, 0, 0, padding)).contiguous()
+        inputs.append(compiled.mark_dynamic(padded, compiled.TYPICAL_TOKENS))
+    sinks = params.sinks
+    if sinks is not None:
+        sinks = sinks.to(torch.float32, copy=True)
+    output = compiled.run(_attend, *inputs, mask, params.scale, params.softcap, sinks)
+    return output[None, :num_tokens].transpose(1, 2)
+
+
+def _attend(
+    query: Tensor, key: Tensor, value: Tensor, mask: TreeMask, scale: float, softcap: float | None, sinks: Tensor | None
+) -> Tensor:
+    """Tensors are [padded tokens, heads, head size]."""
+    from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
+
+    # Every size is stated in blocks, which tells the compiler that no block is ragged.
+    num_blocks = mask.tables["kv_num_blocks"].shape[0]
+    num_tokens = num_blocks * BLOCK_SIZE
+    for tensor in (query, key, value, mask.subtree_end, mask.depth):
+        torch._check(tensor.shape[0] == num_tokens)
+    tables: dict[str, Any] = {}
+    for name, table in mask.tables.items():
+        for size in table.shape:
+            torch._check(size == num_blocks)
+        tables[name] = table[None, None]
+
+    def is_visible(batch: Tensor, head: Tensor, query_index: Tensor, key_index: Tensor) -> Tensor:
+        visible = (key_index <= query_index) & (query_index < mask.subtree_end[key_index])
+        if mask.window is None:
+            return visible
+        return visible & (mask.depth[query_index] - mask.depth[key_index] < mask.window)
+
+    def capped(score: Tensor, batch: Tensor, head: Tensor, query_index: Tensor, key_index: Tensor) -> Tensor:
+        if not softcap:
+            return score
+        return torch.tanh(score / softcap) * softcap
+
+    block_mask = BlockMask((num_tokens, num_tokens), BLOCK_SIZE=(BLOCK_SIZE, BLOCK_SIZE), mask_mod=is_visible, **tables)
+    output, aux = flex_attention(
+        query.transpose(0, 1)[None],
+        key.transpose(0, 1)[None],
+        value.transpose(0, 1)[None],
+        capped,
+        block_mask,
+        scale=scale,
+        enable_gqa=True,
+        kernel_options={"BACKEND": "TRITON"},  # Never the decoding kernel.
+        return_aux=AuxRequest(lse=sinks is not None),
     )
-
-
-def attend_with_flex(query: Tensor, key: Tensor, value: Tensor, block_mask: Any, params: AttentionParams) -> Tensor:
-    score_mod = _soft_cap(params.softcap) if params.softcap else None
-    return _kernel()(query, key, value, score_mod, block_mask, scale=params.scale, enable_gqa=True)
-
-
-@cache
-def _soft_cap(cap: float) -> Callable[..., Tensor]:
-    def capped(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return torch.tanh(score / cap) * cap
-
-    return capped
-
-
-@cache
-def _kernel() -> Callable[..., Tensor]:
-    from torch.nn.attention.flex_attention import flex_attention
-
-    return torch.compile(flex_attention)
+    if sinks is not None and aux.lse is not None:
+        # The keys keep exp(lse) / (exp(lse) + exp(sink)) of the weight.
+        kept = torch.sigmoid(aux.lse - sinks[:, None])  # [1, heads, padded tokens]
+        output = (output * kept[..., None]).to(output.dtype)
+    return output[0].transpose(0, 1).contiguous()

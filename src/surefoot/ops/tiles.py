@@ -37,10 +37,9 @@ class Tile(NamedTuple):
 def plan_tiles(layout: TreeLayout, rows: int, window: int | None, like: Tensor) -> list[Tile]:
     """A tile needs its own tokens and the ancestors of its first, since a later one has no other earlier ancestor."""
     num_tokens = len(layout)
-    # Each padding token is a sequence of its own.
-    padding = np.arange(num_tokens, num_tokens + rows + ALIGN)
-    subtree_end = np.concatenate([layout.subtree_end, padding + 1])
-    depth = np.concatenate([layout.depth, np.zeros_like(padding)])
+    padded = layout.padded(rows + ALIGN)
+    subtree_end = padded.subtree_end
+    depth = padded.depth
     tiles = []
     for top in range(0, num_tokens, rows):
         queries = np.arange(top, top + rows)[:, None]  # [rows, 1]
@@ -75,7 +74,13 @@ def attend_in_tiles(
     queries = pad(query[0], (0, 0, 0, padding)).unflatten(1, (-1, rows)).transpose(0, 1)  # [tiles, heads, rows, size]
     queries = queries.reshape(len(tiles), key.shape[1], -1, head_size).contiguous()  # [tiles, kv heads, queries, size]
     kv = pad(torch.cat([key[0] * params.scale, value[0]]), (0, 0, 0, padding + ALIGN))  # [2 x kv heads, tokens, size]
-    output = _TiledAttention.apply(queries, kv, tiles, params.softcap)
+    sinks = params.sinks
+    if sinks is not None:
+        sinks = sinks.float().repeat_interleave(rows).view(key.shape[1], -1)  # [kv heads, queries]
+        # The sink is one more key, at the front. It is a row of the padding, so its key and value are zero.
+        sink_range = slice(kv.shape[1] - 1, kv.shape[1])
+        tiles = [Tile([sink_range, *tile.key_ranges], tile.mask) for tile in tiles]
+    output = _TiledAttention.apply(queries, kv, sinks, tiles, params.softcap)
     output = output.view(-1, heads, rows, head_size).transpose(1, 2).flatten(0, 1)  # [padded tokens, heads, size]
     return output[None, :tokens].transpose(1, 2)
 
@@ -88,11 +93,13 @@ class _TileWeights(NamedTuple):
     """Under a soft cap, the tanh inside it."""
 
 
-def _tile_weights(query: Tensor, kv: Tensor, tile: Tile, softcap: float | None) -> _TileWeights:
+def _tile_weights(query: Tensor, kv: Tensor, sinks: Tensor | None, tile: Tile, softcap: float | None) -> _TileWeights:
     keys, values = torch.cat([kv[:, key_range] for key_range in tile.key_ranges], 1).chunk(2)
     logits = tanh = torch.bmm(query, keys.mT)
     if softcap:
         logits = tanh.div_(softcap).tanh_() * softcap
+    if sinks is not None:
+        logits[:, :, 0] = sinks
     rows, masked_keys = tile.mask.shape
     logits.view(-1, rows, keys.shape[1])[:, :, -masked_keys:].add_(tile.mask)
     return _TileWeights(logits.softmax(2), keys, values, tanh)
@@ -102,24 +109,31 @@ class _TiledAttention(torch.autograd.Function):
     """Keeps no weights: the backward pass makes each tile's again."""
 
     @staticmethod
-    def forward(ctx: Any, queries: Tensor, kv: Tensor, tiles: Sequence[Tile], softcap: float | None) -> Tensor:
+    def forward(
+        ctx: Any, queries: Tensor, kv: Tensor, sinks: Tensor | None, tiles: Sequence[Tile], softcap: float | None
+    ) -> Tensor:
         outputs = torch.empty_like(queries)
         for tile, query, output in zip(tiles, queries, outputs, strict=True):
-            weights, _, values, _ = _tile_weights(query, kv, tile, softcap)
+            weights, _, values, _ = _tile_weights(query, kv, sinks, tile, softcap)
             torch.bmm(weights, values, out=output)
-        ctx.save_for_backward(queries, kv)
+        ctx.save_for_backward(queries, kv, sinks)
         ctx.tiles = tiles
         ctx.softcap = softcap
         return outputs
 
     @staticmethod
     def backward(ctx: Any, grads: Tensor) -> tuple[Tensor | None, ...]:
-        queries, kv = ctx.saved_tensors
+        queries, kv, sinks = ctx.saved_tensors
         grad_queries = torch.empty_like(queries)
         grad_kv = torch.zeros_like(kv, dtype=torch.float32)  # A shared key's gradient is a long sum.
+        grad_sinks = None
+        if ctx.needs_input_grad[2]:
+            grad_sinks = torch.zeros_like(sinks)
         for tile, query, grad, grad_query in zip(ctx.tiles, queries, grads.contiguous(), grad_queries, strict=True):
-            weights, keys, values, tanh = _tile_weights(query, kv, tile, ctx.softcap)
+            weights, keys, values, tanh = _tile_weights(query, kv, sinks, tile, ctx.softcap)
             grad_logits = torch._softmax_backward_data(torch.bmm(grad, values.mT), weights, 2, weights.dtype)
+            if grad_sinks is not None:
+                grad_sinks += grad_logits[:, :, 0]
             if ctx.softcap:
                 grad_logits *= 1 - tanh.square()
             torch.bmm(grad_logits, keys, out=grad_query)
@@ -129,4 +143,4 @@ class _TiledAttention(torch.autograd.Function):
             sizes = [key_range.stop - key_range.start for key_range in tile.key_ranges]
             for key_range, part in zip(tile.key_ranges, tile_grad.split(sizes, 1), strict=True):
                 grad_kv[:, key_range].add_(part)
-        return grad_queries, grad_kv.to(kv.dtype), None, None
+        return grad_queries, grad_kv.to(kv.dtype), grad_sinks, None, None

@@ -17,9 +17,10 @@ class SequenceShard:
     def __init__(self, cp_mesh: DeviceMesh, num_tokens: int) -> None:
         self.group = cp_mesh.get_group()
         self.cp_size = cp_mesh.size()
+        self.cp_rank = cp_mesh.get_local_rank()
         self.num_tokens = num_tokens
         self.length = math.ceil(num_tokens / self.cp_size)
-        self.start = cp_mesh.get_local_rank() * self.length
+        self.start = self.cp_rank * self.length
         self.padding = self.length * self.cp_size - num_tokens
 
     def slice(self, row: Tensor) -> Tensor:
@@ -46,6 +47,9 @@ class SequenceShard:
             repeats = heads // key.shape[1]
             key = key.repeat_interleave(repeats, 1)
             value = value.repeat_interleave(repeats, 1)
+        if params.sinks is not None:
+            sinks = pad(params.sinks, (0, -heads % self.cp_size)).view(self.cp_size, -1)  # [workers, some heads]
+            params = params._replace(sinks=sinks[self.cp_rank])
         output = attention(layer, self._by_heads(query), self._by_heads(key), self._by_heads(value), params)
         output = pad(output[0], (0, 0, 0, self.padding))  # [some heads, padded tokens, head size]
         parts = output.unflatten(1, (self.cp_size, -1)).transpose(0, 1)  # [workers, some heads, tokens, head size]

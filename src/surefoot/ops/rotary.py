@@ -1,0 +1,78 @@
+"""Rotary position encoding as one operation: `x * cos + rotate_half(x) * sin`, for queries and keys together."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from surefoot.ops.compiled import run_per_token
+
+
+def rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """Queries and keys are [rows, heads, tokens, head size]. Angles are [rows or 1, tokens, head size], and fixed."""
+    if torch.is_grad_enabled():
+        return _Rotary.apply(_rotate_in_halves, query, key, cos, sin)
+    return _rotate_in_halves(query, key, cos, sin, backward=False)
+
+
+def compiled_rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """`rotary` with one pass over each tensor."""
+    return _Rotary.apply(_rotate_compiled, query, key, cos, sin)
+
+
+def _rotate_in_halves(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> tuple[Tensor, Tensor]:
+    """It makes no tensor but its results."""
+    if cos.shape[0] > 1:  # One row broadcasts as it is.
+        cos = cos[:, None]
+        sin = sin[:, None]
+    first_sin, second_sin = sin.chunk(2, -1)
+    sign = 1
+    if backward:
+        second_sin, first_sin = first_sin, second_sin
+        sign = -1
+    outputs = (query * cos, key * cos)
+    for inputs, output in zip((query, key), outputs, strict=True):
+        first, second = inputs.chunk(2, -1)
+        first_output, second_output = output.chunk(2, -1)
+        first_output.addcmul_(second, first_sin, value=-sign)
+        second_output.addcmul_(first, second_sin, value=sign)
+    return outputs
+
+
+def _rotate_compiled(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> tuple[Tensor, Tensor]:
+    rows, _, tokens, size = query.shape
+    per_token = [tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key)]  # As the projections laid them out.
+    per_token += [angles.expand(rows, tokens, size).flatten(0, 1) for angles in (cos, sin)]
+    query, key = run_per_token(_rotate, per_token, backward)
+    return query.unflatten(0, (rows, tokens)).transpose(1, 2), key.unflatten(0, (rows, tokens)).transpose(1, 2)
+
+
+def _rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> tuple[Tensor, ...]:
+    """Queries and keys are [tokens, heads, head size], and the angles [tokens, head size]."""
+    signs = torch.arange(-1, 2, 2, device=sin.device)[:, None]  # [2, 1]
+    cos = cos.float().unflatten(1, (1, 2, -1))  # [tokens, 1, 2, half]
+    sin = sin.float().unflatten(1, (1, 2, -1)) * signs
+    if backward:
+        sin = sin.flip(2)
+    outputs = []
+    for inputs in (query, key):
+        halves = inputs.float().unflatten(2, (2, -1))  # [tokens, heads, 2, half]
+        outputs.append((halves * cos + halves.flip(2) * sin).flatten(2).to(inputs.dtype))
+    return tuple(outputs)
+
+
+class _Rotary(torch.autograd.Function):
+    """The backward pass is the transposed rotation, so only the angles are kept."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, rotate: Callable[..., Any], query: Tensor, key: Tensor, cos: Tensor, sin: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        ctx.rotate = rotate
+        ctx.save_for_backward(cos, sin)
+        return rotate(query, key, cos, sin, backward=False)
+
+    @staticmethod
+    def backward(ctx: Any, grad_query: Tensor, grad_key: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *ctx.rotate(grad_query, grad_key, *ctx.saved_tensors, backward=True), None, None

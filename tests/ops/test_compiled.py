@@ -1,0 +1,92 @@
+"""The fused operations in each form against formulas in fp64, and how often each is compiled."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
+
+from surefoot.ops import compiled
+from surefoot.ops.norm import compiled_rms_norm
+from surefoot.ops.rotary import compiled_rotary, rotary
+from surefoot.ops.swiglu import compiled_swiglu
+
+SIZES = [(1, 5), (1, 16), (3, 7), (1, 300), (1, 2)]
+"""Rows and tokens. Some equal a width, which must not tie the two together."""
+
+
+def assert_same(form, formula, shapes, device, dtype=torch.float32):
+    """In the outputs, and in the gradients of the first two inputs."""
+    inputs = [torch.randn(shape, device=device).to(dtype) for shape in shapes]
+    results = []
+    for function, arguments in ((form, inputs), (formula, [tensor.double() for tensor in inputs])):
+        leaves = [tensor.requires_grad_() for tensor in arguments[:2]]
+        outputs = function(*arguments)
+        if torch.is_tensor(outputs):
+            outputs = [outputs]
+        pulls = [torch.arange(each.numel(), device=device).sin().view(each.shape).to(dtype) for each in outputs]
+        results.append([*outputs, *torch.autograd.grad(outputs, leaves, pulls)])
+    torch.testing.assert_close(results[0], [tensor.to(dtype) for tensor in results[1]])
+
+
+def rotary_shapes(rows, tokens, angle_rows):
+    return [(rows, 4, tokens, 16), (rows, 2, tokens, 16), (angle_rows, tokens, 16), (angle_rows, tokens, 16)]
+
+
+@pytest.mark.parametrize(("rows", "angle_rows"), [(1, 1), (2, 1), (2, 2)])
+def test_rotary(rows, angle_rows, device):
+    assert_same(rotary, apply_rotary_pos_emb, rotary_shapes(rows, 5, angle_rows), device)
+
+
+def test_compiled_rotary(graphs):
+    for rows, tokens in SIZES:
+        assert_same(compiled_rotary, apply_rotary_pos_emb, rotary_shapes(rows, tokens, 1), graphs.device)
+    assert graphs.count == 2
+
+
+def test_compiled_swiglu_rounds_once(graphs):
+    for size in SIZES:
+        shapes = [(*size, 16)] * 2
+        assert_same(compiled_swiglu, lambda gate, up: gate * gate.sigmoid() * up, shapes, graphs.device, torch.bfloat16)
+    assert graphs.count == 2
+
+
+def norm(inputs, weight):
+    return compiled_rms_norm(inputs, weight, 0.1, torch.float32)
+
+
+def plain_norm(inputs, weight):
+    return torch.rms_norm(inputs, weight.shape, weight, 0.1)
+
+
+def test_the_sampler_takes_the_trainers_compiled_norm(graphs):
+    torch.manual_seed(0)
+    for size in [*SIZES, (1, 0)]:
+        assert_same(norm, plain_norm, [(*size, 16), (16,)], graphs.device)
+    assert graphs.count == 2
+
+    def sample(tokens):
+        inputs = torch.randn(1, tokens, 32, device=graphs.device)[..., 16:]
+        weight = torch.nn.Parameter(torch.randn(16, device=graphs.device), requires_grad=False)
+        with torch.no_grad(), torch.autocast(graphs.device.type, torch.bfloat16):
+            got = norm(inputs, weight)
+        torch.testing.assert_close(got, plain_norm(inputs, weight))
+
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(sample, range(2, 20)))
+        assert graphs.count == 2
+        list(threads.map(sample, [1, 1]))
+    assert graphs.count == 3
+
+
+def test_nothing_silently_runs_uncompiled(graphs, monkeypatch):
+    def doubled(tensor):
+        return 2 * tensor
+
+    graphs.inductor = False
+    monkeypatch.setattr(compiled, "RECOMPILE_LIMIT", 9)  # One more than PyTorch's own.
+    for width in range(9):
+        compiled.run_per_token(doubled, [torch.ones(1, width)])
+    assert graphs.count == 9
+    with pytest.raises(torch._dynamo.exc.FailOnRecompileLimitHit):
+        compiled.run_per_token(doubled, [torch.ones(1, 9)])
