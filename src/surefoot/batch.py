@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from surefoot.device import is_gpu
 from surefoot.groups import ImageSpan
 
 
@@ -94,7 +95,11 @@ class Batch:
 
     def sum_by_completion(self, per_token: Tensor) -> Tensor:
         """[loss tokens, ...] to [trajectories, ...]."""
-        return per_token.new_zeros(len(self.lengths), *per_token.shape[1:]).index_add(0, self.segment_ids, per_token)
+        zeros = per_token.new_zeros(len(self.lengths), *per_token.shape[1:])
+        # Each adds in a fixed order on the one device, and in any order on the other.
+        if is_gpu(per_token.device):
+            return zeros.index_put((self.segment_ids,), per_token, accumulate=True)
+        return zeros.index_add(0, self.segment_ids, per_token)
 
     def part(self, model_input: ModelInput) -> "Batch":
         """Only the loss tokens of one of its forward passes. `lengths` still counts whole trajectories."""

@@ -7,14 +7,18 @@ import pytest
 import torch
 import transformers
 from tiny import assert_same_tensors, load_plain, save_model, take_step, trainer_for
+from torch.overrides import TorchFunctionMode
 
+from surefoot.learner.term_runner import TermRunner
 from surefoot.models import probe_kernels
 from surefoot.models.fuse import FusedOps, fuse
 from surefoot.models.probe import choose_kernels, probe_input
 from surefoot.models.vision import DecoderInput
-from surefoot.ops import flex
+from surefoot.ops import attention, flex
 from surefoot.ops.attention import TreeAttention
 from surefoot.ops.rotary import rotary
+
+READS = ("item", "tolist", "__bool__", "__float__", "__int__", "nonzero", "cpu", "numpy")
 
 
 @pytest.mark.parametrize(
@@ -74,9 +78,50 @@ def test_a_step_with_compiled_kernels_equals_the_plain_step(models, graphs):
                 backbone.capabilities = choose_kernels(backbone, backbone.capabilities)
             compiled_by_probe = graphs.count
             results.append(take_step(trainer)[2])
-    assert backbone.capabilities.compiled == {"rms_norm", "rotary", "swiglu"}
+    assert backbone.capabilities.compiled == {"rms_norm", "rotary", "swiglu", "head"}
     assert 0 < compiled_by_probe == graphs.count
     assert_same_tensors(*results, 1e-5)
+
+
+def test_nothing_is_read_back_between_the_passes_of_an_update(models, monkeypatch):
+    events = []
+
+    class Reads(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            name = getattr(function, "__name__", "")
+            is_masked = name == "__getitem__" and getattr(args[1], "dtype", None) == torch.bool
+            is_blocking_upload = name in ("tensor", "as_tensor") and "device" in (kwargs or {})
+            if is_masked or is_blocking_upload or name in READS:
+                events.append("read")
+            if name == "backward":
+                events.append("backward")
+            return function(*args, **kwargs or {})
+
+    with trainer_for(models("qwen3"), batch={"tokens": 64}, loss={"kl": 0.1}) as trainer:
+        groups = trainer.source.next_step(1).groups
+        run = TermRunner.run
+        monkeypatch.setattr(attention, "is_gpu", lambda _: True)
+        monkeypatch.setattr(TermRunner, "run", lambda runner: within(Reads(), run, runner))
+        trainer.train_on(groups, 1)
+    passes = events.count("backward")
+    assert passes > 2 and events == ["backward"] * passes + ["read"] * passes
+
+
+def test_a_gpus_sums_give_the_cpus_step(models, monkeypatch):
+    results = []
+    for as_on_a_gpu in (False, True):
+        for module in ("surefoot.batch", "surefoot.learner.optimizer"):
+            monkeypatch.setattr(f"{module}.is_gpu", lambda _, answer=as_on_a_gpu: answer)
+        with trainer_for(models("qwen3"), "dpo") as trainer:
+            results.append(take_step(trainer))
+    (plain_metrics, _, plain_gradients), (metrics, _, gradients) = results
+    assert metrics["grad_norm"] == pytest.approx(plain_metrics["grad_norm"], rel=1e-5)
+    assert_same_tensors(plain_gradients, gradients, 1e-5)
+
+
+def within(context, function, *arguments):
+    with context:
+        return function(*arguments)
 
 
 def test_a_kernel_that_is_wrong_or_fails_is_left_with_a_warning(models, monkeypatch, caplog):
@@ -92,6 +137,7 @@ def test_a_kernel_that_is_wrong_or_fails_is_left_with_a_warning(models, monkeypa
     layouts = []
     for name, form in {"rms_norm": fails, "swiglu": wrong_gradient, "rotary": rotary}.items():
         monkeypatch.setitem(probe_kernels.FUSED_OPS, name, replace(probe_kernels.FUSED_OPS[name], compiled=form))
+    monkeypatch.setattr(probe_kernels, "compiled_score_in_chunks", fails)
     monkeypatch.setattr(flex, "supports", lambda _: True)
     monkeypatch.setattr(flex, "tree_mask", lambda layout, *_: layouts.append(layout))
     monkeypatch.setattr(flex, "attend_with_flex", without_window)

@@ -1,12 +1,16 @@
 """The fused operations in each form against formulas in fp64, and how often each is compiled."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
+from surefoot.device import TUNING
 from surefoot.ops import compiled
+from surefoot.ops.compiled_head import compiled_score_in_chunks
+from surefoot.ops.head import Softmax
 from surefoot.ops.norm import compiled_rms_norm
 from surefoot.ops.rotary import compiled_rotary, rotary
 from surefoot.ops.swiglu import compiled_swiglu
@@ -77,6 +81,34 @@ def test_the_sampler_takes_the_trainers_compiled_norm(graphs):
         assert graphs.count == 2
         list(threads.map(sample, [1, 1]))
     assert graphs.count == 3
+
+
+@pytest.mark.parametrize(("scale", "cap", "temperature"), [(0.5, None, 0.6), (2.0, 3.0, 0.7)])
+def test_compiled_head(scale, cap, temperature, graphs, monkeypatch):
+    """Over several chunks, and over passes that add to the same gradients."""
+    device = graphs.device
+    monkeypatch.setitem(TUNING, device.type, replace(TUNING[device.type], head_chunk_bytes=600))
+    torch.manual_seed(0)
+    softmax = Softmax(scale, cap, temperature, torch.tensor([28, 29], device=device))
+    layer = [torch.randn(shape, device=device, requires_grad=True) for shape in ((30, 8), (30,))]
+    wide_layer = [tensor.detach().double().requires_grad_() for tensor in layer]
+    for tokens, outputs_used in ((11, 2), (4, 1), (23, 2)):
+        hidden = torch.randn(tokens, 8, device=device, requires_grad=True)
+        wide_hidden = hidden.detach().double().requires_grad_()
+        targets = torch.randint(28, (tokens,), device=device)
+        logits = torch.nn.functional.linear(wide_hidden, *wide_layer)[:, :28] * scale
+        if cap:
+            logits = cap * torch.tanh(logits / cap)
+        plain = torch.distributions.Categorical(logits=logits / temperature)
+        expected = [plain.log_prob(targets).float(), plain.entropy().float()]
+        got = compiled_score_in_chunks(hidden, *layer, targets, softmax, torch.float32)
+        torch.testing.assert_close(list(got), expected)
+        pulls = list(torch.randn(outputs_used, tokens, device=device))
+        for outputs in (got, expected):
+            torch.autograd.backward(outputs[:outputs_used], pulls)
+        for tensor, wide in zip([hidden, *layer], [wide_hidden, *wide_layer], strict=True):
+            torch.testing.assert_close(tensor.grad, wide.grad.float())
+    assert graphs.count == 2
 
 
 def test_nothing_silently_runs_uncompiled(graphs, monkeypatch):

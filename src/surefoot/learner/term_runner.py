@@ -2,9 +2,11 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from surefoot.algorithms import Term
 from surefoot.algorithms.losses import load_balancing
@@ -26,6 +28,15 @@ class Totals:
     """A role, and a group with one trajectory for which its scores were not finite."""
 
 
+class _Tally(NamedTuple):
+    """One batch's numbers. They stay on the device until the term ends, so that no pass waits for them."""
+
+    keys: tuple[tuple[int, int], ...]
+    metric_names: list[str]
+    numbers: Tensor  # [2 + metrics]
+    """The first trajectory with a score that is not finite, or `len(keys)`; the loss; each metric's sum."""
+
+
 @dataclass
 class TermRunner:
     term: Term
@@ -37,14 +48,16 @@ class TermRunner:
     sync_every_pass: bool
     """If not, sharded gradients are reduced once, in the term's last backward pass."""
     backward_passes: int = 0
+    unread: list[_Tally] = field(default_factory=list)
 
     def run(self) -> None:
         if self.term.weight:
             self._forward_backward()
-            return
-        for batch, scores in self.schedule.forward(self.model, self.term.hits):
-            self._count_tokens(batch)
-            self._objective(batch, scores)
+        else:
+            for batch, scores in self.schedule.forward(self.model, self.term.hits):
+                self._count_tokens(batch)
+                self._objective(batch, scores)
+        self._read_tallies()
 
     def _forward_backward(self) -> None:
         has_router = self.model.router_weight > 0
@@ -79,7 +92,7 @@ class TermRunner:
         return list(torch.autograd.grad(self._objective(batch, scores), leaves, allow_unused=True))
 
     def _objective(self, batch: Batch, scores: Scores) -> Tensor:
-        """This batch's part of the weighted loss. Its metrics are added to the totals."""
+        """This batch's part of the weighted loss. Its metrics are kept for the totals."""
         term = self.term
         if self.equals_reference and not term.hits:
             batch = _with_own_log_probs(batch, scores.values.detach())
@@ -88,15 +101,27 @@ class TermRunner:
         if scores.router_probs is not None:
             metrics["router_loss"], count = self._router_loss(batch, scores.router_probs)
             objective = objective + self.model.router_weight * metrics["router_loss"].sum() / count
-        self.totals.sums[term.name] += loss.item() / term.count
+        suspects = batch.segment_ids.masked_fill(scores.values.isfinite(), len(batch.keys))  # [loss tokens]
+        numbers = [pad(suspects, (0, 1), value=len(batch.keys)).min(), loss]
         for name, values in metrics.items():
-            self.totals.sums[name] += values.detach().double().sum().item()
+            numbers.append(values)
             self.totals.counts[name] += len(values)
-        for trajectory in batch.segment_ids[~scores.values.isfinite()][:1].tolist():
-            index, sibling = batch.keys[trajectory]
-            group = self.schedule.groups[index]
-            self.totals.nonfinite = term.role, group.with_trajectories([group.trajectories[sibling]])
+        sums = [number.detach().double().sum().to(suspects.device) for number in numbers]
+        self.unread.append(_Tally(batch.keys, list(metrics), torch.stack(sums)))
         return objective * term.weight
+
+    def _read_tallies(self) -> None:
+        term = self.term
+        for tally in self.unread:
+            first_nonfinite, loss, *sums = tally.numbers.tolist()
+            self.totals.sums[term.name] += loss / term.count
+            for name, total in zip(tally.metric_names, sums, strict=True):
+                self.totals.sums[name] += total
+            if first_nonfinite < len(tally.keys):
+                index, sibling = tally.keys[int(first_nonfinite)]
+                group = self.schedule.groups[index]
+                self.totals.nonfinite = term.role, group.with_trajectories([group.trajectories[sibling]])
+        self.unread.clear()
 
     def _router_loss(self, batch: Batch, router_probs: Tensor) -> tuple[Tensor, float]:
         """The load-balancing loss of each trajectory, or of each pair, and how many of those the whole term has."""

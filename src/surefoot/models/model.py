@@ -16,6 +16,7 @@ from surefoot.models.padded import forward_padded
 from surefoot.models.shapes import experts_per_token
 from surefoot.models.vision import DecoderInput
 from surefoot.ops.attention import TreeAttention
+from surefoot.ops.compiled_head import compiled_score_in_chunks
 from surefoot.ops.head import Softmax, chunks, score_in_chunks
 from surefoot.parallel.ulysses import SequenceShard
 
@@ -130,6 +131,8 @@ class Model:
         if hits:
             likeliest = [lm_head(hidden[rows]).argmax(1) for rows in chunks(hidden, lm_head.weight)]
             return (torch.cat([targets[:0], *likeliest]) == targets).float(), no_entropy
-        return score_in_chunks(
-            hidden, lm_head.weight, lm_head.bias, targets, self.softmax, compute_dtype(hidden), num_kept
-        )
+        softmax = self.softmax
+        dtype = compute_dtype(hidden)
+        if "head" in self.backbone.capabilities.compiled and not softmax.truncates:
+            return compiled_score_in_chunks(hidden, lm_head.weight, lm_head.bias, targets, softmax, dtype)
+        return score_in_chunks(hidden, lm_head.weight, lm_head.bias, targets, softmax, dtype, num_kept)

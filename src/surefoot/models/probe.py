@@ -64,6 +64,9 @@ def choose_kernels(backbone: Backbone, capabilities: Capabilities) -> Capabiliti
         if any(calls[name]) and works(twins.label, agrees):
             setattr(backbone.fused_ops, name, twins.compiled)
             compiled.add(name)
+    has_head = capabilities.plain_head and backbone.lm.get_output_embeddings() is not None
+    if has_head and works("The compiled head", partial(probe_kernels.head_agrees, backbone)):
+        compiled.add("head")
     flex_attention = False
     if capabilities.packing and precision == torch.bfloat16:
         flex_attention = works("FlexAttention", partial(probe_kernels.flex_agrees, calls["attention"]))

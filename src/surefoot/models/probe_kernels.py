@@ -15,6 +15,8 @@ from surefoot.models.padded import forward_rows
 from surefoot.models.vision import DecoderInput
 from surefoot.ops import flex
 from surefoot.ops.attention import TreeAttention
+from surefoot.ops.compiled_head import compiled_score_in_chunks
+from surefoot.ops.head import score_in_chunks
 from surefoot.ops.norm import compiled_rms_norm, rms_norm
 from surefoot.ops.rotary import compiled_rotary, rotary
 from surefoot.ops.swiglu import compiled_swiglu, swiglu
@@ -104,6 +106,19 @@ def fused_op_agrees(twins: Twins, calls: Calls, precision: torch.dtype) -> bool:
         if not _agree(twins.compiled, twins.plain, arguments, 2, precision):
             return False
     return True
+
+
+def head_agrees(backbone: Backbone) -> bool:
+    """The kernels see only the logits, so a narrow layer over the whole vocabulary stands in for the model's."""
+    vocab_size = backbone.lm.get_output_embeddings().out_features
+    precision = backbone.placement.dtype
+    generator = torch.Generator().manual_seed(0)
+    like = torch.empty(0, device=backbone.device)
+    arguments = [_random(shape, like, generator) / 2 for shape in [(24, 32), (vocab_size, 32), (vocab_size,)]]
+    targets = torch.randint(vocab_size, (24,), generator=generator, device="cpu").to(backbone.device)
+    options: dict[str, Any] = {"targets": targets, "softmax": backbone.softmax(), "dtype": precision}
+    fast = partial(compiled_score_in_chunks, **options)
+    return _agree(fast, partial(score_in_chunks, **options), arguments, len(arguments), precision)
 
 
 def flex_agrees(calls: Calls) -> bool:

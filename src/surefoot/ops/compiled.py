@@ -33,8 +33,11 @@ def run_per_token(function: Callable[..., Any], per_token: Sequence[Tensor], *ot
     """
     arguments: list[Any] = []
     for tensor in per_token:
-        # A stride, or the tensor that this is a view of, would bring the number of tokens back in as a constant.
-        arguments.append(mark_dynamic(tensor.detach().contiguous(), TYPICAL_TOKENS))
+        # PyTorch compiles again for another stride or offset, or for a view of a tensor of another size.
+        tensor = tensor.detach()
+        if tensor.storage_offset() or not tensor.is_contiguous():
+            tensor = tensor.clone(memory_format=torch.contiguous_format)
+        arguments.append(mark_dynamic(tensor, TYPICAL_TOKENS))
     for other in others:
         if isinstance(other, Tensor):
             other = other.detach()

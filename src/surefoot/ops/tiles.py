@@ -54,8 +54,8 @@ def plan_tiles(layout: TreeLayout, rows: int, window: int | None, like: Tensor) 
         visible = (masked_keys <= queries) & (queries < subtree_end[masked_keys])  # [rows, masked keys]
         if window:
             visible &= depth[queries] - depth[masked_keys] < window
-        mask = torch.as_tensor(np.where(visible, 0.0, -np.inf), dtype=like.dtype, device=like.device)
-        tiles.append(Tile(_as_ranges(keys), mask))
+        mask = torch.from_numpy(np.where(visible, 0.0, -np.inf)).to(like.dtype)
+        tiles.append(Tile(_as_ranges(keys), mask.to(like.device, non_blocking=True)))
     return tiles
 
 

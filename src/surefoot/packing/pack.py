@@ -61,8 +61,8 @@ def pack(groups: Sequence[Group], micro_batch: MicroBatch, device: torch.device,
         targets=_tensor([trajectory.tokens[trajectory.loss_mask] for trajectory in trajectories], device),
         segment_ids=_tensor([np.repeat(np.arange(len(lengths)), lengths)], device),
         columns=columns,
-        lengths=torch.tensor(lengths, device=device),
-        pairs=torch.tensor(pairs, dtype=torch.int64, device=device).view(-1, 2),
+        lengths=_tensor([np.array(lengths)], device),
+        pairs=_tensor([np.array(pairs, np.int64)], device).view(-1, 2),
         keys=tuple(keys),
     )
 
@@ -121,4 +121,5 @@ def _model_input(branches: Sequence[_Branch], device: torch.device) -> ModelInpu
 
 
 def _tensor(arrays: Sequence[np.ndarray], device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
-    return torch.as_tensor(np.concatenate(arrays), dtype=dtype, device=device)
+    # A blocking copy would wait for the kernels of the pass before.
+    return torch.from_numpy(np.concatenate(arrays)).to(dtype).to(device, non_blocking=True)
