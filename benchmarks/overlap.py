@@ -1,22 +1,19 @@
 """With a sampler that only waits, a lagged step should take about the longer of its two phases."""
 
-import time
+import asyncio
 from statistics import fmean
 
 import numpy as np
 from shapes import trainer_for
 
-from surefoot.groups import Trajectory
+from surefoot.sampling.base import Generation
 
 
 def waiting_for(seconds: float):
-    def generate(model, requests, on_finished, greedy) -> None:
-        time.sleep(seconds)
-        for index, request in enumerate(requests):
-            for sibling, key in enumerate(request.seeds):
-                tokens = np.random.default_rng(key % 2**32).integers(1000, size=request.max_tokens)
-                columns = {"sampler": np.full(len(tokens), -7, np.float32)}
-                on_finished(index, sibling, Trajectory(tokens, np.ones(len(tokens), bool), "length", columns=columns))
+    async def generate(prompt, params, images=()) -> Generation:
+        await asyncio.sleep(seconds)
+        tokens = np.random.default_rng(params.seed % 2**32).integers(1000, size=params.max_tokens)
+        return Generation(tokens, np.full(len(tokens), -7, np.float32), "length")
 
     return generate
 

@@ -212,8 +212,9 @@ def without_times(metrics):
 
 
 def portable(metrics):
-    """What no plan changes. How many tokens are computed depends on which sequences meet in a pass."""
-    return [{key: value for key, value in line.items() if key != "tokens_computed"} for line in without_times(metrics)]
+    """What no plan changes. How many tokens are computed depends on which sequences meet in a pass or a cache."""
+    counts = ("tokens_computed", "tokens_prefilled")
+    return [{key: value for key, value in line.items() if key not in counts} for line in without_times(metrics)]
 
 
 def assert_same_metrics(got, expected):

@@ -1,6 +1,7 @@
 """The one place that asks which kind of device this is: what suits it, and what it can tell of itself."""
 
 from dataclasses import dataclass
+from functools import cache
 
 import psutil
 import torch
@@ -22,6 +23,15 @@ class Tuning:
     """More rows are no faster, and each holds a vocabulary of logits."""
     decode_steps: int
     """Tokens that are drawn between two looks at which rows have ended. A GPU would stand idle during each look."""
+    max_prefill_tokens: int
+    tokens_per_weight_read: int
+    """About how many more tokens a decoding pass computes in the time that reading the weights takes."""
+    speculate: int
+    """The default of `rollout.speculate`."""
+    static_sampler_memory: bool
+    """Whether the engine keeps its weights for the run, and takes its whole cache at once."""
+    sampler_partial_sorts: tuple[int, ...]
+    """For top-k and top-p. To know whether one was enough, the host must wait for the device."""
     kv_cache_bytes: int | None
     """None for half of what is free."""
     token_budget: dict[str, int] | None
@@ -38,6 +48,11 @@ TUNING = {
         head_block_columns=4096,
         max_decode_rows=256,
         decode_steps=1,
+        max_prefill_tokens=2048,
+        tokens_per_weight_read=16,
+        speculate=0,
+        static_sampler_memory=False,
+        sampler_partial_sorts=(64, 2048),
         kv_cache_bytes=2**30,
         token_budget={"bf16": 1792, "fp32": 1280},
         process_bytes=0.65e9,
@@ -48,7 +63,12 @@ TUNING = {
         softmax_strip_logits=2**26,
         head_block_columns=None,
         max_decode_rows=1024,
-        decode_steps=32,
+        decode_steps=16,
+        max_prefill_tokens=8192,
+        tokens_per_weight_read=128,
+        speculate=0,
+        static_sampler_memory=True,
+        sampler_partial_sorts=(),
         kv_cache_bytes=None,
         token_budget=None,
         process_bytes=1e9,
@@ -116,7 +136,14 @@ def synchronize(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
-def use_own_stream(device: torch.device) -> None:
+@cache
+def sampling_stream(device: torch.device) -> "torch.cuda.Stream":
+    """Made once. PyTorch hands out a few streams in turn, so a new one each time would soon be one of NCCL's."""
+    return torch.cuda.Stream(device, priority=-1)
+
+
+def use_sampling_stream(device: torch.device) -> None:
     """Lets this thread's kernels overlap those of the others."""
     if is_gpu(device):
-        torch.cuda.set_stream(torch.cuda.Stream(device))
+        torch.cuda.set_device(device)
+        torch.cuda.set_stream(sampling_stream(device))

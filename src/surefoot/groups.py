@@ -150,6 +150,8 @@ class Trajectory:
     reply: ParsedReply | None = None
     """Its `text`, parsed."""
     forks: tuple[Fork, ...] = ()
+    tokens_prefilled: int = 0
+    """What the engine had to read for it, as opposed to finding in its cache."""
     stub_summary: TrajectorySummary | None = None
     """Set in place of tokens, columns and text on the workers that do not hold them."""
 

@@ -63,7 +63,8 @@ def test_every_flag_is_accounted_for_and_nothing_is_run(command):
     assert (config.limits.prompt_tokens, config.entropy.target, config.rollout.drop_constant) == (40, 0.2, True)
     listed = re.findall(r"^#   ([\w.]+)=", out, re.MULTILINE)
     assert sorted(listed) == sorted(re.findall(r"(\w+(?:\.\w+)+)=", VERL)) and not Path("was-run").exists()
-    assert re.findall(r"warning: \S*?(\w+)=.* unsupported", err) == ["default_local_dir", "top_p", "mystery"]
+    assert re.findall(r"warning: \S*?(\w+)=.* unsupported", err) == ["default_local_dir", "mystery"]
+    assert config.rollout.top_p == 0.9
 
 
 @pytest.mark.parametrize(("script", "prompts", "workers"), [(SWIFT, 4, 4), (TUNING, 2, 4), (DEEPSPEED, 1024, 8)])

@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from surefoot import device
-from surefoot.ops import head, host
+from surefoot.ops import head, merged_linear
 from surefoot.ops.attention import TreeAttention
 from surefoot.ops.draw import derive_seed, draw
 from surefoot.ops.norm import rms_norm
@@ -95,7 +95,7 @@ def test_prepacked_linear(dtype):
             for layer, inputs in zip(layers.values(), given, strict=True)
         ]
 
-    with torch.no_grad(), host.prepacked(layers.to(dtype), dtype):
+    with torch.no_grad(), merged_linear.prepacked(layers.to(dtype), dtype):
         got = outputs()
     torch.testing.assert_close(got, outputs(), atol=1e-5 if dtype == torch.float32 else 0.02, rtol=0)
 
@@ -106,17 +106,16 @@ def test_draws_follow_the_softmax_across_blocks(varied):
     logits = torch.full((600,), -3.0).index_put((torch.tensor(likely),), torch.tensor([2.0, 3.0, 1.0, 2.5]))
     keys = torch.tensor([derive_seed(index if varied == "keys" else 0) for index in range(count)])
     positions = torch.arange(count) * (varied == "positions")
-    tokens, chosen = draw(logits.log_softmax(0).repeat(count, 1), keys, positions)
+    tokens = draw(logits.log_softmax(0).repeat(count, 1), keys, positions)
     shares, expected = torch.bincount(tokens, minlength=600) / count, logits.softmax(0)
     assert ((shares - expected).abs() < 5 * (expected / count).sqrt()).all()
-    torch.testing.assert_close(chosen, expected.log()[tokens])
 
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 def test_a_row_that_is_not_finite_spoils_only_itself(poison):
     logits, keys, positions = torch.randn(3, 300), torch.arange(3), torch.zeros(3).long()
-    clean, _ = draw(logits.log_softmax(1), keys, positions)
+    clean = draw(logits.log_softmax(1), keys, positions)
     logits[1, 7] = poison
-    tokens, chosen = draw(logits.log_softmax(1), keys, positions)
-    assert chosen.isfinite().tolist() == [True, False, True] and 0 <= tokens[1] < 300
+    tokens = draw(logits.log_softmax(1), keys, positions)
+    assert 0 <= tokens[1] < 300
     assert tokens[::2].tolist() == clean[::2].tolist()

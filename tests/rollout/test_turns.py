@@ -13,9 +13,10 @@ from real_templates import real_tokenizer
 from tiny import END, favour, load_plain, plain_logprobs, save_model, settings_for, tokens_of, trainer_for
 
 import surefoot
-from surefoot.groups import Trajectory
+from surefoot.ops.draw import derive_seed
 from surefoot.rollout.environment_worker import schemas
 from surefoot.rollout.runner import RolloutRequest
+from surefoot.sampling.base import Generation
 
 
 def call(name, **arguments):
@@ -37,24 +38,24 @@ def make_tools():
 
 def play(trainer, scripts, limit=2000):
     """Episodes whose turns are given. Returns their group, and the prompt that each turn was asked with."""
-    turns, asked = iter(range(99)), []
-    tokenizer, going = trainer.inputs.tokenizer, list(scripts)
+    asked, tokenizer = [], trainer.inputs.tokenizer
+    turns = {}
+    for sibling, script in enumerate(scripts):
+        seed = derive_seed(0, sibling)
+        for number, text in enumerate(script):
+            turns[derive_seed(seed, 2 * number) if number else seed] = (number, sibling, text)
 
-    def generate(model, requests, on_finished, greedy):
-        turn = next(turns)
-        places = [(at, own) for at, request in enumerate(requests) for own in range(len(request.seeds))]
-        for place, script in zip(places, [each for each in going if len(each) > turn], strict=False):
-            asked.append(requests[place[0]].prompt.tolist())
-            tokens = np.array([*(tokenizer.convert_tokens_to_ids(list(script[turn]))), END])
-            on_finished(
-                *place, Trajectory(tokens, np.ones(len(tokens), bool), columns={"sampler": np.zeros(len(tokens))})
-            )
+    async def generate(prompt, params, images):
+        number, sibling, text = turns[params.seed]
+        asked.append((number, sibling, prompt.tolist()))
+        tokens = np.array([*tokenizer.convert_tokens_to_ids(list(text)), END])
+        return Generation(tokens, np.zeros(len(tokens)), "stop_token")
 
     trainer.rollouts.engine.generate = generate
     (group,) = trainer.rollouts.run(
         trainer.policy, RolloutRequest({0: trainer.inputs.train[0].groups[0]}, len(scripts), limit)
     )
-    return group, asked
+    return group, [prompt for _, _, prompt in sorted(asked)]
 
 
 @pytest.fixture(scope="module")
@@ -128,6 +129,17 @@ def test_sampled_episodes_have_the_log_probs_of_the_whole_sequence(brief):
     assert results[0] == results[1] and metrics["logprob_gap"] < 1e-5 and metrics["turns"] > 2
     assert all(each.reward == decode(each.tokens[each.loss_mask]).count("a") for each in completions)
     assert all(group.example.prompt[-1]["content"][-1].isdigit() for group in groups)
+
+
+def test_a_later_turn_prefills_only_its_new_tokens(brief):
+    changes = {"environment": "toy_rewards:Nagging", "rewards": [], "rollout": {"samples": 1, "max_tokens": 40}}
+    with trainer_for(brief, rows=1, **changes, **{"advantage.baseline": "none", "advantage.scale": "none"}) as trainer:
+        metrics, (group,) = trainer.step(1)
+    (episode,) = group.trajectories
+    later_turns = len(episode.turns) // 2
+    observed = (~episode.loss_mask).sum()
+    # A turn's last token is drawn and not fed, so the next turn reads that too.
+    assert later_turns > 1 and metrics["tokens_prefilled"] == len(group.prompt) + observed + later_turns
 
 
 def test_an_environments_reward_is_learned(brief, tmp_path):
@@ -207,11 +219,10 @@ def scripted(trainer, turns):
     template = trainer.inputs.encoder.template
     waiting = list(turns)
 
-    def generate(model, requests, on_finished, greedy):
+    async def generate(prompt, params, images):
         tokens = np.array(template.tokens(waiting.pop(0)))
-        stop = "end" if tokens[-1] in trainer.rollouts.engine.stop_ids else "length"
-        columns = {"sampler": np.zeros(len(tokens))}
-        on_finished(0, 0, Trajectory(tokens, np.ones(len(tokens), bool), stop, columns=columns))
+        reason = "stop_token" if tokens[-1] in trainer.rollouts.engine.stop_rules.token_ids else "length"
+        return Generation(tokens, np.zeros(len(tokens)), reason)
 
     trainer.rollouts.engine.generate = generate
     (group,) = trainer.rollouts.run(trainer.policy, RolloutRequest({0: trainer.inputs.train[0].groups[0]}, 1, 2000))

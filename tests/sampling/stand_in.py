@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import torch
 from peft import PeftModel
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, TopKLogitsWarper, TopPLogitsWarper
 
 
 class StandIn(ThreadingHTTPServer):
@@ -68,7 +68,8 @@ class StandIn(ThreadingHTTPServer):
             logits = self.logits(body.get("model"), (*body["token_ids"], *tokens)).clone()
             for token, bias in (settings["logit_bias"] or {}).items():
                 logits[int(token)] += bias
-            own = (logits / (settings["temperature"] or 1)).log_softmax(0)
+            logits = TopKLogitsWarper(settings["top_k"] or len(logits))(None, logits / (settings["temperature"] or 1))
+            own = TopPLogitsWarper(settings["top_p"])(None, logits[None])[0].log_softmax(0)
             tokens.append(
                 int(own.exp().multinomial(1, generator=generator) if settings["temperature"] else own.argmax())
             )

@@ -7,11 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from engine_requests import generate, siblings
 from servers import engine_settings
 from tiny import END, column, group_of, load_plain, save_model, trainer_for
-
-from surefoot.ops.draw import derive_seed
-from surefoot.sampling.base import GenerationRequest
 
 ENGINES = ["native", "transformers", "stand-in", "vllm"]
 
@@ -38,13 +36,6 @@ def trainer(request, folder, tmp_path_factory):
         yield trainer
 
 
-def generate(trainer, requests, temperature=1.0, greedy=False):
-    found, sampler = {}, trainer.rollouts.engine
-    with sampler.serving(replace(trainer.policy, temperature=temperature)) as model:
-        sampler.generate(model, requests, lambda *given: found.update({given[:2]: given[2]}), greedy)
-    return [[found[at, own] for own in range(len(request.seeds))] for at, request in enumerate(requests)]
-
-
 def plain(trainer, folder, ids, temperature=1.0):
     """Log-probs over the tokenizer's ids at each place, with the trainer's present weights."""
     model = load_plain(folder)
@@ -52,38 +43,68 @@ def plain(trainer, folder, ids, temperature=1.0):
     return (model(torch.tensor([list(ids)])).logits[0, :, :64] / temperature).log_softmax(1).detach().numpy()
 
 
-def test_ids_log_probs_stops_and_keys(trainer, folder):
-    sizes = [(1, 8, 20), (12, 3, 9), (7, 1, 1)]
+def sampled(trainer, requests):
+    return generate(trainer.rollouts.engine, trainer.policy, requests)
+
+
+def test_ids_log_probs_stops_and_seeds_with_each_requests_own_parameters(trainer, folder):
     requests = [
-        GenerationRequest(np.arange(30, 30 + n), [derive_seed(n, at) for at in range(count)], limit)
-        for n, count, limit in sizes
+        *siblings(range(30, 31), 8, max_tokens=20, temperature=1.5),
+        *siblings(range(30, 42), 3, max_tokens=9, temperature=1.2),
+        *siblings(range(30, 37), 1, max_tokens=1),
     ]
-    results = generate(trainer, requests, 1.5)
-    for request, own in zip(requests, results, strict=True):
-        for each in own:
-            expected = plain(trainer, folder, [*request.prompt, *each.tokens[:-1]], 1.5)[len(request.prompt) - 1 :]
-            np.testing.assert_allclose(each.columns["sampler"], expected[range(len(expected)), each.tokens], atol=1e-3)
-            ends = np.isin(each.tokens, [2, END])
-            assert not ends[:-1].any() and each.stop == ("end" if ends[-1] else "length")
-            assert ends[-1] or len(each.tokens) == request.max_tokens
-    assert {each.stop for own in results for each in own} == {"end", "length"}
-    ((again,),) = generate(trainer, [requests[1]._replace(seeds=requests[1].seeds[2:])], 1.5)
-    assert again.tokens.tolist() == results[1][2].tokens.tolist() != results[1][1].tokens.tolist()
+    results = sampled(trainer, requests)
+    for (prompt, params), each in zip(requests, results, strict=True):
+        expected = plain(trainer, folder, [*prompt, *each.tokens[:-1]], params.temperature)[len(prompt) - 1 :]
+        np.testing.assert_allclose(each.logprobs, expected[range(len(expected)), each.tokens], atol=1e-3)
+        ends = np.isin(each.tokens, [2, END])
+        assert not ends[:-1].any() and each.finish_reason == ("stop_token" if ends[-1] else "length")
+        assert ends[-1] or len(each.tokens) == params.max_tokens
+    assert {each.finish_reason for each in results} == {"stop_token", "length"}
+    (again,) = sampled(trainer, requests[10:11])
+    assert again.tokens.tolist() == results[10].tokens.tolist() != results[9].tokens.tolist()
 
 
-def test_frequencies_are_the_softmaxs(trainer, folder):
-    prompt, count = np.array([30, 31, 32]), 1000
-    (drawn,) = generate(trainer, [GenerationRequest(prompt, [derive_seed(n) for n in range(count)], 1)])
-    expected, shares = (
-        np.exp(plain(trainer, folder, prompt)[-1]),
-        np.bincount([c.tokens[0] for c in drawn], minlength=64),
-    )
-    assert (abs(shares - count * expected) < 5 * np.sqrt(count * expected) + 1).all()
+@pytest.mark.parametrize(("count", "top_k", "top_p"), [(1000, 0, 1.0), (200, 0, 0.6), (200, 8, 0.9)])
+def test_frequencies_are_the_softmaxs(trainer, folder, count, top_k, top_p):
+    prompt = [30, 31, 32]
+    drawn = sampled(trainer, siblings(prompt, count, max_tokens=1, top_k=top_k, top_p=top_p))
+    expected = np.exp(plain(trainer, folder, prompt)[-1])
+    order = np.argsort(-expected)
+    expected[order[top_k or 64 :]] = 0
+    likelier = (np.cumsum(expected[order]) - expected[order]) / expected.sum()
+    expected[order[likelier >= top_p + 1e-6]] = 0
+    expected /= expected.sum()
+    tokens = np.array([each.tokens[0] for each in drawn])
+    assert (abs(np.bincount(tokens, minlength=64) - count * expected) < 5 * np.sqrt(count * expected) + 1).all()
+    np.testing.assert_allclose([each.logprobs[0] for each in drawn], np.log(expected[tokens]), atol=1e-3)
 
 
 def test_greedy(trainer, folder):
-    ((got,),) = generate(trainer, [GenerationRequest(np.array([30, 31]), [0], 10)], greedy=True)
+    got, _ = sampled(trainer, [*siblings([30, 31], 1, max_tokens=10, temperature=0), *siblings([30], 1, max_tokens=9)])
     assert got.tokens.tolist() == plain(trainer, folder, [30, 31, *got.tokens[:-1]])[1:].argmax(1).tolist()
+
+
+def test_a_stop_string_ends_a_completion_with_the_token_that_completes_it(trainer):
+    decode = trainer.inputs.tokenizer.decode
+    requests = siblings([30], 6, max_tokens=20, temperature=3.0)
+    whole = sampled(trainer, requests)
+    longest = max(whole, key=lambda each: len(each.tokens))
+    stop = (decode(longest.tokens[3:6]), "never written")
+    cut = sampled(trainer, [(prompt, replace(params, stop=stop)) for prompt, params in requests])
+    for before, after in zip(whole, cut, strict=True):
+        ends = [end for end in range(len(before.tokens)) if stop[0] in decode(before.tokens[:end])]
+        assert after.tokens.tolist() == before.tokens[: min(ends, default=None)].tolist()
+        assert after.finish_reason == ("stop_string" if ends else before.finish_reason)
+    assert "stop_string" in [each.finish_reason for each in cut]
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_the_trainer_normalises_over_the_tokens_that_the_engine_kept(folder, engine, tmp_path):
+    changes = {"rollout.top_p": 0.9, "rollout.top_k": 30, "output": tmp_path}
+    with engine_settings(engine, folder) as settings, trainer_for(folder, **settings, **changes) as trainer:
+        lines = [trainer.step(step)[0] for step in (1, 2)]
+    assert all(line["updates"] == 1 and line["logprob_gap"] < 1e-5 for line in lines)
 
 
 def test_it_follows_each_update(trainer):

@@ -102,7 +102,8 @@ def test_it_learns(llama, tmp_path):
 def test_an_engine_that_misses_an_update_is_caught_before_the_optimizer(llama, lag, rank):
     with trainer_for(llama, steps=9, rollout={"lag": lag}, lora={"rank": rank}, optim={"lr": 0.01}) as trainer:
         first = {name: weight.detach().clone() for name, weight in trainer.learner.policy_weights.items()}
-        trainer.rollouts.engine.serving = lambda model, weight_overrides: model.unsharded(first)
+        update = trainer.rollouts.engine.update_weights
+        trainer.rollouts.engine.update_weights = lambda model, weight_overrides: update(model, first)
         for step in range(1, lag + 2):  # These are meant to be sampled with the first weights.
             trainer.step(step)
         before = copy.deepcopy(trainer.learner.tensors())

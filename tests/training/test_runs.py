@@ -24,7 +24,7 @@ from surefoot import InputError, RunError
 from surefoot.algorithms import PolicyGradient
 from surefoot.config import load_config
 from surefoot.learner.optimizer import lr_scale_at
-from surefoot.sampling.native import NativeEngine
+from surefoot.sampling.native.engine import NativeEngine
 
 
 @pytest.fixture
@@ -221,8 +221,8 @@ def test_schedules():
 def test_an_engine_that_misses_an_update_is_caught_before_the_optimizer(llama, monkeypatch):
     with trainer_for(llama, "sft") as other:
         stale = other.policy
-    generate = NativeEngine.generate
-    monkeypatch.setattr(NativeEngine, "generate", lambda self, _, *rest: generate(self, stale, *rest))
+    update = NativeEngine.update_weights
+    monkeypatch.setattr(NativeEngine, "update_weights", lambda self, *_: update(self, stale))
     with trainer_for(llama) as trainer:
         trainer.step(1)
         before = weights_of(trainer)
@@ -267,6 +267,6 @@ def test_unreadable_golds_are_reported_before_training(train, capsys):
     assert "skipped 1 of 11 rows: math" in capsys.readouterr().err
 
 
-def test_top_p_is_refused(train):
-    with pytest.raises(InputError, match="whole softmax"):
-        train(rollout={"top_p": 0.9})
+def test_what_the_trainer_could_not_score_is_refused(train):
+    with pytest.raises(InputError, match="could not score"):
+        train(rollout={"repetition_penalty": 1.1})

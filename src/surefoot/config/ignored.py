@@ -131,7 +131,7 @@ def _sampling_rules(config: Config) -> Iterator[Rule]:
     if not config.tools and not config.environment:
         yield Rule("turns.*", "there are no tools and no environment")
     if config.rollout.engine in ("transformers", "vllm"):
-        yield Rule("rollout.cache_gb", "only the native sampler reads it")
+        yield Rule("rollout.cache_gb rollout.speculate", "only the native sampler reads it")
     if config.vllm.urls:
         yield Rule("vllm.python vllm.tensor_parallel vllm.memory vllm.options", "the servers are already running")
 

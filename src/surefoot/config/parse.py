@@ -17,8 +17,8 @@ from surefoot.config.specs import DataSpec, RewardSpec
 from surefoot.errors import InputError
 
 _REFUSED = {
-    r"top_[pk]|min_p|repetition_penalty": "Training samples from the whole softmax, as the loss assumes. "
-    "Lower rollout.temperature instead.",
+    r"min_p|repetition_penalty": "The trainer could not score such samples as they were drawn. "
+    "Use rollout.temperature, rollout.top_p or rollout.top_k.",
     r"micro_batch|accumulation|per_device": "That is derived: set batch.prompts, and batch.tokens for memory.",
 }
 _TEXT_SETTINGS = re.compile(r"model|output|template|cluster|columns\..+")
@@ -55,9 +55,25 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 
 def _parse_value(key: str, text: str) -> Any:
+    value = _parse_text(key, text)
+    if key == "rollout.stop":
+        return _with_line_breaks(value or [])
+    if key == "template":
+        return _with_line_breaks(value)
+    return value
+
+
+def _with_line_breaks(value: Any) -> Any:
+    """A shell passes `\\n` on as two characters."""
+    if isinstance(value, list):
+        return list(map(_with_line_breaks, value))
+    if isinstance(value, str):
+        return value.replace("\\n", "\n")
+    return value
+
+
+def _parse_text(key: str, text: str) -> Any:
     if _TEXT_SETTINGS.fullmatch(key) and text != "null":
-        if key == "template":
-            return text.replace("\\n", "\n")
         return text
     if text in ("null", ""):
         return None

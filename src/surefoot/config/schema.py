@@ -29,6 +29,13 @@ def _text_as_list(value: Any) -> Any:
     return value
 
 
+def _minus_one_as_zero(value: Any) -> Any:
+    """vLLM and verl write -1 for no limit."""
+    if value in (-1, "-1"):
+        return 0
+    return value
+
+
 PathText = Annotated[str, BeforeValidator(_path_as_text)]
 _ONE_OR_MORE = BeforeValidator(_text_as_list)
 Names = Annotated[list[str], _ONE_OR_MORE]
@@ -108,6 +115,15 @@ class Rollout(Section):
     """Later length limits, as `{first step: max_tokens}`."""
     temperature: PositiveFloat = 1.0
     """Used by both the sampler and the trainer."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Sample from the fewest likeliest tokens that hold this share of the probability. The trainer normalises over
+    the same tokens."""
+    top_k: Annotated[int, Field(ge=0), BeforeValidator(_minus_one_as_zero)] = 0
+    """Sample from this many of the likeliest tokens, before `top_p` is applied. 0 or -1 keeps all."""
+    stop: Annotated[list[Annotated[str, Field(min_length=1)]], _ONE_OR_MORE] = Field(default_factory=list)
+    """Strings that end a completion, or a turn. The string stays in the text, and is trained."""
+    speculate: Annotated[int, Field(ge=0, le=64)] | None = None
+    """Most tokens that the native engine drafts per sequence and pass; 0 is off. Changes speed, never the samples."""
     engine: Literal["auto", "native", "transformers", "vllm"] = "auto"
     """`auto` takes the native sampler when the model passes the probe, and otherwise `transformers`."""
     lag: NonNegativeInt = 0

@@ -123,11 +123,8 @@ class FlagMapper:
         for flag, value in list(self.flags.items()):
             if value is None:
                 self._record("Not needed", flag, "it is not set")
-            if re.search(r"(^|[._])(top_[pk]|repetition_penalty)$", flag):
-                if value in (1, -1, 0):  # These change nothing.
-                    self._record("Not needed", flag, "the whole softmax is sampled")
-                else:
-                    self.unsupported(flag, "the whole softmax is sampled")
+            if re.search(r"(^|[._])(top_[pk]|repetition_penalty)$", flag) and value in (1, -1, 0):
+                self._record("Not needed", flag, "it changes nothing")
             self.unsupported(flag, "surefoot has no such setting")
 
 

@@ -38,6 +38,8 @@ RL_FLAGS = {
     "num_generations": "rollout.samples",
     "max_completion_length": "rollout.max_tokens",
     "temperature": "rollout.temperature",
+    "top_p": "rollout.top_p",
+    "top_k": "rollout.top_k",
     "beta": "loss.kl",
     "max_length": "limits.prompt_tokens",
     "epsilon": "loss.clip_low",

@@ -35,6 +35,8 @@ DIRECT_FLAGS = {
     f"{ACTOR}.ulysses_sequence_parallel_size": "parallel.sequence",
     f"{ROLLOUT}.n": "rollout.samples",
     f"{ROLLOUT}.temperature": "rollout.temperature",
+    f"{ROLLOUT}.top_p": "rollout.top_p",
+    f"{ROLLOUT}.top_k": "rollout.top_k",
     f"{ROLLOUT}.n_val": "eval.samples",
     f"{ROLLOUT}.val_kwargs.n": "eval.samples",
     f"{ROLLOUT}.val_temperature": "eval.temperature",

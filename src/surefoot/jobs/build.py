@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from surefoot.config import Config
-from surefoot.device import is_gpu
+from surefoot.device import is_gpu, tuning_for
 from surefoot.errors import InputError, log
 from surefoot.groups import trajectories_of
 from surefoot.jobs.inputs import stream_of
@@ -19,7 +19,6 @@ from surefoot.learner.optimizer import Optimizer
 from surefoot.models.classifier import Classifier, is_decoder
 from surefoot.models.loader import LoadOptions, ModelLoader, banned_token_ids
 from surefoot.models.model import Model
-from surefoot.models.probe import is_usable
 from surefoot.models.router import router_weight
 from surefoot.models.spec import ModelSpec
 from surefoot.parallel.shard import Placement
@@ -29,7 +28,9 @@ from surefoot.rewards import reward_names
 from surefoot.rollout.reward_model import RewardModel
 from surefoot.rollout.runner import RolloutRunner
 from surefoot.sampling.base import Engine
-from surefoot.sampling.native import NativeEngine, graphs_agree
+from surefoot.sampling.completion import StopRules
+from surefoot.sampling.native.engine import NativeEngine, limits_for
+from surefoot.sampling.native.probe import probe_engine
 from surefoot.sampling.transformers_engine import TransformersEngine
 from surefoot.sampling.vllm.engine import VllmEngine
 from surefoot.training.divergence import DivergenceDetector
@@ -136,8 +137,10 @@ def _load_models(
         models["policy"] = replace(models["policy"], router_weight=weight)
     if config.online:
         banned = banned_token_ids(backbone, len(inputs.tokenizer))
+        rollout = config.rollout
         for role, model in models.items():
-            models[role] = replace(model, temperature=config.rollout.temperature, banned=banned, as_sampled=True)
+            model = replace(model, temperature=rollout.temperature, top_k=rollout.top_k, top_p=rollout.top_p)
+            models[role] = replace(model, banned=banned, as_sampled=True)
     return models | {"untempered": untempered}, reward_models
 
 
@@ -201,20 +204,21 @@ def _build_engine(setup: JobSetup, policy: Model) -> Engine:
     settings = config.rollout
     backbone = policy.backbone
     configured_eos = getattr(getattr(backbone.lm, "generation_config", None), "eos_token_id", None)
-    stop_ids = setup.inputs.encoder.template.stop_ids(configured_eos)
+    template = setup.inputs.encoder.template
+    stop_rules = StopRules(template.stop_ids(configured_eos), template.decode)
     if settings.engine == "vllm" and config.online:
-        return VllmEngine(
-            config, setup.world, stop_ids, setup.inputs.spec.base, _longest_sampled(setup), setup.memory_plan.vllm_share
-        )
+        share = setup.memory_plan.vllm_share
+        return VllmEngine(config, setup.world, stop_rules, setup.inputs.spec.base, _longest_sampled(setup), share)
     if settings.engine == "native" and not policy.is_packed:
         raise InputError("rollout.engine=native needs the fast path, which this model cannot take. Use `auto`.")
     if settings.engine == "transformers" or not policy.is_packed:
-        return TransformersEngine(stop_ids)
+        return TransformersEngine(stop_rules)
     if config.online and is_gpu(backbone.device):
-        with policy.unsharded() as unsharded:
-            works = is_usable("Decoding from a CUDA graph", lambda: graphs_agree(unsharded))
-        backbone.capabilities = replace(backbone.capabilities, cuda_graphs=works)
-    return NativeEngine(stop_ids, setup.budget, settings.cache_gb and settings.cache_gb * 2**30)
+        probe_engine(policy)
+    speculate = settings.speculate
+    if speculate is None:
+        speculate = tuning_for(backbone.device).speculate
+    return NativeEngine(stop_rules, limits_for(backbone, setup.memory_plan.cache_bytes, setup.budget), speculate)
 
 
 def _build_source(setup: JobSetup, components: Components) -> StepSource:

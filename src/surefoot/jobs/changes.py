@@ -12,10 +12,11 @@ from surefoot.jobs.setup import JobSetup
 from surefoot.reporting.folder import Run
 from surefoot.training.changes import LENGTH, Change
 from surefoot.training.checkpoints import Checkpoint
+from surefoot.training.evaluation import evaluation_temperature
 
 _SCORING = (
     "rewards environment tools turns.* algorithm_class eval.data eval.holdout eval.rows eval.samples eval.temperature "
-    "eval.max_tokens columns template chat_template_kwargs date limits.* images.* grading.*"
+    "eval.max_tokens columns template chat_template_kwargs date limits.* images.* grading.* rollout.stop"
 )
 _NOT_SCORING = ("the code of loss.function", "the code of advantage.function", "the data's columns")
 
@@ -70,6 +71,8 @@ def _affects_scores(name: str, config: Config) -> bool:
         return config.eval.max_tokens is None
     if name == "rollout.temperature":
         return config.eval.temperature is None and config.eval.samples > 1
+    if name in ("rollout.top_p", "rollout.top_k"):
+        return evaluation_temperature(config) > 0
     return name in settings_matching(_SCORING)
 
 

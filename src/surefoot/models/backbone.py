@@ -50,6 +50,7 @@ class Capabilities:
     flex_attention: bool = False
     compiled: frozenset[str] = frozenset()
     """Which of `rms_norm`, `rotary`, `swiglu` and `head` run as compiled kernels."""
+    paged_kernels: bool = False
     cuda_graphs: bool = False
 
     @property
@@ -95,7 +96,7 @@ class Backbone(nn.Module):
                 setattr(module, name, buffer.to(self.device))
         self.sharded = self.placement.shards(self)
         if self.sharded:
-            self._shells = [self._copy_without_weights()]  # FSDP's modules cannot be copied later.
+            self._shells = [self.weightless_copy()]
         blocks = self.blocks
         if recompute:
             for block in blocks:
@@ -106,7 +107,10 @@ class Backbone(nn.Module):
         self.placement.place(self, blocks, in_fp32)
         self.weights = dict(self.named_parameters())
 
-    def _copy_without_weights(self) -> "Backbone":
+    def weightless_copy(self) -> "Backbone":
+        """The same modules, to be filled by `set_weight`."""
+        if self._shells:  # FSDP's modules cannot be copied, so a sharded backbone has made one beforehand.
+            return self._shells[0].weightless_copy()
         same: dict[int, Any] = {id(self.placement): self.placement, id(self.vision): self.vision, id(self._shells): []}
         for weight in self.parameters():
             same[id(weight)] = nn.Parameter(torch.empty(0, device=self.device), requires_grad=False)
@@ -139,21 +143,30 @@ class Backbone(nn.Module):
         if not self.sharded and not weight_overrides:
             yield self
             return
-        if not self._shells:
-            self._shells.append(self._copy_without_weights())
-        if len(self._shells) == 1:  # One may be sampling in a thread when the other is needed.
-            self._shells.append(self._shells[0]._copy_without_weights())
+        while len(self._shells) < 2:  # One may be sampling in a thread when the other is needed.
+            self._shells.append(self.weightless_copy())
         shell = self._shells[bool(weight_overrides)]
         shell.capabilities = self.capabilities
         weights = {**self.weights, **(weight_overrides or {})}
         try:
             for name in self.weights:
-                _set_weight(shell, name, weights[name], self.placement.dtype)
+                shell.set_weight(name, weights[name], self.placement.dtype)
             yield shell
         finally:
-            for weight in shell.parameters():
-                if type(weight) is nn.Parameter:
-                    weight.data = weight.new_empty(0)
+            shell.drop_weights()
+
+    def set_weight(self, name: str, weight: Tensor, dtype: torch.dtype | None) -> None:
+        """Shares the memory of `weight`, unless it has to be gathered or cast."""
+        if weight.is_floating_point():
+            self.get_parameter(name).data = full_tensor(weight, dtype)
+        else:  # A 4-bit weight carries its own scales, and never changes.
+            owner, _, attribute = name.rpartition(".")
+            setattr(self.get_submodule(owner), attribute, weight)
+
+    def drop_weights(self) -> None:
+        for weight in self.parameters():
+            if type(weight) is nn.Parameter:
+                weight.data = weight.new_empty(0)
 
     def softmax(self, temperature: float = 1.0, banned: Tensor | None = None) -> Softmax:
         config = self.text_config
@@ -210,11 +223,3 @@ def _recomputed(block: nn.Module, *inputs: Any, **options: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*inputs, **options)
     return checkpoint(forward, *inputs, use_reentrant=False, **options)
-
-
-def _set_weight(shell: Backbone, name: str, weight: Tensor, dtype: torch.dtype) -> None:
-    if weight.is_floating_point():
-        shell.get_parameter(name).data = full_tensor(weight, dtype)
-    else:  # A 4-bit weight carries its own scales, and never changes.
-        owner, _, attribute = name.rpartition(".")
-        setattr(shell.get_submodule(owner), attribute, weight)

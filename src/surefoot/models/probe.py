@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -17,10 +18,12 @@ from surefoot.models.padded import forward_rows
 from surefoot.models.precision import in_float32
 from surefoot.models.vision import DecoderInput, decoder_of
 from surefoot.ops.attention import AttentionFunction, TreeAttention
-from surefoot.ops.kv_cache import KVCache
+from surefoot.ops.paged.cache import KVCache
+from surefoot.ops.paged.plain import PlainPagedAttention
+from surefoot.ops.paged.segments import Span
 from surefoot.ops.tiles import AttentionParams
 from surefoot.packing.pack import pack_sequences
-from surefoot.packing.tree import TokenSequence, build_prefix_tree
+from surefoot.packing.tree import TokenSequence
 
 PROMPT_LEN = 5
 REPLY_LEN = 4
@@ -153,12 +156,10 @@ def _packing_obstacle(backbone: Backbone) -> str | None:
     if _differs(got[np.concatenate(given.sequences).tolist()], expected):
         return "a packed pass differs from its plain forward pass"
 
-    cache = KVCache(1, PROMPT_LEN, 1, 2)
-    prompt = build_prefix_tree([TokenSequence(np.arange(PROMPT_LEN))])
-    forward(given, slice(PROMPT_LEN), cache.prefill([0], prompt.indices, TreeAttention(prompt.layout)))
-    for position in range(PROMPT_LEN, PROMPT_LEN + 2):
-        token = slice(position, position + 1)
-        attend = cache.prepare_decode([0], 2).attention(given.positions[token] - PROMPT_LEN)
-        if _differs(forward(given, token, attend), expected[token]):
+    cache = KVCache(max(layers_seen) + 1, backbone.device)
+    cache.grow(PROMPT_LEN + 2)
+    for start, stop in pairwise([0, PROMPT_LEN, PROMPT_LEN + 1, PROMPT_LEN + 2]):
+        attend = PlainPagedAttention(cache, [Span(range(stop - start), np.arange(1, stop + 1))])
+        if _differs(forward(given, slice(start, stop), attend), expected[start:stop]):
             return "decoding from a cache differs from a full pass"
     return None

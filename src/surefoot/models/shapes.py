@@ -17,16 +17,16 @@ def layer_configs(config: Any) -> list[Any]:
 
 def query_width(layer: Any) -> int:
     """Of one token's queries, given one layer's config."""
-    return getattr(layer, "num_attention_heads", 1) * _head_size(layer)
+    return getattr(layer, "num_attention_heads", 1) * head_size(layer)
 
 
 def key_width(layer: Any) -> int:
     """Of one token's keys, given one layer's config."""
     heads = getattr(layer, "num_key_value_heads", None) or getattr(layer, "num_attention_heads", 1)
-    return heads * _head_size(layer)
+    return heads * head_size(layer)
 
 
-def _head_size(layer: Any) -> int:
+def head_size(layer: Any) -> int:
     return getattr(layer, "head_dim", None) or layer.hidden_size // getattr(layer, "num_attention_heads", 1)
 
 

@@ -15,18 +15,13 @@ def derive_seed(*parts: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), signed=True)
 
 
-def draw(logprobs: Tensor, seeds: Tensor, positions: Tensor, greedy: bool = False) -> tuple[Tensor, Tensor]:
-    """One token per row, and its log-prob. A row that is not finite gives a valid id and a log-prob of NaN.
+def draw(logprobs: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
+    """One token per row. Even a row that is not finite gives a valid id.
 
     Gumbel-max picks a block of the vocabulary by its mass, then a token inside it. Rounding flips the result only
     when the two best candidates all but tie, and a row needs a few hundred random numbers instead of one per token.
     """
-    # logprobs: [rows, vocab], keys and positions: [rows]
-    tokens = logprobs.argmax(1) if greedy else _gumbel_max(logprobs, seeds, positions)
-    return tokens, logprobs.gather(1, tokens[:, None])[:, 0]
-
-
-def _gumbel_max(logprobs: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
+    # logprobs: [rows, vocab], seeds and positions: [rows]
     rows, vocab_size = logprobs.shape
     padding = -vocab_size % BLOCK
     if padding:

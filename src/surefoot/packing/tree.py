@@ -31,7 +31,8 @@ class PrefixTree(NamedTuple):
 
 def build_prefix_tree(sequences: Sequence[TokenSequence]) -> PrefixTree:
     """Whatever two sequences begin with, be it a system prompt, a question or earlier turns, is held once."""
-    keys = _merge_keys(sequences)
+    image_numbers: dict[Any, int] = {}
+    keys = [merge_key(sequence, image_numbers) for sequence in sequences]
     most = sum(len(key) for key in keys)
     tokens = np.empty(most, np.int64)
     depth = np.empty(most, np.int64)
@@ -69,14 +70,10 @@ def shared_prompt_len(prompts: Sequence[HasPrompt]) -> int:
     return max(0, shared)
 
 
-def _merge_keys(sequences: Sequence[TokenSequence]) -> list[np.ndarray]:
-    """Token ids, except that the placeholders of different images differ."""
-    image_numbers: dict[Any, int] = {}
-    keys = []
-    for sequence in sequences:
-        key = sequence.tokens.astype(np.int64)
-        for image in sequence.images:
-            number = image_numbers.setdefault(image.identity, len(image_numbers) + 1)
-            key[image.start : image.start + len(image.tokens)] += number << 32
-        keys.append(key)
-    return keys
+def merge_key(sequence: TokenSequence, image_numbers: dict[Any, int]) -> np.ndarray:
+    """Its token ids, except that the placeholders of different images differ. New images are added to the numbers."""
+    key = sequence.tokens.astype(np.int64)
+    for image in sequence.images:
+        number = image_numbers.setdefault(image.identity, len(image_numbers) + 1)
+        key[image.start : image.start + len(image.tokens)] += number << 32
+    return key

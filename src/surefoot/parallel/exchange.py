@@ -27,6 +27,7 @@ def stub(trajectory: Trajectory) -> Trajectory:
         trajectory.stop,
         reward=trajectory.reward,
         scores=trajectory.scores,
+        tokens_prefilled=trajectory.tokens_prefilled,
         stub_summary=trajectory.summary,
     )
 

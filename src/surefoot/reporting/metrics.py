@@ -25,6 +25,7 @@ def rollout_metrics(groups: Sequence[Group], labels: Labels | None = None) -> di
         "sampled": len(trajectories),
         "prompt_tokens": sum(len(group.prompt) for group in groups),
         "completion_tokens": sum(trajectory.num_tokens for trajectory in trajectories),
+        "tokens_prefilled": sum(trajectory.tokens_prefilled for trajectory in trajectories),
         "truncated": stops["length"] / len(trajectories),
         "empty": fmean(summary.is_empty for summary in summaries),
         "nonfinite": stops["nonfinite"],

@@ -1,5 +1,6 @@
 """The run's tools and environment, which answer the model's turns from processes of their own."""
 
+import asyncio
 from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import replace
@@ -93,9 +94,9 @@ class EnvironmentPool:
             return turn.reply.calls[:MAX_CALLS]
         return ()
 
-    def observe(self, episode: Episode, pending: list[PendingAnswer]) -> bool:
+    async def observe(self, episode: Episode, pending: list[PendingAnswer]) -> bool:
         """Adds the answers to the episode, and returns whether it goes on."""
-        answers = list(map(_result, pending))
+        answers = [await _result(answer) for answer in pending]
         calls = self._calls(episode.parts[-1])
         if calls:
             role = "tool"
@@ -133,6 +134,8 @@ class EnvironmentPool:
         template = self.encoder.template_for(example)
         tokens = template.tokens(template.between_turns(episode.outline, example.tools))
         turn = episode.parts[-1]
+        if turn.stop == "end" and not episode.ends_in_stop_token:  # A stop string has ended it.
+            return np.array(tokens, np.int32), False
         # The model has already written the token that ends its turn.
         if tokens[0] == turn.tokens[-1] or template.is_end_token(tokens[0]):
             return np.array(tokens[1:], np.int32), False
@@ -156,7 +159,7 @@ class EnvironmentPool:
         return f"{template.tokenizer.decode(tokens[:limit])}..."
 
 
-def _result(answer: PendingAnswer) -> Any:
+async def _result(answer: PendingAnswer) -> Any:
     if isinstance(answer, str):
         return answer
-    return answer.result()
+    return await asyncio.wrap_future(answer)

@@ -7,7 +7,6 @@ import numpy as np
 from surefoot.data.template import TurnOutline
 from surefoot.groups import Fork, Group, Message, Score, Trajectory
 from surefoot.ops.draw import derive_seed
-from surefoot.sampling.base import GenerationRequest
 
 
 @dataclass
@@ -28,6 +27,8 @@ class Episode:
     score: Score | None = None
     """What the environment has given so far."""
     truncated: bool = False
+    ends_in_stop_token: bool = False
+    """Whether the model's last turn does."""
 
     @property
     def tokens_left(self) -> int:
@@ -43,9 +44,12 @@ class Episode:
                 pieces.append(part.tokens)
         return np.concatenate(pieces)
 
-    def next_request(self) -> GenerationRequest:
-        seed = derive_seed(self.seed, len(self.parts))
-        return GenerationRequest(self.context(), [seed], self.tokens_left, self.group.images)
+    @property
+    def turn_seed(self) -> int:
+        """Of the model's next turn."""
+        if not self.parts:
+            return self.seed
+        return derive_seed(self.seed, len(self.parts))
 
     def trajectory(self) -> Trajectory:
         """Its text is the last turn, so that no reward can mistake a tool's output for the answer."""
@@ -56,14 +60,18 @@ class Episode:
         # A replaced stop token is trained, as a leaf of its own.
         ends = np.cumsum([len(part.tokens) for part in self.parts]).tolist()
         forks = tuple(Fork(ends[index], ends[index] - 2) for index in sorted(self.replaced_stops))
+        columns = {}
+        for name in self.parts[0].columns:
+            columns[name] = np.concatenate([part.columns[name] for part in self.parts if part.columns])
         return Trajectory(
             np.concatenate([part.tokens for part in self.parts]),
             np.concatenate([part.loss_mask for part in self.parts]),
             "length" if self.truncated else last.stop,
             last.text,
             scores=scores,
-            columns={"sampler": np.concatenate([part.columns["sampler"] for part in self.parts if part.columns])},
+            columns=columns,
             turns=tuple(self.turns) if len(self.turns) > 1 else (),
             reply=last.reply,
             forks=forks,
+            tokens_prefilled=sum(part.tokens_prefilled for part in self.parts),
         )

@@ -1,72 +1,107 @@
 """What every engine does: token ids in, token ids and their log-probs out."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
-from typing import Literal, NamedTuple
+import asyncio
+from collections.abc import Coroutine, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 from torch import Tensor
 
-from surefoot.groups import ImageSpan, Trajectory
+from surefoot.groups import ImageSpan
 from surefoot.models.model import Model
 
+T = TypeVar("T")
 
-class GenerationRequest(NamedTuple):
-    prompt: np.ndarray
-    seeds: Sequence[int]
-    """One per completion. It fixes that completion's randomness."""
+FinishReason = Literal["stop_token", "stop_string", "length", "nonfinite"]
+
+
+@dataclass(frozen=True, slots=True)
+class SamplingParams:
+    seed: int
+    """With a token's position, it fixes that token's draw."""
     max_tokens: int
-    images: Sequence[ImageSpan] = ()
+    temperature: float = 1.0
+    """0 takes the likeliest token, and gives its log-prob at temperature 1."""
+    top_k: int = 0
+    top_p: float = 1.0
+    stop: tuple[str, ...] = ()
+    group: int = 0
+    """Equal for requests that are likely to be alike, such as siblings. It changes speed, never the sample."""
+
+    @property
+    def truncates(self) -> bool:
+        return self.top_k > 0 or self.top_p < 1
 
 
-OnFinished = Callable[[int, int, Trajectory], None]
-"""Takes (request, sibling, completion) as soon as each is finished, so that grading overlaps sampling."""
+@dataclass(frozen=True, slots=True)
+class Generation:
+    tokens: np.ndarray
+    """With the stop token, or the token in which a stop string ends."""
+    logprobs: np.ndarray
+    finish_reason: FinishReason
+    num_kept: np.ndarray | None = None
+    """Under top-k or top-p, among how many tokens each was drawn, if the engine tells."""
+    tokens_prefilled: int = 0
+    """Tokens that the engine had to read for it, as opposed to finding them in its cache."""
 
 
 class Engine:
-    def serving(
-        self, model: Model, weight_overrides: Mapping[str, Tensor] | None = None
-    ) -> AbstractContextManager[Model]:
-        """Gets the model's weights, or their overrides, to where it samples. All workers enter together."""
-        return model.unsharded(weight_overrides)
+    """It lives for the run. While it is `serving`, it takes requests at any time, on one event loop."""
 
-    def generate(
-        self, model: Model, requests: Sequence[GenerationRequest], on_finished: OnFinished, greedy: bool = False
-    ) -> None:
-        """Samples from a `model` that is being served, with its temperature and banned ids, and no other worker."""
+    def update_weights(self, model: Model, weight_overrides: Mapping[str, Tensor] | None = None) -> None:
+        """Gets ready to sample from the model's weights, or their overrides. All workers call this together."""
         raise NotImplementedError
 
-    def shrink(self) -> bool:
-        """Uses less memory from now on, if it can."""
-        return False
+    async def generate(
+        self, prompt: np.ndarray, params: SamplingParams, images: Sequence[ImageSpan] = ()
+    ) -> Generation:
+        """One completion, without the model's banned ids. It needs no other worker."""
+        raise NotImplementedError
+
+    def sleep(self) -> None:
+        """Gives its memory back to the trainer, until the next weights come. All workers call this together."""
+        raise NotImplementedError
 
     def close(self) -> None:
         """Ends what it started."""
 
+    @contextmanager
+    def serving(self, model: Model, weight_overrides: Mapping[str, Tensor] | None = None) -> Iterator[None]:
+        self.update_weights(model, weight_overrides)
+        yield
+        self.sleep()  # Not after an error, since the other workers would not join it.
 
-class SequenceState:
-    """A completion while it grows."""
 
-    def __init__(self, limit: int, stop_ids: frozenset[int]) -> None:
-        self.limit = limit
-        self.stop_ids = stop_ids
-        self.tokens: list[int] = []
-        self.logprobs: list[float] = []
+def run_to_completion(coroutine: Coroutine[Any, Any, T]) -> T:
+    """In this thread, unless it already runs an event loop, as a notebook's does."""
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:
+        return _run_in_thread(coroutine)
+    # With a factory, the thread's own loop stays set, which `asyncio.run` would unset.
+    with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
+        return runner.run(coroutine)
 
-    def extend(self, token: int, logprob: float) -> Trajectory | None:
-        """The finished completion, if this draw ends it."""
-        is_finite = logprob > -1e29
-        if not is_finite:
-            return self._finish("nonfinite")
-        self.tokens.append(token)
-        self.logprobs.append(logprob)
-        if token in self.stop_ids:
-            return self._finish("end")
-        if len(self.tokens) >= self.limit:
-            return self._finish("length")
-        return None
 
-    def _finish(self, stop: Literal["end", "length", "nonfinite"]) -> Trajectory:
-        tokens = np.array(self.tokens, np.int32)
-        columns = {"sampler": np.array(self.logprobs, np.float32)}
-        return Trajectory(tokens, np.ones(len(tokens), bool), stop, columns=columns)
+def _run_in_thread(coroutine: Coroutine[Any, Any, T]) -> T:
+    loop = asyncio.new_event_loop()
+    task = loop.create_task(coroutine)
+
+    async def wait() -> T:
+        return await task
+
+    def run() -> T:
+        with asyncio.Runner(loop_factory=lambda: loop) as runner:
+            return runner.run(wait())
+
+    with ThreadPoolExecutor(1) as thread:
+        try:
+            return thread.submit(run).result()
+        except KeyboardInterrupt:
+            loop.call_soon_threadsafe(task.cancel)
+            raise

@@ -1,8 +1,7 @@
 """The `transformers` engine: `generate` with the model's own cache, one prompt at a time, and our draw."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from itertools import count
 from typing import Any
@@ -11,90 +10,115 @@ import torch
 from torch import Tensor
 
 from surefoot.batch import PackedImage
+from surefoot.device import is_out_of_memory
+from surefoot.errors import RunError, first_line
+from surefoot.groups import ImageSpan
 from surefoot.models.backbone import Backbone
 from surefoot.models.model import Model
 from surefoot.models.rope import long_rope_threshold
 from surefoot.models.vision import decoder_of
-from surefoot.ops.draw import draw
-from surefoot.ops.head import Softmax
-from surefoot.sampling.base import Engine, GenerationRequest, OnFinished, SequenceState
+from surefoot.sampling.completion import StopRules
+from surefoot.sampling.in_process import InProcessEngine, Request
+from surefoot.sampling.sampler import RowParams, SamplerFeatures, sample
 
 
-@dataclass
-class TransformersEngine(Engine):
-    stop_ids: frozenset[int]
+class TransformersEngine(InProcessEngine):
+    model: Model
 
-    @torch.no_grad()
-    def generate(
-        self, model: Model, requests: Sequence[GenerationRequest], on_finished: OnFinished, greedy: bool = False
-    ) -> None:
+    def __init__(self, stop_rules: StopRules) -> None:
+        super().__init__(stop_rules)
+        self.waiting: dict[tuple[Any, ...], list[Request]] = {}
+        """By prompt."""
+        self.gathered_weights = ExitStack()
+
+    def update_weights(self, model: Model, weight_overrides: Mapping[str, Tensor] | None = None) -> None:
+        self.sleep()
+        self.model = self.gathered_weights.enter_context(model.unsharded(weight_overrides))
+
+    def sleep(self) -> None:
+        self.waiting = {}
+        self.gathered_weights.close()
+
+    def add(self, request: Request) -> None:
+        key = (request.params.group, request.prompt.tobytes(), *(image.identity for image in request.images))
+        self.waiting.setdefault(key, []).append(request)
+
+    def step(self) -> None:
+        """Completes all requests that have the oldest one's prompt."""
         from transformers import GenerationConfig
 
-        lm = model.backbone.with_default_attention()
+        siblings = [request for request in self.waiting.pop(next(iter(self.waiting))) if not request.future.done()]
+        if not siblings:
+            return
+        lm = self.model.backbone.with_default_attention()
         # `generate` fills unset options from the checkpoint's, which may hold a top_k or a repetition penalty.
         saved = lm.generation_config
         lm.generation_config = GenerationConfig()
         try:
-            for index, request in enumerate(requests):
-                model.run(partial(self._complete, model, index, request, on_finished, greedy))
+            self.model.run(partial(_complete, self.model, siblings))
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            raise RunError(f"Out of memory while sampling; lower rollout.max_tokens. ({first_line(error)})") from None
         finally:
             lm.generation_config = saved
-
-    def _complete(
-        self, model: Model, index: int, request: GenerationRequest, on_finished: OnFinished, greedy: bool
-    ) -> None:
-        device = model.backbone.device
-        softmax = Softmax(temperature=model.temperature, banned=model.banned)
-        seeds = torch.tensor(list(request.seeds), device=device)
-        running = {sibling: SequenceState(request.max_tokens, self.stop_ids) for sibling in range(len(seeds))}
-
-        def sample_next(ids: Tensor, logits: Tensor) -> Tensor:
-            # ids: [siblings, length], logits: [siblings, vocab]
-            positions = torch.full_like(seeds, ids.shape[1] - len(request.prompt))
-            tokens, logprobs = draw(softmax.logprobs(logits), seeds, positions, greedy)
-            for sibling, (token, logprob) in enumerate(zip(tokens.tolist(), logprobs.tolist(), strict=True)):
-                if sibling not in running:
-                    continue
-                trajectory = running[sibling].extend(token, logprob)
-                if trajectory is not None:
-                    del running[sibling]
-                    on_finished(index, sibling, trajectory)
-            # `generate` takes the argmax of these, which is the token that was drawn.
-            return torch.zeros_like(logits).scatter(1, tokens[:, None], 1.0)
-
-        def all_done(ids: Tensor, logits: Tensor, **_: object) -> Tensor:
-            return torch.full((len(seeds),), not running, device=device)
-
-        def generate_until(ids: Tensor, length: int) -> Tensor:
-            with _with_images(model.backbone, ids[0], request):
-                return model.backbone.lm.generate(
-                    input_ids=ids,
-                    attention_mask=torch.ones_like(ids),
-                    max_new_tokens=length - ids.shape[1],
-                    do_sample=False,
-                    use_cache=True,
-                    synced_gpus=False,
-                    logits_processor=[sample_next],
-                    stopping_criteria=[all_done],
-                )
-
-        ids = torch.as_tensor(request.prompt, dtype=torch.int64, device=device).repeat(len(seeds), 1)
-        length = len(request.prompt) + request.max_tokens
-        threshold = long_rope_threshold(model.backbone.text_config)
-        if threshold and not model.backbone.vision and len(request.prompt) <= threshold < length - 1:
-            # Past the threshold all positions are encoded anew, so the cache is made again.
-            ids = generate_until(ids, threshold + 1)
-        if running:
-            generate_until(ids, length)
+        for request in siblings:
+            request.finish(tokens_prefilled=len(request.prompt))
 
 
-def _with_images(backbone: Backbone, prompt: Tensor, request: GenerationRequest) -> AbstractContextManager[Any]:
+def _complete(model: Model, siblings: Sequence[Request]) -> None:
+    backbone = model.backbone
+    prompt = siblings[0].prompt
+    softmax = model.softmax_of_own_logits
+    params = [request.params for request in siblings]
+    row_params = RowParams.of(params, backbone.device)
+
+    def is_finished() -> bool:
+        return all(request.completion.finish_reason for request in siblings)
+
+    def sample_next(ids: Tensor, logits: Tensor) -> Tensor:
+        # ids: [siblings, length], logits: [siblings, vocab]
+        positions = torch.full_like(row_params.seeds, ids.shape[1] - len(prompt))
+        drawn = sample(logits, softmax, row_params, positions, SamplerFeatures.of(params))
+        for request, *draws in zip(siblings, *(tensor[:, None].tolist() for tensor in drawn), strict=True):
+            if not request.completion.finish_reason:
+                request.completion.extend(*draws)
+        # `generate` takes the argmax of these, which is the token that was drawn.
+        return torch.zeros_like(logits).scatter(1, drawn.tokens[:, None], 1.0)
+
+    def all_done(ids: Tensor, logits: Tensor, **_: object) -> Tensor:
+        return torch.full((len(siblings),), is_finished(), device=backbone.device)
+
+    def generate_until(ids: Tensor, length: int) -> Tensor:
+        with _with_images(backbone, ids, siblings[0].images):
+            return backbone.lm.generate(
+                input_ids=ids,
+                attention_mask=torch.ones_like(ids),
+                max_new_tokens=length - ids.shape[1],
+                do_sample=False,
+                use_cache=True,
+                synced_gpus=False,
+                logits_processor=[sample_next],
+                stopping_criteria=[all_done],
+            )
+
+    ids = torch.as_tensor(prompt, dtype=torch.int64, device=backbone.device).repeat(len(siblings), 1)
+    length = len(prompt) + max(row.max_tokens for row in params)
+    threshold = long_rope_threshold(backbone.text_config)
+    if threshold and not backbone.vision and len(prompt) <= threshold < length - 1:
+        # Past the threshold all positions are encoded anew, so the cache is made again.
+        ids = generate_until(ids, threshold + 1)
+    if not is_finished():
+        generate_until(ids, length)
+
+
+def _with_images(backbone: Backbone, ids: Tensor, images: Sequence[ImageSpan]) -> AbstractContextManager[Any]:
     """Feeds the decoder the trainer's embeddings and positions, since models keep offsets from their last call."""
     if not backbone.vision:
         return nullcontext()
-    images = [PackedImage(image, image.start, len(prompt)) for image in request.images]
-    row = backbone.embed(prompt, torch.arange(len(prompt), device=prompt.device), images)
-    siblings = len(request.seeds)
+    siblings, length = ids.shape
+    packed_images = [PackedImage(image, image.start, length) for image in images]
+    row = backbone.embed(ids[0], torch.arange(length, device=ids.device), packed_images)
     steps = count()
 
     def replace_inputs(module: object, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

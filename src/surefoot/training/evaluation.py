@@ -39,7 +39,7 @@ class Evaluator:
         temperature = evaluation_temperature(config)
         prompts = {(config.seed, "eval", index): group for index, group in enumerate(data.groups)}
         max_tokens = config.eval.max_tokens or config.longest_completion
-        request = RolloutRequest(prompts, config.eval.samples, max_tokens, greedy=not temperature)
+        request = RolloutRequest(prompts, config.eval.samples, max_tokens, not temperature, tuple(config.rollout.stop))
         groups = self.rollouts.run(replace(self.learner.models["policy"], temperature=temperature or 1.0), request)
         return Evaluation(evaluation_metrics(groups), groups)
 

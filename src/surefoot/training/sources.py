@@ -86,7 +86,8 @@ class RolloutSource(StepSource):
 
     def _next_request(self, step: int) -> RolloutRequest:
         prompts = {(self.config.seed, step, position): group for position, group in self.stream.next_batch().items()}
-        return RolloutRequest(prompts, self.config.rollout.samples, self.config.max_tokens_at(step))
+        settings = self.config.rollout
+        return RolloutRequest(prompts, settings.samples, self.config.max_tokens_at(step), stop=tuple(settings.stop))
 
     def _sample(self, request: RolloutRequest) -> list[Group]:
         return self.rollouts.run(self.policy, request)
@@ -140,13 +141,13 @@ class LaggedRolloutSource(RolloutSource):
         position = self.stream.position
         request = self.rollouts.reset_environments(self._next_request(step))
         self.stream.position = position  # A checkpoint must not count these prompts as done.
-        served = self.serving.enter_context(self.rollouts.engine.serving(self.policy, self.past_weights[0]))
-        device.synchronize(served.backbone.device)  # The thread must not read weights that are still on their way.
-        self.prefetch = _Prefetch(request, self.thread.submit(self._sample_in_thread, served, request))
+        self.serving.enter_context(self.rollouts.engine.serving(self.policy, self.past_weights[0]))
+        device.synchronize(self.policy.backbone.device)  # The thread must not read weights that are still on their way.
+        self.prefetch = _Prefetch(request, self.thread.submit(self._sample_in_thread, request))
 
-    def _sample_in_thread(self, served: Model, request: RolloutRequest) -> dict[Key, Trajectory]:
-        device.use_own_stream(served.backbone.device)
-        return self.rollouts.generate_and_grade(served, request)
+    def _sample_in_thread(self, request: RolloutRequest) -> dict[Key, Trajectory]:
+        device.use_sampling_stream(self.policy.backbone.device)
+        return self.rollouts.generate_and_grade(self.policy, request)
 
     def _sample(self, request: RolloutRequest) -> list[Group]:
         prefetch = self.prefetch

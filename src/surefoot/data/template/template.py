@@ -114,6 +114,10 @@ class Template:
         ids += [*self.tokenizer.convert_tokens_to_ids(ends), self.tokenizer.eos_token_id]
         return frozenset(each for each in ids if each is not None)
 
+    def decode(self, tokens: list[int]) -> str:
+        """The text as the model wrote it."""
+        return self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+
     def tokens(self, text: str, images: Sequence[ImageSpan] = ()) -> list[int]:
         """The template writes every special token itself, so the tokenizer adds none."""
         if not (images and self.image_processor):

@@ -1,45 +1,51 @@
 """Samples through vLLM servers. Each machine's first worker runs that machine's servers, so all stay on loopback."""
 
+import asyncio
+import math
 import os
 import shutil
 import socket
 import tempfile
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
+import numpy as np
 from torch import Tensor
 
 from surefoot.config import Config
 from surefoot.device import empty_cache, gpu_count, is_gpu
 from surefoot.errors import InputError, RunError
-from surefoot.groups import Trajectory
+from surefoot.groups import ImageSpan
 from surefoot.models.model import Model
 from surefoot.parallel.world import World
-from surefoot.sampling.base import Engine, GenerationRequest, OnFinished
+from surefoot.sampling.base import Engine, Generation, SamplingParams
+from surefoot.sampling.completion import Completion, StopRules
 from surefoot.sampling.vllm.client import SERVED_NAME, Client, Unreachable, WeightUpdate
-from surefoot.sampling.vllm.protocol import parse_response, request_body, with_seed
+from surefoot.sampling.vllm.protocol import parse_response, prompt_body, sampling_body
 from surefoot.sampling.vllm.server import POLL_SECONDS, ServerProcess, ServerSupervisor, server_command
 from surefoot.sampling.vllm.weights import write_update
 
 MAX_CONCURRENT_REQUESTS = 512
 MAX_ATTEMPTS = 5
+CHECK_SECONDS = 1.0
+"""No server can die and be back, with other weights, in this time."""
 MAX_BANNED_IDS = 1024
 
 
 class VllmEngine(Engine):
     def __init__(
-        self, config: Config, world: World, stop_ids: frozenset[int], base: str, longest: int, memory_share: float
+        self, config: Config, world: World, stop_rules: StopRules, base: str, longest: int, memory_share: float
     ) -> None:
         """All workers call this together. A server of ours takes `memory_share` of each of its devices."""
         self.config = config
         self.world = world
-        self.stop_ids = stop_ids
+        self.stop_rules = stop_rules
         self.base = base
         self.memory_share = memory_share
         on_gpu = is_gpu(world.device)
@@ -50,12 +56,18 @@ class VllmEngine(Engine):
         self.keepers: list[ServerSupervisor] = []
         self.folder: Path | None = None
         self.update = WeightUpdate("")
+        self.threads = ThreadPoolExecutor(MAX_CONCURRENT_REQUESTS)
         try:
             urls = self._start_on_every_machine(longest)
         except BaseException:
             self.close()
             raise
         self.clients = [Client(url, config.parallel.timeout) for url in urls]
+        self.check_lock = threading.Lock()
+        self.checked_at: dict[Client, float] = {}
+        """When each server was last seen to hold the weights."""
+        self.last_prompt: tuple[tuple[Any, ...], dict[str, Any]] = ((), {})
+        """With its part of a request. Siblings come one after another, and their images are encoded once."""
 
     def _start_on_every_machine(self, longest: int) -> list[str]:
         """Returns the URLs of the servers that this worker uses."""
@@ -121,8 +133,7 @@ class VllmEngine(Engine):
             with suppress(Unreachable):  # It has died, and its keeper starts another.
                 supervisor.client.call(route, {})
 
-    @contextmanager
-    def serving(self, model: Model, weight_overrides: Mapping[str, Tensor] | None = None) -> Iterator[Model]:
+    def update_weights(self, model: Model, weight_overrides: Mapping[str, Tensor] | None = None) -> None:
         if model.banned is not None and len(model.banned) > MAX_BANNED_IDS:
             raise InputError(
                 f"This model has {len(model.banned)} ids that must not be drawn; vLLM bans {MAX_BANNED_IDS}."
@@ -139,7 +150,11 @@ class VllmEngine(Engine):
         empty_cache()
         self.world.all_gather_object(None)  # Every worker has now freed its memory.
         self.world.on_all(self._publish)
-        yield model
+        self.model = model
+        self.checked_at = {}
+        self.last_prompt = ((), {})
+
+    def sleep(self) -> None:
         self.world.all_gather_object(None)
         self.world.on_all(self._sleep)
 
@@ -148,41 +163,37 @@ class VllmEngine(Engine):
         with ThreadPoolExecutor() as pool:
             list(pool.map(lambda supervisor: supervisor.publish(self.update), self.keepers))
 
-    def generate(
-        self, model: Model, requests: Sequence[GenerationRequest], on_finished: OnFinished, greedy: bool = False
-    ) -> None:
-        pool = ThreadPoolExecutor(MAX_CONCURRENT_REQUESTS)
+    async def generate(
+        self, prompt: np.ndarray, params: SamplingParams, images: Sequence[ImageSpan] = ()
+    ) -> Generation:
+        key = (prompt.tobytes(), *(image.identity for image in images))
+        if key != self.last_prompt[0]:
+            self.last_prompt = (key, prompt_body(self.model, prompt, images))
+        body = self.last_prompt[1] | {"sampling_params": sampling_body(self.model, params, self.stop_rules.token_ids)}
+        if self.update.adapter:
+            body["model"] = self.update.version
+        # Siblings and their later turns go to one server, whose prefix cache then holds their prompt once.
+        client = self.clients[(self.world.rank + params.group) % len(self.clients)]
         cancelled = threading.Event()
         try:
-            for client in self.clients:
-                self._wait_for_weights(client, cancelled)
-            futures = {}
-            for index, request in enumerate(requests):
-                # Siblings go to one server, whose prefix cache then holds their prompt once.
-                client = self.clients[(self.world.rank + index) % len(self.clients)]
-                body = request_body(model, request, self.update, self.stop_ids, greedy)
-                for sibling, key in enumerate(request.seeds):
-                    future = pool.submit(self._complete, client, with_seed(body, key), request, cancelled)
-                    futures[future] = (index, sibling)
-            for future in as_completed(futures):
-                index, sibling = futures[future]
-                on_finished(index, sibling, future.result())
+            for attempt in range(1, MAX_ATTEMPTS + 1):
+                try:
+                    response = await asyncio.wrap_future(self.threads.submit(self._post, client, body, cancelled))
+                    return parse_response(response, prompt, bool(images), Completion(params, self.stop_rules))
+                except Unreachable as error:
+                    last_error = error
+                    await asyncio.sleep(POLL_SECONDS * attempt)
+                    self.checked_at.pop(client, None)
         finally:
             cancelled.set()
-            pool.shutdown(wait=False, cancel_futures=True)
-
-    def _complete(
-        self, client: Client, body: dict[str, Any], request: GenerationRequest, cancelled: threading.Event
-    ) -> Trajectory:
-        for attempt in range(1, MAX_ATTEMPTS + 1):
-            try:
-                response = client.call("/inference/v1/generate", body)
-                return parse_response(response, request, self.stop_ids)
-            except Unreachable as error:
-                last_error = error
-                cancelled.wait(POLL_SECONDS * attempt)
-                self._wait_for_weights(client, cancelled)
         raise RunError(f"A request to vLLM failed {MAX_ATTEMPTS} times: {last_error}")
+
+    def _post(self, client: Client, body: dict[str, Any], cancelled: threading.Event) -> Any:
+        with self.check_lock:
+            if time.monotonic() - self.checked_at.get(client, -math.inf) > CHECK_SECONDS:
+                self._wait_for_weights(client, cancelled)
+                self.checked_at[client] = time.monotonic()
+        return client.call("/inference/v1/generate", body)
 
     def _wait_for_weights(self, client: Client, cancelled: threading.Event) -> None:
         """A server that has been restarted holds the model that the run began with."""
@@ -200,6 +211,7 @@ class VllmEngine(Engine):
         raise RunError(f"The vLLM server at {client.url} was not back with the weights in {client.timeout:g} s.")
 
     def close(self) -> None:
+        self.threads.shutdown(wait=False, cancel_futures=True)
         for supervisor in self.keepers:
             supervisor.close()
         if self.folder:

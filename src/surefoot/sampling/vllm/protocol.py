@@ -1,51 +1,56 @@
-"""The JSON of vLLM's generate route: the body of a request, and the trajectory in its response."""
+"""The JSON of vLLM's generate route: the body of a request, and the completion in its response."""
 
 import base64
 import io
 import math
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from surefoot.errors import RunError
-from surefoot.groups import Trajectory
+from surefoot.groups import ImageSpan
 from surefoot.models.model import Model
-from surefoot.sampling.base import GenerationRequest, SequenceState
-from surefoot.sampling.vllm.client import Unreachable, WeightUpdate
+from surefoot.sampling.base import Generation, SamplingParams
+from surefoot.sampling.completion import Completion
+from surefoot.sampling.vllm.client import Unreachable
 
 
-def request_body(
-    model: Model, request: GenerationRequest, update: WeightUpdate, stop_ids: frozenset[int], greedy: bool
-) -> dict[str, Any]:
-    """What all siblings send. `with_seed` completes it."""
-    token_ids, images = _prompt_with_images(model, request)
-    temperature = model.temperature
-    if greedy:
-        temperature = 0.0
+def prompt_body(model: Model, prompt: np.ndarray, images: Sequence[ImageSpan]) -> dict[str, Any]:
+    """The part of a request that siblings have in common."""
+    token_ids, parts = _prompt_with_images(model, prompt, images)
+    return {"token_ids": token_ids, "content_parts": parts or None, "return_token_ids": bool(parts)}
+
+
+def sampling_body(model: Model, params: SamplingParams, stop_ids: frozenset[int]) -> dict[str, Any]:
     logit_bias = None
     if model.banned is not None:
         logit_bias = dict.fromkeys(model.banned.tolist(), -1e9)
-    body: dict[str, Any] = {}
-    if update.adapter:
-        body["model"] = update.version
-    body["token_ids"] = token_ids
-    body["content_parts"] = images or None
-    body["return_token_ids"] = bool(images)
-    body["sampling_params"] = {
-        "temperature": temperature,
-        "max_tokens": request.max_tokens,
+    return {
+        "seed": params.seed % 2**63,
+        "temperature": params.temperature,
+        "top_k": params.top_k,
+        "top_p": params.top_p,
+        "max_tokens": params.max_tokens,
         "stop_token_ids": sorted(stop_ids),
+        "stop": list(params.stop),
+        # vLLM then looks for the strings in the same text as we do.
+        "detokenize": bool(params.stop),
+        "skip_special_tokens": False,
+        "spaces_between_special_tokens": False,
         "ignore_eos": True,
         "logprobs": 0,
-        "detokenize": False,
         "logit_bias": logit_bias,
     }
-    return body
 
 
-def _prompt_with_images(model: Model, request: GenerationRequest) -> tuple[list[int], list[dict[str, str]]]:
+def _prompt_with_images(
+    model: Model, prompt: np.ndarray, images: Sequence[ImageSpan]
+) -> tuple[list[int], list[dict[str, str]]]:
     """Each image's tokens are replaced by its tag, which vLLM expands itself."""
-    token_ids = request.prompt.tolist()
-    images: list[dict[str, str]] = []
-    for image in reversed(request.images):
+    token_ids = prompt.tolist()
+    parts: list[dict[str, str]] = []
+    for image in reversed(images):
         assert model.backbone.vision
         processor = model.backbone.vision.image_processor
         tag_ids = processor.processor.tokenizer(processor.tag, add_special_tokens=False)["input_ids"]
@@ -53,27 +58,27 @@ def _prompt_with_images(model: Model, request: GenerationRequest) -> tuple[list[
         png = io.BytesIO()
         processor.open(image).save(png, "PNG", compress_level=1)
         encoded = base64.b64encode(png.getvalue()).decode()
-        images.insert(0, {"type": "image_url", "url": f"data:image/png;base64,{encoded}"})
-    return token_ids, images
+        parts.insert(0, {"type": "image_url", "url": f"data:image/png;base64,{encoded}"})
+    return token_ids, parts
 
 
-def with_seed(body: dict[str, Any], key: int) -> dict[str, Any]:
-    sampling_params = body["sampling_params"] | {"seed": key % 2**63}
-    return body | {"sampling_params": sampling_params}
-
-
-def parse_response(response: dict[str, Any], request: GenerationRequest, stop_ids: frozenset[int]) -> Trajectory:
-    if request.images and response["prompt_token_ids"] != request.prompt.tolist():
+def parse_response(
+    response: dict[str, Any], prompt: np.ndarray, has_images: bool, completion: Completion
+) -> Generation:
+    if has_images and response["prompt_token_ids"] != prompt.tolist():
         raise RunError("vLLM turns an image into other tokens than the trainer does. Use rollout.engine=native.")
     choice = response["choices"][0]
-    tokens = choice["token_ids"] or ()
-    logprob_entries = (choice["logprobs"] or {}).get("content") or ()
-    sequence = SequenceState(request.max_tokens, stop_ids)
-    for token, entry in zip(tokens, logprob_entries, strict=False):
+    logprobs = []
+    for entry in (choice["logprobs"] or {}).get("content") or ():
         logprob = entry["logprob"]
         if logprob is None or logprob <= -9999:  # How vLLM writes what is not finite.
             logprob = math.nan
-        trajectory = sequence.extend(token, logprob)
-        if trajectory:
-            return trajectory
-    raise Unreachable(f"it ended a completion early ({choice['finish_reason']})")
+        logprobs.append(logprob)
+    tokens = (choice["token_ids"] or [])[: len(logprobs)]
+    completion.extend(tokens, logprobs[: len(tokens)])
+    if not completion.finish_reason and tokens and choice.get("stop_reason") in completion.params.stop:
+        completion.finish_reason = "stop_string"  # It sees a first space that decoding from here drops.
+    if not completion.finish_reason:
+        raise Unreachable(f"it ended a completion early ({choice['finish_reason']})")
+    details = (response.get("usage") or {}).get("prompt_tokens_details") or {}
+    return completion.generation(tokens_prefilled=len(prompt) - (details.get("cached_tokens") or 0))

@@ -44,6 +44,7 @@ def server_command(
     }
     switches = {
         "enable-scale-out": True,
+        "enable-prompt-tokens-details": True,
         "disable-uvicorn-access-log": True,
         "enable-sleep-mode": sleeps,
         "trust-remote-code": config.remote_code,

@@ -1,0 +1,1 @@
+"""Attention over a paged cache of keys and values, for sampling."""

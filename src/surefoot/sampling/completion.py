@@ -1,0 +1,75 @@
+"""A completion while it grows, and the rules by which it ends. All engines share them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from surefoot.sampling.base import FinishReason, Generation, SamplingParams
+
+
+@dataclass(frozen=True)
+class StopRules:
+    """What the model's tokenizer and template say about ending."""
+
+    token_ids: frozenset[int]
+    decode: Callable[[list[int]], str]
+
+
+class Completion:
+    def __init__(self, params: SamplingParams, rules: StopRules) -> None:
+        self.params = params
+        self.rules = rules
+        self.tokens: list[int] = []
+        self.logprobs: list[float] = []
+        self.num_kept: list[int] = []
+        self.finish_reason: FinishReason | None = None
+
+    def extend(self, tokens: Sequence[int], logprobs: Sequence[float], num_kept: Sequence[int] = ()) -> None:
+        """Takes draws up to the one that ends it."""
+        old_length = len(self.tokens)
+        for token, logprob in zip(tokens, logprobs, strict=True):
+            is_finite = logprob > -1e29
+            if not is_finite:
+                self.finish_reason = "nonfinite"
+                break
+            self.tokens.append(token)
+            if token in self.rules.token_ids:
+                self.finish_reason = "stop_token"
+                break
+            if len(self.tokens) >= self.params.max_tokens:
+                self.finish_reason = "length"
+                break
+        if self.params.stop:
+            self._cut_at_stop_string(old_length)
+        taken = len(self.tokens) - old_length
+        self.logprobs += logprobs[:taken]
+        self.num_kept += num_kept[:taken]
+
+    def _cut_at_stop_string(self, old_length: int) -> None:
+        # A token has at least one byte, so a string that ends in a new token begins after this one.
+        start = max(0, old_length - max(len(stop.encode()) for stop in self.params.stop))
+        length = len(self.tokens)
+        if self.finish_reason == "stop_token":
+            length -= 1  # It is no part of the text.
+
+        def has_stop_string(end: int) -> bool:
+            return end_of_stop_string(self.rules.decode(self.tokens[start:end]), self.params.stop) is not None
+
+        if length > old_length and has_stop_string(length):
+            end = next(filter(has_stop_string, range(old_length + 1, length + 1)))
+            del self.tokens[end:]
+            self.finish_reason = "stop_string"
+
+    def generation(self, tokens_prefilled: int) -> Generation:
+        assert self.finish_reason
+        num_kept = None
+        if self.params.truncates and len(self.num_kept) == len(self.tokens):
+            num_kept = np.array(self.num_kept, np.int32)
+        tokens = np.array(self.tokens, np.int32)
+        return Generation(tokens, np.array(self.logprobs, np.float32), self.finish_reason, num_kept, tokens_prefilled)
+
+
+def end_of_stop_string(text: str, stops: Sequence[str]) -> int | None:
+    """Where the first of them to be complete ends."""
+    return min((text.index(stop) + len(stop) for stop in stops if stop in text), default=None)

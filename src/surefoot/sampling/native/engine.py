@@ -1,0 +1,147 @@
+"""Joins the scheduler, the model runner and the weights into an engine."""
+
+import gc
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor
+
+from surefoot.device import empty_cache, is_out_of_memory, tuning_for
+from surefoot.errors import RunError, first_line, log
+from surefoot.models.backbone import Backbone
+from surefoot.models.model import Model
+from surefoot.models.shapes import key_width, layer_configs
+from surefoot.packing.tree import TokenSequence, merge_key
+from surefoot.sampling.completion import StopRules
+from surefoot.sampling.in_process import InProcessEngine, Request
+from surefoot.sampling.native.drafter import Drafter
+from surefoot.sampling.native.model_runner import ModelRunner, PassResult
+from surefoot.sampling.native.scheduler import Limits, Scheduler
+from surefoot.sampling.native.sequence import Pass, Sequence
+from surefoot.sampling.native.weights import ServedWeights
+
+
+def limits_for(backbone: Backbone, cache_bytes: float, token_budget: int) -> Limits:
+    tuning = tuning_for(backbone.device)
+    slot_bytes = 2 * sum(map(key_width, layer_configs(backbone.text_config))) * backbone.placement.dtype.itemsize
+    cache_slots = int(cache_bytes // slot_bytes)
+    # Only the kernels take their positions from the device.
+    decode_steps = tuning.decode_steps if backbone.capabilities.paged_kernels else 1
+    return Limits(cache_slots, tuning.max_decode_rows, min(token_budget, tuning.max_prefill_tokens), decode_steps)
+
+
+@dataclass
+class EngineStats:
+    """Since the weights were last updated."""
+
+    passes: int = 0
+    drafting_rows: int = 0
+    """Sequences, summed over the passes in which they had a draft."""
+    drafted: int = 0
+    accepted: int = 0
+
+
+class NativeEngine(InProcessEngine):
+    scheduler: Scheduler
+    runner: ModelRunner
+
+    def __init__(self, stop_rules: StopRules, limits: Limits, speculate: int = 0) -> None:
+        super().__init__(stop_rules)
+        self.limits = limits
+        self.speculate = speculate
+        self.weights: ServedWeights | None = None
+        self.image_numbers: dict[Any, int] = {}
+        self.image_sources: list[Any] = []
+        """Held, so that no other image can take the identity of one that is cached."""
+        self.stats = EngineStats()
+
+    def update_weights(self, model: Model, weight_overrides: Mapping[str, Tensor] | None = None) -> None:
+        """It serves one model for good. All that it learns while serving is forgotten, as a resumed run would."""
+        tuning = tuning_for(model.backbone.device)
+        if self.weights is None:
+            self.weights = ServedWeights(model.backbone)
+            served = replace(model, backbone=self.weights.backbone)
+            self.runner = ModelRunner(served)
+            if model.backbone.capabilities.cuda_graphs:
+                self.runner.use_graphs(self.limits.rows, self.limits.cache_slots)
+        self.sleep()
+        self.weights.load(weight_overrides or {})
+        self.scheduler = Scheduler(self.limits, Drafter(self.speculate, tuning.tokens_per_weight_read))
+        self.stats = EngineStats()
+
+    def sleep(self) -> None:
+        if self.weights:
+            self.weights.release()
+            self.runner.cache.release()
+        self.image_numbers = {}
+        self.image_sources = []
+        empty_cache()
+
+    def add(self, request: Request) -> None:
+        self.image_sources += [image.source for image in request.images]
+        keys = merge_key(TokenSequence(request.prompt, request.images), self.image_numbers)
+        self.scheduler.add(Sequence(request, keys))
+
+    def step(self) -> None:
+        scheduler = self.scheduler
+        scheduler.drop_cancelled()
+        scheduled = scheduler.schedule()
+        if not scheduled.chunks:
+            if scheduler.waiting:  # One sequence always runs, even if it needs more than the cache was given.
+                longest = max(sequence.max_slots for sequence in scheduler.waiting)
+                self.restart(replace(scheduler.limits, cache_slots=longest))
+            return
+        try:
+            self._grow_cache()
+            result = self.runner.run(scheduled)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                self.restart(scheduler.limits)
+                raise
+            failure = first_line(error)
+        else:
+            self._advance(scheduled, result)
+            return
+        self._shrink(scheduled, failure)  # Only now have the failed pass's tensors gone, with its traceback.
+
+    def _grow_cache(self) -> None:
+        needed = self.scheduler.cache.high_water
+        if needed < self.runner.cache.num_slots:
+            return
+        capacity = self.scheduler.cache.capacity
+        if not tuning_for(self.runner.backbone.device).static_sampler_memory:
+            capacity = min(capacity, 2 * needed)
+        self.runner.cache.grow(capacity)
+
+    def _advance(self, scheduled: Pass, result: PassResult) -> None:
+        self.stats.passes += scheduled.steps
+        first = 0
+        for draws in scheduled.draws:
+            own = slice(first, first + len(draws.rows) * scheduled.steps)
+            first = own.stop
+            old_length = len(draws.sequence)
+            self.scheduler.advance(draws, result.tokens[own], result.logprobs[own], result.num_kept[own])
+            if draws.draft:
+                self.stats.drafting_rows += 1
+                self.stats.drafted += len(draws.draft)
+                self.stats.accepted += max(0, len(draws.sequence) - old_length - 1)
+
+    def _shrink(self, failed: Pass, failure: str) -> None:
+        """Until the next weights come. What has been drawn is kept."""
+        limits = self.scheduler.limits
+        longest = max(sequence.max_slots for sequence in self.scheduler.running)
+        if failed.num_tokens == 1 and len(self.scheduler.running) == 1 and limits.cache_slots <= longest:
+            raise RunError(f"Out of memory while sampling; lower rollout.max_tokens. ({failure})")
+        rows = max(1, len(self.scheduler.running) // 2)
+        prefill_tokens = max(1, limits.prefill_tokens // 2)
+        log.warning(f"Out of memory while sampling: going on with {rows} sequences at once. The samples are the same.")
+        self.scheduler.drafter.most_tokens = 0
+        gc.collect()
+        self.restart(Limits(max(longest, limits.cache_slots // 2), rows, prefill_tokens, limits.decode_steps))
+
+    def restart(self, limits: Limits) -> None:
+        """Goes on from an empty cache."""
+        self.scheduler.restart(limits)
+        self.runner.cache.release()
+        empty_cache()

@@ -1,0 +1,126 @@
+"""Runs a scheduled pass through the model, and draws its tokens."""
+
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from surefoot.models.model import Model
+from surefoot.models.shapes import head_size, key_width, layer_configs, query_width
+from surefoot.models.vision import DecoderInput
+from surefoot.ops.attention import AttentionFunction
+from surefoot.ops.paged.cache import KVCache
+from surefoot.ops.paged.plain import PlainPagedAttention
+from surefoot.ops.paged.tables import TritonPagedAttention, queries_per_segment, segment_tables
+from surefoot.sampling.native.cuda_graphs import CudaGraphRunner, bucket_for
+from surefoot.sampling.native.inputs import draw_rows, spans_of, token_arrays, token_ids, with_images
+from surefoot.sampling.native.sequence import Pass
+from surefoot.sampling.native.step_buffers import StepBuffers
+from surefoot.sampling.sampler import Drawn, RowParams, SamplerFeatures, sample
+
+
+class PassResult(NamedTuple):
+    """Each is a list over the pass's draws, and within a draw over its steps."""
+
+    tokens: list[int]
+    logprobs: list[float]
+    num_kept: list[int]
+
+
+class ModelRunner:
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self.backbone = model.backbone
+        self.uses_kernels = self.backbone.capabilities.paged_kernels
+        layers = layer_configs(self.backbone.text_config)
+        self.cache = KVCache(len(layers), self.backbone.device)
+        self.group = max(query_width(layer) // key_width(layer) for layer in layers)
+        self.head_bytes = max(map(head_size, layers)) * self.backbone.placement.dtype.itemsize
+        self.graphs: CudaGraphRunner | None = None
+
+    def use_graphs(self, max_tokens: int, cache_slots: int) -> None:
+        """For decoding passes of up to `max_tokens`."""
+        self.graphs = CudaGraphRunner(self.backbone.device)
+        self.buffers = StepBuffers.static(bucket_for(max_tokens), cache_slots, self.backbone.device)
+
+    def max_queries(self, is_prefill: bool) -> int:
+        return queries_per_segment(self.group, self.head_bytes, is_prefill)
+
+    def run(self, scheduled: Pass) -> PassResult:
+        if self.uses_kernels and not scheduled.has_prefill:
+            drawn = self.model.run(partial(self._decode_on_device, scheduled))
+        else:
+            drawn = self.model.run(partial(self._single_step, scheduled))
+        return PassResult(*(tensor.tolist() for tensor in drawn))
+
+    def _tensor(self, numbers: np.ndarray | list[int]) -> Tensor:
+        return torch.as_tensor(numbers, device=self.backbone.device)
+
+    def _sample(self, hidden: Tensor, params: RowParams, positions: Tensor, features: SamplerFeatures) -> Drawn:
+        logits = self.backbone.lm.get_output_embeddings()(hidden)  # [rows, vocab]
+        return sample(logits, self.model.softmax, params, positions, features)
+
+    def _single_step(self, scheduled: Pass) -> tuple[Tensor, ...]:
+        arrays = token_arrays(scheduled, scheduled.num_tokens)
+        inputs = DecoderInput(self._tensor(token_ids(scheduled.chunks)), self._tensor(arrays.rotary_positions[0]))
+        if self.backbone.vision and scheduled.has_prefill:
+            inputs = with_images(self.backbone, scheduled, inputs)
+        spans = spans_of(scheduled)
+        attention: AttentionFunction
+        if self.uses_kernels:
+            max_queries = self.max_queries(is_prefill=True)
+            tables = list(map(self._tensor, segment_tables(spans, scheduled.num_tokens, max_queries)))
+            positions = self._tensor(arrays.positions[0])
+            new_slots = self._tensor(arrays.new_slots[0])
+            attention = TritonPagedAttention(self.cache, positions, new_slots, tables, max_queries)
+        else:
+            attention = PlainPagedAttention(self.cache, spans)
+        hidden = self.backbone.forward_packed(inputs, attention).states  # [tokens, hidden size]
+        rows, draw_positions, params = draw_rows(scheduled)
+        if not rows:
+            return (hidden[:0, 0],) * 3
+        row_params = RowParams.of(params, self.backbone.device)
+        return self._sample(
+            hidden[self._tensor(rows)], row_params, self._tensor(draw_positions), SamplerFeatures.of(params)
+        )
+
+    def _decode_on_device(self, scheduled: Pass) -> tuple[Tensor, ...]:
+        """All of its steps, with nothing sent to the device or read back between them. Rows that end run on."""
+        device = self.backbone.device
+        size = scheduled.num_tokens
+        if self.graphs:
+            size = bucket_for(size)
+        max_queries = self.max_queries(is_prefill=False)
+        tables = segment_tables(spans_of(scheduled), size, max_queries)
+        graphs = self.graphs
+        if graphs and self.buffers.holds(size, tables):
+            buffers = self.buffers.first(size)
+        else:
+            graphs = None
+            buffers = StepBuffers.fitting(size, tables, device)
+        params = draw_rows(scheduled).params
+        features = SamplerFeatures.of(params)
+        buffers.load(token_ids(scheduled.chunks), params, tables)
+        by_step = self._tensor(np.stack(token_arrays(scheduled, size), 1))  # [steps, 4, size]
+        results = [output.new_empty(scheduled.steps, size) for output in buffers.drawn]
+        step = partial(self._decode_step, buffers, max_queries, features)
+        for index in range(scheduled.steps):
+            buffers.token_arrays.copy_(by_step[index])
+            if graphs:
+                graphs.run((size, features), step)
+            else:
+                step()
+            for result, output in zip(results, buffers.drawn, strict=True):
+                result[index].copy_(output)
+            buffers.token_ids.copy_(buffers.drawn.tokens)
+        return tuple(result[:, : scheduled.num_tokens].T.flatten() for result in results)
+
+    def _decode_step(self, buffers: StepBuffers, max_queries: int, features: SamplerFeatures) -> None:
+        positions, rotary_positions, new_slots, draw_positions = buffers.token_arrays
+        attention = TritonPagedAttention(self.cache, positions, new_slots, buffers.tables, max_queries)
+        hidden = self.backbone.forward_packed(DecoderInput(buffers.token_ids, rotary_positions), attention).states
+        drawn = self._sample(hidden, buffers.params, draw_positions, features)
+        for output, tensor in zip(buffers.drawn, drawn, strict=True):
+            output.copy_(tensor)

@@ -1,0 +1,193 @@
+"""Decides what each pass computes: who joins, who is pre-empted, and which slots they write. It holds no tensor."""
+
+from collections import deque
+from collections.abc import Sequence as SequenceOf
+from dataclasses import dataclass
+
+import numpy as np
+
+from surefoot.sampling.native.drafter import Drafter
+from surefoot.sampling.native.prefix_cache import PrefixCache
+from surefoot.sampling.native.sequence import Chunk, Draws, Pass, Sequence
+
+SLOTS_AT_ONCE = 16
+"""A sequence takes its slots in runs, so that its keys lie together in memory."""
+HEADROOM = 256
+"""A sequence joins only if all that run could then grow by this much. Short completions are so never pre-empted."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    """They change speed and memory, never a sample."""
+
+    cache_slots: int
+    rows: int
+    """Sequences that run at once."""
+    prefill_tokens: int
+    """In one pass."""
+    decode_steps: int = 1
+    """Tokens that are drawn between two looks at which sequences have ended."""
+
+
+class Scheduler:
+    """First come, first served. When the cache is full, the newest sequence waits, and is later prefilled again."""
+
+    def __init__(self, limits: Limits, drafter: Drafter) -> None:
+        self.limits = limits
+        self.drafter = drafter
+        self.cache = PrefixCache(limits.cache_slots)
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []
+        """Oldest first."""
+        self.preemptions = 0
+
+    def add(self, sequence: Sequence) -> None:
+        self.waiting.append(sequence)
+        self.drafter.add(sequence)
+
+    def drop_cancelled(self) -> None:
+        for sequence in [sequence for sequence in self.running if sequence.request.future.done()]:
+            self._stop_running(sequence)
+            self.drafter.remove(sequence)
+        while self.waiting and self.waiting[0].request.future.done():
+            self.drafter.remove(self.waiting.popleft())
+
+    def schedule(self) -> Pass:
+        """It is empty only if the next sequence is too long for the whole cache, or none is left."""
+        while not self._reserve_for_decoding():
+            self.preemptions += 1
+            newest = self.running[-1]
+            self._stop_running(newest)
+            self.waiting.appendleft(newest)
+        decoding = [sequence for sequence in self.running if sequence.is_decoding]
+        scheduled = Pass()
+        self._schedule_prefills(scheduled)
+        may_draft = not scheduled.has_prefill and self.drafter.pays_for(len(decoding))
+        for sequence in decoding:
+            draft: tuple[int, ...] = ()
+            if may_draft:
+                draft = self.drafter.propose(sequence, len(decoding))[: len(sequence.slots) - len(sequence)]
+            rows = scheduled.add(Chunk(sequence, len(sequence) - 1, 1 + len(draft), draft))
+            scheduled.draws.append(Draws(sequence, rows, draft))
+        if decoding and not scheduled.has_prefill and not may_draft:
+            scheduled.steps = min(self.limits.decode_steps, max(sequence.tokens_left for sequence in decoding))
+        return scheduled
+
+    def _reserve_for_decoding(self) -> bool:
+        """Gives each decoding sequence the slots that the next pass may write. Returns whether there were enough."""
+        ahead = max(self.limits.decode_steps - 1, self.drafter.most_tokens)
+        for sequence in self.running:
+            missing = min(len(sequence) + ahead, sequence.max_slots) - len(sequence.slots)
+            if not sequence.is_decoding or missing <= 0:
+                continue
+            count = min(max(missing, SLOTS_AT_ONCE), sequence.max_slots - len(sequence.slots))
+            if count > self.cache.available:
+                return False
+            sequence.slots = np.concatenate([sequence.slots, self.cache.allocate(count)])
+        return True
+
+    def _schedule_prefills(self, scheduled: Pass) -> None:
+        rows_by_slot: dict[int, int] = {}  # Of what this pass writes.
+        if self.running and not self.running[-1].is_decoding:  # Only the newest can be part way through its prompt.
+            sequence = self.running[-1]
+            self._acquire_prefix(sequence)
+            if not self._prefill(sequence, scheduled, rows_by_slot):
+                return
+        headroom = sum(min(HEADROOM, sequence.max_slots - len(sequence.slots)) for sequence in self.running)
+        while self.waiting and len(self.running) < self.limits.rows:
+            sequence = self.waiting[0]
+            if sequence.max_slots > self.cache.capacity:
+                return
+            self._acquire_prefix(sequence)
+            headroom += min(HEADROOM, sequence.max_slots - len(sequence))
+            if len(sequence) - sequence.num_cached + headroom > self.cache.available:
+                self._release_slots(sequence)
+                return
+            self.running.append(self.waiting.popleft())
+            if not self._prefill(sequence, scheduled, rows_by_slot):
+                return
+
+    def _acquire_prefix(self, sequence: Sequence) -> None:
+        """For a sequence that has no slots of its own."""
+        node = self.cache.acquire(sequence.keys)
+        if sequence.node:
+            self.cache.release(sequence.node)
+        sequence.node = node
+        sequence.slots = node.prefix_slots()
+        sequence.num_cached = sequence.num_computed = len(sequence.slots)
+
+    def _prefill(self, sequence: Sequence, scheduled: Pass, rows_by_slot: dict[int, int]) -> bool:
+        """Schedules as much of what is not cached as fits. Returns whether that was all."""
+        assert sequence.node
+        budget = self.limits.prefill_tokens - scheduled.num_tokens
+        start = sequence.num_cached
+        if start < len(sequence):
+            count = min(len(sequence) - start, budget, self.cache.available)
+            if count <= 0:
+                return False
+            # They enter the cache at once, so that later sequences in this very pass share them.
+            slots = self.cache.allocate(count)
+            sequence.node = self.cache.extend(sequence.node, sequence.keys[start : start + count], slots)
+            sequence.slots = np.concatenate([sequence.slots, slots])
+            sequence.num_cached = sequence.num_computed = start + count
+        elif int(sequence.slots[-1]) in rows_by_slot:
+            count = 0
+        else:  # The last token's output is not cached, so that token is fed again.
+            start -= 1
+            count = 1
+        if count:
+            rows = scheduled.add(Chunk(sequence, start, count))
+            rows_by_slot.update(zip(sequence.slots[start:].tolist(), rows, strict=True))
+            sequence.tokens_prefilled += count
+            scheduled.has_prefill = True
+        if sequence.num_cached < len(sequence):
+            return False
+        row = rows_by_slot[int(sequence.slots[-1])]
+        scheduled.draws.append(Draws(sequence, range(row, row + 1)))
+        return True
+
+    def advance(
+        self, draws: Draws, tokens: SequenceOf[int], logprobs: SequenceOf[float], num_kept: SequenceOf[int]
+    ) -> None:
+        """Gives a sequence what was drawn for it. A draw counts only if all drafted tokens before it were right."""
+        sequence = draws.sequence
+        count = len(tokens)
+        for index, drafted in enumerate(draws.draft):
+            if tokens[index] != drafted:
+                count = index + 1
+                break
+        self.drafter.observe(sequence, tokens[:count])
+        sequence.extend(tokens[:count], logprobs[:count], num_kept[:count])
+        if sequence.completion.finish_reason:
+            self._stop_running(sequence)
+            self.drafter.remove(sequence)
+            if not sequence.request.future.done():
+                sequence.request.finish(sequence.tokens_prefilled)
+
+    def _stop_running(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self._release_slots(sequence)
+
+    def _release_slots(self, sequence: Sequence) -> None:
+        """What it has computed stays in the cache, for its next turn or for when it runs again."""
+        assert sequence.node
+        computed = max(sequence.num_computed, sequence.num_cached)
+        node = self.cache.acquire(sequence.keys[:computed])
+        known = len(node.prefix_slots())  # Another sequence may have cached the same tokens meanwhile.
+        node = self.cache.extend(node, sequence.keys[known:computed], sequence.slots[known:computed])
+        self.cache.free(sequence.slots[sequence.num_cached : known])
+        self.cache.free(sequence.slots[computed:])
+        self.cache.release(sequence.node)
+        self.cache.release(node)
+        sequence.node = None
+        sequence.is_decoding = False
+
+    def restart(self, limits: Limits) -> None:
+        """Forgets the cache, which may be half written. All sequences wait, and keep what they have drawn."""
+        for sequence in reversed(self.running):
+            sequence.node = None
+            sequence.is_decoding = False
+            self.waiting.appendleft(sequence)
+        self.running = []
+        self.limits = limits
+        self.cache = PrefixCache(limits.cache_slots)

@@ -1,0 +1,87 @@
+"""A request inside the native engine, and what one pass is to do for it."""
+
+from collections.abc import Sequence as SequenceOf
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from surefoot.sampling.in_process import Request
+from surefoot.sampling.native.prefix_cache import Node
+
+
+class Sequence:
+    def __init__(self, request: Request, prompt_keys: np.ndarray) -> None:
+        self.request = request
+        self.completion = request.completion
+        self.params = request.params
+        self.keys = prompt_keys
+        """Its tokens so far, as the cache knows them: the placeholders of different images differ."""
+        self.node: Node | None = None
+        """While it runs, the end of the prefix that it has in the cache. Later slots are its own."""
+        self.num_cached = 0
+        self.slots = np.empty(0, np.int64)
+        """By position, with some reserved for tokens to come."""
+        self.num_computed = 0
+        """Tokens whose keys and values are in their slots."""
+        self.is_decoding = False
+        self.position_offset = 0
+        """Below 0 where an image takes fewer positions than tokens."""
+        self.tokens_prefilled = 0
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    @property
+    def tokens(self) -> np.ndarray:
+        return np.concatenate([self.request.prompt, self.keys[len(self.request.prompt) :]], dtype=np.int64)
+
+    @property
+    def tokens_left(self) -> int:
+        return self.params.max_tokens - len(self.completion.tokens)
+
+    @property
+    def max_slots(self) -> int:
+        """Its last token is drawn and never fed."""
+        return len(self.request.prompt) + self.params.max_tokens - 1
+
+    def extend(self, tokens: SequenceOf[int], logprobs: SequenceOf[float], num_kept: SequenceOf[int]) -> None:
+        old_length = len(self.completion.tokens)
+        self.completion.extend(tokens, logprobs, num_kept)
+        self.keys = np.concatenate([self.keys, np.array(self.completion.tokens[old_length:], np.int64)])
+        self.num_computed = len(self) - 1
+        self.is_decoding = True
+
+
+class Chunk(NamedTuple):
+    """Consecutive tokens of one sequence that a pass is fed."""
+
+    sequence: Sequence
+    start: int
+    length: int
+    draft: tuple[int, ...] = ()
+    """Its last tokens, where they are guesses."""
+
+
+class Draws(NamedTuple):
+    """The places in a pass whose outputs give a sequence's next token, and the token after each that is drafted."""
+
+    sequence: Sequence
+    rows: range
+    draft: tuple[int, ...] = ()
+
+
+@dataclass
+class Pass:
+    chunks: list[Chunk] = field(default_factory=list)
+    draws: list[Draws] = field(default_factory=list)
+    num_tokens: int = 0
+    has_prefill: bool = False
+    steps: int = 1
+    """If more, each chunk is one token, and what is drawn is fed again on the device."""
+
+    def add(self, chunk: Chunk) -> range:
+        """Returns its places."""
+        self.chunks.append(chunk)
+        self.num_tokens += chunk.length
+        return range(self.num_tokens - chunk.length, self.num_tokens)

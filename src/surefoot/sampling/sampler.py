@@ -1,0 +1,82 @@
+"""From logits to tokens, with each row under the parameters of its own request."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from surefoot.device import tuning_for
+from surefoot.ops.draw import draw
+from surefoot.ops.head import Softmax
+from surefoot.ops.truncation import kept_tokens, renormalized
+from surefoot.sampling.base import SamplingParams
+
+
+class RowParams(NamedTuple):
+    """Each is [rows]."""
+
+    seeds: Tensor
+    temperatures: Tensor
+    top_k: Tensor
+    top_p: Tensor
+
+    @classmethod
+    def of(cls, params: Sequence[SamplingParams], device: torch.device) -> "RowParams":
+        arrays = (
+            np.array([row.seed for row in params], np.int64),
+            np.array([row.temperature for row in params], np.float32),
+            np.array([row.top_k for row in params], np.int64),
+            np.array([row.top_p for row in params], np.float32),
+        )
+        return cls(*(torch.as_tensor(array, device=device) for array in arrays))
+
+    def at(self, rows: slice) -> "RowParams":
+        return RowParams(*(tensor[rows] for tensor in self))
+
+
+class SamplerFeatures(NamedTuple):
+    """Work that is done only if some row asks for it."""
+
+    greedy: bool
+    truncation: bool
+
+    @classmethod
+    def of(cls, params: Sequence[SamplingParams]) -> "SamplerFeatures":
+        return cls(any(row.temperature == 0 for row in params), any(row.truncates for row in params))
+
+
+class Drawn(NamedTuple):
+    """Each is [rows]."""
+
+    tokens: Tensor
+    logprobs: Tensor
+    num_kept: Tensor
+
+
+def sample(logits: Tensor, softmax: Softmax, params: RowParams, positions: Tensor, features: SamplerFeatures) -> Drawn:
+    """`logits` are [rows, vocab]. `positions` count each row's earlier draws."""
+    strip_rows = max(1, tuning_for(logits.device).softmax_strip_logits // logits.shape[1])
+    strips = []
+    for start in range(0, len(logits), strip_rows):
+        rows = slice(start, start + strip_rows)
+        strips.append(_sample_strip(logits[rows], softmax, params.at(rows), positions[rows], features))
+    return Drawn(*map(torch.cat, zip(*strips, strict=True)))
+
+
+def _sample_strip(
+    logits: Tensor, softmax: Softmax, params: RowParams, positions: Tensor, features: SamplerFeatures
+) -> Drawn:
+    is_greedy = params.temperatures == 0
+    logprobs = softmax.logprobs(logits, torch.where(is_greedy, 1.0, params.temperatures)[:, None])
+    if features.truncation:
+        is_kept = kept_tokens(logprobs, params.top_k, params.top_p, tuning_for(logits.device).sampler_partial_sorts)
+        logprobs = renormalized(logprobs, is_kept)
+        num_kept = is_kept.sum(1)
+    else:
+        num_kept = torch.full_like(positions, logits.shape[1])
+    tokens = draw(logprobs, params.seeds, positions)
+    if features.greedy:
+        tokens = torch.where(is_greedy, logprobs.argmax(1), tokens)
+    return Drawn(tokens, logprobs.gather(1, tokens[:, None])[:, 0], num_kept)
