@@ -39,6 +39,7 @@ FAST = {
     "gpt2": {},
     "glm4_moe": TEXT["glm4_moe"],
     "gemma4_text": TEXT["gemma4_text"],
+    "gpt_oss": ALTERNATING | {"num_local_experts": 4, "num_experts_per_tok": 2},
 }
 GENERAL = {
     "qwen3_next": (
@@ -46,7 +47,6 @@ GENERAL = {
         "it has linear_attention layers",
     ),
     "bloom": ({}, "it does not use transformers' attention interface"),
-    "gpt_oss": (ALTERNATING | {"num_local_experts": 4, "num_experts_per_tok": 2}, "decoding from a cache"),
     "llama4_text": (TEXT["llama4_text"], "it has chunked_attention layers"),
 }
 
