@@ -2,7 +2,6 @@
 
 import re
 from contextlib import ExitStack, nullcontext
-from types import SimpleNamespace
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -62,11 +61,14 @@ def install(monkeypatch):
     """Returns the list of the streams that are made."""
     streams = []
 
-    def new_stream(*_, **options):
-        streams.append(SimpleNamespace(wait_stream=lambda other: None))
-        return streams[-1]
+    class Stream:  # A class, since transformers uses it in annotations, and may be imported after this.
+        def __init__(self, *_, **options):
+            streams.append(self)
 
-    monkeypatch.setattr(torch.cuda, "Stream", new_stream)
+        def wait_stream(self, other):
+            pass
+
+    monkeypatch.setattr(torch.cuda, "Stream", Stream)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: streams[0])
     monkeypatch.setattr(torch.cuda, "stream", nullcontext)
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", object)
