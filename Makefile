@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: install demo test test-all test-vllm test-gpu lint
+.PHONY: install demo test test-all test-vllm test-gpu gpu-report lint
 
 install: .venv/installed
 
@@ -12,7 +12,7 @@ demo: .venv/installed
 test: .venv/installed-dev
 	$(BIN)/pytest -n 2 --dist loadfile
 
-# Adds a soak with random kills, and every sharding case on both 2 and 3 workers.
+# Adds a soak with random kills, every sharding case on both 2 and 3 workers, and building every kernel.
 test-all:
 	SUREFOOT_TEST_ALL=1 $(MAKE) test
 
@@ -22,6 +22,10 @@ test-vllm: .venv/installed-dev
 
 test-gpu: .venv/installed-dev
 	HF_HUB_OFFLINE=1 $(BIN)/pytest tests/test_gpu.py
+
+# Installs nothing. It runs on the PYTHON that is given, or else on .venv's if there is one. PARTS picks some parts.
+gpu-report:
+	$(or $(if $(filter file,$(origin PYTHON)),$(wildcard $(BIN)/python)),$(PYTHON)) benchmarks/gpu_report.py $(PARTS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -44,6 +44,12 @@ def text_hash(completion: str) -> float:
     return zlib.crc32(completion.encode()) % 1000 / 1000
 
 
+def share_of_low_words(completion: str) -> float:
+    """Of the words w0, w1, ... of `shapes.py`. The tiny shape starts at an eighth."""
+    words = completion.split()
+    return sum(int(word[1:]) < 128 for word in words) / max(1, len(words))
+
+
 def peak_gb() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
 
