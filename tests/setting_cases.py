@@ -127,7 +127,7 @@ CASES = {
     "rollout.top_p": Case(0.5),
     "rollout.top_k": Case(3),
     "rollout.stop": Case(["c", "d", "e", "f"]),
-    "rollout.speculate": reaching(3, "sampling.native.engine.Drafter", lambda most_tokens, *_: most_tokens),
+    "rollout.speculate": reaching(3, "jobs.build.NativeEngine", lambda rules, limits, speculate: speculate),
     "rollout.engine": Case("transformers", seen_in="passes"),
     "rollout.lag": Case(1),
     "rollout.cache_gb": Case(1e-9, seen_in="passes"),

@@ -163,8 +163,10 @@ def test_a_merged_reward_model_evaluates_like_its_adapter(stages, tmp_path):
     assert first == pytest.approx(second, abs=1e-5) and first["loss"] != pytest.approx(np.log(2))
 
 
-def test_a_four_bit_base_learns(tmp_path):
+def test_a_four_bit_base_learns(tmp_path, monkeypatch):
     pytest.importorskip("bitsandbytes")
+    # As on a CPU with bf16, where bitsandbytes would repack the weights for inference alone.
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)
     model = save_model(tmp_path / "model", hidden_size=192, head_dim=64, intermediate_size=64, initializer_range=0.05)
     changes = {"lora": {"rank": 4, "base_bits": 4}, "optim.lr": 0.01}
     with trainer_for(model, **changes) as trainer:

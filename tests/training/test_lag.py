@@ -62,9 +62,9 @@ def test_the_next_step_is_sampled_during_the_update(llama):
     with trainer_for(llama, steps=3, rollout={"lag": 1}) as trainer:
         trainer.step(1)
         trainer.source.wait_until_idle()
-        sampler, met = trainer.rollouts.engine, []
-        generate, apply = sampler.generate, trainer.learner.optim_step
-        sampler.generate = lambda *given: (met.append(meeting.wait()), generate(*given))
+        rollouts, met = trainer.rollouts, []
+        generate, apply = rollouts.generate_and_grade, trainer.learner.optim_step
+        rollouts.generate_and_grade = lambda *given: met.append(meeting.wait()) or generate(*given)
         trainer.learner.optim_step = lambda *given: met.append(meeting.wait()) or apply(*given)
         trainer.step(2)
         trainer.source.wait_until_idle()

@@ -59,6 +59,13 @@ def four_bit_options(placement: Placement) -> dict[str, Any]:
     return {"quantization_config": config, "device_map": {"": placement.world.device}, "dtype": placement.dtype}
 
 
+def keep_four_bit_layout(lm: Any) -> None:
+    """On a CPU with bf16, bitsandbytes repacks a weight at its first pass without gradients, and it then gives none."""
+    for module in lm.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
+
+
 def unquantized_experts(skeleton: Any, bytes_per_weight: int, given: str) -> str | None:
     """bitsandbytes quantises linear layers alone, and most of a mixture of experts is none. Says so, if it is one."""
     experts = fused_expert_weights(skeleton)

@@ -44,7 +44,9 @@ def load_weights(spec: ModelSpec, *, classifier: bool, merge: bool, four_bit: Pl
     quantized.check_no_scale_is_left(report["unexpected_keys"], spec.given)
     _check_missing_weights(lm, spec, report["missing_keys"], classifier)
     stays_packed = under_adapters and getattr(lm, "is_loaded_in_4bit", False)
-    if quantized.scheme_of(spec.config) == "bitsandbytes" and not stays_packed:
+    if stays_packed:
+        quantized.keep_four_bit_layout(lm)
+    elif quantized.scheme_of(spec.config) == "bitsandbytes":
         lm = lm.dequantize().cpu()
     if merge:
         lm = adapter_files.merge(lm, spec)
