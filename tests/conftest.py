@@ -57,6 +57,17 @@ def llama(models):
 
 
 @pytest.fixture(scope="session")
+def roomy(tmp_path_factory):
+    """It has the characters and the positions for tool calls."""
+    from tiny import CHARACTERS, make_tokenizer, save_model
+
+    tokenizer = make_tokenizer(characters=CHARACTERS + "()*E'|")
+    return save_model(
+        tmp_path_factory.mktemp("roomy"), tokenizer=tokenizer, vocab_size=70, max_position_embeddings=4000
+    )
+
+
+@pytest.fixture(scope="session")
 def device():
     """A GPU if there is one."""
     from surefoot.device import select_device

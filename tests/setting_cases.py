@@ -79,6 +79,10 @@ def in_pool(value, module, argument, **rest):
     return reaching(value, f"{module}.ProcessPool", argument, **rest)
 
 
+def in_sessions(value, argument):
+    return reaching(value, "rollout.environment_pool.SessionPool", argument, needs=TURNS)
+
+
 CASES = {
     "model": Case("<experts>"),
     "algorithm": Case("<another algorithm>"),
@@ -143,9 +147,8 @@ CASES = {
     "vllm.memory": in_vllm_command(0.5),
     "vllm.options": in_vllm_command(["--enforce-eager"]),
     "turns.most": Case(1, TURNS, LONG),
-    "turns.timeout": in_pool(
-        7, "rollout.environment_pool", lambda worker, processes, timeout, *_: timeout, needs=TURNS
-    ),
+    "turns.timeout": in_sessions(7, lambda worker, concurrency, cores, timeout, *_: timeout),
+    "turns.concurrency": in_sessions(7, lambda worker, concurrency, *_: concurrency),
     "turns.observation_tokens": Case(1, TURNS, LONG),
     "shaping.baseline": Case(0.5, {"shaping.clip": 0.3}),
     "shaping.clip": Case(0.3),

@@ -1,6 +1,8 @@
 """The two ways a run ends badly, and the logger for everything short of that."""
 
+import importlib
 import logging
+from typing import Any
 
 log = logging.getLogger("surefoot")
 
@@ -17,6 +19,14 @@ class RunError(RuntimeError):
 
 class Diagnosis(RunError):
     """All workers found it in one step's batch, so that step can be replayed."""
+
+
+def import_extra(module: str, extra: str, setting: str) -> Any:
+    """Imports a library that one of our extras installs."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise InputError(f"{setting} needs the {extra} extra: pip install '.[{extra}]'. ({error})") from None
 
 
 def first_line(error: BaseException) -> str:

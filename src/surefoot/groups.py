@@ -152,6 +152,8 @@ class Trajectory:
     forks: tuple[Fork, ...] = ()
     tokens_prefilled: int = 0
     """What the engine had to read for it, as opposed to finding in its cache."""
+    tool_failures: int = 0
+    """Calls whose process crashed, or ran out of time or memory."""
     stub_summary: TrajectorySummary | None = None
     """Set in place of tokens, columns and text on the workers that do not hold them."""
 
@@ -238,7 +240,7 @@ class Group:
     images: tuple[ImageSpan, ...] = ()
     """Those in the prompt."""
     environment_state: bytes | None = None
-    """The pickled environment that each of its episodes starts from."""
+    """The environment's reset that each of its episodes starts from, pickled."""
     owner: int | None = None
     """The rank that holds its trajectories' tokens, or None if every worker does."""
 

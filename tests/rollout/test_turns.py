@@ -1,6 +1,5 @@
 """Tools and environments."""
 
-import json
 import os
 import random
 import time
@@ -10,17 +9,14 @@ import numpy as np
 import pytest
 import torch
 from real_templates import real_tokenizer
+from scripted_turns import call, play
 from tiny import END, favour, load_plain, plain_logprobs, save_model, settings_for, tokens_of, trainer_for
 
 import surefoot
-from surefoot.ops.draw import derive_seed
-from surefoot.rollout.environment_worker import schemas
+from surefoot.reporting.metrics import rollout_metrics
 from surefoot.rollout.runner import RolloutRequest
+from surefoot.rollout.tools import describe_tools
 from surefoot.sampling.base import Generation
-
-
-def call(name, **arguments):
-    return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
 
 
 def make_tools():
@@ -34,38 +30,6 @@ def make_tools():
         return {"sleep": lambda: time.sleep(60), "die": lambda: os._exit(3), "talk": lambda: "c<|end|>" * 999}[how]()
 
     return [add, misbehave, "python"]
-
-
-def play(trainer, scripts, limit=2000):
-    """Episodes whose turns are given. Returns their group, and the prompt that each turn was asked with."""
-    asked, tokenizer = [], trainer.inputs.tokenizer
-    turns = {}
-    for sibling, script in enumerate(scripts):
-        seed = derive_seed(0, sibling)
-        for number, text in enumerate(script):
-            turns[derive_seed(seed, 2 * number) if number else seed] = (number, sibling, text)
-
-    async def generate(prompt, params, images):
-        number, sibling, text = turns[params.seed]
-        asked.append((number, sibling, prompt.tolist()))
-        tokens = np.array([*tokenizer.convert_tokens_to_ids(list(text)), END])
-        return Generation(tokens, np.zeros(len(tokens)), "stop_token")
-
-    trainer.rollouts.engine.generate = generate
-    (group,) = trainer.rollouts.run(
-        trainer.policy, RolloutRequest({0: trainer.inputs.train[0].groups[0]}, len(scripts), limit)
-    )
-    return group, [prompt for _, _, prompt in sorted(asked)]
-
-
-@pytest.fixture(scope="module")
-def roomy(tmp_path_factory):
-    from tiny import CHARACTERS, make_tokenizer
-
-    tokenizer = make_tokenizer(characters=CHARACTERS + "()*E'|")
-    return save_model(
-        tmp_path_factory.mktemp("roomy"), tokenizer=tokenizer, vocab_size=70, max_position_embeddings=4000
-    )
 
 
 def test_whatever_goes_wrong_with_a_call_is_an_observation(roomy):
@@ -86,6 +50,7 @@ def test_whatever_goes_wrong_with_a_call_is_an_observation(roomy):
     for completion, expected in zip(group.trajectories, cases.values(), strict=True):
         assert expected in completion.turns[1]["content"] and len(completion.turns[1]["content"]) < 120
         assert (completion.text, completion.stop, (completion.tokens == END).sum()) == ("done", "end", 3)
+    assert rollout_metrics([group])["tool_failures"] == 2
 
 
 def test_earlier_turns_keep_their_ids_and_only_the_models_are_trained(roomy):
@@ -173,7 +138,7 @@ def test_schemas_come_from_the_signature():
     properties = {"a": {"type": "integer"}, "b": {"type": "integer", "default": 1}}
     parameters = {"type": "object", "properties": properties, "required": ["a"]}
     function = {"name": "add", "description": "Adds.", "parameters": parameters}
-    assert schemas(make_tools()[:1]) == [{"type": "function", "function": function}]
+    assert describe_tools(make_tools()[:1]).schemas == [{"type": "function", "function": function}]
 
 
 def test_each_call_of_a_turn_has_its_own_seed(roomy):
@@ -240,7 +205,7 @@ def test_an_episode_of_two_calls_is_the_templates_own_text(public_data, tmp_path
         messages.append({"role": "assistant", "content": "", "tool_calls": calls})
         messages.append({"role": "tool", "content": str(number + 1), "tool_call_id": calls[0]["id"]})
     messages.append({"role": "assistant", "content": "3"})
-    tools = schemas(make_tools()[:1])
+    tools = describe_tools(make_tools()[:1]).schemas
     rows = [{"prompt": "q", "answer": "3"}]
     with trainer_for(model, tools=make_tools()[:1], data=rows, rewards="exact") as trainer:
         writer = trainer.inputs.encoder.template.writer

@@ -13,7 +13,7 @@ from surefoot.data.unseen import UnseenText, columns_beside_the_prompt, texts_in
 from surefoot.errors import InputError, log
 from surefoot.groups import Example, Group, Score
 from surefoot.rewards import Graders, Sample, is_function, reward_names, status, total
-from surefoot.rollout.environment_worker import schemas
+from surefoot.rollout.tools import describe_tools
 
 if TYPE_CHECKING:
     from surefoot.data.encode import Encoder
@@ -68,7 +68,7 @@ def _with_tokens(config: Config, data: DataSet, unseen: UnseenText) -> Iterator[
 
     encoder = _load_encoder(config, data.examples)
     log.info(f"In the chat template, {encoder.template.describe()}.")
-    if offered := schemas(config.tools):
+    if offered := describe_tools(config.tools).schemas:
         data.examples = [replace(example, tools=offered) for example in data.examples]
     if config.online:
         encoder.template.check_episodes(offered, environment=bool(config.environment))
@@ -127,11 +127,12 @@ def graded_rows(file: str, words: Sequence[str]) -> Iterator[dict[str, Any]]:
 def _parsed_by_template(config: Config, samples: list[Sample]) -> list[Sample]:
     """Each response as if the model had written it after its generation prompt."""
     encoder = _load_encoder(config, [sample.example for sample in samples])
+    tools = describe_tools(config.tools).schemas
     parsed = []
     for sample in samples:
         template = encoder.template_for(sample.example)
         prompt = template.writer.prompt([{"role": "user", "content": "?"}], None)
-        parsed.append(replace(sample, parsed=template.parse(sample.completion, prompt, schemas(config.tools))))
+        parsed.append(replace(sample, parsed=template.parse(sample.completion, prompt, tools)))
     return parsed
 
 

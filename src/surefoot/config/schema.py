@@ -158,6 +158,8 @@ class Turns(Section):
     """The model's turns in one completion. `rollout.max_tokens` bounds them and all observations together."""
     timeout: PositiveFloat = 30
     """Seconds that one tool call or environment step may take."""
+    concurrency: PositiveInt = 1024
+    """Most episodes per worker whose tools or environment are alive at once. The others wait their turn."""
     observation_tokens: PositiveInt = 512
     """A longer observation is cut."""
 
@@ -328,7 +330,7 @@ class Eval(Section):
 
 class Grading(Section):
     workers: PositiveInt | None = None
-    """Reward processes per training worker. Default: its share of the cores."""
+    """Reward processes per training worker, and tool calls that compute at once. Default: its share of the cores."""
     timeout: PositiveFloat = 30
     """Seconds that one reward may take on one completion."""
     memory_gb: PositiveFloat = 4
@@ -358,9 +360,9 @@ class Config(Section):
     rewards: RewardList = Field(default_factory=list)
     """Built-in names, `file.py:name` or reward models; `name@0.5` gives a weight."""
     tools: CodeList = Field(default_factory=list)
-    """Functions that the model may call: `file.py:name`, or `python` for the sandbox."""
+    """Functions that the model may call: `file.py:name`, `python` for the sandbox, `mcp:COMMAND` or `mcp:URL`."""
     environment: Code | None = None
-    """`file.py:Name` of a class with `reset` and `step`, which answers the model's turns and gives rewards."""
+    """`file.py:Name` of a class with `reset` and `step`, or `gymnasium:ID`. It answers the turns and gives rewards."""
     output: PathText | None = None
     """The run folder. Default: `runs/<algorithm>`."""
     steps: PositiveInt | None = None

@@ -10,6 +10,12 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 FROM_PYTHON = "<python>"
 """Starts the name of rows or a function that were passed as objects, and so have no path."""
+MCP = "mcp:"
+GYMNASIUM = "gymnasium:"
+
+
+def is_mcp_server(tool: Any) -> bool:
+    return isinstance(tool, str) and tool.startswith(MCP)
 
 
 class Section(BaseModel):

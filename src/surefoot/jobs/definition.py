@@ -13,6 +13,7 @@ from surefoot.config import Config
 from surefoot.config.object_code import object_digest
 from surefoot.config.parse import setting_names, settings_matching, value_of
 from surefoot.config.source_code import source_digest
+from surefoot.config.specs import MCP, is_mcp_server
 from surefoot.data.encode import EncodedDataset
 from surefoot.data.files import data_name
 from surefoot.jobs.setup import JobSetup
@@ -21,7 +22,7 @@ from surefoot.rewards.names import BUILT_IN
 
 LEAVE_THE_RESULT = (
     "output device workers cluster loggers remote_code patience limits.skipped batch.tokens batch.recompute "
-    "rollout.cache_gb vllm.* parallel.* checkpoint.* grading.workers eval.filter_to"
+    "rollout.cache_gb vllm.* parallel.* checkpoint.* grading.workers turns.concurrency eval.filter_to"
 )
 """Any other setting counts, also one that is added later."""
 KNOWN_BY_CONTENT = "model data pretrain.data"
@@ -47,8 +48,13 @@ def definition_of(setup: JobSetup) -> Definition:
         elif spec.name not in BUILT_IN:
             contents[f"the code of the reward {name}"] = _code_digests(spec.function or spec.name)
     for tool in config.tools:
-        if tool != "python":
+        if tool != "python" and not is_mcp_server(tool):
             contents[f"the code of the tool {_code_name(tool)}"] = _code_digests(tool)
+    for schema in setup.inputs.tools.schemas:
+        name = schema["function"]["name"]
+        if name in setup.inputs.tools.servers:  # Its code is out of sight, so what the model is told stands for it.
+            digest = hashlib.blake2b(json.dumps(schema).encode(), digest_size=6)
+            contents[f"the schema of the tool {name}"] = {"schema": digest.hexdigest()}
     for setting in _CODE_SETTINGS:
         if code := value_of(config, setting):
             contents[f"the code of {setting}"] = _code_digests(code)
@@ -77,6 +83,8 @@ def settings_of(config: Config) -> dict[str, Any]:
 
 
 def _code_name(code: Any) -> str:
+    if is_mcp_server(code):
+        return MCP  # Its port or path may move.
     if isinstance(code, str):
         return code.rpartition(":")[2]
     return getattr(code, "__name__", type(code).__name__)

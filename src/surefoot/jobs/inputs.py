@@ -17,7 +17,7 @@ from surefoot.groups import Group, Trajectory
 from surefoot.models.processors import load_image_processor
 from surefoot.models.spec import ModelSpec, resolve_model
 from surefoot.rewards import Graders
-from surefoot.rollout.environment_worker import schemas
+from surefoot.rollout.tools import Toolset, describe_tools
 
 
 @dataclass
@@ -29,6 +29,7 @@ class Inputs:
     pretrain: list[EncodedDataset]
     dialogue: bool
     """Whether any prompt is a conversation, which decides the template of a model that has none."""
+    tools: Toolset
     longest: int = 0
     """Tokens that must fit one forward pass: the longest sequence or pair."""
 
@@ -38,7 +39,8 @@ class Inputs:
 
 
 def read_inputs(config: Config, encoding: str, graders: Graders, cp_size: int = 1) -> Inputs:
-    train, held_out = _load_train_and_held_out(config, PURPOSES[encoding])
+    tools = describe_tools(config.tools)
+    train, held_out = _load_train_and_held_out(config, PURPOSES[encoding], tools)
     pretrain = _load(config, config.pretrain.data, "demonstrations")
     _skip_unreadable_golds([*train, *held_out], graders, config.limits.skipped)
 
@@ -67,6 +69,7 @@ def read_inputs(config: Config, encoding: str, graders: Graders, cp_size: int = 
         encode(held_out, encoding),
         encode(pretrain, "demonstration"),
         dialogue,
+        tools,
     )
     unseen.report()
     inputs.longest = _check_lengths(config, inputs, PURPOSES[encoding] == "preferences", cp_size)
@@ -77,13 +80,12 @@ def _load(config: Config, specs: Sequence[DataSpec], purpose: Purpose) -> list[D
     return [load_data(spec, purpose, config.columns, config.limits.skipped) for spec in specs]
 
 
-def _load_train_and_held_out(config: Config, purpose: Purpose) -> tuple[list[DataSet], list[DataSet]]:
+def _load_train_and_held_out(config: Config, purpose: Purpose, tools: Toolset) -> tuple[list[DataSet], list[DataSet]]:
     train = _load(config, config.data, purpose)
     held_out = _load(config, config.eval.data, purpose)
-    tools = schemas(config.tools)
-    if tools:
+    if tools.schemas:
         for data in (*train, *held_out):
-            data.examples = [replace(example, tools=tools) for example in data.examples]
+            data.examples = [replace(example, tools=tools.schemas) for example in data.examples]
     if config.eval.holdout:
         for index, data in enumerate(train):
             train[index], held = hold_out(data, config.eval.holdout, config.seed)

@@ -166,7 +166,7 @@ def prepare(config: Config, world: World, scratch: str | None = None, trains: bo
         check_four_bit_base(config, stored, inputs.spec)
         environments = None
         if config.online and (config.tools or config.environment):
-            environments = EnvironmentPool(config, inputs.encoder, processes)
+            environments = EnvironmentPool(config, inputs.encoder, inputs.tools, processes)
             resources.callback(environments.pool.close)
         algorithm = choose_algorithm(config)
         yield JobSetup(

@@ -28,6 +28,7 @@ def stub(trajectory: Trajectory) -> Trajectory:
         reward=trajectory.reward,
         scores=trajectory.scores,
         tokens_prefilled=trajectory.tokens_prefilled,
+        tool_failures=trajectory.tool_failures,
         stub_summary=trajectory.summary,
     )
 

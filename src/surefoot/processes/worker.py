@@ -24,17 +24,19 @@ _connection: Connection | None = None
 class Service(Protocol):
     """An object that is copied to each process of a pool."""
 
-    def load(self) -> None:
+    def load(self) -> Any:
         """Does the slow imports, which no call's time limit should pay for."""
 
 
 class Failure(Exception):
     """A call got no result."""
 
-    def __init__(self, detail: str, timed_out: bool = False) -> None:
-        super().__init__(detail, timed_out)
+    def __init__(self, detail: str, timed_out: bool = False, fatal: bool = False) -> None:
+        super().__init__(detail, timed_out, fatal)
         self.detail = detail
         self.timed_out = timed_out
+        self.fatal = fatal
+        """Whether a session's process ended with it, as opposed to raising an exception."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,12 @@ def extend_timeout(seconds: float) -> None:
     """Tells the pool that the call under way may take this long."""
     if _connection is not None:
         _connection.send(TimeoutExtension(seconds))
+
+
+def connection_to_pool() -> Connection:
+    """For a call that takes over the conversation."""
+    assert _connection
+    return _connection
 
 
 def describe_error(error: BaseException) -> str:

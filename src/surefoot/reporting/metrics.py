@@ -19,7 +19,7 @@ def rollout_metrics(groups: Sequence[Group], labels: Labels | None = None) -> di
         series["turns"] = [max(1, summary.num_turns) for summary in summaries]
     stops = Counter(trajectory.stop for trajectory in trajectories)
     statuses = Counter(status(trajectory.scores) for trajectory in trajectories)
-    return {
+    metrics = {
         "reward": None,
         **{name: fmean(values) for name, values in series.items()},
         "sampled": len(trajectories),
@@ -32,6 +32,9 @@ def rollout_metrics(groups: Sequence[Group], labels: Labels | None = None) -> di
         "grader_timeouts": statuses["timeout"],
         "grader_errors": statuses["error"],
     }
+    if any(group.example.tools for group in groups):
+        metrics["tool_failures"] = sum(trajectory.tool_failures for trajectory in trajectories)
+    return metrics
 
 
 def _reward_series(groups: Sequence[Group], labels: Labels) -> dict[str, list[float]]:

@@ -1,13 +1,12 @@
 """The run's reward functions, as each grader process holds them."""
 
-import random
-import sys
 import zlib
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from surefoot.errors import InputError
 from surefoot.groups import Example, Score
+from surefoot.processes.seeding import seed_global_generators
 from surefoot.processes.worker import describe_error, extend_timeout
 from surefoot.rewards.base import Reward, Sample
 
@@ -29,7 +28,8 @@ class RewardService:
             return Score(None)
         if seconds := reward.time_needed(sample):
             extend_timeout(seconds)
-        _seed(zlib.crc32(ascii((name, sample.example.prompt, sample.completion, sample.tokens)).encode()))
+        key = ascii((name, sample.example.prompt, sample.completion, sample.tokens))
+        seed_global_generators(zlib.crc32(key.encode()))
         return reward.grade(sample)
 
     def columns_read(self, name: str, columns: Collection[str]) -> set[str]:
@@ -48,11 +48,3 @@ class RewardService:
             else:
                 verdicts.append(None)
         return verdicts
-
-
-def _seed(seed: int) -> None:
-    random.seed(seed)
-    if "numpy.random" in sys.modules:
-        sys.modules["numpy.random"].seed(seed)
-    if "torch" in sys.modules:
-        sys.modules["torch"].default_generator.manual_seed(seed)

@@ -1,8 +1,8 @@
-"""The run's tools and environment, which answer the model's turns from processes of their own."""
+"""The run's tools and environment, which answer each episode's turns from processes of its own."""
 
 import asyncio
-from collections.abc import Mapping
-from concurrent.futures import Future
+import pickle
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,53 +16,68 @@ from surefoot.errors import InputError
 from surefoot.groups import Group, Score, Trajectory
 from surefoot.ops.draw import derive_seed
 from surefoot.parallel.world import World
-from surefoot.processes.pool import ProcessPool
+from surefoot.processes.sessions import Session, SessionPool
 from surefoot.processes.worker import Failure
 from surefoot.replies import ToolCall
-from surefoot.rollout.environment_worker import EnvironmentWorker, Outcome, schemas
+from surefoot.rollout.environment_worker import EnvironmentWorker, Outcome, Start
 from surefoot.rollout.episode import Episode
+from surefoot.rollout.mcp_tools import CONNECT_SECONDS
+from surefoot.rollout.tools import Toolset
+from surefoot.sampling.base import run_to_completion
 
 MAX_CALLS = 16
 """In one turn. Later ones are not run."""
-PendingAnswer = Future[Any] | str
-"""Text is the answer to a call that could not be parsed."""
+TOOLS = "tools"
+"""They have a process apart from the environment's, which so outlives a tool that crashes."""
 
 
 class EnvironmentPool:
-    def __init__(self, config: Config, encoder: Encoder, processes: int) -> None:
+    def __init__(self, config: Config, encoder: Encoder, tools: Toolset, cores: int) -> None:
         self.config = config
         self.encoder = encoder
-        encoder.template.check_episodes(schemas(config.tools), environment=bool(config.environment))
-        worker = EnvironmentWorker(config.tools, config.environment)
-        self.pool = ProcessPool(worker, processes, config.turns.timeout, config.grading.memory_gb)
-        if failure := self.pool.start():
+        self.tools = tools
+        encoder.template.check_episodes(tools.schemas, environment=bool(config.environment))
+        worker = EnvironmentWorker(config.tools, tools.servers, config.environment or None)
+        processes = bool(config.tools) + bool(config.environment)
+        turns = config.turns
+        self.pool = SessionPool(worker, turns.concurrency, cores, turns.timeout, config.grading.memory_gb, processes)
+        try:
+            if failure := self.pool.start():
+                raise InputError(failure.detail.removeprefix("tools: "))
+        except BaseException:
             self.pool.close()
-            raise InputError(failure.detail.removeprefix("tools: "))
+            raise
 
     def reset(self, prompts: Mapping[Any, Group], world: World) -> dict[Any, Group]:
         """Once per prompt, so that its siblings start alike. What `reset` returns is added to the prompt."""
         if not self.config.environment:
             return dict(prompts)
-        labels = list(prompts)
-        futures = []
-        for index in world.local_range(len(labels)):
-            futures.append(self.pool.submit("reset", prompts[labels[index]].example.row, derive_seed(labels[index])))
-        outcomes = []
-        for part in world.all_gather_object([future.result() for future in futures]):
-            outcomes += part
+        labelled = list(prompts.items())
+        own = [labelled[index] for index in world.local_range(len(labelled))]
+        starts = []
+        for part in world.all_gather_object(run_to_completion(self._reset_all(own))):
+            starts += part
         started = {}
-        for label, outcome in zip(labels, outcomes, strict=True):
-            started[label] = self._after_reset(prompts[label], outcome)
+        for (label, group), start in zip(labelled, starts, strict=True):
+            started[label] = self._after_reset(group, start)
         return started
 
-    def _after_reset(self, group: Group, outcome: Outcome | Failure) -> Group:
+    async def _reset_all(self, labelled: Sequence[tuple[Any, Group]]) -> list[Start | Failure]:
+        async def reset(label: Any, group: Group) -> Start | Failure:
+            async with self.pool.session() as session:
+                return await session.call("reset", group.example.row, derive_seed(label))
+
+        return await asyncio.gather(*[reset(label, group) for label, group in labelled])
+
+    def _after_reset(self, group: Group, start: Start | Failure) -> Group:
         example = group.example
-        if isinstance(outcome, Failure):
-            raise InputError(f"environment: reset failed on {example.where}. {outcome.detail}")
-        if outcome.observation:
+        if isinstance(start, Failure):
+            if not start.fatal:  # A crash or a timeout costs only this prompt's episodes.
+                raise InputError(f"environment: reset failed on {example.where}. {start.detail}")
+        elif start.observation:
             messages = messages_of(replace(example, images=()))
             last = -2 if example.prefilled else -1
-            observation = self.encoder.template.defused(outcome.observation)
+            observation = self.encoder.template.defused(start.observation)
             try:
                 if self.encoder.template.writer.is_templated(messages, example.tools):
                     raise UnusableRow("nothing can be added to a prompt that has been through the chat template")
@@ -70,42 +85,65 @@ class EnvironmentPool:
                 group = self.encoder.prompt(replace(example, prompt=messages))
             except UnusableRow as reason:
                 raise InputError(f"environment: with what reset returned for {example.where}, {reason}.") from None
-        return replace(group, environment_state=outcome.state)
+        return replace(group, environment_state=pickle.dumps(start))
 
-    def submit(self, episode: Episode) -> list[PendingAnswer]:
-        """Starts whatever answers the turn that has just ended. Nothing does if the episode is over."""
+    async def answer(self, episode: Episode, session: Session) -> bool:
+        """Adds the answers to the turn that has just ended, and returns whether the episode goes on."""
         turn = episode.parts[-1]
         seed = derive_seed(episode.seed, len(episode.parts))
         calls = self._calls(turn)
         if turn.stop == "nonfinite" or (calls and turn.stop == "length"):
-            return []
-        pending: list[PendingAnswer] = []
-        for index, call in enumerate(calls):
-            call_seed = seed
-            if index:
-                call_seed = derive_seed(seed, index)
-            pending.append(call.error or self.pool.submit("use_tool", call.name, call.arguments, call_seed))
-        if episode.environment_state and not calls:
-            pending.append(self.pool.submit("step", episode.environment_state, turn.text, seed))
-        return pending
+            return False
+        has_environment = episode.group.environment_state is not None
+        if has_environment and len(episode.parts) == 1 and not await self._begin(episode, session):
+            return False
+        if calls:
+            return self._observe(episode, calls, await self._use_tools(episode, session, calls, seed))
+        if not has_environment:
+            return False
+        outcome = await session.call("step", turn.text, seed)
+        return self._apply_step(episode, outcome) and self._observe(episode, calls, [outcome.observation])
 
     def _calls(self, turn: Trajectory) -> tuple[ToolCall, ...]:
         if self.config.tools and turn.reply:
             return turn.reply.calls[:MAX_CALLS]
         return ()
 
-    async def observe(self, episode: Episode, pending: list[PendingAnswer]) -> bool:
-        """Adds the answers to the episode, and returns whether it goes on."""
-        answers = [await _result(answer) for answer in pending]
-        calls = self._calls(episode.parts[-1])
-        if calls:
-            role = "tool"
-            observations = list(map(self._as_text, answers))
-        elif self._apply_step(episode, answers[0]):
-            role = "user"
-            observations = [answers[0].observation]
+    async def _begin(self, episode: Episode, session: Session) -> bool:
+        """Returns whether the episode has its environment."""
+        assert episode.group.environment_state
+        start = pickle.loads(episode.group.environment_state)
+        if isinstance(start, Failure):
+            failure = start
         else:
-            return False
+            failure = await session.call("begin", episode.group.example.row, start)
+        if failure:
+            episode.score = self._failed(failure)
+        return not failure
+
+    async def _use_tools(self, episode: Episode, session: Session, calls: Sequence[ToolCall], seed: int) -> list[str]:
+        observations = []
+        for index, call in enumerate(calls):
+            call_seed = seed
+            if index:
+                call_seed = derive_seed(seed, index)
+            answer = call.error or await self._use_tool(session, call, call_seed)
+            if isinstance(answer, Failure):
+                episode.tool_failures += 1
+                # The model reads these words, so stored runs go on as they would have only if they stay.
+                answer = self._as_text(answer).replace("The process died", "The reward's process died")
+            observations.append(answer)
+        return observations
+
+    async def _use_tool(self, session: Session, call: ToolCall, seed: int) -> str | Failure:
+        if call.name in self.tools.servers:  # A server's start does not count against the call's time.
+            failure = await session.call("connect", call.name, timeout=CONNECT_SECONDS, process=TOOLS)
+            if failure:
+                return Failure(failure.detail)
+        return await session.call("use_tool", call.name, call.arguments, seed, process=TOOLS)
+
+    def _observe(self, episode: Episode, calls: tuple[ToolCall, ...], observations: list[str]) -> bool:
+        role = "tool" if calls else "user"
         observations = list(map(self._shortened, observations))
         episode.outline.append(TurnOutline(calls, observations))
         tokens, replaces_stop = self._between_turns(episode)
@@ -121,12 +159,15 @@ class EnvironmentPool:
     def _apply_step(self, episode: Episode, outcome: Outcome | Failure) -> bool:
         """Returns whether the environment goes on."""
         if isinstance(outcome, Failure):
-            episode.score = Score(None, "timeout" if outcome.timed_out else "error", self._as_text(outcome))
+            episode.score = self._failed(outcome)
             return False
         assert episode.score
         episode.score = Score((episode.score.value or 0.0) + outcome.reward)
-        episode.environment_state = outcome.state
+        episode.truncated = outcome.truncated
         return not outcome.done
+
+    def _failed(self, failure: Failure) -> Score:
+        return Score(None, "timeout" if failure.timed_out else "error", self._as_text(failure))
 
     def _between_turns(self, episode: Episode) -> tuple[np.ndarray, bool]:
         """The tokens up to the model's next turn, and whether their first stands in place of its stop token."""
@@ -142,12 +183,10 @@ class EnvironmentPool:
         starts_with_special = template.tokenizer.convert_ids_to_tokens(tokens[0]) in template.specials
         return np.array(tokens, np.int32), turn.stop == "end" and starts_with_special
 
-    def _as_text(self, answer: str | Failure) -> str:
-        if isinstance(answer, str):
-            return answer
-        if answer.timed_out:
+    def _as_text(self, failure: Failure) -> str:
+        if failure.timed_out:
             return f"Error: no result in {self.config.turns.timeout:g} s."
-        return f"Error: {answer.detail}"
+        return f"Error: {failure.detail}"
 
     def _shortened(self, text: str) -> str:
         template = self.encoder.template
@@ -157,9 +196,3 @@ class EnvironmentPool:
         if len(tokens) <= limit:
             return kept
         return f"{template.tokenizer.decode(tokens[:limit])}..."
-
-
-async def _result(answer: PendingAnswer) -> Any:
-    if isinstance(answer, str):
-        return answer
-    return await asyncio.wrap_future(answer)

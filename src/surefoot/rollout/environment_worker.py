@@ -1,96 +1,89 @@
-"""Runs the user's tools and environment, inside a worker process."""
+"""Runs the user's tools and environment, inside one episode's process."""
 
-import asyncio
 import inspect
 import json
 import math
 import pickle
-import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import cloudpickle
-from pydantic import TypeAdapter, ValidationError, validate_call
+from pydantic import ValidationError, validate_call
 
 from surefoot.config.plugins import load_function
+from surefoot.config.specs import GYMNASIUM
 from surefoot.errors import InputError, first_line
+from surefoot.processes.seeding import find_generators, seed_generators, seed_global_generators
+from surefoot.processes.session_worker import resolved
+from surefoot.rollout import gymnasium_env
+from surefoot.rollout.mcp_tools import McpConnections
+from surefoot.rollout.tools import find_functions
+
+
+class Start(NamedTuple):
+    """A prompt's reset, from which each of its episodes begins."""
+
+    observation: str
+    seed: int
+    copy: bytes | None
+    """The environment after it, if that can be pickled."""
+    has_close: bool
 
 
 class Outcome(NamedTuple):
     observation: str
     reward: float
     done: bool
-    state: bytes
-
-
-def python(code: str) -> str:
-    """Runs a Python script, and returns what it printed."""
-    from surefoot.rewards.code.sandbox import run_python
-
-    result = run_python(code)
-    if result.status == "ok":
-        return result.stdout
-    reason: str = result.status
-    if result.status == "failed":
-        reason = result.stderr.strip().rpartition("\n")[2]  # The traceback's last line.
-    return f"{result.stdout}Error: {reason}"
-
-
-def _load_tool(tool: Any) -> Callable[..., Any]:
-    if tool == "python":
-        return python
-    if callable(tool):
-        return tool
-    return load_function(tool, "tools")
-
-
-def find_tools(given: Sequence[Any]) -> dict[str, Callable[..., Any]]:
-    tools = [_load_tool(tool) for tool in given]
-    named = {getattr(tool, "__name__", type(tool).__name__): tool for tool in tools}
-    if len(named) < len(tools) or "<lambda>" in named:
-        raise InputError(
-            f"tools: the model calls each by its name, so each needs its own. They are {', '.join(named)}."
-        )
-    return named
-
-
-def schemas(given: Sequence[Any]) -> list[dict[str, Any]]:
-    """The tools' JSON schemas, as chat templates take them."""
-    described = []
-    for name, tool in find_tools(given).items():
-        try:
-            schema = TypeAdapter(tool).json_schema()  # type: ignore[arg-type]
-        except Exception as error:
-            raise InputError(f"tools: the parameters of {name} cannot be put as JSON. {first_line(error)}") from None
-        for parameter in schema["properties"].values():
-            parameter.pop("title", None)
-        parameters = {key: schema[key] for key in ("type", "properties", "required", "$defs") if key in schema}
-        function = {"name": name, "description": inspect.getdoc(tool) or "", "parameters": parameters}
-        described.append({"type": "function", "function": function})
-    return described
+    truncated: bool = False
 
 
 class EnvironmentWorker:
-    """An environment is pickled between turns, so that any process can take the next, and a kill loses only one."""
-
-    def __init__(self, tools: Sequence[Any], environment: Any) -> None:
+    def __init__(self, tools: Sequence[Any], servers: Mapping[str, str], environment: Any) -> None:
         self.tool_specs = tools
+        self.servers = servers
         self.environment_spec = environment
+        self.environment: Any = None
+        self.connections: McpConnections | None = None
 
     def load(self) -> None:
-        self.tools = {name: validate_call(tool) for name, tool in find_tools(self.tool_specs).items()}
-        self.environment = self.environment_spec
-        if isinstance(self.environment_spec, str):
-            self.environment = load_function(self.environment_spec, "environment")
-        if self.environment and not (hasattr(self.environment, "reset") and hasattr(self.environment, "step")):
-            raise InputError("environment must be a class with the methods reset(row) and step(reply).")
+        functions = find_functions(self.tool_specs)
+        self.tools = {name: validate_call(function) for name, function in functions.items()}
+        if self.servers:
+            self.connections = McpConnections()
+        self.make_environment = _load_environment(self.environment_spec)
+        # Every fork has the same copy of these, and would draw the same numbers from it.
+        self.generators = find_generators(_values_around([*functions.values(), self.make_environment]))
+
+    def close(self) -> None:
+        if self.connections:
+            resolved(self.connections.close())
+        self._close_environment()
+
+    def _close_environment(self) -> None:
+        environment = self.environment
+        self.environment = None
+        if _has_close(environment):
+            resolved(environment.close())
+
+    def _seed(self, seed: int) -> None:
+        seed_global_generators(seed)
+        if self.generators:
+            seed_generators(self.generators)
+
+    async def connect(self, name: str) -> None:
+        """To the MCP server that has this tool."""
+        assert self.connections
+        await self.connections.connect(self.servers[name])
 
     def use_tool(self, name: str, arguments: Mapping[str, Any], seed: int) -> str:
+        if self.connections and name in self.servers:
+            return resolved(self.connections.call(self.servers[name], name, arguments))
         if name not in self.tools:
-            return f"Error: there is no tool {name!r}. The tools are {', '.join(self.tools)}."
-        random.seed(seed)
+            return f"Error: there is no tool {name!r}. The tools are {', '.join([*self.tools, *self.servers])}."
+        self._seed(seed)
         try:
-            result = _awaited(self.tools[name](**arguments))
+            result = resolved(self.tools[name](**arguments))
         except ValidationError as error:
             return f"Error: {_describe_invalid_arguments(error)}"
         except (Exception, SystemExit) as error:
@@ -99,24 +92,83 @@ class EnvironmentWorker:
             return result
         return json.dumps(result, ensure_ascii=False, default=str)
 
-    def reset(self, row: Mapping[str, Any], seed: int) -> Outcome:
-        random.seed(seed)
-        environment = self.environment()
-        observation = _awaited(environment.reset(dict(row)))
+    def reset(self, row: Mapping[str, Any], seed: int) -> Start:
+        observation = self._reset(row, seed)
+        copy = None
+        with suppress(Exception):  # It holds a connection, a lock or the like.
+            copy = cloudpickle.dumps(self.environment)
+        return Start(observation, seed, copy, _has_close(self.environment))
+
+    def begin(self, row: Mapping[str, Any], start: Start) -> None:
+        """Copies of an environment that has `close` would share what it closes, so such a one is reset again."""
+        if start.copy is None or start.has_close:
+            observation = self._reset(row, start.seed)
+            if observation == start.observation:
+                return
+            if start.copy is None:
+                raise InputError(
+                    f"reset returned {start.observation!r:.60} for the prompt and then {observation!r:.60} for the "
+                    "same row. An environment that cannot be pickled is reset for each episode, so it must draw only "
+                    "from `random` or from the seed that it is given."
+                )
+            self._close_environment()
+        self.environment = pickle.loads(start.copy)
+
+    def _reset(self, row: Mapping[str, Any], seed: int) -> str:
+        self._seed(seed)
+        self.environment = self.make_environment()
+        if gymnasium_env.follows_gymnasium(self.environment):
+            result = self.environment.reset(seed=seed % 2**32, options=dict(row))
+        else:
+            result = self.environment.reset(dict(row))
+        observation = resolved(result)
         if isinstance(observation, tuple):
             if len(observation) != 2 or not isinstance(observation[1], Mapping | None):
                 raise InputError(f"reset returned {observation!r:.80}, not an observation or (observation, info)")
             observation = observation[0]
-        return Outcome(_as_text(observation), 0.0, False, cloudpickle.dumps(environment))
+        return _as_text(observation)
 
-    def step(self, state: bytes, reply: str, seed: int) -> Outcome:
-        random.seed(seed)
-        environment = pickle.loads(state)
-        result = _awaited(environment.step(reply))
-        if not isinstance(result, tuple) or len(result) != 3 or not math.isfinite(result[1]):
-            raise InputError(f"step returned {result!r:.80}, not (observation, a finite reward, done)")
-        observation, reward, done = result
-        return Outcome(_as_text(observation), float(reward), bool(done), cloudpickle.dumps(environment))
+    def step(self, reply: str, seed: int) -> Outcome:
+        self._seed(seed)
+        action: Any = reply
+        if actions := gymnasium_env.numbered_actions(self.environment):
+            action = gymnasium_env.last_number(reply)
+            if action not in actions:
+                return Outcome(f"Error: reply with a number from {actions[0]} to {actions[-1]}.", 0.0, False)
+        result = resolved(self.environment.step(action))
+        if not isinstance(result, tuple) or len(result) not in (3, 5) or not math.isfinite(result[1]):
+            raise InputError(
+                f"step returned {result!r:.80}, not (observation, a finite reward, done) "
+                "or (observation, a finite reward, terminated, truncated, info)"
+            )
+        observation, reward, done = result[:3]
+        truncated = len(result) == 5 and bool(result[3]) and not done
+        return Outcome(_as_text(observation), float(reward), bool(done) or truncated, truncated)
+
+
+def _load_environment(spec: Any) -> Any:
+    if spec is None:
+        return None
+    environment = spec
+    if isinstance(spec, str):
+        if spec.startswith(GYMNASIUM):
+            return gymnasium_env.RegisteredEnvironment(spec.removeprefix(GYMNASIUM))
+        environment = load_function(spec, "environment")
+    if not (hasattr(environment, "reset") and hasattr(environment, "step")):
+        raise InputError("environment must be a class with the methods reset(row) and step(reply).")
+    return environment
+
+
+def _has_close(environment: Any) -> bool:
+    return callable(getattr(environment, "close", None))
+
+
+def _values_around(definitions: Sequence[Any]) -> Iterator[Any]:
+    """The globals that these functions and classes see, and the classes' attributes."""
+    for definition in definitions:
+        for function in (definition, getattr(definition, "reset", None), getattr(definition, "step", None)):
+            yield from getattr(inspect.unwrap(function), "__globals__", {}).values()  # type: ignore[arg-type]
+        yield from getattr(definition, "__dict__", {}).values()
 
 
 def _describe_invalid_arguments(error: ValidationError) -> str:
@@ -125,12 +177,6 @@ def _describe_invalid_arguments(error: ValidationError) -> str:
         location = ".".join(map(str, problem["loc"]))
         problems.append(f"{location}: {problem['msg']}")
     return "; ".join(problems)
-
-
-def _awaited(result: Any) -> Any:
-    if inspect.iscoroutine(result):
-        return asyncio.run(result)
-    return result
 
 
 def _as_text(observation: Any) -> str:

@@ -23,7 +23,7 @@ class Episode:
     """The parts whose stop token the template writes differently once another turn follows."""
     turns: list[Message] = field(default_factory=list)
     outline: list[TurnOutline] = field(default_factory=list)
-    environment_state: bytes | None = None
+    tool_failures: int = 0
     score: Score | None = None
     """What the environment has given so far."""
     truncated: bool = False
@@ -74,4 +74,5 @@ class Episode:
             reply=last.reply,
             forks=forks,
             tokens_prefilled=sum(part.tokens_prefilled for part in self.parts),
+            tool_failures=self.tool_failures,
         )

@@ -42,12 +42,12 @@ class TurnLoop:
         if self.context:
             episode.max_tokens = min(params.max_tokens, self.context - len(group.prompt))
         if group.environment_state:
-            episode.environment_state = group.environment_state
             episode.score = Score(0.0)
-        goes_on = True
-        while goes_on:
-            await self._take_turn(episode, params)
-            goes_on = await self._answer(episode)
+        await self._take_turn(episode, params)
+        if self.environments:
+            async with self.environments.pool.session() as session:
+                while await self.environments.answer(episode, session):
+                    await self._take_turn(episode, params)
         trajectory = episode.trajectory()
         if trajectory.stop == "nonfinite":
             return trajectory
@@ -63,13 +63,6 @@ class TurnLoop:
         episode.parts.append(turn)
         episode.turns.append({"role": "assistant", "content": turn.text})
         episode.ends_in_stop_token = generation.finish_reason == "stop_token"
-
-    async def _answer(self, episode: Episode) -> bool:
-        """Returns whether the episode goes on."""
-        if self.environments is None:
-            return False
-        pending = self.environments.submit(episode)
-        return bool(pending) and await self.environments.observe(episode, pending)
 
     def _parsed(self, episode: Episode, generation: Generation, params: SamplingParams) -> Trajectory:
         template = self.template

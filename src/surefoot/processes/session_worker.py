@@ -1,0 +1,162 @@
+"""The inside of a session's process: it answers calls of the service's methods, and closes the service at the end."""
+
+import asyncio
+import atexit
+import gc
+import inspect
+import io
+import os
+import pickle
+import signal
+import socket
+import struct
+import sys
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from surefoot.processes.worker import Failure, describe_error
+
+HEADER = struct.Struct("!Q")
+"""The length of the pickle that follows."""
+
+
+@dataclass(frozen=True)
+class CloseFailure:
+    detail: str
+
+
+class _Interrupted(KeyboardInterrupt):
+    """Event loops and `except Exception` let this kind through."""
+
+
+class _EventLoop:
+    """One loop and one task for all of a session's coroutines, so that what one opens the next can use and close."""
+
+    def __init__(self) -> None:
+        self.loop = asyncio.new_event_loop()
+        self.queue: asyncio.Queue[tuple[Awaitable[Any], asyncio.Future[Any]]] = asyncio.Queue()
+        self.task = self.loop.create_task(self._serve())
+
+    def run(self, awaitable: Awaitable[Any]) -> Any:
+        outcome = self.loop.create_future()
+        self.queue.put_nowait((awaitable, outcome))
+        try:
+            result, error = self.loop.run_until_complete(outcome)
+        except _Interrupted:
+            self.task.cancel()
+            raise
+        if error:
+            raise error
+        return result
+
+    def run_until_readable(self, connection: socket.socket) -> None:
+        """Keeps background tasks going between calls, such as a connection's heartbeat."""
+        readable = asyncio.Event()
+        self.loop.add_reader(connection, readable.set)
+        try:
+            self.run(readable.wait())
+        finally:
+            self.loop.remove_reader(connection)
+
+    async def _serve(self) -> None:
+        while True:
+            try:
+                awaitable, outcome = await self.queue.get()
+            except asyncio.CancelledError:
+                continue
+            try:
+                outcome.set_result((await awaitable, None))
+            except BaseException as error:
+                outcome.set_result((None, error))
+
+
+_event_loop: _EventLoop | None = None
+_interrupted = False
+
+
+def resolved(result: Any) -> Any:
+    """Waits for what an async function returned. Sync functions run outside any loop, so they may start their own."""
+    global _event_loop
+    if not inspect.isawaitable(result):
+        return result
+    if _event_loop is None:
+        _event_loop = _EventLoop()
+    return _event_loop.run(result)
+
+
+def framed(pickled: bytes) -> bytes:
+    return HEADER.pack(len(pickled)) + pickled
+
+
+def serve_session(connection: socket.socket, get_service: Callable[[], Any]) -> NoReturn:
+    """Until the connection closes or SIGTERM comes. The first answer says that the service is loaded."""
+    pid = os.getpid()
+    service: Any = None
+    atexit._clear()  # What the fork server registered is not ours to clean up.
+
+    def send(answer: Any) -> None:
+        if os.getpid() != pid:  # The user's code forked, and the copy must not answer as well.
+            os._exit(0)
+        connection.sendall(framed(pickle.dumps(answer)))
+
+    try:
+        try:
+            signal.signal(signal.SIGTERM, _interrupt)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+            service = get_service()
+            send(None)
+            _answer_calls(connection, service, send)
+        except Exception as error:
+            with suppress(OSError):
+                send(Failure(describe_error(error)))
+        finally:
+            signal.signal(signal.SIGTERM, lambda *_: None)  # Not SIG_IGN, which subprocesses would inherit.
+    finally:
+        try:
+            if hasattr(service, "close"):
+                resolved(service.close())
+        except BaseException as error:
+            send(CloseFailure(describe_error(error)))
+        finally:
+            _exit()
+
+
+def _answer_calls(connection: socket.socket, service: Any, send: Callable[[Any], None]) -> None:
+    incoming = connection.makefile("rb")
+    while True:
+        if _event_loop:
+            _event_loop.run_until_readable(connection)
+        header = incoming.read(HEADER.size)
+        if not header:
+            return
+        request = incoming.read(*HEADER.unpack(header))
+        try:
+            method, *arguments = pickle.loads(request)
+            answer = resolved(getattr(service, method)(*arguments))
+        except BaseException as error:  # Users' code calls sys.exit, too.
+            answer = Failure(describe_error(error))
+        if _interrupted:
+            return
+        send(answer)
+
+
+def _interrupt(*_: object) -> None:
+    global _interrupted
+    if not _interrupted:
+        _interrupted = True
+        raise _Interrupted
+
+
+def _exit() -> NoReturn:
+    """Python's own shutdown would touch, and so copy, every page that is shared with the fork server."""
+    try:
+        atexit._run_exitfuncs()
+        # What the fork server made is frozen, and is not among these objects.
+        files = [each for each in gc.get_objects() if type(each) in (io.TextIOWrapper, io.BufferedWriter)]
+        for file in (*files, sys.stdout, sys.stderr):
+            with suppress(OSError, ValueError):
+                file.flush()
+    finally:
+        os._exit(0)

@@ -1,0 +1,201 @@
+"""Gives each episode processes of its own for the user's code, which last as long as the episode does."""
+
+import asyncio
+import threading
+from collections.abc import Coroutine
+from typing import Any, Self, TypeVar
+
+import cloudpickle
+
+from surefoot.errors import STOPPED, RunError, first_line, log
+from surefoot.processes import usage
+from surefoot.processes.fork_server import GRACE_SECONDS
+from surefoot.processes.pool import LOAD_SECONDS
+from surefoot.processes.session_process import ForkServer, SessionProcess, start_fork_server
+from surefoot.processes.worker import Failure, Service
+
+T = TypeVar("T")
+
+SPARE_MEMORY = 2**30
+"""With less than this left, a new session waits for another to end."""
+POLLS_PER_SECOND = 500
+"""Of all waiting calls' memory together."""
+
+
+class SessionPool:
+    """Each process is a fork of a server that has loaded the service, so it starts in milliseconds and shares memory.
+
+    The service's methods may be async. Its `close`, if it has one, runs whenever a process ends other than by a crash.
+    The pool has a thread and an event loop of its own, so that a caller's busy loop delays no call and causes no
+    timeout.
+    """
+
+    def __init__(
+        self, service: Service, concurrency: int, cores: int, timeout: float, memory_gb: float, descriptors: int = 1
+    ) -> None:
+        """At most `concurrency` sessions live at once, and at most `cores` calls compute, so that none is starved
+        into a timeout. Any number may sleep or wait. `timeout` is for `close`, and for calls that name no other.
+        `descriptors` is what a session takes in the trainer: one per process, and any connections that it makes here.
+        """
+        self.timeout = timeout
+        self.memory_bytes = memory_gb * 2**30
+        self.concurrency = usage.room_for(concurrency, descriptors)
+        self._pickled_service = cloudpickle.dumps(service)
+        self._places = asyncio.Semaphore(self.concurrency)
+        self._cores = asyncio.Semaphore(max(2, cores))  # One call that spins must not hold up all the others.
+        self._admitting = asyncio.Lock()
+        self._restarting = asyncio.Lock()
+        self._live: set[Session] = set()
+        self._server: ForkServer | None = None
+        self._closing = threading.Event()
+        self._warned = False
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="surefoot-sessions", daemon=True)
+        self._thread.start()
+
+    def start(self) -> Failure | None:
+        """Waits until the service has loaded."""
+        try:
+            asyncio.run_coroutine_threadsafe(self._running_server(), self._loop).result()
+        except Failure as failure:
+            return failure
+        return None
+
+    def session(self) -> "Session":
+        """For `async with`, on any event loop. It costs nothing until its first call."""
+        return Session(self)
+
+    def close(self) -> None:
+        """Ends every process, with all that it has started."""
+        if self._closing.is_set():
+            return
+        self._closing.set()
+        asyncio.run_coroutine_threadsafe(self._shut_down(), self._loop).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    async def _shut_down(self) -> None:
+        async with self._restarting:
+            if self._server:
+                self._server.disconnect("the run has ended")
+                self._server.server.kill(grace=GRACE_SECONDS + 1)
+        tasks = asyncio.all_tasks() - {asyncio.current_task()}
+        if tasks:
+            await asyncio.wait(tasks, timeout=1)
+
+    async def _on_loop(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        if self._closing.is_set():
+            coroutine.close()
+            raise RunError(STOPPED)
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(coroutine, self._loop))
+
+    async def _running_server(self) -> ForkServer:
+        async with self._restarting:
+            if self._closing.is_set():
+                raise Failure(STOPPED, fatal=True)
+            if self._server is None or not self._server.is_alive:
+                if self._server:
+                    self._server.server.kill()
+                self._server = ForkServer(
+                    await asyncio.to_thread(start_fork_server, self._pickled_service, self._closing)
+                )
+            return self._server
+
+    async def _take_core(self, session: "Session") -> None:
+        """New sessions come in one by one, so that each sees the memory that those before it have taken."""
+        if session in self._live:
+            await self._cores.acquire()
+            return
+        async with self._admitting:
+            while len(self._live) > 1 and usage.available_memory() < SPARE_MEMORY:
+                await asyncio.sleep(0.05)
+            await self._places.acquire()
+            self._live.add(session)
+            await self._cores.acquire()
+
+    def _release_place(self, session: "Session") -> None:
+        if session in self._live:
+            self._live.remove(session)
+            self._places.release()
+
+    def _report_close_failure(self, detail: str) -> None:
+        if not self._warned:
+            self._warned = True
+            log.warning(f"Closing an episode failed: {detail}\nIts reward stands; this is not shown again.")
+
+
+class Session:
+    """One episode's calls, one after the other."""
+
+    def __init__(self, pool: SessionPool) -> None:
+        self._pool = pool
+        self._processes: dict[str, SessionProcess] = {}
+        self._turn = asyncio.Lock()
+        self._is_used = False
+        self._has_core = False
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        if self._is_used and not self._pool._closing.is_set():
+            await asyncio.shield(self._pool._on_loop(self._close()))
+
+    async def call(self, method: str, *arguments: Any, timeout: float | None = None, process: str = "") -> Any:
+        """What the service's method returns, or a Failure. Time spent waiting for a place or a core does not count.
+
+        Calls that name the same `process` share it. After a `fatal` failure or a cancellation it has ended, and the
+        next call gets a new one.
+        """
+        self._is_used = True
+        request = cloudpickle.dumps((method, *arguments))
+        return await self._pool._on_loop(self._call(process, request, timeout or self._pool.timeout))
+
+    async def _call(self, name: str, request: bytes, timeout: float) -> Any:
+        async with self._turn:
+            await self._pool._take_core(self)
+            self._has_core = True
+            try:
+                return await self._ask(name, request, timeout)
+            except BaseException as error:
+                self._release_core()
+                await self._interrupt(name)
+                if isinstance(error, Failure):
+                    return Failure(error.detail, error.timed_out, fatal=True)
+                if isinstance(error, OSError):
+                    return Failure(f"The process could not start ({first_line(error)})", fatal=True)
+                raise
+            finally:
+                self._release_core()
+
+    async def _ask(self, name: str, request: bytes, timeout: float) -> Any:
+        pool = self._pool
+        slowest_poll = max(0.05, len(pool._live) / POLLS_PER_SECOND)
+        process = self._processes.get(name)
+        if process is None:
+            process = SessionProcess(pool._report_close_failure)
+            self._processes[name] = process
+            await process.start(await pool._running_server())
+            if failure := await process.answer(LOAD_SECONDS, slowest_poll):
+                raise failure
+            process.memory_limit = pool.memory_bytes + process.resident_bytes()
+        process.send(request)
+        return await process.answer(timeout, slowest_poll, on_idle=self._release_core)
+
+    def _release_core(self) -> None:
+        if self._has_core:
+            self._has_core = False
+            self._pool._cores.release()
+
+    async def _interrupt(self, name: str) -> None:
+        if name in self._processes:
+            await asyncio.shield(self._processes[name].end(interrupts=True))
+            del self._processes[name]
+
+    async def _close(self) -> None:
+        async with self._turn:
+            try:
+                await asyncio.gather(*[process.end(self._pool.timeout) for process in self._processes.values()])
+            finally:
+                self._pool._release_place(self)

@@ -1,0 +1,89 @@
+"""The tools that the model is offered: the user's functions, the built-in `python`, and those of MCP servers."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from surefoot.config.plugins import load_function
+from surefoot.config.specs import is_mcp_server
+from surefoot.errors import InputError, first_line
+from surefoot.rollout import mcp_tools
+
+
+@dataclass(frozen=True)
+class Toolset:
+    schemas: list[dict[str, Any]]
+    """As chat templates take them."""
+    servers: dict[str, str]
+    """The `mcp:` setting behind each tool that has one, by the tool's name."""
+
+
+def python(code: str) -> str:
+    """Runs a Python script, and returns what it printed."""
+    from surefoot.rewards.code.sandbox import run_python
+
+    result = run_python(code)
+    if result.status == "ok":
+        return result.stdout
+    reason: str = result.status
+    if result.status == "failed":
+        reason = result.stderr.strip().rpartition("\n")[2]  # The traceback's last line.
+    return f"{result.stdout}Error: {reason}"
+
+
+def _load_tool(tool: Any) -> Callable[..., Any]:
+    if tool == "python":
+        return python
+    if callable(tool):
+        return tool
+    return load_function(tool, "tools")
+
+
+def _name_of(tool: Callable[..., Any]) -> str:
+    return getattr(tool, "__name__", type(tool).__name__)
+
+
+def find_functions(given: Sequence[Any]) -> dict[str, Callable[..., Any]]:
+    tools = [_load_tool(tool) for tool in given if not is_mcp_server(tool)]
+    return {_name_of(tool): tool for tool in tools}
+
+
+def describe_tools(given: Sequence[Any]) -> Toolset:
+    """This connects to each MCP server."""
+    functions = []
+    servers: dict[str, str] = {}
+    for tool in given:
+        if is_mcp_server(tool):
+            listed = mcp_tools.list_tools(tool)
+            functions += listed
+            servers |= {function["name"]: tool for function in listed}
+        else:
+            functions.append(_describe_function(_load_tool(tool)))
+    names = [function["name"] for function in functions]
+    if len(set(names)) < len(names) or "<lambda>" in names:
+        raise InputError(
+            f"tools: the model calls each by its name, so each needs its own. They are {', '.join(names)}."
+        )
+    for function in functions:
+        function["parameters"] = _trimmed(function["parameters"])
+    return Toolset([{"type": "function", "function": function} for function in functions], servers)
+
+
+def _describe_function(tool: Callable[..., Any]) -> dict[str, Any]:
+    name = _name_of(tool)
+    try:
+        schema = TypeAdapter(tool).json_schema()  # type: ignore[arg-type]
+    except Exception as error:
+        raise InputError(f"tools: the parameters of {name} cannot be put as JSON. {first_line(error)}") from None
+    return {"name": name, "description": inspect.getdoc(tool) or "", "parameters": schema}
+
+
+def _trimmed(schema: dict[str, Any]) -> dict[str, Any]:
+    """Without what would only cost tokens."""
+    for parameter in schema.setdefault("properties", {}).values():
+        if isinstance(parameter, dict):
+            parameter.pop("title", None)
+    return {key: schema[key] for key in ("type", "properties", "required", "$defs", "definitions") if key in schema}
