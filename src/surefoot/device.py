@@ -1,5 +1,6 @@
 """The one place that asks which kind of device this is: what suits it, and what it can tell of itself."""
 
+import re
 from dataclasses import dataclass
 from functools import cache
 
@@ -127,8 +128,20 @@ def empty_cache() -> None:
     torch.cuda.empty_cache()
 
 
+_OUT_OF_MEMORY = re.compile(
+    r"can't allocate memory|std::bad_alloc"  # The host's allocators.
+    r"|(CUDA|Cuda|HIP)\b.{0,20}out of memory|CUDA_ERROR_OUT_OF_MEMORY"  # The runtime, the driver, Triton and NCCL.
+    r"|Failed to CUDA (host )?[cm]?alloc"  # NCCL.
+    r"|CU[A-Z]+_(STATUS_)?(\w+_)?ALLOC(ATION)?_FAILED"  # cuBLAS, cuDNN and their like.
+)
+
+
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+    """Only PyTorch's own allocator has a type for it. Libraries that allocate beside it say so in their messages."""
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    is_ours = type(error).__module__.startswith("surefoot.")  # A diagnosis may quote such a message.
+    return not is_ours and bool(_OUT_OF_MEMORY.search(str(error)))
 
 
 def synchronize(device: torch.device) -> None:

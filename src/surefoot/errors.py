@@ -32,4 +32,9 @@ def import_extra(module: str, extra: str, setting: str) -> Any:
 def first_line(error: BaseException) -> str:
     """A library's exception, short enough to quote inside one of our messages."""
     lines = str(error).strip().splitlines()
-    return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
+    if not lines:
+        return type(error).__name__
+    summary = f"{type(error).__name__}: {lines[0][:300]}"
+    if "Last error:" in lines[:-1]:  # NCCL's first line is the same for many causes.
+        summary += f". Last error: {lines[lines.index('Last error:') + 1][:300]}"
+    return summary

@@ -31,6 +31,8 @@ class StandIn(ThreadingHTTPServer):
                 self.faults |= body
             case _ if self.faults.get("engine dead"):
                 return 503
+            case _ if route in self.faults.get("fails", ()):
+                return 500
             case "/inference/v1/generate":
                 return self.generate(body)
             case "/update_weights" if self.faults.get("unknown weight"):

@@ -13,6 +13,7 @@ from surefoot.algorithms.advantages import discounted_sums, gae, has_signal, rel
 from surefoot.algorithms.base import Algorithm, Loss, Term
 from surefoot.batch import Batch, Scores
 from surefoot.config import Config
+from surefoot.device import is_out_of_memory
 from surefoot.errors import InputError, first_line
 from surefoot.groups import Group, Trajectory, filter_trajectories, trajectories_of
 
@@ -178,9 +179,9 @@ class PolicyGradient(Algorithm):
 def _call(section: str, function: Plugin, shape: Sequence[int], *values: np.ndarray, **named: Tensor) -> Any:
     try:
         result = function(*values, **named)
-    except (torch.OutOfMemoryError, MemoryError):
-        raise
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         raise InputError(f"{section}.function failed with {first_line(error)}") from None
     if (got := tuple(np.shape(result))) != tuple(shape):
         unit = "token" if section == "loss" else "reward"

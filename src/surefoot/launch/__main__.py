@@ -5,17 +5,26 @@ import pickle
 import sys
 import threading
 import time
+from functools import partial
 from pathlib import Path
 
 from surefoot.launch.failures import FailureReport
 from surefoot.launch.imports import gc_paused
 from surefoot.launch.job import StopSignal
+from surefoot.launch.progress import report_progress
 
 
 def _exit_with_parent(parent_pid: int) -> None:
     while os.getppid() == parent_pid:
         time.sleep(0.1)
     os._exit(1)
+
+
+def _leave(file: Path, item: object) -> None:
+    """For the command to read, whole or not at all."""
+    draft = file.with_suffix(".draft")
+    draft.write_bytes(pickle.dumps(item))
+    draft.replace(file)
 
 
 def main() -> None:
@@ -28,14 +37,13 @@ def main() -> None:
             with gc_paused():
                 from surefoot.launch.worker import run_in_group
 
+            report_progress(partial(_leave, folder / f"progress-{rank}"))
             job = pickle.loads((folder / "job").read_bytes())
             outcome = run_in_group(job, stop, (folder / "store").as_uri())
         except BaseException as error:
             outcome = FailureReport.of(error)
         stop.is_read = True
-        partial_file = folder / f"draft-{rank}"
-        partial_file.write_bytes(pickle.dumps(outcome))
-        partial_file.replace(folder / f"outcome-{rank}")
+        _leave(folder / f"outcome-{rank}", outcome)
         sys.stdout.flush()
         exit_code = 0
         if isinstance(outcome, FailureReport):

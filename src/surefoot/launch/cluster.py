@@ -154,7 +154,8 @@ class _WorkerGroup:
             reports = ray.get(mailbox.reports.remote())
             dead = {rank: "was lost" for rank in getattr(error, "worker_failures", ()) if rank not in reports}
             silent = [rank for rank in range(count) if rank not in reports and rank not in dead]
-            raise diagnose(reports, dead, silent, self.config.parallel.timeout, first_line(error)) from None
+            progress = ray.get(mailbox.progress.remote())
+            raise diagnose(reports, dead, silent, self.config.parallel.timeout, first_line(error), progress) from None
         finally:
             ray.kill(mailbox)
             shutil.rmtree(self.folder / name, ignore_errors=True)

@@ -19,6 +19,7 @@ from ray.train.torch import TorchConfig, get_device
 from surefoot.device import select_device
 from surefoot.launch import worker
 from surefoot.launch.failures import GRACE_SECONDS, FailureReport
+from surefoot.launch.progress import Progress, report_progress
 
 
 class WorkerArgs(TypedDict):
@@ -37,6 +38,7 @@ class Mailbox:
         self.text = ""
         self.stopping = False
         self.report_by_rank: dict[int, FailureReport] = {}
+        self.progress_by_rank: dict[int, Progress] = {}
 
     def exchange(self, stopping: bool) -> str:
         """Takes whether the workers should stop, and returns what they have written since the last call."""
@@ -56,6 +58,12 @@ class Mailbox:
 
     def reports(self) -> dict[int, FailureReport]:
         return self.report_by_rank
+
+    def set_progress(self, rank: int, progress: Progress) -> None:
+        self.progress_by_rank[rank] = progress
+
+    def progress(self) -> dict[int, Progress]:
+        return self.progress_by_rank
 
 
 class _MailboxWriter(io.TextIOBase):
@@ -84,6 +92,7 @@ def run_worker(args: WorkerArgs) -> Any:
     mailbox = args["mailbox"]
     rank = context.get_world_rank()
     world_size = context.get_world_size()
+    report_progress(lambda progress: mailbox.set_progress.remote(rank, progress))
     try:
         job = pickle.loads(args["job"])
         threads = args["threads"] or max(1, (os.cpu_count() or 1) // context.get_local_world_size())

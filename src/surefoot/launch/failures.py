@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Self
 
 from surefoot.errors import STOPPED, InputError, RunError, first_line, log
+from surefoot.launch.progress import Progress
 
 GRACE_SECONDS = 3.0
 """After one worker has failed, the time that the others get to say what they saw."""
@@ -15,9 +16,25 @@ GRACE_SECONDS = 3.0
 Kind = Literal["input", "run", "stopped", "bug", "memory", "device", "timeout", "contact"]
 _ERROR_PATTERNS: dict[Kind, str] = {
     "timeout": r"Timed out waiting|[Ww]ait timeout|collective operation timeout|Timeout waiting",
-    "contact": r"gloo|Gloo|Connection (closed|reset)|Dist(Backend|Network|Store)?Error",
-    "device": r"AcceleratorError|CUDA error|CUBLAS_|CUDNN_|NCCL",
+    "device": r"AcceleratorError|CUDA error|CUBLAS_|CUDNN_|ncclUnhandledCudaError|ncclInvalid|unhandled cuda error",
+    # NCCL's other errors are also what a worker sees when another has died.
+    "contact": r"gloo|Gloo|NCCL|Connection (closed|reset)|Dist(Backend|Network|Store)?Error",
 }
+_SHARED_MEMORY = r"Error while creating shared memory segment|failed to extend /dev/shm"
+_SHARED_MEMORY_ADVICE = (
+    "NCCL cannot get shared memory. Make /dev/shm larger (Docker's --shm-size=1g or --ipc=host), or set "
+    "NCCL_SHM_DISABLE=1."
+)
+_NCCL_MEMORY_ADVICE = (
+    "Out of memory for NCCL's buffers. Lower batch.tokens, rollout.cache_gb or vllm.memory, and check that no other "
+    "process uses the GPU."
+)
+_MEMORY_ADVICE = (
+    "Out of memory for the weights and the optimizer. Try parallel.shard=full on more workers, lora.rank=16, "
+    "optim.name=adafactor or parallel.offload=true, and check that no other process uses the device."
+)
+WAITED_SHARE = 0.8
+"""A worker that ends after this share of the timeout in one collective is taken to have timed out."""
 
 
 @dataclass(frozen=True)
@@ -38,17 +55,28 @@ class FailureReport:
             return cls("stopped", STOPPED)
         if type(error).__name__ == "OutOfMemoryInCollective":
             return cls("memory", str(error))
-        if type(error).__name__ == "OutOfMemoryError" or isinstance(error, MemoryError):
-            advice = (
-                "Try parallel.shard=full on more workers, lora.rank=16, optim.name=adafactor or parallel.offload=true."
-            )
-            return cls("run", f"Out of memory for the weights and the optimizer. {advice} ({first_line(error)})")
+        advice = _advice_on_memory(error)
+        if advice:
+            return cls("run", f"{advice} ({first_line(error)})")
         if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
             return cls("run", f"{error}. The same command resumes from the last checkpoint.")
         for kind, pattern in _ERROR_PATTERNS.items():
             if re.search(pattern, f"{type(error).__name__}: {error}"):
                 return cls(kind, first_line(error))
         return cls("bug", "".join(traceback.format_exception(error)).rstrip())
+
+
+def _advice_on_memory(error: BaseException) -> str | None:
+    """For the kinds of shortage that a restart would only meet again."""
+    from surefoot.device import is_out_of_memory  # It imports torch, which a worker does only once it can be stopped.
+
+    if re.search(_SHARED_MEMORY, str(error)):
+        return _SHARED_MEMORY_ADVICE
+    if not is_out_of_memory(error):
+        return None
+    if "NCCL" in str(error):
+        return _NCCL_MEMORY_ADVICE
+    return _MEMORY_ADVICE
 
 
 class WorkersLost(Exception):
@@ -74,12 +102,25 @@ def _earliest(reports: Mapping[int, FailureReport], *kinds: Kind) -> _WorkerRepo
     return _WorkerReport(rank, reports[rank].kind, reports[rank].message)
 
 
+def _furthest_behind(ranks: Sequence[int], progress: Mapping[int, Progress]) -> list[int]:
+    counts = {rank: progress.get(rank, Progress(0, 0.0)).collectives for rank in ranks}
+    return [rank for rank in ranks if counts[rank] == min(counts.values())]
+
+
+def _died_waiting(rank: int, behind: Sequence[int], progress: Mapping[int, Progress], timeout: float) -> bool:
+    """When a collective times out, NCCL's watchdog aborts the workers that are in it, and they leave no report."""
+    if rank not in progress or progress[rank].idle_seconds < WAITED_SHARE * timeout:
+        return False
+    return bool(behind) and rank not in _furthest_behind([rank, *behind], progress)
+
+
 def diagnose(
     reports: Mapping[int, FailureReport],
     dead: Mapping[int, str],
     silent: Sequence[int],
     timeout: float,
     otherwise: str = "",
+    progress: Mapping[int, Progress] | None = None,
 ) -> Exception:
     """Of the workers that left no report, `dead` says how some ended, and the `silent` ones were still running."""
     cause = _earliest(reports, "input", "run") or _earliest(reports, "stopped")
@@ -93,22 +134,26 @@ def diagnose(
         # Halving the budget ends by itself, so it needs no bound on restarts.
         return WorkersLost(f"Worker {cause.rank} failed: {cause.message}", uses_restart=cause.kind == "device")
 
-    if dead:
-        return WorkersLost("; ".join(f"Worker {rank} {how}" for rank, how in list(dead.items())[:3]))
+    # A worker that is still running may itself be waiting, having entered the collective later than the others.
+    progress = progress or {}
+    behind = _furthest_behind(silent, progress)
+    crashed = {rank: how for rank, how in dead.items() if not _died_waiting(rank, behind, progress, timeout)}
+    if crashed:
+        return WorkersLost("; ".join(f"Worker {rank} {how}" for rank, how in list(crashed.items())[:3]))
 
     cause = _earliest(reports, "bug")
     if cause:
         return RunError(f"Worker {cause.rank} failed with an unexpected error:\n{cause.message}")
 
-    if silent and _earliest(reports, "timeout"):
-        return WorkersLost(f"Worker {', '.join(map(str, silent))} hung: no answer in {timeout:g} s (parallel.timeout)")
+    if behind and (dead or _earliest(reports, "timeout")):
+        return WorkersLost(f"Worker {', '.join(map(str, behind))} hung: no answer in {timeout:g} s (parallel.timeout)")
 
     cause = _earliest(reports, "timeout", "contact")
     if cause:
         missing = "the others"
-        if silent:
-            missing = f"worker {', '.join(map(str, silent[:8]))}"
-        return WorkersLost(f"Worker {cause.rank} lost contact with {missing}")
+        if behind:
+            missing = f"worker {', '.join(map(str, behind[:8]))}"
+        return WorkersLost(f"Worker {cause.rank} lost contact with {missing} ({cause.message})")
     return WorkersLost(f"The workers could not be started or reached ({otherwise})")
 
 

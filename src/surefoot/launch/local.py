@@ -26,15 +26,12 @@ def run_locally(job: Job, count: int, stop: StopSignal) -> Any:
 
 def _attempt(pickled_job: bytes, count: int, stop: StopSignal, timeout: float) -> Any:
     """Runs the workers once. Returns the first one's result, or raises the cause of their failure."""
-    outcomes = {}
     with tempfile.TemporaryDirectory(prefix="surefoot-") as scratch:
         folder = Path(scratch)
         (folder / "job").write_bytes(pickled_job)
         exit_codes = _wait(_start(folder, count), stop)
-        for rank in range(count):
-            file = folder / f"outcome-{rank}"
-            if file.exists():
-                outcomes[rank] = pickle.loads(file.read_bytes())
+        outcomes = _read_by_rank(folder, "outcome", count)
+        progress = _read_by_rank(folder, "progress", count)
     if all(code == 0 for code in exit_codes):
         return outcomes[0]
 
@@ -49,7 +46,16 @@ def _attempt(pickled_job: bytes, count: int, stop: StopSignal, timeout: float) -
             silent.append(rank)
         else:
             dead[rank] = _describe_exit(code)
-    raise diagnose(reports, dead, silent, timeout)
+    raise diagnose(reports, dead, silent, timeout, progress=progress)
+
+
+def _read_by_rank(folder: Path, name: str, count: int) -> dict[int, Any]:
+    items = {}
+    for rank in range(count):
+        file = folder / f"{name}-{rank}"
+        if file.exists():
+            items[rank] = pickle.loads(file.read_bytes())
+    return items
 
 
 def _describe_exit(code: int) -> str:
@@ -58,6 +64,8 @@ def _describe_exit(code: int) -> str:
     description = f"was killed by {signal.Signals(-code).name}"
     if code == -signal.SIGKILL:
         description += " (often the system running out of memory)"
+    if code == -signal.SIGABRT:
+        description += " (a library gave up, as NCCL does after parallel.timeout; its own message is above)"
     return description
 
 

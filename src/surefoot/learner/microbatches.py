@@ -25,8 +25,8 @@ R = TypeVar("R")
 class OutOfMemoryInCollective(RuntimeError):
     """The other workers are waiting inside a collective, so only a restart can go on, with this smaller budget."""
 
-    def __init__(self, budget: int) -> None:
-        super().__init__(f"it ran out of memory; batch.tokens is halved to {budget}")
+    def __init__(self, budget: int, cause: str) -> None:
+        super().__init__(f"it ran out of memory ({cause}); batch.tokens is halved to {budget}")
         self.budget = budget
 
 
@@ -122,7 +122,7 @@ class MicrobatchRunner:
                     raise
                 failure = first_line(error)
             if failure and self.lockstep:
-                raise OutOfMemoryInCollective(self._halved_budget(failure))
+                raise OutOfMemoryInCollective(self._halved_budget(failure), failure)
             failure = next(filter(None, self.world.all_gather_object(failure)), None)
             if failure is None:
                 return results[0]

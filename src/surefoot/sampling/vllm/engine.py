@@ -121,17 +121,14 @@ class VllmEngine(Engine):
         return gpu_sets(visible.split(","), used_gpus, settings.gpus_per_worker, settings.tensor_parallel)
 
     def _sleep(self) -> None:
-        self._call_sleep_route("/sleep?level=1")
+        if self.sleeps:
+            for supervisor in self.keepers:
+                supervisor.sleep()
 
     def _wake_up(self) -> None:
-        self._call_sleep_route("/wake_up")
-
-    def _call_sleep_route(self, route: str) -> None:
-        if not self.sleeps:
-            return
-        for supervisor in self.keepers:
-            with suppress(Unreachable):  # It has died, and its keeper starts another.
-                supervisor.client.call(route, {})
+        if self.sleeps:
+            for supervisor in self.keepers:
+                supervisor.wake_up()
 
     def update_weights(self, model: Model, weight_overrides: Mapping[str, Tensor] | None = None) -> None:
         if model.banned is not None and len(model.banned) > MAX_BANNED_IDS:

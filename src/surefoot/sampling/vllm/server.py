@@ -141,6 +141,7 @@ class ServerSupervisor:
         self.restarts = restarts
         self.update: WeightUpdate | None = None
         self.failure: str | None = None
+        self.is_asleep = False
         self.last_healthy_at = math.inf
         self.lock = threading.Lock()
         self.closing = threading.Event()
@@ -165,6 +166,28 @@ class ServerSupervisor:
             with suppress(Unreachable):  # The thread loads it once the server is back.
                 self.client.load(update)
 
+    def sleep(self) -> None:
+        """Afterwards its GPU memory is the trainer's."""
+        with self.lock:
+            self.is_asleep = True
+            self._switch("/sleep?level=1", "go to sleep", "It needs room for its weights in the host's memory.")
+
+    def wake_up(self) -> None:
+        with self.lock:
+            self.is_asleep = False
+            self.last_healthy_at = time.monotonic()
+            self._switch("/wake_up", "wake up", "If the GPU is out of memory, lower vllm.memory.")
+
+    def _switch(self, route: str, action: str, advice: str) -> None:
+        try:
+            self.client.call(route, {})
+        except Unreachable as error:
+            if self.client.is_healthy():
+                raise RunError(f"vLLM is running, and cannot {action}: {error} {advice}") from None
+            log.warning(f"vLLM failed to {action}: {error}")
+            if self.process:  # What is left of it may hold memory. The thread starts another when it is needed.
+                self.process.stop()
+
     def _watch(self) -> None:
         while not self.closing.wait(POLL_SECONDS) and not self.failure:
             with self.lock:
@@ -178,6 +201,8 @@ class ServerSupervisor:
                     self.failure = first_line(error)
 
     def _restore(self) -> None:
+        if self.is_asleep:  # A new server would start awake, and take the memory that the trainer is using.
+            return
         is_healthy = self.client.is_healthy()
         if is_healthy:
             self.last_healthy_at = time.monotonic()

@@ -1,0 +1,46 @@
+"""How far each worker has got, so that after a hang the one that the others waited for can be named."""
+
+import threading
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+INTERVAL_SECONDS = 1.0
+
+
+class Progress(NamedTuple):
+    collectives: int
+    """How many it has entered. All workers enter the same ones in the same order."""
+    idle_seconds: float
+    """Since it entered the last."""
+
+
+def collectives_entered() -> int:
+    """In every process group and on every backend, so FSDP's count too."""
+    from torch.distributed.distributed_c10d import _world
+
+    count = 0
+    for group in list(_world.pg_map):
+        backends = {type(backend): backend for backend in map(group._get_backend, group._device_types)}
+        count += sum(backend._get_sequence_number_for_group() for backend in backends.values())  # type: ignore[attr-defined]
+    return count
+
+
+def report_progress(send: Callable[[Progress], object]) -> None:
+    """Calls `send` every second, for as long as the process lives."""
+    threading.Thread(target=_report, args=[send], daemon=True).start()
+
+
+def _report(send: Callable[[Progress], object]) -> None:
+    last_count = 0
+    changed_at = time.monotonic()
+    while True:
+        time.sleep(INTERVAL_SECONDS)
+        count = collectives_entered()
+        if count != last_count:
+            last_count = count
+            changed_at = time.monotonic()
+        try:
+            send(Progress(count, time.monotonic() - changed_at))
+        except OSError:
+            continue  # A full disk is for the run itself to report.
