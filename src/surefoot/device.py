@@ -34,7 +34,7 @@ class Tuning:
     sampler_partial_sorts: tuple[int, ...]
     """For top-k and top-p. To know whether one was enough, the host must wait for the device."""
     kv_cache_bytes: int | None
-    """None for half of what is free."""
+    """None for what the memory plan leaves."""
     token_budget: dict[str, int] | None
     """By precision, or None for what the free memory holds. On a CPU, longer passes are little faster."""
     process_bytes: float

@@ -44,7 +44,7 @@ def test_no_byte_is_promised_twice(engine, recompute):
     at_once = plan_for(short, **settings, rollout={"lag": 1})
     base = 2 * WEIGHTS
     assert 0.7 * GPU < base + sampler_bytes(in_turn, engine) < 0.9 * GPU
-    update = at_once.peak["activations"] + at_once.peak["head"]
+    update = at_once.peak["activations"] + at_once.peak.get("head", 0)  # With recomputation, the peak is later.
     assert 0.7 * GPU < base + update + sampler_bytes(at_once, engine) < 0.9 * GPU
     assert 2048 <= at_once.token_budget < in_turn.token_budget
     assert sum(in_turn.peak.values()) <= 0.9 * GPU + 1
@@ -111,10 +111,11 @@ def test_whole_gradients_are_kept_where_they_fit():
     ],
 )
 def test_a_run_that_cannot_fit_is_given_settings_that_do(changes, remedy):
-    assert sum(plan_for(**changes).peak.values()) > GPU
-    words = advice(config_for(**changes), SEVEN_B, WORKLOAD).partition(" GB with ")[2].split()
+    workload = replace(WORKLOAD, longest=8192, prompt=4096)
+    assert sum(plan_for(workload, **changes).peak.values()) > GPU
+    words = advice(config_for(**changes), SEVEN_B, workload).partition(" GB with ")[2].split()
     assert remedy in words
-    assert sum(plan_for(**merge(merge({}, changes), read_settings(words))).peak.values()) <= GPU
+    assert sum(plan_for(workload, **merge(merge({}, changes), read_settings(words))).peak.values()) <= GPU
 
 
 def test_a_run_is_warned_before_it_loads(llama, tmp_path, monkeypatch):

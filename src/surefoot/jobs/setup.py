@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean
 
@@ -88,7 +88,7 @@ class JobSetup:
 
     @property
     def workload(self) -> Workload:
-        return replace(self._whole_update, tokens=min(self._whole_update.tokens, self.budget))
+        return self._whole_update.in_passes_of(self.budget)
 
     @cached_property
     def _whole_update(self) -> Workload:

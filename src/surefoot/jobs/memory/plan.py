@@ -53,7 +53,7 @@ def plan_memory(config: Config, sizes: ModelSizes, workload: Workload, free: flo
         sync_every_pass=sync_every_pass,
         cache_bytes=cache_bytes,
         vllm_share=_vllm_share(config, workload, allowed),
-        peak=estimate(config, sizes, planner.with_budget(budget), allowed, sync_every_pass),
+        peak=estimate(config, sizes, workload.in_passes_of(budget), allowed, sync_every_pass),
     )
 
 
@@ -79,11 +79,15 @@ class _Planner:
     workload: Workload
     room: float
 
-    def with_budget(self, budget: int) -> Workload:
-        return replace(self.workload, tokens=min(self.workload.tokens, budget))
+    @property
+    def _most_tokens(self) -> int:
+        """Updates vary, so a pass may have twice the usual one's tokens. More would keep memory from the sampler."""
+        return max(EFFICIENT_TOKENS, TOKEN_STEP * math.ceil(2 * self.workload.tokens / TOKEN_STEP))
 
     def _phases(self, budget: int, sync_every_pass: bool) -> Phases:
-        return phases(self.config, self.sizes, self.with_budget(budget), sync_every_pass)
+        """At the worst: a full pass that follows another."""
+        full_pass = replace(self.workload, tokens=min(budget, self._most_tokens), accumulates=True)
+        return phases(self.config, self.sizes, full_pass, sync_every_pass)
 
     def token_budget(self, sync_every_pass: bool) -> int:
         """The largest that fits. With a lag, one past `EFFICIENT_TOKENS` gets only what the sampler has no use for."""
@@ -96,7 +100,7 @@ class _Planner:
             return max(least, by_precision[config.precision])
         allowance = sampler.allowance(config, self.sizes, self.workload)
         spare = max(0.0, self._left_for_sampler(least, sync_every_pass) - allowance.least)
-        for budget in range(MOST_TOKENS, least, -TOKEN_STEP):
+        for budget in range(min(MOST_TOKENS, self._most_tokens), least, -TOKEN_STEP):
             reserved = allowance.most
             if budget <= EFFICIENT_TOKENS:
                 reserved = min(allowance.most, allowance.least + spare / 2)

@@ -19,7 +19,7 @@ def advice(config: Config, sizes: ModelSizes, workload: Workload) -> str:
     for step in _remedies(config, workload):
         changes |= step
         changed = load_config(merge(settings, changes))
-        smallest = replace(workload, tokens=min(workload.tokens, least_tokens(changed, workload)))
+        smallest = replace(workload, tokens=min(workload.tokens, least_tokens(changed, workload)), accumulates=True)
         needed = sum(estimate(changed, sizes, smallest).values())
         words = []
         for name, value in changes.items():

@@ -6,14 +6,14 @@ One part can be chosen, and is called its allowance: the native engine's keys an
 from typing import NamedTuple
 
 from surefoot.config import Config
-from surefoot.jobs.memory.sizes import ModelSizes, Workload, element_size, trained_weights
+from surefoot.jobs.memory.sizes import ModelSizes, Workload, element_size, trained_weights, truncates
 from surefoot.jobs.memory.trainer import inference_bytes
 
-PREFILL_TOKENS = 8192
-"""The most in one pass, in the native engine and by default in vLLM."""
-BYTES_PER_LOGIT = 14
-BYTES_PER_SORTED_LOGIT = 40
-"""Under top-p or top-k."""
+BYTES_PER_LOGIT = 12
+"""In the strip of logits that is being sampled."""
+BYTES_PER_TRUNCATED_LOGIT = 20
+VLLM_PREFILL_TOKENS = 8192
+VLLM_BYTES_PER_LOGIT = 40
 VLLM_PROCESS_BYTES = 2e9
 """Its libraries and CUDA graphs, which stay while it sleeps."""
 VLLM_DECODE_ROWS = 1024
@@ -47,8 +47,8 @@ def allowance(config: Config, sizes: ModelSizes, workload: Workload) -> Allowanc
             return Allowance(given, given)
         split = config.vllm.tensor_parallel
         fixed = sizes.weights * element_size(config) / split + VLLM_PROCESS_BYTES
-        fixed += inference_bytes(config, sizes, PREFILL_TOKENS)
-        fixed += BYTES_PER_SORTED_LOGIT * VLLM_DECODE_ROWS * sizes.vocabulary
+        fixed += inference_bytes(config, sizes, VLLM_PREFILL_TOKENS)
+        fixed += VLLM_BYTES_PER_LOGIT * VLLM_DECODE_ROWS * sizes.vocabulary
         # A server over several GPUs samples for as many workers. A second `fixed` is for what this count may miss.
         return Allowance(fixed + sequence / split, 2 * fixed + all_rows)
     given = (config.rollout.cache_gb or 0) * 2**30 or workload.tuning.kv_cache_bytes or 0
@@ -72,7 +72,10 @@ def resident_bytes(config: Config, sizes: ModelSizes, workload: Workload) -> dic
     if vllm_shares_gpu(config, workload):
         return {"vLLM's process": VLLM_PROCESS_BYTES}
     if _samples_in_process(config) and _keeps_weights(config, workload):
-        return _weights_and_logits(config, sizes, workload)
+        return {
+            "sampler's copy": _weight_copy_bytes(config, sizes, workload),
+            "CUDA graphs": _logit_bytes(config, sizes, workload),  # Their pool keeps a decoding step's temporaries.
+        }
     return {}
 
 
@@ -85,10 +88,12 @@ def sampling_bytes(config: Config, sizes: ModelSizes, workload: Workload) -> dic
     """What is held only while sampling, besides the allowance."""
     if not _samples_in_process(config):
         return {}
-    prefill_tokens = min(PREFILL_TOKENS, workload.sampled_rows * workload.prompt)
-    uses = {"prefill": inference_bytes(config, sizes, prefill_tokens)}
+    # A sequence that was pre-empted is prefilled with all that it has drawn.
+    prefill_tokens = min(workload.tuning.max_prefill_tokens, workload.sampled_rows * workload.longest)
+    layer = inference_bytes(config, sizes, prefill_tokens)
+    uses = {"prefill": max(layer, _logit_bytes(config, sizes, workload))}
     if not _keeps_weights(config, workload):
-        uses |= _weights_and_logits(config, sizes, workload)
+        uses["sampler's copy"] = _weight_copy_bytes(config, sizes, workload)
     return uses
 
 
@@ -104,11 +109,13 @@ def allowance_bytes(config: Config, sizes: ModelSizes, workload: Workload, allow
     return {"keys and values": max(allowed, sequence)}
 
 
-def _weights_and_logits(config: Config, sizes: ModelSizes, workload: Workload) -> dict[str, float]:
-    return {
-        "sampler's copy": _weight_copy_bytes(config, sizes, workload),
-        "logits": BYTES_PER_LOGIT * _decode_rows(workload) * sizes.vocabulary,
-    }
+def _logit_bytes(config: Config, sizes: ModelSizes, workload: Workload) -> float:
+    """For one draw of every row."""
+    logits = _decode_rows(workload) * sizes.vocabulary
+    per_logit = BYTES_PER_LOGIT
+    if truncates(config):
+        per_logit = BYTES_PER_TRUNCATED_LOGIT
+    return logits * element_size(config) + per_logit * min(logits, workload.tuning.softmax_strip_logits)
 
 
 def _weight_copy_bytes(config: Config, sizes: ModelSizes, workload: Workload) -> float:

@@ -1,7 +1,7 @@
 """What a memory estimate starts from: the sizes of a model, and of one worker's work."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,8 @@ class ModelSizes:
     """The decoder's weights outside its linear layers: embeddings, norms and fused experts."""
     experts: int = 0
     """The weights of fused experts, which cannot be held in 4 bits."""
+    untied_head: int = 0
+    """The output layer's weights, unless they are the embeddings'."""
 
     @classmethod
     def of(cls, spec: ModelSpec) -> "ModelSizes":
@@ -42,6 +44,10 @@ class ModelSizes:
         for _, module in tower_of(lm):
             tower += sum(weight.numel() for weight in module.parameters())
             module.requires_grad_(False)
+        head = lm.get_output_embeddings()
+        untied_head = 0
+        if head is not None and not getattr(lm.config, "tie_word_embeddings", False):
+            untied_head = head.weight.numel()
         return cls(
             weights=lm.num_parameters(),
             tower=tower,
@@ -52,6 +58,7 @@ class ModelSizes:
             linear_widths=sum(map(_linear_widths, layers)) // len(layers),
             unrounded=sum(lm.get_parameter(name).numel() for name in unrounded_weights(lm)),
             experts=fused_expert_weights(lm),
+            untied_head=untied_head,
         )
 
 
@@ -85,6 +92,8 @@ class Workload:
     """The weights of each reward model that does not share the policy's base."""
     trains: bool = True
     """False if it only evaluates."""
+    accumulates: bool = True
+    """Whether an update takes several passes, so that a pass begins with the gradients of those before it."""
 
     @property
     def on_gpu(self) -> bool:
@@ -94,12 +103,21 @@ class Workload:
     def tuning(self) -> Tuning:
         return tuning_for(torch.device(self.device))
 
+    def in_passes_of(self, budget: int) -> "Workload":
+        """From a workload whose `tokens` are a whole update's."""
+        return replace(self, tokens=min(self.tokens, budget), accumulates=self.tokens > budget)
+
 
 def element_size(config: Config) -> int:
     """Bytes of a number in the compute precision."""
     if config.precision == "bf16":
         return 2
     return 4
+
+
+def truncates(config: Config) -> bool:
+    """Top-k and top-p sort the logits, in the sampler and in the trainer."""
+    return config.online and (config.rollout.top_k > 0 or config.rollout.top_p < 1)
 
 
 def frozen_tower_weights(config: Config, sizes: ModelSizes) -> int:
@@ -112,4 +130,7 @@ def trained_weights(config: Config, sizes: ModelSizes) -> int:
     """Of one trained model."""
     if config.lora.rank:
         return config.lora.rank * sizes.layers * sizes.linear_widths
-    return sizes.weights - frozen_tower_weights(config, sizes)
+    weights = sizes.weights - frozen_tower_weights(config, sizes)
+    if config.algorithm == "reward":  # It has a scalar head instead.
+        weights -= sizes.untied_head
+    return weights

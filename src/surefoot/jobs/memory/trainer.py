@@ -1,8 +1,23 @@
 """The bytes that the trainer holds, by use."""
 
+from collections.abc import Iterator
+
 from surefoot.algorithms import choose_algorithm
 from surefoot.config import Config
-from surefoot.jobs.memory.sizes import ModelSizes, Workload, element_size, frozen_tower_weights, trained_weights
+from surefoot.jobs.memory.sizes import (
+    ModelSizes,
+    Workload,
+    element_size,
+    frozen_tower_weights,
+    trained_weights,
+    truncates,
+)
+
+BACKWARD_LAYERS = 0.4
+"""The gradients that pass through a layer, as a share of what it keeps."""
+BYTES_PER_LOGIT = 12
+"""In the strip of logits that is going through the softmax."""
+BYTES_PER_TRUNCATED_LOGIT = 32
 
 
 def _is_offloaded(config: Config, workload: Workload) -> bool:
@@ -75,26 +90,70 @@ def _frozen_model_bytes(config: Config, sizes: ModelSizes, workload: Workload) -
 
 
 def training_bytes(config: Config, sizes: ModelSizes, workload: Workload) -> dict[str, float]:
-    """What is held during an update."""
+    """What an update adds, at its peak."""
     if not workload.trains:
         return {"activations": inference_bytes(config, sizes, workload.tokens)}
+    if workload.on_gpu and _local_share(config, workload) == 1:
+        return max(_moments_of_a_pass(config, sizes, workload), key=lambda uses: sum(uses.values()))
+    # A CPU's heap keeps what was freed, and FSDP holds gathered weights and gradients beside each other.
+    layer = _layer_bytes(config, sizes, workload)
+    activations = sizes.layers * layer
+    if config.batch.recompute:
+        activations = _layer_input_bytes(config, sizes, workload) + 2 * layer
     return {
         "gradients": 4 * _trained_models(config) * trained_weights(config, sizes) * _local_share(config, workload),
-        "activations": _activation_bytes(config, sizes, workload),
+        "activations": activations,
         "head": _head_bytes(config, sizes, workload),
-        "working copy": _working_copy_bytes(config, sizes),
+        "working copy": _working_copy_bytes(config, sizes, workload),
     }
 
 
-def _activation_bytes(config: Config, sizes: ModelSizes, workload: Workload) -> float:
-    widths: float = sizes.linear_widths
-    if config.lora.rank:
-        widths *= 1.5
-    per_layer = (widths * element_size(config) + 8 * sizes.width) * workload.tokens
+def _moments_of_a_pass(config: Config, sizes: ModelSizes, workload: Workload) -> Iterator[dict[str, float]]:
+    """Where the peak may lie. The backward pass frees activations and cast weights as it makes gradients."""
+    gradients = 4 * _trained_models(config) * trained_weights(config, sizes)
+    earlier_gradients = gradients
+    if not (workload.accumulates or config.pretrain.data):
+        earlier_gradients -= 4 * trained_weights(config, sizes)
+    layer = _layer_bytes(config, sizes, workload)
+    head = _head_bytes(config, sizes, workload)
+    working_copy = _working_copy_bytes(config, sizes, workload)
+
+    # The turn from the forward to the backward pass, and then the last layer's backward pass.
+    kept = sizes.layers * layer
+    last_layer = kept + BACKWARD_LAYERS * layer
     if config.batch.recompute:
-        layer_inputs = sizes.layers * 4 * sizes.width * workload.tokens
-        return layer_inputs + 2 * per_layer
-    return sizes.layers * per_layer
+        kept = _layer_input_bytes(config, sizes, workload)
+        last_layer = kept + (1 + BACKWARD_LAYERS) * layer
+    yield {"gradients": earlier_gradients, "activations": kept, "head": head, "working copy": working_copy}
+    if config.batch.recompute:  # Autocast holds its casts until the forward pass ends, and the graph keeps none.
+        yield {"gradients": earlier_gradients, "activations": kept + layer, "working copy": working_copy}
+        working_copy = 0
+    yield {"gradients": earlier_gradients, "activations": last_layer, "working copy": working_copy}
+
+    # The first layer's backward pass, and the optimizer's temporaries for the largest matrix.
+    yield {"gradients": gradients, "activations": (1 + BACKWARD_LAYERS) * layer}
+    if config.optim.name == "adafactor" and not config.lora.rank:
+        yield {"gradients": gradients, "optimizer's step": 3 * 4 * sizes.vocabulary * sizes.width}
+
+
+def _layer_bytes(config: Config, sizes: ModelSizes, workload: Workload) -> float:
+    """What one layer keeps for its backward pass."""
+    per_token: float = sizes.linear_widths * element_size(config)
+    if workload.on_gpu:
+        if not config.lora.rank:
+            per_token += 2 * sizes.width * (4 - element_size(config))  # Its two norms' inputs are then fp32.
+        return per_token * workload.tokens
+    if config.lora.rank:
+        per_token *= 1.5
+    return (per_token + 8 * sizes.width) * workload.tokens
+
+
+def _layer_input_bytes(config: Config, sizes: ModelSizes, workload: Workload) -> float:
+    """Of all layers. They have the embeddings' precision, which is fp32 where those are trained and not sharded."""
+    size = 4
+    if workload.on_gpu and (config.lora.rank or _local_share(config, workload) < 1):
+        size = element_size(config)
+    return sizes.layers * size * sizes.width * workload.tokens
 
 
 def _head_bytes(config: Config, sizes: ModelSizes, workload: Workload) -> int:
@@ -102,19 +161,24 @@ def _head_bytes(config: Config, sizes: ModelSizes, workload: Workload) -> int:
         return 0
     tuning = workload.tuning
     chunk = min(tuning.head_chunk_bytes, workload.tokens * sizes.vocabulary * element_size(config))
-    logits = chunk + 12 * tuning.softmax_strip_logits
+    if truncates(config):
+        strip = BYTES_PER_TRUNCATED_LOGIT * tuning.softmax_strip_logits
+    elif workload.on_gpu:  # The compiled head works on the chunk in place.
+        strip = 0
+    else:
+        strip = BYTES_PER_LOGIT * tuning.softmax_strip_logits
     if config.lora.rank:
-        return logits
+        return chunk + strip
     head_weights = sizes.vocabulary * sizes.width
-    if workload.on_gpu:
-        return logits + 8 * head_weights
-    return logits + 2 * head_weights
+    if workload.on_gpu:  # Its fp32 gradient, and one copy in bf16.
+        return chunk + strip + 6 * head_weights
+    return chunk + strip + 2 * head_weights
 
 
-def _working_copy_bytes(config: Config, sizes: ModelSizes) -> float:
+def _working_copy_bytes(config: Config, sizes: ModelSizes, workload: Workload) -> float:
     """The weights as a forward pass uses them: cast to the compute precision, or gathered from their shards."""
     size = element_size(config)
-    if config.parallel.shard == "none":
+    if _local_share(config, workload) == 1:
         if config.precision == "bf16":
             return size * trained_weights(config, sizes)
         return 0
