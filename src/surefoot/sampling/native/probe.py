@@ -1,6 +1,7 @@
 """Tries the engine's GPU forms against their plain ones, with the model at hand."""
 
 import asyncio
+import gc
 from dataclasses import replace
 
 import numpy as np
@@ -32,6 +33,7 @@ def probe_engine(model: Model) -> None:
     if all(backbone.placement.world.all_gather_object(has_kernels)):
         has_graphs = _graphs_are_usable(model)
         backbone.capabilities = replace(backbone.capabilities, cuda_graphs=has_graphs)
+        gc.collect()  # The trial's copy of the weights is in a cycle of modules, and the plan has no room for two.
 
 
 @torch.no_grad()

@@ -1,0 +1,78 @@
+"""Models, rows and settings for which memory is traced. Each case is (shape, lengths, settings)."""
+
+from dataclasses import dataclass
+
+TINY = {
+    "model_type": "qwen3",
+    "vocab_size": 96,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+}
+QWEN2_7B = {
+    "model_type": "qwen2",
+    "vocab_size": 152_064,
+    "hidden_size": 3584,
+    "intermediate_size": 18_944,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 28,
+    "num_key_value_heads": 4,
+}
+QWEN3_8B = {
+    "model_type": "qwen3",
+    "vocab_size": 151_936,
+    "hidden_size": 4096,
+    "intermediate_size": 12_288,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+}
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """Of the made-up rows, in tokens."""
+
+    rows: int = 2
+    opening: int = 4
+    """What all prompts begin with."""
+    prompt: int = 6
+    reply: int = 8
+
+
+LORA = {"lora.rank": 16}
+TOP_P = {"rollout.top_p": 0.9}
+RECOMPUTE = {"batch.recompute": True}
+SFT = {"algorithm": "sft"}
+CHATS = Lengths(rows=4, opening=16, prompt=500, reply=1500)
+LONG_CHATS = Lengths(rows=4, opening=16, prompt=1000, reply=7000)
+REASONING = Lengths(rows=1, opening=16, prompt=200, reply=1000)
+MANY_PROMPTS = Lengths(rows=128, opening=16, prompt=200, reply=4000)
+SHARED_OPENING = Lengths(rows=32, opening=4000, prompt=30, reply=12)
+"""With 8 samples, that is 256 short replies under one long opening."""
+
+UPDATES = {
+    "7B SFT, full": (QWEN2_7B, CHATS, SFT),
+    "7B SFT, full, recomputed": (QWEN2_7B, LONG_CHATS, SFT | RECOMPUTE),
+    "7B SFT, LoRA": (QWEN2_7B, CHATS, SFT | LORA),
+    "7B SFT, LoRA, recomputed": (QWEN2_7B, LONG_CHATS, SFT | LORA | RECOMPUTE),
+    "7B GRPO, full, shared opening": (QWEN2_7B, SHARED_OPENING, {}),
+    "7B GRPO, LoRA, shared opening": (QWEN2_7B, SHARED_OPENING, LORA),
+    "7B GRPO, LoRA, shared opening, recomputed": (QWEN2_7B, SHARED_OPENING, LORA | RECOMPUTE),
+    "8B GRPO, full, two passes": (QWEN3_8B, REASONING, {"batch.tokens": 4300}),
+    "8B GRPO, LoRA": (QWEN3_8B, REASONING, LORA),
+    "8B GRPO, LoRA, top-p": (QWEN3_8B, REASONING, LORA | TOP_P),
+    "8B GRPO, LoRA, recomputed": (QWEN3_8B, REASONING, LORA | RECOMPUTE),
+    "8B DPO, full, recomputed": (QWEN3_8B, CHATS, {"algorithm": "dpo"} | RECOMPUTE),
+    "8B PPO, LoRA": (QWEN3_8B, CHATS, {"algorithm": "ppo"} | LORA),
+    "8B reward model, full, Adafactor": (QWEN3_8B, REASONING, {"algorithm": "reward", "optim.name": "adafactor"}),
+}
+SAMPLING = {
+    "7B sampling, LoRA, shared opening, top-p": (QWEN2_7B, SHARED_OPENING, LORA | TOP_P),
+    "8B sampling, LoRA, 1,024 rows": (QWEN3_8B, MANY_PROMPTS, LORA),
+    "8B sampling, full, Adafactor, 1,024 rows": (QWEN3_8B, MANY_PROMPTS, {"optim.name": "adafactor"}),
+}
