@@ -62,7 +62,8 @@ def test_the_commands_in_the_manual_run(models, tmp_path, monkeypatch, capsys):
     model = save_model(tmp_path / "tiny", max_position_embeddings=2000)
     write_what_the_manual_names(model)
     text = "\n".join(page.read_text() for page in sorted(PAGES, key=lambda page: page.name != "algorithms.md"))
-    commands = re.findall(r"^(?:\.venv/bin/)?surefoot (\w+) ([^>#\n]*)", text.replace("\\\n", " "), re.MULTILINE)
+    up_to_a_redirection = r"^(?:\.venv/bin/)?surefoot (\w+) (.*?)(?: >|#|$)"
+    commands = re.findall(up_to_a_redirection, text.replace("\\\n", " "), re.MULTILINE)
     assert len(commands) > 20
     for number, (name, line) in enumerate(commands):
         words = [
