@@ -44,7 +44,7 @@ class Tuning:
 TUNING = {
     "cpu": Tuning(
         tile_rows=128,
-        head_chunk_bytes=2**27,
+        head_chunk_bytes=2**28,
         softmax_strip_logits=2**20,
         head_block_columns=4096,
         max_decode_rows=256,

@@ -59,6 +59,7 @@ def assert_equals_plain_attention(attend, tree, params, has_sinks, head_size=8, 
 
 @pytest.mark.parametrize("seed", range(36))
 def test_tiles(seed, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1 + seed % 5)  # With some, a key head is in two products.
     rng = random.Random(seed)
     monkeypatch.setattr(TreeAttention, "_tile_rows", lambda *_: (3, 8, 64)[seed % 3])
     tree = random_tree(rng)
