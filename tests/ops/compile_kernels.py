@@ -18,6 +18,7 @@ SHAPES = [
     # dtype, heads, kv heads, head size, is_prefill, has_softcap
     (torch.bfloat16, 32, 8, 128, False, False),
     (torch.bfloat16, 32, 8, 128, True, False),
+    (torch.bfloat16, 16, 4, 256, False, True),
     (torch.bfloat16, 8, 4, 256, True, True),
     (torch.float32, 4, 2, 16, False, False),
 ]

@@ -167,17 +167,25 @@ def segment_options(query: Tensor, kv_heads: int, max_queries: int, has_softcap:
     group = heads // kv_heads
     block_size = max(16, triton.next_power_of_2(head_size))
     block_rows = max(16, triton.next_power_of_2(max_queries * group))
+    head_bytes = block_size * query.element_size()
+    block_keys = min(64, max(16, 2**14 // head_bytes))
+    num_stages = 3
+    if block_rows <= 64 and block_rows * head_bytes <= 2**14:
+        # Decoding waits for memory. A key's slot is loaded before the key, and each load gets half of the stages, so
+        # it takes five for the next block of keys to arrive while this one is used.
+        block_keys = min(block_keys, 32)
+        num_stages = 5
     return {
         "KV_HEADS": kv_heads,
         "GROUP": group,
         "HEAD_SIZE": head_size,
         "BLOCK_ROWS": block_rows,
-        "BLOCK_KEYS": min(64, max(16, 2**14 // (block_size * query.element_size()))),
+        "BLOCK_KEYS": block_keys,
         "BLOCK_SIZE": block_size,
         "HAS_SOFTCAP": has_softcap,
         "IN_FP32": query.is_cpu,  # The interpreter's products of bf16 are wrong.
         "num_warps": 8 if block_rows * block_size > 2**13 else 4,
-        "num_stages": 3,
+        "num_stages": num_stages,
     }
 
 
