@@ -31,6 +31,7 @@ QWEN3_8B = {
     "num_key_value_heads": 8,
     "head_dim": 128,
 }
+QWEN3_4B = QWEN3_8B | {"hidden_size": 2560, "intermediate_size": 9728, "tie_word_embeddings": True}
 
 
 @dataclass(frozen=True)
@@ -75,4 +76,5 @@ SAMPLING = {
     "7B sampling, LoRA, shared opening, top-p": (QWEN2_7B, SHARED_OPENING, LORA | TOP_P),
     "8B sampling, LoRA, 1,024 rows": (QWEN3_8B, MANY_PROMPTS, LORA),
     "8B sampling, full, Adafactor, 1,024 rows": (QWEN3_8B, MANY_PROMPTS, {"optim.name": "adafactor"}),
+    "4B sampling, full, tied head, 1,024 rows": (QWEN3_4B, MANY_PROMPTS, {"optim.name": "adafactor"}),
 }

@@ -12,7 +12,7 @@ from torch.nn.functional import linear
 from surefoot.device import has_fast_bf16
 
 _MIN_WEIGHTS_TO_PACK = 2**16
-_SAME_INPUT = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+SAME_INPUT = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
 
 @contextmanager
@@ -23,7 +23,7 @@ def prepacked(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
         groups = _linear_groups(model, lambda weight: weight.is_cpu and weight.numel() >= _MIN_WEIGHTS_TO_PACK)
     try:
         for layers in groups:
-            _redirect(layers, _packed_product(layers, dtype))
+            redirect(layers, _packed_product(layers, dtype))
         yield
     finally:
         for layer in chain(*groups):
@@ -55,15 +55,16 @@ def merge_in_place(model: nn.Module, movable: Collection[Tensor]) -> None:
             continue
         bias = None
         if layers[0].bias is not None:
-            bias = _joined([layer.bias for layer in layers])
-        _redirect(layers, partial(linear, weight=_joined([layer.weight for layer in layers]), bias=bias))
+            bias = joined([layer.bias for layer in layers])
+        redirect(layers, partial(linear, weight=joined([layer.weight for layer in layers]), bias=bias))
 
 
-def _joined(weights: list[Tensor]) -> Tensor:
-    joined = torch.cat([weight.detach() for weight in weights])
-    for weight, part in zip(weights, joined.split([len(weight) for weight in weights]), strict=True):
+def joined(weights: list[Tensor]) -> Tensor:
+    """The weights end to end. Each becomes a view of the result."""
+    whole = torch.cat([weight.detach() for weight in weights])
+    for weight, part in zip(weights, whole.split([len(weight) for weight in weights]), strict=True):
         weight.data = part
-    return joined
+    return whole
 
 
 def _linear_groups(model: nn.Module, is_wanted: Callable[[Tensor], bool]) -> list[list[nn.Linear]]:
@@ -74,7 +75,7 @@ def _linear_groups(model: nn.Module, is_wanted: Callable[[Tensor], bool]) -> lis
         for name, layer in parent.named_children():
             if type(layer) is nn.Linear and is_wanted(layer.weight):
                 ungrouped[name] = layer
-        for names in _SAME_INPUT:
+        for names in SAME_INPUT:
             if not ungrouped.keys() >= set(names):
                 continue
             signatures = {(ungrouped[name].in_features, ungrouped[name].bias is None) for name in names}
@@ -84,7 +85,8 @@ def _linear_groups(model: nn.Module, is_wanted: Callable[[Tensor], bool]) -> lis
     return groups
 
 
-def _redirect(layers: list[nn.Linear], product: Callable[[Tensor], Tensor]) -> None:
+def redirect(layers: list[nn.Linear], product: Callable[[Tensor], Tensor]) -> None:
+    """From now on, the layers' outputs are the consecutive parts of `product`'s."""
     if len(layers) == 1:
         vars(layers[0])["forward"] = product
         return

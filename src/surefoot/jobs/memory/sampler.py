@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from surefoot.config import Config
 from surefoot.jobs.memory.sizes import ModelSizes, Workload, element_size, trained_weights, truncates
-from surefoot.jobs.memory.trainer import inference_bytes
+from surefoot.jobs.memory.trainer import inference_bytes, trained_models
 
 BYTES_PER_LOGIT = 12
 """In the strip of logits that is being sampled."""
@@ -121,10 +121,18 @@ def _logit_bytes(config: Config, sizes: ModelSizes, workload: Workload) -> float
 def _weight_copy_bytes(config: Config, sizes: ModelSizes, workload: Workload) -> float:
     size = element_size(config)
     is_sharded = config.parallel.shard != "none" and (workload.workers > 1 or config.parallel.offload)
-    if is_sharded or not workload.on_gpu:
+    if not workload.on_gpu:
         return sizes.weights * size
+    adapters = 0
+    if config.lora.rank:  # The zeros of the policy's block-diagonal matrices are at most one more adapter.
+        adapters = (trained_models(config) + 1) * trained_weights(config, sizes) * size
+    if is_sharded:
+        return sizes.weights * size + adapters
     if not workload.trains:  # Frozen weights are shared with the trainer.
         return 0
     if config.lora.rank:
-        return trained_weights(config, sizes) * size
-    return trained_weights(config, sizes) * size + sizes.unrounded * (4 - size)
+        return adapters
+    copies = trained_weights(config, sizes) * size + sizes.unrounded * (4 - size)
+    if config.precision == "bf16" and not sizes.untied_head:  # The embeddings are in fp32, so the head gets its own.
+        copies += sizes.vocabulary * sizes.width * size
+    return copies

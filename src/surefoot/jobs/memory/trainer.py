@@ -37,7 +37,7 @@ def _has_role(config: Config, role: str) -> bool:
     return role in choose_algorithm(config).columns.values()
 
 
-def _trained_models(config: Config) -> int:
+def trained_models(config: Config) -> int:
     if _has_role(config, "critic"):
         return 2
     return 1
@@ -55,7 +55,7 @@ def resident_bytes(config: Config, sizes: ModelSizes, workload: Workload) -> dic
     copies_per_model = 1
     if config.optim.name == "adamw":
         copies_per_model += 2  # Its two moments.
-    fp32_copies = _trained_models(config) * copies_per_model + config.rollout.lag
+    fp32_copies = trained_models(config) * copies_per_model + config.rollout.lag
     if config.optim.ema:
         fp32_copies += 1
 
@@ -72,7 +72,7 @@ def _frozen_part_bytes(config: Config, sizes: ModelSizes) -> float:
     """The frozen weights of the trained models: the base under LoRA, or else the vision tower."""
     size = element_size(config)
     if not config.lora.rank:
-        return _trained_models(config) * frozen_tower_weights(config, sizes) * size
+        return trained_models(config) * frozen_tower_weights(config, sizes) * size
     if config.lora.base_bits and not sizes.experts:  # Only linear layers are quantised.
         return (sizes.weights - sizes.unrounded) * 0.55 + sizes.unrounded * size
     return sizes.weights * size
@@ -101,7 +101,7 @@ def training_bytes(config: Config, sizes: ModelSizes, workload: Workload) -> dic
     if config.batch.recompute:
         activations = _layer_input_bytes(config, sizes, workload) + 2 * layer
     return {
-        "gradients": 4 * _trained_models(config) * trained_weights(config, sizes) * _local_share(config, workload),
+        "gradients": 4 * trained_models(config) * trained_weights(config, sizes) * _local_share(config, workload),
         "activations": activations,
         "head": _head_bytes(config, sizes, workload),
         "working copy": _working_copy_bytes(config, sizes, workload),
@@ -110,7 +110,7 @@ def training_bytes(config: Config, sizes: ModelSizes, workload: Workload) -> dic
 
 def _moments_of_a_pass(config: Config, sizes: ModelSizes, workload: Workload) -> Iterator[dict[str, float]]:
     """Where the peak may lie. The backward pass frees activations and cast weights as it makes gradients."""
-    gradients = 4 * _trained_models(config) * trained_weights(config, sizes)
+    gradients = 4 * trained_models(config) * trained_weights(config, sizes)
     earlier_gradients = gradients
     if not (workload.accumulates or config.pretrain.data):
         earlier_gradients -= 4 * trained_weights(config, sizes)

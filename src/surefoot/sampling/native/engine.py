@@ -21,6 +21,9 @@ from surefoot.sampling.native.scheduler import Limits, Scheduler
 from surefoot.sampling.native.sequence import Pass, Sequence
 from surefoot.sampling.native.weights import ServedWeights
 
+ADMISSION_LOOKS = 4
+"""A pass with a prefill has no graph, and so takes as long as several decoding steps that have one."""
+
 
 def limits_for(backbone: Backbone, cache_bytes: float, token_budget: int) -> Limits:
     tuning = tuning_for(backbone.device)
@@ -28,7 +31,11 @@ def limits_for(backbone: Backbone, cache_bytes: float, token_budget: int) -> Lim
     cache_slots = int(cache_bytes // slot_bytes)
     # Only the kernels take their positions from the device.
     decode_steps = tuning.decode_steps if backbone.capabilities.paged_kernels else 1
-    return Limits(cache_slots, tuning.max_decode_rows, min(token_budget, tuning.max_prefill_tokens), decode_steps)
+    admission_steps = 0
+    if backbone.capabilities.cuda_graphs:
+        admission_steps = ADMISSION_LOOKS * decode_steps
+    prefill_tokens = min(token_budget, tuning.max_prefill_tokens)
+    return Limits(cache_slots, tuning.max_decode_rows, prefill_tokens, decode_steps, admission_steps)
 
 
 @dataclass
@@ -60,7 +67,7 @@ class NativeEngine(InProcessEngine):
         """It serves one model for good. All that it learns while serving is forgotten, as a resumed run would."""
         tuning = tuning_for(model.backbone.device)
         if self.weights is None:
-            self.weights = ServedWeights(model.backbone)
+            self.weights = ServedWeights(model.backbone, model.adapter)
             served = replace(model, backbone=self.weights.backbone)
             self.runner = ModelRunner(served)
             if model.backbone.capabilities.cuda_graphs:
@@ -138,7 +145,8 @@ class NativeEngine(InProcessEngine):
         log.warning(f"Out of memory while sampling: going on with {rows} sequences at once. The samples are the same.")
         self.scheduler.drafter.most_tokens = 0
         gc.collect()
-        self.restart(Limits(max(longest, limits.cache_slots // 2), rows, prefill_tokens, limits.decode_steps))
+        cache_slots = max(longest, limits.cache_slots // 2)
+        self.restart(replace(limits, cache_slots=cache_slots, rows=rows, prefill_tokens=prefill_tokens))
 
     def restart(self, limits: Limits) -> None:
         """Goes on from an empty cache."""

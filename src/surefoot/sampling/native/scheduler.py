@@ -14,6 +14,8 @@ SLOTS_AT_ONCE = 16
 """A sequence takes its slots in runs, so that its keys lie together in memory."""
 HEADROOM = 256
 """A sequence joins only if all that run could then grow by this much. Short completions are so never pre-empted."""
+ADMISSION_SHARE = 1 / 8
+"""Once this share of the running sequences has ended or arrived, a prefill is worth its pass at once."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ class Limits:
     """In one pass."""
     decode_steps: int = 1
     """Tokens that are drawn between two looks at which sequences have ended."""
+    admission_steps: int = 0
+    """For this many decoding steps after a prefill, a few waiting sequences are held back to join together."""
 
 
 class Scheduler:
@@ -40,9 +44,15 @@ class Scheduler:
         self.running: list[Sequence] = []
         """Oldest first."""
         self.preemptions = 0
+        self.steps_since_prefill = 0
+        self.turnover = 0
+        """Sequences that have ended or arrived since the last prefill."""
+        self.steps_since_draft = 0
+        """Of those in which drafting was tried."""
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
+        self.turnover += 1
         self.drafter.add(sequence)
 
     def drop_cancelled(self) -> None:
@@ -69,9 +79,23 @@ class Scheduler:
                 draft = self.drafter.propose(sequence, len(decoding))[: len(sequence.slots) - len(sequence)]
             rows = scheduled.add(Chunk(sequence, len(sequence) - 1, 1 + len(draft), draft))
             scheduled.draws.append(Draws(sequence, rows, draft))
-        if decoding and not scheduled.has_prefill and not may_draft:
-            scheduled.steps = min(self.limits.decode_steps, max(sequence.tokens_left for sequence in decoding))
+        if scheduled.has_prefill:
+            self.steps_since_prefill = 0
+            self.turnover = 0
+        elif decoding:
+            scheduled.steps = self._steps_until_next_look(scheduled, may_draft)
+            self.steps_since_prefill += scheduled.steps
         return scheduled
+
+    def _steps_until_next_look(self, scheduled: Pass, may_draft: bool) -> int:
+        if any(draws.draft for draws in scheduled.draws):
+            self.steps_since_draft = 0
+            return 1
+        steps = min(self.limits.decode_steps, max(draws.sequence.tokens_left for draws in scheduled.draws))
+        if may_draft:  # Only a look can draft, so looks grow rare only as drafts keep failing to turn up.
+            steps = min(steps, 1 + self.steps_since_draft // 2)
+            self.steps_since_draft += steps
+        return steps
 
     def _reserve_for_decoding(self) -> bool:
         """Gives each decoding sequence the slots that the next pass may write. Returns whether there were enough."""
@@ -93,6 +117,8 @@ class Scheduler:
             self._acquire_prefix(sequence)
             if not self._prefill(sequence, scheduled, rows_by_slot):
                 return
+        if not scheduled.has_prefill and not self._is_time_to_admit():
+            return
         headroom = sum(min(HEADROOM, sequence.max_slots - len(sequence.slots)) for sequence in self.running)
         while self.waiting and len(self.running) < self.limits.rows:
             sequence = self.waiting[0]
@@ -106,6 +132,10 @@ class Scheduler:
             self.running.append(self.waiting.popleft())
             if not self._prefill(sequence, scheduled, rows_by_slot):
                 return
+
+    def _is_time_to_admit(self) -> bool:
+        has_batch = self.turnover >= ADMISSION_SHARE * len(self.running)
+        return has_batch or self.steps_since_prefill >= self.limits.admission_steps
 
     def _acquire_prefix(self, sequence: Sequence) -> None:
         """For a sequence that has no slots of its own."""
@@ -166,6 +196,7 @@ class Scheduler:
 
     def _stop_running(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
+        self.turnover += 1
         self._release_slots(sequence)
 
     def _release_slots(self, sequence: Sequence) -> None:

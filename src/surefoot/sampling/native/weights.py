@@ -10,22 +10,28 @@ from surefoot.device import tuning_for
 from surefoot.models.backbone import Backbone
 from surefoot.models.precision import unrounded_weights
 from surefoot.ops.merged_linear import merge_in_place, prepacked
+from surefoot.ops.merged_lora import merge_lora_in_place
 from surefoot.parallel.shard import full_tensor
 
 
 class ServedWeights:
     """On a GPU each keeps its address for the whole run, as CUDA graphs need. On a CPU they go after each use."""
 
-    def __init__(self, source: Backbone) -> None:
+    def __init__(self, source: Backbone, adapter: str | None) -> None:
+        """Only passes with `adapter` may use them."""
         self.source = source
         self.backbone = source.weightless_copy()
         self.backbone.capabilities = source.capabilities
         self.is_resident = tuning_for(source.device).static_sampler_memory
         self.copies: dict[str, nn.Parameter] = {}
         """The resident weights that cannot be the trainer's own, since those change, are sharded or are in fp32."""
+        self.tied_weight: Tensor | None = None
+        """The embeddings' copy in fp32, if the head is to follow it in the compute precision."""
         self.packed = ExitStack()
         if self.is_resident:
             self._allocate()
+            self._untie_head()
+            self._merge(adapter)
 
     def _allocate(self) -> None:
         source = self.source
@@ -36,7 +42,25 @@ class ServedWeights:
                 dtype = torch.float32 if name in unrounded else source.placement.dtype
                 self.copies[name] = self.backbone.get_parameter(name)
                 self.copies[name].data = torch.empty(weight.shape, dtype=dtype, device=source.device)
-        merge_in_place(self.backbone.lm, set(self.copies.values()))
+
+    def _untie_head(self) -> None:
+        """Autocast would otherwise round the whole table again for each token."""
+        head = self.backbone.lm.get_output_embeddings()
+        dtype = self.source.placement.dtype
+        if head.weight in set(self.copies.values()) and head.weight.dtype != dtype:
+            self.tied_weight = head.weight
+            head.weight = nn.Parameter(torch.empty_like(head.weight, dtype=dtype), requires_grad=False)
+
+    def _merge(self, adapter: str | None) -> None:
+        copies = set(self.copies.values())
+        merge_in_place(self.backbone.lm, copies)
+        if adapter is None:
+            return
+        shared: dict[Tensor, Tensor] = {}
+        for name, weight in self.source.weights.items():
+            if name not in self.copies:
+                shared[self.backbone.get_parameter(name)] = weight
+        merge_lora_in_place(self.backbone.lm, adapter, shared)
 
     def load(self, overrides: Mapping[str, Tensor]) -> None:
         """All workers call this together."""
@@ -48,6 +72,8 @@ class ServedWeights:
                 self.copies[name].data.copy_(full_tensor(current, gathered_dtype))
             else:
                 self.backbone.set_weight(name, current, gathered_dtype)
+        if self.tied_weight is not None:
+            self.backbone.lm.get_output_embeddings().weight.data.copy_(self.tied_weight)
         if not self.is_resident:
             self.packed.enter_context(prepacked(self.backbone.lm, source.placement.dtype))
 

@@ -1,0 +1,83 @@
+"""LoRA for sampling: three products for all layers that get the same input, in place of three for each."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from surefoot.ops.merged_linear import SAME_INPUT, joined, redirect
+
+
+def merge_lora_in_place(model: nn.Module, adapter: str, shared: Mapping[Tensor, Tensor]) -> None:
+    """The layers then always apply `adapter`. Their weights become views of the merged ones, which so follow updates.
+
+    `shared` maps the weights that have no memory of their own to the trainer's frozen ones. Those become the views
+    instead, so that the base is never held twice.
+    """
+    for parent in model.modules():
+        ungrouped = {}
+        for name, layer in parent.named_children():
+            if _can_merge(layer, adapter, shared):
+                ungrouped[name] = layer
+        groups: list[list[Any]] = []
+        for names in SAME_INPUT:
+            if not ungrouped.keys() >= set(names):
+                continue
+            if len({_signature(ungrouped[name], adapter) for name in names}) == 1:
+                groups.append([ungrouped.pop(name) for name in names])
+        groups += [[layer] for layer in ungrouped.values()]
+        for layers in groups:
+            redirect(layers, _merged_product(layers, adapter, shared))
+
+
+def _can_merge(layer: Any, adapter: str, shared: Mapping[Tensor, Tensor]) -> bool:
+    from peft.tuners import lora
+
+    if type(layer) is not lora.Linear or type(layer.base_layer) is not nn.Linear:
+        return False
+    if adapter not in layer.lora_A or adapter in layer.lora_variant or layer.lora_bias[adapter]:
+        return False
+    return layer.lora_A[adapter].weight not in shared
+
+
+def _signature(layer: Any, adapter: str) -> tuple[int, bool, float]:
+    return layer.in_features, layer.base_layer.bias is None, layer.scaling[adapter]
+
+
+def _merged_product(layers: list[Any], adapter: str, shared: Mapping[Tensor, Tensor]) -> Callable[[Tensor], Tensor]:
+    def merged(weights: list[Tensor]) -> Tensor:
+        owners = [shared.get(weight, weight) for weight in weights]
+        if len(owners) == 1:
+            return owners[0]
+        return joined(owners)
+
+    bases = [layer.base_layer for layer in layers]
+    weight = merged([base.weight for base in bases])  # [all outputs, inputs]
+    bias = None
+    if bases[0].bias is not None:
+        bias = merged([base.bias for base in bases])
+    lora_a = merged([layer.lora_A[adapter].weight for layer in layers])  # [all ranks, inputs]
+    lora_b = _block_diagonal([layer.lora_B[adapter].weight for layer in layers])  # [all outputs, all ranks]
+    scaling = layers[0].scaling[adapter]
+
+    def product(inputs: Tensor) -> Tensor:
+        rows = inputs.flatten(0, -2)  # [tokens, inputs]
+        outputs = linear(rows, weight, bias).addmm_(linear(rows, lora_a), lora_b.T, alpha=scaling)
+        return outputs.unflatten(0, inputs.shape[:-1])
+
+    return product
+
+
+def _block_diagonal(weights: list[Tensor]) -> Tensor:
+    """Each weight becomes a view of its block."""
+    whole = torch.block_diag(*(weight.detach() for weight in weights))
+    row = 0
+    column = 0
+    for weight in weights:
+        height, width = weight.shape
+        weight.data = whole[row : row + height, column : column + width]
+        row += height
+        column += width
+    return whole
