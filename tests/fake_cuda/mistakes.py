@@ -23,7 +23,7 @@ def index_a_host_tensor():
 
 def read_inside_a_graph():
     with fake_gpu():
-        CudaGraphRunner(DEVICE).run("key", lambda: torch.ones(2, device=DEVICE).sum().item())
+        CudaGraphRunner(DEVICE, may_fall_back=False).run("key", lambda: torch.ones(2, device=DEVICE).sum().item())
 
 
 def leave_the_engines_tables_on_the_host():

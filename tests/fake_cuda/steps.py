@@ -37,6 +37,7 @@ class Step(NamedTuple):
     gradients: set[tuple[str, str, torch.dtype]]
     """Their roles, device types and precisions, as the optimizer found them."""
     graph_replays: int
+    captured_every_graph: bool
 
 
 class Memory(NamedTuple):
@@ -171,7 +172,8 @@ def run_step(shape, lengths, **changes):
         gpu.replays = 0
         with patch.object(loop.learner, "optim_step", look_and_step):
             metrics, _ = loop.step(setup.config.critic.warmup + 1)
-        return Step(metrics, components.policy.backbone.capabilities, gradients, gpu.replays)
+        captured_every_graph = setup.config.online and components.rollouts.engine.runner.graphs.can_capture
+        return Step(metrics, components.policy.backbone.capabilities, gradients, gpu.replays, captured_every_graph)
 
 
 def trace_update(shape, lengths, **changes):

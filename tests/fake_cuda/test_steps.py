@@ -33,7 +33,7 @@ if os.environ.get("SUREFOOT_TEST_ALL"):
 else:
     # By their number of layers, or None for all. A trace's time goes by layers, and not by their size.
     TRACED_UPDATES = {"7B GRPO, full, shared opening": 4, "7B SFT, LoRA": 3}
-    TRACED_SAMPLING = {"8B sampling, full, Adafactor, 1,024 rows": 1}
+    TRACED_SAMPLING = {"4B sampling, full, tied head, 1,024 rows": 1}
 
 
 def call_for(trace, case, layers):
@@ -77,10 +77,10 @@ def test_a_whole_step_stays_on_the_gpu(result_of, algorithm):
 @pytest.mark.parametrize("algorithm", ["grpo", "ppo"])
 def test_the_engine_prefills_and_then_decodes_from_graphs(result_of, algorithm):
     step = result_of(algorithm)
-    assert step.capabilities.paged_kernels and step.capabilities.cuda_graphs
+    assert step.capabilities.paged_kernels and step.capabilities.cuda_graphs and step.capabilities.compiled_draw
     assert step.metrics["tokens_prefilled"] > 0
     assert step.metrics["completion_tokens"] == 20 * step.metrics["sampled"]
-    assert step.graph_replays > 0
+    assert step.graph_replays > 0 and step.captured_every_graph
 
 
 @pytest.mark.parametrize("mistake", MISTAKES)

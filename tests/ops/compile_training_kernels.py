@@ -1,10 +1,11 @@
 """Builds the training kernels for a GPU that is not there: python compile_training_kernels.py ARCH OPERATION ...
 
-It prints, as JSON, the shared memory of each operation's kernels and how many use atomics. It is a program of its own,
-since the tests' process has Triton's interpreter on.
+It prints, as JSON, the shared memory of each operation's kernels, how many use atomics, and the shapes that they
+allocate. It is a program of its own, since the tests' process has Triton's interpreter on.
 """
 
 import json
+import re
 import sys
 from unittest.mock import patch
 
@@ -13,6 +14,7 @@ import torch
 from inductor_for_cuda import CudaBackend
 
 from surefoot.ops import compiled, flex
+from surefoot.ops.compiled_draw import compiled_draw
 from surefoot.ops.compiled_head import compiled_score_in_chunks
 from surefoot.ops.head import Softmax
 from surefoot.ops.norm import compiled_rms_norm
@@ -46,6 +48,13 @@ def head():
     return compiled_score_in_chunks(leaf(TOKENS, 8), weight, None, torch.arange(TOKENS), Softmax(), torch.bfloat16)
 
 
+def draw():
+    """The sampler's, so it has no gradient."""
+    keys = torch.arange(TOKENS)
+    compiled_draw(leaf(TOKENS, 151936), Softmax(), torch.ones(TOKENS), keys, keys)
+    return []
+
+
 def attention(head_size=128, **options):
     params = AttentionParams(0.1, **options)
     layout = build_prefix_tree([TokenSequence(np.arange(TOKENS))]).layout
@@ -71,7 +80,8 @@ def build(operation, arch):
         outputs = operation()
         torch.autograd.backward(outputs, [torch.ones_like(output) for output in outputs])
     atomics = sum(program.count("tl.atomic_") for program in backend.programs)
-    return {"graphs": len(backend.programs), "shared_bytes": backend.shared_bytes, "atomics": atomics}
+    shapes = re.findall(r"empty_strided_cuda\(\((.*?)\)", "".join(backend.programs))
+    return {"graphs": len(backend.programs), "shared_bytes": backend.shared_bytes, "atomics": atomics, "shapes": shapes}
 
 
 if __name__ == "__main__":

@@ -9,7 +9,9 @@ from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from surefoot.device import TUNING
 from surefoot.ops import compiled
+from surefoot.ops.compiled_draw import compiled_draw
 from surefoot.ops.compiled_head import compiled_score_in_chunks
+from surefoot.ops.draw import draw
 from surefoot.ops.head import Softmax
 from surefoot.ops.norm import compiled_rms_norm
 from surefoot.ops.rotary import compiled_rotary, rotary
@@ -109,6 +111,26 @@ def test_compiled_head(scale, cap, temperature, graphs, monkeypatch):
         for tensor, wide in zip([hidden, *layer], [wide_hidden, *wide_layer], strict=True):
             torch.testing.assert_close(tensor.grad, wide.grad.float())
     assert graphs.count == 2
+
+
+@pytest.mark.parametrize(("scale", "cap"), [(0.5, None), (2.0, 3.0)])
+def test_the_compiled_draw_takes_the_plain_draws_tokens(scale, cap, graphs):
+    """The last block is not full, and the first has only banned tokens."""
+    device = graphs.device
+    torch.manual_seed(0)
+    softmax = Softmax(scale, cap, banned=torch.tensor([*range(256), 700], device=device))
+    for rows in (3, 500):
+        logits = 4 * torch.randn(rows, 900, device=device).bfloat16()
+        logits[0, 300] = torch.nan
+        temperatures = 0.3 + torch.rand(rows, device=device)
+        seeds = torch.randint(-(2**63), 2**63 - 1, (rows,), device=device)
+        positions = torch.randint(9000, (rows,), device=device)
+        logprobs = softmax.logprobs(logits, temperatures[:, None])
+        expected = draw(logprobs, seeds, positions)
+        tokens, got = compiled_draw(logits, softmax, temperatures, seeds, positions)
+        assert torch.equal(tokens[1:], expected[1:]) and 0 <= tokens[0] < 900
+        torch.testing.assert_close(got, logprobs.gather(1, expected[:, None])[:, 0], equal_nan=True)
+    assert graphs.count == 1
 
 
 def test_nothing_silently_runs_uncompiled(graphs, monkeypatch):

@@ -10,6 +10,8 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 from surefoot import device
 from surefoot.ops.head import Softmax, score_in_chunks
 from surefoot.ops.truncation import kept_tokens
+from surefoot.sampling.base import SamplingParams
+from surefoot.sampling.sampler import RowParams, SamplerFeatures, sample
 
 
 def plain_mask(logits, top_k, top_p):
@@ -30,6 +32,21 @@ def test_each_row_keeps_what_its_own_settings_say(partial_sorts):
     got = kept_tokens(logits.log_softmax(1), torch.tensor(top_k), torch.tensor(top_p), partial_sorts)
     expected = torch.cat([plain_mask(row[None], k, p) for row, k, p in zip(logits, top_k, top_p, strict=True)])
     assert torch.equal(got, expected)
+
+
+@pytest.mark.parametrize(("top_k", "sorted_tokens"), [(5, 8), (20, 32), (99, 50), (0, 50)])
+def test_a_gpu_sorts_no_more_tokens_than_top_k_can_keep(top_k, sorted_tokens, monkeypatch):
+    monkeypatch.setitem(device.TUNING, "cpu", replace(device.TUNING["cpu"], sampler_partial_sorts=()))
+    torch.manual_seed(0)
+    settings = [(top_k, 0.9), (3, 1.0), (0, 1.0)] * 20
+    params = [SamplingParams(seed, 1, top_k=k, top_p=p) for seed, (k, p) in enumerate(settings)]
+    arguments = (torch.randn(60, 50), Softmax(), RowParams.of(params, torch.device("cpu")), torch.arange(60))
+    features = SamplerFeatures.of(params)
+    expected = sample(*arguments, features._replace(most_kept=0))
+    widths = []
+    monkeypatch.setattr(torch.Tensor, "topk", lambda rows, k, dim: widths.append(k) or torch.topk(rows, k, dim))
+    torch.testing.assert_close(sample(*arguments, features), expected, rtol=0, atol=0)
+    assert widths == [sorted_tokens]
 
 
 @pytest.mark.parametrize("sampler_has_counted", [False, True])

@@ -8,6 +8,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from surefoot.ops import compiled
+
 WAITING_OPERATORS = r"_local_scalar_dense|nonzero|lift_fresh|equal|masked_select|unique|repeat_interleave\.Tensor"
 TRANSFERS = {"tolist", "numpy", "item", "cpu", "tensor", "as_tensor", "from_numpy", "__bool__", "__int__"}
 
@@ -73,4 +75,5 @@ def install(monkeypatch):
     monkeypatch.setattr(torch.cuda, "stream", nullcontext)
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", object)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", RecordedGraph)
+    monkeypatch.setattr(compiled, "_compile", lambda function: function)  # Compiled code has no operators to record.
     return streams

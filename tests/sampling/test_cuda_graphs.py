@@ -11,7 +11,8 @@ from tiny import save_model
 from surefoot import device
 from surefoot.ops.paged import tables
 from surefoot.parallel.world import World
-from surefoot.sampling.native import step_buffers
+from surefoot.sampling import sampler
+from surefoot.sampling.native import cuda_graphs, probe, step_buffers
 from surefoot.sampling.native.cuda_graphs import CudaGraphRunner, bucket_for
 from surefoot.sampling.native.engine import NativeEngine
 from surefoot.sampling.native.probe import probe_engine
@@ -21,6 +22,7 @@ from surefoot.sampling.transformers_engine import TransformersEngine
 pytest.importorskip("triton")
 ON_GPU = torch.cuda.is_available()
 WORLD = World(torch.device("cuda", 0) if ON_GPU else torch.device("cpu"))
+FAILS_A_CAPTURE = pytest.mark.skipif(ON_GPU, reason="a failed capture may spoil the device for the other tests")
 
 
 @pytest.fixture(autouse=True)
@@ -99,20 +101,58 @@ def test_the_probe_turns_on_what_agrees_and_warns_of_what_does_not(tmp_path, cap
     policy = policy_of(save_model(tmp_path, num_hidden_layers=1), WORLD, precision="bf16", lora={"rank": 2})
     probe_engine(policy)
     assert policy.backbone.capabilities.paged_kernels and policy.backbone.capabilities.cuda_graphs
+    assert policy.backbone.capabilities.compiled_draw
     assert "is not used" not in caplog.text
+    draw = sampler.compiled_draw
+    monkeypatch.setattr(sampler, "compiled_draw", lambda logits, *others: draw(logits * 1.01, *others))
     call = tables.TritonPagedAttention.__call__
     monkeypatch.setattr(tables.TritonPagedAttention, "__call__", lambda *given: call(*given) * 1.1)
     policy = policy_of(save_model(tmp_path, num_hidden_layers=1), WORLD)
     probe_engine(policy)
     assert not policy.backbone.capabilities.paged_kernels and not policy.backbone.capabilities.cuda_graphs
     assert "Triton's paged attention is not used" in caplog.text
+    assert not policy.backbone.capabilities.compiled_draw and "The compiled draw is not used" in caplog.text
 
 
-@pytest.mark.skipif(ON_GPU, reason="a failed capture may spoil the device for the other tests")
-def test_a_synchronisation_inside_the_step_is_caught(policy):
-    policy.backbone.lm.get_input_embeddings().register_forward_hook(lambda _, __, output: output * output.max().item())
-    with pytest.raises(AssertionError, match=r"waits for the device|inside a graph"):
-        generate(NativeEngine(RULES, Limits(200, 8, 64)), policy, siblings([30], 1, max_tokens=3))
+def wait_inside_the_step(policy):
+    policy.backbone.lm.get_input_embeddings().register_forward_hook(lambda _, __, output: output * output.any().item())
+
+
+@FAILS_A_CAPTURE
+def test_a_synchronisation_inside_the_step_is_caught_by_the_probe(policy, caplog):
+    wait_inside_the_step(policy)
+    policy.backbone.capabilities = replace(policy.backbone.capabilities, cuda_graphs=False)
+    assert not probe._graphs_are_usable(policy)
+    (warning,) = caplog.messages
+    assert "CUDA graph is not used" in warning and "waits for the device" in warning
+
+
+@FAILS_A_CAPTURE
+def test_a_capture_that_fails_in_a_run_warns_once_and_changes_no_sample(policy, caplog):
+    wait_inside_the_step(policy)
+    requests = [*siblings([30], 1, max_tokens=4), *siblings([31], 1, max_tokens=2)]  # Two sizes of graph.
+    engine = NativeEngine(replace(RULES, token_ids=frozenset()), Limits(200, 8, 64))
+    expected = generate(TransformersEngine(engine.stop_rules), policy, requests)
+    assert_same_samples(generate(engine, policy, requests), expected)
+    (warning,) = caplog.messages
+    assert "No more CUDA graphs" in warning and "waits for the device" in warning
+
+
+@FAILS_A_CAPTURE
+def test_a_capture_begins_with_no_idle_blocks_and_is_tried_again_after_out_of_memory(monkeypatch):
+    events = []
+    monkeypatch.setattr(cuda_graphs, "empty_cache", lambda: events.append("empty"))
+
+    def step():
+        events.append("step")
+        if len(events) == 3:
+            raise torch.OutOfMemoryError
+
+    runner = CudaGraphRunner(WORLD.device)
+    with pytest.raises(torch.OutOfMemoryError):
+        runner.run("key", step)
+    runner.run("key", step)
+    assert events == ["step", "empty", "step"] * 2 and "key" in runner.graphs
 
 
 def test_buckets_are_few_and_waste_little():

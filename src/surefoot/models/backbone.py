@@ -50,6 +50,7 @@ class Capabilities:
     flex_attention: bool = False
     compiled: frozenset[str] = frozenset()
     """Which of `rms_norm`, `rotary`, `swiglu` and `head` run as compiled kernels."""
+    compiled_draw: bool = False
     paged_kernels: bool = False
     cuda_graphs: bool = False
 

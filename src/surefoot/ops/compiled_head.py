@@ -16,19 +16,24 @@ def compiled_score_in_chunks(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, softmax: Softmax, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     """Equals `score_in_chunks`, for a softmax that does not truncate."""
-    is_banned = torch.zeros(len(weight), dtype=torch.bool, device=hidden.device)
-    if softmax.banned is not None:
-        is_banned.index_fill_(0, softmax.banned, True)
-    transform = _Transform(softmax.scale, softmax.softcap, softmax.temperature, is_banned)
+    is_banned = banned_mask(softmax, len(weight), hidden.device)
+    transform = Transform(softmax.scale, softmax.softcap, softmax.temperature, is_banned)
     return _CompiledHead.apply(hidden.to(dtype), weight, bias, targets, transform)
 
 
-class _Transform(NamedTuple):
+def banned_mask(softmax: Softmax, vocab_size: int, device: torch.device) -> Tensor:
+    is_banned = torch.zeros(vocab_size, dtype=torch.bool, device=device)
+    if softmax.banned is not None:
+        is_banned.index_fill_(0, softmax.banned, True)
+    return is_banned
+
+
+class Transform(NamedTuple):
     """From the head's output to the softmax's input."""
 
     scale: float
     softcap: float | None
-    temperature: float
+    temperature: float | Tensor
     is_banned: Tensor  # [vocab]
 
     def apply(self, logits: Tensor) -> Tensor:
@@ -45,7 +50,7 @@ class _Transform(NamedTuple):
         return grad * (self.scale / self.temperature)
 
 
-def _score(logits: Tensor, targets: Tensor, transform: _Transform) -> tuple[Tensor, Tensor, Tensor]:
+def _score(logits: Tensor, targets: Tensor, transform: Transform) -> tuple[Tensor, Tensor, Tensor]:
     """The targets' log-probs, the entropy and the log-sum-exp, each [rows], from `logits` [rows, vocab]."""
     inputs = transform.apply(logits)
     largest = inputs.amax(1)
@@ -65,7 +70,7 @@ def _write_grad(
     logsumexp: Tensor,
     grad_logprobs: Tensor,
     grad_entropy: Tensor,
-    transform: _Transform,
+    transform: Transform,
 ) -> None:
     """`logits` is [rows, vocab], and the other tensors [rows, 1]."""
     logprobs = transform.apply(logits) - logsumexp
@@ -81,7 +86,7 @@ class _CompiledHead(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: _Transform
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: Transform
     ) -> tuple[Tensor, Tensor]:
         # hidden: [tokens, hidden], weight: [vocab, hidden], bias: [vocab], targets: [tokens]
         ctx.cast_weight = weight.to(hidden.dtype)

@@ -27,7 +27,7 @@ def draw(logprobs: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
     if padding:
         logprobs = pad(logprobs, (0, padding), value=-torch.inf)
     blocks = logprobs.unflatten(1, (-1, BLOCK))  # [rows, blocks, BLOCK]
-    noise = _gumbel(seeds, positions, BLOCK + blocks.shape[1])  # [rows, BLOCK + blocks]
+    noise = gumbel(seeds, positions, BLOCK + blocks.shape[1])  # [rows, BLOCK + blocks]
     token_noise = noise[:, :BLOCK]
     block_noise = noise[:, BLOCK:]
     block = (exp(blocks).sum(2).log() + block_noise).argmax(1)  # [rows]
@@ -35,7 +35,7 @@ def draw(logprobs: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
     return (block * BLOCK + offset).clamp(max=vocab_size - 1)
 
 
-def _gumbel(seeds: Tensor, positions: Tensor, count: int) -> Tensor:
+def gumbel(seeds: Tensor, positions: Tensor, count: int) -> Tensor:
     """SplitMix64 as a counter-based generator. int64 products wrap as its unsigned ones do."""
     counters = positions[:, None] * count + torch.arange(1, count + 1, device=seeds.device)
     state = seeds[:, None] + counters * _signed(0x9E3779B97F4A7C15)

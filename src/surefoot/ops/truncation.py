@@ -10,16 +10,20 @@ PARTIAL_SORTS = (64, 2048)
 """Most rows are settled by their few likeliest tokens, which are found much sooner than the whole row is sorted."""
 
 
-def kept_tokens(logprobs: Tensor, top_k: Tensor, top_p: Tensor, partial_sorts: Sequence[int] = PARTIAL_SORTS) -> Tensor:
+def kept_tokens(
+    logprobs: Tensor, top_k: Tensor, top_p: Tensor, partial_sorts: Sequence[int] = PARTIAL_SORTS, most_kept: int = 0
+) -> Tensor:
     """A mask: of the `top_k` likeliest tokens, the fewest that hold `top_p` of their mass, and any that tie.
 
-    A `top_k` of 0 keeps all. Without `partial_sorts`, nothing is read back from the device.
+    A `top_k` of 0 keeps all. Without `partial_sorts`, nothing is read back from the device. `most_kept`, unless it
+    is 0, bounds the `top_k` of every row that is truncated, and no more tokens than that are sorted.
     """
     # logprobs: [rows, vocab], top_k and top_p: [rows]
     vocab_size = logprobs.shape[1]
     top_k = torch.where(top_k > 0, top_k, vocab_size).clamp(max=vocab_size)
-    widths = [width for width in partial_sorts if width < vocab_size]
-    cutoffs = _cutoffs(logprobs.detach(), top_k[:, None], top_p[:, None], [*widths, vocab_size])
+    widest = min(most_kept or vocab_size, vocab_size)
+    widths = [width for width in partial_sorts if width < widest]
+    cutoffs = _cutoffs(logprobs.detach(), top_k[:, None], top_p[:, None], [*widths, widest])
     return ~(logprobs < cutoffs)  # A row that is not finite stays so.
 
 
@@ -39,7 +43,7 @@ def _cutoffs(logprobs: Tensor, top_k: Tensor, top_p: Tensor, widths: Sequence[in
     counts = torch.where(top_p < 1, torch.minimum(nucleus, top_k), top_k)
     is_truncated = has_top_k | (top_p < 1)
     cutoffs = torch.where(is_truncated, likeliest.gather(1, counts.clamp(max=width) - 1), -torch.inf)
-    if width == vocab_size:
+    if len(widths) == 1:
         return cutoffs
     needs_more = is_truncated & (torch.where(has_top_k, top_k, counts) > width)
     rows = needs_more.nonzero()[:, 0]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from surefoot.device import tuning_for
+from surefoot.ops.compiled_draw import compiled_draw
 from surefoot.ops.draw import draw
 from surefoot.ops.head import Softmax
 from surefoot.ops.truncation import kept_tokens, renormalized
@@ -41,10 +42,16 @@ class SamplerFeatures(NamedTuple):
 
     greedy: bool
     truncation: bool
+    most_kept: int
+    """A power of two that bounds every `top_k`, or 0 if some row is truncated by `top_p` alone."""
 
     @classmethod
     def of(cls, params: Sequence[SamplingParams]) -> "SamplerFeatures":
-        return cls(any(row.temperature == 0 for row in params), any(row.truncates for row in params))
+        top_ks = [row.top_k for row in params if row.truncates]
+        most_kept = 0
+        if top_ks and min(top_ks) > 0:
+            most_kept = 1 << (max(top_ks) - 1).bit_length()  # Each value needs CUDA graphs of its own.
+        return cls(any(row.temperature == 0 for row in params), bool(top_ks), most_kept)
 
 
 class Drawn(NamedTuple):
@@ -65,13 +72,24 @@ def sample(logits: Tensor, softmax: Softmax, params: RowParams, positions: Tenso
     return Drawn(*map(torch.cat, zip(*strips, strict=True)))
 
 
+def compiled_sample(
+    logits: Tensor, softmax: Softmax, params: RowParams, positions: Tensor, features: SamplerFeatures
+) -> Drawn:
+    """Equals `sample`, on which it falls back for rows that need all of their log-probs."""
+    if features.greedy or features.truncation:
+        return sample(logits, softmax, params, positions, features)
+    tokens, logprobs = compiled_draw(logits, softmax, params.temperatures, params.seeds, positions)
+    return Drawn(tokens, logprobs, torch.full_like(positions, logits.shape[1]))
+
+
 def _sample_strip(
     logits: Tensor, softmax: Softmax, params: RowParams, positions: Tensor, features: SamplerFeatures
 ) -> Drawn:
     is_greedy = params.temperatures == 0
     logprobs = softmax.logprobs(logits, torch.where(is_greedy, 1.0, params.temperatures)[:, None])
     if features.truncation:
-        is_kept = kept_tokens(logprobs, params.top_k, params.top_p, tuning_for(logits.device).sampler_partial_sorts)
+        partial_sorts = tuning_for(logits.device).sampler_partial_sorts
+        is_kept = kept_tokens(logprobs, params.top_k, params.top_p, partial_sorts, features.most_kept)
         logprobs = renormalized(logprobs, is_kept)
         num_kept = is_kept.sum(1)
     else:

@@ -1,11 +1,13 @@
 """Replays the decoding step from CUDA graphs, which spares launching each kernel from Python."""
 
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from typing import Any
 
 import torch
 
-from surefoot.device import sampling_stream
+from surefoot.device import empty_cache, is_out_of_memory, sampling_stream
+from surefoot.errors import first_line, log
 
 
 def bucket_for(tokens: int) -> int:
@@ -19,27 +21,48 @@ def bucket_for(tokens: int) -> int:
 class CudaGraphRunner:
     """Each graph is captured when it is first needed, and kept for the run. All share one pool of memory."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, may_fall_back: bool = True) -> None:
+        """Without `may_fall_back`, a failed capture raises its error."""
+        self.may_fall_back = may_fall_back
+        self.can_capture = True
         self.stream = sampling_stream(device)
         self.pool = torch.cuda.graph_pool_handle()
         self.graphs: dict[Hashable, Any] = {}
 
     def run(self, key: Hashable, step: Callable[[], None]) -> None:
         """`step` reads and writes only memory that lasts, and gives the same result if it is run twice."""
-        if key not in self.graphs:
-            self.graphs[key] = self._capture(step)
-        self.graphs[key].replay()
+        if key not in self.graphs and self.can_capture:
+            self._add(key, step)
+        if key in self.graphs:
+            self.graphs[key].replay()
+        else:
+            step()
+
+    def _add(self, key: Hashable, step: Callable[[], None]) -> None:
+        self.stream.wait_stream(torch.cuda.current_stream())
+        try:
+            with torch.cuda.stream(self.stream):
+                step()  # Compiling, and cuBLAS's workspace for this very stream, must not be captured.
+                try:
+                    self.graphs[key] = self._capture(step)
+                except Exception as error:
+                    if is_out_of_memory(error) or not self.may_fall_back:
+                        raise
+                    self.can_capture = False
+                    log.warning(f"No more CUDA graphs are captured, so sampling is slower: {first_line(error)}")
+        finally:
+            torch.cuda.current_stream().wait_stream(self.stream)
 
     def _capture(self, step: Callable[[], None]) -> Any:
+        empty_cache()  # The pool cannot use the allocator's idle blocks, and none can be freed during a capture.
         graph = torch.cuda.CUDAGraph()
-        self.stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self.stream):
-            step()  # Compiling, and cuBLAS's workspace for this very stream, must not be captured.
-            # With a lag, the trainer's thread goes on meanwhile.
-            graph.capture_begin(self.pool, capture_error_mode="thread_local")
-            try:
-                step()
-            finally:
+        # With a lag, the trainer's thread goes on meanwhile.
+        graph.capture_begin(self.pool, capture_error_mode="thread_local")
+        try:
+            step()
+        except BaseException:
+            with suppress(Exception):  # Ending a broken capture fails too, which would hide the cause.
                 graph.capture_end()
-        torch.cuda.current_stream().wait_stream(self.stream)
+            raise
+        graph.capture_end()
         return graph

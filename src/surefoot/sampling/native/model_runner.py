@@ -18,7 +18,7 @@ from surefoot.sampling.native.cuda_graphs import CudaGraphRunner, bucket_for
 from surefoot.sampling.native.inputs import draw_rows, spans_of, token_arrays, token_ids, with_images
 from surefoot.sampling.native.sequence import Pass
 from surefoot.sampling.native.step_buffers import StepBuffers
-from surefoot.sampling.sampler import Drawn, RowParams, SamplerFeatures, sample
+from surefoot.sampling.sampler import Drawn, RowParams, SamplerFeatures, compiled_sample, sample
 
 
 class PassResult(NamedTuple):
@@ -40,9 +40,9 @@ class ModelRunner:
         self.head_bytes = max(map(head_size, layers)) * self.backbone.placement.dtype.itemsize
         self.graphs: CudaGraphRunner | None = None
 
-    def use_graphs(self, max_tokens: int, cache_slots: int) -> None:
+    def use_graphs(self, max_tokens: int, cache_slots: int, may_fall_back: bool = True) -> None:
         """For decoding passes of up to `max_tokens`."""
-        self.graphs = CudaGraphRunner(self.backbone.device)
+        self.graphs = CudaGraphRunner(self.backbone.device, may_fall_back)
         self.buffers = StepBuffers.static(bucket_for(max_tokens), cache_slots, self.backbone.device)
 
     def max_queries(self, is_prefill: bool) -> int:
@@ -60,6 +60,8 @@ class ModelRunner:
 
     def _sample(self, hidden: Tensor, params: RowParams, positions: Tensor, features: SamplerFeatures) -> Drawn:
         logits = self.backbone.lm.get_output_embeddings()(hidden)  # [rows, vocab]
+        if self.backbone.capabilities.compiled_draw:
+            return compiled_sample(logits, self.model.softmax, params, positions, features)
         return sample(logits, self.model.softmax, params, positions, features)
 
     def _single_step(self, scheduled: Pass) -> tuple[Tensor, ...]:

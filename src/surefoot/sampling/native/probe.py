@@ -21,19 +21,36 @@ from surefoot.sampling.completion import StopRules
 from surefoot.sampling.native.engine import NativeEngine
 from surefoot.sampling.native.model_runner import ModelRunner
 from surefoot.sampling.native.scheduler import Limits
+from surefoot.sampling.sampler import RowParams, SamplerFeatures, compiled_sample, sample
 
 
 def probe_engine(model: Model) -> None:
     """Adds what it finds to the backbone's capabilities. All workers call this together."""
     backbone = model.backbone
+    has_draw = is_usable("The compiled draw", lambda: draws_agree(model))
     with model.unsharded() as unsharded:
         has_kernels = is_usable("Triton's paged attention", lambda: kernels_agree(unsharded))
-    backbone.capabilities = replace(backbone.capabilities, paged_kernels=has_kernels)
+    backbone.capabilities = replace(backbone.capabilities, compiled_draw=has_draw, paged_kernels=has_kernels)
     # Each worker must gather weights as often as the others, whatever it has found.
     if all(backbone.placement.world.all_gather_object(has_kernels)):
         has_graphs = _graphs_are_usable(model)
         backbone.capabilities = replace(backbone.capabilities, cuda_graphs=has_graphs)
         gc.collect()  # The trial's copy of the weights is in a cycle of modules, and the plan has no room for two.
+
+
+def draws_agree(model: Model) -> bool:
+    """On random logits over the model's vocabulary."""
+    backbone = model.backbone
+    params = [SamplingParams(seed, max_tokens=1, temperature=0.5 + seed / 16) for seed in range(16)]
+    shape = (len(params), backbone.lm.get_output_embeddings().out_features)
+    logits = 3 * torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu")
+    logits = logits.to(backbone.device, backbone.placement.dtype)
+    positions = torch.arange(len(params), device=backbone.device)
+    arguments = (logits, model.softmax, RowParams.of(params, backbone.device), positions, SamplerFeatures.of(params))
+    got = compiled_sample(*arguments)
+    expected = sample(*arguments)
+    is_close = (got.logprobs - expected.logprobs).abs() <= 1e-4
+    return bool((is_close & (got.tokens == expected.tokens)).all())
 
 
 @torch.no_grad()
@@ -84,7 +101,7 @@ def _graphs_are_usable(model: Model) -> bool:
 
     def agrees() -> bool:
         expected = run_to_completion(sampled_logprobs())
-        engine.runner.use_graphs(limits.rows, limits.cache_slots)
+        engine.runner.use_graphs(limits.rows, limits.cache_slots, may_fall_back=False)
         for _ in range(2):
             engine.restart(limits)
             if not np.allclose(run_to_completion(sampled_logprobs()), expected, atol=1e-3):
