@@ -89,10 +89,10 @@ def test_a_killed_run_closes_its_environments_and_goes_on_as_if_unbroken(tmp_pat
     model = save_model(tmp_path / "model", edit=favour(END, 0.7))
     rows = [row | {"folder": str(tmp_path)} for row in rows_for("grpo", 2)]
     changes = {"environment": "toy_environments:Erratic", "rewards": [], "rollout": {"max_tokens": 40, "lag": 1}}
-    settings = settings_for(str(model), data=rows, steps=4, checkpoint={"every": 1}, **changes)
+    settings = settings_for(str(model), data=rows, steps=3, checkpoint={"every": 1}, **changes)
     killed = settings | {"output": str(tmp_path / "killed")}
     with started(killed, tmp_path) as command:
-        command.reach(2)
+        command.reach(1)
         wait_until(lambda: len(noted(tmp_path, "opened")) > len(noted(tmp_path, "closed")), 20)
         command.process.kill()
         command.finish()

@@ -40,7 +40,7 @@ def with_code_at(config: Config, place: Callable[[Path], Path]) -> Config:
             if os.path.isfile(file):
                 return f"{place(Path(file))}{name_suffix}"
         # A bare word may be a built-in reward, which wins over a folder of that name.
-        if not reference or reference.isalpha():
+        if not reference or reference.isalpha() or reference == "reasoning_gym":
             return reference
         return _absolute(reference)
 

@@ -12,6 +12,7 @@ FROM_PYTHON = "<python>"
 """Starts the name of rows or a function that were passed as objects, and so have no path."""
 MCP = "mcp:"
 GYMNASIUM = "gymnasium:"
+REASONING_GYM = "reasoning_gym:"
 
 
 def is_mcp_server(tool: Any) -> bool:
@@ -26,11 +27,13 @@ class Section(BaseModel):
 
 class DataSpec(Section):
     name: str
-    """A file, a folder or glob of files, or a Hub data set."""
+    """A file, a folder or glob of files, a Hub data set, or `reasoning_gym:TASK`."""
     weight: float = Field(1.0, gt=0)
     """How many times an epoch passes over these rows."""
     subset: str | None = None
     split: str | None = None
+    options: dict[str, Any] = Field(default_factory=dict)
+    """Those of a reasoning-gym task."""
     rows: Any = Field(default=None, exclude=True, repr=False)
     """A list of rows or a `datasets.Dataset`, when given from Python."""
 
@@ -63,6 +66,8 @@ def _parse_weighted(item: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def _is_data_spec(item: Mapping[str, Any]) -> bool:
+    if "options" in item and not isinstance(item["options"], Mapping):  # A multiple-choice row.
+        return False
     return "name" in item and set(item) <= set(DataSpec.model_fields)
 
 

@@ -13,9 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from surefoot.config import DataSpec
-from surefoot.config.specs import FROM_PYTHON
+from surefoot.config.specs import FROM_PYTHON, REASONING_GYM
 from surefoot.data.columns import COLUMN_NAMES
 from surefoot.data.readers import check_row_sizes, read_file
+from surefoot.data.reasoning_gym import generate_rows, task_of
 from surefoot.data.text import NumberedRows, column_key
 from surefoot.errors import InputError, first_line
 
@@ -40,6 +41,8 @@ def read_rows(spec: DataSpec, columns: Mapping[str, str] | None = None) -> Itera
 def data_name(spec: DataSpec) -> str:
     if spec.name.startswith(FROM_PYTHON):
         return "data" + spec.name.removeprefix(FROM_PYTHON)
+    if spec.name.startswith(REASONING_GYM):
+        return task_of(spec)
     if spec.rows is not None or _is_hub_name(spec.name):
         return spec.name
     path = Path(os.path.abspath(os.path.expanduser(spec.name)))
@@ -83,7 +86,11 @@ def _as_columns(row: Any) -> dict[str, Any]:
 
 def _sources(spec: DataSpec, names: Collection[str]) -> Iterator[tuple[str, NumberedRows]]:
     path = Path(os.path.expanduser(spec.name))
-    if spec.rows is not None:
+    if spec.name.startswith(REASONING_GYM):
+        yield spec.name, check_row_sizes(generate_rows(spec), spec.name)
+    elif spec.options:
+        raise InputError(f"{spec.name} takes no options: only {REASONING_GYM}TASK does. Remove them.")
+    elif spec.rows is not None:
         yield spec.name, _python_rows(spec.rows, spec)
     elif spec.name.startswith(FROM_PYTHON):
         raise InputError(f"{spec.name} stands for rows that were passed from Python. Pass them again, or name a file.")

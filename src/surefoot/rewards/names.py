@@ -13,8 +13,9 @@ from surefoot.rewards.builtin import Code, Cosine, Exact, Format, Math, Repetiti
 from surefoot.rewards.functions import UserFunction
 from surefoot.rewards.judge import Judge
 from surefoot.rewards.loading import pickle_function, split_reference
+from surefoot.rewards.reasoning_gym import ReasoningGym
 
-BUILT_IN: dict[str, type[Math | Code | Exact | Format | Cosine | Repetition | Judge]] = {
+BUILT_IN: dict[str, type[Math | Code | Exact | Format | Cosine | Repetition | Judge | ReasoningGym]] = {
     "math": Math,
     "code": Code,
     "exact": Exact,
@@ -22,6 +23,7 @@ BUILT_IN: dict[str, type[Math | Code | Exact | Format | Cosine | Repetition | Ju
     "cosine": Cosine,
     "repetition": Repetition,
     "judge": Judge,
+    "reasoning_gym": ReasoningGym,
 }
 OTHER_TOOLS_NAMES = {"accuracy": "math"}
 
