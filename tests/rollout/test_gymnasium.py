@@ -22,10 +22,12 @@ def test_a_registered_environment_plays_as_it_does_in_gymnasium(roomy):
         observations.append(observation.tolist())
     settings = {"environment": "gymnasium:CartPole-v1", "rewards": [], "turns": {"most": 30}}
     with trainer_for(roomy, data=[{"prompt": "q"}], **settings) as trainer:
-        group, _ = play(trainer, [["7", *["0? no, 1"] * 29]], limit=3500)
-    (trajectory,) = group.trajectories
-    error, *shown = [turn["content"] for turn in trajectory.turns if turn["role"] == "user"]
-    assert error == "Error: reply with a number from 0 to 1."
+        group, _ = play(trainer, [["0? no, 1"] * 30, ["7"] * 30], limit=3500)
+    trajectory, invalid = group.trajectories
+    shown = [turn["content"] for turn in trajectory.turns if turn["role"] == "user"]
+    # A reply that is no action takes a step all the same.
+    assert invalid.turns[1]["content"].startswith("Error: reply with a number from 0 to 1.")
+    assert invalid.reward == (len(invalid.turns) + 1) / 2
     assert group.example.prompt[-1]["content"] == f"q\n\n{json.dumps(observations[0])}"
     assert list(map(json.loads, shown)) == observations[1:-1]
     assert (trajectory.reward, trajectory.stop) == (len(observations) - 1, "end")

@@ -4,6 +4,7 @@ import inspect
 import json
 import math
 import pickle
+import random
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -131,10 +132,13 @@ class EnvironmentWorker:
     def step(self, reply: str, seed: int) -> Outcome:
         self._seed(seed)
         action: Any = reply
+        notice = ""
         if actions := gymnasium_env.numbered_actions(self.environment):
             action = gymnasium_env.last_number(reply)
             if action not in actions:
-                return Outcome(f"Error: reply with a number from {actions[0]} to {actions[-1]}.", 0.0, False)
+                # Where each step has a cost, a reply that took no step would be the best of all.
+                action = random.choice(actions)
+                notice = f"Error: reply with a number from {actions[0]} to {actions[-1]}. {action} was taken.\n"
         result = resolved(self.environment.step(action))
         if not isinstance(result, tuple) or len(result) not in (3, 5) or not math.isfinite(result[1]):
             raise InputError(
@@ -143,7 +147,7 @@ class EnvironmentWorker:
             )
         observation, reward, done = result[:3]
         truncated = len(result) == 5 and bool(result[3]) and not done
-        return Outcome(_as_text(observation), float(reward), bool(done) or truncated, truncated)
+        return Outcome(notice + _as_text(observation), float(reward), bool(done) or truncated, truncated)
 
 
 def _load_environment(spec: Any) -> Any:
