@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: install demo test test-all test-vllm test-gpu gpu-report lint
+.PHONY: install demo test test-all test-vllm test-agents test-gpu gpu-report lint
 
 install: .venv/installed
 
@@ -18,7 +18,11 @@ test-all:
 
 # Against a real server. VLLM is the Python of an environment that has vLLM.
 test-vllm: .venv/installed-dev
-	SUREFOOT_TEST_VLLM=$(or $(VLLM),$(abspath $(BIN)/python)) $(BIN)/pytest -v tests/sampling/test_contract.py -k vllm
+	SUREFOOT_TEST_VLLM=$(or $(VLLM),$(abspath $(BIN)/python)) $(BIN)/pytest -v tests/sampling/test_contract.py tests/rollout/test_frameworks.py -k vllm
+
+test-agents: .venv/installed-dev
+	$(INSTALL) openai-agents langgraph langchain-openai smolagents
+	$(BIN)/pytest -v tests/rollout/test_frameworks.py
 
 test-gpu: .venv/installed-dev
 	HF_HUB_OFFLINE=1 $(BIN)/pytest tests/test_gpu.py

@@ -95,6 +95,7 @@ CASES = {
     "rewards": Case("toy_rewards:share_of_a"),
     "tools": Case("<plugins>:add", shows_with={"model": "<talkative>"}),
     "environment": Case("toy_rewards:Nagging"),
+    "agent": Case("toy_agents:asks_once"),
     "output": reaching("elsewhere", "reporting.writer.RunWriter.claim", lambda writer: writer.path.name),
     "steps": Case(1),
     "epochs": Case(0.5),

@@ -41,6 +41,7 @@ def write_what_the_manual_names(model):
         write_jsonl(Path(f"{name}.jsonl"), problems)
     for name in ("problems", "aime24"):
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist(problems), f"{name}.parquet")
+    write_jsonl(Path("tasks.jsonl"), [{"question": "c", "answer": "4"}])
     write_jsonl(Path("chats.jsonl"), rows_for("sft", 3))
     write_jsonl(Path("pairs.jsonl"), rows_for("dpo", 220))
     noise(0).save("chart.png")
@@ -51,7 +52,9 @@ def write_what_the_manual_names(model):
         f"swift rlhf --rlhf_type grpo --model {model} --dataset train.jsonl --reward_funcs format"
     )
     Path("job.yaml").write_text(f"model: {model}\ndata: train.jsonl\nrewards: exact\n")
-    snippets = (re.findall(r"```python\n((?:def|class) .*?)```", page.read_text(), re.DOTALL) for page in PAGES)
+    snippets = (
+        re.findall(r"```python\n((?:def|async def|class) .*?)```", page.read_text(), re.DOTALL) for page in PAGES
+    )
     Path("mine.py").write_text("\n\n".join(code for own in snippets for code in own))
     shutil.copytree(ROOT / "examples", "examples")
 
@@ -70,6 +73,8 @@ def test_the_commands_in_the_manual_run(models, tmp_path, monkeypatch, capsys):
             re.sub("^model=(?!runs/).*", f"model={models('idefics3') if 'VLM' in word else model}", word)
             for word in shlex.split(line)
         ]
+        if name == "serve":  # It never ends. The server's own tests run it.
+            continue
         if "vllm" in line or "examples/reasoning" in line:
             load_config(read_settings(words))
             continue

@@ -27,6 +27,7 @@ FULL = {"parallel.shard": "full"}
 SCORERS = ["llama-scorer", "bert-scorer"]
 UNEVEN = [{"prompt": "c", "completion": "d" * size} for size in (50, 50, 50, 50, 50, 50, 1)]
 HALF_CONSTANT = [{"prompt": "c" * 9, "marked": index == 0} for index in range(5)]
+TASKS = [{"kind": kind, "prompt": "c"} for kind in ("converses", "summarises", "delegates")]
 GRID = {
     f"{algorithm} {shard} sequence={sequence}": (
         "llama",
@@ -56,6 +57,7 @@ CASES = GRID | {
     "images in a shared sequence": ("qwen2_5_vl", "grpo", FULL | {"data": rows_with_images(), "parallel.sequence": 2}),
     "experts": ("qwen3_moe", "grpo", FULL | {"parallel.sequence": 2, "loss.router": 0.5}),
     "lag and turns": ("llama", "grpo", FULL | {"rollout.lag": 1, "steps": 2, "environment": "toy_rewards:Nagging"}),
+    "agents": ("llama", "grpo", FULL | {"agent": "toy_agents:any_kind", "data": TASKS, "rollout.samples": 2}),
     "a common prefix": (
         "llama",
         "dpo",

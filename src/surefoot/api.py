@@ -66,7 +66,7 @@ def run_evaluation(request: Request) -> dict[str, Any]:
     _require(given, "model")
     if not given.eval.data:
         _require(given, "data")
-    is_algorithm_open = "algorithm" not in settings and not given.rewards
+    is_algorithm_open = "algorithm" not in settings and not given.rewards and not given.agent
     if is_algorithm_open and resolve_model(given.model, remote_code=given.remote_code).is_classifier:
         given = load_config(settings | {"algorithm": "reward"})
     _check_rewards(given)
@@ -86,7 +86,7 @@ def _require(config: Config, *names: str) -> None:
 
 
 def _check_rewards(config: Config) -> None:
-    if config.online and not config.environment:
+    if config.online and not config.environment and not config.agent:
         _require(config, "rewards")
     elif config.rewards and not config.online:
         raise InputError(

@@ -48,6 +48,8 @@ class ModelInput:
     tokens: Tensor  # [tokens]
     positions: Tensor  # [tokens]
     layout: TreeLayout
+    num_flat_tokens: int
+    """The tokens that it would have with each sequence, or each of an agent's calls, alone."""
     images: tuple[PackedImage, ...]
     logit_indices: Tensor  # [loss tokens]
     """The place in `tokens` whose output predicts each target."""
@@ -60,11 +62,6 @@ class ModelInput:
     """The sequence that each target was taken from."""
     num_kept: Tensor | None = None  # [loss tokens]
     """Under top-k or top-p, among how many tokens the sampler drew each target, if it has said so."""
-
-    @property
-    def num_flat_tokens(self) -> int:
-        """The tokens that it would have if no sequence shared any with another."""
-        return sum(len(sequence) for sequence in self.sequences)
 
 
 class Scores(NamedTuple):

@@ -123,6 +123,7 @@ class TrajectorySummary(NamedTuple):
     """The model's turns, or 0 for a single reply."""
     is_empty: bool
     advantage: ColumnStats | None
+    forked_calls: int | None = None
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -133,7 +134,7 @@ class Trajectory:
     """
 
     tokens: ndarray  # [tokens]
-    """In the order in which they were written."""
+    """In the order in which they were written. An agent's branches are sorted, since their order may be chance."""
     loss_mask: ndarray  # [tokens]
     """Which tokens carry loss. User turns and tool output do not."""
     stop: Literal["end", "length", "nonfinite"] = "end"
@@ -154,6 +155,10 @@ class Trajectory:
     """What the engine had to read for it, as opposed to finding in its cache."""
     tool_failures: int = 0
     """Calls whose process crashed, or ran out of time or memory."""
+    call_lengths: tuple[int, ...] = ()
+    """For an agent: the loss tokens of each reply that it was given, in the order of `tokens`."""
+    forked_calls: int | None = None
+    """For an agent: its calls, besides the first, whose history did not continue an earlier call."""
     stub_summary: TrajectorySummary | None = None
     """Set in place of tokens, columns and text on the workers that do not hold them."""
 
@@ -223,8 +228,9 @@ class Trajectory:
         if "advantage" in self.columns:
             column = self.columns["advantage"]
             stats = ColumnStats(float(column.mean()), float(column.var()), float(column.min()), float(column.max()))
-        num_turns = sum(turn["role"] == "assistant" for turn in self.turns)
-        return TrajectorySummary(self.leaves, self.num_loss_tokens, num_turns, not self.text.strip(), stats)
+        num_turns = len(self.call_lengths) or sum(turn["role"] == "assistant" for turn in self.turns)
+        is_empty = not self.text.strip()
+        return TrajectorySummary(self.leaves, self.num_loss_tokens, num_turns, is_empty, stats, self.forked_calls)
 
     def with_columns(self, **columns: ndarray) -> Trajectory:
         return replace(self, columns={**self.columns, **columns})

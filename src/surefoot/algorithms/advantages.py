@@ -15,8 +15,8 @@ def shaped_reward(trajectory: Trajectory, settings: Shaping, limit: int) -> floa
     if settings.clip:
         reward = min(max(reward, -settings.clip), settings.clip)
     if settings.overlong:
-        # Observations use up the limit too.
-        length = max(leaf.length for leaf in trajectory.leaves)
+        # Observations use up the limit too, except for an agent, whose limit is that of each call.
+        length = max(trajectory.call_lengths or [leaf.length for leaf in trajectory.leaves])
         ramp = settings.overlong * limit
         reward -= min(1.0, max(0.0, length - (limit - ramp)) / ramp)
     if trajectory.stop == "length":

@@ -83,6 +83,19 @@ def evaluate(words: Words = None) -> None:
 
 
 @app.command(context_settings=_TAKES_SETTINGS)
+def serve(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A model, a run or a checkpoint.", show_default=False)],
+    settings: Settings = None,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
+) -> None:
+    """Serve a model's chat completions, as OpenAI's API does, on 127.0.0.1. Prints the base URL when it is ready."""
+    from surefoot.config import read_settings
+    from surefoot.jobs.serve import run_server
+
+    run_server(model, read_settings(settings or []), port)
+
+
+@app.command(context_settings=_TAKES_SETTINGS)
 def grade(file: File, settings: Settings = None) -> None:
     """Apply `rewards` to each row's "response", with no model."""
     from surefoot.cli.rows import graded_rows

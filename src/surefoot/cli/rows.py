@@ -24,6 +24,8 @@ _PURPOSES: dict[str, Purpose] = {"sft": "demonstrations", "reward": "preferences
 def inspected_rows(file: str, words: Sequence[str]) -> Iterator[dict[str, Any]]:
     settings = read_settings(words)
     config = load_config(settings | {"data": file})
+    if config.agent:  # It writes its own prompts, so there are no tokens to show.
+        return map(describe, load_data(config.data[0], "tasks", config.columns, config.limits.skipped).examples)
     purpose = None
     if "algorithm" in settings:
         purpose = _PURPOSES.get(config.algorithm, "prompts")

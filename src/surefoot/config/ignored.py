@@ -128,8 +128,11 @@ def _policy_loss_rules(config: Config) -> Iterator[Rule]:
 
 
 def _sampling_rules(config: Config) -> Iterator[Rule]:
-    if not config.tools and not config.environment:
-        yield Rule("turns.*", "there are no tools and no environment")
+    if config.agent:
+        fix = "Remove it. The length of a call is bounded by limits.tokens"
+        yield Rule("turns.observation_tokens limits.prompt_tokens", "an agent writes its own prompts", fix)
+    elif not config.tools and not config.environment:
+        yield Rule("turns.*", "there are no tools, no environment and no agent")
     if config.rollout.engine in ("transformers", "vllm"):
         yield Rule("rollout.cache_gb rollout.speculate", "only the native sampler reads it")
     if config.vllm.urls:

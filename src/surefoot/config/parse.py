@@ -12,7 +12,7 @@ from typing import Any
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from surefoot.config.schema import PRESETS, Config
+from surefoot.config.schema import AGENT_PRESET, PRESETS, Config
 from surefoot.config.specs import DataSpec, RewardSpec
 from surefoot.errors import InputError
 
@@ -107,6 +107,8 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]
 def load_config(settings: Mapping[str, Any]) -> Config:
     settings = merge({}, settings)
     preset = PRESETS.get(str(settings.get("algorithm", "grpo")), {})
+    if settings.get("agent"):
+        preset = merge(preset, AGENT_PRESET)
     try:
         config = Config.model_validate(merge(preset, settings))
     except ValidationError as error:

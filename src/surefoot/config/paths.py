@@ -50,6 +50,7 @@ def with_code_at(config: Config, place: Callable[[Path], Path]) -> Config:
         algorithm_class=relocate(config.algorithm_class),
         tools=[relocate(tool) for tool in config.tools],
         environment=relocate(config.environment),
+        agent=relocate(config.agent),
         advantage=_replace(config.advantage, function=relocate(config.advantage.function)),
         loss=_replace(config.loss, function=relocate(config.loss.function)),
     )

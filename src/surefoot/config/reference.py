@@ -1,11 +1,11 @@
 """Writes the settings reference: python -m surefoot.config.reference > docs/settings.md"""
 
 import json
-from typing import Literal, get_args, get_origin
+from typing import Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel
 
-from surefoot.config.schema import PRESETS, Config
+from surefoot.config.schema import AGENT_PRESET, PRESETS, Config
 
 _INTRODUCTION = """# Settings
 
@@ -29,14 +29,17 @@ def reference() -> str:
 def _presets_table() -> str:
     rows = ["| `algorithm` | Changes |", "| --- | --- |"]
     for algorithm, preset in PRESETS.items():
-        if not preset:
-            continue
-        changes = []
-        for section, settings in preset.items():
-            for key, value in settings.items():
-                changes.append(f"`{section}.{key}={_format_value(value)}`")
-        rows.append(f"| `{algorithm}` | {', '.join(changes)} |")
-    return "\n".join(rows) + "\n"
+        if preset:
+            rows.append(f"| `{algorithm}` | {_changes(preset)} |")
+    return "\n".join(rows) + f"\n\nWith `agent`, the defaults are {_changes(AGENT_PRESET)}.\n"
+
+
+def _changes(preset: dict[str, Any]) -> str:
+    changes = []
+    for section, settings in preset.items():
+        for key, value in settings.items():
+            changes.append(f"`{section}.{key}={_format_value(value)}`")
+    return ", ".join(changes)
 
 
 def _table(section: BaseModel, prefix: str) -> str:

@@ -41,6 +41,8 @@ _ONE_OR_MORE = BeforeValidator(_text_as_list)
 Names = Annotated[list[str], _ONE_OR_MORE]
 Share = Annotated[float, Field(ge=0, le=1)]
 
+AGENT_PRESET: dict[str, Any] = {"turns": {"most": 256, "timeout": 300}, "limits": {"tokens": 32768}}
+"""An agent has limits of its own. These only end one that has run away."""
 PRESETS: dict[str, dict[str, Any]] = {
     "sft": {"optim": {"lr": 2e-5}},
     "reward": {"optim": {"lr": 2e-5}},
@@ -155,11 +157,12 @@ class Vllm(Section):
 
 class Turns(Section):
     most: PositiveInt = 8
-    """The model's turns in one completion. `rollout.max_tokens` bounds them and all observations together."""
+    """The model's turns in one completion. `rollout.max_tokens` bounds them and all observations together. For an
+    agent, its calls, each of which has that limit."""
     timeout: PositiveFloat = 30
-    """Seconds that one tool call or environment step may take."""
+    """Seconds that one tool call or environment step may take, or an agent between two of its calls."""
     concurrency: PositiveInt = 1024
-    """Most episodes per worker whose tools or environment are alive at once. The others wait their turn."""
+    """Most episodes per worker whose tools, environment or agent are alive at once. The others wait their turn."""
     observation_tokens: PositiveInt = 512
     """A longer observation is cut."""
 
@@ -363,6 +366,8 @@ class Config(Section):
     """Functions that the model may call: `file.py:name`, `python` for the sandbox, `mcp:COMMAND` or `mcp:URL`."""
     environment: Code | None = None
     """`file.py:Name` of a class with `reset` and `step`, or `gymnasium:ID`. It answers the turns and gives rewards."""
+    agent: Code | None = None
+    """Your own program, which calls the model with an OpenAI client: `file.py:name` or `cmd:COMMAND`."""
     output: PathText | None = None
     """The run folder. Default: `runs/<algorithm>`."""
     steps: PositiveInt | None = None
@@ -449,6 +454,10 @@ class Config(Section):
             raise ValueError(
                 f"algorithm={self.algorithm} samples nothing for `environment` to answer. Use grpo or ppo."
             )
+        if self.agent and not self.online:
+            raise ValueError(f"algorithm={self.algorithm} samples nothing for `agent` to ask for. Use grpo or ppo.")
+        if self.agent and (self.tools or self.environment):
+            raise ValueError("An agent runs its own tools and environment. Remove `tools` and `environment`.")
         if self.loss.kl_target and not self.loss.kl:
             raise ValueError("loss.kl_target scales loss.kl, which is 0. Give a starting weight: loss.kl=0.02.")
         if self.template is not None and not 0 <= self.template.find("{prompt}") < self.template.find("{response}"):

@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 FROM_PYTHON = "<python>"
 """Starts the name of rows or a function that were passed as objects, and so have no path."""
+COMMAND = "cmd:"
 MCP = "mcp:"
 GYMNASIUM = "gymnasium:"
 REASONING_GYM = "reasoning_gym:"

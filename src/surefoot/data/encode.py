@@ -103,6 +103,10 @@ class Encoder:
             variables[COLUMNS_VARIABLE] = {name: as_prompt_text(cells.get(column_key(name))) for name in filled}
         return self.template.with_variables(variables)
 
+    def task(self, example: Example) -> Group:
+        """For an agent, whose prompts are known only once it has made its calls."""
+        return Group(example, np.empty(0, np.int32))
+
     def prompt(self, example: Example) -> Group:
         writer = self.template_for(example).writer
         messages = messages_of(example)

@@ -16,12 +16,12 @@ def share_prompt(example: Example, replies: Sequence[Sequence[Trajectory]]) -> G
         for sequence in sequences:
             first_trained = int(sequence.loss_mask.argmax())
             prompt_len = min(prompt_len, first_trained, common_prefix_len(first.tokens, sequence.tokens))
-    trajectories = tuple(_merge(sequences, prompt_len) for sequences in replies)
+    trajectories = tuple(merge_sequences(sequences, prompt_len) for sequences in replies)
     images = tuple(image for image in first.images if image.start < prompt_len)
     return Group(example, first.tokens[:prompt_len], trajectories, images)
 
 
-def _merge(sequences: Sequence[Trajectory], prompt_len: int) -> Trajectory:
+def merge_sequences(sequences: Sequence[Trajectory], prompt_len: int) -> Trajectory:
     """A template that rewrites earlier turns gives several sequences. Each forks where it leaves those before it."""
     first = sequences[0]
     tree = replace(

@@ -27,6 +27,7 @@ from surefoot.groups import Example, Reply
 __all__ = ["COLUMN_NAMES", "PURPOSES", "Purpose", "example_for_grading", "parse_row", "roles_by_column"]
 
 PURPOSES: dict[str, Purpose] = {
+    "task": "tasks",
     "prompt": "prompts",
     "demonstration": "demonstrations",
     "preference": "preferences",
@@ -39,6 +40,8 @@ def parse_row(
     row: Mapping[str, Any], file: str, line: int, columns: Mapping[str, str], purpose: Purpose | None, name: str
 ) -> Example:
     fields = row_fields(row, columns)
+    if purpose == "tasks":
+        return _task(fields, row, file, line, name)
     inline_images: list[Any] = []
     prompt, replies, is_conversation, prefilled = read_exchange(fields, purpose, inline_images)
     if purpose == "prompts":
@@ -63,6 +66,23 @@ def parse_row(
         images=_images(fields.get("images", inline_images), file),
         train_history=is_conversation or "history" in fields,
         prefilled=prefilled,
+        template_variables=_template_variables(fields),
+    )
+
+
+def _task(fields: Fields, row: Mapping[str, Any], file: str, line: int, name: str) -> Example:
+    """The agent writes its own prompts. What looks like one is kept for the rewards and the report."""
+    try:
+        exchange = read_exchange(fields, "prompts", [])
+    except (UnusableRow, Ambiguous):
+        exchange = PromptAndReplies(None, [])
+    return Example(
+        exchange.prompt,
+        gold=read_gold(fields, exchange.replies),
+        row=row,
+        source=str(fields.get("data_source", name)),
+        file=file,
+        line=line,
         template_variables=_template_variables(fields),
     )
 

@@ -24,7 +24,7 @@ from surefoot.models.spec import ModelSpec
 from surefoot.parallel.shard import Placement
 from surefoot.parallel.world import World
 from surefoot.reporting.sources import file_labels
-from surefoot.rewards import reward_names
+from surefoot.rewards import AGENT, reward_names
 from surefoot.rollout.reward_model import RewardModel
 from surefoot.rollout.runner import RolloutRunner
 from surefoot.sampling.base import Engine
@@ -163,6 +163,9 @@ def _longest_sampled(setup: JobSetup) -> int:
     """Evaluation may sample further than training does, and an environment may add to a prompt."""
     config = setup.config
     inputs = setup.inputs
+    if config.agent or not (inputs.train or inputs.held_out):
+        assert inputs.encoder.limit
+        return inputs.encoder.limit
     longest = max(len(group.prompt) for data in (*inputs.train, *inputs.held_out) for group in data.groups)
     longest += max(config.longest_completion, config.eval.max_tokens or 0)
     if config.environment:
@@ -192,10 +195,20 @@ def _build_rollouts(
             scorers[name] = RewardModel(reward, setup.reward_models[name], reward_models[name], runner, config.date)
     if config.environment:
         weights["environment"] = 1.0
+    if config.agent:
+        weights[AGENT] = 1.0
     engine = _build_engine(setup, policy)
     setup.resources.callback(engine.close)
     return RolloutRunner(
-        setup.world, engine, encoder.template, encoder.limit, setup.graders, scorers, weights, setup.environments
+        setup.world,
+        engine,
+        encoder.template,
+        encoder.limit,
+        setup.graders,
+        scorers,
+        weights,
+        setup.environments,
+        setup.agent,
     )
 
 

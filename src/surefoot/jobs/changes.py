@@ -15,8 +15,9 @@ from surefoot.training.checkpoints import Checkpoint
 from surefoot.training.evaluation import evaluation_temperature
 
 _SCORING = (
-    "rewards environment tools turns.* algorithm_class eval.data eval.holdout eval.rows eval.samples eval.temperature "
-    "eval.max_tokens columns template chat_template_kwargs date limits.* images.* grading.* rollout.stop"
+    "rewards environment agent tools turns.* algorithm_class eval.data eval.holdout eval.rows eval.samples "
+    "eval.temperature eval.max_tokens columns template chat_template_kwargs date limits.* images.* grading.* "
+    "rollout.stop"
 )
 _NOT_SCORING = ("the code of loss.function", "the code of advantage.function", "the data's columns")
 

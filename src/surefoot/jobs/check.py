@@ -10,17 +10,20 @@ from typing import Any
 
 from surefoot.config import Config
 from surefoot.errors import InputError, RunError
-from surefoot.groups import Group, trajectories_of
+from surefoot.groups import Group, Score, filter_trajectories, trajectories_of
 from surefoot.jobs.build import Components, build_components, build_training_loop
 from surefoot.jobs.findings import Finding
 from surefoot.jobs.quick_checks import quick_checks
 from surefoot.jobs.setup import JobSetup, prepare
 from surefoot.parallel.exchange import replicate
 from surefoot.parallel.world import World
+from surefoot.rewards import AGENT
+from surefoot.rollout.runner import RolloutRequest
 
 PROMPTS = 8
 NEW_TOKENS = 256
 """How much is tried."""
+FORKS_SHOWN = 12
 
 
 def check(config: Config, world: World) -> list[Finding]:
@@ -40,6 +43,9 @@ def check(config: Config, world: World) -> list[Finding]:
                     findings.append(Finding("probe", "warning", f"general path, because {obstacle}"))
                 else:
                     findings.append(Finding("probe", "ok", "fast path"))
+                if setup.agent:
+                    stage = "agent"
+                    findings.append(_one_episode(setup, components))
                 stage = "one step"
                 findings += _one_step(setup, components)
         except (InputError, RunError) as error:
@@ -51,6 +57,9 @@ def _data(setup: JobSetup) -> Iterator[Finding]:
     inputs = setup.inputs
     sizes = [f"{data.name}: {len(data.groups)} rows" for data in (*inputs.train, *inputs.held_out)]
     yield Finding("data", "ok", ", ".join(sizes))
+    if setup.agent:
+        yield Finding("template", "ok", inputs.encoder.template.describe())
+        return
     lengths = [len(group.prompt) for data in inputs.train for group in data.groups]
     text = f"prompts have {median(lengths):.0f} tokens, and at most {max(lengths)}; one pass must hold {inputs.longest}"
     yield Finding("lengths", "ok", text)
@@ -63,6 +72,24 @@ def _data(setup: JobSetup) -> Iterator[Finding]:
     yield Finding("template", "ok", f"{inputs.encoder.template.describe()}; {text}")
 
 
+def _one_episode(setup: JobSetup, components: Components) -> Finding:
+    config = setup.config
+    prompts = {(config.seed, "check"): setup.inputs.train[0].groups[0]}
+    request = RolloutRequest(prompts, 1, config.rollout.max_tokens, stop=tuple(config.rollout.stop))
+    (group,) = replicate(setup.world, components.rollouts.run(components.policy, request))
+    (episode,) = group.trajectories
+    score = episode.scores.get(AGENT, Score(None))
+    forks = [turn["fork"] for turn in episode.turns if "fork" in turn]
+    lines = [
+        f"the episode of {group.example.where} got {len(episode.call_lengths)} replies with {episode.num_loss_tokens} "
+        f"sampled tokens, in a tree of {len(group.prompt) + episode.num_tokens}; calls that fork: {len(forks)}",
+        *forks[:FORKS_SHOWN],
+    ]
+    if score.status != "ok":
+        return Finding("agent", "warning", "\n".join([*lines, f"The episode was lost: {score.detail}"]))
+    return Finding("agent", "ok", "\n".join(lines))
+
+
 def _one_step(setup: JobSetup, components: Components) -> Iterator[Finding]:
     config = setup.config
     small = _with_small_steps(setup)
@@ -70,7 +97,8 @@ def _one_step(setup: JobSetup, components: Components) -> Iterator[Finding]:
     started = time.perf_counter()
     metrics, groups = loop.step(config.critic.warmup + 1)
     if metrics.get("skipped") == "no_signal" and groups:
-        metrics |= loop.train_on(_with_varied_rewards(replicate(setup.world, groups)), 1)
+        sampled = filter_trajectories(replicate(setup.world, groups), lambda trajectory: trajectory.num_loss_tokens > 0)
+        metrics |= loop.train_on(_with_varied_rewards(sampled), 1)
     seconds = (time.perf_counter() - started) * config.batch.prompts / small.batch.prompts
     if groups:
         yield _rewards(groups, metrics, small.rollout.max_tokens < config.rollout.max_tokens)

@@ -22,13 +22,13 @@ from surefoot.rewards.names import BUILT_IN
 
 LEAVE_THE_RESULT = (
     "output device workers cluster loggers remote_code patience limits.skipped batch.tokens batch.recompute "
-    "rollout.cache_gb vllm.* parallel.* checkpoint.* grading.workers turns.concurrency eval.filter_to"
+    "rollout.cache_gb rollout.speculate vllm.* parallel.* checkpoint.* grading.workers turns.concurrency eval.filter_to"
 )
 """Any other setting counts, also one that is added later."""
 KNOWN_BY_CONTENT = "model data pretrain.data"
 """These may move. A run's identity holds what is in them."""
 HELD_OUT = "the held-out data"
-_CODE_SETTINGS = ("algorithm_class", "environment", "advantage.function", "loss.function")
+_CODE_SETTINGS = ("algorithm_class", "environment", "agent", "advantage.function", "loss.function")
 
 
 @dataclass(frozen=True)

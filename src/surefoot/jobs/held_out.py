@@ -18,7 +18,7 @@ class GradingGap:
 def grading_gaps(setup: JobSetup) -> list[GradingGap]:
     config = setup.config
     gaps = []
-    if config.online and not config.environment:  # An environment rewards every row.
+    if config.online and not config.environment and not config.agent:  # These may reward any row.
         for data in setup.inputs.held_out:
             if gap := _gap_in(data, setup):
                 gaps.append(gap)

@@ -39,6 +39,8 @@ class Inputs:
 
 
 def read_inputs(config: Config, encoding: str, graders: Graders, cp_size: int = 1) -> Inputs:
+    if config.agent:
+        encoding = "task"
     tools = describe_tools(config.tools)
     train, held_out = _load_train_and_held_out(config, PURPOSES[encoding], tools)
     pretrain = _load(config, config.pretrain.data, "demonstrations")
@@ -48,6 +50,8 @@ def read_inputs(config: Config, encoding: str, graders: Graders, cp_size: int = 
     if spec.is_classifier and config.algorithm != "reward":
         raise InputError(f"{spec.given} is {spec.kind}, not a language model. Did you mean rewards={config.model}?")
     dialogue = any(isinstance(example.prompt, list) for data in train or held_out for example in data.examples)
+    if config.agent or not (train or held_out):
+        dialogue = True
     encoder = encoder_for(config, spec, dialogue)
 
     columns = columns_beside_the_prompt([*train, *held_out])
@@ -58,7 +62,7 @@ def read_inputs(config: Config, encoding: str, graders: Graders, cp_size: int = 
     def encode(sets: list[DataSet], kind: str) -> list[EncodedDataset]:
         encoded = []
         for data in sets:
-            groups = encoder.encode_all(data, kind, config.limits.skipped, unseen)
+            groups = encoder.encode_all(data, kind, config.limits.skipped, None if kind == "task" else unseen)
             encoded.append(EncodedDataset(data.name, data.weight, groups, data.skipped.total()))
         return encoded
 
@@ -140,6 +144,8 @@ def _check_lengths(config: Config, inputs: Inputs, paired: bool, cp_size: int) -
     sets = [*inputs.train, *inputs.pretrain]
     if not (config.online and inputs.train):  # Then they are only sampled from, which the budget does not limit.
         sets += inputs.held_out
+    if not sets:  # A server's prompts are not known beforehand.
+        return min(config.longest_completion, inputs.encoder.limit or 2**62)
     group = max((group for data in sets for group in data.groups), key=tokens_needed)
     needed = tokens_needed(group)
     if config.batch.tokens and needed > config.batch.tokens * cp_size and (inputs.train or group.trajectories):

@@ -32,6 +32,7 @@ from surefoot.ops import host
 from surefoot.packing.tree import shared_prompt_len
 from surefoot.parallel.world import World
 from surefoot.rewards import Graders, is_function, reward_names
+from surefoot.rollout.agents.runner import AgentPool
 from surefoot.rollout.environment_pool import EnvironmentPool
 from surefoot.rollout.reward_model import resolve_reward_model
 
@@ -56,6 +57,7 @@ class JobSetup:
     """The run in `output`, if this resumes one."""
     trains: bool = True
     """False if the job only evaluates, and so needs no memory for an optimizer."""
+    agent: AgentPool | None = None
 
     @cached_property
     def steps(self) -> int:
@@ -102,7 +104,7 @@ class JobSetup:
             workers=world.size,
             tokens=self._update_tokens(),
             longest=inputs.longest,
-            prompt=max(len(group.prompt) for group in all_groups),
+            prompt=max((len(group.prompt) for group in all_groups), default=0),
             sampled_rows=math.ceil(self._sampled_rows() / world.size),
             reward_model_weights=self._reward_model_weights(),
             trains=self.trains,
@@ -113,6 +115,8 @@ class JobSetup:
         config = self.config
         inputs = self.inputs
         groups = [group for data in inputs.train or inputs.held_out for group in data.groups[:1000]]
+        if not groups:
+            return inputs.longest
         opening = shared_prompt_len(groups)
         row_tokens = fmean(len(group.prompt) for group in groups) - opening
         row_tokens += sum(trajectory.num_tokens for trajectory in trajectories_of(groups)) / len(groups)
@@ -126,7 +130,7 @@ class JobSetup:
         rows = [len(data.groups) * config.eval.samples for data in self.inputs.held_out]
         if self.trains:
             rows.append(config.batch.prompts * config.rollout.samples)
-        return max(rows, default=1)
+        return max(rows, default=device.tuning_for(self.world.device).max_decode_rows)
 
     def _reward_model_weights(self) -> list[int]:
         weights = []
@@ -168,9 +172,25 @@ def prepare(config: Config, world: World, scratch: str | None = None, trains: bo
         if config.online and (config.tools or config.environment):
             environments = EnvironmentPool(config, inputs.encoder, inputs.tools, processes)
             resources.callback(environments.pool.close)
+        agent = None
+        if config.agent:
+            agent = AgentPool(config, inputs.encoder, processes)
+            resources.callback(agent.sessions.close)
+            agent.check_columns([group.example for data in (*inputs.train, *inputs.held_out) for group in data.groups])
         algorithm = choose_algorithm(config)
         yield JobSetup(
-            config, world, algorithm, graders, inputs, reward_models, environments, resources, given, stored, trains
+            config,
+            world,
+            algorithm,
+            graders,
+            inputs,
+            reward_models,
+            environments,
+            resources,
+            given,
+            stored,
+            trains,
+            agent,
         )
 
 

@@ -25,6 +25,7 @@ class _Branch(NamedTuple):
     targets: np.ndarray
     batch_indices: np.ndarray
     """Their places among the batch's loss tokens."""
+    num_flat_tokens: int
 
 
 def pack(groups: Sequence[Group], micro_batch: MicroBatch, device: torch.device, paired: bool = False) -> Batch:
@@ -70,7 +71,8 @@ def pack(groups: Sequence[Group], micro_batch: MicroBatch, device: torch.device,
 def pack_sequences(sequences: Sequence[TokenSequence], device: torch.device) -> ModelInput:
     """A forward pass that predicts no target."""
     nothing = np.empty(0, np.int64)
-    return _model_input([_Branch(sequence, nothing, nothing, nothing) for sequence in sequences], device)
+    branches = [_Branch(sequence, nothing, nothing, nothing, len(sequence.tokens)) for sequence in sequences]
+    return _model_input(branches, device)
 
 
 def dummy_input(device: torch.device) -> ModelInput:
@@ -89,15 +91,19 @@ def _ranked_pairs(siblings: Sequence[Trajectory], first: int) -> list[tuple[int,
 def _branches(group: Group, trajectory: Trajectory, first_batch_index: int) -> list[_Branch]:
     assert not trajectory.is_remote, "another worker holds this trajectory's tokens"
     batch_index = first_batch_index + np.cumsum(trajectory.loss_mask) - 1  # [trajectory's tokens]
+    call_ends = first_batch_index + np.cumsum(trajectory.call_lengths) - 1
     branches = []
     for path, leaf in zip(trajectory.paths(), trajectory.leaves, strict=True):
         tokens = np.concatenate([group.prompt, trajectory.tokens[path]])
         images = (*group.images, *trajectory.images_along(path, len(group.prompt)))
         depths = leaf.shared + np.flatnonzero(trajectory.loss_mask[path[leaf.shared :]])
         positions = len(group.prompt) + depths
-        branches.append(
-            _Branch(TokenSequence(tokens[:-1], images), positions - 1, tokens[positions], batch_index[path[depths]])
-        )
+        batch_indices = batch_index[path[depths]]
+        num_flat_tokens = len(tokens) - 1
+        if trajectory.call_lengths:
+            num_flat_tokens = int(positions[np.isin(batch_indices, call_ends)].sum())
+        sequence = TokenSequence(tokens[:-1], images)
+        branches.append(_Branch(sequence, positions - 1, tokens[positions], batch_indices, num_flat_tokens))
     return branches
 
 
@@ -111,6 +117,7 @@ def _model_input(branches: Sequence[_Branch], device: torch.device) -> ModelInpu
         tokens=_tensor([tree.tokens], device),
         positions=_tensor([tree.layout.depth], device),
         layout=tree.layout,
+        num_flat_tokens=sum(branch.num_flat_tokens for branch in branches),
         images=tree.images,
         logit_indices=_tensor([np.concatenate(logit_indices)[order]], device),
         targets=_tensor([np.concatenate([branch.targets for branch in branches])[order]], device),

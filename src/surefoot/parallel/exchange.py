@@ -29,6 +29,7 @@ def stub(trajectory: Trajectory) -> Trajectory:
         scores=trajectory.scores,
         tokens_prefilled=trajectory.tokens_prefilled,
         tool_failures=trajectory.tool_failures,
+        call_lengths=trajectory.call_lengths,
         stub_summary=trajectory.summary,
     )
 

@@ -118,7 +118,13 @@ class SessionProcess:
         self._answer = asyncio.get_running_loop().create_future()
         self._writer.write(framed(request))
 
-    async def answer(self, seconds: float, slowest_poll: float, on_idle: Callable[[], None] | None = None) -> Any:
+    async def answer(
+        self,
+        seconds: float,
+        slowest_poll: float,
+        on_idle: Callable[[], None] | None = None,
+        last_active: Callable[[], float] | None = None,
+    ) -> Any:
         """Raises a Failure if the process can no longer be used. `on_idle` is told when it first stops computing."""
         deadline = time.monotonic() + seconds
         poll = 0.002
@@ -129,6 +135,8 @@ class SessionProcess:
                 return self._answer.result()
             if self.exited.done():
                 raise Failure(f"The process died ({self.exited.result()})", fatal=True)
+            if last_active:
+                deadline = max(deadline, last_active() + seconds)
             if time.monotonic() >= deadline:
                 raise Failure(f"No result in {seconds:g} s", timed_out=True, fatal=True)
             if self.pid is None:

@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any, Self, TypeVar
 
 import cloudpickle
@@ -142,22 +142,29 @@ class Session:
         if self._is_used and not self._pool._closing.is_set():
             await asyncio.shield(self._pool._on_loop(self._close()))
 
-    async def call(self, method: str, *arguments: Any, timeout: float | None = None, process: str = "") -> Any:
+    async def call(
+        self,
+        method: str,
+        *arguments: Any,
+        timeout: float | None = None,
+        process: str = "",
+        last_active: Callable[[], float] | None = None,
+    ) -> Any:
         """What the service's method returns, or a Failure. Time spent waiting for a place or a core does not count.
 
         Calls that name the same `process` share it. After a `fatal` failure or a cancellation it has ended, and the
-        next call gets a new one.
+        next call gets a new one. The timeout begins again at each later `time.monotonic()` that `last_active` gives.
         """
         self._is_used = True
         request = cloudpickle.dumps((method, *arguments))
-        return await self._pool._on_loop(self._call(process, request, timeout or self._pool.timeout))
+        return await self._pool._on_loop(self._call(process, request, timeout or self._pool.timeout, last_active))
 
-    async def _call(self, name: str, request: bytes, timeout: float) -> Any:
+    async def _call(self, name: str, request: bytes, timeout: float, last_active: Callable[[], float] | None) -> Any:
         async with self._turn:
             await self._pool._take_core(self)
             self._has_core = True
             try:
-                return await self._ask(name, request, timeout)
+                return await self._ask(name, request, timeout, last_active)
             except BaseException as error:
                 self._release_core()
                 await self._interrupt(name)
@@ -169,7 +176,7 @@ class Session:
             finally:
                 self._release_core()
 
-    async def _ask(self, name: str, request: bytes, timeout: float) -> Any:
+    async def _ask(self, name: str, request: bytes, timeout: float, last_active: Callable[[], float] | None) -> Any:
         pool = self._pool
         slowest_poll = max(0.05, len(pool._live) / POLLS_PER_SECOND)
         process = self._processes.get(name)
@@ -181,7 +188,7 @@ class Session:
                 raise failure
             process.memory_limit = pool.memory_bytes + process.resident_bytes()
         process.send(request)
-        return await process.answer(timeout, slowest_poll, on_idle=self._release_core)
+        return await process.answer(timeout, slowest_poll, self._release_core, last_active)
 
     def _release_core(self) -> None:
         if self._has_core:

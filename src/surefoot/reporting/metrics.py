@@ -17,6 +17,8 @@ def rollout_metrics(groups: Sequence[Group], labels: Labels | None = None) -> di
     series = _reward_series(groups, labels or {})
     if any(summary.num_turns for summary in summaries):
         series["turns"] = [max(1, summary.num_turns) for summary in summaries]
+    if forks := [summary.forked_calls for summary in summaries if summary.forked_calls is not None]:
+        series["forks"] = list(map(float, forks))
     stops = Counter(trajectory.stop for trajectory in trajectories)
     statuses = Counter(status(trajectory.scores) for trajectory in trajectories)
     metrics = {

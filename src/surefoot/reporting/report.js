@@ -52,6 +52,20 @@ function showSummary(run, index) {
   add(settings, "pre", "card", run.settings);
 }
 
+function showMessage(parent, { reasoning, text }) {
+  if (reasoning) add(parent, "div", "text quiet", reasoning);
+  add(parent, "div", "text", text);
+}
+
+function showConversation(parent, turns) {
+  for (const turn of turns) {
+    if (turn.fork) add(parent, "div", "fork", `Fork: ${turn.fork}`);
+    const box = add(parent, "div", turn.role === "assistant" ? "turn assistant" : "turn");
+    add(box, "div", "quiet", turn.role);
+    showMessage(box, turn);
+  }
+}
+
 function showGroup(run, group) {
   const box = add(byId("rollouts"), "div", "group");
   const head = add(box, "div", "card");
@@ -67,8 +81,8 @@ function showGroup(run, group) {
     const parts = Object.entries(sample.rewards).map(([name, { value, status, detail }]) =>
       `${name} ${number(value)}${status === "ok" ? "" : ` (${status}: ${detail ?? ""})`}`);
     add(card, "div", "quiet", [...parts, `${sample.tokens} tokens`, ...(sample.stop === "end" ? [] : [`stopped: ${sample.stop}`])].join(" · "));
-    if (sample.reasoning) add(card, "div", "text quiet", sample.reasoning);
-    add(card, "div", "text", sample.text);
+    if (sample.turns) showConversation(add(card, "div", "conversation"), sample.turns);
+    else showMessage(card, sample);
   }
 }
 

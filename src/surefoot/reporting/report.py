@@ -20,6 +20,8 @@ STEPS = 24
 PROMPTS = 4
 SAMPLES = 8
 CHARACTERS = 3000
+TURNS = 24
+TURN_CHARACTERS = 600
 
 PHASES = ("seconds_rollout", "seconds_update")
 
@@ -142,8 +144,17 @@ def _group(samples: list[dict[str, Any]], image_folder: Path) -> dict[str, Any]:
 
 def _sample(line: dict[str, Any]) -> dict[str, Any]:
     shown = {key: line[key] for key in ("reward", "rewards", "stop", "tokens")}
-    if "turns" in line or "reply" not in line:
-        shown["text"] = _text(line.get("turns") or line["completion"])
+    if "turns" in line:
+        turns = line["turns"]
+        if len(turns) > TURNS:
+            gap = {"role": "", "content": f"[{len(turns) - TURNS} messages left out]"}
+            turns = [*turns[: TURNS // 2], gap, *turns[-TURNS // 2 :]]
+        shown["turns"] = list(map(_turn, turns))
+        if line["completion"] != turns[-1]["content"]:  # An agent's result need not be its last reply.
+            shown["turns"].append(_turn({"role": "result", "content": line["completion"]}))
+        return shown
+    if "reply" not in line:
+        shown["text"] = _text(line["completion"])
         return shown
     reply = line["reply"]
     parts = [reply["answer"]]
@@ -154,13 +165,25 @@ def _sample(line: dict[str, Any]) -> dict[str, Any]:
     return shown
 
 
-def _text(content: Any) -> str:
+def _turn(message: dict[str, Any]) -> dict[str, Any]:
+    parts = [message["content"]]
+    for call in message.get("tool_calls", ()):
+        parts.append(f"[call] {json.dumps(call['function'], ensure_ascii=False)}")
+    return {
+        "role": message["role"],
+        "fork": message.get("fork"),
+        "reasoning": _text(message.get("reasoning_content"), TURN_CHARACTERS),
+        "text": _text("\n".join(parts).strip(), TURN_CHARACTERS),
+    }
+
+
+def _text(content: Any, limit: int = CHARACTERS) -> str:
     """Text or a list of turns, without its middle if it is too long."""
     if isinstance(content, list):
         text = "\n".join(f"[{turn['role']}] {turn['content']}" for turn in content)
     else:
         text = content or ""
-    if len(text) <= CHARACTERS:
+    if len(text) <= limit:
         return text
-    half = CHARACTERS // 2
-    return f"{text[:half]}\n[{len(text) - CHARACTERS} characters left out]\n{text[-half:]}"
+    half = limit // 2
+    return f"{text[:half]}\n[{len(text) - limit} characters left out]\n{text[-half:]}"

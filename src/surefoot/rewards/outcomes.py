@@ -8,6 +8,8 @@ from typing import Literal
 from surefoot.errors import Diagnosis, log
 from surefoot.groups import Score
 
+AGENT = "agent"
+"""The score that holds an agent's own reward, or why its episode was lost."""
 ERRORS_FROM_THE_START = 4
 """A reward that has never worked is given up after this many errors; fewer may be one odd row."""
 STEPS_IN_A_ROW = 3
@@ -37,6 +39,12 @@ def status(scores: Mapping[str, Score]) -> Literal["ok", "timeout", "error"]:
     if "timeout" in statuses:
         return "timeout"
     return "ok"
+
+
+def _called(name: str) -> str:
+    if name == AGENT:
+        return "The agent"
+    return f"The reward {name}"
 
 
 @dataclass
@@ -75,7 +83,7 @@ class FailureLog:
         by_reward: defaultdict[str, list[Score]] = defaultdict(list)
         for scores in scores_per_sample:
             for name, score in scores.items():
-                if score.value is not None or _failed(score):
+                if score.value is not None or _failed(score) or name == AGENT:
                     by_reward[name].append(score)
         for name, reward_scores in by_reward.items():
             history = self._histories[name]
@@ -84,10 +92,12 @@ class FailureLog:
             if history.should_give_up:
                 example = next((score for score in failures if score.status == "error"), failures[0])
                 which = "each of the last" if history.has_worked else "all"
+                advice = "Try it on saved responses with `surefoot grade`."
+                if name == AGENT:
+                    advice = "Try it against `surefoot serve`, where it runs by itself."
                 raise Diagnosis(
-                    f"The reward {name} failed on {which} "
-                    f"{history.failed_samples} samples: {example.detail or example.status}\n"
-                    "Try it on saved responses with `surefoot grade`."
+                    f"{_called(name)} failed on {which} "
+                    f"{history.failed_samples} samples: {example.detail or example.status}\n{advice}"
                 )
             for score in failures:
                 # The type and place of an error make its kind; the message often quotes the sample.
@@ -95,8 +105,8 @@ class FailureLog:
                 if kind not in history.warned:
                     history.warned.add(kind)
                     log.warning(
-                        "The reward %s failed: %s\nSuch samples are left out and counted; this is not shown again.",
-                        name,
+                        "%s failed: %s\nSuch samples are left out and counted; this is not shown again.",
+                        _called(name),
                         score.detail or score.status,
                     )
 
@@ -104,5 +114,5 @@ class FailureLog:
         for name, history in self._histories.items():
             counts = history.statuses
             if counts["error"] or counts["timeout"]:
-                message = "The reward %s had %d errors and %d timeouts in %d samples."
-                log.warning(message, name, counts["error"], counts["timeout"], counts.total())
+                message = "%s had %d errors and %d timeouts in %d samples."
+                log.warning(message, _called(name), counts["error"], counts["timeout"], counts.total())

@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from surefoot.data.template import Template
 from surefoot.errors import Diagnosis, log
-from surefoot.groups import Group, Trajectory, trajectories_of
+from surefoot.groups import Group, Score, Trajectory, trajectories_of
 from surefoot.models.model import Model
 from surefoot.models.overflow import explain_overflow
 from surefoot.ops.draw import derive_seed
@@ -18,6 +19,8 @@ from surefoot.parallel import exchange
 from surefoot.parallel.exchange import Key
 from surefoot.parallel.world import World
 from surefoot.rewards import FailureLog, Graders, total
+from surefoot.rollout.agents.runner import AgentLoop, AgentPool
+from surefoot.rollout.agents.tree import with_shared_prompts
 from surefoot.rollout.environment_pool import EnvironmentPool
 from surefoot.rollout.reward_model import RewardModel
 from surefoot.rollout.turns import TurnLoop
@@ -44,6 +47,7 @@ class RolloutRunner:
     reward_models: Mapping[str, RewardModel]
     reward_weights: Mapping[str, float]
     environments: EnvironmentPool | None = None
+    agent: AgentPool | None = None
     failures: FailureLog = field(default_factory=FailureLog)
     overflow_reported: bool = False
     cancelled: threading.Event = field(default_factory=threading.Event)
@@ -66,21 +70,31 @@ class RolloutRunner:
 
     async def _run_episodes(self, model: Model, request: RolloutRequest) -> dict[Key, Trajectory]:
         """No episode waits for another."""
-        turns = TurnLoop(self.engine, self.template, self.context, self.graders, self.environments, self.cancelled)
         params = SamplingParams(0, request.max_tokens, model.temperature, model.top_k, model.top_p, request.stop)
         if request.greedy:
             params = replace(params, temperature=0.0, top_k=0, top_p=1.0)
         prompts = list(request.prompts.items())
         episodes = {}
-        for number in self.world.local_range(len(prompts) * request.samples):
-            index, sibling = divmod(number, request.samples)
-            label, group = prompts[index]
-            episodes[index, sibling] = turns.run(group, replace(params, seed=derive_seed(label, sibling), group=index))
-        return dict(zip(episodes, await asyncio.gather(*episodes.values()), strict=True))
+        async with self._episode_loop() as loop:
+            for number in self.world.local_range(len(prompts) * request.samples):
+                index, sibling = divmod(number, request.samples)
+                label, group = prompts[index]
+                episodes[index, sibling] = loop.run(
+                    group, replace(params, seed=derive_seed(label, sibling), group=index)
+                )
+            return dict(zip(episodes, await asyncio.gather(*episodes.values()), strict=True))
+
+    def _episode_loop(self) -> AbstractAsyncContextManager[TurnLoop | AgentLoop]:
+        if self.agent:
+            return self.agent.loop(self.engine, self.graders, self.cancelled)
+        turns = TurnLoop(self.engine, self.template, self.context, self.graders, self.environments, self.cancelled)
+        return nullcontext(turns)
 
     def gather_and_score(self, model: Model, request: RolloutRequest, sampled: Mapping[Key, Trajectory]) -> list[Group]:
         """Brings siblings together and adds the rewards. Workers hold stubs of the groups that they do not own."""
         groups = exchange.assemble_groups(self.world, list(request.prompts.values()), request.samples, sampled)
+        if self.agent:
+            groups = with_shared_prompts(self.world, groups)
         groups = exchange.share_stubs(self.world, self._add_rewards(groups))
         self._report_overflow(model, groups)
         self.failures.record(trajectory.scores for trajectory in trajectories_of(groups))
@@ -95,7 +109,7 @@ class RolloutRunner:
                 if trajectory.stop != "nonfinite":
                     found = {name: scores[index, sibling] for name, scores in model_scores.items()}
                     found |= trajectory.scores
-                    scores = {name: found[name] for name in self.reward_weights}
+                    scores = {name: found.get(name, Score(None)) for name in self.reward_weights}
                     trajectory = replace(trajectory, scores=scores, reward=total(scores, self.reward_weights))
                 trajectories.append(trajectory)
             rewarded.append(group.with_trajectories(trajectories))

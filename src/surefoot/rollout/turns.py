@@ -17,8 +17,6 @@ from surefoot.rollout.episode import Episode
 from surefoot.sampling.base import Engine, FinishReason, Generation, SamplingParams
 from surefoot.sampling.completion import end_of_stop_string
 
-PROMPT_END_TOKENS = 64
-"""Enough of a prompt to see whether it opens the reasoning."""
 _STOPS: dict[FinishReason, Literal["end", "length", "nonfinite"]] = {
     "stop_token": "end",
     "stop_string": "end",
@@ -72,7 +70,7 @@ class TurnLoop:
             tokens.pop()
         text = template.decode(tokens)
         text = text[: end_of_stop_string(text, params.stop)]  # The last token may go on past it.
-        prompt_end = template.tokenizer.decode(episode.context()[-PROMPT_END_TOKENS:].tolist())
+        prompt_end = template.prompt_end(episode.context())
         if example.prefilled and not episode.parts:  # The reply is the whole turn.
             text = messages_of(replace(example, images=()))[-1]["content"] + text
             prompt_end = ""

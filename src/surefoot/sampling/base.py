@@ -1,7 +1,7 @@
 """What every engine does: token ids in, token ids and their log-probs out."""
 
 import asyncio
-from collections.abc import Coroutine, Iterator, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -30,6 +30,8 @@ class SamplingParams:
     stop: tuple[str, ...] = ()
     group: int = 0
     """Equal for requests that are likely to be alike, such as siblings. It changes speed, never the sample."""
+    on_tokens: Callable[[list[int]], None] | None = None
+    """Is shown the completion whenever it has grown and has not ended."""
 
     @property
     def truncates(self) -> bool:

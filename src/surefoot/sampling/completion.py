@@ -45,6 +45,8 @@ class Completion:
         taken = len(self.tokens) - old_length
         self.logprobs += logprobs[:taken]
         self.num_kept += num_kept[:taken]
+        if self.params.on_tokens and not self.finish_reason:
+            self.params.on_tokens(self.tokens)
 
     def _cut_at_stop_string(self, old_length: int) -> None:
         # A token has at least one byte, so a string that ends in a new token begins after this one.

@@ -8,7 +8,7 @@ from typing import Any
 from surefoot.config.parse import settings_matching
 
 LENGTH = ("steps", "epochs")
-_OBJECTIVE = "rewards environment tools loss.* shaping.* rollout.temperature rollout.max_tokens"
+_OBJECTIVE = "rewards environment agent tools loss.* shaping.* rollout.temperature rollout.max_tokens"
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,8 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from surefoot.data.image_processor import ImageProcessor
 from surefoot.data.messages import UnusableRow
 from surefoot.data.template import discover, from_text
@@ -20,6 +22,7 @@ from surefoot.errors import InputError, log
 from surefoot.groups import ImageSpan, Message
 from surefoot.replies import THINK, ParsedReply, ToolCall
 
+_PROMPT_END_TOKENS = 64
 _RESERVED = re.compile(
     r"messages|conversations?|strftime_now|raise_exception|namespace|dict|range|self|kwargs|.*_token"
 )
@@ -129,11 +132,24 @@ class Template:
             tokens += image.tokens.tolist() + after
         return tokens
 
-    def defused(self, text: str) -> str:
-        """A tool's output stays text: a space breaks up whatever would become a special token."""
-        for token in self.specials:
+    @cached_property
+    def control_tokens(self) -> list[str]:
+        """Those of the `specials` that open and end turns, as opposed to tags that a prompt may name."""
+        frame = self.writer.renderer.render([USER, ASSISTANT, USER], ask=True)
+        marked = {token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special}
+        form = self.writer.reasoning or THINK
+        tags = (form.open.strip(), form.close.strip())
+        return [token for token in self.specials if (token in marked or token in frame) and token not in tags]
+
+    def defused(self, text: str, tokens: Sequence[str] | None = None) -> str:
+        """A tool's output stays text: a space breaks up whatever would become a special token, or one of `tokens`."""
+        for token in self.specials if tokens is None else tokens:
             text = text.replace(token, f"{token[0]} {token[1:]}")
         return text.replace(IMAGE, "").encode(errors="replace").decode()
+
+    def prompt_end(self, prompt: np.ndarray) -> str:
+        """Enough of it to see whether it opens the reasoning."""
+        return self.tokenizer.decode(prompt[-_PROMPT_END_TOKENS:].tolist())
 
     def parse(self, text: str, prompt: str, tools: Tools = None) -> ParsedReply:
         """What the model wrote after `prompt`, without its stop token. Calls are looked for only if it has `tools`."""
@@ -179,10 +195,26 @@ class Template:
             closing = self.writer.own_words(messages[-1], tools).partition(VALUE)[2]
         except UnusableRow as reason:
             raise InputError(f"An observation cannot be shown to the model: {reason}.") from None
-        following = text.partition(VALUE)[2]
-        if VALUE not in text or not following.startswith(closing.rstrip()):
+        following = _after_own_words(text, closing)
+        if following is None:
             raise puzzled("it writes a turn differently once another follows it", text)
-        return following.removeprefix(closing) if following.startswith(closing) else following[len(closing.rstrip()) :]
+        return following
+
+    def after_turn(self, messages: list[Message], index: int, tools: Tools) -> str | None:
+        """As `between_turns`, from the assistant's turn at `index` of a whole conversation. None if it is unclear."""
+        calls = []
+        for call in messages[index].get("tool_calls", ()):
+            calls.append(ToolCall(call["function"]["name"], {}, call.get("id")))
+        marked = [*messages[:index], self._stand_in(calls, VALUE), *messages[index + 1 :]]
+        marked = with_call_ids(marked, self.writer.renderer.style.any_call_id)
+        try:
+            text = self.writer.prompt(marked, tools)
+            closing = self.writer.own_words(marked[index], tools).partition(VALUE)[2]
+        except (UnusableRow, InputError):
+            return None
+        if text.count(VALUE) > 1:
+            return None
+        return _after_own_words(text, closing)
 
     def is_end_token(self, token: int) -> bool:
         """Whether it only ends a turn, so that any other stop token can stand in its place."""
@@ -238,6 +270,16 @@ class Template:
         between = self.between_turns([TurnOutline([call], ["result"])], offering(call))
         own = "a call is" if self.writer.renderer.style.writes_calls else "it has no tools, so a call is written as"
         return f"{own} {example!r}, and is followed by {between.removeprefix(self.writer.call_ending.token)!r}"
+
+
+def _after_own_words(text: str, closing: str) -> str | None:
+    """What follows the marker in a turn, and the `closing` that the model writes after it."""
+    following = text.partition(VALUE)[2]
+    if VALUE not in text or not following.startswith(closing.rstrip()):
+        return None
+    if following.startswith(closing):
+        return following.removeprefix(closing)
+    return following.removeprefix(closing.rstrip())
 
 
 def _observed(turn: TurnOutline) -> list[Message]:

@@ -1,0 +1,139 @@
+"""Plays the agent's episodes, each in a process of its own and with a key of its own."""
+
+import asyncio
+import secrets
+import threading
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, replace
+
+from surefoot.config import Config
+from surefoot.data.encode import Encoder
+from surefoot.errors import STOPPED, InputError, RunError
+from surefoot.groups import Example, Group, Score, Trajectory
+from surefoot.processes.sessions import SessionPool
+from surefoot.processes.worker import Failure
+from surefoot.rewards import AGENT, Graders, Sample
+from surefoot.rollout.agents.chat import EpisodeChat
+from surefoot.rollout.agents.transcript import transcript
+from surefoot.rollout.agents.tree import trajectory_of
+from surefoot.rollout.agents.worker import AgentWorker, Endpoint, columns_of
+from surefoot.rollout.server.chat import Call, Notices
+from surefoot.sampling.base import Engine, SamplingParams, run_to_completion
+
+MODEL_NAME = "policy"
+"""Frameworks read meaning into real models' names, such as a provider before a slash."""
+_DESCRIPTORS = 4
+"""For an episode: its process, and a few connections."""
+_POLL_SECONDS = 0.25
+
+
+class AgentPool:
+    """It lives for the run."""
+
+    def __init__(self, config: Config, encoder: Encoder, cores: int) -> None:
+        self.encoder = encoder
+        self.turns = config.turns
+        self.notices = Notices()
+        worker = AgentWorker(config.agent, bool(config.rewards))
+        memory_gb = config.grading.memory_gb
+        self.sessions = SessionPool(worker, self.turns.concurrency, cores, self.turns.timeout, memory_gb, _DESCRIPTORS)
+        if failure := self.sessions.start():
+            self.sessions.close()
+            raise InputError(failure.detail)
+
+    def check_columns(self, examples: Sequence[Example]) -> None:
+        columns = list(dict.fromkeys(name for example in examples for name in columns_of(example)))
+
+        async def ask() -> str | Failure | None:
+            async with self.sessions.session() as session:
+                return await session.call("check_columns", columns)
+
+        if problem := run_to_completion(ask()):
+            raise InputError(f"agent: {problem}")
+
+    @asynccontextmanager
+    async def loop(self, engine: Engine, graders: Graders, cancelled: threading.Event) -> AsyncIterator["AgentLoop"]:
+        """The server runs while a step's episodes do."""
+        from surefoot.rollout.server.app import ChatApi, listen, running
+
+        chats: dict[str, EpisodeChat] = {}
+        async with running(ChatApi(MODEL_NAME, chats.get), listen()) as base_url:
+            yield AgentLoop(self, engine, graders, cancelled, base_url, chats)
+
+
+@dataclass(frozen=True)
+class AgentLoop:
+    pool: AgentPool
+    engine: Engine
+    graders: Graders
+    cancelled: threading.Event
+    base_url: str
+    chats: dict[str, EpisodeChat]
+    """By key."""
+
+    async def run(self, group: Group, params: SamplingParams) -> Trajectory:
+        """The seed in `params` is that of the episode, and the length limit that of each call."""
+        pool = self.pool
+        template = pool.encoder.template_for(group.example)
+        chat = EpisodeChat(self.engine, pool.encoder, template, pool.notices, params, pool.turns.most)
+        try:
+            result = await self._play(group.example, chat)
+            calls = await chat.calls()
+        finally:
+            chat.cancel()
+        trajectory = replace(trajectory_of(calls), turns=transcript(calls))
+        if chat.reached_limit and trajectory.stop == "end":
+            trajectory = replace(trajectory, stop="length")
+        if trajectory.stop == "nonfinite":
+            return trajectory
+        if not calls and not isinstance(result, Failure):
+            result = Failure("It got no reply from the model: give base_url and api_key to its client")
+        if isinstance(result, Failure):
+            return replace(trajectory, scores={AGENT: self._lost(result)})
+        return await self._graded(group.example, trajectory, result, calls, params.max_tokens)
+
+    async def _play(self, example: Example, chat: EpisodeChat) -> str | float | Failure:
+        key = secrets.token_urlsafe(24)
+
+        async def play() -> str | float | Failure:
+            async with self.pool.sessions.session() as session:
+                endpoint = Endpoint(self.base_url, key, MODEL_NAME)
+                return await session.call("play", example, endpoint, chat.params.seed, last_active=chat.last_active)
+
+        self.chats[key] = chat
+        playing = asyncio.create_task(play())
+        try:
+            while not playing.done():
+                await asyncio.wait([playing], timeout=_POLL_SECONDS)
+                if self.cancelled.is_set():
+                    raise RunError(STOPPED)
+                if chat.failure:
+                    raise chat.failure
+            return playing.result()
+        finally:
+            del self.chats[key]
+            playing.cancel()
+
+    def _lost(self, failure: Failure) -> Score:
+        if failure.timed_out:
+            return Score(
+                None, "timeout", f"It made no call and did not end in {self.pool.turns.timeout:g} s (turns.timeout)"
+            )
+        return Score(None, "error", failure.detail)
+
+    async def _graded(
+        self, example: Example, trajectory: Trajectory, result: str | float, calls: Sequence[Call], max_tokens: int
+    ) -> Trajectory:
+        if isinstance(result, str):
+            text = result
+            score = Score(None)
+        else:
+            # Not the latest call, since which that is may depend on timing.
+            deepest = max(calls, key=lambda call: (len(call.prompt.tokens), call.prompt.tokens.tobytes()))
+            text = deepest.replies[0]["content"]
+            score = Score(result)
+        tokens = tuple(trajectory.tokens[trajectory.loss_mask].tolist())
+        sample = Sample(example, text, tokens, trajectory.stop == "end", max_tokens, turns=trajectory.turns)
+        scores = await asyncio.wrap_future(self.graders.submit(sample))
+        return replace(trajectory, text=text, scores={**scores, AGENT: score})

@@ -1,0 +1,133 @@
+"""The user's agent, as the process of an episode holds it."""
+
+import inspect
+import json
+import math
+import os
+import reprlib
+import shlex
+import shutil
+import subprocess
+from collections.abc import Collection
+from numbers import Real
+from typing import Any, NamedTuple
+
+from surefoot.config.plugins import load_function
+from surefoot.config.specs import COMMAND
+from surefoot.errors import InputError
+from surefoot.groups import Example
+from surefoot.processes.seeding import seed_global_generators
+from surefoot.processes.session_worker import resolved
+from surefoot.processes.worker import Failure
+
+
+class Endpoint(NamedTuple):
+    base_url: str
+    api_key: str
+    model: str
+
+
+class AgentWorker:
+    def __init__(self, agent: Any, has_rewards: bool) -> None:
+        self.agent = agent
+        self.has_rewards = has_rewards
+        self.command: list[str] = []
+        self.parameters: dict[str, inspect.Parameter] = {}
+        self.takes_kwargs = False
+
+    def load(self) -> None:
+        # A proxy could not reach this machine's own address.
+        for name in ("no_proxy", "NO_PROXY"):
+            others = os.environ.get(name) or os.environ.get(name.swapcase())
+            if others != "*":
+                os.environ[name] = ",".join(filter(None, [others, "127.0.0.1"]))
+        if isinstance(self.agent, str) and self.agent.startswith(COMMAND):
+            self.command = _command(self.agent.removeprefix(COMMAND))
+            return
+        if isinstance(self.agent, str):
+            self.agent = load_function(self.agent, "agent")
+        for parameter in inspect.signature(self.agent).parameters.values():
+            if parameter.kind is parameter.VAR_KEYWORD:
+                self.takes_kwargs = True
+            elif parameter.kind is not parameter.VAR_POSITIONAL:
+                self.parameters[parameter.name] = parameter
+        if not self.takes_kwargs and not {"base_url", "api_key"} <= self.parameters.keys():
+            raise InputError("agent: it must take the parameters base_url and api_key, and give them to its client.")
+
+    def check_columns(self, columns: Collection[str]) -> str | None:
+        """Why no row could be played, if none could."""
+        for name, parameter in self.parameters.items():
+            if parameter.default is parameter.empty and name not in (*columns, *Endpoint._fields, "row"):
+                return (
+                    f"no row can fill its parameter {name!r}. It may take: {', '.join([*columns, 'row'])}, "
+                    f"{', '.join(Endpoint._fields)}. Rename the parameter, or give it a default."
+                )
+        return None
+
+    def play(self, example: Example, endpoint: Endpoint, seed: int) -> str | float | Failure:
+        """The text that the rewards are to grade, or the reward itself."""
+        seed_global_generators(seed)
+        if self.command:
+            return self._run_command(example, endpoint)
+        return self._checked(self._call_function(example, endpoint))
+
+    def _call_function(self, example: Example, endpoint: Endpoint) -> Any:
+        offered = columns_of(example) | {"row": dict(example.row)} | endpoint._asdict()
+        keywords = {}
+        for name, value in offered.items():
+            if name in self.parameters or self.takes_kwargs:
+                keywords[name] = value
+        positional = []
+        for name, parameter in self.parameters.items():
+            if parameter.default is parameter.empty:
+                keywords.setdefault(name, None)
+            if parameter.kind is parameter.POSITIONAL_ONLY:
+                positional.append(keywords.pop(name, parameter.default))
+        return resolved(self.agent(*positional, **keywords))
+
+    def _run_command(self, example: Example, endpoint: Endpoint) -> str | float | Failure:
+        variables = {f"OPENAI_{name.upper()}": value for name, value in endpoint._asdict().items()}
+        row = json.dumps(dict(example.row), default=str) + "\n"
+        done = subprocess.run(
+            self.command, input=row, env=os.environ | variables, capture_output=True, encoding="utf-8", errors="replace"
+        )
+        if done.returncode:
+            return Failure(f"The command ended with status {done.returncode}: {_last_line(done.stderr)[:500]}")
+        result = _last_line(done.stdout)
+        if self.has_rewards:  # Then a number is an answer to be graded.
+            return result
+        try:
+            return self._checked(float(result))
+        except ValueError:
+            return self._checked(result)
+
+    def _checked(self, result: Any) -> str | float | Failure:
+        if hasattr(result, "tolist"):
+            result = result.tolist()
+        if isinstance(result, Real) and math.isfinite(result):
+            return float(result)
+        if not self.has_rewards:
+            return Failure(f"With no `rewards`, its result must be a finite number: it gave {reprlib.repr(result)}")
+        if result is None or isinstance(result, str):
+            return str(result or "").encode(errors="replace").decode()
+        return Failure(f"Its result must be text or a finite number: it gave {reprlib.repr(result)}")
+
+
+def columns_of(example: Example) -> dict[str, Any]:
+    """By name, as a reward function gets them."""
+    columns = {**example.row, "prompt": example.prompt, "answer": example.gold}
+    return {name: value for name, value in columns.items() if isinstance(name, str) and value is not None}
+
+
+def _command(line: str) -> list[str]:
+    try:
+        words = shlex.split(line)
+    except ValueError as error:
+        raise InputError(f"agent: its command cannot be read ({error}).") from None
+    if not words or not shutil.which(words[0]):
+        raise InputError(f"agent: there is no program {' '.join(words[:1])!r}. Write it as in 'cmd:python agent.py'.")
+    return words
+
+
+def _last_line(output: str) -> str:
+    return output.rstrip().rpartition("\n")[2]

@@ -1,0 +1,136 @@
+"""Answers chat requests with the engine."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import numpy as np
+
+from surefoot.data.encode import Encoder
+from surefoot.data.messages import UnusableRow
+from surefoot.data.template import Template
+from surefoot.errors import InputError, log
+from surefoot.groups import Message
+from surefoot.ops.draw import derive_seed
+from surefoot.rollout.server.conversation import Conversation, read_message
+from surefoot.rollout.server.history import History, Prompt, Remembered
+from surefoot.rollout.server.protocol import ApiError, ChatRequest, Json
+from surefoot.rollout.server.reply import Choice, ReplyReader
+from surefoot.sampling.base import Engine, SamplingParams
+
+_MOST_NOTICES = 64
+
+ProgressListener = Callable[[int, Json], None]
+"""Is given a choice's index, and the settled part of its message."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """A request with its answer."""
+
+    conversation: Conversation
+    prompt: Prompt
+    choices: list[Choice]
+    is_truncated: bool
+    """Whether a reply was cut by a limit that the request did not set itself."""
+
+    @property
+    def replies(self) -> list[Message]:
+        return [read_message(choice.message) for choice in self.choices]
+
+
+@dataclass
+class Notices:
+    """What requests have asked for and not got. Each is said once."""
+
+    said: set[str] = field(default_factory=set)
+
+    def ignored(self, name: str, reason: str) -> None:
+        if name not in self.said and len(self.said) < _MOST_NOTICES:
+            self.said.add(name)
+            log.warning(f"A request's {name[:60]!r} is ignored: {reason}. This is not shown again.")
+
+
+class Chat:
+    """The calls that are made with one key. Subclasses say how their tokens are drawn."""
+
+    def __init__(
+        self, engine: Engine, encoder: Encoder, template: Template, history: History, notices: Notices
+    ) -> None:
+        self.engine = engine
+        self.encoder = encoder
+        self.template = template
+        self.history = history
+        self.notices = notices
+
+    def sampling_params(self, request: ChatRequest, prompt: Prompt) -> SamplingParams:
+        """Before the request's own length limit and stop strings."""
+        raise NotImplementedError
+
+    def start(self, request: ChatRequest, is_retry: bool, listener: ProgressListener | None) -> asyncio.Future[Call]:
+        """Raises an ApiError before anything is sampled. The caller cancels the result if its client goes away."""
+        conversation = Conversation.of(request, self.template)
+        template = self.template.with_variables(conversation.variables)
+        prompt = self.history.prompt(conversation, template)
+        reader = self._reader(request, conversation, template, prompt)
+        for name in request.unsupported():
+            self.notices.ignored(name, "the model's own distribution is sampled, with nothing forced or added")
+        for name in request.template_variables.keys() - conversation.variables.keys():
+            self.notices.ignored(name, "the chat template never reads it")
+        params = self.sampling_params(request, prompt)
+        return asyncio.create_task(self._answer(request, conversation, prompt, params, reader, listener))
+
+    def _reader(
+        self, request: ChatRequest, conversation: Conversation, template: Template, prompt: Prompt
+    ) -> ReplyReader:
+        tools = conversation.tools
+        if request.tool_choice == "none":
+            tools = None
+        try:
+            self.encoder.checked(prompt.tokens.tolist())
+            if tools:
+                self.template.call_parser  # noqa: B018
+        except (UnusableRow, InputError) as reason:
+            raise ApiError(400, f"The request cannot be used: {reason}", "invalid_value") from None
+        parallel_calls = template.writer.renderer.style.parallel_calls and request.parallel_tool_calls is not False
+        return ReplyReader(self.template, template.prompt_end(prompt.tokens), tools, parallel_calls)
+
+    async def _answer(
+        self,
+        request: ChatRequest,
+        conversation: Conversation,
+        prompt: Prompt,
+        params: SamplingParams,
+        reader: ReplyReader,
+        listener: ProgressListener | None,
+    ) -> Call:
+        room = min(params.max_tokens, self.history.context - len(prompt.tokens))
+        max_tokens = min(room, request.token_limit or room)
+        params = replace(params, max_tokens=max_tokens, stop=(*params.stop, *request.stop_strings))
+
+        def report(index: int, tokens: list[int]) -> None:
+            assert listener
+            listener(index, reader.settled(tokens, params))
+
+        async def sample(index: int) -> Choice:
+            own = replace(params, seed=derive_seed(params.seed, index))
+            if listener:
+                own = replace(own, on_tokens=partial(report, index))
+            return reader.choice(await self.engine.generate(prompt.tokens, own), own)
+
+        choices = await asyncio.gather(*map(sample, range(request.n or 1)))
+        was_cut = any(choice.generation.finish_reason == "length" for choice in choices)
+        call = Call(conversation, prompt, choices, was_cut and max_tokens != request.token_limit)
+        self._remember(call)
+        return call
+
+    def _remember(self, call: Call) -> None:
+        for choice, reply in zip(call.choices, call.replies, strict=True):
+            if choice.kept_tokens is None:
+                continue
+            reasoning = call.prompt.reasoning
+            if "reasoning_content" in reply:
+                reasoning += (reply["reasoning_content"],)
+            tokens = np.concatenate([call.prompt.tokens, choice.kept_tokens])
+            self.history.remember(call.conversation.followed_by(reply), Remembered(tokens, choice.rest, reasoning))

@@ -1,0 +1,77 @@
+"""Turns a conversation into tokens. Where it continues an earlier call, that call's own token ids are kept."""
+
+from collections import OrderedDict
+from typing import NamedTuple
+
+import numpy as np
+
+from surefoot.data.messages import UnusableRow
+from surefoot.data.template import Template
+from surefoot.rollout.server.conversation import Conversation
+from surefoot.rollout.server.protocol import ApiError, context_is_full
+
+_MOST_CHARACTERS_PER_TOKEN = 32
+"""On average. Longer text is refused before it is tokenised."""
+
+
+class Prompt(NamedTuple):
+    tokens: np.ndarray
+    reasoning: tuple[str, ...] = ()
+    """That of the earlier replies whose ids it keeps."""
+    continues: bool = False
+    """Whether it keeps the ids of the conversation's last reply."""
+
+
+class Remembered(NamedTuple):
+    """A call's prompt and reply, up to where the template would close the turn."""
+
+    tokens: np.ndarray
+    rest: str
+    """The reply's text after those tokens, where a stop string begins inside one."""
+    reasoning: tuple[str, ...]
+
+
+class History:
+    def __init__(self, context: int, most_tokens: float = float("inf")) -> None:
+        """Beyond `most_tokens`, the oldest calls are forgotten, and their replies are tokenised like any text."""
+        self.context = context
+        self.most_tokens = most_tokens
+        self.calls: OrderedDict[bytes, Remembered] = OrderedDict()
+        self.num_tokens = 0
+
+    def remember(self, with_reply: Conversation, call: Remembered) -> None:
+        if replaced := self.calls.pop(with_reply.digests[-1], None):
+            self.num_tokens -= len(replaced.tokens)
+        self.calls[with_reply.digests[-1]] = call
+        self.num_tokens += len(call.tokens)
+        while self.num_tokens > self.most_tokens:
+            self.num_tokens -= len(self.calls.popitem(last=False)[1].tokens)
+
+    def prompt(self, conversation: Conversation, template: Template) -> Prompt:
+        try:
+            text = template.writer.prompt(conversation.messages, conversation.tools)
+        except UnusableRow as reason:
+            raise ApiError(400, f"The messages cannot be used: {reason}.", "invalid_value", "messages") from None
+        if len(text) > _MOST_CHARACTERS_PER_TOKEN * self.context:
+            raise context_is_full(self.context, f"more than {self.context}")
+        prompt = self._continued(conversation, template, text) or Prompt(np.array(template.tokens(text), np.int32))
+        if not len(prompt.tokens):
+            raise ApiError(400, "The messages are empty.", "invalid_value", "messages")
+        if len(prompt.tokens) >= self.context:
+            raise context_is_full(self.context, str(len(prompt.tokens)))
+        return prompt
+
+    def _continued(self, conversation: Conversation, template: Template, text: str) -> Prompt | None:
+        """From the latest reply that stands in the conversation as it was given."""
+        messages = conversation.messages
+        replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+        for index in reversed(replies):
+            call = self.calls.get(conversation.digests[index])
+            # Many templates leave out earlier reasoning, and the model must be trained as it will be used.
+            if call is None or not all(reasoning in text for reasoning in call.reasoning):
+                continue
+            following = template.after_turn(messages, index, conversation.tools)
+            if following is not None:
+                new_tokens = np.array(template.tokens(call.rest + following), np.int32)
+                return Prompt(np.concatenate([call.tokens, new_tokens]), call.reasoning, index == replies[-1])
+        return None

@@ -1,0 +1,125 @@
+"""The chat completions API: its requests, its answers and its errors."""
+
+import json
+import time
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveInt, ValidationError
+
+R = TypeVar("R", bound=BaseModel)
+Json = dict[str, Any]
+FinishReason = Literal["stop", "length", "tool_calls"]
+
+MAX_CHOICES = 128
+MAX_STOP_STRINGS = 16
+_WITHOUT_EFFECT = {"user", "metadata", "store", "service_tier", "prompt_cache_key", "safety_identifier"}
+_NEUTRAL = {"response_format": {"type": "text"}, "repetition_penalty": 1, "modalities": ["text"]}
+"""The values that ask for nothing. Any other parameter asks for nothing if it is null, 0, false or empty."""
+
+_StopString = Annotated[str, Field(max_length=1000)]
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+        self.param = param
+
+    def body(self) -> Json:
+        kind = "invalid_request_error"
+        if self.status >= 500:
+            kind = "server_error"
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+
+def context_is_full(limit: int, found: str) -> ApiError:
+    """Frameworks recognise this error by its code, or by its first words."""
+    message = (
+        f"This model's maximum context length is {limit} tokens. The messages have {found} tokens, which leaves no "
+        "room for a reply. Shorten them, or raise limits.tokens if the model allows."
+    )
+    return ApiError(400, message, "context_length_exceeded", "messages")
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool | None = None
+
+
+class ChatRequest(BaseModel):
+    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
+
+    messages: list[Json] = Field(min_length=1)
+    model: str = ""
+    tools: list[Json] | None = None
+    tool_choice: Literal["auto", "none", "required"] | Json | None = None
+    parallel_tool_calls: bool | None = None
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] | None = None
+    stop: _StopString | Annotated[list[_StopString], Field(max_length=MAX_STOP_STRINGS)] | None = None
+    max_tokens: PositiveInt | None = None
+    max_completion_tokens: PositiveInt | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    temperature: NonNegativeFloat | None = None
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    top_k: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
+    seed: int | None = None
+    reasoning_effort: str | None = None
+    chat_template_kwargs: Json | None = None
+
+    @property
+    def stop_strings(self) -> tuple[str, ...]:
+        if isinstance(self.stop, list):
+            return tuple(filter(None, self.stop))
+        return tuple(filter(None, [self.stop]))
+
+    @property
+    def token_limit(self) -> int | None:
+        return self.max_completion_tokens or self.max_tokens
+
+    @property
+    def template_variables(self) -> Json:
+        variables = dict(self.chat_template_kwargs or {})
+        if self.reasoning_effort:
+            variables.setdefault("reasoning_effort", self.reasoning_effort)
+        return variables
+
+    def unsupported(self) -> list[str]:
+        """The parameters that ask for something which the engine cannot do."""
+        names = []
+        if self.tool_choice not in (None, "auto", "none"):
+            names.append("tool_choice")
+        for name, value in (self.model_extra or {}).items():
+            if value and value != _NEUTRAL.get(name) and name not in _WITHOUT_EFFECT:
+                names.append(name)
+        return names
+
+
+def parse_body(kind: type[R], body: bytes | Json) -> R:
+    try:
+        if isinstance(body, bytes):
+            return kind.model_validate_json(body)
+        return kind.model_validate(body)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        if not problem["loc"]:
+            raise ApiError(400, f"The body is not a JSON object: {problem['msg']}.") from None
+        name = str(problem["loc"][0])
+        raise ApiError(400, f"{name}: {problem['msg']}.", "invalid_value", name) from None
+
+
+def envelope(kind: str, completion_id: str, model: str, choices: Sequence[Json]) -> Json:
+    return {"id": completion_id, "object": kind, "created": int(time.time()), "model": model, "choices": choices}
+
+
+def usage(prompt_tokens: int, completion_tokens: int) -> Json:
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+    }
+
+
+def server_sent_event(data: Json) -> str:
+    return f"data: {json.dumps(data)}\n\n"

@@ -1,0 +1,81 @@
+"""The example agents, as they are written. `make test-agents` installs their frameworks."""
+
+import importlib.util
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+from real_templates import tokenizer_for
+from scripted_turns import call
+from tiny import TEMPLATE, save_model, settings_for, trainer_for
+
+import surefoot
+from surefoot.sampling.base import Generation
+
+EXAMPLES = Path(__file__).parents[2] / "examples" / "agents"
+PACKAGES = {"openai": "openai", "agents_sdk": "agents", "langgraph": "langchain_openai", "smolagents": "smolagents"}
+ROWS = [{"question": "Find parcel 1234.", "answer": "Oslo"}]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    tokenizer = tokenizer_for(TEMPLATE)
+    ends = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
+    sizes = {"vocab_size": len(tokenizer), "max_position_embeddings": 8000, "hidden_size": 32, "head_dim": 32}
+    return save_model(tmp_path_factory.mktemp("bytes"), tokenizer=tokenizer, num_attention_heads=1, **ends, **sizes)
+
+
+def agent_on(framework):
+    if not importlib.util.find_spec(PACKAGES[framework]):
+        pytest.skip(f"{PACKAGES[framework]} is not installed; see `make test-agents`")
+    return f"{EXAMPLES}/on_{framework}.py:solve"
+
+
+@pytest.mark.parametrize("framework", PACKAGES)
+def test_it_uses_its_tools_and_its_result_is_graded(framework, model, monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    from parcels import city_of, truck_of
+
+    truck = truck_of(1234)
+    city = city_of(truck)
+    script = [call("truck_of", parcel=1234), call("city_of", truck=truck), city]
+    if framework == "smolagents":
+        script[-1] = call("final_answer", answer=city)
+    prompts = []
+
+    async def generate(prompt, params):
+        prompts.append(tokenizer.decode(prompt.tolist()))
+        tokens = np.array(tokenizer.encode(script[len(prompts) - 1] + "<|end|>"), np.int32)
+        return Generation(tokens, np.zeros(len(tokens), np.float32), "stop_token")
+
+    changes = {"data": [ROWS[0] | {"answer": city}], "rewards": "exact", "rollout": {"samples": 1}}
+    with trainer_for(model, "reinforce_pp", agent=agent_on(framework), **changes) as trainer:
+        tokenizer = trainer.inputs.tokenizer
+        trainer.rollouts.engine.generate = generate
+        data = trainer.source.next_step(1)
+    assert (data.metrics["reward"], data.metrics["turns"]) == (1.0, 3)
+    assert str(truck) in prompts[1][-60:] and city in prompts[2][-60:]
+    # smolagents writes its earlier calls anew, as text.
+    assert data.metrics["forks"] == (2 if framework == "smolagents" else 0)
+
+
+def assert_trains(model, framework, output, gap, **changes):
+    changes |= {"data": ROWS, "rollout.samples": 3, "rollout.max_tokens": 6, "steps": 2, "output": output}
+    run = surefoot.train(**settings_for(model, agent=agent_on(framework), **changes))
+    for line in run.metrics:
+        assert line["grader_errors"] == line["grader_timeouts"] == 0
+        assert line["grad_norm"] > 0 and line["logprob_gap"] < gap
+
+
+@pytest.mark.parametrize("framework", PACKAGES)
+def test_it_trains(framework, model, tmp_path):
+    assert_trains(model, framework, tmp_path, 1e-5)
+
+
+def test_it_trains_on_vllm(model, tmp_path):
+    python = os.environ.get("SUREFOOT_TEST_VLLM")
+    if not python:
+        pytest.skip("SUREFOOT_TEST_VLLM does not name the Python of an environment with vLLM")
+    vllm = {"python": python, "options": ["--enforce-eager"]}
+    assert_trains(model, "openai", tmp_path, 1e-4, vllm=vllm, **{"rollout.engine": "vllm"})
