@@ -62,7 +62,10 @@ def test_it_uses_its_tools_and_its_result_is_graded(framework, model, monkeypatc
 
 def assert_trains(model, framework, output, gap, **changes):
     changes |= {"data": ROWS, "rollout.samples": 3, "rollout.max_tokens": 6, "steps": 2, "output": output}
-    run = surefoot.train(**settings_for(model, agent=agent_on(framework), **changes))
+    # Of the tokens, since a framework may give no result for a reply that was cut off.
+    run = surefoot.train(
+        **settings_for(model, agent=agent_on(framework), rewards=lambda tokens: sum(tokens), **changes)
+    )
     for line in run.metrics:
         assert line["grader_errors"] == line["grader_timeouts"] == 0
         assert line["grad_norm"] > 0 and line["logprob_gap"] < gap
