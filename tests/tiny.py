@@ -94,6 +94,8 @@ def rows_for(algorithm, count, seed=0):
 
     if algorithm == "sft":
         return [{"prompt": text(12), "completion": text(20)} for _ in range(count)]
+    if algorithm == "kto":
+        return [{"prompt": text(12), "completion": text(20), "label": at % 3 > 0} for at in range(count)]
     if algorithm in ("dpo", "reward"):
         return [{"prompt": text(12), "chosen": text(12) + "x", "rejected": text(12) + "y"} for _ in range(count)]
     return [{"prompt": text(12)} for _ in range(count)]
@@ -101,7 +103,7 @@ def rows_for(algorithm, count, seed=0):
 
 def settings_for(model, algorithm="grpo", rows=7, **changes):
     settings = {"model": model, "algorithm": algorithm, "device": "cpu", "precision": "fp32", "optim.lr": 1e-3}
-    if algorithm not in ("sft", "dpo", "reward"):
+    if algorithm not in ("sft", "dpo", "reward", "kto"):
         settings |= {"rewards": "toy_rewards:scrambled", "rollout": {"samples": 4, "max_tokens": 12}}
     return merge(merge({"data": rows_for(algorithm, rows)}, settings), changes)
 

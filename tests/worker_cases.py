@@ -63,6 +63,18 @@ CASES = GRID | {
         "dpo",
         FULL | {"data": [row | {"system": "in common"} for row in rows_for("dpo", 6)], "parallel.sequence": 2},
     ),
+    "kto": ("llama", "kto", FULL),
+    "orpo": ("llama", "dpo", {"loss.preference": "orpo"}),
+    "gdpo, dppo and a band": (
+        "llama",
+        "gdpo",
+        {
+            "rewards": ["toy_rewards:scrambled", "toy_rewards:ends@0.5"],
+            "loss": {"surrogate": "dppo", "importance_band": [0.5, 2]},
+            "rollout.lag": 1,
+            "steps": 2,
+        },
+    ),
     "general path": ("bloom", "grpo", FULL),
     "uneven work": ("llama", "sft", FULL | {"data": UNEVEN, "batch.prompts": 7}),
     "one group has signal": (

@@ -24,7 +24,7 @@ from surefoot.jobs import train as jobs
 from surefoot.launch import worker
 from surefoot.rewards import Graders
 
-OFFLINE = ("sft", "reward", "dpo")
+OFFLINE = ("sft", "reward", "dpo", "kto")
 ONE_PER_CLASS = (*OFFLINE, "grpo")
 TALKATIVE = "{{ mood }}{{ strftime_now('%Y') }}{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}"
 CALLS = "{% for call in m.tool_calls or [] %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
@@ -172,7 +172,7 @@ def verdict(lab, algorithm, name, changes):
 def value_under(algorithm, name):
     """The case's value, unless that is the algorithm's own."""
     if name == "algorithm":
-        return {"dpo": "reward", "reward": "dpo", "sft": "dpo", "ppo": "grpo"}.get(algorithm, "ppo")
+        return {"dpo": "reward", "reward": "dpo", "sft": "dpo", "kto": "sft", "ppo": "grpo"}.get(algorithm, "ppo")
     if CASES[name].value == value_of(load_config({"algorithm": algorithm}), name):
         return value_of(Config(), name)
     return CASES[name].value

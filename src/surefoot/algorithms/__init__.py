@@ -1,6 +1,7 @@
 from surefoot.algorithms.base import Algorithm, Term
+from surefoot.algorithms.kto import Kto
 from surefoot.algorithms.policy_gradient import PolicyGradient
-from surefoot.algorithms.preference import BradleyTerry, Dpo
+from surefoot.algorithms.preference import BradleyTerry, Dpo, Orpo
 from surefoot.algorithms.sft import Sft
 from surefoot.config import Config
 from surefoot.config.plugins import load_function
@@ -8,7 +9,7 @@ from surefoot.errors import InputError
 
 __all__ = ["Algorithm", "Sft", "Term", "choose_algorithm"]
 
-OFFLINE: dict[str, type[Algorithm]] = {"sft": Sft, "reward": BradleyTerry, "dpo": Dpo}
+OFFLINE: dict[str, type[Algorithm]] = {"sft": Sft, "reward": BradleyTerry, "dpo": Dpo, "kto": Kto}
 
 
 def choose_algorithm(config: Config) -> Algorithm:
@@ -17,6 +18,8 @@ def choose_algorithm(config: Config) -> Algorithm:
         if not (isinstance(own, type) and issubclass(own, Algorithm)):
             raise InputError(f"algorithm_class={config.algorithm_class} is no subclass of Algorithm.")
         return own(config)
+    if config.algorithm == "dpo" and config.loss.preference == "orpo":
+        return Orpo(config)
     if config.algorithm in OFFLINE:
         return OFFLINE[config.algorithm](config)
     advantage = None

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain, repeat
 
 import numpy as np
 
@@ -35,6 +36,23 @@ def relative_to_group(rewards: np.ndarray, settings: Advantage) -> np.ndarray:
     if settings.scale == "std":
         return centred / (rewards.std(ddof=1) + 1e-6)
     return centred
+
+
+def relative_per_reward(
+    trajectories: Sequence[Trajectory], shaped: np.ndarray, weights: Sequence[float], settings: Advantage
+) -> np.ndarray:
+    """GDPO. What shaping has added to the total counts as one more reward.
+
+    `weights` are those of the first scores. An environment's or an agent's follows them, with a weight of 1.
+    """
+    penalties = shaped - [trajectory.reward or 0.0 for trajectory in trajectories]
+    outcomes = relative_to_group(penalties.round(12), settings)
+    for name, weight in zip(trajectories[0].scores, chain(weights, repeat(1.0)), strict=False):
+        values = np.array([trajectory.scores[name].value for trajectory in trajectories], np.float64)
+        applies = ~np.isnan(values)
+        if applies.any():
+            outcomes[applies] += weight * relative_to_group(values[applies], settings)
+    return outcomes
 
 
 def discounted_sums(terms: np.ndarray, factor: float) -> np.ndarray:

@@ -11,6 +11,8 @@ from surefoot.groups import Group
 
 Loss = tuple[Tensor, dict[str, Tensor]]
 """A micro-batch's summed loss, and metrics with one number per token or pair, which the learner averages."""
+Forward = Callable[[Sequence[Group], Mapping[str, str]], list[Group]]
+"""Adds columns to groups, each with the log-probs or values of the role that it names."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ class Term:
 class Algorithm:
     encoding = "prompt"
     """The method of `data.encode.Encoder` that makes a group of a row."""
+    context: int | None = None
+    """The most tokens that a sequence may have. It is set once the model is known."""
 
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -45,6 +49,10 @@ class Algorithm:
         """The frozen columns that it needs, each with the role that scores it."""
         self.state: dict[str, float] = {}
         """What its controllers remember. Saved in checkpoints, and recorded with each step."""
+
+    def add_columns(self, groups: list[Group], forward: Forward) -> list[Group]:
+        """The first thing that is done with a step's groups."""
+        return forward(groups, self.columns)
 
     def advantages(self, groups: list[Group], step: int) -> tuple[list[Group], dict[str, float]]:
         """Adds columns to a step's groups, and returns metrics. Trajectories that `is_remote` are left to their owner.

@@ -21,6 +21,12 @@ def cispo(ratio: Tensor, advantages: Tensor, logprobs: Tensor, high: float) -> T
     return -ratio.detach().clamp(max=1 + high) * advantages * logprobs
 
 
+def dppo(ratio: Tensor, advantages: Tensor, moved: Tensor, low: float, high: float) -> Tensor:
+    """A token gives no gradient once its probability has `moved` too far in its advantage's direction."""
+    is_masked = torch.where(advantages > 0, moved > high, moved < -low)
+    return -ratio * advantages * ~is_masked
+
+
 def k3(logprobs: Tensor, reference: Tensor) -> Tensor:
     gap = (reference - logprobs).clamp(max=LARGEST_LOG_RATIO)
     return gap.exp() - gap - 1

@@ -9,7 +9,15 @@ import torch
 from torch import Tensor
 
 from surefoot.algorithms import losses
-from surefoot.algorithms.advantages import discounted_sums, gae, has_signal, relative_to_group, shaped_reward, whiten
+from surefoot.algorithms.advantages import (
+    discounted_sums,
+    gae,
+    has_signal,
+    relative_per_reward,
+    relative_to_group,
+    shaped_reward,
+    whiten,
+)
 from surefoot.algorithms.base import Algorithm, Loss, Term
 from surefoot.batch import Batch, Scores
 from surefoot.config import Config
@@ -65,6 +73,9 @@ class PolicyGradient(Algorithm):
         rewards = np.array([shaped_reward(trajectory, self.config.shaping, limit) for trajectory in group.trajectories])
         if self.advantage_function:
             outcomes = np.asarray(_call("advantage", self.advantage_function, rewards.shape, rewards), np.float64)
+        elif self.config.advantage.per_reward:
+            weights = [reward.weight for reward in self.config.rewards]
+            outcomes = relative_per_reward(group.trajectories, rewards, weights, self.config.advantage)
         else:
             outcomes = relative_to_group(rewards, self.config.advantage)
         return group.with_trajectories(map(self._with_token_advantages, group.trajectories, outcomes))
@@ -115,16 +126,24 @@ class PolicyGradient(Algorithm):
         if settings.ratio == "sequence":
             log_ratio = (batch.sum_by_completion(log_ratio) / batch.lengths)[batch.segment_ids]
         ratio = losses.ratio_of(log_ratio)
-        loss = self._surrogate(scores, old, ratio, batch.columns["advantage"])
+        loss = self._surrogate(batch, scores, old, ratio)
         sampler_gap = old - batch.columns["sampler"]
+        metrics = {"entropy": scores.entropy, "logprob_gap": sampler_gap.abs()}
         if self.importance != "none":
             log_weight = sampler_gap
             if self.importance == "sequence":
                 log_weight = batch.sum_by_completion(sampler_gap)[batch.segment_ids]
-            loss = loss * losses.ratio_of(log_weight).clamp(max=settings.importance_cap)
-        metrics = {"entropy": scores.entropy, "logprob_gap": sampler_gap.abs()}
+            weights = losses.ratio_of(log_weight)
+            if settings.importance_band:
+                low, high = settings.importance_band
+                is_masked = (weights < low) | (weights > high)
+                metrics["masked"] = is_masked.float()
+                loss = loss * weights * ~is_masked
+            else:
+                loss = loss * weights.clamp(max=settings.importance_cap)
         if "old" in batch.columns:
             metrics["update_kl"] = losses.k3(old, logprobs)
+        if "old" in batch.columns and settings.surrogate != "dppo":
             metrics["clipped"] = ((ratio < 1 - settings.clip_low) | (ratio > 1 + settings.clip_high)).float()
         if settings.kl:
             metrics["kl"] = old - batch.columns["reference"]
@@ -137,8 +156,9 @@ class PolicyGradient(Algorithm):
             loss = loss / batch.lengths[batch.segment_ids]
         return loss.sum(), metrics
 
-    def _surrogate(self, scores: Scores, old: Tensor, ratio: Tensor, advantages: Tensor) -> Tensor:
+    def _surrogate(self, batch: Batch, scores: Scores, old: Tensor, ratio: Tensor) -> Tensor:
         settings = self.config.loss
+        advantages = batch.columns["advantage"]
         if self.loss_function:
             offered = {
                 "logprobs": scores.values,
@@ -152,6 +172,9 @@ class PolicyGradient(Algorithm):
             return _call("loss", self.loss_function, ratio.shape, **wanted)
         if settings.surrogate == "cispo":
             return losses.cispo(ratio, advantages, scores.values, settings.clip_high)
+        if settings.surrogate == "dppo":
+            moved = scores.values.detach().exp() - batch.columns["sampler"].exp()
+            return losses.dppo(ratio, advantages, moved, settings.clip_low, settings.clip_high)
         return losses.clipped(ratio, advantages, settings.clip_low, settings.clip_high)
 
     def _value_loss(self, batch: Batch, scores: Scores) -> Loss:

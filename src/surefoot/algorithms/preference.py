@@ -1,8 +1,9 @@
-"""Learning from pairs: Bradley-Terry reward models, DPO, IPO and SimPO. A ranked list counts as all of its pairs."""
+"""Learning from pairs: Bradley-Terry reward models, DPO, IPO, SimPO and ORPO. A list counts as all its pairs."""
 
 from collections.abc import Sequence
 from itertools import combinations
 
+import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
@@ -10,6 +11,11 @@ from surefoot.algorithms.base import Algorithm, Loss, Term
 from surefoot.batch import Batch, Scores
 from surefoot.config import Config
 from surefoot.groups import Group
+
+
+def is_ranked_right(margin: Tensor) -> Tensor:
+    """Before any training the margins are rounding noise, and count as ties."""
+    return (margin > 1e-5).float() + (margin.abs() <= 1e-5) / 2
 
 
 class BradleyTerry(Algorithm):
@@ -24,9 +30,8 @@ class BradleyTerry(Algorithm):
     def loss(self, batch: Batch, scores: Scores) -> Loss:
         better, worse = self.rewards(batch, scores)[batch.pairs.T]
         margin = better - worse
-        # Before any training the margins are rounding noise, and count as ties.
-        right = (margin > 1e-5).float() + (margin.abs() <= 1e-5) / 2
-        return self.pair_loss(margin).sum(), {"accuracy": right, "margin": margin, "chosen": better, "rejected": worse}
+        metrics = {"accuracy": is_ranked_right(margin), "margin": margin, "chosen": better, "rejected": worse}
+        return self.pair_loss(margin).sum(), metrics
 
     def rewards(self, batch: Batch, scores: Scores) -> Tensor:
         return scores.values
@@ -57,3 +62,19 @@ class Dpo(BradleyTerry):
         if self.kind == "ipo":
             return ((margin - 0.5) / self.beta) ** 2
         return super().pair_loss(margin)
+
+
+class Orpo(BradleyTerry):
+    """SFT on the better reply, and Bradley-Terry on the log-odds of each reply's mean log-prob."""
+
+    encoding = "preference"
+
+    def loss(self, batch: Batch, scores: Scores) -> Loss:
+        beta = self.config.loss.beta
+        mean = batch.sum_by_completion(scores.values) / batch.lengths  # [replies]
+        log_odds = mean - torch.log(-torch.expm1(mean.clamp(max=-1e-6)))
+        better, worse = batch.pairs.T
+        margin = log_odds[better] - log_odds[worse]
+        losses = -mean[better] - beta * logsigmoid(margin)
+        metrics = {"accuracy": is_ranked_right(margin), "margin": margin}
+        return losses.sum(), metrics | {"chosen": beta * mean[better], "rejected": beta * mean[worse]}

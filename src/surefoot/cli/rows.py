@@ -18,7 +18,12 @@ from surefoot.rollout.tools import describe_tools
 if TYPE_CHECKING:
     from surefoot.data.encode import Encoder
 
-_PURPOSES: dict[str, Purpose] = {"sft": "demonstrations", "reward": "preferences", "dpo": "preferences"}
+_PURPOSES: dict[str, Purpose] = {
+    "sft": "demonstrations",
+    "reward": "preferences",
+    "dpo": "preferences",
+    "kto": "ratings",
+}
 
 
 def inspected_rows(file: str, words: Sequence[str]) -> Iterator[dict[str, Any]]:

@@ -6,6 +6,7 @@ from typing import Any
 from surefoot.config.request import Request
 from surefoot.config.schema import Config, Lora, Pretrain
 from surefoot.config.stored import StoredRun, is_run_config, read_run_config, stored_run
+from surefoot.errors import InputError
 
 
 def repeats_a_run(config: Config, request: Request) -> bool:
@@ -40,15 +41,20 @@ def evaluation_config(config: Config, request: Request, has_reference: bool) -> 
             eval_changes[name] = getattr(config.rollout, name)
     changes["eval"] = config.eval.model_copy(update=eval_changes)
     loss: dict[str, Any] = {"router": 0.0}
-    if not has_reference:
+    if not has_reference and config.algorithm == "kto":
+        raise InputError(
+            "KTO's accuracy compares a model with the one that its run began with. Give the run's config.yaml, with "
+            "model=RUN, or score the wanted replies with algorithm=sft."
+        )
+    if not has_reference and config.loss.preference != "orpo":
         loss["preference"] = "simpo"
     changes["loss"] = config.loss.model_copy(update=loss)
     return config.model_copy(update=changes)
 
 
 def reference_of(config: Config, request: Request) -> str | None:
-    """The model that a DPO run began with, which its evaluations compare the policy with."""
-    if config.algorithm != "dpo" or not repeats_a_run(config, request):
+    """The model that a DPO or KTO run began with, which its evaluations compare the policy with."""
+    if config.algorithm not in ("dpo", "kto") or not repeats_a_run(config, request):
         return None
     if request.in_file.get("model"):
         return str(request.in_file["model"])

@@ -82,7 +82,11 @@ def _offline_rules(config: Config) -> Iterator[Rule]:
 
 
 def _pair_rules(config: Config) -> Iterator[Rule]:
-    if config.algorithm != "dpo":
+    if config.algorithm != "kto":
+        yield Rule("loss.unwanted_weight", "only algorithm=kto has it", "Remove it, or use algorithm=kto")
+    if config.algorithm == "kto":
+        yield Rule("loss.preference", "only algorithm=dpo has it", "Remove it, or use algorithm=dpo")
+    elif config.algorithm != "dpo":
         fix = "Remove it, or use algorithm=dpo"
         if config.online:
             fix = "Remove it. The weight of the KL term, which other tools call beta, is loss.kl"
@@ -91,6 +95,8 @@ def _pair_rules(config: Config) -> Iterator[Rule]:
         yield Rule("loss.margin", "no pairs are compared", "Remove it, or use algorithm=dpo or reward")
     elif config.algorithm == "dpo" and config.loss.preference == "ipo":
         yield Rule("loss.margin", "IPO's margin follows from loss.beta", "Remove it, and set loss.beta")
+    elif config.algorithm == "dpo" and config.loss.preference == "orpo":
+        yield Rule("loss.margin", "ORPO has no margin", "Remove it")
 
 
 def _advantage_rules(config: Config) -> Iterator[Rule]:
@@ -100,10 +106,14 @@ def _advantage_rules(config: Config) -> Iterator[Rule]:
         yield Rule("critic.* advantage.lam", "the run has no critic", fix)
     if advantage.function:
         yield Rule("advantage.scale", "advantage.function replaces it")
+        yield Rule("advantage.per_reward", "advantage.function replaces it", "Remove one of the two")
         if advantage.baseline == "others":
             yield Rule("advantage.baseline", "advantage.function replaces it", "Remove one of the two")
     elif advantage.baseline in ("critic", "none"):
-        yield Rule("advantage.scale", f"advantage.baseline={advantage.baseline} does not look at the group")
+        yield Rule(
+            "advantage.scale advantage.per_reward",
+            f"advantage.baseline={advantage.baseline} does not look at the group",
+        )
     elif not config.shaping.clip:
         yield Rule("shaping.baseline", "it cancels when a reward is compared with its group's")
 
@@ -115,7 +125,10 @@ def _policy_loss_rules(config: Config) -> Iterator[Rule]:
     elif loss.surrogate == "cispo":
         yield Rule("loss.clip_low", "CISPO caps its weight from above only", "Remove it")
     if config.batch.updates * config.batch.epochs == 1:
-        yield Rule("loss.clip_* loss.stop_kl critic.clip", "with one update a step, the model has not moved yet")
+        unmoved = "with one update a step, the model has not moved yet"
+        yield Rule("loss.stop_kl critic.clip", unmoved)
+        if loss.surrogate != "dppo" or not (config.rollout.lag or config.rollout.engine == "vllm"):
+            yield Rule("loss.clip_*", unmoved)
     if not loss.kl:
         yield Rule("loss.kl_in loss.kl_horizon", "there is no KL term", "Remove it, or add loss.kl=0.02", "loss.kl")
     if not loss.kl_target:
@@ -125,6 +138,9 @@ def _policy_loss_rules(config: Config) -> Iterator[Rule]:
         yield Rule("entropy.delta entropy.*_weight", "the entropy weight is fixed", fix)
     if config.importance == "none":
         yield Rule("loss.importance_cap", "there are no importance weights")
+        yield Rule("loss.importance_band", "there are no importance weights", "Remove it, or loss.importance=none")
+    elif loss.importance_band:
+        yield Rule("loss.importance_cap", "loss.importance_band replaces it", "Remove one of the two")
 
 
 def _sampling_rules(config: Config) -> Iterator[Rule]:

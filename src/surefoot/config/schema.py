@@ -47,6 +47,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "sft": {"optim": {"lr": 2e-5}},
     "reward": {"optim": {"lr": 2e-5}},
     "dpo": {},
+    "kto": {},
     "grpo": {},
     "ppo": {
         "rollout": {"samples": 1},
@@ -62,6 +63,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "gspo": {"loss": {"ratio": "sequence", "average": "sequence_means", "clip_low": 3e-4, "clip_high": 4e-4}},
     "rloo": {"advantage": {"baseline": "others", "scale": "none"}, "loss": {"average": "sequences"}},
     "cispo": {"loss": {"surrogate": "cispo", "clip_high": 4.0}},
+    "dppo": {"loss": {"surrogate": "dppo"}},
+    "gdpo": {"advantage": {"per_reward": True}},
     "reinforce_pp": {
         "advantage": {"baseline": "none", "scale": "none", "whiten": True},
         "loss": {"kl": 0.01, "kl_in": "reward"},
@@ -183,6 +186,8 @@ class Advantage(Section):
     """What a reward is compared with: its group's mean, its siblings' mean, a learned value, or nothing."""
     scale: Literal["std", "none"] = "std"
     """Whether to divide by the group's sample standard deviation."""
+    per_reward: bool = False
+    """Apply `baseline` and `scale` to each reward by itself, and then add them up with their weights."""
     whiten: bool = False
     """Bring the step's per-token advantages to mean 0 and variance 1."""
     gamma: Share = 1.0
@@ -194,14 +199,14 @@ class Advantage(Section):
 
 
 class Loss(Section):
-    surrogate: Literal["clip", "cispo"] = "clip"
-    """PPO's clipped objective, or CISPO's capped importance weight."""
+    surrogate: Literal["clip", "cispo", "dppo"] = "clip"
+    """PPO's clipped objective, CISPO's capped importance weight, or DPPO's mask on how far a probability has moved."""
     ratio: Literal["token", "sequence"] = "token"
     """Importance ratio per token, or its geometric mean over the completion."""
     clip_low: Share = 0.2
-    """The ratio is clipped below at 1 minus this."""
+    """The ratio is clipped below at 1 minus this. For DPPO, how far a probability may fall."""
     clip_high: NonNegativeFloat = 0.2
-    """The ratio is clipped above at 1 plus this."""
+    """The ratio is clipped above at 1 plus this. For DPPO, how far a probability may rise."""
     average: Literal["tokens", "sequence_means", "sequences", "limit"] = "tokens"
     """Divide by all tokens; by each completion's length and then by completions; by completions; or by completions
     times the length limit."""
@@ -209,9 +214,11 @@ class Loss(Section):
     """`file.py:name` of a per-token loss; replaces `surrogate`."""
     importance: Literal["auto", "token", "sequence", "none"] = "auto"
     """Weights each token, or each completion, by the trainer's probability over the sampler's. `auto` is `token` with
-    vLLM or a lag, and otherwise `none`."""
+    vLLM, a lag or a band, and otherwise `none`."""
     importance_cap: PositiveFloat = 2.0
     """Those weights are cut off at this."""
+    importance_band: Annotated[list[NonNegativeFloat], Field(min_length=2, max_length=2)] | None = None
+    """In place of the cap, a weight outside this band becomes 0, as in `[0.5,2]`."""
     kl: NonNegativeFloat = 0.0
     """Weight of the KL divergence from the policy as the run began."""
     kl_in: Literal["loss", "reward"] = "loss"
@@ -225,10 +232,12 @@ class Loss(Section):
     router: NonNegativeFloat | None = None
     """Weight of the load-balancing loss of a mixture of experts. Default: the model's `router_aux_loss_coef` for SFT
     and DPO, and otherwise 0. A resumed run keeps its value."""
-    preference: Literal["dpo", "ipo", "simpo"] = "dpo"
+    preference: Literal["dpo", "ipo", "simpo", "orpo"] = "dpo"
     """The loss of `algorithm=dpo`."""
     beta: PositiveFloat = 0.1
-    """Scale of the log-ratios in `algorithm=dpo`."""
+    """Scale of the log-ratios in DPO and KTO. For ORPO, the weight of its odds ratio."""
+    unwanted_weight: PositiveFloat = 1.0
+    """KTO's weight of an unwanted reply, where that of a wanted one is 1."""
     margin: NonNegativeFloat = 0.0
     """By how much the better reply should win, for reward models, DPO and SimPO."""
 
@@ -344,9 +353,22 @@ class Config(Section):
     model: PathText = ""
     """Hub name, folder, PEFT adapter folder, or an earlier run's folder."""
     algorithm: Literal[
-        "sft", "reward", "dpo", "ppo", "grpo", "dr_grpo", "dapo", "gspo", "rloo", "cispo", "reinforce_pp"
+        "sft",
+        "reward",
+        "dpo",
+        "kto",
+        "ppo",
+        "grpo",
+        "dr_grpo",
+        "dapo",
+        "gspo",
+        "rloo",
+        "cispo",
+        "dppo",
+        "gdpo",
+        "reinforce_pp",
     ] = "grpo"
-    """The method. Those after `dpo` are presets of the `advantage`, `loss`, `shaping` and `rollout` settings."""
+    """The method. Those after `kto` are presets of the `advantage`, `loss`, `shaping` and `rollout` settings."""
     algorithm_class: str | None = None
     """`file.py:Name` of your own subclass, in place of the one behind `algorithm`, whose data and presets it keeps."""
     data: DataList = Field(default_factory=list)
@@ -415,14 +437,14 @@ class Config(Section):
     @property
     def online(self) -> bool:
         """Whether the run samples its own completions."""
-        return self.algorithm not in ("sft", "reward", "dpo")
+        return self.algorithm not in ("sft", "reward", "dpo", "kto")
 
     @property
     def importance(self) -> str:
         """`loss.importance`, with `auto` decided."""
         if self.loss.importance != "auto":
             return self.loss.importance
-        if self.rollout.lag or self.rollout.engine == "vllm":
+        if self.rollout.lag or self.rollout.engine == "vllm" or self.loss.importance_band:
             return "token"
         return "none"
 
@@ -458,6 +480,8 @@ class Config(Section):
             raise ValueError(f"algorithm={self.algorithm} samples nothing for `agent` to ask for. Use grpo or ppo.")
         if self.agent and (self.tools or self.environment):
             raise ValueError("An agent runs its own tools and environment. Remove `tools` and `environment`.")
+        if (band := self.loss.importance_band) and not band[0] < 1 < band[1]:
+            raise ValueError(f"loss.importance_band={band} must lie around 1, or it masks a sampler that is right.")
         if self.loss.kl_target and not self.loss.kl:
             raise ValueError("loss.kl_target scales loss.kl, which is 0. Give a starting weight: loss.kl=0.02.")
         if self.template is not None and not 0 <= self.template.find("{prompt}") < self.template.find("{response}"):

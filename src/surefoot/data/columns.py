@@ -9,7 +9,7 @@ from typing import Any, Literal
 from surefoot.data.text import column_key
 from surefoot.errors import InputError
 
-Purpose = Literal["tasks", "prompts", "demonstrations", "preferences"]
+Purpose = Literal["tasks", "prompts", "demonstrations", "preferences", "ratings"]
 """What the rows are read for, which decides the roles that they need. An agent's tasks need none."""
 Fields = dict[str, Any]
 """A row's values by role, without the blank ones."""

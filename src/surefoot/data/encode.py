@@ -137,6 +137,11 @@ class Encoder:
         """For DPO: the likelihood of each reply."""
         return self._ranked(example, [self._turns(example, reply, history=False) for reply in example.replies])
 
+    def rating(self, example: Example) -> Group:
+        """For KTO: the likelihood of each reply, which keeps its label as its reward."""
+        replies = [self._turns(example, reply, history=False) for reply in example.replies]
+        return self._group(example, replies, [reply.score for reply in example.replies])
+
     def comparison(self, example: Example) -> Group:
         """For reward models: one score after each reply."""
         return self._ranked(example, [[self.scored_sequence(example, reply)] for reply in example.replies])

@@ -32,6 +32,7 @@ PURPOSES: dict[str, Purpose] = {
     "demonstration": "demonstrations",
     "preference": "preferences",
     "comparison": "preferences",
+    "rating": "ratings",
 }
 """What a row must have for each of the encoder's methods."""
 
@@ -47,6 +48,9 @@ def parse_row(
     if purpose == "prompts":
         gold = read_gold(fields, replies)
         replies = []
+    elif purpose == "ratings":
+        gold = None
+        replies = _rated(fields, replies)
     else:
         gold = read_gold(fields, [])
         replies = _apply_label(fields, replies or _worked_answer(fields), purpose)
@@ -140,6 +144,18 @@ def _worked_answer(fields: Fields) -> list[Reply]:
         if type(fields.get(name)) in (str, int, float):
             return [Reply(chat.as_text(fields[name], "the answer"))]
     return []
+
+
+def _rated(fields: Fields, replies: list[Reply]) -> list[Reply]:
+    """With a score of 1 if wanted, and 0 if not. A pair gives one of each."""
+    if len(replies) > 1 and replies[0].score != replies[-1].score:
+        return [Reply(replies[0].content, 1.0), Reply(replies[-1].content, 0.0)]
+    if len(replies) != 1 or is_blank(replies[0].content):
+        raise UnusableRow("no single reply to rate", "completion")
+    label = str(fields.get("desirable", fields.get("label"))).strip().lower()
+    if label not in ("true", "1", "1.0", "false", "0", "0.0"):
+        raise UnusableRow("no label that is true or false", "label")
+    return [Reply(replies[0].content, float(label in ("true", "1", "1.0")))]
 
 
 def _apply_label(fields: Fields, replies: list[Reply], purpose: Purpose | None) -> list[Reply]:

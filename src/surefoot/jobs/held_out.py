@@ -64,8 +64,10 @@ def describe_evaluation(setup: JobSetup) -> str:
 def _method(config: Config) -> str:
     if config.algorithm == "sft":
         return "by token accuracy"
-    if config.algorithm == "dpo" and config.loss.preference == "simpo":
+    if config.algorithm == "dpo" and config.loss.preference in ("simpo", "orpo"):
         return "by the pairs that its mean log-probs rank right"
+    if config.algorithm == "kto":
+        return "by the replies whose probability has moved as their labels ask"
     if not config.online:
         return "by the pairs that it ranks right"
     drawn = "greedy"

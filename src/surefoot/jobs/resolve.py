@@ -59,7 +59,7 @@ def _router_weight(config: Config, stored: StoredRun | None, spec: ModelSpec) ->
             return float(kept)
     if given is not None:
         return given
-    if config.algorithm in ("sft", "dpo"):
+    if config.algorithm in ("sft", "dpo", "kto"):
         return coefficient or 0.0
     return 0.0
 

@@ -178,6 +178,7 @@ def prepare(config: Config, world: World, scratch: str | None = None, trains: bo
             resources.callback(agent.sessions.close)
             agent.check_columns([group.example for data in (*inputs.train, *inputs.held_out) for group in data.groups])
         algorithm = choose_algorithm(config)
+        algorithm.context = inputs.encoder.limit
         yield JobSetup(
             config,
             world,

@@ -85,7 +85,7 @@ class TrainingLoop:
         world = self.learner.world
         if self.config.algorithm_class:  # It may look at any token of the step.
             groups = exchange.replicate(world, groups)
-        groups = self.learner.forward(groups, self.algorithm.columns)
+        groups = self.algorithm.add_columns(groups, self.learner.forward)
         groups, metrics = self.algorithm.advantages(groups, step)
         groups, counts = self.algorithm.normalize(exchange.share_stubs(world, groups))
         return metrics | counts | self._update(groups, step, engine_gap)
