@@ -73,12 +73,12 @@ def test_the_commands_in_the_manual_run(models, tmp_path, monkeypatch, capsys):
             re.sub("^model=(?!runs/).*", f"model={models('idefics3') if 'VLM' in word else model}", word)
             for word in shlex.split(line)
         ]
-        if name == "serve":  # It never ends. The server's own tests run it.
+        if name in ("serve", "chat"):  # They never end. Their own tests run them.
             continue
         if "vllm" in line or "examples/reasoning" in line:
             load_config(read_settings(words))
             continue
-        if name in ("train", "eval", "check"):
+        if name in ("train", "eval", "check", "sample"):
             words += ["steps=1", "rollout.max_tokens=3", *[f"output=runs/{number}"] * Path("runs/grpo").exists()]
         monkeypatch.setattr(sys, "argv", ["surefoot", name, *words])
         try:

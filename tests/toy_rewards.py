@@ -13,6 +13,10 @@ def share_of_a(completion):
     return completion.count("a") / max(1, len(completion))
 
 
+def ranks(completions):
+    return [sorted(completions).index(text) for text in completions]
+
+
 def ends(finished):
     return float(finished)
 

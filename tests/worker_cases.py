@@ -16,7 +16,7 @@ from tiny import rows_for, settings_for, take_step, tokens_of, trainer_for
 from tiny_vlm import rows_with_images
 from torch.distributed.fsdp._fully_shard import _fsdp_param_group
 
-from surefoot import RunError
+from surefoot import RunError, Trainer
 from surefoot.config import load_config
 from surefoot.jobs import train as jobs
 from surefoot.models.model import Model
@@ -65,11 +65,11 @@ CASES = GRID | {
     ),
     "kto": ("llama", "kto", FULL),
     "orpo": ("llama", "dpo", {"loss.preference": "orpo"}),
-    "gdpo, dppo and a band": (
+    "gdpo, dppo, a band and a reward per group": (
         "llama",
         "gdpo",
         {
-            "rewards": ["toy_rewards:scrambled", "toy_rewards:ends@0.5"],
+            "rewards": ["toy_rewards:scrambled", {"name": "toy_rewards:ranks", "per_group": True}],
             "loss": {"surrogate": "dppo", "importance_band": [0.5, 2]},
             "rollout.lag": 1,
             "steps": 2,
@@ -189,6 +189,28 @@ def gradient_without_signal(model, world, shard):
     return metrics["kl"], metrics["grad_norm"], trainer.policy.is_packed
 
 
+def own_loop(model, world, folder):
+    """Two steps of a `Trainer`, with a save and a load between them."""
+    settings = {"model": model, "precision": "fp32", "device": "cpu", "batch.tokens": 64, "optim.lr": 1e-4}
+    if world.size > 1:
+        settings |= FULL
+    with mock.patch("surefoot.trainer.own_world", lambda config: world), Trainer(**settings) as trainer:
+        supplied = trainer.encode(rows_for("sft", 5))
+        trainer.forward_backward(supplied, advantages=[[1.0]] * 5)
+        weights = trainer._learner.policy_weights
+        gradients = {name: full_tensor(weight.grad).clone() for name, weight in weights.items()}
+        steps = [trainer.optim_step()]
+        trainer.save(folder / f"own-loop-{world.size}")
+        trainer.load(folder / f"own-loop-{world.size}")
+        sampled = trainer.sample(["c", "de"], samples=3, max_tokens=6)
+        steps.append(
+            trainer.forward_backward(sampled, loss=lambda log_probs: log_probs[0][1].sum() * log_probs[1][2].sum())
+        )
+        trainer.forward_backward(supplied, advantages=[[0.5]] * 5)
+        steps.append(trainer.optim_step())
+    return steps, tokens_of(sampled), gradients
+
+
 def corrupted_transfer(world):
     exchange = dist.all_to_all_single
 
@@ -213,6 +235,7 @@ def main(folder, rank, size):
     world, llama = world_for(1), models["llama"]
     check_collectives(world)
     results = {name: two_steps(name, models, world_for) for name in CASES if size in sizes_for(name)}
+    results["own loop"] = own_loop(llama, world, folder)
     results |= {name: trees(name, models, world_for) for name in TREE_CASES}
     results["reductions"] = [reductions(llama, world, sync_every_pass) for sync_every_pass in (False, True)]
     results["groups held"] = groups_held(llama, world)

@@ -1,6 +1,7 @@
 """`surefoot.train` and `surefoot.evaluate`: from settings to a launched job."""
 
 import os
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,17 +23,26 @@ __all__ = ["Run", "evaluate", "train"]
 _EXAMPLES = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "data": "train.jsonl", "rewards": "math"}
 
 
-def train(config: str | os.PathLike[str] | None = None, /, **settings: Any) -> Run:
+def train(
+    config: str | os.PathLike[str] | None = None,
+    /,
+    *,
+    callbacks: Sequence[Callable[[dict[str, Any]], Any]] = (),
+    **settings: Any,
+) -> Run:
     """Trains, or resumes the run in `output`. `config` is a YAML file, which `settings` override.
 
-    Raises InputError if the input is wrong, and RunError if the run could not go on.
+    Each of the `callbacks` gets the metrics after each step, on the main worker. If one returns False, the run saves
+    and ends as finished. Raises InputError if the input is wrong, and RunError if the run could not go on.
     """
-    return run_training(Request.of(config, settings))
+    if not isinstance(callbacks, list | tuple) or not all(map(callable, callbacks)):
+        raise InputError("callbacks must be a list of functions, each of which takes a step's metrics.")
+    return run_training(Request.of(config, settings), callbacks)
 
 
-def run_training(request: Request) -> Run:
+def run_training(request: Request, callbacks: Sequence[Callable[..., Any]] = ()) -> Run:
     config = training_config(request)
-    launch(Job("train", config))
+    launch(Job("train", config, {"callbacks": callbacks}))
     return Run(Path(config.output or "").expanduser().absolute())
 
 
@@ -77,6 +87,18 @@ def run_evaluation(request: Request) -> dict[str, Any]:
     if reference and Path(reference).expanduser().exists():
         reference = str(Path(reference).expanduser().absolute())  # Workers may have another working directory.
     return launch(Job("evaluate", eval_config, {"reference": reference}))
+
+
+def run_sampling(request: Request) -> list[dict[str, Any]]:
+    """As `run_evaluation` samples, but it needs no rewards."""
+    request = with_run_date(request)
+    given = load_config(request.settings)
+    _require(given, "model")
+    if not given.eval.data:
+        _require(given, "data")
+    if not given.online:  # A run's config.yaml still names its rows and its template.
+        given = given.model_copy(update={"algorithm": "grpo", "algorithm_class": None})
+    return launch(Job("sample", evaluation_config(given, request, has_reference=False)))
 
 
 def _require(config: Config, *names: str) -> None:

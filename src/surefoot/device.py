@@ -7,6 +7,8 @@ from functools import cache
 import psutil
 import torch
 
+NO_GPU = "device=cuda, but PyTorch sees no GPU. Check its build and the driver, or set device=cpu."
+
 
 @dataclass(frozen=True)
 class Tuning:
@@ -27,8 +29,8 @@ class Tuning:
     max_prefill_tokens: int
     tokens_per_weight_read: int
     """About how many more tokens a decoding pass computes in the time that reading the weights takes."""
-    speculate: int
-    """The default of `rollout.speculate`."""
+    speculate: dict[str, int]
+    """The default of `rollout.speculate` by precision, where it has been measured to pay."""
     static_sampler_memory: bool
     """Whether the engine keeps its weights for the run, and takes its whole cache at once."""
     sampler_partial_sorts: tuple[int, ...]
@@ -51,7 +53,7 @@ TUNING = {
         decode_steps=1,
         max_prefill_tokens=2048,
         tokens_per_weight_read=16,
-        speculate=0,
+        speculate={"fp32": 8},
         static_sampler_memory=False,
         sampler_partial_sorts=(64, 2048),
         kv_cache_bytes=2**30,
@@ -67,7 +69,7 @@ TUNING = {
         decode_steps=16,
         max_prefill_tokens=8192,
         tokens_per_weight_read=128,
-        speculate=0,
+        speculate={},
         static_sampler_memory=True,
         sampler_partial_sorts=(),
         kv_cache_bytes=None,

@@ -1,4 +1,4 @@
-"""ORPO, KTO, DPPO, GDPO and masked importance sampling, against values worked out with plain transformers or by hand."""
+"""ORPO, KTO, DPPO, GDPO and masked importance sampling, against plain transformers or values worked out by hand."""
 
 import math
 from dataclasses import replace

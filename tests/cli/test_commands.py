@@ -1,4 +1,5 @@
 import inspect
+import io
 import json
 import os
 import pty
@@ -6,10 +7,11 @@ import subprocess
 import sys
 from functools import reduce
 from pathlib import Path
+from statistics import fmean
 
 import pytest
 import typer
-from tiny import favour, load_plain, save_model, write_jsonl
+from tiny import END, favour, load_plain, save_model, write_jsonl
 
 import surefoot
 from surefoot.cli.main import app
@@ -55,7 +57,9 @@ def test_help_imports_nothing_heavy():
 
 
 def test_the_public_names():
-    assert surefoot.__all__ == ["InputError", "Run", "RunError", "evaluate", "train"]
+    assert (
+        " ".join(surefoot.__all__) == "Algorithm Group InputError Run RunError Term Trainer Trajectory evaluate train"
+    )
     assert all(callable(getattr(surefoot, name)) for name in surefoot.__all__)
 
 
@@ -71,6 +75,29 @@ def test_what_was_released_stays():
         name: list(inspect.signature(getattr(surefoot, name)).parameters) for name in ("train", "evaluate")
     }
     assert {"path", "final", "metrics", "evaluations"} <= set(dir(surefoot.Run(Path())))
+
+
+def test_sample_and_then_grade_give_the_score_of_eval(command, tmp_path):
+    model = save_model(tmp_path / "model", edit=favour(END, 0.5))
+    write_jsonl(Path("asked.jsonl"), [{"question": text, "response": "c"} for text in ("c", "de", "fgh")])
+    words = f"model={model} data=asked.jsonl rollout.max_tokens=4 rollout.samples=5"
+    rewards = "rewards=[toy_rewards:scrambled,toy_rewards:ends,exact]"
+    status, out, _ = command(f"sample {words}")
+    Path("out.jsonl").write_text(out)
+    rows = [json.loads(line) for line in out.splitlines()]
+    assert status == 0 and [(row["question"], row["answer"]) for row in rows[4:6]] == [("c", "c"), ("de", "c")]
+    assert {row["finished"] for row in rows} == {True, False} and not Path("runs").exists()
+    graded = [json.loads(line)["reward"] for line in command(f"grade out.jsonl {rewards}")[1].splitlines()]
+    assert fmean(graded) == pytest.approx(json.loads(command(f"eval {words} {rewards}")[1])["score"])
+
+
+def test_chat_keeps_the_conversation_until_it_is_told_not_to(command, llama, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO(f"cd\ncd\n{'c' * 300}\n/new\ncd\n/system e\ncd\n/quit\ncd\n"))
+    status, out, err = command(f"chat {llama} rollout.top_k=1 rollout.max_tokens=6")
+    first, second, anew, instructed = out.splitlines()
+    assert status == 0 and first == anew and first not in (second, instructed)
+    assert "maximum context length is 256" in err
+    assert "optim.lr would be ignored" in command(f"chat {llama} optim.lr=1")[2]
 
 
 def test_train_from_yaml_then_export(command, llama):

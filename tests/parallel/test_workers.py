@@ -60,6 +60,16 @@ def test_same_samples_and_gradients(results, alone, name):
         assert_same_steps(results[size][name], alone(name))
 
 
+def test_a_loop_of_ones_own(results, folders, folder):
+    steps, samples, gradients = worker_cases.own_loop(folders["llama"], ALONE, folder)
+    for size in (2, 3):
+        got = results[size]["own loop"]
+        assert got[1] == samples
+        assert_same_tensors(got[2], gradients, 1e-5)
+        for line, wanted in zip(portable(got[0]), portable(steps), strict=True):
+            assert line == pytest.approx(wanted, rel=1e-4, abs=1e-5)
+
+
 @pytest.mark.parametrize("name", TREE_CASES)
 def test_a_tree_gives_the_log_probs_and_gradients_of_its_sequences_run_alone(results, folders, name):
     for seed in TREE_SEEDS:

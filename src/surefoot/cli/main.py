@@ -22,6 +22,7 @@ app = typer.Typer(
 Words = Annotated[list[str] | None, typer.Argument(metavar="[CONFIG.yaml] [key=value ...]", show_default=False)]
 Settings = Annotated[list[str] | None, typer.Argument(metavar="[key=value ...]", show_default=False)]
 File = Annotated[str, typer.Argument(metavar="FILE", show_default=False)]
+Model = Annotated[str, typer.Argument(metavar="MODEL", help="A model, or a finished run.", show_default=False)]
 _TAKES_SETTINGS = {"ignore_unknown_options": True}  # So that `--lr=1` gets our suggestion.
 
 
@@ -83,8 +84,29 @@ def evaluate(words: Words = None) -> None:
 
 
 @app.command(context_settings=_TAKES_SETTINGS)
+def sample(words: Words = None) -> None:
+    """Print each row of `data` with a "response" of the model's, as JSON Lines that `grade` reads."""
+    from surefoot import api
+    from surefoot.config.request import Request
+
+    records = api.run_sampling(Request.of_words(words or []))
+    if _is_main_process():
+        for record in records:
+            _print_json(record)
+
+
+@app.command(context_settings=_TAKES_SETTINGS)
+def chat(model: Model, settings: Settings = None) -> None:
+    """Talk to a model in the terminal."""
+    from surefoot.cli.chat import run_chat
+    from surefoot.config import read_settings
+
+    run_chat(model, read_settings(settings or []))
+
+
+@app.command(context_settings=_TAKES_SETTINGS)
 def serve(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A model, a run or a checkpoint.", show_default=False)],
+    model: Model,
     settings: Settings = None,
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
 ) -> None:
@@ -152,9 +174,11 @@ def import_(file: File) -> None:
 
 
 def _print_json(record: object) -> None:
-    line = json.dumps(record, ensure_ascii=False)
+    from surefoot.data.files import jsonable
+
+    line = json.dumps(record, ensure_ascii=False, default=jsonable)
     if not line.isprintable() or sys.stdout.encoding.lower() != "utf-8":
-        line = json.dumps(record)  # Escaped to ASCII.
+        line = json.dumps(record, default=jsonable)  # Escaped to ASCII.
     print(line)
 
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import groupby
+from itertools import chain, groupby
 from typing import TYPE_CHECKING, Any
 
 from surefoot.config import Config, load_config, read_settings
@@ -117,18 +117,21 @@ def graded_rows(file: str, words: Sequence[str]) -> Iterator[dict[str, Any]]:
         raise InputError("The setting rewards is missing. Give it, as in rewards=math.")
     if models := [spec.name for spec in config.rewards if not is_function(spec)]:
         raise InputError(f"rewards={models[0]} is a model, and `grade` loads none. Use `surefoot eval`.")
-    samples = [
-        Sample(example_for_grading(row, name, line, config.columns), _response(row, f"{name}:{line}", config))
-        for name, line, row in read_rows(config.data[0], config.columns)
-    ]
+    samples = []
+    for name, line, row in read_rows(config.data[0], config.columns):
+        example = example_for_grading(row, name, line, config.columns)
+        finished = str(row.get("finished")).lower() != "false"
+        samples.append(Sample(example, _response(row, f"{name}:{line}", config), finished=finished))
     if config.model:
         samples = _parsed_by_template(config, samples)
     specs = dict(zip(reward_names(config.rewards), config.rewards, strict=True))
     with Graders(specs, config.grading, config.grading.workers or min(16, os.cpu_count() or 1)) as graders:
         # Finds a missing column. A gold answer that cannot be read only costs its own row.
         graders.check([sample.example for sample in samples])
-        for job in [graders.submit(sample) for sample in samples]:
-            yield _record(job.result(), {name: spec.weight for name, spec in specs.items()})
+        jobs = [graders.submit(sample) for sample in samples]
+        groups = [list(siblings) for _, siblings in groupby(samples, lambda sample: sample.example.prompt)]
+        for job, group_scores in zip(jobs, chain(*graders.grade_groups(groups)), strict=True):
+            yield _record(job.result() | group_scores, {name: spec.weight for name, spec in specs.items()})
 
 
 def _parsed_by_template(config: Config, samples: list[Sample]) -> list[Sample]:

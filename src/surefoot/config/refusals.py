@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from surefoot.config.ignored import Rule, ignored_settings
-from surefoot.config.parse import load_config, setting_names, value_of
+from surefoot.config.parse import load_config, setting_names, settings_matching, value_of
 from surefoot.config.request import Request
 from surefoot.config.schema import PRESETS, Config
 from surefoot.config.stored import is_run_config, stored_run
@@ -75,3 +75,12 @@ def _is_switched_off(rule: Rule, request: Request) -> bool:
         if key in (settings.get(section) or {}) and not _lists_everything(settings):
             return True
     return False
+
+
+def refuse_others(config: Config, presets: Mapping[str, Any], taken: str, user: str) -> None:
+    """For what reads only the settings that match `taken`. Any other must be as it is with `presets` alone."""
+    usual = load_config({**presets, "output": f"runs/{config.algorithm}"})
+    for name in setting_names():
+        is_changed = value_of(config, name) != value_of(usual, name)
+        if is_changed and name not in settings_matching(taken):
+            raise InputError(f"{name} would be ignored by {user}. Remove it. These are taken: {taken}.")

@@ -128,7 +128,8 @@ class Rollout(Section):
     stop: Annotated[list[Annotated[str, Field(min_length=1)]], _ONE_OR_MORE] = Field(default_factory=list)
     """Strings that end a completion, or a turn. The string stays in the text, and is trained."""
     speculate: Annotated[int, Field(ge=0, le=64)] | None = None
-    """Most tokens that the native engine drafts per sequence and pass; 0 is off. Changes speed, never the samples."""
+    """Most tokens that the native engine drafts per sequence and pass; 0 is off. Changes speed, never the samples.
+    Default: 8 on a CPU in fp32, and otherwise 0."""
     engine: Literal["auto", "native", "transformers", "vllm"] = "auto"
     """`auto` takes the native sampler when the model passes the probe, and otherwise `transformers`."""
     lag: NonNegativeInt = 0

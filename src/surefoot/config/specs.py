@@ -46,6 +46,8 @@ class RewardSpec(Section):
     sources: list[str] = Field(default_factory=list)
     """Grade only rows of these sources; empty means all."""
     options: dict[str, Any] = Field(default_factory=dict)
+    per_group: bool = False
+    """Call the function once for each prompt, with lists that hold all of its completions."""
     function: Callable[..., Any] | None = Field(default=None, exclude=True, repr=False)
     """The reward itself, when given from Python."""
 
@@ -107,6 +109,8 @@ def _reward_specs(value: Any) -> list[Any]:
         elif callable(item):
             name = getattr(item, "__name__", type(item).__name__).strip("<>")
             item = {"name": f"{FROM_PYTHON}:{name}", "function": item} | weight
+        elif isinstance(item, Mapping) and callable(item.get("name")):
+            item = {**item, **_reward_specs(item["name"])[0]}
         specs.append(item)
     return specs
 

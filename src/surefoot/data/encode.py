@@ -133,6 +133,14 @@ class Encoder:
             return self._group(example, [[self._truncate(tokens, [True] * len(tokens))]])
         return self._group(example, [self._turns(example, reply, example.train_history)])
 
+    def replies(self, example: Example) -> Group:
+        """For a loop of the user's own: whatever replies the row has."""
+        if not example.replies:
+            raise UnusableRow("it has no reply")
+        if len(example.replies) == 1:
+            return self.demonstration(example)
+        return self.rating(example)
+
     def preference(self, example: Example) -> Group:
         """For DPO: the likelihood of each reply."""
         return self._ranked(example, [self._turns(example, reply, history=False) for reply in example.replies])

@@ -63,12 +63,12 @@ def write_rows(path: str | os.PathLike[str], rows: Iterable[Mapping[str, Any]]) 
         path.parent.mkdir(parents=True, exist_ok=True)
         with opener(path, "wt", encoding="utf-8", errors="backslashreplace") as file:
             for row in rows:
-                file.write(json.dumps(dict(row), ensure_ascii=False, default=_jsonable) + "\n")
+                file.write(json.dumps(dict(row), ensure_ascii=False, default=jsonable) + "\n")
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}. Choose another path.") from None
 
 
-def _jsonable(value: Any) -> Any:
+def jsonable(value: Any) -> Any:
     if isinstance(value, bytes):
         return base64.b64encode(value).decode()
     if hasattr(value, "tolist"):

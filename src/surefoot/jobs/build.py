@@ -131,6 +131,9 @@ def _load_models(
 
     # Supplied text is scored as it is, whatever temperature the rollouts have.
     untempered = replace(models["policy"], as_sampled=config.online)
+    untempered_roles = {"untempered": untempered}
+    if "reference" in models:
+        untempered_roles["untempered_reference"] = replace(models["reference"], as_sampled=config.online)
     backbone = untempered.backbone
     if trains:
         weight = router_weight(backbone, config.loss.router or 0.0, inputs.spec.given)
@@ -141,7 +144,7 @@ def _load_models(
         for role, model in models.items():
             model = replace(model, temperature=rollout.temperature, top_k=rollout.top_k, top_p=rollout.top_p)
             models[role] = replace(model, banned=banned, as_sampled=True)
-    return models | {"untempered": untempered}, reward_models
+    return models | untempered_roles, reward_models
 
 
 def _critic_start(reward_models: Mapping[str, ModelSpec], tokenizer: Any) -> ModelSpec | None:
@@ -230,7 +233,7 @@ def _build_engine(setup: JobSetup, policy: Model) -> Engine:
         probe_engine(policy)
     speculate = settings.speculate
     if speculate is None:
-        speculate = tuning_for(backbone.device).speculate
+        speculate = tuning_for(backbone.device).speculate.get(config.precision, 0)
     return NativeEngine(stop_rules, limits_for(backbone, setup.memory_plan.cache_bytes, setup.budget), speculate)
 
 

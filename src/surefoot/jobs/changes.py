@@ -84,7 +84,8 @@ def check_steps_remain(saved: Checkpoint, changes: Sequence[Change], setup: JobS
             f"output={folder} has already done {saved.step} steps, more than the {setup.steps} asked for now. Set "
             f"steps={saved.step} or more, or choose another output folder. `surefoot export` writes out a checkpoint."
         )
-    if saved.step < setup.steps:
+    has_ended = saved.state.get("ended_at") and saved.state["steps"] == setup.steps
+    if saved.step < setup.steps and not has_ended:
         return
     untrue = []
     for change in changes:

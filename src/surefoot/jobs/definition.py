@@ -79,6 +79,8 @@ def settings_of(config: Config) -> dict[str, Any]:
     settings["eval.data"] = [data_name(spec) for spec in config.eval.data]
     for reward, name in zip(settings["rewards"], reward_names(config.rewards), strict=True):
         reward["name"] = name
+        if not reward["per_group"]:  # As runs were stored before it existed.
+            del reward["per_group"]
     return settings
 
 

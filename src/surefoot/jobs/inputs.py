@@ -80,6 +80,17 @@ def read_inputs(config: Config, encoding: str, graders: Graders, cp_size: int = 
     return inputs
 
 
+def encode_rows(config: Config, inputs: Inputs, spec: DataSpec, kind: str) -> list[Group]:
+    """A group for each row, in order, so one that cannot be used is refused. `kind` is the encoder's method."""
+    data = load_data(spec, PURPOSES.get(kind), config.columns, skipped_limit=1)
+    if inputs.tools.schemas:
+        data.examples = [replace(example, tools=inputs.tools.schemas) for example in data.examples]
+    groups = inputs.encoder.encode_all(data, kind, skipped_limit=1)
+    if data.skipped:
+        raise InputError(f"Not every row can be used: {'; '.join(data.skipped)}. Repair those, or leave them out.")
+    return groups
+
+
 def _load(config: Config, specs: Sequence[DataSpec], purpose: Purpose) -> list[DataSet]:
     return [load_data(spec, purpose, config.columns, config.limits.skipped) for spec in specs]
 

@@ -4,13 +4,15 @@ import asyncio
 import signal
 import socket
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from surefoot import device
-from surefoot.config import Config, load_config
-from surefoot.config.parse import merge, setting_names, settings_matching, value_of
+from surefoot.config import load_config
+from surefoot.config.parse import merge
+from surefoot.config.refusals import refuse_others
 from surefoot.config.schema import AGENT_PRESET
-from surefoot.errors import InputError
 from surefoot.jobs.build import build_components
 from surefoot.jobs.setup import prepare
 from surefoot.parallel.world import World
@@ -27,33 +29,28 @@ _SETTINGS = (
 
 def run_server(model: str, settings: dict[str, Any], port: int) -> None:
     """Until SIGINT or SIGTERM."""
-    config = _serving_config(model, settings)
+    with listen(port) as listener, served(model, settings) as chat:
+        run_to_completion(_serve(ChatApi(model, lambda _: chat), listener))
+
+
+@contextmanager
+def served(model: str, settings: dict[str, Any]) -> Iterator[ServedChat]:
+    context = AGENT_PRESET["limits"]["tokens"]
+    presets = {"model": model, "limits": {"tokens": context}, "rollout": {"max_tokens": context}}
+    config = load_config(merge(presets, settings))
+    refuse_others(config, presets, _SETTINGS, "a model that is only sampled from")
     rollout = config.rollout
-    defaults = SamplingParams(
-        0, rollout.max_tokens, rollout.temperature, rollout.top_k, rollout.top_p, tuple(rollout.stop)
-    )
+    stop = tuple(rollout.stop)
+    defaults = SamplingParams(0, rollout.max_tokens, rollout.temperature, rollout.top_k, rollout.top_p, stop)
     world = World(device.select_device(config.device, 0))
     with (
-        listen(port) as listener,
         tempfile.TemporaryDirectory() as scratch,
-        prepare(config, world, scratch, trains=False) as setup,
+        prepare(config.model_copy(update={"output": None}), world, scratch, trains=False) as setup,
     ):
         components = build_components(setup, trains=False)
         engine = components.rollouts.engine
-        chat = ServedChat(engine, setup.inputs.encoder, defaults)
         with engine.serving(components.policy):
-            run_to_completion(_serve(ChatApi(model, lambda _: chat), listener))
-
-
-def _serving_config(model: str, settings: dict[str, Any]) -> Config:
-    context = AGENT_PRESET["limits"]["tokens"]
-    presets = {"model": model, "limits": {"tokens": context}, "rollout": {"max_tokens": context}}
-    usual = load_config(presets)
-    config = load_config(merge(presets, settings))
-    for name in setting_names():
-        if name not in settings_matching(_SETTINGS) and value_of(config, name) != value_of(usual, name):
-            raise InputError(f"{name} would be ignored by a server. Remove it. It takes: {_SETTINGS}.")
-    return config.model_copy(update={"output": None})
+            yield ServedChat(engine, setup.inputs.encoder, defaults)
 
 
 async def _serve(api: ChatApi, listener: socket.socket) -> None:

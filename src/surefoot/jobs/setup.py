@@ -36,6 +36,9 @@ from surefoot.rollout.agents.runner import AgentPool
 from surefoot.rollout.environment_pool import EnvironmentPool
 from surefoot.rollout.reward_model import resolve_reward_model
 
+UNKNOWN_PROMPT_TOKENS = 1024
+"""What memory is planned for, where the prompts come from an agent, a server's clients or the user's own loop."""
+
 
 @dataclass(frozen=True)
 class JobSetup:
@@ -104,7 +107,7 @@ class JobSetup:
             workers=world.size,
             tokens=self._update_tokens(),
             longest=inputs.longest,
-            prompt=max((len(group.prompt) for group in all_groups), default=0),
+            prompt=max((len(group.prompt) for group in all_groups), default=0) or UNKNOWN_PROMPT_TOKENS,
             sampled_rows=math.ceil(self._sampled_rows() / world.size),
             reward_model_weights=self._reward_model_weights(),
             trains=self.trains,
@@ -115,11 +118,11 @@ class JobSetup:
         config = self.config
         inputs = self.inputs
         groups = [group for data in inputs.train or inputs.held_out for group in data.groups[:1000]]
-        if not groups:
-            return inputs.longest
         opening = shared_prompt_len(groups)
-        row_tokens = fmean(len(group.prompt) for group in groups) - opening
-        row_tokens += sum(trajectory.num_tokens for trajectory in trajectories_of(groups)) / len(groups)
+        row_tokens: float = UNKNOWN_PROMPT_TOKENS
+        if groups and not config.agent:
+            row_tokens = fmean(len(group.prompt) for group in groups) - opening
+            row_tokens += sum(trajectory.num_tokens for trajectory in trajectories_of(groups)) / len(groups)
         if config.online:
             row_tokens += config.rollout.samples * config.longest_completion
         rows = config.batch.prompts / config.batch.updates / self.world.dp_size

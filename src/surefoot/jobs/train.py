@@ -1,6 +1,6 @@
 """`surefoot train` and `surefoot replay`, as each worker runs them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -20,10 +20,11 @@ from surefoot.parallel.world import World
 from surefoot.reporting.folder import DIAGNOSIS, read_lines, write_atomically
 from surefoot.reporting.writer import RunWriter
 from surefoot.training.checkpoints import CheckpointManager
+from surefoot.training.loop import Callback
 from surefoot.training.recorder import RunRecorder
 
 
-def train(config: Config, world: World, stop_requested: Callable[[], bool]) -> None:
+def train(config: Config, world: World, stop_requested: Callable[[], bool], callbacks: Sequence[Callback] = ()) -> None:
     folder = Path(config.output or "").expanduser()
     # How a worker that ran out of memory tells its restarted successors.
     budget_file = folder / f".halved-from-{config.batch.tokens or 'default'}"
@@ -40,7 +41,7 @@ def train(config: Config, world: World, stop_requested: Callable[[], bool]) -> N
         workers = f"{world.size} {world.device.type} worker{'s' if world.size > 1 else ''}"
         log.info(f"{config.algorithm}: {setup.steps} steps on {workers} in {setup.config.precision}, into {folder}")
         try:
-            build_training_loop(setup, components).run(recorder, stop_requested)
+            build_training_loop(setup, components).run(recorder, stop_requested, callbacks)
         except OutOfMemoryInCollective as error:
             own_file = folder / f"{budget_file.name}.{world.rank}"
             write_atomically(own_file, [str(error.budget)])

@@ -15,7 +15,7 @@ from surefoot.errors import InputError, first_line
 
 @dataclass(frozen=True)
 class Job:
-    kind: Literal["train", "evaluate", "check", "replay"]
+    kind: Literal["train", "evaluate", "sample", "check", "replay"]
     """A function of the `jobs` package."""
     config: Config
     options: dict[str, Any] = field(default_factory=dict)
@@ -26,8 +26,8 @@ class Job:
             return cloudpickle.dumps(self)
         except Exception as error:
             raise InputError(
-                f"The data or rewards passed from Python cannot be sent to workers ({first_line(error)}). Give rows "
-                "as a list or a file, and rewards as file.py:name."
+                f"The data, rewards or callbacks passed from Python cannot be sent to workers ({first_line(error)}). "
+                "Give rows as a list or a file, and rewards as file.py:name."
             ) from None
 
 

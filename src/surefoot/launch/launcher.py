@@ -28,7 +28,7 @@ def _launch_on_cluster(job: Job, stop: StopSignal) -> Any:
 
 def _launch_here(job: Job, stop: StopSignal) -> Any:
     with gc_paused():  # These import torch, which is slow.
-        from surefoot.device import gpu_count
+        from surefoot.device import NO_GPU, gpu_count
         from surefoot.launch import worker
         from surefoot.launch.local import run_locally
 
@@ -37,7 +37,7 @@ def _launch_here(job: Job, stop: StopSignal) -> Any:
     if config.device != "cpu":
         gpus = gpu_count()
     if config.device == "cuda" and not gpus:
-        raise InputError("device=cuda, but PyTorch sees no GPU. Check its build and the driver, or set device=cpu.")
+        raise InputError(NO_GPU)
 
     if is_under_torchrun():
         world_size = int(os.environ["WORLD_SIZE"])

@@ -8,28 +8,31 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from surefoot.device import collective_backend, select_device
-from surefoot.errors import RunError
+from surefoot.config import Config
+from surefoot.device import NO_GPU, collective_backend, gpu_count, select_device
+from surefoot.errors import InputError, RunError
 from surefoot.launch.failures import FailureReport
 from surefoot.launch.imports import gc_paused
-from surefoot.launch.job import Job
+from surefoot.launch.job import Job, is_under_torchrun
 from surefoot.parallel.world import World, check_collectives
 from surefoot.reporting.console import messages_to_stderr
 
 
 def run(job: Job, world: World, stop_requested: Callable[[], bool]) -> Any:
     with gc_paused():
-        from surefoot.jobs import check, evaluate, train
+        from surefoot.jobs import check, evaluate, sample, train
 
     with messages_to_stderr(enabled=world.is_main):
         check_collectives(world)
         match job.kind:
             case "train":
-                return train.train(job.config, world, stop_requested)
+                return train.train(job.config, world, stop_requested, **job.options)
             case "replay":
                 return train.replay(job.config, world)
             case "evaluate":
                 return evaluate.evaluate(job.config, world, **job.options)
+            case "sample":
+                return sample.sample(job.config, world)
             case "check":
                 return check.check(job.config, world)
 
@@ -47,6 +50,24 @@ def run_in_group(job: Job, stop_requested: Callable[[], bool], rendezvous: str) 
     rank = int(os.environ["RANK"])
     size = int(os.environ["WORLD_SIZE"])
     return run(job, join(job, device, init_method=rendezvous, rank=rank, world_size=size), stop_requested)
+
+
+def own_world(config: Config) -> World:
+    """For a script that is itself the worker: alone, or as one of those that torchrun has started."""
+    size = 1
+    if is_under_torchrun():
+        size = int(os.environ["WORLD_SIZE"])
+    if config.workers not in (None, size):
+        raise InputError(f"workers={config.workers}, but this script runs as {size}. Start it with torchrun.")
+    if config.device == "cuda" and not gpu_count():
+        raise InputError(NO_GPU)
+    if is_under_torchrun():
+        world = join(Job("train", config), select_device(config.device, int(os.environ["LOCAL_RANK"])))
+        check_collectives(world)
+        return world
+    if config.parallel.offload:
+        raise InputError("parallel.offload needs a process group. Start the script with torchrun.")
+    return World(select_device(config.device, 0))
 
 
 def join(job: Job, device: torch.device, **rendezvous: Any) -> World:

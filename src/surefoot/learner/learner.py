@@ -3,10 +3,12 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import count
 
 from torch import Tensor
 
 from surefoot.algorithms import Term
+from surefoot.errors import RunError
 from surefoot.groups import Group
 from surefoot.learner.microbatches import MicrobatchRunner, MicrobatchSchedule
 from surefoot.learner.optimizer import Optimizer
@@ -63,16 +65,23 @@ class Learner:
             scored = self.runner.add_column(scored, name, self.models[role])
         return scored
 
-    def forward_backward(self, terms: Sequence[Term]) -> ForwardBackwardResult:
-        """Sets the gradients to those of the terms' weighted sum. A term of weight 0 is only measured."""
+    def forward_backward(self, terms: Sequence[Term], accumulate: bool = False) -> ForwardBackwardResult:
+        """Sets the gradients to those of the terms' weighted sum, or adds to them. A weight of 0 only measures."""
         is_unmoved = "reference" in self.models and equals_reference(self.models["policy"], self.models["reference"])
         trained_terms = [term for term in terms if term.weight and term.groups]
+
+        attempts = count()
 
         def plan() -> list[MicrobatchSchedule]:
             return [self.runner.schedule(term.groups, self.models[term.role].is_packed, term.paired) for term in terms]
 
         def work(schedules: list[MicrobatchSchedule]) -> Totals:
-            if trained_terms:
+            if accumulate and next(attempts):
+                raise RunError(
+                    "Out of memory while adding to earlier gradients, which now hold a part of this pass. Lower "
+                    "batch.tokens, or make one forward_backward call for each step."
+                )
+            if trained_terms and not accumulate:
                 for optimizer in self.optimizers.values():
                     optimizer.zero_grad()
             totals = Totals()

@@ -1,10 +1,10 @@
 """What a reward is given, and what it must be able to do."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from surefoot.groups import Example, Message, Score
+from surefoot.groups import Example, Message, Score, Trajectory
 from surefoot.replies import ParsedReply, parse_without_template
 
 
@@ -23,6 +23,13 @@ class Sample:
     parsed: ParsedReply | None = None
     """`completion` as the model's chat template reads it."""
 
+    @classmethod
+    def of(cls, example: Example, trajectory: Trajectory, max_tokens: int) -> "Sample":
+        """With the tokens that the model wrote, and no others."""
+        tokens = tuple(trajectory.tokens[trajectory.loss_mask].tolist())
+        finished = trajectory.stop == "end"
+        return cls(example, trajectory.text, tokens, finished, max_tokens, None, trajectory.turns, trajectory.reply)
+
     @property
     def reply(self) -> ParsedReply:
         return self.parsed or parse_without_template(self.completion)
@@ -40,6 +47,10 @@ class Reward:
         return True
 
     def grade(self, sample: Sample) -> Score:
+        raise NotImplementedError
+
+    def grade_group(self, samples: Sequence[Sample]) -> list[Score]:
+        """For a reward that sees all of a prompt's completions at once."""
         raise NotImplementedError
 
     def time_needed(self, sample: Sample) -> float:

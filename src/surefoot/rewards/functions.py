@@ -5,7 +5,7 @@ import inspect
 import math
 import pickle
 import reprlib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from numbers import Real
 from types import SimpleNamespace
 from typing import Any
@@ -118,10 +118,11 @@ def _load_function(source: str | bytes) -> Any:
 
 
 class UserFunction(Reward):
-    def __init__(self, source: str | bytes, options: Mapping[str, Any]) -> None:
+    def __init__(self, source: str | bytes, options: Mapping[str, Any], per_group: bool = False) -> None:
         """`source` is a reference such as `file.py:name`, or a pickled function."""
         self.source = source
         self.options = dict(options)
+        self.per_group = per_group
 
     def load(self) -> None:
         function = _load_function(self.source)
@@ -141,6 +142,8 @@ class UserFunction(Reward):
                 self.parameters[parameter.name] = parameter
         self.convention = _convention(function, self.parameters)
         self.batched = self.convention not in (_native_arguments, _verl_arguments)
+        if self.per_group and not self.batched:
+            raise InputError("with per_group it must take the list `completions`, and return a number for each.")
         self.runner = asyncio.Runner()  # One loop for all samples, as async clients are bound to theirs.
         unknown = sorted(self.options.keys() - self.parameters.keys())
         if unknown and not self.takes_kwargs:
@@ -167,19 +170,36 @@ class UserFunction(Reward):
         return set(columns) & {*self.parameters, *literals}
 
     def grade(self, sample: Sample) -> Score:
-        offered = self.convention(sample)
-        missing = self._missing(offered)
-        if missing and self.convention is _native_arguments:
+        if self.convention is _native_arguments and self._missing(self.convention(sample)):
             return Score(None)
-        given = dict.fromkeys(missing)  # Other tools pass None for what a row lacks, and their functions expect it.
+        given = self._arguments(sample)
+        if self.batched:
+            given = {name: [value] for name, value in given.items()}
+        return _to_score(self._call(given), self.batched)
+
+    def grade_group(self, samples: Sequence[Sample]) -> list[Score]:
+        each = [self._arguments(sample) for sample in samples]
+        result = self._call({name: [given.get(name) for given in each] for name in each[0]})
+        if hasattr(result, "tolist"):
+            result = result.tolist()
+        if not isinstance(result, list | tuple) or len(result) != len(samples):
+            detail = f"The reward is not one number for each of {len(samples)}: it returned {reprlib.repr(result)}"
+            return [Score(None, "error", detail)] * len(samples)
+        return [_to_score(value, batched=False) for value in result]
+
+    def _arguments(self, sample: Sample) -> Arguments:
+        offered = self.convention(sample)
+        # Other tools pass None for what a row lacks, and their functions expect it.
+        given = dict.fromkeys(self._missing(offered))
         for name, value in offered.items():
             if name in self.parameters:
                 if value is not None:
                     given[name] = value
             elif self.takes_kwargs and isinstance(name, str) and not isinstance(value, ParsedReply):
                 given[name] = value
-        if self.batched:
-            given = {name: [value] for name, value in given.items()}
+        return given
+
+    def _call(self, given: Arguments) -> Any:
         keywords = given | self.options
         positional = []
         for name, parameter in self.parameters.items():
@@ -188,7 +208,7 @@ class UserFunction(Reward):
         result = self.function(*positional, **keywords)
         if inspect.iscoroutine(result):
             result = self.runner.run(result)
-        return _to_score(result, self.batched)
+        return result
 
     def _missing(self, offered: Arguments) -> list[str]:
         """The required parameters that neither the sample nor an option fills."""

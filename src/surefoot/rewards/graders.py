@@ -37,10 +37,17 @@ def _make_pools(rewards: Mapping[str, Reward], settings: Grading, processes: int
     return pools
 
 
+def _light(sample: Sample) -> Sample:
+    """Without what no reward reads."""
+    return replace(sample, example=replace(sample.example, images=(), replies=()))
+
+
 class Graders:
     def __init__(self, specs: Mapping[str, RewardSpec], settings: Grading, processes: int) -> None:
         self._sources = {name: spec.sources for name, spec in specs.items()}
         self._rewards = {name: make_reward(spec) for name, spec in specs.items()}
+        self.per_group = [name for name, spec in specs.items() if spec.per_group]
+        """The rewards that `submit` leaves to `grade_groups`."""
         self._pools = _make_pools(self._rewards, settings, processes)
         try:
             for pool in self._pools.values():
@@ -63,10 +70,10 @@ class Graders:
             pool.close()
 
     def submit(self, sample: Sample, only: str | None = None) -> Future[dict[str, Score]]:
-        sample = replace(sample, example=replace(sample.example, images=(), replies=()))  # No reward reads these.
+        sample = _light(sample)
         futures = {}
         for name, pool in self._pools.items():
-            if self._covers(name, sample.example) and only in (None, name):
+            if self._covers(name, sample.example) and only in (None, name) and name not in self.per_group:
                 futures[name] = pool.submit("grade", name, sample)
         scores: Future[dict[str, Score]] = Future()
         scores.set_running_or_notify_cancel()
@@ -79,6 +86,20 @@ class Graders:
         for future in futures.values():
             future.add_done_callback(finish)
         finish()
+        return scores
+
+    def grade_groups(self, groups: Sequence[Sequence[Sample]]) -> list[list[dict[str, Score]]]:
+        """Waits for the scores of the rewards that see a whole group."""
+        futures = {}
+        for index, samples in enumerate(groups):
+            for name in self.per_group:
+                if samples and self._covers(name, samples[0].example):
+                    futures[index, name] = self._pools[name].submit("grade_group", name, list(map(_light, samples)))
+        scores: list[list[dict[str, Score]]] = [[{} for _ in samples] for samples in groups]
+        for (index, name), future in futures.items():
+            answer: Score | list[Score] = self._score(name, future, groups[index][0])
+            for sibling, own in enumerate(scores[index]):
+                own[name] = answer[sibling] if isinstance(answer, list) else answer
         return scores
 
     def check(self, examples: Sequence[Example]) -> list[tuple[Example, str]]:

@@ -30,6 +30,8 @@ OTHER_TOOLS_NAMES = {"accuracy": "math"}
 
 def is_function(spec: RewardSpec) -> bool:
     """False for a reward model."""
+    if spec.per_group and (spec.name in BUILT_IN or not (spec.function or split_reference(spec.name)[1])):
+        raise InputError(f"rewards: per_group is for a function of your own, as file.py:name, and not for {spec.name}.")
     if spec.function is not None or spec.name in BUILT_IN:
         return True
     if spec.name.startswith(FROM_PYTHON):
@@ -68,9 +70,9 @@ def reward_names(specs: Sequence[RewardSpec]) -> list[str]:
 def make_reward(spec: RewardSpec) -> Reward:
     """Imports nothing of the user's: that happens in a reward process."""
     if spec.function is not None:
-        return UserFunction(pickle_function(spec.function, spec.name), spec.options)
+        return UserFunction(pickle_function(spec.function, spec.name), spec.options, spec.per_group)
     if spec.name not in BUILT_IN:
-        return UserFunction(spec.name, spec.options)
+        return UserFunction(spec.name, spec.options, spec.per_group)
     reward_class = BUILT_IN[spec.name]
     try:
         return reward_class(**spec.options)

@@ -21,13 +21,17 @@ def _failed(score: Score) -> bool:
     return score.value is None and score.status != "ok"
 
 
+def has_failed(scores: Mapping[str, Score]) -> bool:
+    return any(map(_failed, scores.values()))
+
+
 def total(scores: Mapping[str, Score], weights: Mapping[str, float]) -> float | None:
     """The weighted sum of the rewards that apply. None if one failed or none applies."""
     terms = []
     for name, score in scores.items():
         if score.value is not None:
             terms.append(weights[name] * score.value)
-    if not terms or any(map(_failed, scores.values())):
+    if not terms or has_failed(scores):
         return None
     return sum(terms)
 

@@ -32,6 +32,11 @@ class RewardService:
         seed_global_generators(zlib.crc32(key.encode()))
         return reward.grade(sample)
 
+    def grade_group(self, name: str, samples: Sequence[Sample]) -> list[Score]:
+        completions = [sample.completion for sample in samples]
+        seed_global_generators(zlib.crc32(ascii((name, samples[0].example.prompt, completions)).encode()))
+        return self.rewards[name].grade_group(samples)
+
     def columns_read(self, name: str, columns: Collection[str]) -> set[str]:
         return self.rewards[name].columns_read(columns)
 

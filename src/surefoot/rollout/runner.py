@@ -18,7 +18,7 @@ from surefoot.ops.draw import derive_seed
 from surefoot.parallel import exchange
 from surefoot.parallel.exchange import Key
 from surefoot.parallel.world import World
-from surefoot.rewards import FailureLog, Graders, total
+from surefoot.rewards import FailureLog, Graders, Sample, has_failed, total
 from surefoot.rollout.agents.runner import AgentLoop, AgentPool
 from surefoot.rollout.agents.tree import with_shared_prompts
 from surefoot.rollout.environment_pool import EnvironmentPool
@@ -95,10 +95,32 @@ class RolloutRunner:
         groups = exchange.assemble_groups(self.world, list(request.prompts.values()), request.samples, sampled)
         if self.agent:
             groups = with_shared_prompts(self.world, groups)
+        if self.graders.per_group:
+            groups = self._grade_groups(groups, request.max_tokens)
         groups = exchange.share_stubs(self.world, self._add_rewards(groups))
         self._report_overflow(model, groups)
         self.failures.record(trajectory.scores for trajectory in trajectories_of(groups))
         return groups
+
+    def _grade_groups(self, groups: Sequence[Group], max_tokens: int) -> list[Group]:
+        """A trajectory that is already lost takes no part in its siblings' scores."""
+        places = []
+        samples = []
+        for group in groups:
+            own = {}
+            for sibling, trajectory in enumerate(group.trajectories):
+                if trajectory.stop != "nonfinite" and not has_failed(trajectory.scores):
+                    own[sibling] = Sample.of(group.example, trajectory, max_tokens)
+            places.append(list(own))
+            samples.append(list(own.values()))
+        graded = []
+        for group, siblings, scores in zip(groups, places, self.graders.grade_groups(samples), strict=True):
+            trajectories = list(group.trajectories)
+            for sibling, own_scores in zip(siblings, scores, strict=True):
+                trajectory = trajectories[sibling]
+                trajectories[sibling] = replace(trajectory, scores={**trajectory.scores, **own_scores})
+            graded.append(group.with_trajectories(trajectories))
+        return graded
 
     def _add_rewards(self, groups: Sequence[Group]) -> list[Group]:
         model_scores = {name: model.score(groups) for name, model in self.reward_models.items()}

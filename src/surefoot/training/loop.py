@@ -4,23 +4,28 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from statistics import fmean
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from surefoot.algorithms import Algorithm, Sft, Term
 from surefoot.config import Config
-from surefoot.errors import Diagnosis, RunError
+from surefoot.errors import Diagnosis, InputError, RunError
 from surefoot.groups import Group
 from surefoot.learner.learner import Learner, all_finite
 from surefoot.learner.optimizer import lr_scale_at
 from surefoot.parallel import exchange
+from surefoot.processes.worker import describe_error
 from surefoot.reporting.console import Progress
 from surefoot.training.evaluation import Evaluator
 from surefoot.training.health import HealthMonitor
 from surefoot.training.recorder import RunRecorder
 from surefoot.training.sources import DatasetSource, StepData, StepSource
+
+Callback = Callable[[dict[str, Any]], Any]
 
 
 @dataclass
@@ -36,20 +41,26 @@ class TrainingLoop:
     health: HealthMonitor
     current_data: StepData | None = None
     """That of the step under way, as evidence if it fails."""
+    ended_at: int | None = None
+    """The step after which a callback has ended the run."""
 
-    def run(self, recorder: RunRecorder, stop_requested: Callable[[], bool]) -> None:
+    def run(
+        self, recorder: RunRecorder, stop_requested: Callable[[], bool], callbacks: Sequence[Callback] = ()
+    ) -> None:
         world = self.learner.world
         step = self._resume(recorder)
         with Progress(step, self.steps, world.is_main) as progress, closing(self.source):
-            while step < self.steps:
+            while step < (self.ended_at or self.steps):
                 step += 1
-                is_last = step == self.steps
                 positions = self._positions()
                 try:
                     metrics, sampled = self.step(step)
                 except Diagnosis as error:
                     raise self._keep_evidence(recorder, step, positions, str(error)) from None
                 progress.show(metrics)
+                if callbacks and not world.on_main(partial(_goes_on, callbacks, metrics)):
+                    self.ended_at = step
+                is_last = step in (self.steps, self.ended_at)
                 diagnosis = self.health.diagnosis(metrics, is_last)
                 must_stop = world.any(stop_requested()) and not is_last
                 recorder.log_step(metrics, sampled)
@@ -148,7 +159,7 @@ class TrainingLoop:
             step = recorder.saved.step
             recorder.checkpoints.load(recorder.saved, self.tensors())
             self.load_state_dict(recorder.saved.state)
-        recorder.begin(step, self.steps)
+        recorder.begin(step, self.ended_at or self.steps)
         self.health.recall(recorder.comparable_metrics())
         if step == 0:
             recorder.log_evaluations(0, self.evaluator.run())
@@ -180,6 +191,7 @@ class TrainingLoop:
             "updates": self.learner.state_dict(),
             "algorithm": self.algorithm.state,
             "watch": self.health.state,
+            "ended_at": self.ended_at,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -190,6 +202,20 @@ class TrainingLoop:
         for name in self.algorithm.state.keys() & state["algorithm"].keys():
             self.algorithm.state[name] = state["algorithm"][name]
         self.health.state = state["watch"]
+        if state.get("steps") == self.steps:  # With another length it goes on.
+            self.ended_at = state.get("ended_at")
+
+
+def _goes_on(callbacks: Sequence[Callback], metrics: Mapping[str, Any]) -> bool:
+    goes_on = True
+    for callback in callbacks:
+        try:
+            answer = callback(dict(metrics))
+        except Exception as error:
+            raise InputError(f"A callback failed after step {metrics['step']} with {describe_error(error)}") from error
+        if isinstance(answer, bool | np.bool_) and not answer:
+            goes_on = False
+    return goes_on
 
 
 def _norm_metrics(norms: Mapping[str, float]) -> dict[str, float]:

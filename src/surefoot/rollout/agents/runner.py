@@ -49,7 +49,7 @@ class AgentPool:
             async with self.sessions.session() as session:
                 return await session.call("check_columns", columns)
 
-        if problem := run_to_completion(ask()):
+        if examples and (problem := run_to_completion(ask())):
             raise InputError(f"agent: {problem}")
 
     @asynccontextmanager
@@ -133,7 +133,6 @@ class AgentLoop:
             deepest = max(calls, key=lambda call: (len(call.prompt.tokens), call.prompt.tokens.tobytes()))
             text = deepest.replies[0]["content"]
             score = Score(result)
-        tokens = tuple(trajectory.tokens[trajectory.loss_mask].tolist())
-        sample = Sample(example, text, tokens, trajectory.stop == "end", max_tokens, turns=trajectory.turns)
-        scores = await asyncio.wrap_future(self.graders.submit(sample))
-        return replace(trajectory, text=text, scores={**scores, AGENT: score})
+        trajectory = replace(trajectory, text=text)
+        scores = await asyncio.wrap_future(self.graders.submit(Sample.of(example, trajectory, max_tokens)))
+        return replace(trajectory, scores={**scores, AGENT: score})

@@ -1,0 +1,74 @@
+"""`surefoot chat`: a conversation in the terminal."""
+
+import sys
+from typing import Any
+
+from surefoot.jobs.serve import served
+from surefoot.reporting.console import printable
+from surefoot.rollout.server.chat import Chat
+from surefoot.rollout.server.protocol import ApiError, ChatRequest, Json
+from surefoot.sampling.base import run_to_completion
+
+HELP = "Type a message. /new forgets the conversation, /system TEXT begins one with that instruction, and /quit ends."
+
+
+def run_chat(model: str, settings: dict[str, Any]) -> None:
+    with served(model, settings) as chat:
+        print(HELP, file=sys.stderr)
+        messages: list[Json] = []
+        while (line := _read_line()) is not None and line != "/quit":
+            if line == "/new":
+                messages = [message for message in messages if message["role"] == "system"]
+            elif line.startswith("/system "):
+                messages = [{"role": "system", "content": line.removeprefix("/system ")}]
+            elif line:
+                messages += _exchange(chat, messages, {"role": "user", "content": line})
+
+
+def _read_line() -> str | None:
+    try:
+        if sys.stdin.isatty():
+            import readline  # noqa: F401  Gives `input` its line editing.
+
+            return input("> ").strip()
+        return input().strip()
+    except (EOFError, KeyboardInterrupt):
+        return None
+
+
+def _exchange(chat: Chat, earlier: list[Json], question: Json) -> list[Json]:
+    """The question with its reply, or nothing if that was refused or stopped with Ctrl-C."""
+    printer = _ReplyPrinter()
+
+    async def ask() -> Json:
+        call = await chat.start(ChatRequest(messages=[*earlier, question]), False, printer.show)
+        return call.choices[0].message
+
+    try:
+        reply = run_to_completion(ask())
+    except ApiError as error:
+        print(f"error: {printable(str(error))} /new begins again.", file=sys.stderr)
+        return []
+    except KeyboardInterrupt:
+        print("\n[stopped]", file=sys.stderr)
+        return []
+    printer.show(0, reply)
+    print(flush=True)
+    return [question, reply]
+
+
+class _ReplyPrinter:
+    """The answer goes to stdout, and the reasoning to stderr."""
+
+    def __init__(self) -> None:
+        self.shown = {"reasoning_content": "", "content": ""}
+
+    def show(self, _: int, message: Json) -> None:
+        for name, stream in (("reasoning_content", sys.stderr), ("content", sys.stdout)):
+            text = message.get(name) or ""
+            if self.shown[name].startswith(text):
+                continue
+            if name == "content" and self.shown["reasoning_content"] and not self.shown[name]:
+                print("\n", file=sys.stderr, flush=True)
+            print(printable(text.removeprefix(self.shown[name])), end="", file=stream, flush=True)
+            self.shown[name] = text

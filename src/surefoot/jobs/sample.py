@@ -1,0 +1,42 @@
+"""`surefoot sample`, as each worker runs it. It draws what `surefoot eval` would."""
+
+import tempfile
+from typing import Any
+
+from surefoot.config import Config
+from surefoot.groups import Group, Trajectory
+from surefoot.jobs.build import build_components, build_evaluator
+from surefoot.jobs.setup import prepare
+from surefoot.parallel.world import World
+
+
+def sample(config: Config, world: World) -> list[dict[str, Any]]:
+    """A record for each completion: its row, with the response."""
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        prepare(config, world, None if config.vllm.urls else scratch, trains=False) as setup,
+    ):
+        evaluations = build_evaluator(setup, build_components(setup, trains=False)).run()
+    groups = [group for evaluation in evaluations.values() for group in evaluation.sampled]
+    owned = {}
+    for index, group in enumerate(groups):
+        if (group.owner or 0) == world.rank:
+            owned[index] = [_record(group, trajectory) for trajectory in group.trajectories]
+    by_group: dict[int, list[dict[str, Any]]] = {}
+    for part in world.all_gather_object(owned):
+        by_group |= part
+    return [record for index in sorted(by_group) for record in by_group[index]]
+
+
+def _record(group: Group, trajectory: Trajectory) -> dict[str, Any]:
+    example = group.example
+    record = dict(example.row)
+    if example.gold is not None and "response" in record:  # The row's own reply may have been its gold answer.
+        record.setdefault("answer", example.gold)
+    record.setdefault("data_source", example.source)  # A reward may be for some sources only.
+    record |= {"response": trajectory.text, "finished": trajectory.stop == "end"}
+    if trajectory.turns:
+        record["turns"] = trajectory.turns
+    if trajectory.reward is not None:
+        record["reward"] = trajectory.reward
+    return record

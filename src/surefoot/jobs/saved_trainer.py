@@ -1,0 +1,59 @@
+"""The folder that `Trainer.save` writes: a model, with a checkpoint inside it."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+from surefoot.errors import InputError, RunError, first_line
+from surefoot.jobs.identity import identity_of
+from surefoot.jobs.setup import JobSetup
+from surefoot.learner.learner import Learner
+from surefoot.models.save import save_model
+from surefoot.reporting.folder import replace_folder
+from surefoot.training.checkpoints import Checkpoint, CheckpointManager
+
+STATE = "trainer_state"
+
+
+def save_trainer(setup: JobSetup, learner: Learner, folder: Path, step: int, state: dict[str, Any]) -> None:
+    """The folder is replaced only once the new one is whole."""
+    world = setup.world
+    folder = folder.resolve()
+    staging = folder.with_name(f".{folder.name}.partial")
+    try:
+        world.on_main(lambda: _check_replaceable(folder, setup))
+        world.on_main(lambda: shutil.rmtree(staging, ignore_errors=True))
+        inputs = setup.inputs
+        save_model(learner.models["policy"], learner.policy_weights, inputs.encoder.template, inputs.spec.base, staging)
+        checkpoints = CheckpointManager(staging / STATE, world)
+        state = state | {"updates": learner.state_dict()}
+        checkpoints.save(Checkpoint(checkpoints.path_of(step), step, None, _identity(setup), state), learner.tensors())
+        world.on_main(lambda: replace_folder(staging, folder))
+    except OSError as error:
+        raise RunError(f"Could not write {folder} ({first_line(error)}). What it held is intact.") from None
+
+
+def load_trainer(setup: JobSetup, learner: Learner, folder: Path) -> Checkpoint:
+    checkpoints = CheckpointManager(folder / STATE, setup.world)
+    saved = checkpoints.newest()
+    if saved is None:
+        raise InputError(f"{folder} was not written by Trainer.save. To start from a model, give it as model=.")
+    now = _identity(setup)
+    changes = [f"{name} was {old}, and is now {now[name]}" for name, old in saved.identity.items() if now[name] != old]
+    if changes:
+        raise InputError(f"{folder} is of another trainer: {'; '.join(changes)}. Use the settings that it began with.")
+    checkpoints.load(saved, learner.tensors())
+    learner.load_state_dict(saved.state["updates"])
+    return saved
+
+
+def _identity(setup: JobSetup) -> dict[str, Any]:
+    kept = ("model", "images.train_tower", "optim.name", "lora.")
+    return {name: value for name, value in identity_of(setup).items() if name.startswith(kept)}
+
+
+def _check_replaceable(folder: Path, setup: JobSetup) -> None:
+    if folder.exists() and not (folder / STATE).is_dir() and (folder.is_file() or any(folder.iterdir())):
+        raise InputError(f"{folder} holds files that Trainer.save did not write. Give a new folder.")
+    if Path(setup.inputs.spec.base).resolve() == folder:
+        raise InputError(f"{folder} is the model that this trainer began with, which `load` needs. Give a new folder.")
