@@ -57,6 +57,7 @@ TURNS = {"environment": "toy_rewards:Nagging"}
 LONG = {"rollout.max_tokens": 40, "model": "<terse>"}
 IMAGES = {"model": "<vision>", "data": "<images>"}
 VLLM = {"rollout.engine": "vllm"}
+TEACHER = {"teacher": "<experts>"}
 LOW_ENTROPY = {"entropy.target": 9.0}
 
 
@@ -93,6 +94,7 @@ CASES = {
     "chat_template_kwargs": Case({"mood": "glad"}, shows_with={"model": "<talkative>"}),
     "date": Case("2001-02-03", shows_with={"model": "<talkative>"}),
     "rewards": Case("toy_rewards:share_of_a"),
+    "teacher": Case("<terse>"),
     "tools": Case("<plugins>:add", shows_with={"model": "<talkative>"}),
     "environment": Case("toy_rewards:Nagging"),
     "agent": Case("toy_agents:asks_once"),
@@ -189,6 +191,11 @@ CASES = {
     "critic.lr": Case(0.1, CRITIC),
     "critic.warmup": Case(1, CRITIC),
     "critic.clip": Case(1e-4, CRITIC | SEVERAL_UPDATES),
+    "distill.by": Case("token", TEACHER),
+    "distill.divergence": Case("forward", TEACHER),
+    "distill.sampled": Case(0.5, TEACHER, {"data": rows_for("sft", 4)}),
+    "distill.hint": Case("topic", TEACHER),
+    "distill.weight": Case(0.01, TEACHER),
     "pretrain.data": Case(rows_for("sft", 2)),
     "pretrain.weight": Case(0.1, {"pretrain.data": rows_for("sft", 2)}),
     "optim.name": Case("adafactor"),

@@ -221,4 +221,12 @@ def portable(metrics):
 
 def assert_same_metrics(got, expected):
     for line, wanted in zip(portable(got), portable(expected), strict=True):
-        assert line == pytest.approx(wanted, rel=1e-3, abs=1e-5)
+        assert_close_metrics(line, wanted, rel=1e-3)
+
+
+def assert_close_metrics(line, wanted, rel):
+    assert line.keys() == wanted.keys()
+    for name, value in wanted.items():
+        if isinstance(value, int | float):
+            value = pytest.approx(value, rel=rel, abs=1e-5)
+        assert line[name] == value, name

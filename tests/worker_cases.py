@@ -27,6 +27,7 @@ FULL = {"parallel.shard": "full"}
 SCORERS = ["llama-scorer", "bert-scorer"]
 UNEVEN = [{"prompt": "c", "completion": "d" * size} for size in (50, 50, 50, 50, 50, 50, 1)]
 HALF_CONSTANT = [{"prompt": "c" * 9, "marked": index == 0} for index in range(5)]
+HINTED = [row | {"hint": row["completion"][:7]} for row in rows_for("sft", 6)]
 TASKS = [{"kind": kind, "prompt": "c"} for kind in ("converses", "summarises", "delegates")]
 GRID = {
     f"{algorithm} {shard} sequence={sequence}": (
@@ -75,6 +76,18 @@ CASES = GRID | {
             "steps": 2,
         },
     ),
+    "a teacher with hints, and given replies": (
+        "llama",
+        "distill",
+        FULL
+        | {"teacher": "qwen3", "data": HINTED, "distill": {"hint": "hint", "sampled": 0.6}, "parallel.sequence": 2},
+    ),
+    "its own teacher": (
+        "qwen3",
+        "distill",
+        {"teacher": "self", "data": HINTED, "distill.hint": "hint", "parallel.shard": "optimizer"},
+    ),
+    "a teacher by token": ("llama", "distill", FULL | {"teacher": "bloom", "distill.by": "token"}),
     "general path": ("bloom", "grpo", FULL),
     "uneven work": ("llama", "sft", FULL | {"data": UNEVEN, "batch.prompts": 7}),
     "one group has signal": (
@@ -132,6 +145,8 @@ def two_steps(name, models, world_for):
     changes = {"rows": 6, "batch": {"prompts": 5, "tokens": 64}, "optim": {"lr": 1e-4}} | changes
     if changes.get("rewards") is SCORERS:
         changes["rewards"] = [models[family] for family in SCORERS]
+    if changes.get("teacher", "self") != "self":
+        changes["teacher"] = models[changes["teacher"]]
     world = world_for(load_config(settings_for("", **changes)).parallel.sequence)
     with trainer_for(models[family], algorithm, world, **changes) as trainer:
         steps = [take_step(trainer, step) for step in (1, 2)]

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from surefoot.config import Config, load_config
+from surefoot.config.distillation import check_distillation
 from surefoot.config.evaluation import evaluation_config, reference_of, with_run_date
 from surefoot.config.parse import merge
 from surefoot.config.refusals import refuse_ignored
@@ -49,8 +50,10 @@ def run_training(request: Request, callbacks: Sequence[Callable[..., Any]] = ())
 def training_config(request: Request) -> Config:
     config = load_config(request.settings)
     _require(config, "model", "data")
+    check_distillation(config)
     _check_rewards(config)
-    if config.online and config.rollout.samples == 1 and config.advantage.baseline in ("mean", "others"):
+    compares_siblings = config.online and config.advantage.baseline in ("mean", "others")
+    if compares_siblings and config.rollout.samples == 1 and (config.has_rewards or not config.teacher):
         raise InputError(
             f"rollout.samples=1 gives {config.algorithm} nothing to compare a completion with, so nothing would be "
             "learned. Set rollout.samples=8, or use algorithm=ppo or reinforce_pp."
@@ -79,6 +82,7 @@ def run_evaluation(request: Request) -> dict[str, Any]:
     is_algorithm_open = "algorithm" not in settings and not given.rewards and not given.agent
     if is_algorithm_open and resolve_model(given.model, remote_code=given.remote_code).is_classifier:
         given = load_config(settings | {"algorithm": "reward"})
+    check_distillation(given)
     _check_rewards(given)
     reference = reference_of(given, request)
     eval_config = evaluation_config(given, request, has_reference=reference is not None)
@@ -96,8 +100,8 @@ def run_sampling(request: Request) -> list[dict[str, Any]]:
     _require(given, "model")
     if not given.eval.data:
         _require(given, "data")
-    if not given.online:  # A run's config.yaml still names its rows and its template.
-        given = given.model_copy(update={"algorithm": "grpo", "algorithm_class": None})
+    if given.teacher or not given.online:  # A run's config.yaml still names its rows and its template.
+        given = given.model_copy(update={"algorithm": "grpo", "algorithm_class": None, "teacher": None})
     return launch(Job("sample", evaluation_config(given, request, has_reference=False)))
 
 
@@ -108,7 +112,7 @@ def _require(config: Config, *names: str) -> None:
 
 
 def _check_rewards(config: Config) -> None:
-    if config.online and not config.environment and not config.agent:
+    if config.online and not (config.environment or config.agent or config.teacher):
         _require(config, "rewards")
     elif config.rewards and not config.online:
         raise InputError(

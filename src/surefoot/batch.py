@@ -1,6 +1,6 @@
 """A micro-batch: the `ModelInput` that a model is fed, the `Scores` that it gives, and the `Batch` of a loss."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -62,6 +62,8 @@ class ModelInput:
     """The sequence that each target was taken from."""
     num_kept: Tensor | None = None  # [loss tokens]
     """Under top-k or top-p, among how many tokens the sampler drew each target, if it has said so."""
+    hinted: "ModelInput | None" = None
+    """The same targets after the prompts that a teacher is shown, if those are others."""
 
 
 class Scores(NamedTuple):
@@ -71,6 +73,11 @@ class Scores(NamedTuple):
     """Zero from a scalar head."""
     router_probs: Tensor | None = None  # [loss tokens, layers, experts]
     """From a mixture of experts, when its load-balancing loss is on."""
+    divergence: Tensor | None = None  # [loss tokens]
+    """From a student: how far its whole distribution is from its teacher's."""
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Scores":
+        return self._replace(**{name: change(score) for name, score in self._asdict().items() if score is not None})
 
 
 @dataclass(frozen=True)
@@ -116,8 +123,8 @@ class Batch:
         if len(parts) == 1:
             return parts[0]
         order = torch.cat([model_input.batch_indices for model_input in self.inputs]).argsort()
-        joined = []
-        for tensors in zip(*parts, strict=True):
+        joined = {}
+        for name, tensors in zip(Scores._fields, zip(*parts, strict=True), strict=True):
             if tensors[0] is not None:
-                joined.append(torch.cat(tensors)[order])
-        return Scores(*joined)
+                joined[name] = torch.cat(tensors)[order]
+        return Scores(**joined)

@@ -249,9 +249,23 @@ class Group:
     """The environment's reset that each of its episodes starts from, pickled."""
     owner: int | None = None
     """The rank that holds its trajectories' tokens, or None if every worker does."""
+    hinted: Group | None = None
+    """Its prompt as a teacher is shown it, if that is another."""
+    given: Group | None = None
+    """The row with its own reply, where distillation may train on that in place of samples."""
 
     def with_trajectories(self, trajectories: Iterable[Trajectory]) -> Group:
         return replace(self, trajectories=tuple(trajectories))
+
+    def as_teacher_sees(self) -> Group:
+        if self.hinted is None:
+            return self
+        shift = len(self.hinted.prompt) - len(self.prompt)
+        trajectories = []
+        for trajectory in self.trajectories:
+            images = tuple(replace(image, start=image.start + shift) for image in trajectory.images)
+            trajectories.append(replace(trajectory, images=images))
+        return replace(self.hinted, trajectories=tuple(trajectories), owner=self.owner)
 
 
 def common_prefix_len(first: ndarray, second: ndarray) -> int:

@@ -8,7 +8,7 @@ from itertools import count
 import pytest
 import torch
 from safetensors.torch import load_file
-from setting_cases import CASES, OWN_CLASS, PLUGINS
+from setting_cases import CASES, OWN_CLASS, PLUGINS, TEACHER
 from tiny import ALONE, CHARACTERS, END, TEMPLATE, favour, make_tokenizer, rows_for, save_model, settings_for
 from tiny_vlm import as_bytes, noise
 
@@ -70,6 +70,8 @@ class Lab:
         own = {"data": rows, "batch.prompts": 2, "optim.lr": 0.01}
         if algorithm not in OFFLINE:
             own["rollout.max_tokens"] = 6
+        if algorithm == "distill":
+            changes = TEACHER | changes
         for name, value in changes.items():
             if isinstance(value, str):
                 value = made.get(value, value.replace("<plugins>", f"{self.folder}/plugins.py"))
@@ -172,7 +174,7 @@ def verdict(lab, algorithm, name, changes):
 def value_under(algorithm, name):
     """The case's value, unless that is the algorithm's own."""
     if name == "algorithm":
-        return {"dpo": "reward", "reward": "dpo", "sft": "dpo", "kto": "sft", "ppo": "grpo"}.get(algorithm, "ppo")
+        return {"dpo": "reward", "reward": "dpo", "sft": "dpo", "kto": "grpo", "ppo": "grpo"}.get(algorithm, "ppo")
     if CASES[name].value == value_of(load_config({"algorithm": algorithm}), name):
         return value_of(Config(), name)
     return CASES[name].value
@@ -233,6 +235,8 @@ def test_a_setting_that_lacks_what_it_needs_is_refused_or_warned_of(lab, algorit
         is_in_use = name == "shaping.baseline" and preset.advantage.baseline in ("critic", "none")
         if name.startswith("critic.") or name == "advantage.lam":
             has_it = algorithm == "ppo" and name != "critic.clip"
+        if name.startswith("distill."):
+            has_it = algorithm == "distill"
         if case.needs and not has_it and not is_in_use and not name.startswith("images."):
             assert verdict(lab, algorithm, name, {name: value_under(algorithm, name)}) != "accepted", name
 

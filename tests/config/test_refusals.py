@@ -49,7 +49,8 @@ def test_a_default_or_a_switch_that_is_turned_off_is_not():
 def test_a_runs_config_serves_any_other_algorithm(first, tmp_path):
     (tmp_path / "config.yaml").write_text(dump_config(load_config({"algorithm": first})))
     for second in PRESETS:
-        assert checked(second, tmp_path / "config.yaml").algorithm == second
+        teacher = "teacher" if second == "distill" else None
+        assert checked(second, tmp_path / "config.yaml", teacher=teacher).algorithm == second
     with pytest.raises(InputError, match=r"loss\.kl=0\.3"):
         checked("sft", tmp_path / "config.yaml", loss={"kl": 0.3})
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 import worker_cases
 from random_trees import plain_result
-from tiny import ALONE, assert_same_tensors, load_plain, portable
+from tiny import ALONE, assert_close_metrics, assert_same_tensors, load_plain, portable
 from worker_cases import CASES, SCORERS, TREE_CASES, TREE_SEEDS, resumable, sizes_for, two_steps
 
 from surefoot import Run
@@ -51,7 +51,7 @@ def assert_same_steps(got, expected):
     for (metrics, samples, gradients), wanted in zip(got, expected, strict=True):
         assert samples == wanted[1]
         assert_same_tensors(gradients, wanted[2])
-        assert portable([metrics])[0] == pytest.approx(portable([wanted[0]])[0], rel=1e-4, abs=1e-5)
+        assert_close_metrics(*portable([metrics, wanted[0]]), rel=1e-4)
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -1,6 +1,6 @@
 """The example agents, as they are written. `make test-agents` installs their frameworks."""
 
-import importlib.util
+import importlib.metadata
 import os
 from pathlib import Path
 
@@ -14,7 +14,12 @@ import surefoot
 from surefoot.sampling.base import Generation
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "agents"
-PACKAGES = {"openai": "openai", "agents_sdk": "agents", "langgraph": "langchain_openai", "smolagents": "smolagents"}
+PACKAGES = {
+    "openai": "openai",
+    "agents_sdk": "openai-agents",
+    "langgraph": "langchain-openai",
+    "smolagents": "smolagents",
+}
 ROWS = [{"question": "Find parcel 1234.", "answer": "Oslo"}]
 
 
@@ -27,7 +32,7 @@ def model(tmp_path_factory):
 
 
 def agent_on(framework):
-    if not importlib.util.find_spec(PACKAGES[framework]):
+    if not any(importlib.metadata.distributions(name=PACKAGES[framework])):
         pytest.skip(f"{PACKAGES[framework]} is not installed; see `make test-agents`")
     return f"{EXAMPLES}/on_{framework}.py:solve"
 

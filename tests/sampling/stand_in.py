@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import torch
 from peft import PeftModel
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, TopKLogitsWarper, TopPLogitsWarper
+from transformers import AutoModelForCausalLM, AutoTokenizer, TopKLogitsWarper, TopPLogitsWarper
 
 
 class StandIn(ThreadingHTTPServer):
@@ -35,6 +35,10 @@ class StandIn(ThreadingHTTPServer):
                 return 500
             case "/inference/v1/generate":
                 return self.generate(body)
+            case "/v1/completions":
+                return self.score(body["prompt"])
+            case "/detokenize":
+                return {"prompt": AutoTokenizer.from_pretrained(self.folder).decode(body["tokens"])}
             case "/update_weights" if self.faults.get("unknown weight"):
                 return 500
             case "/update_weights":
@@ -58,6 +62,13 @@ class StandIn(ThreadingHTTPServer):
             case "/v1/models":
                 return {"data": [{"id": name} for name in ("surefoot", *self.adapters)]}
         return {}
+
+    def score(self, prompt):
+        if statuses := self.faults.get("statuses"):
+            return statuses.pop()
+        logprobs = self.model(torch.tensor([prompt])).logits[0].log_softmax(1)
+        entries = [{str(token): {"logprob": logprobs[at, token].item()}} for at, token in enumerate(prompt[1:])]
+        return {"choices": [{"prompt_logprobs": [None, *entries]}]}
 
     def generate(self, body):
         if self.faults.get("die"):

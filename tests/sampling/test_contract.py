@@ -9,7 +9,20 @@ import pytest
 import torch
 from engine_requests import generate, siblings
 from servers import engine_settings
-from tiny import END, column, group_of, load_plain, save_model, trainer_for
+from tiny import (
+    ALONE,
+    CHARACTERS,
+    END,
+    column,
+    group_of,
+    load_plain,
+    make_tokenizer,
+    plain_logprobs,
+    save_model,
+    trainer_for,
+)
+
+from surefoot.sampling.vllm.teacher import ServedTeacher
 
 ENGINES = ["native", "transformers", "stand-in", "vllm"]
 
@@ -63,6 +76,19 @@ def test_ids_log_probs_stops_and_seeds_with_each_requests_own_parameters(trainer
     assert {each.finish_reason for each in results} == {"stop_token", "length"}
     (again,) = sampled(trainer, requests[10:11])
     assert again.tokens.tolist() == results[10].tokens.tolist() != results[9].tokens.tolist()
+
+
+@pytest.mark.parametrize("trainer", ["stand-in", "vllm"], indirect=True)
+def test_a_server_as_a_teacher(trainer, folder):
+    sampled(trainer, siblings(range(30, 40), 1, max_tokens=1))  # Its prefix cache now holds the prompt.
+    teacher = ServedTeacher(trainer.rollouts.engine.clients[0].url, ALONE, 60)
+    assert teacher.first_other_token(make_tokenizer()) is None
+    assert teacher.first_other_token(make_tokenizer(characters=CHARACTERS.replace("de", "ed"))) == (11, "d")
+    (group,) = teacher.add_column([group_of(range(30, 40), [41, 9, END], [2])], "teacher")
+    model = load_plain(folder)
+    model.load_state_dict(trainer.policy.backbone.lm.state_dict())
+    for each, expected in zip(group.trajectories, plain_logprobs(model, [group]), strict=True):
+        np.testing.assert_allclose(each.columns["teacher"], expected.detach(), atol=1e-3)
 
 
 @pytest.mark.parametrize(("count", "top_k", "top_p"), [(1000, 0, 1.0), (200, 0, 0.6), (200, 8, 0.9)])

@@ -1,4 +1,5 @@
 from surefoot.algorithms.base import Algorithm, Term
+from surefoot.algorithms.distill import DistillReplies, DistillSamples
 from surefoot.algorithms.kto import Kto
 from surefoot.algorithms.policy_gradient import PolicyGradient
 from surefoot.algorithms.preference import BradleyTerry, Dpo, Orpo
@@ -22,10 +23,14 @@ def choose_algorithm(config: Config) -> Algorithm:
         return Orpo(config)
     if config.algorithm in OFFLINE:
         return OFFLINE[config.algorithm](config)
+    if not config.online:
+        return DistillReplies(config)
     advantage = None
     if config.advantage.function:
         advantage = load_function(config.advantage.function, "advantage.function")
     loss = None
     if config.loss.function:
         loss = load_function(config.loss.function, "loss.function")
+    if config.teacher:
+        return DistillSamples(config, advantage, loss)
     return PolicyGradient(config, advantage, loss)

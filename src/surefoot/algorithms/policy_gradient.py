@@ -96,21 +96,28 @@ class PolicyGradient(Algorithm):
 
     def terms(self, groups: Sequence[Group], step: int) -> list[Term]:
         settings = self.config.loss
-        lengths = [trajectory.num_loss_tokens for trajectory in trajectories_of(groups)]
-        counts = {"tokens": sum(lengths), "limit": len(lengths) * self.config.max_tokens_at(step)}
-        count = counts.get(settings.average, len(lengths))
         # An advantage of 0 gives no gradient, unless another part of the loss is on. Such trajectories still count.
         trained_groups = groups
         if not self._has_loss_without_advantage():
             trained_groups = filter_trajectories(groups, has_signal)
-        is_warming_up = self.has_critic and step <= self.config.critic.warmup
-        weight = float(bool(trained_groups) and not is_warming_up)
+        weight = float(bool(trained_groups) and not self._is_warming_up(step))
         per_token = settings.ratio == "token" and self.importance != "sequence" and not settings.kl
         measured_groups = trained_groups or groups[:1]
+        count = self._count(groups, step)
         terms = [Term("loss", "policy", measured_groups, count, self._policy_loss, weight, per_token=per_token)]
         if self.has_critic:
-            terms.append(Term("value_loss", "critic", groups, sum(lengths), self._value_loss, per_token=True))
+            tokens = sum(trajectory.num_loss_tokens for trajectory in trajectories_of(groups))
+            terms.append(Term("value_loss", "critic", groups, tokens, self._value_loss, per_token=True))
         return terms
+
+    def _count(self, groups: Sequence[Group], step: int) -> int:
+        """What the summed loss is divided by."""
+        lengths = [trajectory.num_loss_tokens for trajectory in trajectories_of(groups)]
+        counts = {"tokens": sum(lengths), "limit": len(lengths) * self.config.max_tokens_at(step)}
+        return counts.get(self.config.loss.average, len(lengths))
+
+    def _is_warming_up(self, step: int) -> bool:
+        return self.has_critic and step <= self.config.critic.warmup
 
     def _has_loss_without_advantage(self) -> bool:
         kl_in_loss = self.config.loss.kl > 0 and not self.kl_in_reward
@@ -152,9 +159,12 @@ class PolicyGradient(Algorithm):
             loss = loss + self.kl_weight * losses.k3(logprobs, batch.columns["reference"])
         if self.entropy_weight:
             loss = loss - self.entropy_weight * scores.entropy
-        if settings.average == "sequence_means":
+        return self._summed(batch, loss), metrics
+
+    def _summed(self, batch: Batch, loss: Tensor) -> Tensor:
+        if self.config.loss.average == "sequence_means":
             loss = loss / batch.lengths[batch.segment_ids]
-        return loss.sum(), metrics
+        return loss.sum()
 
     def _surrogate(self, batch: Batch, scores: Scores, old: Tensor, ratio: Tensor) -> Tensor:
         settings = self.config.loss

@@ -34,6 +34,8 @@ def inspected_rows(file: str, words: Sequence[str]) -> Iterator[dict[str, Any]]:
     purpose = None
     if "algorithm" in settings:
         purpose = _PURPOSES.get(config.algorithm, "prompts")
+        if config.algorithm == "distill" and config.distill.sampled < 1:
+            purpose = "demonstrations"
     data = load_data(config.data[0], purpose, config.columns, config.limits.skipped)
     unseen = UnseenText(config.columns, _columns_read_elsewhere(config, data))
     if not config.model:

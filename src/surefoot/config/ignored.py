@@ -59,6 +59,7 @@ def _under_own_class(reference: str, inert: dict[str, Rule]) -> dict[str, Rule]:
 
 def _rules(config: Config) -> Iterator[Rule]:
     """Of several that name a setting, the first counts."""
+    yield from _distillation_rules(config)
     if config.online:
         yield from _advantage_rules(config)
         yield from _policy_loss_rules(config)
@@ -67,6 +68,15 @@ def _rules(config: Config) -> Iterator[Rule]:
         yield from _offline_rules(config)
     yield from _pair_rules(config)
     yield from _common_rules(config)
+
+
+def _distillation_rules(config: Config) -> Iterator[Rule]:
+    if not config.teacher:
+        yield Rule("distill.*", "there is no teacher", "Remove it, or add `teacher`")
+    elif not config.online:
+        yield Rule("distill.weight", "the divergence is the only loss")
+    elif not config.has_rewards and config.advantage.baseline in ("mean", "others"):
+        yield Rule("shaping.baseline shaping.clip", "there are no rewards")
 
 
 def _offline_rules(config: Config) -> Iterator[Rule]:

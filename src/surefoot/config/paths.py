@@ -18,9 +18,13 @@ def with_absolute_paths(config: Config) -> Config:
     def absolute_specs(specs: list[DataSpec]) -> list[DataSpec]:
         return [_replace(spec, name=_absolute(spec.name)) for spec in specs]
 
+    teacher = config.teacher
+    if teacher and teacher != "self":
+        teacher = _absolute(teacher)
     return _replace(
         with_code_at(config, lambda file: file),
         model=_absolute(config.model),
+        teacher=teacher,
         output=os.path.abspath(os.path.expanduser(config.output or "")),
         data=absolute_specs(config.data),
         eval=_replace(config.eval, data=absolute_specs(config.eval.data)),

@@ -69,6 +69,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "advantage": {"baseline": "none", "scale": "none", "whiten": True},
         "loss": {"kl": 0.01, "kl_in": "reward"},
     },
+    "distill": {"rollout": {"samples": 4}, "optim": {"lr": 1e-5}},
 }
 """What each `algorithm` changes in the defaults below. The user's own settings win."""
 
@@ -265,6 +266,20 @@ class Critic(Section):
     """Values are clipped to within this of those before the step."""
 
 
+class Distill(Section):
+    by: Literal["auto", "distribution", "token"] = "auto"
+    """Compare the whole distribution at each position, or only the sampled token's log-prob. `auto` is `distribution`,
+    unless a server is the teacher."""
+    divergence: Literal["reverse", "forward", "js"] = "reverse"
+    """KL(student, teacher), KL(teacher, student), or the Jensen-Shannon divergence."""
+    sampled: Share = 1.0
+    """The share of a step's rows whose replies the student samples. The others use the replies in the data."""
+    hint: str | None = None
+    """A column that the teacher is shown after the last user turn, and the student is not."""
+    weight: PositiveFloat = 1.0
+    """Weight of the divergence beside the rewards."""
+
+
 class Pretrain(Section):
     data: DataList = Field(default_factory=list)
     """Text or demonstrations whose language-modelling loss is mixed into every update, `batch.prompts` rows a step."""
@@ -368,6 +383,7 @@ class Config(Section):
         "dppo",
         "gdpo",
         "reinforce_pp",
+        "distill",
     ] = "grpo"
     """The method. Those after `kto` are presets of the `advantage`, `loss`, `shaping` and `rollout` settings."""
     algorithm_class: str | None = None
@@ -385,6 +401,8 @@ class Config(Section):
     """The date that a chat template prints as today's. Default: the day on which the run began."""
     rewards: RewardList = Field(default_factory=list)
     """Built-in names, `file.py:name` or reward models; `name@0.5` gives a weight."""
+    teacher: PathText | None = None
+    """What to distil: a model, a run's folder, a vLLM server's URL, or `self` for the student as it is at each step."""
     tools: CodeList = Field(default_factory=list)
     """Functions that the model may call: `file.py:name`, `python` for the sandbox, `mcp:COMMAND` or `mcp:URL`."""
     environment: Code | None = None
@@ -427,6 +445,7 @@ class Config(Section):
     loss: Loss = Loss()
     entropy: Entropy = Entropy()
     critic: Critic = Critic()
+    distill: Distill = Distill()
     pretrain: Pretrain = Pretrain()
     optim: Optim = Optim()
     lora: Lora = Lora()
@@ -438,7 +457,27 @@ class Config(Section):
     @property
     def online(self) -> bool:
         """Whether the run samples its own completions."""
+        if self.algorithm == "distill":
+            return self.distill.sampled > 0
         return self.algorithm not in ("sft", "reward", "dpo", "kto")
+
+    @property
+    def has_rewards(self) -> bool:
+        """Whether anything may score a completion, and that counts."""
+        return bool(self.environment or self.agent or any(reward.weight for reward in self.rewards))
+
+    @property
+    def is_teacher_served(self) -> bool:
+        return (self.teacher or "").startswith(("http://", "https://"))
+
+    @property
+    def distill_by(self) -> str:
+        """`distill.by`, with `auto` decided."""
+        if self.distill.by != "auto":
+            return self.distill.by
+        if self.is_teacher_served:
+            return "token"
+        return "distribution"
 
     @property
     def importance(self) -> str:

@@ -1,12 +1,13 @@
 """From examples to groups of tokens. Nothing is tokenised again after this."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import combinations
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from surefoot.data.dataset import DataSet
+from surefoot.data.hints import with_hint
 from surefoot.data.image_processor import locate
 from surefoot.data.messages import UnusableRow, as_prompt_text
 from surefoot.data.prefixes import share_prompt
@@ -52,7 +53,7 @@ class Encoder:
     """The text template's fields for which some row has a column."""
 
     def encode_all(
-        self, data: DataSet, kind: str, skipped_limit: float, unseen: UnseenText | None = None
+        self, data: DataSet, kind: str, skipped_limit: float, unseen: UnseenText | None = None, hint: str | None = None
     ) -> list[Group]:
         """`kind` names the method below that encodes each row. Rows that cannot be used are counted and named."""
         groups = []
@@ -65,7 +66,10 @@ class Encoder:
             try:
                 if example.images and not self.template.image_processor:
                     raise UnusableRow("it has images, which this model cannot take; see docs/models.md")
-                groups.append(getattr(self, kind)(example))
+                if hint:
+                    groups.append(self._with_hint(example, kind, hint))
+                else:
+                    groups.append(getattr(self, kind)(example))
             except UnusableRow as reason:
                 data.skip(example, str(reason))
                 continue
@@ -77,6 +81,11 @@ class Encoder:
         if self.cut:
             log.warning(f"{data.name}: {self.cut} sequences were cut to {self.limit} tokens (limits.tokens).")
         return groups
+
+    def _with_hint(self, example: Example, kind: str, column: str) -> Group:
+        example = replace(example, train_history=False)  # The earlier turns come before the hint.
+        encode = getattr(self, kind)
+        return _beside(encode(example), encode(with_hint(example, column)))
 
     def images(self, example: Example) -> list[ImageSpan]:
         """A row's images are read once, however many sequences it gives."""
@@ -132,6 +141,12 @@ class Encoder:
             tokens = self._plain_text(str(reply.content), example)
             return self._group(example, [[self._truncate(tokens, [True] * len(tokens))]])
         return self._group(example, [self._turns(example, reply, example.train_history)])
+
+    def prompt_and_reply(self, example: Example) -> Group:
+        """For distillation, where a step decides which of the two it uses."""
+        if example.prompt is None:
+            raise UnusableRow("it has no prompt to sample from")
+        return replace(self.prompt(example), given=self.demonstration(example))
 
     def replies(self, example: Example) -> Group:
         """For a loop of the user's own: whatever replies the row has."""
@@ -260,6 +275,17 @@ class Encoder:
             token = self.template.tokenizer.convert_ids_to_tokens(max(tokens))
             raise UnusableRow(f"its token {token!r} has no row among the model's {self.vocabulary} embeddings")
         return np.array(tokens, np.int32)
+
+
+def _beside(group: Group, hinted: Group) -> Group:
+    """`group`, with the prompt of its `hinted` twin."""
+    for own, teachers in zip(group.trajectories, hinted.trajectories, strict=True):
+        if not np.array_equal(own.tokens, teachers.tokens):
+            raise UnusableRow("with the hint, its reply is cut (limits.tokens) or written otherwise")
+    given = None
+    if group.given and hinted.given:
+        given = _beside(group.given, hinted.given)
+    return replace(group, given=given, hinted=Group(group.example, hinted.prompt, images=hinted.images))
 
 
 def messages_of(example: Example) -> list[Message]:

@@ -30,6 +30,7 @@ PURPOSES: dict[str, Purpose] = {
     "task": "tasks",
     "prompt": "prompts",
     "demonstration": "demonstrations",
+    "prompt_and_reply": "demonstrations",
     "preference": "preferences",
     "comparison": "preferences",
     "rating": "ratings",

@@ -13,6 +13,7 @@ from surefoot.errors import InputError, log
 from surefoot.groups import trajectories_of
 from surefoot.jobs.inputs import stream_of
 from surefoot.jobs.setup import JobSetup
+from surefoot.jobs.teacher import check_teacher_context, longest_hint
 from surefoot.learner.learner import Learner
 from surefoot.learner.microbatches import MicrobatchRunner
 from surefoot.learner.optimizer import Optimizer
@@ -33,6 +34,7 @@ from surefoot.sampling.native.engine import NativeEngine, limits_for
 from surefoot.sampling.native.probe import probe_engine
 from surefoot.sampling.transformers_engine import TransformersEngine
 from surefoot.sampling.vllm.engine import VllmEngine
+from surefoot.sampling.vllm.teacher import ServedTeacher
 from surefoot.training.divergence import DivergenceDetector
 from surefoot.training.evaluation import Evaluator
 from surefoot.training.health import HealthMonitor
@@ -66,6 +68,10 @@ def build_components(setup: JobSetup, trains: bool = True) -> Components:
     if trains:
         optimizers = _build_optimizers(config, models, world)
         learner = Learner(models, runner, optimizers, config.optim.ema, setup.syncs_every_pass)
+    if isinstance(setup.teacher, ServedTeacher):
+        learner.served["teacher"] = setup.teacher
+    elif setup.teacher is setup.inputs.spec and not config.distill.hint:
+        learner.starting_roles.append("teacher")
     return Components(learner, _build_rollouts(setup, models["policy"], reward_models, runner))
 
 
@@ -117,13 +123,20 @@ def _load_models(
     if trains:
         roles = setup.algorithm.columns.values()
     torch.manual_seed(config.seed)
-    options = load_options(config, trains, _longest_sequence(setup))
+    hint = longest_hint(inputs)
+    if setup.teacher:
+        check_teacher_context(setup.teacher, _longest_sequence(setup), hint)
+    options = load_options(config, trains, _longest_sequence(setup) + hint)
     loader = ModelLoader(inputs.spec, placement, options, inputs.encoder.template.image_processor)
     models = {"policy": loader.policy(inputs.tokenizer.pad_token_id)}
     if "reference" in roles:
         models["reference"] = loader.reference()
     if "critic" in roles:
         models["critic"] = loader.critic(_critic_start(setup.reward_models, inputs.tokenizer) or inputs.spec)
+    if config.teacher == "self":
+        models["teacher"] = models["policy"]
+    elif isinstance(setup.teacher, ModelSpec):
+        models["teacher"] = loader.teacher(setup.teacher)
     reward_models = {}
     for number, (name, spec) in enumerate(setup.reward_models.items()):
         reward_models[name] = loader.reward(f"reward{number}", spec)
@@ -144,7 +157,19 @@ def _load_models(
         for role, model in models.items():
             model = replace(model, temperature=rollout.temperature, top_k=rollout.top_k, top_p=rollout.top_p)
             models[role] = replace(model, banned=banned, as_sampled=True)
+    if "teacher" in models:
+        models |= _teacher_and_student(models["teacher"], models["policy"], config, len(inputs.tokenizer))
     return models | untempered_roles, reward_models
+
+
+def _teacher_and_student(teacher: Model, policy: Model, config: Config, tokenizer_size: int) -> dict[str, Model]:
+    """Neither has any probability on ids that no text decodes from. The teacher's distribution is never truncated."""
+    teacher = replace(teacher, top_k=0, top_p=1.0, banned=banned_token_ids(teacher.backbone, tokenizer_size))
+    banned = banned_token_ids(policy.backbone, tokenizer_size)
+    # For the divergence, the teacher's logits are cut or padded to the student's width.
+    compared = replace(teacher, banned=banned)
+    student = replace(policy, banned=banned, teacher=compared, divergence=config.distill.divergence)
+    return {"teacher": teacher, "student": student}
 
 
 def _critic_start(reward_models: Mapping[str, ModelSpec], tokenizer: Any) -> ModelSpec | None:

@@ -17,7 +17,7 @@ from surefoot.training.evaluation import evaluation_temperature
 _SCORING = (
     "rewards environment agent tools turns.* algorithm_class eval.data eval.holdout eval.rows eval.samples "
     "eval.temperature eval.max_tokens columns template chat_template_kwargs date limits.* images.* grading.* "
-    "rollout.stop"
+    "rollout.stop distill.divergence distill.hint"
 )
 _NOT_SCORING = ("the code of loss.function", "the code of advantage.function", "the data's columns")
 

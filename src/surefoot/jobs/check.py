@@ -100,8 +100,11 @@ def _one_step(setup: JobSetup, components: Components) -> Iterator[Finding]:
         sampled = filter_trajectories(replicate(setup.world, groups), lambda trajectory: trajectory.num_loss_tokens > 0)
         metrics |= loop.train_on(_with_varied_rewards(sampled), 1)
     seconds = (time.perf_counter() - started) * config.batch.prompts / small.batch.prompts
-    if groups:
+    if metrics.get("teacher_kl") is not None:
+        yield Finding("teacher", "ok", f"the student diverges from it by {metrics['teacher_kl']:.3g} per token")
+    if groups and (config.rewards or not config.teacher):
         yield _rewards(groups, metrics, small.rollout.max_tokens < config.rollout.max_tokens)
+    if groups:
         yield Finding("sampler", "ok", f"its log-probs are within {metrics['logprob_gap'] or 0:.2g} of the trainer's")
     if metrics.get("skipped") == "nonfinite":
         yield Finding("backward pass", "failed", loop.health.overflow, wrong_input=False)

@@ -48,11 +48,14 @@ def _workload(config: Config, sizes: ModelSizes, workers: int, device_bytes: flo
     if config.device == "cpu":
         device = "cpu"
     longest = _longest_sequence(config)
-    reward_model_weights = []
+    scorer_weights = []
     for reward in config.rewards:
         is_model = reward.function is None and ":" not in reward.name and "/" in reward.name
         if is_model and not config.lora.rank:
-            reward_model_weights = [sizes.weights]  # Taken to be one, as large as the policy.
+            scorer_weights = [sizes.weights]  # Taken to be one, as large as the policy.
+    if config.teacher and config.teacher != "self" and not config.is_teacher_served:
+        teacher = resolve_model(config.teacher, "teacher", config.remote_code, weights=False)
+        scorer_weights.append(ModelSizes.of(teacher).weights)
     return Workload(
         device=device,
         device_bytes=device_bytes,
@@ -61,5 +64,5 @@ def _workload(config: Config, sizes: ModelSizes, workers: int, device_bytes: flo
         longest=longest,
         prompt=_longest_prompt(config),
         sampled_rows=math.ceil(config.batch.prompts * config.rollout.samples / workers),
-        reward_model_weights=reward_model_weights,
+        scorer_weights=scorer_weights,
     )

@@ -19,14 +19,15 @@ from surefoot.data.files import data_name
 from surefoot.jobs.setup import JobSetup
 from surefoot.rewards import reward_names
 from surefoot.rewards.names import BUILT_IN
+from surefoot.sampling.vllm.teacher import ServedTeacher
 
 LEAVE_THE_RESULT = (
     "output device workers cluster loggers remote_code patience limits.skipped batch.tokens batch.recompute "
     "rollout.cache_gb rollout.speculate vllm.* parallel.* checkpoint.* grading.workers turns.concurrency eval.filter_to"
 )
 """Any other setting counts, also one that is added later."""
-KNOWN_BY_CONTENT = "model data pretrain.data"
-"""These may move. A run's identity holds what is in them."""
+KNOWN_BY_CONTENT = "model teacher data pretrain.data"
+"""These may move. A run's identity or definition holds what is in them."""
 HELD_OUT = "the held-out data"
 _CODE_SETTINGS = ("algorithm_class", "environment", "agent", "advantage.function", "loss.function")
 
@@ -47,6 +48,7 @@ def definition_of(setup: JobSetup) -> Definition:
             contents[f"the reward model {name}"] = {"weights": setup.reward_models[name].fingerprint()}
         elif spec.name not in BUILT_IN:
             contents[f"the code of the reward {name}"] = _code_digests(spec.function or spec.name)
+    contents["the teacher"] = {"weights": _teacher_name(setup)}
     for tool in config.tools:
         if tool != "python" and not is_mcp_server(tool):
             contents[f"the code of the tool {_code_name(tool)}"] = _code_digests(tool)
@@ -63,6 +65,14 @@ def definition_of(setup: JobSetup) -> Definition:
         # Rewards and environments read columns that are not part of the run's identity.
         contents["the data's columns"] = {"rows": _rows_digest(setup.inputs.train, config)}
     return Definition(settings_of(config), contents)
+
+
+def _teacher_name(setup: JobSetup) -> str:
+    if isinstance(setup.teacher, ServedTeacher):
+        return setup.teacher.name
+    if setup.teacher and setup.config.teacher != "self":
+        return setup.teacher.fingerprint()
+    return setup.config.teacher or "none"
 
 
 def settings_of(config: Config) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from surefoot.parallel.world import World
 from surefoot.reporting.folder import samples_file
 from surefoot.reporting.metrics import evaluation_metrics, is_solved
 from surefoot.reporting.samples import write_samples
+from surefoot.training.evaluation import divergence_metrics
 
 
 def evaluate(config: Config, world: World, reference: str | None = None) -> dict[str, Any]:
@@ -42,7 +43,7 @@ def evaluate(config: Config, world: World, reference: str | None = None) -> dict
         target = Path(config.eval.filter_to)
         world.on_main(lambda: _write_mixed_rows(target, groups))
     if groups:
-        return _summary_of_samples(groups, metrics_by_set)
+        return _summary_of_samples(groups, metrics_by_set) | _mean_divergence(metrics_by_set, config)
     return _summary_of_replies(metrics_by_set)
 
 
@@ -73,6 +74,14 @@ def _summary_of_samples(groups: Sequence[Group], metrics_by_set: Mapping[str, An
     if len(metrics_by_set) > 1:
         summary["data_sets"] = metrics_by_set
     return summary
+
+
+def _mean_divergence(metrics_by_set: Mapping[str, Any], config: Config) -> dict[str, Any]:
+    measured = [metrics for metrics in metrics_by_set.values() if metrics.get("teacher_kl") is not None]
+    if not measured:
+        return {}
+    divergence = fmean([metrics["teacher_kl"] for metrics in measured], [metrics["prompts"] for metrics in measured])
+    return divergence_metrics(divergence, config)
 
 
 def _summary_of_replies(metrics_by_set: Mapping[str, dict[str, Any]]) -> dict[str, Any]:

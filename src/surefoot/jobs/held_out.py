@@ -18,7 +18,7 @@ class GradingGap:
 def grading_gaps(setup: JobSetup) -> list[GradingGap]:
     config = setup.config
     gaps = []
-    if config.online and not config.environment and not config.agent:  # These may reward any row.
+    if config.rewards and not config.environment and not config.agent:  # These may reward any row.
         for data in setup.inputs.held_out:
             if gap := _gap_in(data, setup):
                 gaps.append(gap)
@@ -68,6 +68,8 @@ def _method(config: Config) -> str:
         return "by the pairs that its mean log-probs rank right"
     if config.algorithm == "kto":
         return "by the replies whose probability has moved as their labels ask"
+    if config.teacher and not config.online:
+        return "by its divergence from the teacher"
     if not config.online:
         return "by the pairs that it ranks right"
     drawn = "greedy"

@@ -42,7 +42,8 @@ def read_inputs(config: Config, encoding: str, graders: Graders, cp_size: int = 
     if config.agent:
         encoding = "task"
     tools = describe_tools(config.tools)
-    train, held_out = _load_train_and_held_out(config, PURPOSES[encoding], tools)
+    held_out_encoding = encoding.removesuffix("_and_reply")  # They are all sampled.
+    train, held_out = _load_train_and_held_out(config, PURPOSES[encoding], PURPOSES[held_out_encoding], tools)
     pretrain = _load(config, config.pretrain.data, "demonstrations")
     _skip_unreadable_golds([*train, *held_out], graders, config.limits.skipped)
 
@@ -59,18 +60,20 @@ def read_inputs(config: Config, encoding: str, graders: Graders, cp_size: int = 
         columns = graders.columns_read(columns)
     unseen = UnseenText(config.columns, columns)
 
-    def encode(sets: list[DataSet], kind: str) -> list[EncodedDataset]:
+    hint = config.teacher and config.distill.hint
+
+    def encode(sets: list[DataSet], kind: str, hint: str | None = None) -> list[EncodedDataset]:
         encoded = []
         for data in sets:
-            groups = encoder.encode_all(data, kind, config.limits.skipped, None if kind == "task" else unseen)
+            groups = encoder.encode_all(data, kind, config.limits.skipped, None if kind == "task" else unseen, hint)
             encoded.append(EncodedDataset(data.name, data.weight, groups, data.skipped.total()))
         return encoded
 
     inputs = Inputs(
         spec,
         encoder,
-        encode(train, encoding),
-        encode(held_out, encoding),
+        encode(train, encoding, hint),
+        encode(held_out, held_out_encoding, hint),
         encode(pretrain, "demonstration"),
         dialogue,
         tools,
@@ -95,9 +98,11 @@ def _load(config: Config, specs: Sequence[DataSpec], purpose: Purpose) -> list[D
     return [load_data(spec, purpose, config.columns, config.limits.skipped) for spec in specs]
 
 
-def _load_train_and_held_out(config: Config, purpose: Purpose, tools: Toolset) -> tuple[list[DataSet], list[DataSet]]:
+def _load_train_and_held_out(
+    config: Config, purpose: Purpose, held_out_purpose: Purpose, tools: Toolset
+) -> tuple[list[DataSet], list[DataSet]]:
     train = _load(config, config.data, purpose)
-    held_out = _load(config, config.eval.data, purpose)
+    held_out = _load(config, config.eval.data, held_out_purpose)
     if tools.schemas:
         for data in (*train, *held_out):
             data.examples = [replace(example, tools=tools.schemas) for example in data.examples]
@@ -157,7 +162,8 @@ def _check_lengths(config: Config, inputs: Inputs, paired: bool, cp_size: int) -
         sets += inputs.held_out
     if not sets:  # A server's prompts are not known beforehand.
         return min(config.longest_completion, inputs.encoder.limit or 2**62)
-    group = max((group for data in sets for group in data.groups), key=tokens_needed)
+    groups = [group for data in sets for group in data.groups]
+    group = max([*groups, *(group.given for group in groups if group.given)], key=tokens_needed)
     needed = tokens_needed(group)
     if config.batch.tokens and needed > config.batch.tokens * cp_size and (inputs.train or group.trajectories):
         what = f"up to {config.longest_completion} new ones (rollout.max_tokens)"

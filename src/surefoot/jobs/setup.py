@@ -25,6 +25,7 @@ from surefoot.jobs.resolve import (
     with_precision_and_sharding,
     with_router_weight,
 )
+from surefoot.jobs.teacher import resolve_teacher
 from surefoot.models.classifier import is_decoder
 from surefoot.models.spec import ModelSpec
 from surefoot.models.weights import silence_transformers
@@ -35,6 +36,7 @@ from surefoot.rewards import Graders, is_function, reward_names
 from surefoot.rollout.agents.runner import AgentPool
 from surefoot.rollout.environment_pool import EnvironmentPool
 from surefoot.rollout.reward_model import resolve_reward_model
+from surefoot.sampling.vllm.teacher import ServedTeacher
 
 UNKNOWN_PROMPT_TOKENS = 1024
 """What memory is planned for, where the prompts come from an agent, a server's clients or the user's own loop."""
@@ -61,6 +63,7 @@ class JobSetup:
     trains: bool = True
     """False if the job only evaluates, and so needs no memory for an optimizer."""
     agent: AgentPool | None = None
+    teacher: ModelSpec | ServedTeacher | None = None
 
     @cached_property
     def steps(self) -> int:
@@ -109,7 +112,7 @@ class JobSetup:
             longest=inputs.longest,
             prompt=max((len(group.prompt) for group in all_groups), default=0) or UNKNOWN_PROMPT_TOKENS,
             sampled_rows=math.ceil(self._sampled_rows() / world.size),
-            reward_model_weights=self._reward_model_weights(),
+            scorer_weights=self._scorer_weights(),
             trains=self.trains,
         )
 
@@ -135,12 +138,16 @@ class JobSetup:
             rows.append(config.batch.prompts * config.rollout.samples)
         return max(rows, default=device.tuning_for(self.world.device).max_decode_rows)
 
-    def _reward_model_weights(self) -> list[int]:
+    def _scorer_weights(self) -> list[int]:
         weights = []
         for spec in self.reward_models.values():
             shares_base = self.config.lora.rank and spec.adapter
             if is_decoder(spec) and not shares_base:
                 weights.append(ModelSizes.of(spec).weights)
+        if isinstance(self.teacher, ModelSpec):
+            has_same_base = self.config.lora.rank and self.teacher.base == self.inputs.spec.base
+            if self.config.teacher != "self" and not has_same_base:
+                weights.append(ModelSizes.of(self.teacher).weights)
         return weights
 
 
@@ -168,6 +175,7 @@ def prepare(config: Config, world: World, scratch: str | None = None, trains: bo
         for name, reward in rewards.items():
             if name not in functions:
                 reward_models[name] = resolve_reward_model(reward, config.remote_code)
+        teacher = resolve_teacher(config, inputs, world)
         config = with_router_weight(config, stored, inputs.spec)
         check_lora_targets(config, stored, inputs.spec)
         check_four_bit_base(config, stored, inputs.spec)
@@ -195,6 +203,7 @@ def prepare(config: Config, world: World, scratch: str | None = None, trains: bo
             stored,
             trains,
             agent,
+            teacher,
         )
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
+from typing import Protocol
 
 from torch import Tensor
 
@@ -31,6 +32,10 @@ class ForwardBackwardResult:
     """A role, and a group with one trajectory for which its scores were not finite."""
 
 
+class ServedRole(Protocol):
+    def add_column(self, groups: Sequence[Group], name: str) -> list[Group]: ...
+
+
 class Learner:
     """All workers call each method together, with the same groups."""
 
@@ -52,6 +57,10 @@ class Learner:
         self.ema: dict[str, Tensor] = {}
         if ema_decay:
             self.ema = {name: weight.detach().clone() for name, weight in self.policy_weights.items()}
+        self.served: dict[str, ServedRole] = {}
+        """Roles that a server scores."""
+        self.starting_roles = [role for role in models if role == "reference"]
+        """Frozen roles that are the policy as it began, and see what it sees."""
         self._roles_with_gradients: set[str] = set()
 
     @property
@@ -62,12 +71,19 @@ class Learner:
         """Adds each column, with its role's log-prob or value for every loss token. There is no gradient."""
         scored = list(groups)
         for name, role in columns.items():
-            scored = self.runner.add_column(scored, name, self.models[role])
+            if role in self.served:
+                scored = self.served[role].add_column(scored, name)
+            else:
+                scored = self.runner.add_column(scored, name, self.models[role])
         return scored
 
     def forward_backward(self, terms: Sequence[Term], accumulate: bool = False) -> ForwardBackwardResult:
         """Sets the gradients to those of the terms' weighted sum, or adds to them. A weight of 0 only measures."""
-        is_unmoved = "reference" in self.models and equals_reference(self.models["policy"], self.models["reference"])
+        policy = self.models["policy"]
+        unmoved_from = []
+        for role in self.starting_roles:
+            if equals_reference(policy, self.models[role]):
+                unmoved_from.append(role)
         trained_terms = [term for term in terms if term.weight and term.groups]
 
         attempts = count()
@@ -86,8 +102,8 @@ class Learner:
                     optimizer.zero_grad()
             totals = Totals()
             for term, schedule in zip(terms, schedules, strict=True):
-                is_reference = is_unmoved and term.role == "policy"
-                TermRunner(term, self.models[term.role], schedule, totals, is_reference, self.sync_every_pass).run()
+                equals = unmoved_from if term.role in ("policy", "student") else ()
+                TermRunner(term, self.models[term.role], schedule, totals, equals, self.sync_every_pass).run()
             return totals
 
         totals = self.runner.run_within_memory(plan, work)

@@ -1,6 +1,7 @@
 """The forward and backward passes of one loss term, on one worker."""
 
 from collections import Counter, defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -43,8 +44,8 @@ class TermRunner:
     model: Model
     schedule: MicrobatchSchedule
     totals: Totals
-    equals_reference: bool
-    """Whether the model still has the reference's weights."""
+    unmoved_from: Collection[str]
+    """The frozen roles whose weights the model still has."""
     sync_every_pass: bool
     """If not, sharded gradients are reduced once, in the term's last backward pass."""
     backward_passes: int = 0
@@ -94,8 +95,10 @@ class TermRunner:
     def _objective(self, batch: Batch, scores: Scores) -> Tensor:
         """This batch's part of the weighted loss. Its metrics are kept for the totals."""
         term = self.term
-        if self.equals_reference and not term.hits:
-            batch = _with_own_log_probs(batch, scores.values.detach())
+        if self.unmoved_from and not term.hits:
+            batch = _with_own_log_probs(batch, scores.values.detach(), self.unmoved_from)
+        if "teacher" in self.unmoved_from and scores.divergence is not None:
+            scores = scores._replace(divergence=0 * scores.divergence)
         loss, metrics = term.loss(batch, scores)
         objective = loss / term.count
         if scores.router_probs is not None:
@@ -142,19 +145,19 @@ class TermRunner:
 def _vjp_surrogate(scores: Scores, grads: list[Tensor | None], model_input: ModelInput) -> Tensor:
     """A sum whose gradient by this pass's scores is its part of `grads`."""
     objective = 0 * scores.values.sum()
-    for score, grad in zip(scores, grads, strict=False):
-        if score is not None and grad is not None:
+    for score, grad in zip([score for score in scores if score is not None], grads, strict=True):
+        if grad is not None:
             objective = objective + (score * grad[model_input.batch_indices]).sum()
     return objective
 
 
-def _with_own_log_probs(batch: Batch, log_probs: Tensor) -> Batch:
-    """For a policy that still equals its reference. Their columns came from other micro-batches, and round otherwise.
+def _with_own_log_probs(batch: Batch, log_probs: Tensor, roles: Collection[str]) -> Batch:
+    """For a policy that still equals those roles. Their columns came from other micro-batches, and round otherwise.
 
     Adam would blow that difference up into a full step.
     """
     columns = dict(batch.columns)
-    for name in ("reference", "old"):
+    for name in (*roles, "old"):
         if name in columns:
             columns[name] = log_probs
     return replace(batch, columns=columns)

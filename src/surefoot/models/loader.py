@@ -75,12 +75,19 @@ class ModelLoader:
             log.warning(f"{self.spec.given} is an adapter. With lora.rank=0 it is merged into its base.")
         return model
 
-    def reference(self) -> Model:
+    def reference(self, name: str = "reference") -> Model:
         """The policy as the run began: under LoRA a frozen copy of its adapter, or none if that was new."""
-        if not self.uses_lora:
+        if not self.uses_lora and self.reference_backbone is None:
             self.reference_backbone = self._load_backbone(self.spec, scalar_head=False, trained=False)
         backbone = self.reference_backbone or self.shared
-        return self._add_role("reference", backbone, self.spec, scalar_head=False, trained=False)
+        return self._add_role(name, backbone, self.spec, scalar_head=False, trained=False)
+
+    def teacher(self, spec: ModelSpec) -> Model:
+        if spec is self.spec:
+            return self.reference("teacher")
+        if self.uses_lora and spec.base == self.spec.base:
+            return self._add_role("teacher", self.shared, spec, scalar_head=False, trained=False)
+        return Model(self._load_backbone(spec, scalar_head=False, trained=False))
 
     def critic(self, start: ModelSpec) -> Model:
         backbone = self._scalar_backbone(start, trained=True)

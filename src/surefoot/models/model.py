@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -17,10 +17,20 @@ from surefoot.models.shapes import experts_per_token
 from surefoot.models.vision import DecoderInput
 from surefoot.ops.attention import TreeAttention
 from surefoot.ops.compiled_head import compiled_score_in_chunks
+from surefoot.ops.divergence import TeacherOutput, score_against, score_against_in_chunks
 from surefoot.ops.head import Softmax, chunks, score_in_chunks
 from surefoot.parallel.ulysses import SequenceShard
 
 T = TypeVar("T")
+
+
+class _LocalOutput(NamedTuple):
+    """The outputs that predict this worker's part of the targets. That is all of them, unless workers share a pass."""
+
+    output: DecoderOutput
+    is_local: Tensor | slice = slice(None)  # [loss tokens]
+    gather: Callable[[Tensor], Tensor] = lambda local: local
+    """From a value for each of its targets to one for each of all."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +50,9 @@ class Model:
     """Of the load-balancing loss of a mixture of experts."""
     as_sampled: bool = False
     """Whether it scores each token as a sampler saw it. That matters where LongRoPE changes as a sequence grows."""
+    teacher: "Model | None" = None
+    """Makes it a student, whose scores hold its `divergence` from that model."""
+    divergence: str = "reverse"
 
     @property
     def is_packed(self) -> bool:
@@ -82,39 +95,72 @@ class Model:
 
     def score(self, model_input: ModelInput, hits: bool = False, router: bool = False) -> Scores:
         """With `hits`, the values are 1 where the target is the likeliest token and 0 elsewhere."""
-        return Scores(*self.run(lambda: self._score(model_input, hits, router)))
+        teacher = None
+        if self.teacher:
+            teacher = self.teacher._teach(model_input.hinted or model_input, self.divergence)
+            if self.teacher.backbone is not self.backbone:
+                self.teacher.backbone.reshard()
+        return self.run(lambda: self._score(model_input, hits, router, teacher))
 
-    def _score(self, model_input: ModelInput, hits: bool, router: bool) -> tuple[Tensor, ...]:
-        backbone = self.backbone
-        targets = model_input.targets
+    def _score(self, model_input: ModelInput, hits: bool, router: bool, teacher: TeacherOutput | None) -> Scores:
+        output, is_local, gather = self._decode(model_input, router)
+        targets = model_input.targets[is_local]
         num_kept = model_input.num_kept
+        if num_kept is not None:
+            num_kept = num_kept[is_local]
+        if teacher:
+            teacher = teacher._replace(states=teacher.states[is_local])
+            scores = self._scores_against(teacher, output.states, targets, num_kept)
+        else:
+            scores = Scores(*self._values_and_entropy(output.states, targets, num_kept, hits))
+        if output.router_logits is not None:
+            scores = scores._replace(router_probs=output.router_logits.float().softmax(2))
+        return scores.map(gather)
+
+    def _decode(self, model_input: ModelInput, router: bool) -> _LocalOutput:
+        backbone = self.backbone
         if not self.is_packed:
             wants_logits = not (self.head or backbone.capabilities.plain_head)
-            output = forward_padded(backbone, model_input, router, wants_logits, self.as_sampled)
-            return self._apply_head(output, targets, num_kept, hits)
+            return _LocalOutput(forward_padded(backbone, model_input, router, wants_logits, self.as_sampled))
         embedded = backbone.embed(model_input.tokens, model_input.positions, model_input.images)
         attention = TreeAttention(model_input.layout, backbone.capabilities.flex_attention)
         cp_mesh = backbone.placement.world.cp_mesh
         if cp_mesh is None:
             output = backbone.forward_packed(embedded, attention, router)
-            return self._apply_head(output.select(model_input.logit_indices, shared=True), targets, num_kept, hits)
+            return _LocalOutput(output.select(model_input.logit_indices, shared=True))
         shard = SequenceShard(cp_mesh, len(model_input.tokens))
         embedded = DecoderInput(shard.slice(embedded.inputs), shard.slice(embedded.positions))
         output = backbone.forward_packed(embedded, partial(shard.attend, attention), router)
         is_local = shard.contains(model_input.logit_indices)  # [loss tokens]
         output = output.select(model_input.logit_indices[is_local] - shard.start, shared=True)
-        if num_kept is not None:
-            num_kept = num_kept[is_local]
-        scores = self._apply_head(output, targets[is_local], num_kept, hits)
-        return tuple(shard.all_gather(score, is_local) for score in scores)
+        return _LocalOutput(output, is_local, partial(shard.all_gather, is_local=is_local))
 
-    def _apply_head(
-        self, output: DecoderOutput, targets: Tensor, num_kept: Tensor | None, hits: bool
-    ) -> tuple[Tensor, ...]:
-        scores = self._values_and_entropy(output.states, targets, num_kept, hits)
-        if output.router_logits is None:
-            return scores
-        return *scores, output.router_logits.float().softmax(2)
+    @torch.no_grad()
+    def _teach(self, model_input: ModelInput, divergence: str) -> TeacherOutput:
+        backbone = self.backbone
+        softmax = self.softmax if backbone.capabilities.plain_head else self.softmax_of_own_logits
+
+        def work() -> tuple[Tensor, Tensor | None, Tensor | None]:
+            output, _, gather = self._decode(model_input, router=False)
+            states = gather(output.states)
+            if not backbone.capabilities.plain_head:
+                return states, None, None
+            lm_head = backbone.lm.get_output_embeddings()
+            return states, _outlasting(lm_head.weight, backbone), _outlasting(lm_head.bias, backbone)
+
+        return TeacherOutput(*self.run(work), softmax, divergence)
+
+    def _scores_against(
+        self, teacher: TeacherOutput, hidden: Tensor, targets: Tensor, num_kept: Tensor | None
+    ) -> Scores:
+        if self.backbone.capabilities.plain_head:
+            lm_head = self.backbone.lm.get_output_embeddings()
+            values, entropy, divergence = score_against_in_chunks(
+                hidden, lm_head.weight, lm_head.bias, targets, num_kept, self.softmax, teacher, compute_dtype(hidden)
+            )
+        else:
+            values, entropy, divergence = score_against(hidden, targets, num_kept, self.softmax_of_own_logits, teacher)
+        return Scores(values, entropy, divergence=divergence)
 
     def _values_and_entropy(
         self, hidden: Tensor, targets: Tensor, num_kept: Tensor | None, hits: bool
@@ -136,3 +182,12 @@ class Model:
         if "head" in self.backbone.capabilities.compiled and not softmax.truncates:
             return compiled_score_in_chunks(hidden, lm_head.weight, lm_head.bias, targets, softmax, dtype)
         return score_in_chunks(hidden, lm_head.weight, lm_head.bias, targets, softmax, dtype, num_kept)
+
+
+def _outlasting(weight: Tensor | None, backbone: Backbone) -> Tensor | None:
+    """For use after its pass, when FSDP has freed what it gathered."""
+    if weight is None:
+        return None
+    if backbone.sharded:
+        return weight.detach().clone()
+    return weight.detach()

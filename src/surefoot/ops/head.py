@@ -90,16 +90,16 @@ def score_in_chunks(
     return _ChunkedHead.apply(hidden.to(dtype), weight, bias, all_targets, softmax, torch.is_grad_enabled())
 
 
-def chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
-    """Rows whose logits are made at once, in parts of equal size."""
+def chunks(hidden: Tensor, weight: Tensor, copies: int = 1) -> list[slice]:
+    """Rows whose logits are made at once, by `copies` models, in parts of equal size."""
     num_tokens = len(hidden)
-    chunk_bytes = tuning_for(hidden.device).head_chunk_bytes
+    chunk_bytes = tuning_for(hidden.device).head_chunk_bytes // copies
     max_rows = max(1, chunk_bytes // hidden.element_size() // len(weight))
     count = math.ceil(num_tokens / max_rows)
     return [slice(index * num_tokens // count, (index + 1) * num_tokens // count) for index in range(count)]
 
 
-class _VocabBlock(NamedTuple):
+class VocabBlock(NamedTuple):
     """A part of the output layer, in the compute precision."""
 
     columns: slice
@@ -122,7 +122,7 @@ class _OutputGrads(NamedTuple):
     entropy: Tensor  # [rows]
 
 
-def _split_vocab(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> list[_VocabBlock]:
+def split_vocab(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> list[VocabBlock]:
     width = tuning_for(hidden.device).head_block_columns or len(weight)
     blocks = []
     for start in range(0, len(weight), width):
@@ -131,11 +131,11 @@ def _split_vocab(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> list[_V
         block_bias = None
         if bias is not None:
             block_bias = bias[columns].to(hidden.dtype)
-        blocks.append(_VocabBlock(columns, block_weight, block_bias))
+        blocks.append(VocabBlock(columns, block_weight, block_bias))
     return blocks
 
 
-def _block_logits(hidden: Tensor, blocks: Sequence[_VocabBlock]) -> list[Tensor]:
+def block_logits(hidden: Tensor, blocks: Sequence[VocabBlock]) -> list[Tensor]:
     return [linear(hidden, block.weight, block.bias) for block in blocks]  # Each is [rows, block].
 
 
@@ -194,12 +194,12 @@ class _ChunkedHead(torch.autograd.Function):
         needs_grad: bool,
     ) -> tuple[Tensor, Tensor]:
         # hidden: [tokens, hidden], weight: [vocab, hidden], bias: [vocab]
-        ctx.blocks = _split_vocab(hidden, weight, bias)
+        ctx.blocks = split_vocab(hidden, weight, bias)
         logprobs = hidden.new_empty(len(hidden), dtype=torch.float32)
         entropy = hidden.new_empty(len(hidden), dtype=torch.float32)
         for rows in chunks(hidden, weight):
             ctx.last_chunk = None  # Freed before the next is allocated.
-            ctx.last_chunk = _block_logits(hidden[rows], ctx.blocks)
+            ctx.last_chunk = block_logits(hidden[rows], ctx.blocks)
             write_grad = needs_grad and rows.stop == len(hidden)
             logprobs[rows], entropy[rows] = _score_chunk(ctx.last_chunk, targets.at(rows), softmax, write_grad)
         ctx.save_for_backward(hidden, weight, bias)
@@ -225,8 +225,8 @@ class _ChunkedHead(torch.autograd.Function):
         in_place = weight.is_cpu and weight.is_leaf and weight.grad is not None
         grad_weight = weight.grad
         if not in_place:
-            grad_weight = _zero_grad(weight, ctx.needs_input_grad[1])
-        grad_bias = _zero_grad(bias, ctx.needs_input_grad[2])
+            grad_weight = zero_grad(weight, ctx.needs_input_grad[1])
+        grad_bias = zero_grad(bias, ctx.needs_input_grad[2])
 
         for rows in reversed(chunks(hidden, weight)):
             grad_logits = ctx.last_chunk
@@ -235,7 +235,7 @@ class _ChunkedHead(torch.autograd.Function):
                 output_grads = None
                 if grad_entropy is not None:
                     output_grads = _OutputGrads(grad_logprobs[rows], grad_entropy[rows])
-                grad_logits = _block_logits(hidden[rows], ctx.blocks)
+                grad_logits = block_logits(hidden[rows], ctx.blocks)
                 _score_chunk(grad_logits, ctx.targets.at(rows), ctx.softmax, write_grad=True, output_grads=output_grads)
             scaled_hidden = (hidden[rows] * row_scale[rows]).to(hidden.dtype)  # [rows, hidden]
             for block, grad in zip(ctx.blocks, grad_logits, strict=True):
@@ -250,7 +250,7 @@ class _ChunkedHead(torch.autograd.Function):
         return grad_hidden.mul_(row_scale), grad_weight, grad_bias, None, None, None
 
 
-def _zero_grad(tensor: Tensor, needs_grad: bool) -> Tensor | None:
+def zero_grad(tensor: Tensor, needs_grad: bool) -> Tensor | None:
     if not needs_grad:
         return None
     return torch.zeros_like(tensor, dtype=torch.float32)

@@ -57,6 +57,11 @@ def pack(groups: Sequence[Group], micro_batch: MicroBatch, device: torch.device,
             model_input = replace(model_input, num_kept=columns["num_kept"][model_input.batch_indices].long())
         inputs.append(model_input)
         start += count
+    if any(groups[item.group].hinted for item in micro_batch):
+        own_groups = [groups[item.group].as_teacher_sees() for item in micro_batch]
+        renumbered = [item._replace(group=index) for index, item in enumerate(micro_batch)]
+        hinted_inputs = pack(own_groups, renumbered, device).inputs
+        inputs = [replace(own, hinted=hinted) for own, hinted in zip(inputs, hinted_inputs, strict=True)]
     return Batch(
         inputs=tuple(inputs),
         targets=_tensor([trajectory.tokens[trajectory.loss_mask] for trajectory in trajectories], device),

@@ -82,7 +82,7 @@ class Progress:
         parts = [f"step {metrics['step']}/{self.steps}"]
         shown = ("loss", "accuracy")
         if "reward" in metrics:
-            shown = ("reward", "kl")
+            shown = ("reward", "kl", "teacher_kl")
         for name in shown:
             if metrics.get(name) is not None:
                 parts.append(f"{name} {metrics[name]:.3f}")

@@ -1,7 +1,7 @@
 // Text from a run only ever reaches the page through textContent.
 const runs = JSON.parse(document.getElementById("data").textContent);
 const COLOURS = ["#2563b0", "#d1651a", "#2e8b57", "#9340a8", "#b03050", "#607080"];
-const FIRST = ["reward", "accuracy", "loss", "entropy", "kl", "truncated", "grad_norm", "logprob_gap"];
+const FIRST = ["reward", "accuracy", "teacher_kl", "loss", "entropy", "kl", "truncated", "grad_norm", "logprob_gap"];
 const byId = (id) => document.getElementById(id);
 const number = (value) => (value === null ? "none" : String(Number(value.toPrecision(3))));
 const colour = (index) => COLOURS[index % COLOURS.length];

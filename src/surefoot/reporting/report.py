@@ -90,6 +90,7 @@ def _describe(path: Path, label: str) -> dict[str, Any]:
 def _series(metrics: list[dict[str, Any]], evaluations: list[dict[str, Any]]) -> dict[str, list[tuple[int, float]]]:
     """The (step, value) points of each evaluation score and numeric metric."""
     scores = [{"step": line["step"], f"score on {line['data']}": line["score"]} for line in evaluations]
+    scores += [{"step": line["step"], f"teacher_kl on {line['data']}": line.get("teacher_kl")} for line in evaluations]
     series = defaultdict(list)
     for line in (*scores, *metrics):
         for name, value in line.items():

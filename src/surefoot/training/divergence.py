@@ -34,7 +34,7 @@ class DivergenceDetector:
         """The evidence, if the run has diverged by this step."""
         if metrics.get("skipped") == "nonfinite":
             return None
-        for name in ("loss", "pretrain_loss", "value_loss", "chosen", "entropy", "reward"):
+        for name in ("loss", "pretrain_loss", "value_loss", "chosen", "entropy", "reward", "teacher_kl"):
             if metrics.get(name) is not None:
                 self.first.setdefault(name, metrics[name])
                 self.history.setdefault(name, deque(maxlen=REWARD_STEPS + FALLEN_STEPS)).append(metrics[name])
@@ -43,8 +43,8 @@ class DivergenceDetector:
         elif self.config.algorithm == "sft" and not self.config.algorithm_class:
             found = self._worse_than_chance("loss") or self._loss_stays_high(metrics)
         else:
-            found = self._loss_exploded() or self._chosen_collapsed()
-        return found or self._worse_than_chance("pretrain_loss")
+            found = self._loss_exploded("loss") or self._chosen_collapsed()
+        return found or self._worse_than_chance("pretrain_loss") or self._loss_exploded("teacher_kl")
 
     def _recent(self, name: str) -> list[float]:
         return list(self.history.get(name, ()))[-RECENT:]
@@ -75,11 +75,11 @@ class DivergenceDetector:
             return f"its loss has risen from {self.lowest_loss:.3g} to {recent[-1]:.3g}, and stays there"
         return None
 
-    def _loss_exploded(self) -> str | None:
-        if "loss" not in self.first:
+    def _loss_exploded(self, name: str) -> str | None:
+        if name not in self.first:
             return None
-        first = self.first["loss"]
-        return self._risen_past("loss", first + 2 * max(1, abs(first)))
+        first = self.first[name]
+        return self._risen_past(name, first + 2 * max(1, abs(first)))
 
     def _chosen_collapsed(self) -> str | None:
         """DPO's loss can fall to 0 while both replies become impossible."""
@@ -95,7 +95,7 @@ class DivergenceDetector:
     def _policy_jumped(self, metrics: Mapping[str, Any]) -> str | None:
         if (metrics.get("update_kl") or 0.0) > 1:
             return f"one step's updates moved the policy by a KL of {metrics['update_kl']:.3g} per token"
-        if metrics.get("entropy") is None:
+        if metrics.get("entropy") is None or self.config.teacher:  # A student takes on its teacher's entropy.
             return None
         *before, now = self._recent("entropy")
         # A few prompts may all be easy ones.

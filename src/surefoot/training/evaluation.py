@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from surefoot.algorithms import Algorithm
+from surefoot.algorithms.distill import held_out_term
 from surefoot.config import Config
 from surefoot.data.encode import EncodedDataset
-from surefoot.groups import Group, trajectories_of
+from surefoot.groups import Group, filter_trajectories, trajectories_of
 from surefoot.learner.learner import Learner
 from surefoot.reporting.metrics import evaluation_metrics
 from surefoot.rollout.runner import RolloutRequest, RolloutRunner
@@ -41,7 +42,12 @@ class Evaluator:
         max_tokens = config.eval.max_tokens or config.longest_completion
         request = RolloutRequest(prompts, config.eval.samples, max_tokens, not temperature, tuple(config.rollout.stop))
         groups = self.rollouts.run(replace(self.learner.models["policy"], temperature=temperature or 1.0), request)
-        return Evaluation(evaluation_metrics(groups), groups)
+        metrics = evaluation_metrics(groups)
+        if config.teacher:
+            finite = filter_trajectories(groups, lambda each: each.num_loss_tokens > 0 and each.stop != "nonfinite")
+            term = held_out_term(finite, config, self.learner.forward)
+            metrics |= divergence_metrics(self.learner.forward_backward([term]).metrics.get("teacher_kl"), config)
+        return Evaluation(metrics, groups)
 
     def _score_replies(self, data: EncodedDataset) -> Evaluation:
         if self.algorithm.columns.keys() - data.groups[0].trajectories[0].columns.keys():
@@ -54,7 +60,16 @@ class Evaluator:
             "prompts": len(data.groups),
             "tokens": sum(trajectory.num_loss_tokens for trajectory in trajectories_of(data.groups)),
         }
+        if self.config.teacher:
+            metrics |= divergence_metrics(measured.get("teacher_kl"), self.config)
         return Evaluation(metrics, [])
+
+
+def divergence_metrics(divergence: float | None, config: Config) -> dict[str, Any]:
+    """Without rewards, the best checkpoint is the one nearest to the teacher."""
+    if divergence is None or config.has_rewards:
+        return {"teacher_kl": divergence}
+    return {"teacher_kl": divergence, "score": -divergence, "score_stderr": None}
 
 
 def evaluation_temperature(config: Config) -> float:

@@ -134,6 +134,9 @@ def _mean_score(scores: Sequence[float | None]) -> float:
 
 
 def _score_text(metrics: Mapping[str, Any]) -> str:
+    if metrics.get("teacher_kl") is not None:
+        shown = [name for name in ("score", "pass@1", "teacher_kl") if metrics.get(name) is not None]
+        return "  ".join(f"{name} {metrics[name]:.3f}" for name in shown)
     if metrics["score"] is not None:
         return f"score {metrics['score']:.3f}"
     if metrics.get("loss") is not None:

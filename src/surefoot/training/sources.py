@@ -1,9 +1,10 @@
 """Where each step's groups come from: a data set as it is, or its prompts with sampled and graded trajectories."""
 
 import time
+from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -18,6 +19,7 @@ from surefoot.parallel.exchange import Key
 from surefoot.parallel.shard import local_tensor
 from surefoot.reporting.metrics import rollout_metrics
 from surefoot.reporting.sources import Labels
+from surefoot.rewards import has_failed
 from surefoot.rollout.runner import RolloutRequest, RolloutRunner
 from surefoot.training.lag_check import engine_gap
 
@@ -69,23 +71,40 @@ class RolloutSource(StepSource):
         settings = self.config.rollout
         sampled: list[Group] = []
         kept: list[Group] = []
-        for _ in range(1 + settings.refill):
-            groups = self._sample(self._next_request(step))
+        given: list[Group] = []
+        for refill in range(1 + settings.refill):
+            rows = self.stream.next_batch()
+            if not refill:
+                given = [row.given for row in list(rows.values())[self._num_sampled(rows) :] if row.given]
+            groups = self._sample(self._request(rows, step))
             sampled += groups
-            for group in filter_trajectories(groups, lambda trajectory: trajectory.reward is not None):
+            for group in self._trainable(groups):
                 if not (settings.drop_constant and _has_constant_reward(group)):
                     kept.append(group)
-            if len(kept) >= self.config.batch.prompts:
+            if len(kept) + len(given) >= self.config.batch.prompts:
                 break
-        kept = kept[: self.config.batch.prompts]
+        kept = kept[: self.config.batch.prompts - len(given)]
         metrics = rollout_metrics(sampled, self.labels)
         metrics |= {"entropy": None, "logprob_gap": None}  # The update measures these, unless every group was dropped.
         metrics |= {"groups": len(kept), "max_tokens": self.config.max_tokens_at(step)}
         metrics["seconds_rollout"] = time.perf_counter() - started
-        return StepData(kept, metrics, sampled)
+        return StepData(kept + given, metrics, sampled)
 
-    def _next_request(self, step: int) -> RolloutRequest:
-        prompts = {(self.config.seed, step, position): group for position, group in self.stream.next_batch().items()}
+    def _num_sampled(self, rows: Mapping[int, Group]) -> int:
+        """Distillation may take the given replies of the others."""
+        if self.config.teacher:
+            return max(1, round(self.config.distill.sampled * len(rows)))
+        return len(rows)
+
+    def _trainable(self, groups: list[Group]) -> list[Group]:
+        if self.config.teacher:
+            groups = [_with_neutral_rewards(group) for group in groups]
+        return filter_trajectories(groups, lambda trajectory: trajectory.reward is not None)
+
+    def _request(self, rows: Mapping[int, Group], step: int) -> RolloutRequest:
+        prompts = {}
+        for position, group in list(rows.items())[: self._num_sampled(rows)]:
+            prompts[self.config.seed, step, position] = group
         settings = self.config.rollout
         return RolloutRequest(prompts, settings.samples, self.config.max_tokens_at(step), stop=tuple(settings.stop))
 
@@ -139,7 +158,7 @@ class LaggedRolloutSource(RolloutSource):
 
     def _start_prefetch(self, step: int) -> None:
         position = self.stream.position
-        request = self.rollouts.reset_environments(self._next_request(step))
+        request = self.rollouts.reset_environments(self._request(self.stream.next_batch(), step))
         self.stream.position = position  # A checkpoint must not count these prompts as done.
         self.serving.enter_context(self.rollouts.engine.serving(self.policy, self.past_weights[0]))
         device.synchronize(self.policy.backbone.device)  # The thread must not read weights that are still on their way.
@@ -177,3 +196,15 @@ class LaggedRolloutSource(RolloutSource):
 
 def _has_constant_reward(group: Group) -> bool:
     return len({trajectory.reward for trajectory in group.trajectories}) == 1
+
+
+def _with_neutral_rewards(group: Group) -> Group:
+    """Where no reward applies to a row, its completions still learn from the teacher."""
+    if any(trajectory.reward is not None for trajectory in group.trajectories):
+        return group
+    trajectories = []
+    for trajectory in group.trajectories:
+        if trajectory.num_loss_tokens and trajectory.stop != "nonfinite" and not has_failed(trajectory.scores):
+            trajectory = replace(trajectory, reward=0.0)
+        trajectories.append(trajectory)
+    return group.with_trajectories(trajectories)

@@ -88,8 +88,8 @@ class Workload:
     """Tokens of the longest prompt."""
     sampled_rows: int = 1
     """The completions that it is asked for at once, in a step or an evaluation."""
-    reward_model_weights: Sequence[int] = ()
-    """The weights of each reward model that does not share the policy's base."""
+    scorer_weights: Sequence[int] = ()
+    """The weights of each reward model, and of a teacher, that does not share the policy's base."""
     trains: bool = True
     """False if it only evaluates."""
     accumulates: bool = True

@@ -47,7 +47,7 @@ def resident_bytes(config: Config, sizes: ModelSizes, workload: Workload) -> dic
     """What is held during both training and sampling."""
     share = _local_share(config, workload)
     if not workload.trains:
-        frozen = (sizes.weights + sum(workload.reward_model_weights)) * element_size(config)
+        frozen = (sizes.weights + sum(workload.scorer_weights)) * element_size(config)
         if config.parallel.shard == "full":
             return {"frozen weights": frozen * share}
         return {"frozen weights": frozen}
@@ -81,7 +81,7 @@ def _frozen_part_bytes(config: Config, sizes: ModelSizes) -> float:
 def _frozen_model_bytes(config: Config, sizes: ModelSizes, workload: Workload) -> int:
     """The reward models and the reference model, where they do not share the policy's base."""
     size = element_size(config)
-    total = sum(workload.reward_model_weights) * size
+    total = sum(workload.scorer_weights) * size
     if _has_role(config, "reference") and not config.lora.rank:
         total += sizes.weights * size
         if config.parallel.shard == "none":

@@ -13,7 +13,14 @@ from surefoot.errors import RunError
 
 SERVED_NAME = "surefoot"
 HEAD_COLUMNS = 16
-_JSON_ROUTES = ("/inference/v1/generate", "/v1/models", "/weight_info", "/collective_rpc")
+_JSON_ROUTES = (
+    "/inference/v1/generate",
+    "/v1/completions",
+    "/detokenize",
+    "/v1/models",
+    "/weight_info",
+    "/collective_rpc",
+)
 """An answer to these that is not whole JSON was cut off by the server's death."""
 
 

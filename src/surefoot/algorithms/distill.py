@@ -1,0 +1,121 @@
+"""Distillation: a student learns a teacher's distribution, on its own samples or on the replies in the data."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from torch import Tensor
+
+from surefoot.algorithms.base import Algorithm, Forward, Loss, Term
+from surefoot.algorithms.policy_gradient import Plugin, PolicyGradient
+from surefoot.batch import Batch, Scores
+from surefoot.config import Config
+from surefoot.groups import Group, trajectories_of
+
+
+class DistillReplies(Algorithm):
+    """On given replies alone."""
+
+    encoding = "demonstration"
+
+    def terms(self, groups: Sequence[Group], step: int) -> list[Term]:
+        return [_divergence_term(groups)]
+
+
+class DistillSamples(PolicyGradient):
+    """A policy gradient with the divergence added. Without rewards every advantage is 0, and only that is left."""
+
+    def __init__(self, config: Config, advantage: Plugin | None = None, token_loss: Plugin | None = None) -> None:
+        super().__init__(config, advantage, token_loss)
+        self.weight = config.distill.weight
+        if config.distill.sampled < 1:
+            self.encoding = "prompt_and_reply"
+
+    def add_columns(self, groups: list[Group], forward: Forward) -> list[Group]:
+        sampled, given = _split(groups)
+        if self.config.distill_by == "token":
+            sampled = _with_teacher_column(sampled, forward)
+        return super().add_columns(sampled, forward) + given
+
+    def advantages(self, groups: list[Group], step: int) -> tuple[list[Group], dict[str, float]]:
+        sampled, given = _split(groups)
+        sampled, metrics = super().advantages(sampled, step)
+        return sampled + given, metrics
+
+    def normalize(self, groups: list[Group]) -> tuple[list[Group], dict[str, float]]:
+        sampled, given = _split(groups)
+        sampled, counts = super().normalize(sampled)
+        # The teacher has something to say about every completion.
+        return sampled + given, counts | {"signal": counts["completions"]}
+
+    def terms(self, groups: Sequence[Group], step: int) -> list[Term]:
+        sampled, given = _split(groups)
+        policy_term, *critic_terms = super().terms(sampled, step)
+        policy_term = replace(policy_term, count=self._count(groups, step))
+        if self.config.distill_by == "distribution":
+            policy_term = replace(policy_term, role="student")
+        given_term = Term("loss", "student", given, policy_term.count, self._given_loss, per_token=True)
+        if self._is_warming_up(step):
+            given_term = replace(given_term, weight=0.0)
+        return [term for term in (policy_term, given_term, *critic_terms) if term.groups]
+
+    def _has_loss_without_advantage(self) -> bool:
+        return True
+
+    def _policy_loss(self, batch: Batch, scores: Scores) -> Loss:
+        divergence = _divergence(batch, scores)
+        if scores.divergence is None:
+            advantage = batch.columns["advantage"] - self.weight * divergence
+            batch = replace(batch, columns={**batch.columns, "advantage": advantage})
+        loss, metrics = super()._policy_loss(batch, scores)
+        if scores.divergence is not None:
+            loss = loss + self.weight * self._summed(batch, divergence)
+        return loss, metrics | {"teacher_kl": divergence}
+
+    def _given_loss(self, batch: Batch, scores: Scores) -> Loss:
+        divergence = _divergence(batch, scores)
+        return self.weight * self._summed(batch, divergence), {"teacher_kl": divergence}
+
+
+def held_out_term(groups: Sequence[Group], config: Config, forward: Forward) -> Term:
+    """Measures `teacher_kl` on sampled groups: by the whole distribution, unless a server is the teacher."""
+    if config.is_teacher_served:
+        return replace(_divergence_term(_with_teacher_column(groups, forward)), role="policy", weight=0.0)
+    return replace(_divergence_term(groups), weight=0.0)
+
+
+def _divergence(batch: Batch, scores: Scores) -> Tensor:
+    """[loss tokens]. From the sampled token alone it is an estimate, and has no gradient."""
+    if scores.divergence is not None:
+        return scores.divergence
+    return batch.columns.get("old", scores.values.detach()) - batch.columns["teacher"]
+
+
+def _divergence_term(groups: Sequence[Group]) -> Term:
+    def loss(batch: Batch, scores: Scores) -> Loss:
+        divergence = _divergence(batch, scores)
+        return divergence.sum(), {"teacher_kl": divergence}
+
+    tokens = sum(trajectory.num_loss_tokens for trajectory in trajectories_of(groups))
+    return Term("loss", "student", groups, tokens, loss, per_token=True)
+
+
+def _with_teacher_column(groups: Sequence[Group], forward: Forward) -> list[Group]:
+    scored = forward([group.as_teacher_sees() for group in groups], {"teacher": "teacher"})
+    with_column = []
+    for group, teachers in zip(groups, scored, strict=True):
+        pairs = zip(group.trajectories, teachers.trajectories, strict=True)
+        with_column.append(group.with_trajectories(replace(own, columns=seen.columns) for own, seen in pairs))
+    return with_column
+
+
+def _split(groups: Sequence[Group]) -> tuple[list[Group], list[Group]]:
+    """Those that the student sampled, and those whose replies came with the data."""
+    sampled = []
+    given = []
+    for group in groups:
+        first = group.trajectories[0]
+        if first.is_remote or "sampler" in first.columns:
+            sampled.append(group)
+        else:
+            given.append(group)
+    return sampled, given

@@ -1,0 +1,99 @@
+"""Finds the teacher that a run names, and refuses one that cannot read the student's tokens."""
+
+import filecmp
+from pathlib import Path
+from typing import Any
+
+from surefoot.config import Config
+from surefoot.errors import InputError
+from surefoot.jobs.inputs import Inputs
+from surefoot.models.processors import load_image_processor
+from surefoot.models.spec import ModelSpec, resolve_model
+from surefoot.parallel.world import World
+from surefoot.sampling.vllm.teacher import ServedTeacher
+
+_SAME_FAMILY = "Distillation compares them token by token. Take a teacher of the same family, or SFT on its replies."
+
+
+def resolve_teacher(config: Config, inputs: Inputs, world: World) -> ModelSpec | ServedTeacher | None:
+    """It is the student's own spec for `self`, and for the model that the student begins as."""
+    if not config.teacher:
+        return None
+    if config.teacher == "self":
+        return inputs.spec
+    if config.is_teacher_served:
+        served = ServedTeacher(config.teacher, world, config.parallel.timeout)
+        if other := world.on_main(lambda: served.first_other_token(inputs.tokenizer)):
+            index, text = other
+            raise _vocabulary_error(served.given, index, text or None, inputs.tokenizer.decode([index]))
+        return served
+    spec = resolve_model(config.teacher, "teacher", config.remote_code)
+    if spec.is_classifier:
+        raise InputError(f"{spec.given} is {spec.kind}, not a language model. Did you mean rewards={config.teacher}?")
+    if world.on_main(lambda: _is_same_model(spec, inputs.spec)):
+        return inputs.spec
+    tokenizer = spec.load_tokenizer()
+    _check_vocabulary(spec, tokenizer, inputs.tokenizer)
+    _check_images(spec, tokenizer, config, inputs)
+    return spec
+
+
+def _is_same_model(first: ModelSpec, second: ModelSpec) -> bool:
+    """By its name, or as a copy of its folder."""
+    return _is_same_folder(first.base, second.base) and _is_same_folder(first.adapter, second.adapter)
+
+
+def _is_same_folder(first: str | None, second: str | None) -> bool:
+    if first == second:
+        return True
+    if not (first and second and Path(first).is_dir() and Path(second).is_dir()):
+        return False
+    names = {file.name for folder in (first, second) for file in Path(folder).iterdir() if file.is_file()}
+    return all(filecmp.cmpfiles(first, second, [name], shallow=False)[0] for name in names)
+
+
+def _check_vocabulary(spec: ModelSpec, teachers: Any, students: Any) -> None:
+    teacher_tokens = {index: token for token, index in teachers.get_vocab().items()}
+    student_tokens = {index: token for token, index in students.get_vocab().items()}
+    for index in sorted(teacher_tokens.keys() | student_tokens.keys()):
+        if teacher_tokens.get(index) != student_tokens.get(index):
+            raise _vocabulary_error(spec.given, index, teacher_tokens.get(index), student_tokens.get(index))
+
+
+def _vocabulary_error(given: str, index: int, teachers: str | None, students: str | None) -> InputError:
+    teachers, students = ("missing" if token is None else repr(token) for token in (teachers, students))
+    return InputError(
+        f"{given} has another vocabulary than the student. The first token that differs is {index}: {teachers} for "
+        f"the teacher, and {students} for the student. {_SAME_FAMILY}"
+    )
+
+
+def _check_images(spec: ModelSpec, tokenizer: Any, config: Config, inputs: Inputs) -> None:
+    """The teacher is fed the placeholders that the student's processor has written."""
+    groups = (group for data in (*inputs.train, *inputs.held_out) for group in data.groups)
+    group = next((group for group in groups if group.images), None)
+    if group is None:
+        return
+    processor = load_image_processor(spec, tokenizer, config.images)
+    if processor is None:
+        raise InputError(f"{spec.given} takes no images, and {group.example.where} has one. Take a teacher that does.")
+    image = group.images[0]
+    if processor.describe(image.source).tokens.tolist() != image.tokens.tolist():
+        raise InputError(f"{spec.given} turns an image into other tokens than the student does. {_SAME_FAMILY}")
+
+
+def longest_hint(inputs: Inputs) -> int:
+    """In tokens."""
+    lengths = [0]
+    for data in (*inputs.train, *inputs.held_out):
+        lengths += [len(group.hinted.prompt) - len(group.prompt) for group in data.groups if group.hinted]
+    return max(lengths)
+
+
+def check_teacher_context(teacher: ModelSpec | ServedTeacher, longest: int, hint: int) -> None:
+    """`longest` is the student's longest sequence, and `hint` what the teacher may be shown besides."""
+    if teacher.context and longest + hint > teacher.context:
+        raise InputError(
+            f"The teacher reads up to {teacher.context} tokens, and would be given up to {longest + hint}. Set "
+            f"limits.tokens={teacher.context - hint}, or lower rollout.max_tokens."
+        )
