@@ -194,7 +194,7 @@ def test_a_server_teaches_as_the_model_itself_does(llama, tmp_path, monkeypatch)
         metrics, _, gradients = take_step(trainer)
         assert trainer.evaluator.run()["data"].metrics["teacher_kl"] > 0
         server.faults["engine dead"] = True
-        with pytest.raises(surefoot.RunError, match="The teacher at .* the same command resumes"):
+        with pytest.raises(surefoot.RunError, match=r"The teacher at .* the same command resumes"):
             take_step(trainer, 2)
     assert metrics["teacher_kl"] == pytest.approx(expected["teacher_kl"], abs=1e-5)
     assert_same_tensors(gradients, expected_gradients, 1e-5)

@@ -74,8 +74,9 @@ def score_against_in_chunks(
     """Equals `score_against(linear(hidden, weight, bias), ...)`, with the products in `dtype`."""
     teacher_blocks = []
     if teacher.weight is not None:
-        teacher = teacher._replace(states=teacher.states.to(dtype))
-        teacher_blocks = split_vocab(teacher.states, teacher.weight, teacher.bias)
+        states = teacher.states.to(dtype)
+        teacher_blocks = split_vocab(states, teacher.weight, teacher.bias)
+        teacher = teacher._replace(states=states)
     scorer = _StripScorer(targets, num_kept, softmax, teacher._replace(weight=None, bias=None), teacher_blocks)
     return _ChunkedDivergence.apply(hidden.to(dtype), weight, bias, scorer)
 

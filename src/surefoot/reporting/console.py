@@ -80,9 +80,9 @@ class Progress:
     def show(self, metrics: Mapping[str, Any]) -> None:
         self.recent_seconds.append(metrics["seconds"])
         parts = [f"step {metrics['step']}/{self.steps}"]
-        shown = ("loss", "accuracy")
+        shown = ["loss", "accuracy"]
         if "reward" in metrics:
-            shown = ("reward", "kl", "teacher_kl")
+            shown = ["reward", "kl", "teacher_kl"]
         for name in shown:
             if metrics.get(name) is not None:
                 parts.append(f"{name} {metrics[name]:.3f}")
