@@ -1,4 +1,4 @@
-"""Three-stage RLHF with LoRA: SFT on movie reviews, a reward model from human ratings, then PPO and DPO.
+"""Three-stage RLHF with LoRA: SFT on movie reviews, a reward model from human ratings, then PPO, DPO and KTO.
 
 python examples/movie_reviews.py movieReviewSnippets_GroundTruth.txt [--output runs/reviews] [--stages sft reward ppo]
 
@@ -34,6 +34,12 @@ def pairs(reviews: list[tuple[float, list[str]]]) -> list[dict[str, str]]:
     """A review that people rated positive against one that they rated negative."""
     good, bad = ([" ".join(words) for rating, words in reviews if sign * rating >= 1] for sign in (1, -1))
     return [{"prompt": "Review:", "chosen": a, "rejected": b} for a, b in zip(good, bad, strict=False)]
+
+
+def labelled(reviews: list[tuple[float, list[str]]]) -> list[dict]:
+    """Single reviews, wanted if people rated them positive."""
+    clear = [(rating, words) for rating, words in reviews if abs(rating) >= 1]
+    return [{"prompt": "Review:", "completion": " ".join(words), "label": rating > 0} for rating, words in clear]
 
 
 def stage_settings(reviews: list[tuple[float, list[str]]], folder: Path) -> dict[str, dict]:
@@ -74,6 +80,14 @@ def stage_settings(reviews: list[tuple[float, list[str]]], folder: Path) -> dict
             "batch": {"prompts": 16},
             "optim": {"lr": 1e-3, "schedule": "linear"},
         },
+        "kto": {
+            "model": folder / "sft",
+            "data": labelled(train),
+            "eval": {"data": labelled(held_out)},
+            "steps": 50,
+            "batch": {"prompts": 32},
+            "optim": {"lr": 1e-3, "schedule": "linear"},
+        },
     }
 
 
@@ -103,7 +117,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("reviews", type=Path)
     parser.add_argument("--output", type=Path, default=Path("runs/reviews"))
-    parser.add_argument("--stages", nargs="+", default=["sft", "reward", "ppo", "dpo"])
+    parser.add_argument("--stages", nargs="+", default=["sft", "reward", "ppo", "dpo", "kto"])
     arguments = parser.parse_args()
     reviews = read_reviews(arguments.reviews)
     settings = stage_settings(reviews, arguments.output)
@@ -111,10 +125,10 @@ def main() -> None:
         run = surefoot.train(algorithm=stage, output=arguments.output / stage, lora={"rank": 8}, **settings[stage])
         print(f"{stage}: {run.final}")
         for last in run.evaluations[-1:]:
-            print(f"  {last['score']:.1%} of {last['prompts']} held-out pairs are ranked right")
+            print(f"  {last['score']:.1%} of {last['prompts']} held-out rows are judged right")
         if stage != "reward":
             samples = judge(run, reviews)
-        if stage in ("ppo", "dpo"):
+        if stage in ("ppo", "dpo", "kto"):
             print(f"  KL from the SFT model: {kl(run, arguments.output / 'sft', samples):.1f} per continuation")
 
 

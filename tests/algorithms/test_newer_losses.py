@@ -17,6 +17,7 @@ from tiny import (
     settings_for,
     take_step,
     trainer_for,
+    without_times,
 )
 from torch.nn.functional import logsigmoid
 
@@ -147,3 +148,19 @@ def test_gdpo_normalises_each_reward_before_it_adds_them():
     assert [each.columns["advantage"][0] for each in trajectories_of(groups)] == pytest.approx(
         np.sum(parts, 0), abs=1e-4
     )
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "settings"),
+    [
+        ("dpo", {"loss.preference": "orpo"}),
+        ("dppo", {"batch.updates": 2}),
+        ("gdpo", {"shaping.unfinished": 1, "loss.importance_band": [0.5, 2]}),
+    ],
+)
+def test_a_resumed_run_equals_an_unbroken_one(algorithm, settings, llama, tmp_path):
+    settings = settings_for(llama, algorithm, batch={"prompts": 4}) | settings
+    unbroken = surefoot.train(**settings, steps=3, output=tmp_path / "unbroken")
+    for steps in (1, 3):
+        resumed = surefoot.train(**settings, steps=steps, output=tmp_path / "resumed")
+    assert without_times(resumed.metrics) == without_times(unbroken.metrics)
