@@ -1,0 +1,136 @@
+"""Asks an OpenAI-compatible server one question, with the retries and the kinds of reply that its API has."""
+
+import json
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+from email.message import Message
+from email.utils import parsedate_to_datetime
+from http.client import HTTPException
+from typing import Any
+from urllib.error import HTTPError
+from urllib.parse import urlsplit
+from urllib.request import Request, urlopen
+
+MAX_WAIT_SECONDS = 30.0
+_UNFINISHED = {
+    "length": "was cut off at its length limit",
+    "content_filter": "was stopped by the server's content filter",
+    "error": "ended in an error",
+    "abort": "was aborted",
+}
+"""By `finish_reason`. The last two are OpenRouter's and vLLM's."""
+
+
+class ChatError(Exception):
+    """There is no whole reply. `kind` goes on from the server's name, and `quote` is what the server said."""
+
+    def __init__(self, kind: str, quote: str = "", is_timeout: bool = False) -> None:
+        super().__init__(kind)
+        self.kind = kind
+        self.quote = quote
+        self.is_timeout = is_timeout
+
+
+@dataclass
+class ChatClient:
+    url: str
+    model: str
+    key: str = field(repr=False)
+    timeout: float
+    retries: int
+    backoff: float
+    sends_temperature: bool = True
+    """Until the model refuses it, as reasoning models do."""
+
+    @property
+    def longest_wait(self) -> float:
+        return (self.retries + 2) * self.timeout + self.retries * MAX_WAIT_SECONDS
+
+    def ask(self, question: str) -> str:
+        attempt = 0
+        while True:
+            wait = self.backoff * 2**attempt
+            try:
+                with urlopen(self._request(question), timeout=self.timeout) as response:
+                    return _text_of(response.read().decode(errors="replace"))
+            except HTTPError as error:
+                body = _body_of(error)
+                if self.sends_temperature and error.code in (400, 422) and "temperature" in body:
+                    self.sends_temperature = False
+                    continue
+                failure = ChatError(f"answered HTTP {error.code}", body)
+                if not _may_work_later(error, body):
+                    raise failure from None
+                wait = max(wait, retry_after(error.headers))
+            except (OSError, HTTPException) as error:
+                failure = ChatError("cannot be reached", f"{self.url}: {error}")
+                if isinstance(getattr(error, "reason", error), TimeoutError):
+                    failure = ChatError(f"did not answer in {self.timeout:g} s", is_timeout=True)
+            if attempt == self.retries:
+                raise failure
+            attempt += 1
+            time.sleep(min(wait, MAX_WAIT_SECONDS))
+
+    def _request(self, question: str) -> Request:
+        body: dict[str, Any] = {"model": self.model, "messages": [{"role": "user", "content": question}]}
+        if self.sends_temperature:
+            body["temperature"] = 0
+        url = urlsplit(self.url)
+        path = url.path.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
+        address = url._replace(path=path).geturl()
+        request = Request(address, json.dumps(body).encode(), {"Content-Type": "application/json"})
+        is_azure = bool(url.query) or "/openai/deployments/" in path
+        is_token = self.key.startswith("eyJ")  # Entra ID's are JSON web tokens.
+        if self.key and is_azure and not is_token:
+            request.add_unredirected_header("api-key", self.key)
+        elif self.key:
+            request.add_unredirected_header("Authorization", f"Bearer {self.key}")
+        return request
+
+
+def _body_of(error: HTTPError) -> str:
+    try:
+        return error.read().decode(errors="replace")
+    except (OSError, HTTPException):
+        return ""
+
+
+def _may_work_later(error: HTTPError, body: str) -> bool:
+    advice = error.headers.get("x-should-retry")
+    if advice in ("true", "false"):
+        return advice == "true"
+    if "insufficient_quota" in body:  # It comes with 429, like a rate limit.
+        return False
+    return error.code >= 500 or error.code in (408, 409, 429)
+
+
+def retry_after(headers: Message) -> float:
+    """The seconds that the server asks for, or 0."""
+    with suppress(ValueError):
+        return float(headers.get("retry-after-ms", "")) / 1000
+    with suppress(ValueError):
+        return float(headers.get("Retry-After", ""))
+    with suppress(ValueError):
+        return parsedate_to_datetime(headers.get("Retry-After", "")).timestamp() - time.time()
+    return 0.0
+
+
+def _text_of(body: str) -> str:
+    try:
+        choice = json.loads(body)["choices"][0]
+        message = choice["message"]
+        text = message.get("content") or ""
+        if isinstance(text, list):  # Reasoning comes as a part of another type.
+            text = "".join(part["text"] for part in text if part.get("type") == "text")
+        text = text.strip()
+        unfinished = _UNFINISHED.get(choice.get("finish_reason"))
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise ChatError("sent something that is not a chat completion", body) from None
+    if unfinished:
+        raise ChatError(unfinished, text[-200:])
+    if message.get("refusal"):
+        raise ChatError("refused to answer", str(message["refusal"]))
+    if not text:
+        raise ChatError("sent a reply with no text", body)
+    return text
