@@ -15,6 +15,7 @@ from typing import Any
 from uuid import uuid4
 
 import ray
+from ray._private.state import available_resources_per_node
 from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedError
 from ray.train.torch import TorchTrainer
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -25,8 +26,11 @@ from surefoot.errors import InputError, RunError, first_line, log
 from surefoot.launch.cluster_worker import ClusterAddressTorchConfig, Mailbox, WorkerArgs, run_worker
 from surefoot.launch.failures import diagnose, with_restarts
 from surefoot.launch.job import Job, StopSignal
+from surefoot.launch.variables import variables_for_workers
 
 PING_SECONDS = 20
+RELEASE_SECONDS = 3.0
+"""Ray takes a moment to free what a job that has just ended held."""
 
 
 def run_on_cluster(job: Job, stop: StopSignal) -> Any:
@@ -64,6 +68,16 @@ def _copy_to_run_folder(file: Path, config: Config) -> Path:
     return target / file.name
 
 
+def _free_by_node(resource: str, sizes: dict[str, int]) -> dict[str, int]:
+    deadline = time.monotonic() + RELEASE_SECONDS
+    while True:
+        available = available_resources_per_node()
+        free = {node: int(available.get(node, {}).get(resource, 0)) for node in sizes}
+        if free == sizes or time.monotonic() > deadline:
+            return free
+        time.sleep(0.2)
+
+
 class _WorkerGroup:
     def __init__(self, job: Job, stop: StopSignal) -> None:
         self.config = job.config
@@ -71,13 +85,17 @@ class _WorkerGroup:
         self.stop = stop
         self.folder = Path(job.config.output or "")
 
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        has_gpus = any("GPU" in resources for resources in nodes)
+        nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+        has_gpus = any("GPU" in resources for resources in nodes.values())
         self.on_gpus = self.config.device == "cuda" or (self.config.device == "auto" and has_gpus)
         self.resource = "CPU"
         if self.on_gpus:
             self.resource = "GPU"
-        node_sizes = [int(node[self.resource]) for node in nodes if node.get(self.resource, 0) >= 1]
+        sizes = {node: int(resources.get(self.resource, 0)) for node, resources in nodes.items()}
+        self.free = _free_by_node(self.resource, sizes)
+        """As the run began. Later, its own workers hold some."""
+        self.busy = sum(sizes.values()) - sum(self.free.values())
+        node_sizes = [size for size in self.free.values() if size]
 
         if self.on_gpus:
             self.resources_per_worker = 1 + self.config.vllm.gpus_per_worker
@@ -91,11 +109,15 @@ class _WorkerGroup:
             self.resources_per_worker = max(1, min(node_sizes) // workers_per_node)
 
     def _check_num_workers(self, max_workers: int) -> None:
-        if not 0 < self.num_workers <= max_workers:
-            raise InputError(
-                f"workers={self.num_workers or 1} is more than the {max_workers} that the cluster's {self.resource}s "
-                "hold. Add machines, or change `workers` or `device`."
-            )
+        if 0 < self.num_workers <= max_workers:
+            return
+        fix = "Add machines"
+        if self.busy:
+            fix = f"Other jobs hold {self.busy} more. Wait for them, add machines"
+        raise InputError(
+            f"workers={self.num_workers or 1} is more than the {max_workers} that the cluster's free {self.resource}s "
+            f"hold. {fix}, or change `workers` or `device`."
+        )
 
     def _capacity(self) -> int:
         """Workers that fit the machines which answer now. Ray itself takes a while to give one up."""
@@ -121,7 +143,8 @@ class _WorkerGroup:
                             f"output={self.folder} is not shared storage: {node['NodeManagerAddress']} does not "
                             "see it. Choose a folder that every machine mounts at the same path."
                         )
-                    capacity += int(node["Resources"][self.resource]) // self.resources_per_worker
+                    size = self.free.get(node["NodeID"], int(node["Resources"][self.resource]))
+                    capacity += size // self.resources_per_worker
         finally:
             marker.unlink()
         return capacity
@@ -134,6 +157,7 @@ class _WorkerGroup:
             log.warning(f"Going on with {count} of {self.num_workers} workers, since a machine does not answer.")
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), False)
         mailbox = ray.remote(num_cpus=0, scheduling_strategy=here)(Mailbox).remote()
+        ray.get(mailbox.set_variables.remote(variables_for_workers(self.config, os.environ)))
         name = f".ray-{uuid4().hex[:8]}"
         threads = None
         if not self.on_gpus:

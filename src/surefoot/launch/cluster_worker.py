@@ -32,13 +32,23 @@ class WorkerArgs(TypedDict):
 
 
 class Mailbox:
-    """A Ray actor. It carries stderr and failure reports to the command, and a stop request to the workers."""
+    """A Ray actor. It carries stderr and failure reports to the command, and a stop request to the workers.
+
+    It also brings them the command's variables: Ray logs a runtime environment and a `train_loop_config`.
+    """
 
     def __init__(self) -> None:
+        self.environment: dict[str, str] = {}
         self.text = ""
         self.stopping = False
         self.report_by_rank: dict[int, FailureReport] = {}
         self.progress_by_rank: dict[int, Progress] = {}
+
+    def set_variables(self, variables: dict[str, str]) -> None:
+        self.environment = variables
+
+    def variables(self) -> dict[str, str]:
+        return self.environment
 
     def exchange(self, stopping: bool) -> str:
         """Takes whether the workers should stop, and returns what they have written since the last call."""
@@ -94,6 +104,7 @@ def run_worker(args: WorkerArgs) -> Any:
     world_size = context.get_world_size()
     report_progress(lambda progress: mailbox.set_progress.remote(rank, progress))
     try:
+        os.environ.update(ray.get(mailbox.variables.remote()))  # Before the Hub's library is imported.
         job = pickle.loads(args["job"])
         threads = args["threads"] or max(1, (os.cpu_count() or 1) // context.get_local_world_size())
         torch.set_num_threads(threads)
