@@ -110,6 +110,12 @@ CASES = {
     "remote_code": Case(
         True, seen_in="transformers.AutoConfig.from_pretrained", argument=lambda *_, **named: named["trust_remote_code"]
     ),
+    "revisions": reaching(
+        [f"owner/tiny@{'0' * 40}"],
+        "jobs.revisions._commit_of",
+        lambda repository, revision: revision,
+        shows_with={"model": "owner/tiny"},
+    ),
     "patience": Case(1, shows_with={"rewards": "toy_rewards:constant"}, seen_in="error"),
     "limits.prompt_tokens": Case(11, shows_with={"limits.skipped": 0.9}),
     "limits.tokens": Case(18, shows_with={"limits.skipped": 0.9}),
@@ -179,6 +185,7 @@ CASES = {
     "loss.kl_horizon": Case(4, KL | {"loss.kl_target": 0.01}),
     "loss.stop_kl": Case(1e-9, SEVERAL_UPDATES),
     "loss.router": Case(0.5, shows_with={"model": "<experts>"}),
+    "loss.tokens": Case("all"),
     "loss.preference": Case("ipo"),
     "loss.beta": Case(2.0),
     "loss.unwanted_weight": Case(3.0),

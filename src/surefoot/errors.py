@@ -17,6 +17,10 @@ class RunError(RuntimeError):
     """The run could not go on. The message is the diagnosis; the last good checkpoint is intact. Exit status 1."""
 
 
+class Stopped(RunError):
+    """The run was asked to stop, and has saved."""
+
+
 class Diagnosis(RunError):
     """All workers found it in one step's batch, so that step can be replayed."""
 

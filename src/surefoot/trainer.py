@@ -39,7 +39,7 @@ _SETTINGS = (
     "rollout.samples rollout.max_tokens rollout.temperature rollout.top_* rollout.stop rollout.speculate "
     "rollout.engine rollout.cache_gb vllm.* turns.* optim.name optim.lr optim.betas optim.weight_decay optim.clip "
     "optim.warmup optim.schedule lora.* parallel.shard parallel.offload parallel.sequence parallel.timeout grading.* "
-    "output"
+    "output revisions"
 )
 
 
@@ -171,7 +171,7 @@ class Trainer:
         settings = self.config.optim
         self.step += 1
         if lr is None:
-            steps = max(self.config.steps or 0, self.step, settings.warmup + 1)
+            steps = max(self.config.steps or 0, self.step, int(settings.warmup) + 1)
             lr = settings.lr * lr_scale_at(settings, self.step, steps)
         if not 0 <= lr < math.inf:
             raise InputError(f"lr={lr} must be a finite number that is not negative.")
@@ -236,6 +236,8 @@ def _trainer_config(settings: dict[str, Any], reference: bool) -> Config:
     refuse_others(config, {"agent": config.agent}, _SETTINGS, "a Trainer, where your loop decides it")
     if config.optim.schedule != "constant" and not config.steps:
         raise InputError(f"optim.schedule={config.optim.schedule} needs the run's length. Give steps too.")
+    if 0 < config.optim.warmup < 1 and not config.steps:
+        raise InputError(f"optim.warmup={config.optim.warmup} is a share of the run's length. Give steps too.")
     if config.rollout.engine != "vllm":  # It hands weights over in that folder.
         config = config.model_copy(update={"output": None})
     if reference:  # The KL term is what asks for one.

@@ -6,7 +6,9 @@ import os
 import pickle
 import random
 import sys
+from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from surefoot.config import DataSpec
@@ -157,6 +159,25 @@ def test_pickles_hold_plain_data_only(save, tmp_path, monkeypatch):
         rows_of(save("a.pkl", pickle.dumps([endless])))
 
 
+def test_a_pickle_that_is_too_large_is_refused_before_it_is_loaded(save, monkeypatch):
+    claims_a_gigabyte = b"\x80\x04X" + (2**30).to_bytes(4, "little") + b"x"
+    with pytest.raises(InputError, match="a row is over the limit of 64 MB"):
+        rows_of(save("a.pkl", claims_a_gigabyte))
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=2**20))
+    assert rows_of(save("a.pkl.gz", gzip.compress(pickle.dumps(ROWS)))) == ROWS
+    content = pickle.dumps([{"text": str(number)} for number in range(10**5)])
+    for name, stored in (("a.pkl", content), ("a.pkl.gz", gzip.compress(content))):
+        with pytest.raises(InputError, match="half of the free memory"):
+            rows_of(save(name, stored))
+
+
+def test_a_sample_of_the_rows(save, caplog):
+    save("a.txt", "".join(f"{number}\n" for number in range(100)))
+    numbers = [int(row["text"]) for row in rows_of(DataSpec(name="a.txt", sample=10))]
+    assert numbers == sorted(set(numbers)) and len(numbers) == 10 and max(numbers) > 50
+    assert len(rows_of(DataSpec(name="a.txt", sample=500))) == 100 and "fewer than its sample" in caplog.text
+
+
 def test_a_parquet_row_reads_as_it_would_alone(tmp_path):
     import pyarrow.parquet
 
@@ -195,7 +216,9 @@ def test_hub_data_sets_and_python_objects(tmp_path, monkeypatch):
     datasets = pytest.importorskip("datasets")
     dataset = datasets.Dataset.from_list(ROWS)
     splits = datasets.DatasetDict(test=dataset.select([0]), train=dataset)
-    monkeypatch.setattr(datasets, "load_dataset", lambda name, subset, split: splits[split] if split else splits)
+    monkeypatch.setattr(
+        datasets, "load_dataset", lambda name, subset, split, revision: splits[split] if split else splits
+    )
     assert rows_of(DataSpec(name="owner/name")) == ROWS
     assert rows_of(DataSpec(name="owner/name", split="test")) == ROWS[:1]
     dataset.save_to_disk(tmp_path / "saved")

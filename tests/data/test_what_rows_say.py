@@ -24,10 +24,10 @@ def assistant(text, **fields):
     return {"role": "assistant", "content": text, **fields}
 
 
-def encode(data, kind="demonstration", tokenizer=None, text=None, **columns):
+def encode(data, kind="demonstration", tokenizer=None, text=None, trained="replies", **columns):
     """Each sequence as text, with its trained tokens between « and »."""
     tokenizer = tokenizer or tokenizer_for(TEMPLATE)
-    encoder = Encoder(Template(tokenizer, text), len(tokenizer))
+    encoder = Encoder(Template(tokenizer, text), len(tokenizer), trained=trained)
     unseen = UnseenText(columns)
     groups = encoder.encode_all(load_data(Config(data=data).data[0], PURPOSES[kind], columns, 0.1), kind, 0.1, unseen)
     unseen.report()
@@ -223,3 +223,15 @@ def test_a_text_template_is_filled_from_columns(caplog):
     expected = ["A late parcel from Oslo: q \\boxed{x}« c</s>»", ": q \\boxed{x}« c</s>»"]
     assert encode(rows, tokenizer=tokenizer, text=text) == expected and not warnings_in(caplog)
     assert encode(rows, tokenizer=tokenizer) == expected  # As a later stage finds it, saved with the model.
+
+
+def test_which_tokens_sft_trains():
+    rows = [
+        {"messages": [user("c"), assistant("d")]},
+        {"prompt": "c", "completion": "d"},
+        {"messages": [user("c"), assistant("e", weight=0), user("c"), assistant("d")]},
+    ]
+    marked = encode(rows[2:])
+    whole = "<|user|>«c<|end|>\n<|assistant|>d<|end|>\n»"
+    assert encode(rows, trained="all") == [whole, whole, *marked]
+    assert encode(rows, trained="conversations") == [whole, "<|user|>c<|end|>\n<|assistant|>«d<|end|>\n»", *marked]

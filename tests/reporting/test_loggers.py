@@ -3,12 +3,15 @@
 import json
 import subprocess
 import sys
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 
 import pytest
-from tiny import rows_for, settings_for
+from tiny import ALONE, rows_for, settings_for
 
 import surefoot
+from surefoot.config import load_config
+from surefoot.errors import InputError, Stopped
+from surefoot.jobs.train import train
 from surefoot.reporting import loggers
 
 OFFLINE = {
@@ -42,17 +45,19 @@ def read_mlflow(folder, key):
     return [(each.step, each.value) for each in client.get_metric_history(run.info.run_id, key)]
 
 
-def read_swanlab(folder, key):
-    from swanlab.proto.swanlab.record.v1.record_pb2 import RunRecorder
+def swanlab_records(folder):
+    from swanlab.proto.swanlab.record.v1.record_pb2 import Record
     from swanlab.sdk.internal.core_python.store import DataStoreReader
 
-    points = []
     for file in folder.glob("swanlab/*/*.swanlab"):
         reader = DataStoreReader()
         reader.open(file)
-        scalars = [RunRecorder.FromString(each).scalar for each in reader]
-        points += [(each.step, each.value.number) for each in scalars if each.key == key]
-    return points
+        yield from map(Record.FromString, reader)
+
+
+def read_swanlab(folder, key):
+    scalars = [record.scalar for record in swanlab_records(folder)]
+    return [(each.step, each.value.number) for each in scalars if each.key == key]
 
 
 READERS = {"tensorboard": read_tensorboard, "wandb": read_wandb, "mlflow": read_mlflow, "swanlab": read_swanlab}
@@ -73,6 +78,74 @@ def test_a_resumed_run_and_the_next_one_each_have_their_own_steps_once(llama, tm
         for key, lines in (("loss", run.metrics), ("eval/data/score", run.evaluations)):
             expected = [(line["step"], pytest.approx(line[key.split("/")[-1]])) for line in lines]
             assert sorted(READERS[name](run.path, key)) == expected
+
+
+def mlflow_ending(folder):
+    from mlflow import MlflowClient
+
+    client = MlflowClient(f"sqlite:///{folder / 'mlflow.db'}")
+    (run,) = client.search_runs([client.get_experiment_by_name("surefoot").experiment_id])
+    return run.info.status
+
+
+def wandb_ending(folder):
+    """The file is a header, and then records that each begin with a checksum, a length and a type."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    (file,) = folder.glob("wandb/offline-run-*/*.wandb")
+    rest = file.read_bytes()[7:]
+    while rest:
+        end = 7 + int.from_bytes(rest[4:6], "little")
+        record = Record.FromString(rest[7:end])
+        if record.HasField("exit"):
+            return record.exit.exit_code
+        rest = rest[end:]
+
+
+def swanlab_ending(folder):
+    from swanlab.proto.swanlab.run.v1.run_pb2 import RunState
+
+    (finish,) = [record.finish for record in swanlab_records(folder) if record.HasField("finish")]
+    return RunState.Name(finish.state).removeprefix("RUN_STATE_")
+
+
+@pytest.mark.parametrize(
+    ("name", "read", "expected"),
+    [
+        ("mlflow", mlflow_ending, ["FINISHED", "KILLED", "FAILED"]),
+        ("wandb", wandb_ending, [0, 1, 1]),
+        ("swanlab", swanlab_ending, ["FINISHED", "ABORTED", "CRASHED"]),
+    ],
+)
+def test_each_tracker_is_told_how_the_run_ended(tmp_path, monkeypatch, capfd, name, read, expected):
+    for variable, value in OFFLINE.items():
+        monkeypatch.setenv(variable, value)
+    pytest.importorskip(name)
+    for number, error in enumerate([None, Stopped(), RuntimeError()]):
+        folder = tmp_path / str(number)
+        trackers = loggers.Loggers()
+        trackers.start([name], folder, {}, 0)
+        trackers.close(error)
+        assert read(folder) == expected[number]
+    assert "Traceback" not in capfd.readouterr().err
+
+
+def test_a_run_passes_its_ending_on(llama, tmp_path, monkeypatch):
+    endings = []
+
+    @contextmanager
+    def tracker(*_):
+        with loggers._on_ending(endings.append):
+            yield lambda numbers, step: None
+
+    monkeypatch.setitem(loggers.OPENERS, "mlflow", tracker)
+    config = load_config(settings_for(llama, "sft", steps=3, loggers="mlflow", output=tmp_path))
+    with pytest.raises(InputError, match="callback failed"):
+        train(config, ALONE, bool, [lambda metrics: 1 / 0])
+    with pytest.raises(Stopped):
+        train(config, ALONE, lambda: True)
+    train(config, ALONE, bool)
+    assert endings == ["failed", "stopped", "finished"]
 
 
 def test_a_logger_that_fails_never_stops_a_run(llama, tmp_path, monkeypatch, capsys):

@@ -216,6 +216,8 @@ def test_schedules():
 
     assert shares("linear") == [0.5, 1, 1, 0.75, 0.5, 0.25]
     assert shares("cosine") == pytest.approx([0.5, 1, 1, 0.8536, 0.5, 0.1464], abs=1e-4)
+    share = load_config({"optim.warmup": 0.3}).optim  # transformers rounds 2.1 steps up.
+    assert [lr_scale_at(share, step, 7) for step in range(1, 5)] == [1 / 3, 2 / 3, 1, 1]
 
 
 def test_an_engine_that_misses_an_update_is_caught_before_the_optimizer(llama, monkeypatch):

@@ -30,13 +30,16 @@ def inspected_rows(file: str, words: Sequence[str]) -> Iterator[dict[str, Any]]:
     settings = read_settings(words)
     config = load_config(settings | {"data": file})
     if config.agent:  # It writes its own prompts, so there are no tokens to show.
-        return map(describe, load_data(config.data[0], "tasks", config.columns, config.limits.skipped).examples)
+        return map(
+            describe,
+            load_data(config.data[0], "tasks", config.columns, config.limits.skipped, config.revisions).examples,
+        )
     purpose = None
     if "algorithm" in settings:
         purpose = _PURPOSES.get(config.algorithm, "prompts")
         if config.algorithm == "distill" and config.distill.sampled < 1:
             purpose = "demonstrations"
-    data = load_data(config.data[0], purpose, config.columns, config.limits.skipped)
+    data = load_data(config.data[0], purpose, config.columns, config.limits.skipped, config.revisions)
     unseen = UnseenText(config.columns, _columns_read_elsewhere(config, data))
     if not config.model:
         for example in data.examples:
@@ -68,7 +71,7 @@ def _load_encoder(config: Config, examples: Sequence[Example]) -> "Encoder":
     from surefoot.models.weights import silence_transformers
 
     silence_transformers()
-    spec = resolve_model(config.model, remote_code=config.remote_code, weights=False)
+    spec = resolve_model(config.model, remote_code=config.remote_code, revisions=config.revisions, weights=False)
     return encoder_for(config, spec, any(isinstance(example.prompt, list) for example in examples))
 
 
@@ -120,7 +123,7 @@ def graded_rows(file: str, words: Sequence[str]) -> Iterator[dict[str, Any]]:
     if models := [spec.name for spec in config.rewards if not is_function(spec)]:
         raise InputError(f"rewards={models[0]} is a model, and `grade` loads none. Use `surefoot eval`.")
     samples = []
-    for name, line, row in read_rows(config.data[0], config.columns):
+    for name, line, row in read_rows(config.data[0], config.columns, config.revisions):
         example = example_for_grading(row, name, line, config.columns)
         finished = str(row.get("finished")).lower() != "false"
         samples.append(Sample(example, _response(row, f"{name}:{line}", config), finished=finished))

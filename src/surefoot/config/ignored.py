@@ -168,6 +168,8 @@ def _sampling_rules(config: Config) -> Iterator[Rule]:
 def _common_rules(config: Config) -> Iterator[Rule]:
     if not config.lora.rank:
         yield Rule("lora.alpha lora.targets", "all weights are trained", "Remove it, or add lora.rank=16", "lora.rank")
+    if config.algorithm != "sft":
+        yield Rule("loss.tokens", "only algorithm=sft has it", "Remove it, or use algorithm=sft")
     if not config.pretrain.data:
         yield Rule("pretrain.weight", "no text is mixed in", "Remove it, or add pretrain.data")
     if config.optim.name == "adafactor":

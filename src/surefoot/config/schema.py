@@ -5,6 +5,7 @@ import os
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     Field,
     NonNegativeFloat,
@@ -34,6 +35,14 @@ def _minus_one_as_zero(value: Any) -> Any:
     if value in (-1, "-1"):
         return 0
     return value
+
+
+def _count_or_share(value: float) -> float:
+    if 0 < value < 1:
+        return value
+    if value != int(value):
+        raise ValueError("expected a whole number, or a share below 1")
+    return int(value)
 
 
 PathText = Annotated[str, BeforeValidator(_path_as_text)]
@@ -234,6 +243,9 @@ class Loss(Section):
     router: NonNegativeFloat | None = None
     """Weight of the load-balancing loss of a mixture of experts. Default: the model's `router_aux_loss_coef` for SFT
     and DPO, and otherwise 0. A resumed run keeps its value."""
+    tokens: Literal["replies", "conversations", "all"] = "replies"
+    """What SFT trains: the assistant's turns; as in TRL, every token of a row that is one conversation, and every token
+    after a separate prompt; or every token of every row."""
     preference: Literal["dpo", "ipo", "simpo", "orpo"] = "dpo"
     """The loss of `algorithm=dpo`."""
     beta: PositiveFloat = 0.1
@@ -298,8 +310,8 @@ class Optim(Section):
     """Decoupled weight decay."""
     clip: PositiveFloat | None = 1.0
     """Largest gradient norm."""
-    warmup: NonNegativeInt = 0
-    """Steps over which the learning rate rises."""
+    warmup: Annotated[int | float, Field(ge=0), AfterValidator(_count_or_share)] = 0
+    """Steps over which the learning rate rises; below 1, this share of the run's steps."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """How the learning rate falls after the warm-up."""
     ema: Annotated[float, Field(gt=0, lt=1)] | None = None
@@ -431,6 +443,11 @@ class Config(Section):
     """Trackers that also get the metrics. Each needs the extra of its name."""
     remote_code: bool = False
     """Run the Python files that come with a model which transformers does not know."""
+    revisions: Annotated[list[Annotated[str, Field(pattern=r"^[\w./-]+@\S+$")]], _ONE_OR_MORE] = Field(
+        default_factory=list
+    )
+    """Branches, tags or commits on the Hub, as `owner/model@v2` or `datasets/owner/name@v2`. Default: the newest
+    commit when the run begins."""
     patience: PositiveInt = 20
     """The run stops after this many steps in a row without an update."""
 

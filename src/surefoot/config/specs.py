@@ -33,6 +33,8 @@ class DataSpec(Section):
     """How many times an epoch passes over these rows."""
     subset: str | None = None
     split: str | None = None
+    sample: int | None = Field(default=None, gt=0)
+    """Use only this many of the rows, drawn at random."""
     options: dict[str, Any] = Field(default_factory=dict)
     """Those of a reasoning-gym task."""
     rows: Any = Field(default=None, exclude=True, repr=False)

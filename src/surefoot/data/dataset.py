@@ -3,7 +3,7 @@
 import hashlib
 import random
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
@@ -65,11 +65,17 @@ class DataSet:
             )
 
 
-def load_data(spec: DataSpec, purpose: Purpose | None, columns: Mapping[str, str], skipped_limit: float) -> DataSet:
+def load_data(
+    spec: DataSpec,
+    purpose: Purpose | None,
+    columns: Mapping[str, str],
+    skipped_limit: float,
+    revisions: Sequence[str] = (),
+) -> DataSet:
     """Without a purpose, everything that was understood is kept."""
     check_roles(columns)
     dataset = DataSet(data_name(spec), spec.weight)
-    for _, rows in groupby(read_rows(spec, columns), key=lambda item: item[0]):
+    for _, rows in groupby(read_rows(spec, columns, revisions), key=lambda item: item[0]):
         _add_file(dataset, rows, purpose, columns)
     dataset.report(skipped_limit)
     return dataset

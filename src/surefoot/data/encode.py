@@ -45,6 +45,8 @@ class Encoder:
     """Rows of the model's embedding."""
     limit: int | None = None
     prompt_limit: int | None = None
+    trained: str = "replies"
+    """`loss.tokens`."""
     cut: int = 0
     described: tuple[Example | None, list[ImageSpan]] = (None, [])
     rendered: list[str] | None = None
@@ -140,7 +142,23 @@ class Encoder:
                 raise UnusableRow("it has images, and no prompt to hold them")
             tokens = self._plain_text(str(reply.content), example)
             return self._group(example, [[self._truncate(tokens, [True] * len(tokens))]])
-        return self._group(example, [self._turns(example, reply, example.train_history)])
+        messages = _conversation(example, reply)
+        # A row that marks a turn as not to be trained has said what it wants.
+        if self.trained == "replies" or any(message.get("train") is False for message in messages):
+            return self._group(example, [self._turns(example, reply, example.train_history)])
+        return self._group(example, [[self._whole_conversation(example, messages)]])
+
+    def _whole_conversation(self, example: Example, messages: list[Message]) -> MaskedSequence:
+        """As the template writes it once it is finished, with whatever follows the last turn."""
+        tokens = self._tokens(self.template_for(example).writer.conversation(messages, example.tools), example)
+        image_tokens = {token for image in self.images(example) for token in image.tokens.tolist()}
+        loss_mask = [token not in image_tokens for token in tokens]
+        if self.trained == "conversations" and not example.train_history:
+            for position, token in enumerate(self.prompt(example).prompt[: len(tokens)]):
+                if token != tokens[position]:
+                    break
+                loss_mask[position] = False
+        return self._truncate(tokens, loss_mask)
 
     def prompt_and_reply(self, example: Example) -> Group:
         """For distillation, where a step decides which of the two it uses."""

@@ -6,29 +6,49 @@ import glob
 import gzip
 import json
 import os
+import random
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from surefoot.config import DataSpec
+from surefoot.config.revisions import DATASETS, by_repository
 from surefoot.config.specs import FROM_PYTHON, REASONING_GYM
 from surefoot.data.columns import COLUMN_NAMES
 from surefoot.data.readers import check_row_sizes, read_file
 from surefoot.data.reasoning_gym import generate_rows, task_of
 from surefoot.data.text import NumberedRows, column_key
-from surefoot.errors import InputError, first_line
+from surefoot.errors import InputError, first_line, log
 
 _DATA_FILE = re.compile(r"\.(jsonl?|ndjson|csv|tsv|parquet|pkl|pickle)(\.gz)?$", re.IGNORECASE)
 _OTHER_FILE = re.compile(r"\.(txt|gz|xlsx?|zip|arrow|ya?ml)$", re.IGNORECASE)
 _SPLIT = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev)(?![a-z])")
 
+Row = tuple[str, int, dict[str, Any]]
+"""The file, the line and the columns."""
 
-def read_rows(spec: DataSpec, columns: Mapping[str, str] | None = None) -> Iterator[tuple[str, int, dict[str, Any]]]:
-    """Every row as (file, line, columns). The column mapping only helps to find a table's header."""
+
+def read_rows(spec: DataSpec, columns: Mapping[str, str] | None = None, revisions: Sequence[str] = ()) -> Iterator[Row]:
+    """The column mapping only helps to find a table's header."""
     names = COLUMN_NAMES | {column_key(name) for name in (columns or {}).values()}
-    for file, rows in _sources(spec, names):
+    rows = _all_rows(spec, names, by_repository(revisions).get(DATASETS + spec.name))
+    if spec.sample:
+        return _sample(list(rows), spec.sample, spec.name)
+    return rows
+
+
+def _sample(rows: list[Row], count: int, name: str) -> Iterator[Row]:
+    """The same rows under every `seed`, in their own order."""
+    if count > len(rows):
+        log.warning(f"{name} has {len(rows)} rows, fewer than its sample of {count}. A weight repeats rows: name@2.")
+    chosen = random.Random(0).sample(range(len(rows)), min(count, len(rows)))
+    return (rows[index] for index in sorted(chosen))
+
+
+def _all_rows(spec: DataSpec, names: Collection[str], revision: str | None) -> Iterator[Row]:
+    for file, rows in _sources(spec, names, revision):
         line = 0
         for line, row in rows:
             if type(row) is not dict:
@@ -43,7 +63,7 @@ def data_name(spec: DataSpec) -> str:
         return "data" + spec.name.removeprefix(FROM_PYTHON)
     if spec.name.startswith(REASONING_GYM):
         return task_of(spec)
-    if spec.rows is not None or _is_hub_name(spec.name):
+    if spec.rows is not None or is_hub_name(spec.name):
         return spec.name
     path = Path(os.path.abspath(os.path.expanduser(spec.name)))
     while not path.exists() and re.search(r"[*?[]", path.name):
@@ -84,7 +104,7 @@ def _as_columns(row: Any) -> dict[str, Any]:
     return {str(number): cell for number, cell in enumerate(row, 1)}
 
 
-def _sources(spec: DataSpec, names: Collection[str]) -> Iterator[tuple[str, NumberedRows]]:
+def _sources(spec: DataSpec, names: Collection[str], revision: str | None) -> Iterator[tuple[str, NumberedRows]]:
     path = Path(os.path.expanduser(spec.name))
     if spec.name.startswith(REASONING_GYM):
         yield spec.name, check_row_sizes(generate_rows(spec), spec.name)
@@ -94,8 +114,8 @@ def _sources(spec: DataSpec, names: Collection[str]) -> Iterator[tuple[str, Numb
         yield spec.name, _python_rows(spec.rows, spec)
     elif spec.name.startswith(FROM_PYTHON):
         raise InputError(f"{spec.name} stands for rows that were passed from Python. Pass them again, or name a file.")
-    elif _is_hub_name(spec.name) or _is_saved_dataset(path):
-        yield spec.name, _python_rows(_load_dataset(spec, path), spec)
+    elif is_hub_name(spec.name) or _is_saved_dataset(path):
+        yield spec.name, _python_rows(_load_dataset(spec, path, revision), spec)
     else:
         for file in _find_files(spec, path):
             yield str(file), read_file(file, names)
@@ -106,7 +126,7 @@ def _is_saved_dataset(path: Path) -> bool:
     return os.path.isfile(path / "state.json") or os.path.isfile(path / "dataset_dict.json")
 
 
-def _is_hub_name(name: str) -> bool:
+def is_hub_name(name: str) -> bool:
     """Only owner/name is sent to the Hub, and only if nothing about it looks like a path."""
     is_file_name = _DATA_FILE.search(name) or _OTHER_FILE.search(name)
     return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)) and not is_file_name and not Path(name).parent.exists()
@@ -156,7 +176,7 @@ def _needs_split(spec: DataSpec, splits: list[str]) -> InputError:
     return InputError(f"{spec.name} has the splits {', '.join(splits)}. Choose one, as in data={example}.")
 
 
-def _load_dataset(spec: DataSpec, path: Path) -> Any:
+def _load_dataset(spec: DataSpec, path: Path, revision: str | None) -> Any:
     try:
         import datasets
     except ImportError:
@@ -164,7 +184,7 @@ def _load_dataset(spec: DataSpec, path: Path) -> Any:
     try:
         if path.is_dir():
             return datasets.load_from_disk(str(path))
-        return datasets.load_dataset(spec.name, spec.subset, split=spec.split)
+        return datasets.load_dataset(spec.name, spec.subset, split=spec.split, revision=revision)
     except Exception as error:
         raise InputError(
             f"{spec.name} is no local file, and loading it as a data set failed with {first_line(error)} "

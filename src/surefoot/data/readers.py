@@ -1,6 +1,7 @@
 """Reads the rows of one file, with the reader that its content or its suffix calls for."""
 
 import gzip
+import os
 import pickle
 import re
 import zlib
@@ -8,6 +9,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 from typing import Any, NoReturn
+
+import psutil
 
 from surefoot.data import text
 from surefoot.data.json_rows import JsonReader, unwrap_rows
@@ -100,10 +103,45 @@ class _PlainUnpickler(pickle.Unpickler):
         raise pickle.UnpicklingError(f"it would import {module}.{name}, which can run code")
 
 
+class _BoundedReader:
+    """The unpickler reads a string in one piece, so one that no row may hold is refused unread."""
+
+    def __init__(self, stream: Any) -> None:
+        self.stream = stream
+        self.most_bytes = 4 * text.ROW_LIMIT  # In UTF-8.
+
+    def read(self, size: int) -> bytes:
+        self._check(size)
+        return self.stream.read(size)
+
+    def readline(self) -> bytes:
+        line = self.stream.readline(self.most_bytes + 1)
+        self._check(len(line))
+        return line
+
+    def _check(self, size: int) -> None:
+        if size > self.most_bytes:
+            raise pickle.UnpicklingError(f"a row is over the limit of {text.ROW_LIMIT // 2**20} MB")
+
+
+def _check_pickle_size(stream: Any, file: str) -> None:
+    """A pickle is loaded whole, and its rows then need as much again."""
+    most_bytes = psutil.virtual_memory().available // 2
+    stream.seek(most_bytes)  # gzip unpacks what it passes over, and keeps none of it.
+    if stream.read(1):
+        raise InputError(
+            f"{file} unpacks to more than {most_bytes / 2**30:.1f} GB, half of the free memory, and a pickle is loaded "
+            "whole. Save fewer rows, or save them as JSON Lines or parquet."
+        )
+    stream.seek(0)
+
+
 def _read_pickle(stream: Any, file: str) -> list[Any] | tuple[Any, ...]:
     fix = "A pickle must be a list of dicts of strings, numbers and lists. Save the rows as JSON Lines or parquet."
+    if os.path.isfile(file):  # A pipe can be read only once.
+        _check_pickle_size(stream, file)
     try:
-        rows = _PlainUnpickler(stream).load()
+        rows = _PlainUnpickler(_BoundedReader(stream)).load()
         trailing_bytes = stream.read(1)
     except Exception as error:  # A damaged pickle can raise almost anything.
         raise InputError(f"Cannot read {file} ({first_line(error)}). {fix}") from None

@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import json
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -31,11 +32,12 @@ def decode_pieces(read: Callable[[int], bytes], file: str) -> Iterator[str]:
     decoder = None
     line = 1
     data = read(PIECE_BYTES)
-    encoding = _wide_encoding(data)
+    encoding: str = json.detect_encoding(data)  # It tells UTF-16 and UTF-32 in any text, with or without a mark.
     while data:
         following = read(PIECE_BYTES)
-        if decoder is None and (encoding or not data.isascii()):
-            encoding = encoding or _narrow_encoding(data + following, file)
+        if decoder is None and not (encoding == "utf-8" and data.isascii()):
+            if encoding == "utf-8":
+                encoding = _narrow_encoding(data + following, file)
             decoder = codecs.getincrementaldecoder(encoding)()
         try:
             text = decoder.decode(data, final=not following) if decoder else data.decode("ascii")
@@ -54,16 +56,6 @@ def decode_pieces(read: Callable[[int], bytes], file: str) -> Iterator[str]:
         yield text
         line += text.count("\n")
         data = following
-
-
-def _wide_encoding(head: bytes) -> str | None:
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith(codecs.BOM_UTF16_LE) or re.match(rb"[^\0]\0[^\0]\0", head):
-        return "utf-16-le"
-    if head.startswith(codecs.BOM_UTF16_BE) or re.match(rb"\0[^\0]\0[^\0]", head):
-        return "utf-16-be"
-    return None
 
 
 def _narrow_encoding(sample: bytes, file: str) -> str:

@@ -17,7 +17,7 @@ from surefoot.training.evaluation import evaluation_temperature
 _SCORING = (
     "rewards environment agent tools turns.* algorithm_class eval.data eval.holdout eval.rows eval.samples "
     "eval.temperature eval.max_tokens columns template chat_template_kwargs date limits.* images.* grading.* "
-    "rollout.stop distill.divergence distill.hint"
+    "rollout.stop distill.divergence distill.hint loss.tokens"
 )
 _NOT_SCORING = ("the code of loss.function", "the code of advantage.function", "the data's columns")
 
@@ -104,7 +104,7 @@ def check_steps_remain(saved: Checkpoint, changes: Sequence[Change], setup: JobS
 
 def _length_is_true(saved: Checkpoint, setup: JobSetup, folder: Path) -> bool:
     """Whether the steps so far are those of a run that was meant to end here. A falling learning rate knows its end."""
-    if setup.config.optim.schedule == "constant":
+    if setup.config.optim.schedule == "constant" and not 0 < setup.config.optim.warmup < 1:
         return True
     if "steps" in saved.state:
         return bool(saved.state["steps"] == saved.step)

@@ -11,7 +11,7 @@ from surefoot.models.spec import resolve_model
 
 def check_fit(config: Config, devices: int, gigabytes: float) -> list[Finding]:
     """It reads no weights and no data."""
-    spec = resolve_model(config.model, remote_code=config.remote_code, weights=False)
+    spec = resolve_model(config.model, remote_code=config.remote_code, revisions=config.revisions, weights=False)
     check_four_bit_base(config, None, spec)
     sizes = ModelSizes.of(spec)
     longest = _longest_sequence(config)

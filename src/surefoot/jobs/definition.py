@@ -26,8 +26,8 @@ LEAVE_THE_RESULT = (
     "rollout.cache_gb rollout.speculate vllm.* parallel.* checkpoint.* grading.workers turns.concurrency eval.filter_to"
 )
 """Any other setting counts, also one that is added later."""
-KNOWN_BY_CONTENT = "model teacher data pretrain.data"
-"""These may move. A run's identity or definition holds what is in them."""
+KNOWN_BY_CONTENT = "model teacher data pretrain.data revisions"
+"""These may move. A run's identity or definition holds what is in them, and it keeps its revisions."""
 HELD_OUT = "the held-out data"
 _CODE_SETTINGS = ("algorithm_class", "environment", "agent", "advantage.function", "loss.function")
 

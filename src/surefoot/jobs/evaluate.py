@@ -61,7 +61,7 @@ def _announce(setup: JobSetup) -> None:
 
 def _add_reference(setup: JobSetup, reference: str) -> None:
     """Before the policy is loaded, so that the two are never in memory together."""
-    spec = resolve_model(reference, "the run's model", setup.config.remote_code)
+    spec = resolve_model(reference, "the run's model", setup.config.remote_code, revisions=setup.given.revisions)
     learner = build_components(replace(setup, inputs=replace(setup.inputs, spec=spec)), trains=False).learner
     for data in setup.inputs.held_out:
         data.groups = learner.forward(data.groups, {"reference": "policy"})

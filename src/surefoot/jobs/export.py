@@ -62,7 +62,7 @@ def _write_checkpoint(source: Path, target: Path) -> None:
     settings["lora"] = settings.get("lora", {}) | {"base_bits": None}
     settings["loss"] = settings.get("loss", {}) | {"router": None}
     config = load_config(settings)
-    spec = resolve_model(config.model, remote_code=config.remote_code)
+    spec = resolve_model(config.model, remote_code=config.remote_code, revisions=config.revisions)
     check_same_run(saved, {"model": spec.fingerprint()})
     template = encoder_for(config, spec, saved.state["dialogue"]).template
     loader = ModelLoader(spec, Placement(world), load_options(config, trainable=True), template.image_processor)
@@ -70,7 +70,7 @@ def _write_checkpoint(source: Path, target: Path) -> None:
     loader.place()
     weights = policy.trained_weights()
     checkpoints.load(saved, {f"policy/weight/{name}": weight.detach() for name, weight in weights.items()})
-    save_model(policy, weights, template, spec.base, target)
+    save_model(policy, weights, template, spec, target)
 
 
 def _write_merged(spec: ModelSpec, target: Path) -> None:
@@ -87,6 +87,6 @@ def _write_merged(spec: ModelSpec, target: Path) -> None:
         with suppress(InputError):  # A broken template shows no end of a turn, and is no reason not to merge.
             save_generation_config(lm, Template(tokenizer), target)
     if spec.has_tower:
-        save_processor(spec.base, None, target)
+        save_processor(spec, None, target)
     for file in [*adapter.glob("*processor_config.json"), *adapter.glob(HEAD_FILE)]:
         shutil.copyfile(file, target / file.name)

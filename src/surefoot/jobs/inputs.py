@@ -47,7 +47,7 @@ def read_inputs(config: Config, encoding: str, graders: Graders, cp_size: int = 
     pretrain = _load(config, config.pretrain.data, "demonstrations")
     _skip_unreadable_golds([*train, *held_out], graders, config.limits.skipped)
 
-    spec = resolve_model(config.model, remote_code=config.remote_code)
+    spec = resolve_model(config.model, remote_code=config.remote_code, revisions=config.revisions)
     if spec.is_classifier and config.algorithm != "reward":
         raise InputError(f"{spec.given} is {spec.kind}, not a language model. Did you mean rewards={config.model}?")
     dialogue = any(isinstance(example.prompt, list) for data in train or held_out for example in data.examples)
@@ -95,7 +95,7 @@ def encode_rows(config: Config, inputs: Inputs, spec: DataSpec, kind: str) -> li
 
 
 def _load(config: Config, specs: Sequence[DataSpec], purpose: Purpose) -> list[DataSet]:
-    return [load_data(spec, purpose, config.columns, config.limits.skipped) for spec in specs]
+    return [load_data(spec, purpose, config.columns, config.limits.skipped, config.revisions) for spec in specs]
 
 
 def _load_train_and_held_out(
@@ -137,7 +137,10 @@ def encoder_for(config: Config, spec: ModelSpec, dialogue: bool) -> Encoder:
         date=config.date,
     )
     limit = min(filter(None, (config.limits.tokens, spec.context)), default=None)
-    return Encoder(template, spec.config.get_text_config().vocab_size, limit, config.limits.prompt_tokens)
+    trained = "replies"
+    if config.algorithm == "sft":
+        trained = config.loss.tokens
+    return Encoder(template, spec.config.get_text_config().vocab_size, limit, config.limits.prompt_tokens, trained)
 
 
 def _skip_unreadable_golds(sets: list[DataSet], graders: Graders, limit: float) -> None:

@@ -24,7 +24,7 @@ def save_trainer(setup: JobSetup, learner: Learner, folder: Path, step: int, sta
         world.on_main(lambda: _check_replaceable(folder, setup))
         world.on_main(lambda: shutil.rmtree(staging, ignore_errors=True))
         inputs = setup.inputs
-        save_model(learner.models["policy"], learner.policy_weights, inputs.encoder.template, inputs.spec.base, staging)
+        save_model(learner.models["policy"], learner.policy_weights, inputs.encoder.template, inputs.spec, staging)
         checkpoints = CheckpointManager(staging / STATE, world)
         state = state | {"updates": learner.state_dict()}
         checkpoints.save(Checkpoint(checkpoints.path_of(step), step, None, _identity(setup), state), learner.tensors())

@@ -25,6 +25,7 @@ from surefoot.jobs.resolve import (
     with_precision_and_sharding,
     with_router_weight,
 )
+from surefoot.jobs.revisions import with_revisions
 from surefoot.jobs.teacher import resolve_teacher
 from surefoot.models.classifier import is_decoder
 from surefoot.models.spec import ModelSpec
@@ -158,6 +159,7 @@ def prepare(config: Config, world: World, scratch: str | None = None, trains: bo
     given = config
     stored = world.on_main(lambda: stored_run(given.output))
     config = with_date(config, stored, world)
+    config = with_revisions(config, stored, world)
     if scratch:
         config = config.model_copy(update={"output": scratch})
     on_gpu = device.is_gpu(world.device)
@@ -174,7 +176,7 @@ def prepare(config: Config, world: World, scratch: str | None = None, trains: bo
         reward_models = {}
         for name, reward in rewards.items():
             if name not in functions:
-                reward_models[name] = resolve_reward_model(reward, config.remote_code)
+                reward_models[name] = resolve_reward_model(reward, config.remote_code, config.revisions)
         teacher = resolve_teacher(config, inputs, world)
         config = with_router_weight(config, stored, inputs.spec)
         check_lora_targets(config, stored, inputs.spec)

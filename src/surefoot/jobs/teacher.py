@@ -27,7 +27,7 @@ def resolve_teacher(config: Config, inputs: Inputs, world: World) -> ModelSpec |
             index, text = other
             raise _vocabulary_error(served.given, index, text or None, inputs.tokenizer.decode([index]))
         return served
-    spec = resolve_model(config.teacher, "teacher", config.remote_code)
+    spec = resolve_model(config.teacher, "teacher", config.remote_code, revisions=config.revisions)
     if spec.is_classifier:
         raise InputError(f"{spec.given} is {spec.kind}, not a language model. Did you mean rewards={config.teacher}?")
     if world.on_main(lambda: _is_same_model(spec, inputs.spec)):

@@ -28,7 +28,7 @@ def train(config: Config, world: World, stop_requested: Callable[[], bool], call
     folder = Path(config.output or "").expanduser()
     # How a worker that ran out of memory tells its restarted successors.
     budget_file = folder / f".halved-from-{config.batch.tokens or 'default'}"
-    with closing(RunWriter(config, world)) as writer, prepare(config, world) as setup:
+    with RunWriter(config, world) as writer, prepare(config, world) as setup:
         recorder = open_run(setup, writer)
         for finding in quick_checks(setup, folder):
             if finding.verdict != "ok":
@@ -56,7 +56,7 @@ def _save_final_models(setup: JobSetup, learner: Learner, recorder: RunRecorder)
     inputs = setup.inputs
     for name, weights in {"final-ema": learner.ema, "final": learner.policy_weights}.items():
         if weights:
-            write = partial(save_model, learner.models["policy"], weights, inputs.encoder.template, inputs.spec.base)
+            write = partial(save_model, learner.models["policy"], weights, inputs.encoder.template, inputs.spec)
             recorder.publish(name, write)
 
 

@@ -15,9 +15,12 @@ from surefoot.parallel.world import World
 
 def lr_scale_at(settings: Optim, step: int, steps: int) -> float:
     """The share of the learning rate at `step`, counted from 1. It is never 0, so that no step is wasted."""
-    if step <= settings.warmup:
-        return step / settings.warmup
-    progress = (step - 1 - settings.warmup) / (steps - settings.warmup)
+    warmup = settings.warmup
+    if warmup < 1:
+        warmup = math.ceil(warmup * steps)
+    if step <= warmup:
+        return step / warmup
+    progress = (step - 1 - warmup) / (steps - warmup)
     if settings.schedule == "linear":
         return 1 - progress
     if settings.schedule == "cosine":

@@ -23,7 +23,15 @@ def stored_key(name: str, adapter: str) -> str:
     return PREFIX + re.sub(rf"(\.lora_\w+)\.{adapter}(?=\.|$)", r"\1", name)
 
 
-def save(lm: Any, adapter: str, weights: Mapping[str, Tensor], base: str, target: Path, portable: bool = False) -> None:
+def save(
+    lm: Any,
+    adapter: str,
+    weights: Mapping[str, Tensor],
+    base: str,
+    target: Path,
+    portable: bool = False,
+    revision: str | None = None,
+) -> None:
     """Writes what `PeftModel.from_pretrained` reads. `weights` has the model's own names, and perhaps a head.
 
     If `portable`, the adapter of a multimodal model also fits the text-only class that `AutoModelForCausalLM` loads.
@@ -33,6 +41,7 @@ def save(lm: Any, adapter: str, weights: Mapping[str, Tensor], base: str, target
     tensors = {stored_key(name, adapter): weight for name, weight in weights.items()}
     config = copy.deepcopy(lm.peft_config[adapter])
     config.base_model_name_or_path = base
+    config.revision = revision
     config.inference_mode = True
     config.task_type = "CAUSAL_LM"
     config.modules_to_save = None
@@ -90,7 +99,7 @@ def read_weights(spec: ModelSpec) -> dict[str, Tensor]:
     from peft import load_peft_weights
 
     try:
-        weights = load_peft_weights(spec.adapter, device="cpu")
+        weights = load_peft_weights(spec.adapter, device="cpu", revision=spec.adapter_revision)
     except Exception as error:
         raise InputError(f"{spec.given}: cannot read the adapter's weights. {first_line(error)}") from None
     # The first release left the adapter's name in an embedding's keys.
@@ -101,7 +110,7 @@ def read_for(lm: Any, spec: ModelSpec) -> tuple[Any, dict[str, Tensor]]:
     """The adapter's config and weights, under the names of `lm`, though they may be those of its text-only class."""
     from peft import PeftConfig
 
-    config = PeftConfig.from_pretrained(spec.adapter)
+    config = PeftConfig.from_pretrained(spec.adapter, revision=spec.adapter_revision)
     weights = read_weights(spec)
     prefixes = _decoder_prefixes(lm)
     if prefixes:

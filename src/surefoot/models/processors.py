@@ -25,15 +25,19 @@ def load_image_processor(spec: ModelSpec, tokenizer: Any, settings: Images) -> I
     if spec.config.model_type not in FAMILIES:
         return None
     name_or_path = spec.base
-    if spec.adapter and _find_file(spec.adapter, _IMAGE_PROCESSOR_FILE):
+    revision = spec.revision
+    if spec.adapter and _find_file(spec.adapter, _IMAGE_PROCESSOR_FILE, spec.adapter_revision):
         name_or_path = spec.adapter
+        revision = spec.adapter_revision
     processor_class = PROCESSOR_MAPPING[type(spec.config)]
     unchecked_class = type(
         processor_class.__name__, (processor_class,), {"check_argument_for_proper_class": lambda *_: None}
     )
     try:
-        options = processor_class.get_processor_dict(name_or_path)[0]
-        image_processor = AutoImageProcessor.from_pretrained(name_or_path, backend="pil", **settings.processor)
+        options = processor_class.get_processor_dict(name_or_path, revision=revision)[0]
+        image_processor = AutoImageProcessor.from_pretrained(
+            name_or_path, revision=revision, backend="pil", **settings.processor
+        )
         length_options = {name: value for name, value in options.items() if name.startswith("image_seq_len")}
         processor = unchecked_class(image_processor=image_processor, tokenizer=tokenizer, **length_options)
     except Exception as error:
@@ -45,10 +49,10 @@ def load_image_processor(spec: ModelSpec, tokenizer: Any, settings: Images) -> I
     return ImageProcessor(processor, settings)
 
 
-def save_processor(base: str, image_processor: ImageProcessor | None, target: Path) -> None:
+def save_processor(spec: ModelSpec, image_processor: ImageProcessor | None, target: Path) -> None:
     """The base's own files, with the image settings that the run used."""
     for name in _FILES:
-        source = _find_file(base, name)
+        source = _find_file(spec.base, name, spec.revision)
         if source:
             shutil.copyfile(source, target / name)
     if not image_processor:
@@ -63,10 +67,10 @@ def save_processor(base: str, image_processor: ImageProcessor | None, target: Pa
         combined.write_text(json.dumps(settings))
 
 
-def _find_file(name_or_path: str, name: str) -> str | None:
+def _find_file(name_or_path: str, name: str, revision: str | None) -> str | None:
     from transformers.utils import cached_file
 
     try:
-        return cached_file(name_or_path, name)
+        return cached_file(name_or_path, name, revision=revision)
     except OSError:
         return None

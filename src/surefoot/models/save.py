@@ -13,7 +13,7 @@ from surefoot.errors import log
 from surefoot.models import adapter_files
 from surefoot.models.model import Model
 from surefoot.models.processors import save_processor
-from surefoot.models.spec import HEAD_FILE
+from surefoot.models.spec import HEAD_FILE, ModelSpec
 from surefoot.models.vision import has_tower
 from surefoot.parallel.shard import full_tensor
 
@@ -25,7 +25,7 @@ def as_stored(lm: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name: tensor.contiguous() for name, tensor in revert_weight_conversion(lm, tensors).items()}
 
 
-def save_model(model: Model, weights: Mapping[str, Tensor], template: Template, base: str, target: Path) -> None:
+def save_model(model: Model, weights: Mapping[str, Tensor], template: Template, spec: ModelSpec, target: Path) -> None:
     """`weights` stand in for the model's trained ones. All workers call this, and the first one writes."""
     world = model.backbone.placement.world
     if not model.adapter:
@@ -36,21 +36,21 @@ def save_model(model: Model, weights: Mapping[str, Tensor], template: Template, 
         if world.is_main:
             key = "score.weight" if name.startswith("heads.") else name.removeprefix("lm.")
             tensors[key] = full.cpu().contiguous()
-    world.on_main(lambda: _write(model, tensors, template, base, target))
+    world.on_main(lambda: _write(model, tensors, template, spec, target))
 
 
-def _write(model: Model, tensors: dict[str, Tensor], template: Template, base: str, target: Path) -> None:
+def _write(model: Model, tensors: dict[str, Tensor], template: Template, spec: ModelSpec, target: Path) -> None:
     from safetensors.torch import save_file
 
     lm = model.backbone.lm
     vision = model.backbone.vision
     target.mkdir(parents=True, exist_ok=True)
     if has_tower(lm):
-        save_processor(base, vision.image_processor if vision else None, target)
+        save_processor(spec, vision.image_processor if vision else None, target)
     if model.head and lm.get_output_embeddings() is not None:  # It is no classifier, so it has no place for a head.
         save_file({"score.weight": tensors.pop("score.weight")}, target / HEAD_FILE)
     if model.adapter:
-        adapter_files.save(lm, model.adapter, tensors, base, target, portable=True)
+        adapter_files.save(lm, model.adapter, tensors, spec.base, target, portable=True, revision=spec.revision)
     else:
         buffers = dict(lm.named_buffers())
         stored = {name: buffers[name] for name in lm.state_dict() if name in buffers}

@@ -2,10 +2,12 @@
 
 import json
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from surefoot.config.revisions import by_repository, is_commit
 from surefoot.errors import InputError, first_line
 
 HEAD_FILE = "score.safetensors"
@@ -25,6 +27,9 @@ class ModelSpec:
     remote_code: bool = False
     quantized: str | None = None
     """The checkpoint of which `base` is a dequantised copy."""
+    revision: str | None = None
+    """Of `base`, if that is on the Hub."""
+    adapter_revision: str | None = None
 
     @property
     def has_tower(self) -> bool:
@@ -57,11 +62,13 @@ class ModelSpec:
     def load_tokenizer(self) -> Any:
         from transformers import AutoTokenizer
 
-        for name_or_path in (self.adapter, self.base):
+        for name_or_path, revision in ((self.adapter, self.adapter_revision), (self.base, self.revision)):
             if not name_or_path or _is_folder_without_tokenizer(Path(name_or_path)):
                 continue
             try:
-                return AutoTokenizer.from_pretrained(name_or_path, trust_remote_code=self.remote_code)
+                return AutoTokenizer.from_pretrained(
+                    name_or_path, revision=revision, trust_remote_code=self.remote_code
+                )
             except Exception as error:
                 if name_or_path == self.base:
                     raise InputError(f"{self.given}: cannot load its tokenizer. {first_line(error)}") from None
@@ -94,7 +101,9 @@ def _sampled_checksum(folder: Path) -> int:
     return checksum
 
 
-def resolve_model(name: str, setting: str = "model", remote_code: bool = False, weights: bool = True) -> ModelSpec:
+def resolve_model(
+    name: str, setting: str = "model", remote_code: bool = False, weights: bool = True, revisions: Sequence[str] = ()
+) -> ModelSpec:
     """Without `weights`, none are fetched or mapped, and the folder may have none."""
     from transformers import AutoConfig, PreTrainedConfig
 
@@ -102,28 +111,30 @@ def resolve_model(name: str, setting: str = "model", remote_code: bool = False, 
 
     given = f"{setting}={name}"
     name_or_path = _locate(name, given)
-    adapter = _adapter_config(name_or_path, given)
+    pinned = by_repository(revisions)
+    revision = pinned.get(name_or_path)
+    adapter = _adapter_config(name_or_path, given, revision)
     base = name_or_path
     if adapter is not None:
         base = adapter.get("base_model_name_or_path") or ""
         given_base = f"{given} is a LoRA adapter, and its base model {base!r} (see adapter_config.json)"
         base = _locate(base, given_base)
+        revision = pinned.get(base) or _base_commit(adapter)
     quantized = None
     try:
-        config_dict = PreTrainedConfig.get_config_dict(base)[0]
+        config_dict = PreTrainedConfig.get_config_dict(base, revision=revision)[0]
         if weights and fp8.is_fp8(config_dict):
             quantized = base
-            base = dequantized_folder(base, config_dict, given, remote_code)
+            base = dequantized_folder(base, config_dict, given, remote_code, revision)
         if not remote_code:
-            base = converted_folder(base, config_dict, given, weights)
-        config = AutoConfig.from_pretrained(base, trust_remote_code=remote_code)
+            base = converted_folder(base, config_dict, given, weights, revision)
+        if Path(base).is_dir():
+            revision = None
+        config = AutoConfig.from_pretrained(base, revision=revision, trust_remote_code=remote_code)
     except InputError:
         raise
     except OSError as error:
-        raise InputError(
-            f"{given}: {base} is neither a folder here nor a Hub model that can be reached. Check the spelling, the "
-            f"network, and HF_TOKEN for a gated model. ({first_line(error)})"
-        ) from None
+        raise InputError(f"{given}: {base} {_why_unreachable(error)} ({first_line(error)})") from None
     except Exception as error:
         if "trust_remote_code" in str(error):
             raise InputError(f"{given} comes with its own code. If you trust it, set remote_code=true.") from None
@@ -135,10 +146,48 @@ def resolve_model(name: str, setting: str = "model", remote_code: bool = False, 
         adapter_path = name_or_path
         is_classifier = adapter.get("task_type") == "SEQ_CLS"
     is_classifier = is_classifier or Path(name_or_path, HEAD_FILE).exists()
-    return ModelSpec(given, base, adapter_path, config, is_classifier, remote_code, quantized)
+    return ModelSpec(
+        given, base, adapter_path, config, is_classifier, remote_code, quantized, revision, pinned.get(name_or_path)
+    )
 
 
-def _may_be_hub_name(name: str, path: Path) -> bool:
+def _why_unreachable(error: OSError) -> str:
+    from huggingface_hub.errors import GatedRepoError
+
+    if isinstance(error.__cause__, GatedRepoError):
+        return "is gated. Ask for access on its Hub page, and set HF_TOKEN or run `hf auth login`."
+    return (
+        "is neither a folder here nor a Hub model that can be reached. Check the spelling, the network, and HF_TOKEN "
+        "for a gated model."
+    )
+
+
+class HubBase(NamedTuple):
+    name: str
+    commit: str | None
+
+
+def hub_base_of(name: str, revision: str | None) -> HubBase | None:
+    """The base of an adapter, if it is on the Hub."""
+    try:
+        adapter = _adapter_config(_locate(name, name), name, revision) or {}
+    except InputError:
+        return None  # `resolve_model` says what is wrong.
+    base = adapter.get("base_model_name_or_path") or ""
+    if not is_hub_model(base):
+        return None
+    return HubBase(base, _base_commit(adapter))
+
+
+def _base_commit(adapter: dict[str, Any]) -> str | None:
+    """Some tools write their own name under `revision`."""
+    if is_commit(adapter.get("revision")):
+        return adapter["revision"]
+    return None
+
+
+def is_hub_model(name: str) -> bool:
+    path = Path(name).expanduser()
     if not name or name.count("/") > 1 or name[0] in "./~" or path.exists():
         return False
     is_missing_local_model = "/" in name and path.parent.is_dir() and path.parent.name in ("runs", "models")
@@ -148,7 +197,7 @@ def _may_be_hub_name(name: str, path: Path) -> bool:
 def _locate(name: str, given: str) -> str:
     path = Path(name).expanduser()
     if not name or not path.is_dir():
-        if _may_be_hub_name(name, path):
+        if is_hub_model(name):
             return name
         raise InputError(f"{given}: there is no such folder. Give a model's folder, a run's folder or a Hub name.")
     if (path / "final").is_dir():
@@ -161,11 +210,11 @@ def _locate(name: str, given: str) -> str:
     raise InputError(f"{given} holds no config.json, adapter_config.json or final/, so it is no model. Found: {found}.")
 
 
-def _adapter_config(name_or_path: str, given: str) -> dict[str, Any] | None:
+def _adapter_config(name_or_path: str, given: str, revision: str | None) -> dict[str, Any] | None:
     from transformers.utils import find_adapter_config_file
 
     try:
-        path = find_adapter_config_file(name_or_path)
+        path = find_adapter_config_file(name_or_path, revision=revision)
     except (OSError, ValueError):
         return None  # Reading the model's config will fail too, and say why.
     if not path:

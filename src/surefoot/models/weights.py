@@ -37,7 +37,7 @@ def load_weights(spec: ModelSpec, *, classifier: bool, merge: bool, four_bit: Pl
         raise missing_head_error(spec)
     try:
         lm, report = auto_class(spec, classifier).from_pretrained(
-            spec.base, output_loading_info=True, trust_remote_code=spec.remote_code, **options
+            spec.base, revision=spec.revision, output_loading_info=True, trust_remote_code=spec.remote_code, **options
         )
     except Exception as error:
         raise InputError(f"{spec.given}: cannot load {spec.base}. {first_line(error)}") from None

@@ -7,13 +7,27 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, redirect_stdout, suppress
 from os import environ
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 from uuid import uuid4
 
-from surefoot.errors import first_line, log
+from surefoot.errors import Stopped, first_line, log
 from surefoot.reporting.folder import write_atomically
 
 Send = Callable[[dict[str, float], int], object]
+Ending = Literal["finished", "stopped", "failed"]
+
+
+@contextmanager
+def _on_ending(report: Callable[[Ending], object]) -> Iterator[None]:
+    ending: Ending = "failed"
+    try:
+        yield
+        ending = "finished"
+    except (Stopped, KeyboardInterrupt):
+        ending = "stopped"
+        raise
+    finally:
+        report(ending)
 
 
 def _run_id(folder: Path) -> str:
@@ -44,7 +58,7 @@ def _tensorboard(folder: Path, settings: dict[str, Any], done: int) -> Iterator[
 def _wandb(folder: Path, settings: dict[str, Any], done: int) -> Iterator[Send]:
     import wandb
 
-    with wandb.init(
+    run = wandb.init(
         project=environ.get("WANDB_PROJECT", "surefoot"),
         name=folder.name,
         id=_run_id(folder),
@@ -52,7 +66,8 @@ def _wandb(folder: Path, settings: dict[str, Any], done: int) -> Iterator[Send]:
         config=settings,
         resume="allow",
         settings=wandb.Settings(console="off"),
-    ) as run:
+    )
+    with _on_ending(lambda ending: run.finish(exit_code=int(ending != "finished"))):
         run.define_metric("*", step_metric="step")  # Its own counter cannot go back to a checkpoint.
         yield lambda numbers, step: run.log(numbers | {"step": step})
 
@@ -80,10 +95,9 @@ def _mlflow(folder: Path, settings: dict[str, Any], done: int) -> Iterator[Send]
         client.log_batch(run.info.run_id, metrics)
 
     client.update_run(run.info.run_id, "RUNNING")
-    try:
+    statuses = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
+    with _on_ending(lambda ending: client.set_terminated(run.info.run_id, statuses[ending])):
         yield send
-    finally:
-        client.set_terminated(run.info.run_id)
 
 
 @contextmanager
@@ -92,10 +106,9 @@ def _swanlab(folder: Path, settings: dict[str, Any], done: int) -> Iterator[Send
 
     project = environ.get("SWANLAB_PROJ_NAME", "surefoot")
     swanlab.init(project=project, experiment_name=folder.name, config=settings, logdir=str(folder / "swanlab"))
-    try:
+    states = {"finished": "success", "stopped": "aborted", "failed": "crashed"}
+    with _on_ending(lambda ending: swanlab.finish(state=states[ending], error=f"The run has {ending}.")):
         yield lambda numbers, step: swanlab.log(numbers, step=step)
-    finally:
-        swanlab.finish()
 
 
 OPENERS: dict[str, Callable[[Path, dict[str, Any], int], AbstractContextManager[Send]]] = {
@@ -109,6 +122,12 @@ OPENERS: dict[str, Callable[[Path, dict[str, Any], int], AbstractContextManager[
 class _Tracker(NamedTuple):
     send: Send
     cleanup: ExitStack
+
+    def close(self, error: BaseException | None) -> None:
+        if error is None:
+            self.cleanup.close()
+        else:
+            self.cleanup.__exit__(type(error), error, error.__traceback__)
 
 
 class Loggers:
@@ -131,10 +150,11 @@ class Loggers:
             with self._guard(name):
                 tracker.send(numbers, record["step"])
 
-    def close(self) -> None:
+    def close(self, error: BaseException | None = None) -> None:
+        """`error` is what has ended the run. Each tracker sees it as if it had been raised inside its `with`."""
         for name in list(self.open):
             with self._guard(name):
-                self.open.pop(name).cleanup.close()
+                self.open.pop(name).close(error)
 
     @contextmanager
     def _guard(self, name: str) -> Iterator[None]:
@@ -143,7 +163,7 @@ class Loggers:
                 yield
         except Exception as error:
             with suppress(Exception), redirect_stdout(sys.stderr):
-                self.open.pop(name).cleanup.close()
+                self.open.pop(name).close(error)
             advice = ""
             if isinstance(error, ImportError):
                 advice = f' Install it: pip install ".[{name}]".'

@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Self
 
 from surefoot.config import Config, DataSpec, dump_config
 from surefoot.config.paths import with_absolute_paths
@@ -80,8 +80,14 @@ class RunWriter:
                 f"output={self.path} cannot be written: {error.strerror}. Choose another folder."
             ) from None
 
-    def close(self) -> None:
-        self.loggers.close()
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, ending: BaseException | None, traceback: object) -> None:
+        self.close(ending)
+
+    def close(self, ending: BaseException | None = None) -> None:
+        self.loggers.close(ending)
         try:
             if self.warnings.file:  # The run has begun.
                 write_report([self.path])
@@ -129,7 +135,7 @@ class RunWriter:
             if isinstance(spec.rows, list) and all(isinstance(row, Mapping) for row in spec.rows):
                 file = self.path / "rows" / part / f"data{index or ''}.jsonl"
                 write_rows(file, spec.rows)
-                saved[index] = DataSpec(name=str(file), weight=spec.weight)
+                saved[index] = DataSpec(name=str(file), weight=spec.weight, sample=spec.sample)
         return saved
 
     def append(self, name: str, record: Mapping[str, Any]) -> None:

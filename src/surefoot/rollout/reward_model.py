@@ -24,8 +24,8 @@ from surefoot.parallel import exchange
 from surefoot.parallel.exchange import Key
 
 
-def resolve_reward_model(reward: RewardSpec, remote_code: bool) -> ModelSpec:
-    spec = resolve_model(reward.name, "rewards", remote_code)
+def resolve_reward_model(reward: RewardSpec, remote_code: bool, revisions: Sequence[str] = ()) -> ModelSpec:
+    spec = resolve_model(reward.name, "rewards", remote_code, revisions=revisions)
     if not spec.is_classifier:
         raise InputError(
             f"{spec.given} is {spec.kind}, not a reward model: it has no scoring head. Train one from it with "

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from surefoot.algorithms import Algorithm, Sft, Term
 from surefoot.config import Config
-from surefoot.errors import Diagnosis, InputError, RunError
+from surefoot.errors import Diagnosis, InputError, RunError, Stopped
 from surefoot.groups import Group
 from surefoot.learner.learner import Learner, all_finite
 from surefoot.learner.optimizer import lr_scale_at
@@ -72,7 +72,7 @@ class TrainingLoop:
                 if diagnosis:
                     raise self._keep_evidence(recorder, step, positions, diagnosis)
                 if must_stop:
-                    raise RunError(f"Stopped on request after step {step}, which is saved. The same command resumes.")
+                    raise Stopped(f"Stopped on request after step {step}, which is saved. The same command resumes.")
         self.health.conclude()
         if step not in recorder.scores:
             recorder.log_evaluations(step, self.evaluator.run())

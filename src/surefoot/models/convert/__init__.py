@@ -23,17 +23,19 @@ def _converter(config: dict[str, Any]) -> Callable[[dict[str, Any], Path], Conve
     return converters.get(config.get("model_type", ""))
 
 
-def converted_folder(place: str, config: dict[str, Any], given: str, weights: bool = True) -> str:
+def converted_folder(
+    place: str, config: dict[str, Any], given: str, weights: bool = True, revision: str | None = None
+) -> str:
     """A folder that transformers can load: a converted copy, or `place` itself if it needs no conversion."""
     convert = _converter(config)
     if convert is None:
         return place
     try:
-        source = _download(place, _SMALL_FILES)
+        source = _download(place, _SMALL_FILES, revision)
         conversion = convert(config, source)
         files = []
         if weights:
-            files = _weight_files(place)
+            files = _weight_files(place, revision)
         task = f"Mapping {given} to transformers' {conversion.config.model_type}"
         target = _cached_folder(place, source, config, files, task, partial(_write, conversion, files))
     except Unmappable as reason:
@@ -47,14 +49,16 @@ def converted_folder(place: str, config: dict[str, Any], given: str, weights: bo
     return str(target)
 
 
-def dequantized_folder(place: str, config: dict[str, Any], given: str, remote_code: bool) -> str:
+def dequantized_folder(
+    place: str, config: dict[str, Any], given: str, remote_code: bool, revision: str | None = None
+) -> str:
     """A copy of an FP8 checkpoint with plain weights."""
     patterns = list(_SMALL_FILES)
     if remote_code:
         patterns.append("*.py")
     try:
-        source = _download(place, patterns)
-        files = _weight_files(place)
+        source = _download(place, patterns, revision)
+        files = _weight_files(place, revision)
         write = partial(fp8.write_dequantized, config, source, files)
         return str(_cached_folder(place, source, config, files, f"Dequantising {given}", write))
     except Unmappable as reason:
@@ -95,17 +99,17 @@ def _write(conversion: Conversion, files: list[Path], staging: Path) -> None:
     write_weights(files, conversion.tensors, staging)
 
 
-def _download(place: str, patterns: list[str]) -> Path:
+def _download(place: str, patterns: list[str], revision: str | None) -> Path:
     from huggingface_hub import snapshot_download
 
     if Path(place).is_dir():
         return Path(place)
-    return Path(snapshot_download(place, allow_patterns=patterns))
+    return Path(snapshot_download(place, revision=revision, allow_patterns=patterns))
 
 
-def _weight_files(place: str) -> list[Path]:
+def _weight_files(place: str, revision: str | None) -> list[Path]:
     for pattern in ("model*.safetensors", "pytorch_model*.bin"):
-        files = sorted(_download(place, [pattern]).glob(pattern))
+        files = sorted(_download(place, [pattern], revision).glob(pattern))
         if files:
             return files
     raise Unmappable("it has no model*.safetensors or pytorch_model*.bin")
