@@ -21,6 +21,8 @@ class StandIn(ThreadingHTTPServer):
         self.folder, self.model, self.version = folder, AutoModelForCausalLM.from_pretrained(folder), "default"
         self.url, self.adapters, self.faults, self.routes = f"http://127.0.0.1:{self.server_port}", {}, {}, []
         self.lock = threading.Lock()
+        self.key = os.environ.get("VLLM_API_KEY")
+        self.masked = []
         self.model.lm_head.weight = torch.nn.Parameter(self.model.lm_head.weight.clone())
         self.logits = cache(lambda name, ids: self.adapters.get(name, self.model)(torch.tensor([ids])).logits[0, -1])
 
@@ -46,14 +48,20 @@ class StandIn(ThreadingHTTPServer):
             case "/finish_weight_update":
                 if self.model.config.tie_word_embeddings and not self.faults.get("stale head"):
                     self.model.lm_head.weight.copy_(self.model.get_input_embeddings().weight)
+            case "/collective_rpc" if body["method"] == "surefoot_mask":
+                self.masked = json.loads(body["args"][0])
             case "/collective_rpc":
                 return {"results": [self.model.lm_head.weight[:, : int(body["args"][0])].double().sum().item()]}
             case "/update_weight_version":
                 self.version = body["new_version"]
             case "/weight_info":
                 return {"weight_version": self.version}
-            case "/reset_prefix_cache":
+            case "/reset_prefix_cache" | "/reset_prefix_cache?reset_running_requests=true":
+                held_by = self.faults.get("blocks held by")
+                if held_by == "a transfer" or (held_by == "a request" and "running" not in route):
+                    return {"success": False}
                 self.logits.cache_clear()
+                return {"success": True}
             case "/v1/load_lora_adapter":
                 base = AutoModelForCausalLM.from_pretrained(self.folder)
                 self.adapters.setdefault(body["lora_name"], PeftModel.from_pretrained(base, body["lora_path"]))
@@ -76,9 +84,12 @@ class StandIn(ThreadingHTTPServer):
         if statuses := self.faults.get("statuses"):
             return statuses.pop()
         settings, tokens, logprobs = body["sampling_params"], [], []
+        if len(settings["logit_bias"] or ()) > 1024:
+            return 400
         generator = torch.Generator().manual_seed(settings["seed"])
         while len(tokens) < settings["max_tokens"] and not set(tokens) & set(settings["stop_token_ids"]):
             logits = self.logits(body.get("model"), (*body["token_ids"], *tokens)).clone()
+            logits[self.masked] = -torch.inf
             for token, bias in (settings["logit_bias"] or {}).items():
                 logits[int(token)] += bias
             logits = TopKLogitsWarper(settings["top_k"] or len(logits))(None, logits / (settings["temperature"] or 1))
@@ -93,8 +104,11 @@ class StandIn(ThreadingHTTPServer):
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")
-        with self.server.lock, torch.no_grad():
-            answer = self.server.answer(self.path, body)
+        is_guarded = self.server.key and self.path.startswith(("/v1", "/inference"))
+        answer = 401
+        if not is_guarded or self.headers["Authorization"] == f"Bearer {self.server.key}":
+            with self.server.lock, torch.no_grad():
+                answer = self.server.answer(self.path, body)
         if answer != "hang up":
             self.send_response(answer if isinstance(answer, int) else 200)
             self.send_header("Content-Type", "application/json")
@@ -109,7 +123,8 @@ class Handler(BaseHTTPRequestHandler):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(allow_abbrev=False)
-    parser.add_argument("--model")
+    parser.add_argument("command", choices=["serve"])
+    parser.add_argument("model")
     parser.add_argument("--port", type=int)
     given = parser.parse_known_args()[0]
     StandIn(given.model, given.port).serve_forever()

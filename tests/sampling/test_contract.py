@@ -147,3 +147,16 @@ def test_it_follows_an_adapter(folder, engine, tmp_path):
     with engine_settings(engine, folder) as settings, trainer_for(folder, **settings, **changes) as trainer:
         lines = [trainer.step(step)[0] for step in (1, 2, 3)]
     assert max(line["logprob_gap"] for line in lines) < 0.04 and lines[2]["kl"] > 0.2
+
+
+@pytest.mark.parametrize("engine", ["stand-in", "vllm"])
+@pytest.mark.parametrize("rank", [0, 2])
+def test_a_server_with_a_key_and_more_banned_ids_than_a_request_can_name(engine, rank, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "stand-in-key")
+    sizes = {"vocab_size": 64 + 1088, "hidden_size": 64, "head_dim": 64, "num_attention_heads": 2}
+    folder = save_model(tmp_path / "model", intermediate_size=64, **sizes)
+    changes = {"lora.rank": rank, "output": tmp_path / "run"}
+    with engine_settings(engine, folder) as settings, trainer_for(folder, rows=2, **settings, **changes) as trainer:
+        lines = [trainer.step(step)[0] for step in (1, 2)]
+        drawn = sampled(trainer, siblings([30], 8, max_tokens=8))
+    assert max(each.tokens.max() for each in drawn) < 64 and max(line["logprob_gap"] for line in lines) < 1e-3

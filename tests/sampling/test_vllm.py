@@ -10,7 +10,8 @@ from tiny import settings_for, tokens_of, trainer_for
 
 import surefoot
 from surefoot import InputError, RunError
-from surefoot.sampling.vllm import engine, server
+from surefoot.config import load_config
+from surefoot.sampling.vllm import client, engine, server
 
 
 @pytest.fixture(autouse=True)
@@ -18,6 +19,7 @@ def impatient(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     for module in (engine, server):
         monkeypatch.setattr(module, "POLL_SECONDS", 0.02)
+    monkeypatch.setattr(client, "RESET_WAITS", (0, 0, 0))
 
 
 def as_python(folder, script):
@@ -44,12 +46,48 @@ def test_failed_requests_are_sent_again_and_a_given_server_is_left_running(llama
         ({"statuses": [400]}, "with status 400"),
         ({"statuses": [500] * 99}, "failed 5 times"),
         ({"unknown weight": True}, "cannot load the weights"),
+        ({"blocks held by": "a transfer"}, "cannot clear its prefix cache"),
+        ({"statuses": [401]}, "Set VLLM_API_KEY"),
     ],
 )
 def test_a_request_that_cannot_succeed_stops_the_run(llama, faults, message):
     with stand_in(llama) as (given, settings), pytest.raises(RunError, match=message):
         given.faults |= faults
         surefoot.train(**settings_for(llama, rows=1, **settings))
+
+
+def test_a_prefix_cache_that_a_request_holds_is_still_cleared(llama):
+    with stand_in(llama) as (given, settings), trainer_for(llama, rows=1, **settings) as trainer:
+        given.faults["blocks held by"] = "a request"
+        assert max(trainer.step(step)[0]["logprob_gap"] for step in (1, 2)) < 1e-5
+    assert given.routes.count("/reset_prefix_cache?reset_running_requests=true") == 2
+
+
+def test_lora_on_fused_experts_is_refused_before_a_server_is_started(models, tmp_path):
+    settings = settings_for(models("qwen3_moe"), lora={"rank": 2}, **as_python(tmp_path, "echo 'Error: started'"))
+    with pytest.raises(InputError, match="fused experts"):
+        surefoot.train(**settings)
+    with pytest.raises(RunError, match="Error: started"):
+        surefoot.train(**settings | {"lora.targets": ["q_proj", "o_proj"]})
+
+
+def test_vllm_serve_starts_in_a_build_with_another_name_and_no_api_server_module(llama, tmp_path):
+    cli = tmp_path / "vllm" / "entrypoints" / "cli"
+    cli.mkdir(parents=True)
+    (tmp_path / "vllm" / "__init__.py").write_text("__version__ = '9.9'")
+    (cli / "main.py").write_text(
+        "import importlib.metadata, sys\n"
+        "def main(): sys.exit(f'Error: {importlib.metadata.version(\"vllm\")} {sys.argv[1]} {sys.argv[2]}')\n"
+    )
+    settings = as_python(tmp_path, f'PYTHONPATH=$PYTHONPATH:{tmp_path} exec {sys.executable} "$@"')
+    with pytest.raises(RunError, match=f"Error: 9.9 serve {llama}"):
+        surefoot.train(**settings_for(llama, rows=1, **settings))
+
+
+def test_the_server_loads_the_commit_that_the_run_has_pinned():
+    config = load_config({"precision": "bf16", "revisions": "owner/model@abc"})
+    command = server.server_command(config, "owner/model", 100, 0.5, sleeps=False, on_cpu=True)
+    assert command[4:6] == ["serve", "owner/model"] and "--revision=abc" in command
 
 
 def test_a_stale_head_is_caught_before_it_is_sampled_from(models):
@@ -66,7 +104,7 @@ def test_a_stale_head_is_caught_before_it_is_sampled_from(models):
 
 
 def test_a_server_that_dies_is_started_again_with_the_newest_weights(llama, tmp_path, caplog, monkeypatch):
-    settings = as_python(tmp_path, f'exec {sys.executable} {Path(__file__).with_name("stand_in.py")} "$@"')
+    settings = as_python(tmp_path, f'shift 3; exec {sys.executable} {Path(__file__).with_name("stand_in.py")} "$@"')
     with trainer_for(llama, rows=2, parallel={"restarts": 1, "timeout": 120}, **settings) as trainer:
         trainer.step(1)
         (supervisor,) = trainer.rollouts.engine.keepers

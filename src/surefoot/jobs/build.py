@@ -35,6 +35,7 @@ from surefoot.sampling.native.probe import probe_engine
 from surefoot.sampling.transformers_engine import TransformersEngine
 from surefoot.sampling.vllm.engine import VllmEngine
 from surefoot.sampling.vllm.teacher import ServedTeacher
+from surefoot.sampling.vllm.weights import check_adapter
 from surefoot.training.divergence import DivergenceDetector
 from surefoot.training.evaluation import Evaluator
 from surefoot.training.health import HealthMonitor
@@ -248,6 +249,7 @@ def _build_engine(setup: JobSetup, policy: Model) -> Engine:
     template = setup.inputs.encoder.template
     stop_rules = StopRules(template.stop_ids(configured_eos), template.decode)
     if settings.engine == "vllm" and config.online:
+        check_adapter(policy)
         share = setup.memory_plan.vllm_share
         return VllmEngine(config, setup.world, stop_rules, setup.inputs.spec.base, _longest_sampled(setup), share)
     if settings.engine == "native" and not policy.is_packed:

@@ -2,6 +2,8 @@
 
 import json
 import math
+import os
+import time
 from dataclasses import dataclass
 from http.client import HTTPException
 from pathlib import Path
@@ -13,6 +15,13 @@ from surefoot.errors import RunError
 
 SERVED_NAME = "surefoot"
 HEAD_COLUMNS = 16
+KEY_VARIABLE = "VLLM_API_KEY"
+"""A server that we start reads the same one."""
+RESET_WAITS = (0.1, 0.5, 2.0)
+_HINTS = {
+    401: f" Set {KEY_VARIABLE} to the server's key.",
+    404: " Is it vLLM 0.32, and was it started as docs/engines.md says?",
+}
 _JSON_ROUTES = (
     "/inference/v1/generate",
     "/v1/completions",
@@ -20,6 +29,8 @@ _JSON_ROUTES = (
     "/v1/models",
     "/weight_info",
     "/collective_rpc",
+    "/reset_prefix_cache",
+    "/reset_prefix_cache?reset_running_requests=true",
 )
 """An answer to these that is not whole JSON was cut off by the server's death."""
 
@@ -37,6 +48,8 @@ class WeightUpdate:
     head_sum: float = 0.0
     """The sum of the head's first columns, in the server's precision."""
     adapter: Path | None = None
+    masked_ids: tuple[int, ...] = ()
+    """Ids that the server must never draw, where they are too many for each request to name."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +63,9 @@ class Client:
         if body is not None:
             data = json.dumps(body).encode()
         request = Request(self.url.rstrip("/") + route, data, {"Content-Type": "application/json"})
+        key = os.environ.get(KEY_VARIABLE)
+        if key:
+            request.add_unredirected_header("Authorization", f"Bearer {key}")
         try:
             with build_opener(ProxyHandler({})).open(request, timeout=timeout or self.timeout) as response:
                 content = response.read()
@@ -60,10 +76,7 @@ class Client:
             answer = f"{self.url} answered {route} with status {error.code}: {error.read(500).decode(errors='replace')}"
             if error.code >= 500 or error.code == 429:
                 raise Unreachable(answer) from None
-            hint = ""
-            if error.code == 404:
-                hint = " Was it started as docs/engines.md says?"
-            raise RunError(f"The vLLM server at {answer}{hint}") from None
+            raise RunError(f"The vLLM server at {answer}{_HINTS.get(error.code, '')}") from None
         except (OSError, HTTPException, ValueError) as error:
             raise Unreachable(f"{self.url} does not answer {route} ({error})") from None
 
@@ -88,10 +101,13 @@ class Client:
 
     def load(self, update: WeightUpdate) -> None:
         """The version is set last, so that `has_weights` is true only of weights that were verified."""
+        if update.masked_ids:
+            self.call("/collective_rpc", {"method": "surefoot_mask", "args": [json.dumps(update.masked_ids)]})
         if update.adapter:
             # Under a name that it has seen, vLLM would keep the old adapter.
             for old in self.adapters():
                 self.call("/v1/unload_lora_adapter", {"lora_name": old})
+            self._reset_caches()
             self.call("/v1/load_lora_adapter", {"lora_name": update.version, "lora_path": str(update.adapter)})
         else:
             self.call("/start_weight_update", {})
@@ -99,12 +115,24 @@ class Client:
                 self.call("/update_weights", {"update_info": {"path": str(part)}})
             self.call("/finish_weight_update", {})
             self._verify_head(update)
-        for cache in ("prefix", "encoder"):
-            self.call(f"/reset_{cache}_cache", {})
-        if not update.adapter:
+            self._reset_caches()
             self.call("/update_weight_version", {"new_version": update.version})
         if not self.has_weights(update):
             raise RunError(f"The vLLM server at {self.url} accepted new weights, and does not hold them.")
+
+    def _reset_caches(self) -> None:
+        """vLLM keeps its prefix cache while any request holds a block, such as one that was given up."""
+        self.call("/reset_encoder_cache", {})
+        route = "/reset_prefix_cache"
+        for wait in RESET_WAITS:
+            if self.call(route, {}).get("success", True):
+                return
+            route = "/reset_prefix_cache?reset_running_requests=true"
+            time.sleep(wait)
+        raise RunError(
+            f"The vLLM server at {self.url} cannot clear its prefix cache, and would sample from keys and values of "
+            "the old weights. Let no other client use it, or start it with --no-enable-prefix-caching."
+        )
 
     def _verify_head(self, update: WeightUpdate) -> None:
         sums = self.call("/collective_rpc", {"method": "surefoot_head_sum", "args": [str(HEAD_COLUMNS)]})["results"]

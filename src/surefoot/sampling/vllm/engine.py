@@ -35,7 +35,6 @@ MAX_CONCURRENT_REQUESTS = 512
 MAX_ATTEMPTS = 5
 CHECK_SECONDS = 1.0
 """No server can die and be back, with other weights, in this time."""
-MAX_BANNED_IDS = 1024
 
 
 class VllmEngine(Engine):
@@ -131,10 +130,6 @@ class VllmEngine(Engine):
                 supervisor.wake_up()
 
     def update_weights(self, model: Model, weight_overrides: Mapping[str, Tensor] | None = None) -> None:
-        if model.banned is not None and len(model.banned) > MAX_BANNED_IDS:
-            raise InputError(
-                f"This model has {len(model.banned)} ids that must not be drawn; vLLM bans {MAX_BANNED_IDS}."
-            )
         version = self.world.on_main(lambda: f"{SERVED_NAME}-{uuid4().hex[:12]}")
         for supervisor in self.keepers:
             supervisor.update = None

@@ -15,6 +15,16 @@ from surefoot.sampling.base import Generation, SamplingParams
 from surefoot.sampling.completion import Completion
 from surefoot.sampling.vllm.client import Unreachable
 
+MAX_BIASED_IDS = 1024
+"""vLLM's limit for one request."""
+
+
+def masked_ids(model: Model) -> tuple[int, ...]:
+    """The ids that must not be drawn, if they are more than a request can ban."""
+    if model.banned is None or len(model.banned) <= MAX_BIASED_IDS:
+        return ()
+    return tuple(model.banned.tolist())
+
 
 def prompt_body(model: Model, prompt: np.ndarray, images: Sequence[ImageSpan]) -> dict[str, Any]:
     """The part of a request that siblings have in common."""
@@ -24,7 +34,7 @@ def prompt_body(model: Model, prompt: np.ndarray, images: Sequence[ImageSpan]) -
 
 def sampling_body(model: Model, params: SamplingParams, stop_ids: frozenset[int]) -> dict[str, Any]:
     logit_bias = None
-    if model.banned is not None:
+    if model.banned is not None and len(model.banned) <= MAX_BIASED_IDS:
         logit_bias = dict.fromkeys(model.banned.tolist(), -1e9)
     return {
         "seed": params.seed % 2**63,

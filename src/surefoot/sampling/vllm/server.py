@@ -13,6 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from surefoot.config import Config
+from surefoot.config.revisions import by_repository
 from surefoot.errors import InputError, RunError, first_line, log
 from surefoot.processes.guard import Guard
 from surefoot.sampling.vllm.client import SERVED_NAME, Client, Unreachable, WeightUpdate
@@ -29,7 +30,6 @@ def server_command(
 ) -> list[str]:
     settings = config.vllm
     options = {
-        "model": base,
         "served-model-name": SERVED_NAME,
         "host": "127.0.0.1",
         "dtype": {"bf16": "bfloat16", "fp32": "float32"}[config.precision],
@@ -54,7 +54,10 @@ def server_command(
     if config.lora.rank:
         options["max-lora-rank"] = _max_lora_rank(config.lora.rank)
         switches["enable-lora"] = True
-    command = [settings.python or sys.executable, "-P", "-m", "vllm.entrypoints.openai.api_server"]
+    revision = by_repository(config.revisions).get(base)
+    if revision:
+        options |= {"revision": revision, "tokenizer-revision": revision}
+    command = [settings.python or sys.executable, "-P", "-m", "surefoot_vllm_cli", "serve", base]
     for name, value in options.items():
         command.append(f"--{name}={value}")
     for name, is_on in switches.items():

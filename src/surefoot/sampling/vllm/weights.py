@@ -6,13 +6,29 @@ from pathlib import Path
 from safetensors.torch import save_file
 from torch import Tensor
 
+from surefoot.errors import InputError
 from surefoot.models import adapter_files
 from surefoot.models.model import Model
 from surefoot.models.save import as_stored
 from surefoot.parallel.shard import full_tensor
 from surefoot.sampling.vllm.client import HEAD_COLUMNS, WeightUpdate
+from surefoot.sampling.vllm.protocol import masked_ids
 
 PART_BYTES = 2**29
+_TAKE_FUSED_ADAPTERS = ("gpt_oss", "qwen3_vl_moe", "qwen3_5_moe")
+"""For other families, vLLM expects an adapter for each expert by itself."""
+
+
+def check_adapter(model: Model) -> None:
+    """Refuses one that vLLM would refuse at the first update."""
+    lm = model.backbone.lm
+    if not model.adapter or lm.config.model_type.startswith(_TAKE_FUSED_ADAPTERS):
+        return
+    if lm.peft_config[model.adapter].target_parameters:
+        raise InputError(
+            "vLLM cannot load LoRA on this model's fused experts or its router. Adapt only the attention, as in "
+            "lora.targets=[q_proj,k_proj,v_proj,o_proj], or set rollout.engine=native."
+        )
 
 
 def write_update(
@@ -47,7 +63,7 @@ def write_update(
         adapter_folder = folder or Path()
         if folder:
             adapter_files.save(backbone.lm, model.adapter, unwritten, base, folder)
-    return WeightUpdate(version, tuple(files), head_sum, adapter_folder)
+    return WeightUpdate(version, tuple(files), head_sum, adapter_folder, masked_ids(model))
 
 
 def _head_name(model: Model) -> str:

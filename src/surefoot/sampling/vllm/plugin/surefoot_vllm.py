@@ -4,6 +4,7 @@ It adds a backend to vLLM's weight-transfer API that reads each part of an updat
 the same on GPUs and CPUs, shared or not, and between different versions of torch.
 """
 
+import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,6 +57,19 @@ class Extension:
         one_hot = torch.eye(int(columns), head.embedding_dim, dtype=head.weight.dtype, device=self.device)
         rows = head.shard_indices.num_org_elements
         return head.quant_method.apply(head, one_hot)[:, :rows].double().sum().item()
+
+    def surefoot_mask(self, ids: str) -> None:
+        """From now on no request draws these ids, which are given as JSON."""
+        model = self.model_runner.get_model()
+        masked = torch.tensor(json.loads(ids), device=self.device)
+
+        def compute_logits(*arguments: Any, **keywords: Any) -> torch.Tensor | None:
+            logits = type(model).compute_logits(model, *arguments, **keywords)
+            if logits is None:  # On a rank that does not sample.
+                return None
+            return logits.index_fill_(-1, masked, -torch.inf)
+
+        model.compute_logits = compute_logits
 
 
 def _head(model: Any) -> Any:
