@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: install demo test test-all test-vllm test-agents test-gpu gpu-report lint
+.PHONY: install demo test test-all test-vllm test-agents test-trl test-gpu gpu-report lint
 
 install: .venv/installed
 
@@ -23,6 +23,10 @@ test-vllm: .venv/installed-dev
 test-agents: .venv/installed-dev
 	$(INSTALL) openai-agents langgraph langchain-openai smolagents
 	$(BIN)/pytest -v tests/rollout/test_frameworks.py
+
+test-trl: .venv/installed-dev
+	$(INSTALL) trl
+	SUREFOOT_TEST_TRL=1 $(BIN)/pytest -v tests/importers/test_trl_parity.py
 
 test-gpu: .venv/installed-dev
 	HF_HUB_OFFLINE=1 $(BIN)/pytest tests/test_gpu.py

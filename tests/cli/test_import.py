@@ -155,3 +155,14 @@ def test_a_vision_model_whose_first_draw_is_not_finite(command):
     assert status == 1 and re.search(
         r"sample 1 of charts.jsonl:1 .* is model\.vision_tower\.head_linear\. Try precision=fp32", err
     ), err
+
+
+def test_variables_arguments_and_the_method_come_from_the_command_line(command):
+    Path("launch.sh").write_text('trl sft --model_name_or_path $ROOT/m --dataset_name rows.jsonl "$@"')
+    status, out, _ = command("import launch.sh --env ROOT=models -- --seed 7")
+    settings = yaml.safe_load(out)
+    assert (status, settings["model"], settings["seed"]) == (0, "models/m", 7)
+    Path("job.yaml").write_text("model_name_or_path: m")
+    status, out, err = command("import job.yaml --method dpo")
+    assert yaml.safe_load(out)["algorithm"] == "dpo" and "cannot be trained as it is" in err
+    assert "NAME=VALUE" in command("import launch.sh --env ROOT")[2]

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from surefoot.errors import STOPPED, InputError, RunError, log
+from surefoot.errors import STOPPED, InputError, RunError
 
 app = typer.Typer(
     help="Post-training for language models: SFT, reward models, DPO, PPO and GRPO.",
@@ -163,14 +163,16 @@ def report(
 
 
 @app.command("import")
-def import_(file: File) -> None:
-    """Print a config for a launch script of verl, ms-swift, LLM-Tuning or DeepSpeed-Chat. It is never run."""
-    from surefoot.importers import import_script
+def import_(
+    file: File,
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="[-- ARGUMENT ...]", help="The script's.")] = None,
+    env: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="A variable that it expects.")] = None,
+    method: Annotated[str | None, typer.Option(metavar="NAME", help="For TRL's YAML: sft, dpo, grpo, ...")] = None,
+) -> None:
+    """Print a config for a script or YAML of verl, ms-swift, TRL, LLM-Tuning or DeepSpeed-Chat. It is never run."""
+    from surefoot.cli.importing import run_import
 
-    config, warnings = import_script(Path(file))
-    print(config, end="")
-    for warning in warnings:
-        log.warning(warning)
+    run_import(Path(file), env or [], arguments or [], method)
 
 
 def _print_json(record: object) -> None:

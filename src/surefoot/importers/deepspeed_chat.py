@@ -1,8 +1,9 @@
 """DeepSpeed-Chat's PPO stage and its descendants. An update takes GPUs x rows per GPU x accumulation."""
 
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 from surefoot.importers.flag_mapper import MICRO_BATCH_REASON, SCHEDULES, ZERO_STAGES, FlagMapper, ceil_div
+from surefoot.importers.flags import read_options
 from surefoot.importers.shell import Command
 
 DIRECT_FLAGS = {
@@ -52,16 +53,17 @@ def recognises(command: Command) -> bool:
     return any(word.startswith("--actor_model_") for word in command.words)
 
 
-def convert(mapper: FlagMapper) -> None:
+def convert(command: Command, script: Path) -> FlagMapper:
+    mapper = FlagMapper(read_options(command.words), command.variables)
     mapper.settings |= {"algorithm": "ppo", "shaping.clip": 5, "advantage.whiten": False}
     mapper.copy(DIRECT_FLAGS)
     mapper.copy(FILES, lambda name: str(PurePosixPath(str(mapper.get("data_dir", ".")), str(name))))
     workers = mapper.workers("num_gpus", "num_nodes")
-    rollout_flag = _first_given(mapper, "train_batch_size", "per_device_generation_batch_size")
-    train_flag = _first_given(mapper, "ppo_train_batch_size", "per_device_training_batch_size")
+    rollout_flag = mapper.first_given("train_batch_size", "per_device_generation_batch_size")
+    train_flag = mapper.first_given("ppo_train_batch_size", "per_device_training_batch_size")
     accumulation_flag = "gradient_accumulation_steps"
-    rollout_size = mapper.number(rollout_flag, 4)
-    rows_per_update = workers * mapper.number(train_flag, rollout_size) * mapper.number(accumulation_flag, 1)
+    rollout_size = mapper.count(rollout_flag, 4)
+    rows_per_update = workers * mapper.count(train_flag, rollout_size) * mapper.count(accumulation_flag, 1)
     prompts = max(rows_per_update, workers * rollout_size)
     mapper.set("batch.prompts", prompts, rollout_flag, accumulation_flag, how="GPUs x rows per GPU x accumulation")
     mapper.set("batch.updates", ceil_div(prompts, max(1, rows_per_update)), train_flag)
@@ -71,11 +73,4 @@ def convert(mapper: FlagMapper) -> None:
     mapper.choose("offload", {True: {"parallel.shard": "full", "parallel.offload": True}})
     mapper.choose("enable_tensorboard", {True: {"loggers": ["tensorboard"]}})
     mapper.not_needed(NOT_NEEDED)
-
-
-def _first_given(mapper: FlagMapper, *flags: str) -> str:
-    """The first of a flag's spellings that the script uses, or "" if it uses none."""
-    for flag in flags:
-        if flag in mapper.given:
-            return flag
-    return ""
+    return mapper

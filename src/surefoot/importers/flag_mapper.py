@@ -2,19 +2,23 @@
 
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 from surefoot.errors import InputError
-from surefoot.importers.flags import read_flags
-from surefoot.importers.shell import UNKNOWN, Command
+from surefoot.importers.shell import as_written, is_known, unset_names
+
+Choices = Mapping[Any, Mapping[str, Any]]
+"""For each value of a flag, the settings that it stands for."""
 
 MICRO_BATCH_REASON = "micro-batches are derived from batch.tokens, and never change the result"
 AUTOMATIC_REASON = "always on, or chosen by the probe"
+SWITCHED_OFF = "it is switched off"
 LOGGERS = ("tensorboard", "wandb", "mlflow", "swanlab")
 SCHEDULES = {
     "cosine": {"optim.schedule": "cosine"},
     "linear": {"optim.schedule": "linear"},
     "constant": {"optim.schedule": "constant"},
+    "constant_with_warmup": {"optim.schedule": "constant"},
 }
 ZERO_STAGES = {
     0: {"parallel.shard": "none"},
@@ -23,70 +27,129 @@ ZERO_STAGES = {
     3: {"parallel.shard": "full"},
 }
 """The settings for each of DeepSpeed's ZeRO stages."""
+_SECRET = re.compile(r"(^|[._])(hub_token|swanlab_token|hf_token|api_key|secret|password|webhook_url)$|^env$", re.I)
 
 
 class FlagMapper:
     """Collects the settings that a command's flags map to, and records what became of each flag."""
 
-    def __init__(self, command: Command) -> None:
-        self.command = command
+    def __init__(self, flags: Mapping[str, Any], variables: Mapping[str, str]) -> None:
+        self.variables = variables
+        """The command's environment."""
         self.settings: dict[str, Any] = {}
         self.warnings: list[str] = []
+        self.differences: list[str] = []
+        """What the tool does unasked, and surefoot does not."""
         self.entries: dict[str, list[tuple[str, str]]] = {"Mapped": [], "Not needed": [], "Unsupported": []}
         """Under each heading, (flag with its value, note)."""
-        self.flags = read_flags(command.words)
+        self.flags = dict(flags)
         """The flags that are not yet accounted for."""
-        for flag, value in list(self.flags.items()):
-            if UNKNOWN in str(value) or "\\ufdd1" in str(value):
-                self.unsupported(flag, "only a shell could tell its value, so set it by hand")
-        self.given = dict(self.flags)
-        """All flags whose value is known."""
+        self.unknown = {flag: _as_text(value) for flag, value in flags.items() if not _has_known_value(value)}
+        self.given = {flag: value for flag, value in flags.items() if value is not None and flag not in self.unknown}
+        """All flags that have a value that is known."""
 
     def get(self, flag: str, default: Any = None) -> Any:
-        value = self.given.get(flag)
-        if value is None:
-            return default
+        return self.given.get(flag, default)
+
+    def first_given(self, *flags: str) -> str:
+        """Of a flag's spellings, the first that has a value, or else the first."""
+        for flag in flags:
+            if flag in self.given or flag in self.unknown:
+                return flag
+        return flags[0]
+
+    def number(self, flag: str, default: float) -> float:
+        value = self.get(flag, default)
+        if not isinstance(value, int | float):
+            raise InputError(f"The script gives {flag} as {value!r}, which is not a number.")
         return value
 
-    def number(self, flag: str, default: int) -> int:
-        value = self.get(flag, default)
+    def count(self, flag: str, default: int) -> int:
+        value = self.number(flag, default)
         if not isinstance(value, int):
             raise InputError(f"The script gives {flag} as {value!r}, which is not a whole number.")
         return value
 
+    def path(self, flag: str) -> Any:
+        """The value of a flag that no run can do without. What only a shell could tell stays in it as written."""
+        if flag not in self.unknown:
+            return self.get(flag)
+        text = self.unknown.pop(flag)
+        self.warnings.append(f"{flag}={as_written(text)} is kept as written: {_why_unknown(text)}")
+        self.given[flag] = as_written(text)
+        if text.startswith("[") or isinstance(self.flags[flag], list):
+            self.given[flag] = [item.strip(" '\"") for item in as_written(text).strip("[]").split(",")]
+        return self.given[flag]
+
     def _record(self, heading: str, flag: str, note: str) -> None:
-        if flag in self.flags:
-            value = str(self.flags.pop(flag)).replace(UNKNOWN, "")
-            self.entries[heading].append((f"{flag}={value}", note))
+        if flag not in self.flags:
+            return
+        value = as_written(_as_text(self.flags.pop(flag)))
+        if _SECRET.search(flag):
+            value = "<hidden>"
+        self.entries[heading].append((f"{flag}={value}", note))
 
     def set(self, setting: str, value: Any, *flags: str, how: str = "") -> None:
         """`flags` are those that the value was worked out from."""
         self.settings[setting] = value
+        note = f"{setting}={value}"
+        if how:
+            note += f" ({how})"
         for flag in flags:
-            note = f"{setting}={value}"
-            if how:
-                note += f" ({how})"
-            self._record("Mapped", flag, note)
+            if flag in self.given:
+                self._record("Mapped", flag, note)
 
     def copy(self, settings: Mapping[str, str], change: Callable[[Any], Any] = lambda value: value) -> None:
         """Copies each flag that is given to its setting. `settings` maps flags to settings."""
         for flag, setting in settings.items():
-            if self.flags.get(flag) is not None:
-                self.set(setting, change(self.flags[flag]), flag)
+            if flag in self.given and flag in self.flags:
+                self.set(setting, change(self.given[flag]), flag)
 
-    def choose(self, flag: str, choices: Mapping[Any, Mapping[str, Any]], default: Any = None) -> None:
+    def copy_paths(self, settings: Mapping[str, str]) -> None:
+        for flag in settings:
+            self.path(flag)
+        self.copy(settings)
+
+    def copy_positive(self, settings: Mapping[str, str]) -> None:
+        """For flags that -1 or 0 switches off."""
+        for flag, setting in settings.items():
+            if self.number(flag, 0) > 0:
+                self.copy({flag: setting})
+            elif flag in self.given:
+                self._record("Not needed", flag, SWITCHED_OFF)
+
+    def choose(self, flag: str, choices: Choices, default: Any = None) -> None:
         """Applies the settings that `choices` gives for the flag's value."""
-        value = self.get(flag, default)
-        for choice, settings in choices.items():
-            if choice != value:
-                continue
-            if settings:
-                self.settings |= settings
-                self._record("Mapped", flag, ", ".join(f"{name}={chosen}" for name, chosen in settings.items()))
-            else:
-                self._record("Not needed", flag, "that is the default")
+        if not self._apply_choice(flag, choices, default) and flag in self.given:
+            self.unsupported(flag, f"the values that can be mapped are {', '.join(map(str, choices))}")
+
+    def choose_method(self, flag: str, choices: Choices, default: Any) -> None:
+        """As `choose`, for a flag that says what is trained, and so may not be passed over."""
+        if flag in self.unknown:
+            text = self.unknown[flag]
+            raise InputError(f"{flag}={as_written(text)} decides the method, and {_why_unknown(text)}")
+        if not self._apply_choice(flag, choices, default):
+            refuse(f"{flag}={self.get(flag, default)}", f"It has {', '.join(map(str, choices))}.")
+
+    def apply(self, flag: str, settings: Mapping[str, Any]) -> None:
+        """`settings` are what the flag stands for."""
+        self.settings |= settings
+        if flag not in self.given:
             return
-        self.unsupported(flag, f"the values that can be mapped are {', '.join(map(str, choices))}")
+        if settings:
+            self._record("Mapped", flag, ", ".join(f"{name}={value}" for name, value in settings.items()))
+        else:
+            self._record("Not needed", flag, "that is what surefoot does")
+
+    def _apply_choice(self, flag: str, choices: Choices, default: Any) -> bool:
+        value = self.get(flag, default)
+        if isinstance(value, list) and len(value) == 1:
+            value = value[0]
+        for choice, settings in choices.items():
+            if choice == value:
+                self.apply(flag, settings)
+                return True
+        return False
 
     def not_needed(self, reasons: Mapping[str, str]) -> None:
         """Marks flags as not needed. `reasons` maps a pattern of flags to the reason."""
@@ -95,23 +158,36 @@ class FlagMapper:
                 if re.fullmatch(pattern, flag):
                     self._record("Not needed", flag, why)
 
+    def neutral(self, values: Mapping[str, Any]) -> None:
+        """Marks as not needed the flags that have the value with which they do nothing."""
+        for flag, value in values.items():
+            if flag in self.given and self.given[flag] == value:
+                self._record("Not needed", flag, "it changes nothing")
+
     def unsupported(self, flag: str, why: str) -> None:
         self._record("Unsupported", flag, why)
 
     def loggers(self, flag: str) -> None:
-        named = [name for name in as_list(self.get(flag, [])) if name not in ("console", "none")]
-        if named and set(named) <= set(LOGGERS):
-            self.set("loggers", named, flag)
-        elif not named:
+        if flag not in self.given:
+            return
+        named = [name for name in as_list(self.get(flag)) if name not in ("console", "none")]
+        known = [name for name in named if name in LOGGERS]
+        if known:
+            self.settings["loggers"] = known
+        if named != known:
+            self.unsupported(flag, f"only {', '.join(LOGGERS)} are kept")
+        elif known:
+            self.set("loggers", known, flag)
+        else:
             self.not_needed({flag: "progress is always shown"})
 
     def workers(self, *flags: str) -> int:
         """The product of those flags that are given, or else what the script's variables say."""
         count = 1
         for flag in flags:
-            count *= self.number(flag, 1)
+            count *= self.count(flag, 1)
         if not any(flag in self.given for flag in flags):
-            count = _gpu_count(self.command.variables)
+            count = _gpu_count(self.variables)
         if count:
             self.set("workers", count, *flags)
         else:
@@ -121,25 +197,50 @@ class FlagMapper:
     def close(self) -> None:
         """Accounts for the flags that are left."""
         for flag, value in list(self.flags.items()):
-            if value is None:
+            if flag in self.unknown:
+                self.unsupported(flag, _why_unknown(self.unknown[flag]))
+            elif value is None:
                 self._record("Not needed", flag, "it is not set")
-            if re.search(r"(^|[._])(top_[pk]|repetition_penalty)$", flag) and value in (1, -1, 0):
+            elif re.search(r"(^|[._])(top_[pk]|repetition_penalty)$", flag) and value in (1, -1, 0):
                 self._record("Not needed", flag, "it changes nothing")
-            self.unsupported(flag, "surefoot has no such setting")
+            else:
+                self.unsupported(flag, "surefoot has no such setting")
+
+
+def refuse(method: str, advice: str = "") -> NoReturn:
+    raise InputError(f"{method} is a method that surefoot lacks, so no config is written. {advice}".strip())
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_as_text, value))}]"
+    return str(value)
+
+
+def _has_known_value(value: Any) -> bool:
+    text = _as_text(value)
+    return is_known(text) and not re.search(r"\$\{[\w.:,]+\}", text)  # The second is Hydra's interpolation.
+
+
+def _why_unknown(text: str) -> str:
+    names = unset_names(text)
+    if names:
+        return f"the script expects ${names[0]} from its environment. Import it with --env {names[0]}=VALUE."
+    return "only running the script could tell its value, so set it by hand."
 
 
 def _gpu_count(variables: Mapping[str, str]) -> int:
     """How many GPUs the script's variables ask for, or 0 if they do not say."""
     per_node = variables.get("NPROC_PER_NODE", "")
     nodes = variables.get("NNODES", "")
-    if per_node.isdigit():
+    if per_node.isdecimal():
         count = int(per_node)
-        if nodes.isdigit():
+        if nodes.isdecimal():
             count *= int(nodes)
         if count:
             return count
     visible = variables.get("CUDA_VISIBLE_DEVICES", "")
-    if visible:
+    if visible and is_known(visible):
         return visible.count(",") + 1
     return 0
 
@@ -151,4 +252,4 @@ def as_list(value: Any) -> list[Any]:
 
 
 def ceil_div(numerator: int, denominator: int) -> int:
-    return -(-numerator // denominator)
+    return -(-numerator // max(1, denominator))

@@ -1,60 +1,93 @@
 """Parses a command's words into flags with typed values."""
 
 import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import yaml
 
-from surefoot.importers.shell import UNKNOWN
+from surefoot.importers.shell import is_known
+
+_OPTION = re.compile(r"--([\w-]+)(?:=(.*))?", re.DOTALL)
+_OVERRIDE = re.compile(r"\+{0,2}([a-z_]\w*(?:\.[\w@-]+)*)=(.*)", re.DOTALL)
+_TAKE_PYTHON_FILES = ("external_plugins", "custom_register_path")
+_CONSTANTS = {"true": True, "false": False, "null": None, "none": None}
 
 
-def read_flags(words: list[str]) -> dict[str, Any]:
-    """`--name value ...`, `--name=value`, a bare `--name`, and Hydra's `section.name=value`."""
-    flags: dict[str, Any] = {}
-    for name, texts in _texts_by_flag(words).items():
-        values = [_parse_value(text) for text in texts]
-        if not values:
-            flags[name] = True
-        elif len(values) == 1:
-            flags[name] = values[0]
-        else:
-            flags[name] = values
-    return flags
-
-
-def _texts_by_flag(words: list[str]) -> dict[str, list[str]]:
+def read_options(words: Sequence[str]) -> dict[str, Any]:
+    """argparse's `--name value ...`, `--name=value` and a bare `--name`."""
     texts: dict[str, list[str]] = {}
     open_flag = None  # The flag that the next words are values of.
     for word in words:
-        match = re.fullmatch(r"--([\w-]+)(?:=(.*))?|\+*(\w+(?:\.\w+)+)=(.*)", word, re.DOTALL)
-        if match:
-            if match[1]:
-                name = match[1].replace("-", "_")
-                value = match[2]
-            else:
-                name = match[3]
-                value = match[4]
-            if value is None:
-                texts[name] = []
-                open_flag = name
-            else:
-                texts[name] = [value]
+        option = _OPTION.fullmatch(word)
+        if option:
+            open_flag = option[1].replace("-", "_")
+            texts[open_flag] = []
+            if option[2] is not None:
+                texts[open_flag].append(option[2])
                 open_flag = None
-        elif word.endswith(".py") and open_flag != "external_plugins":  # The program, after its launcher's own flags.
-            open_flag = None
-        elif open_flag and word and word != "-m":
+        elif word == "-m" or (word.endswith(".py") and open_flag not in _TAKE_PYTHON_FILES):
+            open_flag = None  # The program, after its launcher's own flags.
+        elif open_flag and word:
             texts[open_flag].append(word)
-    return texts
+
+    flags: dict[str, Any] = {}
+    for name, values in texts.items():
+        if not values:
+            flags[name] = True
+        elif len(values) == 1:
+            flags[name] = parse_value(values[0])
+        else:
+            flags[name] = [parse_value(value) for value in values]
+    return flags
 
 
-def _parse_value(text: str) -> Any:
+def read_overrides(words: Sequence[str]) -> dict[str, Any]:
+    """Hydra's `section.name=value`, with or without `+`."""
+    flags = {}
+    for word in words:
+        override = _OVERRIDE.fullmatch(word)
+        if override:
+            flags[override[1]] = parse_value(override[2])
+    return flattened(flags)
+
+
+def flattened(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flags: dict[str, Any] = {}
+    for name, value in settings.items():
+        if isinstance(value, Mapping):
+            flags |= flattened(value, f"{prefix}{name}.")
+        else:
+            flags[f"{prefix}{name}"] = value
+    return flags
+
+
+def typed(value: Any) -> Any:
+    """A value from YAML, which reads 1e-6 as text."""
+    if isinstance(value, list):
+        return [typed(item) for item in value]
+    if isinstance(value, dict):
+        return {name: typed(item) for name, item in value.items()}
+    if isinstance(value, str):
+        return _parse_scalar(value)
+    return value
+
+
+def parse_value(text: str) -> Any:
+    if text.startswith(("[", "{")) and is_known(text):
+        try:
+            # Hydra needs no space after a key's colon.
+            return typed(yaml.load(re.sub(r"([{,]\s*\w+):(?![ /])", r"\1: ", text), yaml.BaseLoader))
+        except (yaml.YAMLError, RecursionError):
+            return text
+    return _parse_scalar(text.strip("'\""))
+
+
+def _parse_scalar(text: str) -> Any:
     if re.fullmatch(r"-?\d{1,18}", text):
         return int(text)
-    if re.fullmatch(r"-?(\d+\.?\d*|\.\d+)(e-?\d+)?", text, re.IGNORECASE):
+    if re.fullmatch(r"-?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", text, re.IGNORECASE):
         return float(text)
-    if text.startswith("[") and UNKNOWN not in text:
-        try:
-            return yaml.load(text, yaml.BaseLoader)
-        except yaml.YAMLError:
-            return text
-    return {"true": True, "false": False, "null": None}.get(text.lower(), text.strip("'\""))
+    if text == "none":  # A choice of many flags, unlike Python's None.
+        return text
+    return _CONSTANTS.get(text.lower(), text)

@@ -1,9 +1,10 @@
 """LLM-Tuning's PPO. Its `batch_size` counts the prompts of a step, and its layers are spread over the GPUs."""
 
-import json
 from pathlib import Path
 
+from surefoot.importers.files import adapter_rank
 from surefoot.importers.flag_mapper import AUTOMATIC_REASON, FlagMapper, ceil_div
+from surefoot.importers.flags import read_options
 from surefoot.importers.shell import Command
 
 DIRECT_FLAGS = {
@@ -24,7 +25,8 @@ def recognises(command: Command) -> bool:
     return any(word.startswith(("--reward_model_lora_path", "--sft_model_lora_path")) for word in command.words)
 
 
-def convert(mapper: FlagMapper) -> None:
+def convert(command: Command, script: Path) -> FlagMapper:
+    mapper = FlagMapper(read_options(command.words), command.variables)
     mapper.settings |= {"algorithm": "ppo", "loss.kl": 0.2, "batch.epochs": 4, "rollout.max_tokens": 128}
     adapter = mapper.get("sft_model_lora_path")
     merged = mapper.get("merged_sft_model_path")
@@ -32,22 +34,22 @@ def convert(mapper: FlagMapper) -> None:
         mapper.set("model", adapter, "sft_model_lora_path")
     else:
         mapper.set("model", merged, "merged_sft_model_path")
-    rank = _adapter_rank(str(adapter or merged))
+    rank = adapter_rank(str(adapter or merged))
     mapper.set("lora.rank", rank or 8)
     if not rank:
         mapper.warnings.append("lora.rank is a guess, as the adapter is not here. It must be the adapter's own.")
-    if merged and (merged == adapter or _adapter_rank(str(merged))):
+    if merged and (merged == adapter or adapter_rank(str(merged))):
         mapper.warnings.append(
             f"merged_sft_model_path={merged} is a LoRA adapter's folder, not a merged model. Nothing needs merging "
             "here: the reference is the adapter as the run begins."
         )
     mapper.copy(DIRECT_FLAGS)
     mapper.workers()
-    prompts = mapper.number("batch_size", 32)
+    prompts = mapper.count("batch_size", 32)
     mapper.set("batch.prompts", prompts, "batch_size")
     size_flag = "mini_batch_size"
     accumulation_flag = "gradient_accumulation_steps"
-    per_update = max(1, mapper.number(size_flag, 1) * mapper.number(accumulation_flag, 4))
+    per_update = max(1, mapper.count(size_flag, 1) * mapper.count(accumulation_flag, 4))
     updates = ceil_div(prompts, per_update)
     mapper.set("batch.updates", updates, size_flag, accumulation_flag, how="prompts over mini-batch x accumulation")
     mapper.choose("adafactor", {True: {"optim.name": "adafactor"}, False: {}})
@@ -65,10 +67,4 @@ def convert(mapper: FlagMapper) -> None:
             "early_stopping|target_kl": "it is switched off",
         }
     )
-
-
-def _adapter_rank(folder: str) -> int | None:
-    try:
-        return json.loads(Path(folder, "adapter_config.json").read_bytes())["r"]
-    except (OSError, ValueError, KeyError):
-        return None
+    return mapper

@@ -1,164 +1,182 @@
-"""ms-swift. Its batch size is per GPU and per pass, and for GRPO it counts completions."""
+"""ms-swift's `sft`, `pt` and `rlhf`, with flags or a YAML file, as of ms-swift 4.6."""
 
-from itertools import pairwise
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
 
-from surefoot.importers.flag_mapper import (
-    AUTOMATIC_REASON,
-    MICRO_BATCH_REASON,
-    SCHEDULES,
-    ZERO_STAGES,
-    FlagMapper,
-    as_list,
-    ceil_div,
-)
-from surefoot.importers.shell import Command
+from surefoot.errors import InputError
+from surefoot.importers import hf_trainer, swift_rl
+from surefoot.importers.files import CONFIG_SUFFIXES, find_beside, read_config
+from surefoot.importers.flag_mapper import AUTOMATIC_REASON, FlagMapper, as_list, ceil_div
+from surefoot.importers.flags import read_options, typed
+from surefoot.importers.shell import Command, as_written
 
+DEFAULTS = {"optim.weight_decay": 0.1}
 DIRECT_FLAGS = {
-    "model": "model",
-    "dataset": "data",
-    "val_dataset": "eval.data",
     "split_dataset_ratio": "eval.holdout",
-    "output_dir": "output",
-    "learning_rate": "optim.lr",
-    "weight_decay": "optim.weight_decay",
-    "max_grad_norm": "optim.clip",
-    "warmup_steps": "optim.warmup",
-    "num_train_epochs": "epochs",
-    "max_steps": "steps",
-    "seed": "seed",
-    "save_steps": "checkpoint.every",
-    "save_total_limit": "checkpoint.keep",
-    "eval_steps": "eval.every",
-    "gradient_checkpointing": "batch.recompute",
     "sequence_parallel_size": "parallel.sequence",
     "max_pixels": "images.resize_to",
-    "quant_bits": "lora.base_bits",
+    "enable_thinking": "chat_template_kwargs.enable_thinking",
+    "train_dataloader_shuffle": "batch.shuffle",
 }
-RL_FLAGS = {
-    "num_generations": "rollout.samples",
-    "max_completion_length": "rollout.max_tokens",
-    "temperature": "rollout.temperature",
-    "top_p": "rollout.top_p",
-    "top_k": "rollout.top_k",
-    "beta": "loss.kl",
-    "max_length": "limits.prompt_tokens",
-    "epsilon": "loss.clip_low",
-    "epsilon_high": "loss.clip_high",
-    "num_iterations": "batch.epochs",
-    "dynamic_sample": "rollout.drop_constant",
-    "overlong_filter": "rollout.mask_truncated",
-}
-REWARDS = {"accuracy": "math", "format": "format", "cosine": "cosine", "repetition": "repetition"}
-ALGORITHMS = {
+RLHF_TYPES: dict[str, dict[str, Any]] = {
     "grpo": {"algorithm": "grpo"},
     "dpo": {"algorithm": "dpo"},
+    "kto": {"algorithm": "kto"},
     "rm": {"algorithm": "reward"},
     "ppo": {"algorithm": "ppo"},
-    "simpo": {"algorithm": "dpo", "loss.preference": "simpo"},
+    "gkd": {"algorithm": "distill"},
+    "orpo": {"algorithm": "dpo", "loss.preference": "orpo"},
+    "simpo": {"algorithm": "dpo", "loss.preference": "simpo", "loss.beta": 2.0},
 }
-SHARDING = {
-    "zero0": ZERO_STAGES[0],
-    "zero1": ZERO_STAGES[1],
-    "zero2": ZERO_STAGES[2],
-    "zero3": ZERO_STAGES[3],
-    "zero2_offload": ZERO_STAGES[2] | {"parallel.offload": "true"},
-    "zero3_offload": ZERO_STAGES[3] | {"parallel.offload": "true"},
-}
-LOSS_TYPES = {
-    "grpo": {"loss.average": "sequence_means"},
-    "bnpo": {"loss.average": "tokens"},
-    "dapo": {"loss.average": "tokens"},
-    "dr_grpo": {"loss.average": "limit"},
-}
+TUNERS = {"lora": {"lora.rank": 8, "lora.alpha": 32, "optim.lr": 1e-4}, "full": {"lora.rank": 0, "optim.lr": 1e-5}}
+COLUMN_ROLES = {"query": "prompt", "response": "completion", "solution": "answer", "rejected_response": "rejected"}
 NOT_NEEDED = {
-    "per_device_eval_batch_size": MICRO_BATCH_REASON,
-    "attn_impl|packing|padding_free|use_liger_kernel|model_type|sleep_level|vllm_max_model_len": AUTOMATIC_REASON,
-    "logging_steps|log_completions": "metrics.jsonl and samples/ are written at every step",
-    "dataloader_num_workers|dataset_num_proc|load_from_cache_file": "rows are read once, before training",
+    "model_type|lazy_tokenize": AUTOMATIC_REASON,
+    "template": "the model's own chat template is used",
     "use_hf": "models come from folders or the Hugging Face Hub",
-    "target_modules|lora_rank|lora_alpha": "LoRA is off, or adapts every linear layer by default",
+    "target_modules|lora_(rank|alpha)": "LoRA is off, or adapts every linear layer by default",
+    r"bnb_4bit_\w+|quant_method": "a 4-bit base is always NF4",
 }
 
 
 def recognises(command: Command) -> bool:
-    words = command.words
-    return any(first.endswith("swift") and second in ("rlhf", "sft", "pt") for first, second in pairwise(words))
+    return _subcommand_position(command.words) is not None
 
 
-def convert(mapper: FlagMapper) -> None:
-    mapper.set("algorithm", "sft")
-    if "rlhf" in mapper.command.words:
-        mapper.choose("rlhf_type", ALGORITHMS, "dpo")
-    mapper.settings |= {"epochs": 3, "optim.weight_decay": 0.1, "optim.betas": [0.9, 0.95], "batch.recompute": True}
-    mapper.choose("lr_scheduler_type", SCHEDULES, "cosine")
-    tuner = "train_type" if "train_type" in mapper.given else "tuner_type"
-    mapper.choose(tuner, {"lora": {"lora.rank": 8, "lora.alpha": 32}, "full": {"lora.rank": 0}}, "lora")
-    if mapper.settings.get("lora.rank"):
-        mapper.copy({"lora_rank": "lora.rank", "lora_alpha": "lora.alpha"})
-        if mapper.get("target_modules") != "all-linear":
-            mapper.copy({"target_modules": "lora.targets"})
-    mapper.settings["optim.lr"] = 1e-4 if mapper.settings.get("lora.rank") else 1e-5
-    mapper.copy(DIRECT_FLAGS)
-    mapper.copy({"freeze_vit": "images.train_tower"}, lambda frozen: not frozen)
-    mapper.choose("torch_dtype", {"bfloat16": {"precision": "bf16"}, "float32": {"precision": "fp32"}})
-    mapper.choose("deepspeed", SHARDING)
-    mapper.loggers("report_to")
-    size_flag = "per_device_train_batch_size"
-    accumulation_flag = "gradient_accumulation_steps"
-    rows_per_pass = mapper.workers() * mapper.number(size_flag, 1)
-    if mapper.settings["algorithm"] in ("grpo", "ppo"):
-        _convert_rl(mapper)
-        _convert_rewards(mapper)
-        group_size = max(1, mapper.number("num_generations", mapper.settings.get("rollout.samples", 1)))
-        prompts = max(1, rows_per_pass * mapper.number(accumulation_flag, 1) // group_size)
-        how = "GPUs x completions per GPU x accumulation / num_generations"
+def subcommand_for(settings: Mapping[str, Any]) -> str:
+    """The one that takes a YAML file with these settings."""
+    if settings.keys() & {"rlhf_type", "reward_funcs", "beta", "ref_model", "rpo_alpha"}:
+        return "rlhf"
+    return "sft"
+
+
+def _subcommand_position(words: list[str]) -> int | None:
+    for position, word in enumerate(words):
+        if re.search(r"swift[./]cli[./](rlhf|sft|pt)(\.py)?$", word):
+            return position
+        if word in ("rlhf", "sft", "pt") and position and words[position - 1].endswith("swift"):
+            return position
+    return None
+
+
+def convert(command: Command, script: Path) -> FlagMapper:
+    position = _subcommand_position(command.words) or 0
+    mapper = _mapper_for(command.words[position + 1 :], command.variables, script)
+    mapper.settings |= {"algorithm": "sft"}
+    subcommand = re.split("[./]", command.words[position].removesuffix(".py"))[-1]
+    if subcommand == "pt":
+        mapper.settings |= {"loss.tokens": "all", "template": hf_trainer.UNTEMPLATED}
+    if subcommand == "rlhf":
+        if mapper.get("rlhf_type") == "cpo" and mapper.get("loss_type") == "simpo":
+            mapper.apply("rlhf_type", RLHF_TYPES["simpo"] | {"loss.beta": 0.1})
+        else:
+            mapper.choose_method("rlhf_type", RLHF_TYPES, "dpo")
     else:
-        mapper.copy({"beta": "loss.beta", "max_length": "limits.tokens"})
-        prompts = rows_per_pass * mapper.number(accumulation_flag, ceil_div(16, rows_per_pass))
-        how = "GPUs x rows x accumulation"
-    mapper.set("batch.prompts", prompts, size_flag, accumulation_flag, how=how)
-    mapper.not_needed(NOT_NEEDED)
+        mapper.choose_method("task_type", {"causal_lm": {}}, "causal_lm")
+    algorithm = mapper.settings["algorithm"]
+    _convert_model(mapper)
+    _convert_data(mapper)
+    mapper.settings |= DEFAULTS
+    if algorithm in ("sft", "dpo", "kto"):
+        mapper.settings["loss.router"] = 0.0
+    hf_trainer.convert_training_arguments(mapper, schedule="cosine", beta2=0.95)
+    hf_trainer.convert_sharding(mapper, script)
+    mapper.copy(DIRECT_FLAGS)
 
-
-def _convert_rl(mapper: FlagMapper) -> None:
-    if mapper.settings["algorithm"] == "grpo":
-        mapper.settings |= {
-            "rollout.samples": 8,
-            "rollout.temperature": 0.9,
-            "rollout.max_tokens": 512,
-            "loss.kl": 0.04,
-        }
-        mapper.choose("loss_type", LOSS_TYPES, "grpo")
-        mapper.settings["loss.clip_high"] = mapper.get("epsilon", 0.2)
-    mapper.copy(RL_FLAGS)
-    mapper.choose("importance_sampling_level", {"token": {}, "sequence": {"loss.ratio": "sequence"}})
-    mapper.choose("use_vllm", {True: {"rollout.engine": "vllm"}, False: {}})
-    if mapper.get("use_vllm"):
-        mapper.copy({"vllm_tensor_parallel_size": "vllm.tensor_parallel", "vllm_gpu_memory_utilization": "vllm.memory"})
-        mapper.choose("vllm_mode", {"colocate": {}, "server": {"vllm.gpus_per_worker": 1}})
-
-
-def _convert_rewards(mapper: FlagMapper) -> None:
-    plugin = as_list(mapper.get("external_plugins"))[0]
-    references: list[str | None] = []  # None for a reward that is left out, so that the weights still line up.
-    for name in as_list(mapper.get("reward_funcs", [])):
-        if name in REWARDS:
-            references.append(REWARDS[name])
-        elif plugin:
-            references.append(f"{plugin}:{name}")
+    per_pass = mapper.workers() * mapper.count(hf_trainer.SIZE_FLAG, 1)
+    if algorithm == "grpo":
+        swift_rl.convert_grpo(mapper, per_pass)
+    else:
+        hf_trainer.convert_row_batch(mapper, per_pass, default_accumulation=ceil_div(16, per_pass))
+        if algorithm == "ppo":
+            swift_rl.convert_ppo(mapper)
+        elif algorithm == "distill":
+            swift_rl.convert_gkd(mapper)
         else:
-            references.append(None)
-            advice = "Set shaping.overlong." if name == "soft_overlong" else "Add it as file.py:name."
-            mapper.warnings.append(f"The reward {name} is left out. {advice}")
-    references += as_list(mapper.get("reward_model", []))
+            _convert_offline_loss(mapper)
+    mapper.neutral(hf_trainer.NEUTRAL | {"dataset_shuffle": True, "ref_model": mapper.get("model")})
+    mapper.not_needed(NOT_NEEDED | hf_trainer.NOT_NEEDED)
+    return mapper
 
-    weights = as_list(mapper.get("reward_weights", [])) + [1] * len(references)
-    rewards = []
-    for reference, weight in zip(references, weights, strict=False):
-        if not reference:
-            continue
-        if weight == 1:
-            rewards.append(reference)
-        else:
-            rewards.append(f"{reference}@{weight}")
-    mapper.set("rewards", rewards, "reward_funcs", "reward_weights", "reward_model", "external_plugins")
+
+def _mapper_for(arguments: list[str], variables: Mapping[str, str], script: Path) -> FlagMapper:
+    flags = read_options(arguments)
+    name = flags.pop("config", None)  # As ms-swift 3 took it.
+    if arguments and arguments[0].lower().endswith(CONFIG_SUFFIXES):
+        name = arguments[0]
+    if name is None:
+        return FlagMapper(flags, variables)
+    file = find_beside(str(name), script)
+    if file is None:
+        raise InputError(f"The script's config {as_written(str(name))} is not here. Import it from where it is run.")
+    settings = read_config(file)
+    environment = {name: str(value) for name, value in dict(settings.pop("ENV", None) or {}).items()}
+    return FlagMapper(typed(settings) | flags, environment | dict(variables))
+
+
+def _convert_model(mapper: FlagMapper) -> None:
+    mapper.copy_paths({mapper.first_given("model", "model_id_or_path"): "model"})
+    if len(as_list(mapper.get("adapters", []))) == 1:
+        mapper.copy({"adapters": "model"}, lambda adapters: as_list(adapters)[0])
+    mapper.choose_method(mapper.first_given("tuner_type", "train_type", "sft_type"), TUNERS, "lora")
+    if mapper.settings["lora.rank"]:
+        mapper.copy({"lora_rank": "lora.rank", "lora_alpha": "lora.alpha"})
+        if as_list(mapper.get("target_modules")) != ["all-linear"]:
+            mapper.copy({"target_modules": "lora.targets"})
+        if "lora_dropout" not in mapper.given:
+            mapper.differences.append("ms-swift's LoRA has a dropout of 0.05, and surefoot's has none.")
+    mapper.choose("quant_bits", {4: {"lora.base_bits": 4}})
+    mapper.copy({"freeze_vit": "images.train_tower"}, lambda frozen: not frozen)
+    mapper.neutral({"freeze_aligner": mapper.get("freeze_vit", True), "freeze_llm": False})
+    mapper.choose("torch_dtype", {"bfloat16": {"precision": "bf16"}, "float32": {"precision": "fp32"}})
+
+
+def _convert_data(mapper: FlagMapper) -> None:
+    for flag, setting in {"dataset": "data", "val_dataset": "eval.data"}.items():
+        specs = []
+        for item in as_list(mapper.path(flag) or []):
+            specs += _data_specs(str(item))
+        if len(specs) == 1:
+            mapper.set(setting, specs[0], flag)
+        elif specs:
+            mapper.set(setting, specs, flag)
+    if not mapper.get("use_hf") and mapper.variables.get("USE_HF") != "1":
+        mapper.differences.append("ms-swift looks names up on ModelScope, and surefoot on the Hugging Face Hub.")
+    columns = mapper.get("columns")
+    if isinstance(columns, dict):
+        roles = {f"columns.{COLUMN_ROLES.get(role, role)}": column for column, role in columns.items()}
+        mapper.apply("columns", roles)
+
+
+def _data_specs(item: str) -> list[Any]:
+    """Reads `[hf::]name[:subset/subset][#rows]`."""
+    parts = re.fullmatch(r"(?i)(?:(?:hf|ms)::)?(.+?)(?::([\w/. -]+))?(?:#(\d+))?", item)
+    if Path(item).exists() or not parts or parts[1] == item:
+        return [item]
+    name, subsets, count = parts.groups()
+    specs: list[dict[str, Any]] = [{"name": name}]
+    if subsets:
+        specs = [{"name": name, "subset": subset.strip()} for subset in subsets.split("/")]
+    if count:
+        for spec in specs:
+            spec["sample"] = ceil_div(int(count), len(specs))
+    return specs
+
+
+def _convert_offline_loss(mapper: FlagMapper) -> None:
+    algorithm = mapper.settings["algorithm"]
+    preference = mapper.settings.get("loss.preference")
+    mapper.copy({"beta": "loss.beta", "max_length": "limits.tokens"})
+    if algorithm == "sft":
+        mapper.choose("loss_scale", {"default": {"loss.tokens": "replies"}, "all": {"loss.tokens": "all"}})
+        mapper.choose_method("enable_dft_loss", {False: {}}, False)
+    elif algorithm == "kto":
+        mapper.choose_method("loss_type", {"kto": {}}, "kto")
+        hf_trainer.convert_kto_weights(mapper)
+    elif preference == "simpo":
+        mapper.choose_method("loss_type", {"simpo": {}}, "simpo")
+        hf_trainer.convert_simpo(mapper, default_gamma=1.0)
+    elif algorithm == "dpo" and not preference:
+        mapper.choose_method("loss_type", hf_trainer.DPO_LOSSES, "sigmoid")

@@ -1,0 +1,30 @@
+"""Writes an imported config, with comments that account for every flag."""
+
+import textwrap
+from typing import Any
+
+import yaml
+
+from surefoot.config.refusals import IMPORTED
+from surefoot.importers.flag_mapper import FlagMapper
+
+
+def as_yaml(settings: dict[str, Any], tool_name: str, mapper: FlagMapper) -> str:
+    lines = [f"{IMPORTED} for {tool_name}."]
+    for warning in mapper.warnings:
+        lines.append(f"Check: {warning}")
+    for difference in mapper.differences:
+        lines.append(f"Differs: {difference}")
+    for heading, entries in mapper.entries.items():
+        if entries:
+            lines += ["", f"{heading}:"]
+        for flag, note in entries:
+            lines.append(f"  {flag}: {note}")
+    comments = textwrap.indent("\n".join(map(_blank_unprintable, lines)), "# ", lambda _: True)
+    body = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+    return body + f"\n{comments}\n".replace("# \n", "#\n")
+
+
+def _blank_unprintable(line: str) -> str:
+    """So that whatever the script holds stays inside its comment."""
+    return "".join(character if character.isprintable() else " " for character in line)

@@ -1,0 +1,34 @@
+"""Marks, inside a word, the parts whose value only a shell could tell. The marks are Unicode's non-characters."""
+
+import re
+
+_COMPUTED = "\ufdd0"
+_UNSET = "\ufdd1"
+_UNSET_VARIABLE = re.compile(rf"{_UNSET}\$\{{(\w+)\}}")
+
+
+def computed(source: str) -> str:
+    """Stands for what a program would print. It stays one word."""
+    return _COMPUTED + re.sub(r"\s+", "\xa0", source)
+
+
+def unset(name: str) -> str:
+    """Stands for a variable that the script expects from its environment."""
+    return f"{_UNSET}${{{name}}}"
+
+
+def is_known(text: str) -> bool:
+    return _COMPUTED not in text and _UNSET not in text
+
+
+def unset_names(text: str) -> list[str]:
+    return _UNSET_VARIABLE.findall(text)
+
+
+def in_empty_environment(text: str) -> str:
+    """What conditions and defaults see."""
+    return _UNSET_VARIABLE.sub("", text)
+
+
+def as_written(text: str) -> str:
+    return text.replace(_COMPUTED, "").replace(_UNSET, "").replace("\xa0", " ")
