@@ -42,7 +42,13 @@ TEXT = {
         "chunk_size": 8,
         "moe_shared_expert_intermediate_size": 8,
     },
-    "llama4_text": {"num_local_experts": 4, "intermediate_size_mlp": 32, "attention_chunk_size": 6},
+    "llama4_text": {
+        "num_local_experts": 4,
+        "intermediate_size_mlp": 32,
+        "attention_chunk_size": 6,
+        "no_rope_layers": [1, 0],
+        "floor_scale": 4,
+    },
     "gemma4_text": {
         "num_hidden_layers": 4,
         "num_attention_heads": 4,
@@ -58,10 +64,30 @@ TEXT = {
         "final_logit_softcapping": 3.0,
         "pad_token_id": 0,
     },
+    "granitemoehybrid": {
+        "layer_types": ["mamba", "attention"],
+        "mamba_n_heads": 12,
+        "mamba_d_head": 4,
+        "mamba_d_state": 4,
+        "mamba_chunk_size": 8,
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "shared_intermediate_size": 8,
+    },
+    "gpt_oss": {
+        "sliding_window": 6,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+    },
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "mamba_d_state": 4, "mamba_dt_rank": 4},
+    "qwen3_next": LINEAR_ATTENTION | {"linear_num_value_heads": 4, "shared_expert_intermediate_size": 8},
     "qwen3_5_text": LINEAR_ATTENTION,
     "qwen3_5_moe_text": LINEAR_ATTENTION
     | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 8},
 }
+HYBRIDS = ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "lfm2", "nemotron_h", "granitemoehybrid"]
+"""Those that have layers with a state."""
 _TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 _QWEN_TOWER = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 24}
 WRAPPED = {

@@ -14,7 +14,7 @@ from tiny import (
     tokens_of,
     trainer_for,
 )
-from tiny_families import TEXT
+from tiny_families import HYBRIDS, TEXT
 from tiny_vlm import VISION_FAMILIES, load_plain_vlm, plain_vlm_logprobs, rows_with_images, save_vlm
 from transformers.models.llama.modeling_llama import LlamaConfig, LlamaMLP
 
@@ -23,7 +23,6 @@ from surefoot.models.fuse import FusedOps, fuse
 
 WINDOW = {"sliding_window": 6}
 ALTERNATING = WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}
-LINEAR = {f"linear_{name}": 4 for name in ("key_head_dim", "value_head_dim", "num_key_heads", "num_value_heads")}
 FAST = {
     "llama": {},
     "qwen2": ALTERNATING | {"use_sliding_window": True},
@@ -37,17 +36,10 @@ FAST = {
     "phi3": WINDOW,
     "granite": {"logits_scaling": 0.5},
     "gpt2": {},
-    "glm4_moe": TEXT["glm4_moe"],
-    "gemma4_text": TEXT["gemma4_text"],
-    "gpt_oss": ALTERNATING | {"num_local_experts": 4, "num_experts_per_tok": 2},
-}
+} | {family: TEXT[family] for family in ["glm4_moe", "gemma4_text", "gpt_oss", "deepseek_v3", "llama4_text", *HYBRIDS]}
 GENERAL = {
-    "qwen3_next": (
-        LINEAR | {"shared_expert_intermediate_size": 8, "layer_types": ["linear_attention", "full_attention"]},
-        "it has linear_attention layers",
-    ),
     "bloom": ({}, "it does not use transformers' attention interface"),
-    "llama4_text": (TEXT["llama4_text"], "it has chunked_attention layers"),
+    "jamba": (TEXT["jamba"], "sequences packed into one row affect each other"),
 }
 
 

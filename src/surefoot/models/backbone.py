@@ -11,14 +11,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from surefoot.batch import PackedImage
+from surefoot.batch import PackedImage, TreeLayout
 from surefoot.device import is_gpu
-from surefoot.models import attention, rope
+from surefoot.models import attention, recurrent, rope
 from surefoot.models.active_adapter import current_adapter, using_adapter
 from surefoot.models.fuse import FusedOps, fuse
 from surefoot.models.vision import DecoderInput, VisionEncoder, decoder_of
 from surefoot.ops.attention import AttentionFunction
 from surefoot.ops.head import Softmax
+from surefoot.ops.recurrence import Recurrence
 from surefoot.parallel.shard import Placement, full_tensor
 
 T = TypeVar("T")
@@ -69,6 +70,8 @@ class Backbone(nn.Module):
         self.vision = vision
         self.text_config = decoder_of(lm).config
         self.default_attention = self.text_config._attn_implementation
+        self.state_bytes = recurrent.state_bytes(decoder_of(lm))
+        """Of one sequence, in the layers that have a state."""
         self.capabilities = Capabilities()
         self.fused_ops = FusedOps()
         self.weights: dict[str, nn.Parameter] = {}
@@ -90,6 +93,7 @@ class Backbone(nn.Module):
     def place(self, recompute: bool = False, in_fp32: Collection[str] = ()) -> None:
         """`in_fp32` names frozen weights that are not to be rounded to the compute precision."""
         fuse(decoder_of(self.lm), self.fused_ops)
+        recurrent.follow_trees(decoder_of(self.lm))
         if rope.length_threshold(self.text_config):
             rope.encode_rows_apart(decoder_of(self.lm))
         for module in self.modules():
@@ -185,14 +189,24 @@ class Backbone(nn.Module):
             return DecoderInput(tokens, positions)
         return self.vision.embed(self.lm, tokens, positions, images)
 
-    def forward_packed(self, row: DecoderInput, attend: AttentionFunction, router: bool = False) -> DecoderOutput:
-        """The fast path: one row of tokens, through our own attention."""
+    def recurrence_of(self, layout: TreeLayout) -> Recurrence | None:
+        if not self.state_bytes:
+            return None
+        return Recurrence.of_tree(layout, self.device)
+
+    def forward_packed(
+        self, row: DecoderInput, attend: AttentionFunction, recurrence: Recurrence | None = None, router: bool = False
+    ) -> DecoderOutput:
+        """The fast path: one row of tokens, through our own attention. Layers with a state need a `recurrence`."""
         self.text_config._attn_implementation = attention.NAME
+        options: dict[str, Any] = {"surefoot_attend": attend, "surefoot_positions": row.positions}
+        if recurrence:
+            options[recurrent.KEYWORD] = recurrence
         if row.positions.ndim == 1:
             position_ids = row.positions[None]  # [1, tokens]
         else:
             position_ids = row.positions.T[:, None]  # [3, 1, tokens]
-        return self.run_decoder(row.inputs[None], router, position_ids=position_ids, surefoot_attend=attend)
+        return self.run_decoder(row.inputs[None], router, position_ids=position_ids, **options)
 
     def run_decoder(self, inputs: Tensor, router: bool, logits: bool = False, **options: Any) -> DecoderOutput:
         """`inputs` are ids as [rows, tokens], or embeddings. The output has the rows end to end."""

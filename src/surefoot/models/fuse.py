@@ -4,13 +4,13 @@ import copy
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial, update_wrapper
-from types import CellType, FunctionType
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from surefoot.models.rebind import globals_used, rebound
 from surefoot.ops.norm import rms_norm
 from surefoot.ops.rotary import rotary
 from surefoot.ops.swiglu import swiglu
@@ -112,34 +112,10 @@ def _mlp(module: Any, ops: FusedOps, inputs: Tensor) -> Tensor:
 
 def _with_fused_rotary(forward: Any, ops: FusedOps) -> Callable[..., Any] | None:
     """A copy of a class's `forward` that finds our rotary encoding under transformers' name, if that is the same."""
-    inner = inspect.unwrap(forward)
-    if not isinstance(inner, FunctionType) or ROTARY_NAME not in inner.__code__.co_names:
-        return None
-    original = inner.__globals__.get(ROTARY_NAME)
+    original = globals_used(forward).get(ROTARY_NAME)
     if original is None or not _is_plain_rotary(original):
         return None
-    return _with_globals(forward, inner.__globals__ | {ROTARY_NAME: partial(_rotary, original, ops)})
-
-
-def _with_globals(function: Any, names: dict[str, Any]) -> Callable[..., Any] | None:
-    """A copy of a function, and of its decorators, with other globals. None if a decorator hides its function."""
-    if not isinstance(function, FunctionType):
-        return None
-    closure = function.__closure__ or ()
-    wrapped = getattr(function, "__wrapped__", None)
-    if wrapped is not None:
-        inner_cell = CellType(_with_globals(wrapped, names))
-        cells = list(closure)
-        for index, cell in enumerate(closure):
-            if cell != CellType() and cell.cell_contents is wrapped:  # An empty cell has no contents to read.
-                cells[index] = inner_cell
-        if inner_cell.cell_contents is None or not any(cell is inner_cell for cell in cells):
-            return None
-        closure = tuple(cells)
-        names = function.__globals__
-    duplicate = FunctionType(function.__code__, names, function.__name__, function.__defaults__, closure)
-    duplicate.__kwdefaults__ = function.__kwdefaults__
-    return update_wrapper(duplicate, function)
+    return rebound(forward, {ROTARY_NAME: partial(_rotary, original, ops)})
 
 
 def _is_plain_rotary(original: Callable[..., Any]) -> bool:

@@ -115,6 +115,11 @@ class ModelLoader:
             obstacle = backbone.capabilities.packing_obstacle
             if obstacle and self.placement.world.cp_size > 1:
                 raise InputError(f"parallel.sequence needs the fast path, which {spec.given} cannot take: {obstacle}.")
+            if backbone.state_bytes and self.placement.world.cp_size > 1:
+                raise InputError(
+                    f"parallel.sequence cannot divide the layers of {spec.given} that carry a state from token to "
+                    "token. Leave it out, and set batch.recompute=true to save memory."
+                )
             if obstacle:
                 log.warning(f"{spec.given} takes the slower general path, because {obstacle}.")
 

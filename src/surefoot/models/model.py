@@ -126,11 +126,11 @@ class Model:
         attention = TreeAttention(model_input.layout, backbone.capabilities.flex_attention)
         cp_mesh = backbone.placement.world.cp_mesh
         if cp_mesh is None:
-            output = backbone.forward_packed(embedded, attention, router)
+            output = backbone.forward_packed(embedded, attention, backbone.recurrence_of(model_input.layout), router)
             return _LocalOutput(output.select(model_input.logit_indices, shared=True))
         shard = SequenceShard(cp_mesh, len(model_input.tokens))
         embedded = DecoderInput(shard.slice(embedded.inputs), shard.slice(embedded.positions))
-        output = backbone.forward_packed(embedded, partial(shard.attend, attention), router)
+        output = backbone.forward_packed(embedded, partial(shard.attend, attention), router=router)
         is_local = shard.contains(model_input.logit_indices)  # [loss tokens]
         output = output.select(model_input.logit_indices[is_local] - shard.start, shared=True)
         return _LocalOutput(output, is_local, partial(shard.all_gather, is_local=is_local))

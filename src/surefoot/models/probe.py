@@ -21,6 +21,7 @@ from surefoot.ops.attention import AttentionFunction, TreeAttention
 from surefoot.ops.paged.cache import KVCache
 from surefoot.ops.paged.plain import PlainPagedAttention
 from surefoot.ops.paged.segments import Span
+from surefoot.ops.recurrence import Recurrence, StateCache
 from surefoot.ops.tiles import AttentionParams
 from surefoot.packing.pack import pack_sequences
 from surefoot.packing.tree import TokenSequence
@@ -134,16 +135,16 @@ def _has_plain_head(backbone: Backbone) -> bool:
 def _packing_obstacle(backbone: Backbone) -> str | None:
     layers_seen: list[int] = []
 
-    def forward(given: ModelInput, tokens: slice, attend: AttentionFunction) -> Tensor:
+    def forward(given: ModelInput, tokens: slice, attend: AttentionFunction, recurrence: Recurrence | None) -> Tensor:
         embedded = DecoderInput(given.tokens[tokens], given.positions[tokens])
-        return _in_float32(backbone, lambda: backbone.forward_packed(embedded, attend).states)
+        return _in_float32(backbone, lambda: backbone.forward_packed(embedded, attend, recurrence).states)
 
     def forward_tree(given: ModelInput) -> Tensor:
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
             layers_seen.append(layer)
             return TreeAttention(given.layout)(layer, query, key, value, params)
 
-        return forward(given, slice(None), attend)
+        return forward(given, slice(None), attend, backbone.recurrence_of(given.layout))
 
     given = probe_input(backbone)
     expected = _in_float32(backbone, lambda: forward_rows(backbone, given, given.sequences).states)
@@ -158,8 +159,14 @@ def _packing_obstacle(backbone: Backbone) -> str | None:
 
     cache = KVCache(max(layers_seen) + 1, backbone.device)
     cache.grow(PROMPT_LEN + 2)
+    states = StateCache()
+    states.grow(1)
     for start, stop in pairwise([0, PROMPT_LEN, PROMPT_LEN + 1, PROMPT_LEN + 2]):
         attend = PlainPagedAttention(cache, [Span(range(stop - start), np.arange(1, stop + 1))])
-        if _differs(forward(given, slice(start, stop), attend), expected[start:stop]):
+        recurrence = None
+        if backbone.state_bytes:
+            parents = np.array([~1, *range(stop - start - 1)])  # Slot 1 starts empty.
+            recurrence = Recurrence(parents, backbone.device, states, {1: stop - start - 1})
+        if _differs(forward(given, slice(start, stop), attend, recurrence), expected[start:stop]):
             return "decoding from a cache differs from a full pass"
     return None

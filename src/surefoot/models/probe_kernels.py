@@ -73,14 +73,15 @@ def record_calls(backbone: Backbone, given: ModelInput, packing: bool, plain_hea
 
     def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
         has_sinks = params.sinks is not None
-        calls["attention"].add(query, key, params.scale, bool(params.window), params.softcap, has_sinks)
+        calls["attention"].add(query, key, params.scale, bool(params.window), params.chunked, params.softcap, has_sinks)
         return TreeAttention(given.layout)(layer, query, key, value, params)
 
     try:
         for name in FUSED_OPS:
             setattr(backbone.fused_ops, name, partial(recorded, name))
         if packing:
-            backbone(lambda: backbone.forward_packed(DecoderInput(given.tokens, given.positions), attend).states)
+            row = DecoderInput(given.tokens, given.positions)
+            backbone(lambda: backbone.forward_packed(row, attend, backbone.recurrence_of(given.layout)).states)
         else:
             backbone(lambda: forward_rows(backbone, given, given.sequences, logits=not plain_head).states)
     finally:
@@ -128,7 +129,7 @@ def flex_agrees(calls: Calls) -> bool:
         sequences.append(TokenSequence(np.repeat([0, number], [shared, own])))
     layout = build_prefix_tree(sequences).layout
     generator = torch.Generator().manual_seed(0)
-    for query, key, scale, has_window, softcap, has_sinks in calls:
+    for query, key, scale, has_window, chunked, softcap, has_sinks in calls:
         if not flex.supports(query):
             raise ValueError(f"it has no kernel for heads of size {query.shape[3]} in {query.dtype}")
         arguments = []
@@ -142,7 +143,7 @@ def flex_agrees(calls: Calls) -> bool:
         if has_window:
             windows.append(3)
         for window in windows:
-            attend = partial(_attend, layout, AttentionParams(scale, window, softcap))
+            attend = partial(_attend, layout, AttentionParams(scale, window, softcap, chunked=chunked))
             if not _agree(partial(attend, True), partial(attend, False), arguments, len(arguments), query.dtype):
                 return False
     return True

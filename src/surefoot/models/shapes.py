@@ -4,6 +4,17 @@ from typing import Any
 
 from torch import nn
 
+ATTENDING_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "hybrid"}
+OTHER_LAYERS = {"linear_attention", "conv", "moe", "mlp"}
+"""With those, the `layer_types` that the fast path knows."""
+
+
+def layer_kind(config: Any, layer: int) -> str | None:
+    kinds = getattr(config, "layer_types", None)
+    if not kinds:
+        return None
+    return kinds[layer]
+
 
 def layer_config(config: Any, layer: int) -> Any:
     if getattr(config, "is_heterogeneous", False):
@@ -13,6 +24,12 @@ def layer_config(config: Any, layer: int) -> Any:
 
 def layer_configs(config: Any) -> list[Any]:
     return [layer_config(config, layer) for layer in range(config.num_hidden_layers)]
+
+
+def cached_width(config: Any) -> int:
+    """Of one token's keys in all layers that attend."""
+    layers = enumerate(layer_configs(config))
+    return sum(key_width(layer) for index, layer in layers if layer_kind(config, index) not in OTHER_LAYERS)
 
 
 def query_width(layer: Any) -> int:
@@ -27,6 +44,8 @@ def key_width(layer: Any) -> int:
 
 
 def head_size(layer: Any) -> int:
+    if getattr(layer, "kv_lora_rank", None):  # Latent attention, whose `head_dim` is only the rotary part.
+        return layer.qk_nope_head_dim + layer.qk_rope_head_dim
     return getattr(layer, "head_dim", None) or layer.hidden_size // getattr(layer, "num_attention_heads", 1)
 
 

@@ -22,9 +22,9 @@ class TreeAttention:
         self.layout = layout
         self.use_flex = use_flex
         self.longest = int(layout.depth.max()) + 1
-        self.tiles: dict[int | None, list[Tile]] = {}
-        self.flex_masks: dict[int | None, flex.TreeMask] = {}
-        """Both by window."""
+        self.tiles: dict[tuple[int | None, bool], list[Tile]] = {}
+        self.flex_masks: dict[tuple[int | None, bool], flex.TreeMask] = {}
+        """Both by the window, and whether it is chunked."""
         self.subtree_end: Tensor | None = None
         """On the device, once it is needed there."""
 
@@ -38,13 +38,15 @@ class TreeAttention:
         return self._attend(query, key, value, params)
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
+        window = params.window
+        chunked = params.chunked
         if self.use_flex and flex.supports(query):
-            if params.window not in self.flex_masks:
-                self.flex_masks[params.window] = flex.tree_mask(self.layout, params.window, query.device)
-            return flex.attend_with_flex(query, key, value, self.flex_masks[params.window], params)
-        if params.window not in self.tiles:
-            self.tiles[params.window] = plan_tiles(self.layout, self._tile_rows(query.device), params.window, query)
-        return attend_in_tiles(query, key, value, self.tiles[params.window], params)
+            if (window, chunked) not in self.flex_masks:
+                self.flex_masks[window, chunked] = flex.tree_mask(self.layout, window, query.device, chunked)
+            return flex.attend_with_flex(query, key, value, self.flex_masks[window, chunked], params)
+        if (window, chunked) not in self.tiles:
+            self.tiles[window, chunked] = plan_tiles(self.layout, self._tile_rows(query.device), window, query, chunked)
+        return attend_in_tiles(query, key, value, self.tiles[window, chunked], params)
 
     def _tile_rows(self, device: torch.device) -> int:
         """Taller tiles make fewer calls, and spend more on keys that are masked."""

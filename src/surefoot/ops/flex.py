@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from surefoot.batch import TreeLayout
 from surefoot.ops import compiled
-from surefoot.ops.tiles import AttentionParams
+from surefoot.ops.tiles import AttentionParams, reach
 
 BLOCK_SIZE = 128
 MIN_BLOCKS = 2
@@ -26,6 +26,7 @@ class TreeMask(NamedTuple):
     """A tensor, so that one kernel serves every window."""
     tables: dict[str, Tensor]  # [blocks] or [blocks, blocks]
     """The blocks to visit, by the names of `BlockMask`'s arguments."""
+    chunked: bool = False
 
 
 def supports(query: Tensor) -> bool:
@@ -33,7 +34,7 @@ def supports(query: Tensor) -> bool:
     return query.dtype == torch.bfloat16 and 16 <= query.shape[3] <= 256
 
 
-def block_tables(layout: TreeLayout, window: int | None) -> tuple[np.ndarray, np.ndarray]:
+def block_tables(layout: TreeLayout, window: int | None, chunked: bool = False) -> tuple[np.ndarray, np.ndarray]:
     """Two tables of [query blocks, key blocks]: where some key may be seen, and where all are seen by all."""
     starts = np.arange(0, len(layout), BLOCK_SIZE)
     query_start = starts[:, None]
@@ -43,11 +44,11 @@ def block_tables(layout: TreeLayout, window: int | None) -> tuple[np.ndarray, np
         least_depth = np.minimum.reduceat(layout.depth, starts)
         most_depth = np.maximum.reduceat(layout.depth, starts)
         some &= least_depth[:, None] - most_depth < window
-        every &= most_depth[:, None] - least_depth < window
+        every &= most_depth[:, None] - least_depth < reach(most_depth[:, None], window, chunked)
     return some, every
 
 
-def tree_mask(layout: TreeLayout, window: int | None, device: torch.device) -> TreeMask:
+def tree_mask(layout: TreeLayout, window: int | None, device: torch.device, chunked: bool = False) -> TreeMask:
     """Built from the layout, since `create_block_mask` would evaluate the rule for every query and key."""
     num_blocks = max(MIN_BLOCKS, math.ceil(len(layout) / BLOCK_SIZE))
     layout = layout.padded(num_blocks * BLOCK_SIZE - len(layout))
@@ -56,7 +57,7 @@ def tree_mask(layout: TreeLayout, window: int | None, device: torch.device) -> T
         tensor = torch.from_numpy(array.astype(np.int32, order="C")).to(device, non_blocking=True)
         return compiled.mark_dynamic(tensor, typical_size, range(tensor.ndim))
 
-    some, every = block_tables(layout, window)
+    some, every = block_tables(layout, window, chunked)
     partial = some & ~every
     typical_blocks = compiled.TYPICAL_TOKENS // BLOCK_SIZE
     tables = {}
@@ -68,7 +69,7 @@ def tree_mask(layout: TreeLayout, window: int | None, device: torch.device) -> T
     depth = upload(layout.depth, compiled.TYPICAL_TOKENS)
     if not window:
         return TreeMask(subtree_end, depth, None, tables)
-    return TreeMask(subtree_end, depth, torch.full((), window, dtype=torch.int32, device=device), tables)
+    return TreeMask(subtree_end, depth, torch.full((), window, dtype=torch.int32, device=device), tables, chunked)
 
 
 def attend_with_flex(query: Tensor, key: Tensor, value: Tensor, mask: TreeMask, params: AttentionParams) -> Tensor:
@@ -108,6 +109,8 @@ def _attend(
         visible = (key_index <= query_index) & (query_index < mask.subtree_end[key_index])
         if mask.window is None:
             return visible
+        if mask.chunked:
+            return visible & (mask.depth[query_index] // mask.window == mask.depth[key_index] // mask.window)
         return visible & (mask.depth[query_index] - mask.depth[key_index] < mask.window)
 
     def capped(score: Tensor, batch: Tensor, head: Tensor, query_index: Tensor, key_index: Tensor) -> Tensor:

@@ -25,6 +25,15 @@ class AttentionParams(NamedTuple):
     softcap: float | None = None
     sinks: Tensor | None = None  # [heads]
     """A learned logit per head that takes part in the softmax and has no value."""
+    chunked: bool = False
+    """Whether the window stands still: a query then sees only the keys since the last multiple of `window`."""
+
+
+def reach(positions: np.ndarray, window: int, chunked: bool) -> np.ndarray | int:
+    """How many keys a query at each position sees, its own among them."""
+    if chunked:
+        return positions % window + 1
+    return window
 
 
 class Tile(NamedTuple):
@@ -34,7 +43,7 @@ class Tile(NamedTuple):
     """0 or -inf, for the last of those keys. All of its queries see the others."""
 
 
-def plan_tiles(layout: TreeLayout, rows: int, window: int | None, like: Tensor) -> list[Tile]:
+def plan_tiles(layout: TreeLayout, rows: int, window: int | None, like: Tensor, chunked: bool = False) -> list[Tile]:
     """A tile needs its own tokens and the ancestors of its first, since a later one has no other earlier ancestor."""
     num_tokens = len(layout)
     padded = layout.padded(rows + ALIGN)
@@ -53,7 +62,7 @@ def plan_tiles(layout: TreeLayout, rows: int, window: int | None, like: Tensor) 
         masked_keys = keys[seen_by_all:]
         visible = (masked_keys <= queries) & (queries < subtree_end[masked_keys])  # [rows, masked keys]
         if window:
-            visible &= depth[queries] - depth[masked_keys] < window
+            visible &= depth[queries] - depth[masked_keys] < reach(depth[queries], window, chunked)
         mask = torch.from_numpy(np.where(visible, 0.0, -np.inf)).to(like.dtype)
         tiles.append(Tile(_as_ranges(keys), mask.to(like.device, non_blocking=True)))
     return tiles

@@ -64,7 +64,10 @@ def _decode_rows(workload: Workload) -> int:
 def _sequence_bytes(config: Config, sizes: ModelSizes, workload: Workload) -> int:
     """The keys and values of the longest sequence."""
     tokens = workload.prompt + max(config.longest_completion, config.eval.max_tokens or 0)
-    return tokens * 2 * sizes.layers * sizes.key_width * element_size(config)
+    keys_and_values = tokens * 2 * sizes.layers * sizes.key_width * element_size(config)
+    if sizes.state_bytes:  # The engine gives states half of its memory.
+        return 2 * max(keys_and_values, sizes.state_bytes)
+    return keys_and_values
 
 
 def resident_bytes(config: Config, sizes: ModelSizes, workload: Workload) -> dict[str, float]:

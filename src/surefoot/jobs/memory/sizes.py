@@ -10,7 +10,15 @@ import torch
 from surefoot.config import Config
 from surefoot.device import Tuning, is_gpu, tuning_for
 from surefoot.models.precision import unrounded_weights
-from surefoot.models.shapes import experts_per_token, fused_expert_weights, key_width, layer_configs, query_width
+from surefoot.models.recurrent import state_bytes
+from surefoot.models.shapes import (
+    cached_width,
+    experts_per_token,
+    fused_expert_weights,
+    key_width,
+    layer_configs,
+    query_width,
+)
 from surefoot.models.spec import ModelSpec
 from surefoot.models.vision import decoder_of, tower_of
 from surefoot.models.weights import skeleton_of
@@ -33,6 +41,8 @@ class ModelSizes:
     """The weights of fused experts, which cannot be held in 4 bits."""
     untied_head: int = 0
     """The output layer's weights, unless they are the embeddings'."""
+    state_bytes: int = 0
+    """Of one sequence, in the layers that have a state."""
 
     @classmethod
     def of(cls, spec: ModelSpec) -> "ModelSizes":
@@ -54,11 +64,12 @@ class ModelSizes:
             layers=len(layers),
             width=config.hidden_size,
             vocabulary=config.vocab_size,
-            key_width=sum(map(key_width, layers)) // len(layers),
+            key_width=cached_width(config) // len(layers),
             linear_widths=sum(map(_linear_widths, layers)) // len(layers),
             unrounded=sum(lm.get_parameter(name).numel() for name in unrounded_weights(lm)),
             experts=fused_expert_weights(lm),
             untied_head=untied_head,
+            state_bytes=state_bytes(decoder_of(lm)),
         )
 
 

@@ -56,6 +56,7 @@ def segment_kernel(
     scale: tl.tensor,
     softcap: tl.tensor,
     window: tl.tensor,
+    chunk: tl.tensor,  # No query sees past the last multiple of this.
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
@@ -91,6 +92,7 @@ def segment_kernel(
         # Slots past the newest position may be reserved for later steps, and hold anything.
         stop = tl.minimum(tl.load(segment + 3), tl.max(newest) + 1)
         begin = tl.maximum(0, tl.min(tl.where(is_row, newest, stop)) - window + 1)
+        reach = tl.minimum(window, (newest + start) % chunk + 1)
         highest = tl.full([BLOCK_ROWS], -1e30, tl.float32)
         total = tl.zeros([BLOCK_ROWS], tl.float32)
         output = tl.zeros([BLOCK_ROWS, BLOCK_SIZE], tl.float32)
@@ -106,7 +108,7 @@ def segment_kernel(
             if HAS_SOFTCAP:
                 logits = softcap * (2 * tl.sigmoid(2 * logits / softcap) - 1)  # tanh
             distance = newest[:, None] - indices[None, :]
-            is_visible = is_key[None, :] & (distance >= 0) & (distance < window)
+            is_visible = is_key[None, :] & (distance >= 0) & (distance < reach[:, None])
             logits = tl.where(is_visible, logits * 1.4426950408889634, float("-inf"))
             new_highest = tl.maximum(highest, tl.max(logits, 1))
             decay = tl.exp2(highest - new_highest)
@@ -211,6 +213,7 @@ def paged_attention(
     window: int | None,
     softcap: float | None,
     sinks: Tensor | None,
+    chunked: bool = False,
 ) -> Tensor:
     """Stores the keys and values in the memory at `addresses`, and returns [tokens, heads, head size]."""
     segments, partial_queries, slots, partial_starts, partials_by_token = tables
@@ -226,7 +229,8 @@ def paged_attention(
     partial_lses = query.new_empty(len(partial_queries), heads, dtype=torch.float32)
     options = segment_options(query, kv_heads, max_queries, has_softcap=bool(softcap))
     inputs = (query, positions, addresses, segments, partial_queries, slots)
-    settings = (query.stride(0), scale, softcap or 1.0, window or NO_WINDOW)
+    window = window or NO_WINDOW
+    settings = (query.stride(0), scale, softcap or 1.0, window, window if chunked else NO_WINDOW)
     segment_kernel[(len(segments) * kv_heads,)](*inputs, partial_outputs, partial_lses, *settings, **options)
 
     outputs = query.new_empty(tokens, heads, head_size)

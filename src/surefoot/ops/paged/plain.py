@@ -11,7 +11,7 @@ from torch import Tensor
 from surefoot.device import tuning_for
 from surefoot.ops.paged.cache import SPARE_SLOT, KVCache
 from surefoot.ops.paged.segments import Segment, Span, plan_segments
-from surefoot.ops.tiles import AttentionParams
+from surefoot.ops.tiles import AttentionParams, reach
 
 _HIDDEN = -1e30  # Finite, so that a query which sees nothing of a segment gives it no weight, and not NaN.
 _LOG2_E = math.log2(math.e)  # On some CPUs `exp2` is several times as fast as `exp`.
@@ -53,8 +53,8 @@ class PlainPagedAttention:
         self.new_slots = self._tensor(np.concatenate(new_slots))  # [tokens]
         positions = [np.arange(len(span.slots) - len(span.queries), len(span.slots)) for span in spans]
         self.positions = np.concatenate(positions)  # [tokens]
-        self.plans: dict[tuple[int, int | None], _Plan] = {}
-        """By the number of key heads and the window."""
+        self.plans: dict[tuple[int, int | None, bool], _Plan] = {}
+        """By the number of key heads, the window, and whether that is chunked."""
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
         _, kv_heads, tokens, head_size = key.shape
@@ -62,9 +62,10 @@ class PlainPagedAttention:
         # A weight of 0 times NaN would reach queries that do not see the value. So its key carries the NaN instead.
         keys.index_copy_(0, self.new_slots, key.add(value, alpha=0)[0].transpose(0, 1))
         values.index_copy_(0, self.new_slots, value.nan_to_num(0.0, 0.0, 0.0)[0].transpose(0, 1))
-        if (kv_heads, params.window) not in self.plans:
-            self.plans[kv_heads, params.window] = self._plan(kv_heads, params.window)
-        plan = self.plans[kv_heads, params.window]
+        kind = (kv_heads, params.window, params.chunked)
+        if kind not in self.plans:
+            self.plans[kind] = self._plan(*kind)
+        plan = self.plans[kind]
 
         queries = query.transpose(1, 2).reshape(tokens * kv_heads, -1, head_size)  # [.., heads per kv head, size]
         keys = keys.view(-1, head_size)
@@ -76,14 +77,14 @@ class PlainPagedAttention:
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.as_tensor(array, device=self.device)
 
-    def _plan(self, kv_heads: int, window: int | None) -> _Plan:
+    def _plan(self, kv_heads: int, window: int | None, chunked: bool) -> _Plan:
         segments = self.segments
         if window:
             segments = list(self._within(window))
         batches = []
         owners = []  # The query of each partial result, as a row of [tokens x kv heads], or -1.
         for alike in _batched(segments):
-            batch, owner_rows = self._pad(alike, kv_heads, window)
+            batch, owner_rows = self._pad(alike, kv_heads, window, chunked)
             batches.append(batch)
             owners.append(owner_rows)
         owner = np.concatenate(owners)
@@ -100,7 +101,9 @@ class PlainPagedAttention:
             if too_old < len(slots):
                 yield Segment(queries, slots[too_old:], start + too_old)
 
-    def _pad(self, segments: Sequence[Segment], kv_heads: int, window: int | None) -> tuple[_SegmentBatch, np.ndarray]:
+    def _pad(
+        self, segments: Sequence[Segment], kv_heads: int, window: int | None, chunked: bool
+    ) -> tuple[_SegmentBatch, np.ndarray]:
         most_queries = max(len(segment.queries) for segment in segments)
         most_keys = max(_padded_keys(segment) for segment in segments)
         queries = np.full((len(segments), 1, most_queries), -1)
@@ -109,10 +112,11 @@ class PlainPagedAttention:
             queries[index, 0, : len(segment.queries)] = segment.queries
             slots[index, 0, : len(segment.slots)] = segment.slots
         starts = np.array([segment.start for segment in segments])[:, None, None]
-        distance = self.positions[queries].transpose(0, 2, 1) - starts - np.arange(most_keys)  # [.., queries, keys]
+        positions = self.positions[queries].transpose(0, 2, 1)  # [segments, queries, 1]
+        distance = positions - starts - np.arange(most_keys)  # [.., queries, keys]
         is_visible = (distance >= 0) & (slots != SPARE_SLOT)
         if window:
-            is_visible &= distance < window
+            is_visible &= distance < reach(positions, window, chunked)
         mask = None
         if not is_visible.all():
             mask = self._tensor(is_visible.repeat(kv_heads, 0)[:, :, None])

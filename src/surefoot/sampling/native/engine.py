@@ -11,7 +11,7 @@ from surefoot.device import empty_cache, is_out_of_memory, tuning_for
 from surefoot.errors import RunError, first_line, log
 from surefoot.models.backbone import Backbone
 from surefoot.models.model import Model
-from surefoot.models.shapes import key_width, layer_configs
+from surefoot.models.shapes import cached_width
 from surefoot.packing.tree import TokenSequence, merge_key
 from surefoot.sampling.completion import StopRules
 from surefoot.sampling.in_process import InProcessEngine, Request
@@ -27,14 +27,19 @@ ADMISSION_LOOKS = 4
 
 def limits_for(backbone: Backbone, cache_bytes: float, token_budget: int) -> Limits:
     tuning = tuning_for(backbone.device)
-    slot_bytes = 2 * sum(map(key_width, layer_configs(backbone.text_config))) * backbone.placement.dtype.itemsize
+    slot_bytes = 2 * cached_width(backbone.text_config) * backbone.placement.dtype.itemsize
+    prefill_tokens = min(token_budget, tuning.max_prefill_tokens)
+    if backbone.state_bytes:
+        state_slots = max(2, min(2 * tuning.max_decode_rows, int(cache_bytes / 2 // backbone.state_bytes)))
+        cache_slots = max(1, int((cache_bytes - state_slots * backbone.state_bytes) // slot_bytes))
+        rows = min(tuning.max_decode_rows, state_slots - 1)
+        return Limits(cache_slots, rows, prefill_tokens, state_slots=state_slots)
     cache_slots = int(cache_bytes // slot_bytes)
     # Only the kernels take their positions from the device.
     decode_steps = tuning.decode_steps if backbone.capabilities.paged_kernels else 1
     admission_steps = 0
     if backbone.capabilities.cuda_graphs:
         admission_steps = ADMISSION_LOOKS * decode_steps
-    prefill_tokens = min(token_budget, tuning.max_prefill_tokens)
     return Limits(cache_slots, tuning.max_decode_rows, prefill_tokens, decode_steps, admission_steps)
 
 
@@ -57,6 +62,8 @@ class NativeEngine(InProcessEngine):
         super().__init__(stop_rules)
         self.limits = limits
         self.speculate = speculate
+        if limits.state_slots:  # A state cannot be taken back to before a wrong guess.
+            self.speculate = 0
         self.weights: ServedWeights | None = None
         self.image_numbers: dict[Any, int] = {}
         self.image_sources: list[Any] = []
@@ -80,7 +87,7 @@ class NativeEngine(InProcessEngine):
     def sleep(self) -> None:
         if self.weights:
             self.weights.release()
-            self.runner.cache.release()
+            self.runner.release()
         self.image_numbers = {}
         self.image_sources = []
         empty_cache()
@@ -113,13 +120,15 @@ class NativeEngine(InProcessEngine):
         self._shrink(scheduled, failure)  # Only now have the failed pass's tensors gone, with its traceback.
 
     def _grow_cache(self) -> None:
-        needed = self.scheduler.cache.high_water
-        if needed < self.runner.cache.num_slots:
-            return
-        capacity = self.scheduler.cache.capacity
-        if not tuning_for(self.runner.backbone.device).static_sampler_memory:
-            capacity = min(capacity, 2 * needed)
-        self.runner.cache.grow(capacity)
+        is_static = tuning_for(self.runner.backbone.device).static_sampler_memory
+        scheduler = self.scheduler
+        for slots, memory in ((scheduler.cache, self.runner.cache), (scheduler.states, self.runner.states)):
+            if slots.high_water < memory.num_slots:
+                continue
+            if is_static:
+                memory.grow(slots.capacity)
+            else:
+                memory.grow(min(slots.capacity, 2 * slots.high_water))
 
     def _advance(self, scheduled: Pass, result: PassResult) -> None:
         self.stats.passes += scheduled.steps
@@ -146,10 +155,11 @@ class NativeEngine(InProcessEngine):
         self.scheduler.drafter.most_tokens = 0
         gc.collect()
         cache_slots = max(longest, limits.cache_slots // 2)
+        limits = replace(limits, state_slots=min(limits.state_slots, 2 * rows))
         self.restart(replace(limits, cache_slots=cache_slots, rows=rows, prefill_tokens=prefill_tokens))
 
     def restart(self, limits: Limits) -> None:
         """Goes on from an empty cache."""
         self.scheduler.restart(limits)
-        self.runner.cache.release()
+        self.runner.release()
         empty_cache()

@@ -54,6 +54,14 @@ def spans_of(scheduled: Pass) -> list[Span]:
     return spans
 
 
+def state_parents(scheduled: Pass) -> np.ndarray:
+    """As a `Recurrence` takes them."""
+    parents = np.arange(scheduled.num_tokens) - 1
+    lengths = np.array([chunk.length for chunk in scheduled.chunks])
+    parents[np.cumsum(lengths) - lengths] = scheduled.state_origins
+    return parents
+
+
 def token_ids(chunks: SequenceOf[Chunk]) -> list[int]:
     ids = []
     for sequence, start, count, draft in chunks:

@@ -14,8 +14,9 @@ from surefoot.ops.attention import AttentionFunction
 from surefoot.ops.paged.cache import KVCache
 from surefoot.ops.paged.plain import PlainPagedAttention
 from surefoot.ops.paged.tables import TritonPagedAttention, queries_per_segment, segment_tables
+from surefoot.ops.recurrence import Recurrence, StateCache
 from surefoot.sampling.native.cuda_graphs import CudaGraphRunner, bucket_for
-from surefoot.sampling.native.inputs import draw_rows, spans_of, token_arrays, token_ids, with_images
+from surefoot.sampling.native.inputs import draw_rows, spans_of, state_parents, token_arrays, token_ids, with_images
 from surefoot.sampling.native.sequence import Pass
 from surefoot.sampling.native.step_buffers import StepBuffers
 from surefoot.sampling.sampler import Drawn, RowParams, SamplerFeatures, compiled_sample, sample
@@ -36,6 +37,7 @@ class ModelRunner:
         self.uses_kernels = self.backbone.capabilities.paged_kernels
         layers = layer_configs(self.backbone.text_config)
         self.cache = KVCache(len(layers), self.backbone.device)
+        self.states = StateCache()
         self.group = max(query_width(layer) // key_width(layer) for layer in layers)
         self.head_bytes = max(map(head_size, layers)) * self.backbone.placement.dtype.itemsize
         self.graphs: CudaGraphRunner | None = None
@@ -45,11 +47,15 @@ class ModelRunner:
         self.graphs = CudaGraphRunner(self.backbone.device, may_fall_back)
         self.buffers = StepBuffers.static(bucket_for(max_tokens), cache_slots, self.backbone.device)
 
+    def release(self) -> None:
+        self.cache.release()
+        self.states.release()
+
     def max_queries(self, is_prefill: bool) -> int:
         return queries_per_segment(self.group, self.head_bytes, is_prefill)
 
     def run(self, scheduled: Pass) -> PassResult:
-        if self.uses_kernels and not scheduled.has_prefill:
+        if self.uses_kernels and not scheduled.has_prefill and not self.backbone.state_bytes:
             drawn = self.model.run(partial(self._decode_on_device, scheduled))
         else:
             drawn = self.model.run(partial(self._single_step, scheduled))
@@ -72,14 +78,17 @@ class ModelRunner:
         spans = spans_of(scheduled)
         attention: AttentionFunction
         if self.uses_kernels:
-            max_queries = self.max_queries(is_prefill=True)
+            max_queries = self.max_queries(scheduled.has_prefill)
             tables = list(map(self._tensor, segment_tables(spans, scheduled.num_tokens, max_queries)))
             positions = self._tensor(arrays.positions[0])
             new_slots = self._tensor(arrays.new_slots[0])
             attention = TritonPagedAttention(self.cache, positions, new_slots, tables, max_queries)
         else:
             attention = PlainPagedAttention(self.cache, spans)
-        hidden = self.backbone.forward_packed(inputs, attention).states  # [tokens, hidden size]
+        recurrence = None
+        if self.backbone.state_bytes:
+            recurrence = Recurrence(state_parents(scheduled), self.backbone.device, self.states, scheduled.state_saves)
+        hidden = self.backbone.forward_packed(inputs, attention, recurrence).states  # [tokens, hidden size]
         rows, draw_positions, params = draw_rows(scheduled)
         if not rows:
             return (hidden[:0, 0],) * 3

@@ -32,7 +32,7 @@ def probe_engine(model: Model) -> None:
         has_kernels = is_usable("Triton's paged attention", lambda: kernels_agree(unsharded))
     backbone.capabilities = replace(backbone.capabilities, compiled_draw=has_draw, paged_kernels=has_kernels)
     # Each worker must gather weights as often as the others, whatever it has found.
-    if all(backbone.placement.world.all_gather_object(has_kernels)):
+    if all(backbone.placement.world.all_gather_object(has_kernels)) and not backbone.state_bytes:
         has_graphs = _graphs_are_usable(model)
         backbone.capabilities = replace(backbone.capabilities, cuda_graphs=has_graphs)
         gc.collect()  # The trial's copy of the weights is in a cycle of modules, and the plan has no room for two.

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from surefoot.ops.recurrence import EMPTY_STATE
 from surefoot.sampling.native.drafter import Drafter
 from surefoot.sampling.native.prefix_cache import PrefixCache
 from surefoot.sampling.native.sequence import Chunk, Draws, Pass, Sequence
+from surefoot.sampling.native.state_slots import StateSlots
 
 SLOTS_AT_ONCE = 16
 """A sequence takes its slots in runs, so that its keys lie together in memory."""
@@ -31,6 +33,8 @@ class Limits:
     """Tokens that are drawn between two looks at which sequences have ended."""
     admission_steps: int = 0
     """For this many decoding steps after a prefill, a few waiting sequences are held back to join together."""
+    state_slots: int = 0
+    """For a model with recurrent layers. There must be more than `rows`."""
 
 
 class Scheduler:
@@ -40,6 +44,7 @@ class Scheduler:
         self.limits = limits
         self.drafter = drafter
         self.cache = PrefixCache(limits.cache_slots)
+        self.states = StateSlots(limits.state_slots)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         """Oldest first."""
@@ -79,6 +84,10 @@ class Scheduler:
                 draft = self.drafter.propose(sequence, len(decoding))[: len(sequence.slots) - len(sequence)]
             rows = scheduled.add(Chunk(sequence, len(sequence) - 1, 1 + len(draft), draft))
             scheduled.draws.append(Draws(sequence, rows, draft))
+            if sequence.state_slot is not None:
+                scheduled.state_origins.append(~sequence.state_slot)
+                scheduled.state_saves[sequence.state_slot] = rows[0]
+                sequence.state_length = len(sequence)
         if scheduled.has_prefill:
             self.steps_since_prefill = 0
             self.turnover = 0
@@ -107,8 +116,14 @@ class Scheduler:
             count = min(max(missing, SLOTS_AT_ONCE), sequence.max_slots - len(sequence.slots))
             if count > self.cache.available:
                 return False
-            sequence.slots = np.concatenate([sequence.slots, self.cache.allocate(count)])
+            sequence.slots = np.concatenate([sequence.slots, self._allocate(count)])
         return True
+
+    def _allocate(self, count: int) -> np.ndarray:
+        slots = self.cache.allocate(count)
+        if self.limits.state_slots:
+            self.states.forget(slots)
+        return slots
 
     def _schedule_prefills(self, scheduled: Pass) -> None:
         rows_by_slot: dict[int, int] = {}  # Of what this pass writes.
@@ -148,33 +163,62 @@ class Scheduler:
 
     def _prefill(self, sequence: Sequence, scheduled: Pass, rows_by_slot: dict[int, int]) -> bool:
         """Schedules as much of what is not cached as fits. Returns whether that was all."""
-        assert sequence.node
-        budget = self.limits.prefill_tokens - scheduled.num_tokens
-        start = sequence.num_cached
-        if start < len(sequence):
-            count = min(len(sequence) - start, budget, self.cache.available)
-            if count <= 0:
+        is_cached = sequence.num_cached == len(sequence)
+        if not (is_cached and int(sequence.slots[-1]) in rows_by_slot):
+            fed = self._tokens_to_feed(sequence, self.limits.prefill_tokens - scheduled.num_tokens, rows_by_slot)
+            if not fed:
                 return False
-            # They enter the cache at once, so that later sequences in this very pass share them.
-            slots = self.cache.allocate(count)
-            sequence.node = self.cache.extend(sequence.node, sequence.keys[start : start + count], slots)
-            sequence.slots = np.concatenate([sequence.slots, slots])
-            sequence.num_cached = sequence.num_computed = start + count
-        elif int(sequence.slots[-1]) in rows_by_slot:
-            count = 0
-        else:  # The last token's output is not cached, so that token is fed again.
-            start -= 1
-            count = 1
-        if count:
-            rows = scheduled.add(Chunk(sequence, start, count))
-            rows_by_slot.update(zip(sequence.slots[start:].tolist(), rows, strict=True))
-            sequence.tokens_prefilled += count
-            scheduled.has_prefill = True
-        if sequence.num_cached < len(sequence):
-            return False
+            self._feed(sequence, fed, scheduled, rows_by_slot)
+            if fed.stop < len(sequence):
+                return False
         row = rows_by_slot[int(sequence.slots[-1])]
         scheduled.draws.append(Draws(sequence, range(row, row + 1)))
+        if self.limits.state_slots:
+            sequence.state_slot = self.states.allocate()
+            sequence.state_length = len(sequence)
+            scheduled.state_saves[sequence.state_slot] = row
         return True
+
+    def _tokens_to_feed(self, sequence: Sequence, budget: int, rows_by_slot: dict[int, int]) -> range:
+        start = sequence.num_cached
+        if start == len(sequence):  # The last token's output is not cached, so that token is fed again.
+            start -= 1
+            budget = max(1, budget)
+        if self.limits.state_slots:
+            start = self.states.known_length(sequence.slots[:start], rows_by_slot)
+        return range(start, min(len(sequence), start + budget, sequence.num_cached + self.cache.available))
+
+    def _feed(self, sequence: Sequence, fed: range, scheduled: Pass, rows_by_slot: dict[int, int]) -> None:
+        assert sequence.node
+        cached = sequence.num_cached
+        if fed.stop > cached:
+            # They enter the cache at once, so that later sequences in this very pass share them.
+            slots = self._allocate(fed.stop - cached)
+            sequence.node = self.cache.extend(sequence.node, sequence.keys[cached : fed.stop], slots)
+            sequence.slots = np.concatenate([sequence.slots, slots])
+            sequence.num_cached = sequence.num_computed = fed.stop
+        rows = scheduled.add(Chunk(sequence, fed.start, len(fed)))
+        rows_by_slot.update(zip(sequence.slots[fed.start : fed.stop].tolist(), rows, strict=True))
+        sequence.tokens_prefilled += len(fed)
+        scheduled.has_prefill = True
+        if not self.limits.state_slots:
+            return
+        scheduled.state_origins.append(self._state_origin(sequence, fed.start, rows_by_slot))
+        # States are kept where it left the cached tokens, and where its siblings or its own next chunk will start.
+        for length in (cached, min(fed.stop, len(sequence) - 1)):
+            if fed.start <= length <= fed.stop and length and int(sequence.slots[length - 1]) in rows_by_slot:
+                token_slot = int(sequence.slots[length - 1])
+                slot = self.states.allocate()
+                self.states.remember(token_slot, slot)
+                scheduled.state_saves[slot] = rows_by_slot[token_slot]
+
+    def _state_origin(self, sequence: Sequence, start: int, rows_by_slot: dict[int, int]) -> int:
+        if start == 0:
+            return ~EMPTY_STATE
+        token_slot = int(sequence.slots[start - 1])
+        if token_slot in rows_by_slot:
+            return rows_by_slot[token_slot]
+        return ~self.states.after(token_slot)
 
     def advance(
         self, draws: Draws, tokens: SequenceOf[int], logprobs: SequenceOf[float], num_kept: SequenceOf[int]
@@ -208,17 +252,25 @@ class Scheduler:
         node = self.cache.extend(node, sequence.keys[known:computed], sequence.slots[known:computed])
         self.cache.free(sequence.slots[sequence.num_cached : known])
         self.cache.free(sequence.slots[computed:])
+        if sequence.state_slot is not None:
+            if sequence.state_length == computed:
+                self.states.remember(int(node.slots[-1]), sequence.state_slot)
+            else:
+                self.states.free(sequence.state_slot)
         self.cache.release(sequence.node)
         self.cache.release(node)
         sequence.node = None
+        sequence.state_slot = None
         sequence.is_decoding = False
 
     def restart(self, limits: Limits) -> None:
         """Forgets the cache, which may be half written. All sequences wait, and keep what they have drawn."""
         for sequence in reversed(self.running):
             sequence.node = None
+            sequence.state_slot = None
             sequence.is_decoding = False
             self.waiting.appendleft(sequence)
         self.running = []
         self.limits = limits
         self.cache = PrefixCache(limits.cache_slots)
+        self.states = StateSlots(limits.state_slots)

@@ -24,6 +24,10 @@ class Sequence:
         """By position, with some reserved for tokens to come."""
         self.num_computed = 0
         """Tokens whose keys and values are in their slots."""
+        self.state_slot: int | None = None
+        """While it decodes, where its recurrent layers' state lies."""
+        self.state_length = 0
+        """The tokens that have gone into that state."""
         self.is_decoding = False
         self.position_offset = 0
         """Below 0 where an image takes fewer positions than tokens."""
@@ -79,6 +83,10 @@ class Pass:
     has_prefill: bool = False
     steps: int = 1
     """If more, each chunk is one token, and what is drawn is fed again on the device."""
+    state_origins: list[int] = field(default_factory=list)
+    """With recurrent layers, what each chunk goes on from: a place in this pass, or ~slot of a stored state."""
+    state_saves: dict[int, int] = field(default_factory=dict)
+    """By slot, the place in this pass whose state is to be stored there."""
 
     def add(self, chunk: Chunk) -> range:
         """Returns its places."""
