@@ -37,7 +37,7 @@ def public_data():
 def models(tmp_path_factory):
     """The folder of a tiny random model of the given family."""
     from tiny import save_model
-    from tiny_families import save_family
+    from tiny_families import favour_two_experts, save_family
     from tiny_vlm import VISION_FAMILIES, save_vlm
 
     @cache
@@ -45,6 +45,8 @@ def models(tmp_path_factory):
         folder = tmp_path_factory.mktemp(family)
         if family == "windowed":
             return save_model(folder, "gemma2", sliding_window=5)  # Every second layer has the window.
+        if family == "lopsided":
+            return save_family(folder, "gpt_oss", edit=favour_two_experts)
         if family.endswith("-scorer"):
             return save_model(folder, family.removesuffix("-scorer"), classifier=True, num_labels=1)
         return (save_vlm if family in VISION_FAMILIES else save_family)(folder, family)

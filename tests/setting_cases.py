@@ -141,6 +141,7 @@ CASES = {
     "rollout.top_k": Case(3),
     "rollout.stop": Case(["c", "d", "e", "f"]),
     "rollout.speculate": reaching(3, "jobs.build.NativeEngine", lambda rules, limits, speculate: speculate),
+    "rollout.replay_experts": Case(True, shows_with={"model": "<experts>", "optim.lr": 0.03} | SEVERAL_UPDATES),
     "rollout.engine": Case("transformers", seen_in="passes"),
     "rollout.lag": Case(1),
     "rollout.cache_gb": Case(1e-9, seen_in="passes"),
@@ -223,6 +224,7 @@ CASES = {
     "parallel.sequence": reaching(
         2, "launch.worker.World.of_process_group", lambda device, size, timeout: size, shows_with={"workers": 2}
     ),
+    "parallel.experts": reaching(2, "jobs.build.check_expert_parallelism", lambda backbone, asked, given: asked),
     "parallel.offload": in_placement(True),
     "parallel.timeout": reaching(
         7, "launch.worker.World.of_process_group", lambda device, size, timeout: timeout, shows_with={"workers": 2}

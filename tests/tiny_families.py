@@ -99,6 +99,12 @@ WRAPPED = {
 """Multimodal checkpoints that train on text alone, with their towers' configs."""
 
 
+def favour_two_experts(model):
+    """An `edit` of gpt-oss, after which its other experts get no token."""
+    for layer in model.model.layers:
+        layer.mlp.router.bias[:2] = 10
+
+
 def save_family(folder, family, **changes):
     if family not in WRAPPED:
         return save_model(folder, family, **TEXT.get(family, {}) | changes)

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
+import expert_cases
 import torch
 import torch.distributed as dist
 from random_trees import learner_for, our_result
@@ -57,6 +58,7 @@ CASES = GRID | {
     ),
     "images in a shared sequence": ("qwen2_5_vl", "grpo", FULL | {"data": rows_with_images(), "parallel.sequence": 2}),
     "experts": ("qwen3_moe", "grpo", FULL | {"parallel.sequence": 2, "loss.router": 0.5}),
+    "layers with a state": ("nemotron_h", "grpo", FULL | {"batch.recompute": True}),
     "lag and turns": ("llama", "grpo", FULL | {"rollout.lag": 1, "steps": 2, "environment": "toy_rewards:Nagging"}),
     "agents": ("llama", "grpo", FULL | {"agent": "toy_agents:any_kind", "data": TASKS, "rollout.samples": 2}),
     "a common prefix": (
@@ -250,6 +252,7 @@ def main(folder, rank, size):
     world, llama = world_for(1), models["llama"]
     check_collectives(world)
     results = {name: two_steps(name, models, world_for) for name in CASES if size in sizes_for(name)}
+    results["experts apart"] = expert_cases.run_all(models, world_for, folder)
     results["own loop"] = own_loop(llama, world, folder)
     results |= {name: trees(name, models, world_for) for name in TREE_CASES}
     results["reductions"] = [reductions(llama, world, sync_every_pass) for sync_every_pass in (False, True)]

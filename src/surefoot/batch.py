@@ -62,6 +62,8 @@ class ModelInput:
     """The sequence that each target was taken from."""
     num_kept: Tensor | None = None  # [loss tokens]
     """Under top-k or top-p, among how many tokens the sampler drew each target, if it has said so."""
+    experts: Tensor | None = None  # [loss tokens, routers, k]
+    """Those that the sampler used at each of `logit_indices`, if it has said so."""
     hinted: "ModelInput | None" = None
     """The same targets after the prompts that a teacher is shown, if those are others."""
 
@@ -75,6 +77,8 @@ class Scores(NamedTuple):
     """From a mixture of experts, when its load-balancing loss is on."""
     divergence: Tensor | None = None  # [loss tokens]
     """From a student: how far its whole distribution is from its teacher's."""
+    experts: Tensor | None = None  # [loss tokens, routers, k]
+    """From a mixture of experts: those that its routers chose, or would have without replay."""
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Scores":
         return self._replace(**{name: change(score) for name, score in self._asdict().items() if score is not None})

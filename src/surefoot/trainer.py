@@ -39,7 +39,7 @@ _SETTINGS = (
     "rollout.samples rollout.max_tokens rollout.temperature rollout.top_* rollout.stop rollout.speculate "
     "rollout.engine rollout.cache_gb vllm.* turns.* optim.name optim.lr optim.betas optim.weight_decay optim.clip "
     "optim.warmup optim.schedule lora.* parallel.shard parallel.offload parallel.sequence parallel.timeout grading.* "
-    "output revisions"
+    "output revisions parallel.experts rollout.replay_experts"
 )
 
 

@@ -21,7 +21,6 @@ from tiny_families import HYBRIDS
 
 from surefoot.algorithms import Term
 
-
 NEWER = [*HYBRIDS, "gpt_oss", "deepseek_v3", "llama4_text", "gemma4_text"]
 
 
@@ -33,7 +32,8 @@ def test_a_tree_gives_the_log_probs_and_gradients_of_its_sequences_run_alone(mod
         logprobs, gradients = our_result(learner, seed)
         expected_logprobs, expected_gradients = plain_result(models(family), seed)
         torch.testing.assert_close(logprobs, expected_logprobs, atol=1e-5, rtol=1e-5)
-        assert_same_tensors(gradients, expected_gradients, 1e-5)
+        # Gemma 4 does not scale its attention's logits down, which magnifies rounding.
+        assert_same_tensors(gradients, expected_gradients, 1e-4 if family == "gemma4_text" else 1e-5)
 
 
 def test_a_trajectory_knows_its_sequences():

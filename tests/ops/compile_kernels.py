@@ -39,7 +39,7 @@ def types_for(dtype):
     types = dict.fromkeys(["query", "key", "value", "outputs", "sinks"], f"*{TYPES[dtype]}")
     types |= dict.fromkeys(["addresses", "positions", "new_slots"], "*i64")
     types |= dict.fromkeys(["partial_outputs", "partial_lses"], "*fp32")
-    types |= dict.fromkeys(["query_stride", "key_stride", "value_stride", "window"], "i32")
+    types |= dict.fromkeys(["query_stride", "key_stride", "value_stride", "window", "chunk"], "i32")
     return types | dict.fromkeys(["scale", "softcap"], "fp32")
 
 

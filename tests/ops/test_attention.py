@@ -23,11 +23,13 @@ def random_tree(rng, longest=30):
     return build_prefix_tree([TokenSequence(np.array(tokens)) for tokens in sequences[1:]])
 
 
-def visible(tree, window):
+def visible(tree, window, chunked=False):
     seen = torch.zeros(len(tree.tokens), len(tree.tokens), dtype=torch.bool)
     for sequence in tree.indices:
         for depth, token in enumerate(sequence):
             seen[token, sequence[: depth + 1][-(window or len(sequence)) :]] = True
+            if chunked and window:
+                seen[token, sequence[: depth - depth % window]] = False
     return seen
 
 
@@ -35,7 +37,7 @@ def plain_attention(query, key, value, tree, params):
     logits = query @ key.repeat_interleave(2, 1).mT * params.scale
     if params.softcap:
         logits = params.softcap * torch.tanh(logits / params.softcap)
-    logits = logits.masked_fill(~visible(tree, params.window).to(logits.device), -torch.inf)
+    logits = logits.masked_fill(~visible(tree, params.window, params.chunked).to(logits.device), -torch.inf)
     total = logits.exp().sum(-1, keepdim=True)
     if params.sinks is not None:
         total = total + params.sinks.exp()[:, None, None]
@@ -63,7 +65,7 @@ def test_tiles(seed, monkeypatch):
     rng = random.Random(seed)
     monkeypatch.setattr(TreeAttention, "_tile_rows", lambda *_: (3, 8, 64)[seed % 3])
     tree = random_tree(rng)
-    params = AttentionParams(0.3, rng.choice([None, 1, 4, 20]), rng.choice([None, 1.5]))
+    params = AttentionParams(0.3, rng.choice([None, 1, 4, 20]), rng.choice([None, 1.5]), chunked=seed % 4 == 0)
     torch.manual_seed(seed)
     assert_equals_plain_attention(TreeAttention(tree.layout), tree, params, has_sinks=seed % 2)
 
@@ -86,9 +88,9 @@ def test_flex_skips_only_empty_blocks_and_leaves_only_full_ones_unmasked(seed, m
     monkeypatch.setattr(flex, "BLOCK_SIZE", 4)
     rng = random.Random(seed)
     tree, window = random_tree(rng), rng.choice([None, 3, 12])
-    some, every = flex.block_tables(tree.layout, window)
+    some, every = flex.block_tables(tree.layout, window, chunked=seed % 2)
     padding = -len(tree.tokens) % 4
-    blocks = np.pad(visible(tree, window).numpy(), (0, padding)).reshape(len(some), 4, len(some), 4)
+    blocks = np.pad(visible(tree, window, chunked=seed % 2).numpy(), (0, padding)).reshape(len(some), 4, len(some), 4)
     assert not (blocks.any((1, 3)) & ~some).any()
     assert not (every & ~blocks.all((1, 3))).any()
     if window is None:
@@ -109,7 +111,11 @@ def fan(prompt, branches, length):
     return build_prefix_tree([TokenSequence(np.repeat([0, 1 + each], [prompt, length])) for each in range(branches)])
 
 
-@pytest.mark.parametrize("params", [AttentionParams(0.3), AttentionParams(0.3, 4, 1.5)], ids=["plain", "with all"])
+@pytest.mark.parametrize(
+    "params",
+    [AttentionParams(0.3), AttentionParams(0.3, 4, 1.5), AttentionParams(0.3, 4, chunked=True)],
+    ids=["plain", "with all", "chunked"],
+)
 def test_flex_attention_is_compiled_once_for_every_length_and_window(params, flex_anywhere):
     for number, tree in enumerate([fan(9, 2, 5), fan(140, 3, 90), fan(128, 1, 128), fan(20, 9, 70)]):
         torch.manual_seed(number)

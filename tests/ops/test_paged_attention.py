@@ -62,6 +62,8 @@ def one_by_one(spans, query, keys, values, params):
     for span in spans:
         for end, token in enumerate(span.queries, len(span.slots) - len(span.queries) + 1):
             seen = span.slots[:end][-(params.window or end) :]
+            if params.chunked:
+                seen = span.slots[(end - 1) // params.window * params.window : end]
             key, value = (store[seen].double().repeat_interleave(group, 1) for store in (keys, values))
             logits = (key * query[0, :, token]).sum(2) * params.scale  # [keys, heads]
             if params.softcap:
@@ -91,7 +93,7 @@ def test_random_trees(form, seed, monkeypatch):
         spans = random_spans(rng, 3, 150)
     dtype = (torch.float32, torch.bfloat16)[seed % 4 == 3]
     sinks = (None, torch.randn(6, device=DEVICE))[seed // 4 % 2]
-    params = AttentionParams(0.3, (None, 7)[seed % 2], (None, 1.5)[seed // 2 % 2], sinks)
+    params = AttentionParams(0.3, (None, 7)[seed % 2], (None, 1.5)[seed // 2 % 2], sinks, chunked=seed % 6 == 1)
     inputs = random_inputs(spans, dtype)
     got = attend(form, spans, *inputs, params)
     assert got.dtype == dtype

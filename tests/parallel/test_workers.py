@@ -1,11 +1,13 @@
 """One worker against two and three. The workers start once, and do all of worker_cases.py."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
 from functools import cache
 
+import expert_cases
 import pytest
 import torch
 import worker_cases
@@ -20,7 +22,7 @@ from surefoot.jobs import train as jobs
 @pytest.fixture(scope="module")
 def folders(models):
     families = [family for family, *_ in [*CASES.values(), *TREE_CASES.values()]]
-    return {family: models(family) for family in [*families, *SCORERS]}
+    return {family: models(family) for family in [*families, *SCORERS, *expert_cases.FAMILIES]}
 
 
 @pytest.fixture(scope="module")
@@ -28,18 +30,20 @@ def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("workers")
 
 
+def run_workers(script, size, folder, folders):
+    (folder / "models.json").write_text(json.dumps(folders))
+    workers = [subprocess.Popen([sys.executable, script, folder, str(rank), str(size)]) for rank in range(size)]
+    try:
+        assert [worker.wait(timeout=600) for worker in workers] == [0] * size
+    finally:
+        for worker in workers:
+            worker.kill()
+    return torch.load(folder / f"results-{size}")
+
+
 @pytest.fixture(scope="module")
 def results(folder, folders):
-    (folder / "models.json").write_text(json.dumps(folders))
-    for size in (2, 3):
-        command = [sys.executable, worker_cases.__file__, folder]
-        workers = [subprocess.Popen([*command, str(rank), str(size)]) for rank in range(size)]
-        try:
-            assert [worker.wait(timeout=600) for worker in workers] == [0] * size
-        finally:
-            for worker in workers:
-                worker.kill()
-    return {size: torch.load(folder / f"results-{size}") for size in (2, 3)}
+    return {size: run_workers(worker_cases.__file__, size, folder, folders) for size in (2, 3)}
 
 
 @pytest.fixture(scope="module")
@@ -134,3 +138,23 @@ def test_saved_on_two_workers_and_resumed_on_one_and_three(results, folder, llam
 @pytest.mark.parametrize("size", [2, 3])
 def test_sharded_weights_learn_nothing_from_rounding(results, size):
     assert results[size]["no signal"] == [(0, 0, True)] * 2
+
+
+@pytest.mark.parametrize("size", [2, 3, 4])
+def test_experts_on_other_workers(size, request, folder, folders):
+    """Three workers divide four experts as two, two and none. Four are two groups of two."""
+    if size < 4:
+        found = request.getfixturevalue("results")[size]["experts apart"]
+    elif os.environ.get("SUREFOOT_TEST_ALL"):
+        found = run_workers(expert_cases.__file__, size, folder, folders)["experts apart"]
+    else:
+        pytest.skip("`make test-all` starts four workers")
+    for name, (metrics, gradients, held) in found.items():
+        expected = expert_cases.gradients(name, folders, lambda _: ALONE)
+        assert_close_metrics(*portable([metrics, expected[0]]), rel=1e-4)
+        assert_same_tensors(gradients, expected[1], 1e-5)
+        assert held == expected[2] // {2: 2, 3: 2, 4: 4}[size] > 0
+    runs = [folder / f"experts-{size}", folder / "experts-unbroken"]
+    for run in runs:
+        expert_cases.train(folders, run, ALONE, steps=2)
+    assert_same_tensors(*(load_plain(run / "final").state_dict() for run in runs))

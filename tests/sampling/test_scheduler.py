@@ -10,7 +10,7 @@ from surefoot.sampling.completion import Completion
 from surefoot.sampling.in_process import Request
 from surefoot.sampling.native.drafter import Drafter
 from surefoot.sampling.native.scheduler import Limits, Scheduler
-from surefoot.sampling.native.sequence import Sequence
+from surefoot.sampling.native.sequence import PassResult, Sequence
 
 
 def add(scheduler, max_tokens):
@@ -24,7 +24,7 @@ def run_pass(scheduler, token_at=lambda position: 100 + position):
     for draws in scheduled.draws:
         count = len(draws.rows) * scheduled.steps
         tokens = [token_at(len(draws.sequence) + index) for index in range(count)]
-        scheduler.advance(draws, tokens, [-1.0] * count, [1] * count)
+        scheduler.advance(draws, PassResult(tokens, [-1.0] * count, [1] * count))
     return scheduled
 
 

@@ -76,7 +76,7 @@ def test_siblings_turns_and_prompts_share_states(models):
 @pytest.mark.parametrize("family", ["qwen3_next", "nemotron_h", "lfm2", "deepseek_v3"])
 def test_the_cache_stays_within_its_bytes(models, family):
     policy = policy_of(models(family))
-    engine = NativeEngine(RULES, limits_for(policy.backbone, 20_000, 99))
+    engine = NativeEngine(RULES, limits_for(policy.backbone, 20_000, 99, longest=8))
     with engine.serving(policy):
         run_to_completion(engine.generate(*siblings([30, 31], 1, max_tokens=2)[0]))
         runner = engine.runner

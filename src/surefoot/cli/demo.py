@@ -63,8 +63,8 @@ def _summary(run: Run) -> str:
         [
             *lines,
             "",
-            f"Accuracy on {last['prompts']} held-out problems: {first['score'] or 0:.0%} before, "
-            f"{last['score'] or 0:.0%} after {last['step']} steps.",
+            f"Accuracy on {last['prompts']} held-out problems: {_accuracy(before):.0%} before, "
+            f"{_accuracy(after):.0%} after {last['step']} steps.",
             "An answer counts if its last number is right and it ends within the length limit.",
             f"  Replies that end in time:  {_share_ended(before):.0%} before, {_share_ended(after):.0%} after",
             f"  Last number right anyway:  {_share_right(before):.0%} before, {_share_right(after):.0%} after",
@@ -73,6 +73,15 @@ def _summary(run: Run) -> str:
             f"The model is in {run.final}, and the curves are in {run.path / 'report.html'}",
         ]
     )
+
+
+def _counts(sample: dict[str, Any]) -> bool:
+    """Not by its reward, which the user may have changed or given no weight."""
+    return sample["stop"] == "end" and last_number(sample["completion"]) == sample["answer"]
+
+
+def _accuracy(samples: list[dict[str, Any]]) -> float:
+    return fmean(map(_counts, samples))
 
 
 def _share_ended(samples: list[dict[str, Any]]) -> float:
@@ -87,6 +96,6 @@ def _format_answer(sample: dict[str, Any]) -> str:
     text = " ".join(sample["completion"].split())
     if sample["stop"] != "end":
         text += " [cut off]"
-    if sample["reward"]:
+    if _counts(sample):
         return f"[right] {text}"
     return f"[wrong] {text}"

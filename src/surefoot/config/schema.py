@@ -140,6 +140,9 @@ class Rollout(Section):
     speculate: Annotated[int, Field(ge=0, le=64)] | None = None
     """Most tokens that the native engine drafts per sequence and pass; 0 is off. Changes speed, never the samples.
     Default: 8 on a CPU in fp32, and otherwise 0."""
+    replay_experts: bool | None = None
+    """Train each sampled token with the experts that the sampler chose for it. Default: on for a mixture of experts in
+    bf16 on the native engine."""
     engine: Literal["auto", "native", "transformers", "vllm"] = "auto"
     """`auto` takes the native sampler when the model passes the probe, and otherwise `transformers`."""
     lag: NonNegativeInt = 0
@@ -331,9 +334,11 @@ class Lora(Section):
 
 class Parallel(Section):
     shard: Literal["auto", "none", "optimizer", "full"] = "auto"
-    """ZeRO 0, 2 or 3. `auto` is `full` on several GPUs or with offload, otherwise `none`."""
+    """ZeRO 0, 2 or 3. `auto` is `full` on several GPUs, with offload or with `experts`, and otherwise `none`."""
     sequence: PositiveInt = 1
     """Workers that share one sequence (Ulysses). It is raised to a number that divides the workers."""
+    experts: PositiveInt = 1
+    """Workers over which each layer's experts are divided. It is raised to a number that divides the workers."""
     offload: bool = False
     """Keep weights, gradients and optimizer state on the host between uses."""
     timeout: PositiveFloat = 1800
@@ -519,8 +524,11 @@ class Config(Section):
     def _refuse_contradictions(self) -> Self:
         if self.lora.base_bits and not self.lora.rank:
             raise ValueError("lora.base_bits=4 freezes the model, so nothing would be trained. Add lora.rank=16.")
-        if self.lora.base_bits and (self.parallel.shard in ("optimizer", "full") or self.parallel.offload):
+        is_sharded = self.parallel.shard in ("optimizer", "full") or self.parallel.experts > 1
+        if self.lora.base_bits and (is_sharded or self.parallel.offload):
             raise ValueError("A 4-bit base cannot be sharded or offloaded. Set parallel.shard=none.")
+        if self.parallel.experts > 1 and (self.parallel.shard == "none" or self.parallel.offload):
+            raise ValueError("parallel.experts needs sharded weights on their devices. Set parallel.shard=full alone.")
         if self.parallel.offload and self.parallel.shard == "none":
             raise ValueError("parallel.offload works on sharded weights. Set parallel.shard=full.")
         if self.rollout.refill and not self.rollout.drop_constant:

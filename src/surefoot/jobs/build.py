@@ -20,7 +20,7 @@ from surefoot.learner.optimizer import Optimizer
 from surefoot.models.classifier import Classifier, is_decoder
 from surefoot.models.loader import LoadOptions, ModelLoader, banned_token_ids
 from surefoot.models.model import Model
-from surefoot.models.router import router_weight
+from surefoot.models.router import check_expert_parallelism, replays_experts, router_weight
 from surefoot.models.spec import ModelSpec
 from surefoot.parallel.shard import Placement
 from surefoot.parallel.world import World
@@ -111,7 +111,9 @@ def _placement(config: Config, world: World) -> Placement:
     dtype = torch.bfloat16 if config.precision == "bf16" else torch.float32
     if world.size == 1 and not config.parallel.offload:
         return Placement(world, dtype)
-    return Placement(world, dtype, config.parallel.shard, config.parallel.offload)
+    parallel = config.parallel
+    expert_mesh = world.expert_mesh(parallel.experts, parallel.timeout)
+    return Placement(world, dtype, parallel.shard, parallel.offload, expert_mesh)
 
 
 def _load_models(
@@ -152,7 +154,10 @@ def _load_models(
     if trains:
         weight = router_weight(backbone, config.loss.router or 0.0, inputs.spec.given)
         models["policy"] = replace(models["policy"], router_weight=weight)
+    check_expert_parallelism(backbone, config.parallel.experts, inputs.spec.given)
     if config.online:
+        if trains:
+            models["policy"] = replace(models["policy"], replays_experts=replays_experts(backbone, config))
         banned = banned_token_ids(backbone, len(inputs.tokenizer))
         rollout = config.rollout
         for role, model in models.items():
@@ -261,7 +266,8 @@ def _build_engine(setup: JobSetup, policy: Model) -> Engine:
     speculate = settings.speculate
     if speculate is None:
         speculate = tuning_for(backbone.device).speculate.get(config.precision, 0)
-    return NativeEngine(stop_rules, limits_for(backbone, setup.memory_plan.cache_bytes, setup.budget), speculate)
+    limits = limits_for(backbone, setup.memory_plan.cache_bytes, setup.budget, _longest_sequence(setup))
+    return NativeEngine(stop_rules, limits, speculate)
 
 
 def _build_source(setup: JobSetup, components: Components) -> StepSource:

@@ -29,7 +29,8 @@ def with_precision_and_sharding(config: Config, on_gpu: bool, has_bf16: bool, wo
     shard = config.parallel.shard
     if shard == "auto":
         shard = "none"
-        if config.parallel.offload or (on_gpu and workers > 1 and not config.lora.base_bits):
+        needs_shards = config.parallel.offload or config.parallel.experts > 1
+        if needs_shards or (on_gpu and workers > 1 and not config.lora.base_bits):
             shard = "full"
     parallel = config.parallel.model_copy(update={"shard": shard})
     return config.model_copy(update={"precision": precision, "parallel": parallel})

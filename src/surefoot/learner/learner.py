@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Protocol
 
+import numpy as np
 from torch import Tensor
 
 from surefoot.algorithms import Term
@@ -176,6 +177,9 @@ def _combined(parts: Sequence[Totals]) -> ForwardBackwardResult:
         total.counts.update(part.counts)
         total.tokens_computed += part.tokens_computed
         total.tokens_flat += part.tokens_flat
+        total.expert_tokens += part.expert_tokens
         total.nonfinite = total.nonfinite or part.nonfinite
     metrics = {name: value / (total.counts[name] or 1) for name, value in total.sums.items()}
+    if isinstance(total.expert_tokens, np.ndarray) and total.expert_tokens.any():
+        metrics["expert_load"] = float((total.expert_tokens.max(1) / total.expert_tokens.mean(1)).mean())
     return ForwardBackwardResult(metrics, total.tokens_computed, total.tokens_flat, total.nonfinite)

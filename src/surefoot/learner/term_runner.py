@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -25,6 +26,8 @@ class Totals:
     counts: Counter[str] = field(default_factory=Counter)
     tokens_computed: int = 0
     tokens_flat: int = 0
+    expert_tokens: np.ndarray | int = 0  # [routers, experts]
+    """The policy's loss tokens that went to each."""
     nonfinite: tuple[str, Group] | None = None
     """A role, and a group with one trajectory for which its scores were not finite."""
 
@@ -50,6 +53,7 @@ class TermRunner:
     """If not, sharded gradients are reduced once, in the term's last backward pass."""
     backward_passes: int = 0
     unread: list[_Tally] = field(default_factory=list)
+    expert_tokens: Tensor | int = 0
 
     def run(self) -> None:
         if self.term.weight:
@@ -89,7 +93,7 @@ class TermRunner:
         objective.backward()
 
     def _grads_by_scores(self, batch: Batch, scores: Scores) -> list[Tensor | None]:
-        leaves = [score.requires_grad_() for score in scores if score is not None]
+        leaves = [score.requires_grad_() for score in _differentiable(scores)]
         return list(torch.autograd.grad(self._objective(batch, scores), leaves, allow_unused=True))
 
     def _objective(self, batch: Batch, scores: Scores) -> Tensor:
@@ -104,6 +108,8 @@ class TermRunner:
         if scores.router_probs is not None:
             metrics["router_loss"], count = self._router_loss(batch, scores.router_probs)
             objective = objective + self.model.router_weight * metrics["router_loss"].sum() / count
+        if scores.experts is not None and term.weight and term.role in ("policy", "student"):
+            metrics |= self._watch_experts(batch, scores.experts)
         suspects = batch.segment_ids.masked_fill(scores.values.isfinite(), len(batch.keys))  # [loss tokens]
         numbers = [pad(suspects, (0, 1), value=len(batch.keys)).min(), loss]
         for name, values in metrics.items():
@@ -125,6 +131,8 @@ class TermRunner:
                 group = self.schedule.groups[index]
                 self.totals.nonfinite = term.role, group.with_trajectories([group.trajectories[sibling]])
         self.unread.clear()
+        if isinstance(self.expert_tokens, Tensor):
+            self.totals.expert_tokens += np.array(self.expert_tokens.tolist())
 
     def _router_loss(self, batch: Batch, router_probs: Tensor) -> tuple[Tensor, float]:
         """The load-balancing loss of each trajectory, or of each pair, and how many of those the whole term has."""
@@ -132,6 +140,17 @@ class TermRunner:
         if self.term.paired:
             return losses[batch.pairs].mean(1), self.term.count
         return losses, sum(len(group.trajectories) for group in self.term.groups)
+
+    def _watch_experts(self, batch: Batch, chosen: Tensor) -> dict[str, Tensor]:
+        # chosen: [loss tokens, routers, k]
+        by_router = chosen.transpose(0, 1).flatten(1)
+        counts = chosen.new_zeros(len(by_router), self.model.backbone.num_experts)
+        counts.scatter_add_(1, by_router, torch.ones_like(by_router))
+        self.expert_tokens = counts + self.expert_tokens
+        if "experts" not in batch.columns:
+            return {}
+        differs = (chosen.sort(2).values != batch.columns["experts"].sort(2).values).any(2)  # [loss tokens, routers]
+        return {"expert_disagreement": differs.float().mean(1)}
 
     def _count_tokens(self, batch: Batch) -> None:
         for model_input in batch.inputs:
@@ -142,10 +161,14 @@ class TermRunner:
                 self.totals.tokens_computed += model_input.num_flat_tokens
 
 
+def _differentiable(scores: Scores) -> list[Tensor]:
+    return [score for score in scores if score is not None and score.is_floating_point()]
+
+
 def _vjp_surrogate(scores: Scores, grads: list[Tensor | None], model_input: ModelInput) -> Tensor:
     """A sum whose gradient by this pass's scores is its part of `grads`."""
     objective = 0 * scores.values.sum()
-    for score, grad in zip([score for score in scores if score is not None], grads, strict=True):
+    for score, grad in zip(_differentiable(scores), grads, strict=True):
         if grad is not None:
             objective = objective + (score * grad[model_input.batch_indices]).sum()
     return objective

@@ -9,6 +9,9 @@ from typing import Any
 
 from torch import nn
 
+from surefoot.models.experts import is_grouped
+from surefoot.ops.grouped import LowRank
+
 _ADAPTER: ContextVar[str | None] = ContextVar("adapter", default=None)
 
 
@@ -50,10 +53,25 @@ def _run_with_adapted_parameters(wrapper: Any, *inputs: Any, **options: Any) -> 
     """For fused experts. peft's own form changes the module during the call, and keeps a cache that threads share."""
     adapter = current_adapter()
     base = wrapper.get_base_layer()
-    adapted = copy.copy(base)
-    adapted._parameters = dict(base._parameters)
+    wrappers = []
     while wrapper is not base:  # There is one wrapper for each adapted parameter.
         if adapter in wrapper.lora_A:
-            adapted._parameters[wrapper.parameter_name] = wrapper.get_param() + wrapper.get_delta_weight(adapter)
+            wrappers.append(wrapper)
         wrapper = wrapper.base_layer
+    if is_grouped(base):
+        return base(*inputs, **options, updates={each.parameter_name: _update(each, adapter) for each in wrappers})
+    adapted = copy.copy(base)
+    adapted._parameters = dict(base._parameters)
+    for each in wrappers:
+        adapted._parameters[each.parameter_name] = each.get_param() + each.get_delta_weight(adapter)
     return adapted(*inputs, **options)
+
+
+def _update(wrapper: Any, adapter: str | None) -> LowRank:
+    """The factors of peft's `get_delta_weight`."""
+    first = wrapper.lora_A[adapter].weight.unflatten(0, (wrapper.num_experts, -1))  # [experts, rank, in]
+    second = wrapper.lora_B[adapter].weight.unflatten(1, (-1, wrapper.num_experts))  # [out, rank, experts]
+    update = LowRank(second.permute(2, 0, 1) * wrapper.scaling[adapter], first)
+    if getattr(wrapper, "_did_swap_in_out_features", False):
+        return update
+    return update.transposed()

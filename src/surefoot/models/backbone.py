@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import copy_context
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -13,8 +14,8 @@ from torch.utils.checkpoint import checkpoint
 
 from surefoot.batch import PackedImage, TreeLayout
 from surefoot.device import is_gpu
-from surefoot.models import attention, recurrent, rope
-from surefoot.models.active_adapter import current_adapter, using_adapter
+from surefoot.models import attention, experts, recurrent, rope, routing
+from surefoot.models.active_adapter import using_adapter
 from surefoot.models.fuse import FusedOps, fuse
 from surefoot.models.vision import DecoderInput, VisionEncoder, decoder_of
 from surefoot.ops.attention import AttentionFunction
@@ -48,6 +49,8 @@ class Capabilities:
     """Why it cannot take the fast path, if it cannot."""
     plain_head: bool = False
     """Whether the logits are `softmax()` of the output layer, so that they can be made in chunks."""
+    routing: bool = False
+    """Whether the experts that its routers choose can be recorded and replayed."""
     flex_attention: bool = False
     compiled: frozenset[str] = frozenset()
     """Which of `rms_norm`, `rotary`, `swiglu` and `head` run as compiled kernels."""
@@ -72,6 +75,8 @@ class Backbone(nn.Module):
         self.default_attention = self.text_config._attn_implementation
         self.state_bytes = recurrent.state_bytes(decoder_of(lm))
         """Of one sequence, in the layers that have a state."""
+        self.num_experts = routing.num_experts(decoder_of(lm))
+        self.num_routers = 0
         self.capabilities = Capabilities()
         self.fused_ops = FusedOps()
         self.weights: dict[str, nn.Parameter] = {}
@@ -94,6 +99,8 @@ class Backbone(nn.Module):
         """`in_fp32` names frozen weights that are not to be rounded to the compute precision."""
         fuse(decoder_of(self.lm), self.fused_ops)
         recurrent.follow_trees(decoder_of(self.lm))
+        experts.take_over(decoder_of(self.lm), self.placement)
+        self.num_routers = routing.watch_routers(decoder_of(self.lm))
         if rope.length_threshold(self.text_config):
             rope.encode_rows_apart(decoder_of(self.lm))
         for module in self.modules():
@@ -109,7 +116,7 @@ class Backbone(nn.Module):
         if not is_gpu(self.device) and not self.sharded:
             # Spares each micro-batch a gradient as large as the table, of which it touches a few rows.
             self.lm.get_input_embeddings().sparse = True
-        self.placement.place(self, blocks, in_fp32)
+        self.placement.place(self, blocks, in_fp32, experts.expert_weights(self))
         self.weights = dict(self.named_parameters())
 
     def weightless_copy(self) -> "Backbone":
@@ -229,12 +236,8 @@ class Backbone(nn.Module):
 
 
 def _recomputed(block: nn.Module, *inputs: Any, **options: Any) -> Any:
-    adapter = current_adapter()
-
-    def forward(*inputs: Any, **options: Any) -> Any:
-        with using_adapter(adapter):  # The backward pass runs this again, after the pass has ended.
-            return type(block).forward(block, *inputs, **options)
-
+    forward = partial(type(block).forward, block)
     if not torch.is_grad_enabled():
         return forward(*inputs, **options)
-    return checkpoint(forward, *inputs, use_reentrant=False, **options)
+    # The backward pass runs it again after the pass has ended, and needs that pass's adapter and routing.
+    return checkpoint(partial(copy_context().run, forward), *inputs, use_reentrant=False, **options)

@@ -13,9 +13,10 @@ from surefoot.batch import ModelInput, Scores
 from surefoot.models.backbone import Backbone, DecoderOutput
 from surefoot.models.fuse import compute_dtype
 from surefoot.models.padded import forward_padded
+from surefoot.models.routing import Routing, using_routing
 from surefoot.models.shapes import experts_per_token
 from surefoot.models.vision import DecoderInput
-from surefoot.ops.attention import TreeAttention
+from surefoot.ops.attention import AttentionFunction, TreeAttention
 from surefoot.ops.compiled_head import compiled_score_in_chunks
 from surefoot.ops.divergence import TeacherOutput, score_against, score_against_in_chunks
 from surefoot.ops.head import Softmax, chunks, score_in_chunks
@@ -24,13 +25,18 @@ from surefoot.parallel.ulysses import SequenceShard
 T = TypeVar("T")
 
 
+def _unchanged(tensor: Tensor) -> Tensor:
+    return tensor
+
+
 class _LocalOutput(NamedTuple):
     """The outputs that predict this worker's part of the targets. That is all of them, unless workers share a pass."""
 
     output: DecoderOutput
     is_local: Tensor | slice = slice(None)  # [loss tokens]
-    gather: Callable[[Tensor], Tensor] = lambda local: local
+    gather: Callable[[Tensor], Tensor] = _unchanged
     """From a value for each of its targets to one for each of all."""
+    experts: Tensor | None = None  # [its targets, routers, k]
 
 
 @dataclass(frozen=True)
@@ -48,6 +54,8 @@ class Model:
     """Token ids that are never drawn."""
     router_weight: float = 0.0
     """Of the load-balancing loss of a mixture of experts."""
+    replays_experts: bool = False
+    """Whether its sampler records the experts of each token, and it uses those."""
     as_sampled: bool = False
     """Whether it scores each token as a sampler saw it. That matters where LongRoPE changes as a sequence grows."""
     teacher: "Model | None" = None
@@ -103,7 +111,7 @@ class Model:
         return self.run(lambda: self._score(model_input, hits, router, teacher))
 
     def _score(self, model_input: ModelInput, hits: bool, router: bool, teacher: TeacherOutput | None) -> Scores:
-        output, is_local, gather = self._decode(model_input, router)
+        output, is_local, gather, experts = self._decode(model_input, router)
         targets = model_input.targets[is_local]
         num_kept = model_input.num_kept
         if num_kept is not None:
@@ -115,7 +123,7 @@ class Model:
             scores = Scores(*self._values_and_entropy(output.states, targets, num_kept, hits))
         if output.router_logits is not None:
             scores = scores._replace(router_probs=output.router_logits.float().softmax(2))
-        return scores.map(gather)
+        return scores._replace(experts=experts).map(gather)
 
     def _decode(self, model_input: ModelInput, router: bool) -> _LocalOutput:
         backbone = self.backbone
@@ -123,17 +131,32 @@ class Model:
             wants_logits = not (self.head or backbone.capabilities.plain_head)
             return _LocalOutput(forward_padded(backbone, model_input, router, wants_logits, self.as_sampled))
         embedded = backbone.embed(model_input.tokens, model_input.positions, model_input.images)
-        attention = TreeAttention(model_input.layout, backbone.capabilities.flex_attention)
+        attend: AttentionFunction = TreeAttention(model_input.layout, backbone.capabilities.flex_attention)
+        places = model_input.logit_indices
+        is_local: Tensor | slice = slice(None)
+        gather: Callable[[Tensor], Tensor] = _unchanged
         cp_mesh = backbone.placement.world.cp_mesh
-        if cp_mesh is None:
-            output = backbone.forward_packed(embedded, attention, backbone.recurrence_of(model_input.layout), router)
-            return _LocalOutput(output.select(model_input.logit_indices, shared=True))
-        shard = SequenceShard(cp_mesh, len(model_input.tokens))
-        embedded = DecoderInput(shard.slice(embedded.inputs), shard.slice(embedded.positions))
-        output = backbone.forward_packed(embedded, partial(shard.attend, attention), router=router)
-        is_local = shard.contains(model_input.logit_indices)  # [loss tokens]
-        output = output.select(model_input.logit_indices[is_local] - shard.start, shared=True)
-        return _LocalOutput(output, is_local, partial(shard.all_gather, is_local=is_local))
+        if cp_mesh is not None:
+            shard = SequenceShard(cp_mesh, len(model_input.tokens))
+            embedded = DecoderInput(shard.slice(embedded.inputs), shard.slice(embedded.positions))
+            attend = partial(shard.attend, attend)
+            is_local = shard.contains(places)  # [loss tokens]
+            gather = partial(shard.all_gather, is_local=is_local)
+            places = places[is_local] - shard.start
+        routing = self._routing(model_input, places, is_local)
+        with using_routing(routing):
+            output = backbone.forward_packed(embedded, attend, backbone.recurrence_of(model_input.layout), router)
+        experts = None
+        if routing:
+            experts = routing.chosen()[places]
+        return _LocalOutput(output.select(places, shared=True), is_local, gather, experts)
+
+    def _routing(self, model_input: ModelInput, places: Tensor, is_local: Tensor | slice) -> Routing | None:
+        if not self.backbone.capabilities.routing:
+            return None
+        if self.replays_experts and model_input.experts is not None:
+            return Routing(places, model_input.experts[is_local])
+        return Routing()
 
     @torch.no_grad()
     def _teach(self, model_input: ModelInput, divergence: str) -> TeacherOutput:
@@ -141,7 +164,7 @@ class Model:
         softmax = self.softmax if backbone.capabilities.plain_head else self.softmax_of_own_logits
 
         def work() -> tuple[Tensor, Tensor | None, Tensor | None]:
-            output, _, gather = self._decode(model_input, router=False)
+            output, _, gather, _ = self._decode(model_input, router=False)
             states = gather(output.states)
             if not backbone.capabilities.plain_head:
                 return states, None, None

@@ -7,15 +7,18 @@ from typing import Any
 import torch
 from torch import nn
 
+from surefoot.models.experts import expert_weights
+
 
 def unrounded_weights(model: nn.Module) -> set[str]:
-    """The trained weights that reach the computation in fp32: all but the linear layers', which autocast rounds."""
+    """The trained weights that reach the computation in fp32: all but those of linear layers and grouped experts."""
     from transformers.pytorch_utils import Conv1D
 
     unrounded: set[nn.Parameter] = set()
     for module in model.modules():
         if type(module) not in (nn.Linear, Conv1D):
             unrounded.update(module.parameters(recurse=False))
+    unrounded -= set(expert_weights(model).values())
     return {name for name, weight in model.named_parameters() if weight.requires_grad and weight in unrounded}
 
 

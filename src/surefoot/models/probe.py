@@ -16,6 +16,7 @@ from surefoot.models import attention, probe_kernels
 from surefoot.models.backbone import Backbone, Capabilities
 from surefoot.models.padded import forward_rows
 from surefoot.models.precision import in_float32
+from surefoot.models.routing import Routing, using_routing
 from surefoot.models.vision import DecoderInput, decoder_of
 from surefoot.ops.attention import AttentionFunction, TreeAttention
 from surefoot.ops.paged.cache import KVCache
@@ -45,7 +46,8 @@ def probe(backbone: Backbone, longest: int) -> Capabilities:
         obstacle = obstacle or _packing_obstacle(backbone)
     except Exception as error:
         obstacle = f"it does not run on transformers' attention interface as expected ({first_line(error)})"
-    capabilities = Capabilities(world.all_gather_object(obstacle)[0], plain_head)
+    obstacle = world.all_gather_object(obstacle)[0]
+    capabilities = Capabilities(obstacle, plain_head, routing=obstacle is None and _routers_are_seen(backbone))
     backbone.reshard()
     if is_gpu(backbone.device):
         return choose_kernels(backbone, capabilities)
@@ -130,6 +132,16 @@ def _has_plain_head(backbone: Backbone) -> bool:
     expected = own_logits.log_softmax(1)
     got = backbone.softmax().logprobs(our_logits)
     return not _differs(got - got.mean(1, keepdim=True), expected - expected.mean(1, keepdim=True))
+
+
+def _routers_are_seen(backbone: Backbone) -> bool:
+    if not backbone.num_routers:
+        return False
+    given = probe_input(backbone)
+    routing = Routing()
+    with using_routing(routing):
+        backbone(lambda: forward_rows(backbone, given, given.sequences).states)
+    return len(routing.own_choices) == backbone.num_routers
 
 
 def _packing_obstacle(backbone: Backbone) -> str | None:

@@ -1,9 +1,11 @@
-"""Decides whether a model can have the load-balancing loss that `loss.router` asks for."""
+"""Decides whether a model can have what the settings for a mixture of experts ask for."""
 
 import torch
 
-from surefoot.errors import InputError
+from surefoot.config import Config
+from surefoot.errors import InputError, log
 from surefoot.models.backbone import Backbone
+from surefoot.models.experts import expert_weights
 from surefoot.models.padded import forward_rows
 from surefoot.models.probe import probe_input
 from surefoot.models.shapes import experts_per_token, fused_expert_weights, layer_configs
@@ -27,6 +29,33 @@ def router_weight(backbone: Backbone, weight: float, given: str) -> float:
     else:
         reason = "transformers does not give its routers' logits"
     raise InputError(f"loss.router={weight} would do nothing for {given}, because {reason}. Set loss.router=0.")
+
+
+def replays_experts(backbone: Backbone, config: Config) -> bool:
+    asked = config.rollout.replay_experts
+    reason = None
+    if not backbone.num_experts:
+        reason = f"{config.model} is no mixture of experts"
+    elif not backbone.capabilities.routing:
+        reason = f"the routers of {config.model} cannot be followed"
+    elif config.rollout.engine not in ("auto", "native"):
+        reason = "only the native engine records them"
+    if asked and reason:
+        raise InputError(f"rollout.replay_experts would do nothing, because {reason}. Remove it.")
+    if asked is None:
+        return reason is None and config.precision == "bf16"
+    return asked
+
+
+def check_expert_parallelism(backbone: Backbone, asked: int, given: str) -> None:
+    if asked == 1:
+        return
+    if not expert_weights(backbone):
+        raise InputError(f"parallel.experts={asked} would do nothing: {given} has no grouped experts. Remove it.")
+    mesh = backbone.placement.expert_mesh
+    size = mesh["ep"].size() if mesh else 1
+    if size != asked:
+        log.warning(f"parallel.experts={asked} does not divide the workers, so experts are divided over {size}.")
 
 
 @torch.no_grad()

@@ -54,10 +54,14 @@ def experts_per_token(layer: Any) -> int:
     return getattr(layer, "num_experts_per_tok", None) or getattr(layer, "top_k_experts", None) or 0
 
 
+def is_fused_experts(module: nn.Module) -> bool:
+    return "Experts" in type(module).__name__
+
+
 def fused_expert_weights(lm: nn.Module) -> int:
     """How many weights lie in stacks of experts' matrices, [experts, rows, columns], and so in no linear layer."""
     count = 0
     for module in lm.modules():
-        if "Experts" in type(module).__name__:
+        if is_fused_experts(module):
             count += sum(weight.numel() for weight in module.parameters(recurse=False))
     return count

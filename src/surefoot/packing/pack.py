@@ -55,6 +55,8 @@ def pack(groups: Sequence[Group], micro_batch: MicroBatch, device: torch.device,
         model_input = _model_input(branches[start : start + count], device)
         if "num_kept" in columns:
             model_input = replace(model_input, num_kept=columns["num_kept"][model_input.batch_indices].long())
+        if "experts" in columns:
+            model_input = replace(model_input, experts=columns["experts"][model_input.batch_indices].long())
         inputs.append(model_input)
         start += count
     if any(groups[item.group].hinted for item in micro_batch):

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from surefoot.device import is_gpu
 from surefoot.parallel.world import World
@@ -19,14 +20,25 @@ class Placement:
     """Of the computation and of frozen weights. Trained weights are fp32."""
     shard: str = "none"
     offload: bool = False
+    expert_mesh: DeviceMesh | None = None
+    """With it, a sharded model's experts stay divided while they run."""
 
     def shards(self, model: nn.Module) -> bool:
         trained = any(weight.requires_grad for weight in model.parameters())
         return self.shard == "full" or self.offload or (self.shard == "optimizer" and trained)
 
-    def place(self, model: nn.Module, blocks: Sequence[nn.Module], in_fp32: Collection[str] = ()) -> None:
+    def place(
+        self,
+        model: nn.Module,
+        blocks: Sequence[nn.Module],
+        in_fp32: Collection[str] = (),
+        experts: Collection[str] = (),
+    ) -> None:
         """Goes block by block. Weights arrive memory-mapped, so a worker holds only one whole block at a time."""
         sharded = self.shards(model)
+        divided = set()
+        if sharded and self.expert_mesh:
+            divided = {self._divide(model, name) for name in experts}
         wide = {weight for name, weight in model.named_parameters() if weight.requires_grad or name in in_fp32}
         for unit in (*blocks, model):
             for weight in unit.parameters():
@@ -34,9 +46,22 @@ class Placement:
                     dtype = torch.float32 if weight in wide else self.dtype
                     weight.data = weight.data.to(self.world.device, dtype, copy=True)
             if sharded:
-                self._shard(unit)
+                self._shard(unit, divided)
 
-    def _shard(self, unit: Any) -> None:
+    def _divide(self, model: nn.Module, name: str) -> nn.Parameter:
+        """Shards a weight as FSDP would, which is then told to leave it alone."""
+        from torch.distributed.tensor import DTensor, Shard
+
+        weight = model.get_parameter(name)
+        dtype = torch.float32 if weight.requires_grad else self.dtype
+        local = _own_rows(weight.detach(), self.world.mesh).to(self.world.device, dtype, copy=True).contiguous()
+        stride = torch.empty(weight.shape, device="meta").stride()
+        sharded = DTensor.from_local(local, self.world.mesh, [Shard(0)], shape=weight.shape, stride=stride)
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, nn.Parameter(sharded, weight.requires_grad))
+        return model.get_parameter(name)
+
+    def _shard(self, unit: Any, ignored: set[nn.Parameter]) -> None:
         from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
         offload_policy = OffloadPolicy()
@@ -48,6 +73,7 @@ class Placement:
             reshard_after_forward=self.shard == "full",
             mp_policy=MixedPrecisionPolicy(self.dtype, torch.float32, cast_forward_inputs=False),
             offload_policy=offload_policy,
+            ignored_params=ignored,
         )
         # Losses are already divided by a global count, so gradients are summed. Every unit needs both calls.
         unit.set_gradient_divide_factor(1.0)
@@ -77,6 +103,10 @@ def shard_like(full: Tensor, sharded: Any) -> Tensor:
     """The rows of `full` that this worker holds of `sharded`, a tensor of the same shape."""
     if not is_sharded(sharded):
         return full
-    rows = math.ceil(len(full) / sharded.device_mesh.size())
-    start = sharded.device_mesh.get_local_rank() * rows
-    return full[start : start + rows].to(local_tensor(sharded).device)
+    return _own_rows(full, sharded.device_mesh).to(local_tensor(sharded).device)
+
+
+def _own_rows(full: Tensor, mesh: Any) -> Tensor:
+    rows = math.ceil(len(full) / mesh.size())
+    start = mesh.get_local_rank() * rows
+    return full[start : start + rows]

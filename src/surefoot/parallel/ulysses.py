@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.functional import pad
 
+from surefoot.parallel.collectives import all_to_all
+
 
 class SequenceShard:
     """One worker's part of a row of `num_tokens`, padded so that all parts are as long."""
@@ -53,26 +55,10 @@ class SequenceShard:
         output = attention(layer, self._by_heads(query), self._by_heads(key), self._by_heads(value), params)
         output = pad(output[0], (0, 0, 0, self.padding))  # [some heads, padded tokens, head size]
         parts = output.unflatten(1, (self.cp_size, -1)).transpose(0, 1)  # [workers, some heads, tokens, head size]
-        return _AllToAll.apply(parts, self.group).flatten(0, 1)[None, :heads]
+        return all_to_all(parts, self.group).flatten(0, 1)[None, :heads]
 
     def _by_heads(self, tensor: Tensor) -> Tensor:
         """From all heads of some tokens to some heads of all tokens. Heads of zeros make up an uneven count."""
         padded = pad(tensor[0], (0, 0, 0, 0, 0, -tensor.shape[1] % self.cp_size))
-        received = _AllToAll.apply(padded.unflatten(0, (self.cp_size, -1)), self.group)
+        received = all_to_all(padded.unflatten(0, (self.cp_size, -1)), self.group)
         return received.transpose(0, 1).flatten(1, 2)[None, :, : self.num_tokens]
-
-
-class _AllToAll(torch.autograd.Function):
-    """Over the first dimension. It is its own transpose."""
-
-    @staticmethod
-    def forward(ctx: Any, parts: Tensor, group: Any) -> Tensor:
-        ctx.group = group
-        parts = parts.contiguous()
-        received = torch.empty_like(parts)
-        dist.all_to_all_single(received, parts, group=group)
-        return received
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _AllToAll.apply(grad, ctx.group), None

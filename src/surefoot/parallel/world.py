@@ -30,12 +30,22 @@ class World:
     def of_process_group(cls, device: torch.device, sequence: int, timeout: float) -> "World":
         size = dist.get_world_size()
         mesh = init_device_mesh(device.type, (size,), mesh_dim_names=("dp_cp",))
-        cp_size = context_parallel_size(size, sequence)
+        cp_size = group_size(size, sequence)
         cp_mesh = None
         if cp_size > 1:
             cp_mesh = init_device_mesh(device.type, (size // cp_size, cp_size), mesh_dim_names=("dp", "cp"))["cp"]
             dist.distributed_c10d._set_pg_timeout(timedelta(seconds=timeout), cp_mesh.get_group())
         return cls(device, dist.get_rank(), size, mesh, cp_mesh)
+
+    def expert_mesh(self, asked: int, timeout: float) -> DeviceMesh | None:
+        """All workers as (`replica`, `ep`). Tokens are exchanged along `ep`. All workers call this together."""
+        size = group_size(self.size, asked)
+        if size == 1:
+            return None
+        mesh = init_device_mesh(self.device.type, (self.size // size, size), mesh_dim_names=("replica", "ep"))
+        for group in mesh.get_all_groups():
+            dist.distributed_c10d._set_pg_timeout(timedelta(seconds=timeout), group)
+        return mesh
 
     @property
     def is_main(self) -> bool:
@@ -122,7 +132,7 @@ class World:
         return outcomes[0]
 
 
-def context_parallel_size(workers: int, asked: int) -> int:
+def group_size(workers: int, asked: int) -> int:
     """The smallest number that divides the workers and is at least the one asked for, so that none is left idle."""
     for size in range(asked, workers):
         if workers % size == 0:

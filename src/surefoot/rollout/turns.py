@@ -74,15 +74,12 @@ class TurnLoop:
         if example.prefilled and not episode.parts:  # The reply is the whole turn.
             text = messages_of(replace(example, images=()))[-1]["content"] + text
             prompt_end = ""
-        columns = {"sampler": generation.logprobs}
-        if generation.num_kept is not None:
-            columns["num_kept"] = generation.num_kept
         return Trajectory(
             generation.tokens,
             np.ones(len(generation.tokens), bool),
             _STOPS[generation.finish_reason],
             text,
-            columns=columns,
+            columns=generation.columns(),
             reply=template.parse(text, prompt_end, example.tools),
             tokens_prefilled=generation.tokens_prefilled,
         )

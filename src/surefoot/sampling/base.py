@@ -48,6 +48,13 @@ class Generation:
     """Under top-k or top-p, among how many tokens each was drawn, if the engine tells."""
     tokens_prefilled: int = 0
     """Tokens that the engine had to read for it, as opposed to finding them in its cache."""
+    experts: np.ndarray | None = None  # [tokens, routers, k]
+    """Those that the pass which drew each token used, if they were recorded."""
+
+    def columns(self) -> dict[str, np.ndarray]:
+        """What a trajectory keeps for each of its tokens."""
+        columns = {"sampler": self.logprobs, "num_kept": self.num_kept, "experts": self.experts}
+        return {name: column for name, column in columns.items() if column is not None}
 
 
 class Engine:

@@ -23,9 +23,16 @@ class Completion:
         self.tokens: list[int] = []
         self.logprobs: list[float] = []
         self.num_kept: list[int] = []
+        self.experts: list[np.ndarray] = []
         self.finish_reason: FinishReason | None = None
 
-    def extend(self, tokens: Sequence[int], logprobs: Sequence[float], num_kept: Sequence[int] = ()) -> None:
+    def extend(
+        self,
+        tokens: Sequence[int],
+        logprobs: Sequence[float],
+        num_kept: Sequence[int] = (),
+        experts: np.ndarray | None = None,
+    ) -> None:
         """Takes draws up to the one that ends it."""
         old_length = len(self.tokens)
         for token, logprob in zip(tokens, logprobs, strict=True):
@@ -45,6 +52,8 @@ class Completion:
         taken = len(self.tokens) - old_length
         self.logprobs += logprobs[:taken]
         self.num_kept += num_kept[:taken]
+        if experts is not None:
+            self.experts.append(experts[:taken].copy())  # A view would keep the whole pass's.
         if self.params.on_tokens and not self.finish_reason:
             self.params.on_tokens(self.tokens)
 
@@ -68,8 +77,12 @@ class Completion:
         num_kept = None
         if self.params.truncates and len(self.num_kept) == len(self.tokens):
             num_kept = np.array(self.num_kept, np.int32)
+        experts = None
+        if self.experts:
+            experts = np.concatenate(self.experts)
         tokens = np.array(self.tokens, np.int32)
-        return Generation(tokens, np.array(self.logprobs, np.float32), self.finish_reason, num_kept, tokens_prefilled)
+        logprobs = np.array(self.logprobs, np.float32)
+        return Generation(tokens, logprobs, self.finish_reason, num_kept, tokens_prefilled, experts)
 
 
 def end_of_stop_string(text: str, stops: Sequence[str]) -> int | None:

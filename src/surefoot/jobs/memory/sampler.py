@@ -65,9 +65,7 @@ def _sequence_bytes(config: Config, sizes: ModelSizes, workload: Workload) -> in
     """The keys and values of the longest sequence."""
     tokens = workload.prompt + max(config.longest_completion, config.eval.max_tokens or 0)
     keys_and_values = tokens * 2 * sizes.layers * sizes.key_width * element_size(config)
-    if sizes.state_bytes:  # The engine gives states half of its memory.
-        return 2 * max(keys_and_values, sizes.state_bytes)
-    return keys_and_values
+    return keys_and_values + 2 * sizes.state_bytes  # Its own state, and one for others to go on from.
 
 
 def resident_bytes(config: Config, sizes: ModelSizes, workload: Workload) -> dict[str, float]:

@@ -24,10 +24,8 @@ def trajectory_of(calls: Sequence[Call]) -> Trajectory:
         tokens = np.concatenate([prompt, generation.tokens])
         sequences.append(Trajectory(tokens, np.arange(len(tokens)) >= len(prompt)))
     generations = [generation for _, generation in sampled]
-    columns = {"sampler": np.concatenate([generation.logprobs for generation in generations])}
-    num_kept = [generation.num_kept for generation in generations if generation.num_kept is not None]
-    if num_kept:
-        columns["num_kept"] = np.concatenate(num_kept)
+    parts = [generation.columns() for generation in generations]
+    columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
     stop: Literal["end", "length", "nonfinite"] = "end"
     if any(generation.finish_reason == "nonfinite" for generation in generations):

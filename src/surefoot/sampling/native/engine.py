@@ -16,21 +16,24 @@ from surefoot.packing.tree import TokenSequence, merge_key
 from surefoot.sampling.completion import StopRules
 from surefoot.sampling.in_process import InProcessEngine, Request
 from surefoot.sampling.native.drafter import Drafter
-from surefoot.sampling.native.model_runner import ModelRunner, PassResult
+from surefoot.sampling.native.model_runner import ModelRunner
 from surefoot.sampling.native.scheduler import Limits, Scheduler
-from surefoot.sampling.native.sequence import Pass, Sequence
+from surefoot.sampling.native.sequence import Pass, PassResult, Sequence
 from surefoot.sampling.native.weights import ServedWeights
 
+LEAST_STATE_SHARE = 0.25
 ADMISSION_LOOKS = 4
 """A pass with a prefill has no graph, and so takes as long as several decoding steps that have one."""
 
 
-def limits_for(backbone: Backbone, cache_bytes: float, token_budget: int) -> Limits:
+def limits_for(backbone: Backbone, cache_bytes: float, token_budget: int, longest: int = 1) -> Limits:
     tuning = tuning_for(backbone.device)
     slot_bytes = 2 * cached_width(backbone.text_config) * backbone.placement.dtype.itemsize
     prefill_tokens = min(token_budget, tuning.max_prefill_tokens)
     if backbone.state_bytes:
-        state_slots = max(2, min(2 * tuning.max_decode_rows, int(cache_bytes / 2 // backbone.state_bytes)))
+        # States get their part of what a longest sequence takes. Most are shorter, so that part has a floor.
+        share = max(LEAST_STATE_SHARE, backbone.state_bytes / (backbone.state_bytes + longest * slot_bytes))
+        state_slots = max(2, min(2 * tuning.max_decode_rows, int(share * cache_bytes // backbone.state_bytes)))
         cache_slots = max(1, int((cache_bytes - state_slots * backbone.state_bytes) // slot_bytes))
         rows = min(tuning.max_decode_rows, state_slots - 1)
         return Limits(cache_slots, rows, prefill_tokens, state_slots=state_slots)
@@ -137,7 +140,7 @@ class NativeEngine(InProcessEngine):
             own = slice(first, first + len(draws.rows) * scheduled.steps)
             first = own.stop
             old_length = len(draws.sequence)
-            self.scheduler.advance(draws, result.tokens[own], result.logprobs[own], result.num_kept[own])
+            self.scheduler.advance(draws, result.part(own))
             if draws.draft:
                 self.stats.drafting_rows += 1
                 self.stats.drafted += len(draws.draft)

@@ -1,13 +1,13 @@
 """Runs a scheduled pass through the model, and draws its tokens."""
 
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from surefoot.models.model import Model
+from surefoot.models.routing import Routing, using_routing
 from surefoot.models.shapes import head_size, key_width, layer_configs, query_width
 from surefoot.models.vision import DecoderInput
 from surefoot.ops.attention import AttentionFunction
@@ -17,17 +17,9 @@ from surefoot.ops.paged.tables import TritonPagedAttention, queries_per_segment,
 from surefoot.ops.recurrence import Recurrence, StateCache
 from surefoot.sampling.native.cuda_graphs import CudaGraphRunner, bucket_for
 from surefoot.sampling.native.inputs import draw_rows, spans_of, state_parents, token_arrays, token_ids, with_images
-from surefoot.sampling.native.sequence import Pass
+from surefoot.sampling.native.sequence import Pass, PassResult
 from surefoot.sampling.native.step_buffers import StepBuffers
 from surefoot.sampling.sampler import Drawn, RowParams, SamplerFeatures, compiled_sample, sample
-
-
-class PassResult(NamedTuple):
-    """Each is a list over the pass's draws, and within a draw over its steps."""
-
-    tokens: list[int]
-    logprobs: list[float]
-    num_kept: list[int]
 
 
 class ModelRunner:
@@ -46,6 +38,7 @@ class ModelRunner:
         """For decoding passes of up to `max_tokens`."""
         self.graphs = CudaGraphRunner(self.backbone.device, may_fall_back)
         self.buffers = StepBuffers.static(bucket_for(max_tokens), cache_slots, self.backbone.device)
+        self.expert_buffers = self._expert_buffers(bucket_for(max_tokens))
 
     def release(self) -> None:
         self.cache.release()
@@ -59,7 +52,28 @@ class ModelRunner:
             drawn = self.model.run(partial(self._decode_on_device, scheduled))
         else:
             drawn = self.model.run(partial(self._single_step, scheduled))
-        return PassResult(*(tensor.tolist() for tensor in drawn))
+        tokens, logprobs, num_kept, *experts = drawn
+        result = PassResult(tokens.tolist(), logprobs.tolist(), num_kept.tolist())
+        if experts:
+            return result._replace(experts=experts[0].cpu().numpy())
+        return result
+
+    def _forward(
+        self, inputs: DecoderInput, attention: AttentionFunction, recurrence: Recurrence | None = None
+    ) -> list[Tensor]:
+        """The hidden states, [tokens, hidden size], and for replay also the experts, [tokens, routers, k]."""
+        if not self.model.replays_experts:
+            return [self.backbone.forward_packed(inputs, attention, recurrence).states]
+        routing = Routing()
+        with using_routing(routing):
+            hidden = self.backbone.forward_packed(inputs, attention, recurrence).states
+        return [hidden, routing.chosen().to(torch.int16)]
+
+    def _expert_buffers(self, tokens: int) -> list[Tensor]:
+        if not self.model.replays_experts:
+            return []
+        shape = (tokens, self.backbone.num_routers, self.model.experts_per_token)
+        return [torch.empty(shape, dtype=torch.int16, device=self.backbone.device)]
 
     def _tensor(self, numbers: np.ndarray | list[int]) -> Tensor:
         return torch.as_tensor(numbers, device=self.backbone.device)
@@ -88,14 +102,14 @@ class ModelRunner:
         recurrence = None
         if self.backbone.state_bytes:
             recurrence = Recurrence(state_parents(scheduled), self.backbone.device, self.states, scheduled.state_saves)
-        hidden = self.backbone.forward_packed(inputs, attention, recurrence).states  # [tokens, hidden size]
+        hidden, *experts = self._forward(inputs, attention, recurrence)
         rows, draw_positions, params = draw_rows(scheduled)
         if not rows:
             return (hidden[:0, 0],) * 3
         row_params = RowParams.of(params, self.backbone.device)
-        return self._sample(
-            hidden[self._tensor(rows)], row_params, self._tensor(draw_positions), SamplerFeatures.of(params)
-        )
+        places = self._tensor(rows)
+        drawn = self._sample(hidden[places], row_params, self._tensor(draw_positions), SamplerFeatures.of(params))
+        return (*drawn, *(chosen[places] for chosen in experts))
 
     def _decode_on_device(self, scheduled: Pass) -> tuple[Tensor, ...]:
         """All of its steps, with nothing sent to the device or read back between them. Rows that end run on."""
@@ -108,30 +122,34 @@ class ModelRunner:
         graphs = self.graphs
         if graphs and self.buffers.holds(size, tables):
             buffers = self.buffers.first(size)
+            outputs = [*buffers.drawn, *(buffer[:size] for buffer in self.expert_buffers)]
         else:
             graphs = None
             buffers = StepBuffers.fitting(size, tables, device)
+            outputs = [*buffers.drawn, *self._expert_buffers(size)]
         params = draw_rows(scheduled).params
         features = SamplerFeatures.of(params)
         buffers.load(token_ids(scheduled.chunks), params, tables)
         by_step = self._tensor(np.stack(token_arrays(scheduled, size), 1))  # [steps, 4, size]
-        results = [output.new_empty(scheduled.steps, size) for output in buffers.drawn]
-        step = partial(self._decode_step, buffers, max_queries, features)
+        results = [output.new_empty(scheduled.steps, *output.shape) for output in outputs]
+        step = partial(self._decode_step, buffers, outputs, max_queries, features)
         for index in range(scheduled.steps):
             buffers.token_arrays.copy_(by_step[index])
             if graphs:
                 graphs.run((size, features), step)
             else:
                 step()
-            for result, output in zip(results, buffers.drawn, strict=True):
+            for result, output in zip(results, outputs, strict=True):
                 result[index].copy_(output)
             buffers.token_ids.copy_(buffers.drawn.tokens)
-        return tuple(result[:, : scheduled.num_tokens].T.flatten() for result in results)
+        return tuple(result[:, : scheduled.num_tokens].transpose(0, 1).flatten(0, 1) for result in results)
 
-    def _decode_step(self, buffers: StepBuffers, max_queries: int, features: SamplerFeatures) -> None:
+    def _decode_step(
+        self, buffers: StepBuffers, outputs: list[Tensor], max_queries: int, features: SamplerFeatures
+    ) -> None:
         positions, rotary_positions, new_slots, draw_positions = buffers.token_arrays
         attention = TritonPagedAttention(self.cache, positions, new_slots, buffers.tables, max_queries)
-        hidden = self.backbone.forward_packed(DecoderInput(buffers.token_ids, rotary_positions), attention).states
+        hidden, *experts = self._forward(DecoderInput(buffers.token_ids, rotary_positions), attention)
         drawn = self._sample(hidden, buffers.params, draw_positions, features)
-        for output, tensor in zip(buffers.drawn, drawn, strict=True):
+        for output, tensor in zip(outputs, (*drawn, *experts), strict=True):
             output.copy_(tensor)

@@ -1,7 +1,6 @@
 """Decides what each pass computes: who joins, who is pre-empted, and which slots they write. It holds no tensor."""
 
 from collections import deque
-from collections.abc import Sequence as SequenceOf
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +8,7 @@ import numpy as np
 from surefoot.ops.recurrence import EMPTY_STATE
 from surefoot.sampling.native.drafter import Drafter
 from surefoot.sampling.native.prefix_cache import PrefixCache
-from surefoot.sampling.native.sequence import Chunk, Draws, Pass, Sequence
+from surefoot.sampling.native.sequence import Chunk, Draws, Pass, PassResult, Sequence
 from surefoot.sampling.native.state_slots import StateSlots
 
 SLOTS_AT_ONCE = 16
@@ -220,18 +219,17 @@ class Scheduler:
             return rows_by_slot[token_slot]
         return ~self.states.after(token_slot)
 
-    def advance(
-        self, draws: Draws, tokens: SequenceOf[int], logprobs: SequenceOf[float], num_kept: SequenceOf[int]
-    ) -> None:
+    def advance(self, draws: Draws, drawn: PassResult) -> None:
         """Gives a sequence what was drawn for it. A draw counts only if all drafted tokens before it were right."""
         sequence = draws.sequence
+        tokens = drawn.tokens
         count = len(tokens)
         for index, drafted in enumerate(draws.draft):
             if tokens[index] != drafted:
                 count = index + 1
                 break
         self.drafter.observe(sequence, tokens[:count])
-        sequence.extend(tokens[:count], logprobs[:count], num_kept[:count])
+        sequence.extend(drawn.part(slice(count)))
         if sequence.completion.finish_reason:
             self._stop_running(sequence)
             self.drafter.remove(sequence)

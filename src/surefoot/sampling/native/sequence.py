@@ -1,6 +1,5 @@
 """A request inside the native engine, and what one pass is to do for it."""
 
-from collections.abc import Sequence as SequenceOf
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -8,6 +7,21 @@ import numpy as np
 
 from surefoot.sampling.in_process import Request
 from surefoot.sampling.native.prefix_cache import Node
+
+
+class PassResult(NamedTuple):
+    """Each is over the pass's draws, and within a draw over its steps."""
+
+    tokens: list[int]
+    logprobs: list[float]
+    num_kept: list[int]
+    experts: np.ndarray | None = None  # [draws, routers, k]
+
+    def part(self, draws: slice) -> "PassResult":
+        experts = self.experts
+        if experts is not None:
+            experts = experts[draws]
+        return PassResult(self.tokens[draws], self.logprobs[draws], self.num_kept[draws], experts)
 
 
 class Sequence:
@@ -49,9 +63,9 @@ class Sequence:
         """Its last token is drawn and never fed."""
         return len(self.request.prompt) + self.params.max_tokens - 1
 
-    def extend(self, tokens: SequenceOf[int], logprobs: SequenceOf[float], num_kept: SequenceOf[int]) -> None:
+    def extend(self, drawn: PassResult) -> None:
         old_length = len(self.completion.tokens)
-        self.completion.extend(tokens, logprobs, num_kept)
+        self.completion.extend(*drawn)
         self.keys = np.concatenate([self.keys, np.array(self.completion.tokens[old_length:], np.int64)])
         self.num_computed = len(self) - 1
         self.is_decoding = True

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from surefoot.device import tuning_for
 from surefoot.models.backbone import Backbone
+from surefoot.models.experts import expert_weights
 from surefoot.models.precision import unrounded_weights
 from surefoot.ops.merged_linear import merge_in_place, prepacked
 from surefoot.ops.merged_lora import merge_lora_in_place
@@ -66,10 +67,13 @@ class ServedWeights:
         """All workers call this together."""
         source = self.source
         gathered_dtype = source.placement.dtype if source.sharded else None
+        experts = expert_weights(self.backbone)
         for name, weight in source.weights.items():
             current = overrides.get(name, weight)
             if name in self.copies:
                 self.copies[name].data.copy_(full_tensor(current, gathered_dtype))
+            elif name in experts:  # Or each pass would round them again.
+                self.backbone.set_weight(name, current, source.placement.dtype)
             else:
                 self.backbone.set_weight(name, current, gathered_dtype)
         if self.tied_weight is not None:

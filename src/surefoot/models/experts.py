@@ -1,0 +1,95 @@
+"""Runs a layer's fused experts in the compute precision, with their LoRA updates, and across workers."""
+
+import copy
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from surefoot.models.fuse import compute_dtype
+from surefoot.ops.grouped import LowRank, grouped_product
+from surefoot.parallel.experts import ExpertShard
+from surefoot.parallel.shard import Placement, is_sharded
+
+
+def is_grouped(module: nn.Module) -> bool:
+    """Whether it follows transformers' interface for experts, whose flags describe all that it computes."""
+    return hasattr(module, "_apply_gate") and hasattr(module, "is_transposed")
+
+
+def expert_weights(model: nn.Module) -> dict[str, nn.Parameter]:
+    """Those that have a row for each expert of such a module."""
+    weights = {}
+    for prefix, module in model.named_modules():
+        if is_grouped(module):
+            weights |= {f"{prefix}.{name}": weight for name, weight in _stacks(module).items()}
+    return weights
+
+
+def _stacks(module: Any) -> dict[str, Any]:
+    return {name: weight for name, weight in module._parameters.items() if name.endswith(("_proj", "_proj_bias"))}
+
+
+def take_over(decoder: nn.Module, placement: Placement) -> None:
+    for module in decoder.modules():
+        if is_grouped(module):
+            module.forward = partial(_forward, module, placement)
+
+
+def _forward(module: Any, placement: Placement, *inputs: Tensor, **options: Any) -> Tensor:
+    updates: dict[str, LowRank] = options.pop("updates", {})
+    hidden, chosen, shares = (*inputs, *options.values())  # [tokens, width], [tokens, k], [tokens, k]
+    dtype = compute_dtype(hidden)
+    # transformers would compute in the weights' own precision, which is fp32 where they are trained.
+    local = copy.copy(module)
+    local._parameters = dict(module._parameters)
+    if not is_sharded(module.down_proj):
+        local._parameters |= {name: weight.to(dtype) for name, weight in _stacks(module).items()}
+        return _run(local, updates, hidden.to(dtype), chosen, shares).to(hidden.dtype)
+
+    assert placement.expert_mesh
+    shard = ExpertShard(placement.expert_mesh, module.num_experts)
+    local._parameters |= {name: shard.local_weights(weight, dtype) for name, weight in _stacks(module).items()}
+    local.num_experts = shard.num_local
+    updates = {name: LowRank(*map(shard.local_rows, update)) for name, update in updates.items()}
+
+    def run_local(rows: Tensor, ids: Tensor) -> Tensor:
+        return _run(local, updates, rows, ids[:, None], rows.new_ones(len(rows), 1))
+
+    return _weighted_sum(shard.run(run_local, hidden.to(dtype), chosen), shares).to(hidden.dtype)
+
+
+def _run(module: Any, updates: dict[str, LowRank], hidden: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+    if not updates:
+        return type(module).forward(module, hidden, chosen, shares)
+    # Adding each update to its weights would cost a copy of them per pass, and bf16 would round a small one away.
+    ids, order = chosen.flatten().sort(stable=True)
+    last_ids = torch.arange(module.num_experts, device=ids.device)
+    ends = torch.searchsorted(ids, last_ids, right=True, out_int32=True)  # [experts]
+
+    def project(name: str, rows: Tensor) -> Tensor:
+        weights = getattr(module, name)
+        update = updates.get(name)
+        if not module.is_transposed:
+            weights = weights.mT
+            update = update and update.transposed()
+        output = grouped_product(rows.to(weights.dtype), weights, ends, update)
+        if module.has_bias:
+            return output + getattr(module, f"{name}_bias")[ids]
+        return output
+
+    rows = hidden[order // chosen.shape[1]]  # [tokens x k, width]
+    if module.has_gate:
+        inner = module._apply_gate(project("gate_up_proj", rows))
+    else:
+        inner = module.act_fn(project("up_proj", rows))
+    outputs = project("down_proj", inner)
+    if getattr(module, "has_post_expert_norm", False):
+        outputs = module._apply_post_expert_norm(outputs, ids)
+    return _weighted_sum(outputs[order.argsort()].unflatten(0, chosen.shape), shares)
+
+
+def _weighted_sum(outputs: Tensor, shares: Tensor) -> Tensor:
+    """[tokens, k, width] and [tokens, k] to [tokens, width]."""
+    return (outputs * shares[..., None]).sum(1)
