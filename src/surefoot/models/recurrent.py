@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.activations import ACT2FN
 
 from surefoot.models.rebind import globals_used, rebound
+from surefoot.ops.delta_rule import delta_rule_step
 from surefoot.ops.recurrence import Recurrence, Scan
 
 KEYWORD = "surefoot_recurrence"
@@ -24,6 +25,7 @@ CONVOLUTION = "causal_conv1d_forward"
 DELTA_RULE = "torch_chunk_gated_delta_rule"
 MAMBA2 = "mamba2_scan_forward"
 MIN_CHUNK = 16
+CPU_DELTA_CHUNK = 64
 
 
 def mixers_of(decoder: nn.Module) -> list[Any]:
@@ -100,16 +102,21 @@ def _delta_rule(
     **_: Any,
 ) -> tuple[Tensor, None]:
     # query, key, value: [1, tokens, heads, head size]; g (the log of the decay) and beta: [1, tokens, heads]
-    options = {"output_final_state": True, "use_qk_l2norm_in_kernel": use_qk_l2norm_in_kernel}
+    layer = ("delta rule", layer_idx)
+    inputs = [tensor[0] for tensor in (query, key, value, g, beta)]
+    if recurrence.can_step(layer):
+        return delta_rule_step(partial(recurrence.step, layer), inputs, use_qk_l2norm_in_kernel)[None], None
 
     def scan(state: Tensor | None, query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor) -> Any:
+        options = {"output_final_state": True, "use_qk_l2norm_in_kernel": use_qk_l2norm_in_kernel}
         function = family[DELTA_RULE]
         if query.shape[1] == 1 and not torch.is_grad_enabled():  # Its kernel has no backward pass.
             function = family["torch_recurrent_gated_delta_rule"]
+        elif query.is_cpu:
+            function = partial(function, chunk_size=_chunk_size(query.shape[1], CPU_DELTA_CHUNK))
         return function(query, key, value, g=g, beta=beta, initial_state=state, **options)
 
-    inputs = [tensor[0] for tensor in (query, key, value, g, beta)]
-    return recurrence.scan(("delta rule", layer_idx), _recomputed(scan), inputs)[None], None
+    return recurrence.scan(layer, _recomputed(scan), inputs)[None], None
 
 
 def _mamba2(
@@ -131,20 +138,32 @@ def _mamba2(
     step = softplus(dt[0].float() + mixer.dt_bias).clamp(*mixer.time_step_limit)
     A = -mixer.A_log.float().exp()  # [heads]
 
+    def update(state: Tensor, heads: Tensor, step: Tensor, B: Tensor, C: Tensor) -> Tensor:
+        wide_step = step[:, :, None].expand(state.shape[:3])
+        wide_A = A[:, None, None].expand(state.shape[1:])
+        return family["mamba2_selective_state_update"](state, heads, wide_step, wide_A, B, C).float()
+
     def scan(state: Tensor | None, heads: Tensor, step: Tensor, B: Tensor, C: Tensor) -> Any:
         length = heads.shape[1]
         if length == 1 and state is not None and not torch.is_grad_enabled():
-            wide_step = step[:, 0, :, None].expand(-1, -1, state.shape[2])
-            wide_A = A[:, None, None].expand(state.shape[1:])
-            output = family["mamba2_selective_state_update"](state, heads[:, 0], wide_step, wide_A, B[:, 0], C[:, 0])
-            return output[:, None].float(), state  # It has updated the state in place.
-        chunk_size = min(mixer.chunk_size, max(MIN_CHUNK, 1 << (length - 1).bit_length()))
-        options = {"chunk_size": chunk_size, "initial_states": state, "return_final_states": True}
-        output, state = family["mamba2_chunk_scan"](heads, step, A, B, C, **options)
+            return update(state, heads[:, 0], step[:, 0], B[:, 0], C[:, 0])[:, None], state
+        options = {"initial_states": state, "return_final_states": True}
+        output, state = family["mamba2_chunk_scan"](
+            heads, step, A, B, C, _chunk_size(length, mixer.chunk_size), **options
+        )
         return output.float(), state.float()
 
-    output = recurrence.scan(("mamba2", mixer.layer_idx), _recomputed(scan), [heads, step, B, C])
+    layer = ("mamba2", mixer.layer_idx)
+    if recurrence.can_step(layer):
+        output = recurrence.step(layer, update, [heads, step, B, C])
+    else:
+        output = recurrence.scan(layer, _recomputed(scan), [heads, step, B, C])
     return (output + mixer.D[:, None] * heads).flatten(1)[None]
+
+
+def _chunk_size(length: int, most: int) -> int:
+    """A short run would be padded to a whole chunk."""
+    return min(most, max(MIN_CHUNK, 1 << (length - 1).bit_length()))
 
 
 def _recomputed(scan: Scan) -> Scan:

@@ -1,6 +1,7 @@
 """Convolutions and scans along a tree of tokens: each branch goes on from its parent's state, with gradients."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -9,12 +10,15 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from surefoot.batch import TreeLayout
+from surefoot.device import is_gpu
 
 EMPTY_STATE = 0
 """The slot of the state before any token, which is all zeros."""
 MOST_PADDING = 1.25
 """A batch of runs may have this many times the tokens that it needs, and `FREE_PADDING` more."""
 FREE_PADDING = 64
+STRIP_BYTES = 2**22
+"""Of the states that a CPU updates at once, so that they stay in its cache between the steps of the update."""
 
 Scan = Callable[..., tuple[Tensor, Tensor]]
 """From a state [rows, ...] or None, and inputs [rows, tokens, ...], to the output and the last state.
@@ -103,6 +107,10 @@ class Recurrence:
         self.windows: dict[int, _Windows] = {}
         """By the tokens of history."""
         self._plan_levels()
+        self.is_decoding = (
+            len(self.saved_slots) == len(parents) and (parents[self.saved_tokens] == ~self.saved_slots).all()
+        )
+        """Whether each token goes on from a stored state, and replaces it."""
 
     @classmethod
     def of_tree(cls, layout: TreeLayout, device: torch.device) -> "Recurrence":
@@ -175,6 +183,24 @@ class Recurrence:
             if self.cache:
                 self.cache.write(layer, level.saved_slots, states.index_select(0, level.saved_runs))
         return torch.cat(outputs).index_select(0, self.output_rows)
+
+    def can_step(self, layer: Hashable) -> bool:
+        """A GPU would rather gather the states, and update them all in one kernel."""
+        has_states = self.cache is not None and layer in self.cache.layers
+        return bool(self.is_decoding) and has_states and not is_gpu(self.device)
+
+    def step(self, layer: Hashable, update: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Tensor:
+        """`update` changes states [rows, ...] where they lie, by inputs [rows, ...], and returns the output."""
+        assert self.cache
+        states = self.cache.layers[layer]
+        slots = ~self.parents
+        most_rows = max(1, STRIP_BYTES // states[0].nbytes)
+        is_start = (np.diff(slots, prepend=slots[0]) != 1) | (slots % most_rows == 0)
+        outputs = []
+        for start, stop in pairwise([*np.flatnonzero(is_start).tolist(), len(slots)]):
+            strip = states[slots[start] : slots[start] + stop - start]
+            outputs.append(update(strip, *(tensor[start:stop] for tensor in inputs)))
+        return torch.cat(outputs)
 
     def convolve(self, layer: Hashable, inputs: Tensor, weight: Tensor, dilation: int = 1) -> Tensor:
         """Causal and by channel: `inputs` are [tokens, channels], `weight` is [channels, taps]. The sum is in fp32."""
