@@ -32,6 +32,15 @@ QWEN3_8B = {
     "head_dim": 128,
 }
 QWEN3_4B = QWEN3_8B | {"hidden_size": 2560, "intermediate_size": 9728, "tie_word_embeddings": True}
+QWEN3_30B = QWEN3_8B | {
+    "model_type": "qwen3_moe",
+    "hidden_size": 2048,
+    "num_hidden_layers": 48,
+    "num_key_value_heads": 4,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+}
 
 
 @dataclass(frozen=True)
@@ -78,3 +87,16 @@ SAMPLING = {
     "8B sampling, full, Adafactor, 1,024 rows": (QWEN3_8B, MANY_PROMPTS, {"optim.name": "adafactor"}),
     "4B sampling, full, tied head, 1,024 rows": (QWEN3_4B, MANY_PROMPTS, {"optim.name": "adafactor"}),
 }
+
+
+def of_32k(rows):
+    return Lengths(rows=rows, opening=16, prompt=1000, reply=2**15 - 1024)
+
+
+CLUSTERS = {
+    "8B on 8 GPUs": (QWEN3_8B, of_32k(8), 8, RECOMPUTE),
+    "8B on 8 GPUs, `parallel.sequence=4`": (QWEN3_8B, of_32k(2), 8, RECOMPUTE | {"parallel.sequence": 4}),
+    "30B with experts on 32": (QWEN3_30B, of_32k(32), 32, RECOMPUTE),
+    "30B with experts on 32, `parallel.experts=8`": (QWEN3_30B, of_32k(32), 32, RECOMPUTE | {"parallel.experts": 8}),
+}
+"""With the number of workers before the settings."""

@@ -8,11 +8,13 @@ from unittest.mock import patch
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.distributed.tensor import DTensor
 from torch.nn.attention import flex_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from transformers.integrations import moe
 
-from fake_cuda.stand_ins import CudaGraph, Stream, TritonKernel, assert_on_gpu, flex_kernel
+from fake_cuda.stand_ins import CudaGraph, Event, Stream, TritonKernel, assert_on_gpu, flex_kernel
 from surefoot.device import sampling_stream
 from surefoot.ops import compiled
 from surefoot.ops.paged import kernels
@@ -39,10 +41,12 @@ class FakeGpu(TorchDispatchMode):
         self.graph_pool = 0
         """The bytes that CUDA graphs keep for their temporaries. They count as allocated."""
         self.replays = 0
-        self._storages = set()
+        self._storages = {}
         self._integers = cycle(ANY_INTEGERS)
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if DTensor in types:  # It comes back as operations on its local part.
+            return NotImplemented
         kwargs = kwargs or {}
         target = kwargs.get("device")
         to_gpu = target is not None and target.type == "cuda"
@@ -103,15 +107,22 @@ class FakeGpu(TorchDispatchMode):
     def _count(self, tensor):
         storage = tensor.untyped_storage()
         if id(storage) not in self._storages:
-            self._storages.add(id(storage))
+            self._storages[id(storage)] = storage.nbytes()
             self.allocated += storage.nbytes()
-            weakref.finalize(storage, self._free, id(storage), storage.nbytes())
+            weakref.finalize(storage, self._free, id(storage))
         if not self.fusing:
             self.peak = max(self.peak, self.allocated)
 
-    def _free(self, key, size):
-        self._storages.remove(key)
-        self.allocated -= size
+    def _free(self, key):
+        self.allocated -= self._storages.pop(key)
+
+    def resize(self, storage, size, resize=torch.UntypedStorage.resize_):
+        """So FSDP frees its gathered weights, and takes them again."""
+        if id(storage) in self._storages:
+            self.allocated += size - self._storages[id(storage)]
+            self._storages[id(storage)] = size
+            self.peak = max(self.peak, self.allocated)
+        return resize(storage, size)
 
     def compile(self, function, **options):
         """Stands in for `torch.compile`. The function runs as it is, and its temporaries are taken to be fused away."""
@@ -142,6 +153,12 @@ def fake_gpu(total_bytes=80 * 2**30):
         (torch.cuda, "synchronize", lambda device=None: gpu.syncs.append("synchronize")),
         (torch.cuda, "set_device", lambda device: None),
         (torch.cuda, "Stream", Stream),
+        (torch.cuda, "Event", Event),
+        (torch.cuda, "is_initialized", lambda: True),
+        (torch.cuda, "current_device", lambda: 0),
+        (torch.UntypedStorage, "resize_", lambda storage, size: gpu.resize(storage, size)),
+        (moe, "get_best_experts_implementation", lambda *_: "grouped_mm"),
+        (moe, "_can_use_grouped_mm", lambda *_: True),
         (torch.cuda, "current_stream", Stream),
         (torch.cuda, "stream", nullcontext),
         (torch.cuda, "graph_pool_handle", object),

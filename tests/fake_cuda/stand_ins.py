@@ -24,6 +24,17 @@ class Stream:
     def wait_stream(self, other):
         pass
 
+    def wait_event(self, event):
+        pass
+
+    def record_event(self):
+        return Event()
+
+
+class Event:
+    def record(self, stream=None):
+        pass
+
 
 class CudaGraph:
     """Its temporaries stay allocated after the capture, in the pool that all graphs share."""

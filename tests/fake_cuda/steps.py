@@ -126,7 +126,7 @@ def _passing_probes(runs_them):
 
 
 @contextmanager
-def fake_job(shape, lengths, runs_probes=False, **changes):
+def fake_job(shape, lengths, runs_probes=False, world=lambda: World(DEVICE), **changes):
     """Yields the fake GPU and a `JobSetup` for it."""
     algorithm = changes.setdefault("algorithm", "grpo")
     with (
@@ -141,7 +141,7 @@ def fake_job(shape, lengths, runs_probes=False, **changes):
         settings = {"model": folder, "data": _rows(algorithm, lengths), "batch.prompts": lengths.rows}
         if algorithm not in ("sft", "dpo", "reward"):
             settings |= {"rewards": "toy_rewards:scrambled", "rollout.max_tokens": lengths.reply}
-        with prepare(load_config(merge(merge({}, settings), changes)), World(DEVICE)) as setup:
+        with prepare(load_config(merge(merge({}, settings), changes)), world()) as setup:
             yield gpu, setup
 
 

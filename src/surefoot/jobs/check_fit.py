@@ -5,27 +5,34 @@ import math
 from surefoot.config import Config
 from surefoot.jobs.findings import Finding, describe_memory
 from surefoot.jobs.memory import ModelSizes, Workload, advice, estimate
+from surefoot.jobs.memory.traffic import bytes_sent
 from surefoot.jobs.resolve import check_four_bit_base, with_precision_and_sharding
 from surefoot.models.spec import resolve_model
 
 
 def check_fit(config: Config, devices: int, gigabytes: float) -> list[Finding]:
     """It reads no weights and no data."""
-    spec = resolve_model(config.model, remote_code=config.remote_code, revisions=config.revisions, weights=False)
-    check_four_bit_base(config, None, spec)
-    sizes = ModelSizes.of(spec)
-    longest = _longest_sequence(config)
-    workers = max(1, devices // (1 + config.vllm.gpus_per_worker))
-    model = Finding(
-        "model", "ok", f"{sizes.weights / 1e9:.2f} billion weights; taking sequences of up to {longest} tokens"
-    )
-    workload = _workload(config, sizes, workers, gigabytes * 1e9)
-    config = with_precision_and_sharding(config, workload.on_gpu, has_bf16=True, workers=workers)
+    config, sizes, workload = planned(config, devices, gigabytes)
+    text = f"{sizes.weights / 1e9:.2f} billion weights; taking sequences of up to {workload.longest} tokens"
+    findings = [Finding("model", "ok", text)]
+    if workload.workers > 1:
+        text = f"Each worker sends about {describe_memory(bytes_sent(config, sizes, workload))} in a training pass"
+        findings.append(Finding("traffic", "ok", text))
     needed = estimate(config, sizes, workload)
     text = f"about {describe_memory(needed)} on each of {devices} devices with {gigabytes:g} GB"
     if sum(needed.values()) <= workload.device_bytes:
-        return [model, Finding("memory", "ok", f"It fits: {text}")]
-    return [model, Finding("memory", "failed", f"It does not fit: {text}. {advice(config, sizes, workload)}")]
+        return [*findings, Finding("memory", "ok", f"It fits: {text}")]
+    return [*findings, Finding("memory", "failed", f"It does not fit: {text}. {advice(config, sizes, workload)}")]
+
+
+def planned(config: Config, devices: int, gigabytes: float) -> tuple[Config, ModelSizes, Workload]:
+    """What an estimate starts from."""
+    spec = resolve_model(config.model, remote_code=config.remote_code, revisions=config.revisions, weights=False)
+    check_four_bit_base(config, None, spec)
+    sizes = ModelSizes.of(spec)
+    workers = max(1, devices // (1 + config.vllm.gpus_per_worker))
+    workload = _workload(config, sizes, workers, gigabytes * 1e9)
+    return with_precision_and_sharding(config, workload.on_gpu, has_bf16=True, workers=workers), sizes, workload
 
 
 def _longest_prompt(config: Config) -> int:

@@ -11,12 +11,14 @@ from surefoot.jobs.memory.estimator import estimate
 from surefoot.jobs.memory.plan import least_tokens
 from surefoot.jobs.memory.sizes import ModelSizes, Workload
 
+GPUS_IN_A_MACHINE = 8
+
 
 def advice(config: Config, sizes: ModelSizes, workload: Workload) -> str:
     """A sentence with the first settings that fit. Those that alter the result are tried last."""
     settings = config.model_dump()
     changes: dict[str, Any] = {}
-    for step in _remedies(config, workload):
+    for step in _remedies(config, sizes, workload):
         changes |= step
         changed = load_config(merge(settings, changes))
         smallest = replace(workload, tokens=min(workload.tokens, least_tokens(changed, workload)), accumulates=True)
@@ -36,7 +38,7 @@ def _as_typed(value: Any) -> str:
     return str(value).lower()
 
 
-def _remedies(config: Config, workload: Workload) -> Iterator[dict[str, Any]]:
+def _remedies(config: Config, sizes: ModelSizes, workload: Workload) -> Iterator[dict[str, Any]]:
     longest = workload.longest
     yield {"rollout.cache_gb": None, "vllm.memory": None}  # The plan then gives the sampler what is left.
     if workload.workers > 1 and not config.lora.base_bits:
@@ -44,14 +46,16 @@ def _remedies(config: Config, workload: Workload) -> Iterator[dict[str, Any]]:
     yield {"batch.tokens": math.ceil(longest / config.parallel.sequence)}
     if workload.trains:
         yield {"batch.recompute": True}
+    if sizes.routed_width and workload.workers > 1 and not (config.lora.base_bits or config.parallel.offload):
+        yield {"parallel.experts": max(config.parallel.experts, min(GPUS_IN_A_MACHINE, workload.workers))}
     for size in (2, 4, 8):
-        if config.parallel.sequence < size <= workload.workers and longest > 4096:
+        if config.parallel.sequence < size <= workload.workers and longest > 4096 and not sizes.state_bytes:
             yield {"parallel.sequence": size, "batch.tokens": math.ceil(longest / size)}
     if not workload.trains:
         return
     if not config.lora.base_bits:
-        yield {"parallel.shard": "full", "parallel.offload": True}
+        yield {"parallel.shard": "full", "parallel.offload": True, "parallel.experts": 1}
     yield {"rollout.lag": 0}
     yield {"lora.rank": config.lora.rank or 16}
     if config.rollout.engine != "vllm":
-        yield {"lora.base_bits": 4, "parallel.shard": "none", "parallel.offload": False}
+        yield {"lora.base_bits": 4, "parallel.shard": "none", "parallel.offload": False, "parallel.experts": 1}

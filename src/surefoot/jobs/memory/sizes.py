@@ -9,6 +9,7 @@ import torch
 
 from surefoot.config import Config
 from surefoot.device import Tuning, is_gpu, tuning_for
+from surefoot.models.experts import is_grouped
 from surefoot.models.precision import unrounded_weights
 from surefoot.models.recurrent import state_bytes
 from surefoot.models.shapes import (
@@ -22,6 +23,7 @@ from surefoot.models.shapes import (
 from surefoot.models.spec import ModelSpec
 from surefoot.models.vision import decoder_of, tower_of
 from surefoot.models.weights import skeleton_of
+from surefoot.parallel.world import group_size
 
 
 @dataclass(frozen=True)
@@ -36,13 +38,16 @@ class ModelSizes:
     linear_widths: int
     """The inputs and outputs of one layer's matrices, summed, for one token."""
     unrounded: int = 0
-    """The decoder's weights outside its linear layers: embeddings, norms and fused experts."""
+    """The decoder's weights outside its linear layers: embeddings and norms, mostly."""
     experts: int = 0
     """The weights of fused experts, which cannot be held in 4 bits."""
     untied_head: int = 0
     """The output layer's weights, unless they are the embeddings'."""
     state_bytes: int = 0
     """Of one sequence, in the layers that have a state."""
+    query_width: int = 0
+    routed_width: int = 0
+    """What one token sends to its experts, summed over the layers."""
 
     @classmethod
     def of(cls, spec: ModelSpec) -> "ModelSizes":
@@ -70,6 +75,8 @@ class ModelSizes:
             experts=fused_expert_weights(lm),
             untied_head=untied_head,
             state_bytes=state_bytes(decoder_of(lm)),
+            query_width=sum(map(query_width, layers)) // len(layers),
+            routed_width=sum(map(is_grouped, lm.modules())) * experts_per_token(layers[-1]) * config.hidden_size,
         )
 
 
@@ -124,6 +131,10 @@ def element_size(config: Config) -> int:
     if config.precision == "bf16":
         return 2
     return 4
+
+
+def expert_workers(config: Config, workload: Workload) -> int:
+    return group_size(workload.workers, config.parallel.experts)
 
 
 def truncates(config: Config) -> bool:

@@ -8,6 +8,7 @@ from surefoot.jobs.memory.sizes import (
     ModelSizes,
     Workload,
     element_size,
+    expert_workers,
     frozen_tower_weights,
     trained_weights,
     truncates,
@@ -182,11 +183,18 @@ def _working_copy_bytes(config: Config, sizes: ModelSizes, workload: Workload) -
         if config.precision == "bf16":
             return size * trained_weights(config, sizes)
         return 0
+    gathered = sizes.weights
+    experts = 0.0
+    if expert_workers(config, workload) > 1:
+        gathered -= sizes.experts
+        experts = sizes.experts * size / expert_workers(config, workload)  # Each layer's stay for its backward pass.
+        if config.batch.recompute:
+            experts *= 4 / sizes.layers  # One layer's, with their gradient in both precisions.
     if config.parallel.shard == "optimizer":
-        return sizes.weights * size
+        return gathered * size + experts
     embeddings = 2 * sizes.vocabulary * sizes.width * size
-    gathered_layers = 3 * sizes.weights / sizes.layers * (size + 4)
-    return embeddings + gathered_layers
+    gathered_layers = 3 * gathered / sizes.layers * (size + 4)
+    return embeddings + gathered_layers + experts
 
 
 def inference_bytes(config: Config, sizes: ModelSizes, tokens: int) -> float:
