@@ -59,6 +59,7 @@ def _fake_workers(workers, sent):
         (dist, "all_reduce", counted("all-reduce", 0, rounds=2)),
         (World, "all_gather_object", lambda world, item: [item] * world.size),
         (World, "all_to_all", lambda world, outgoing: outgoing),
+        (dist.distributed_c10d, "_set_pg_timeout", lambda timeout, group: None),
         (ExpertShard, "run", _run_experts),
         (ExpertShard, "_rows_by_peer", _even_loads),
     ]
@@ -82,6 +83,7 @@ def trace_rank(shape, lengths, workers, **changes):
     ):
         loop = build_training_loop(setup, build_components(setup))
         loop.learner.sync_every_pass = True
+        loop.learner.optimizers["policy"].keeps_gradients = True  # As in any pass of an update but its first.
         gpu.peak = gpu.allocated
         sent.clear()
         metrics = loop.train_on(list(setup.inputs.train[0].groups), 1)

@@ -172,7 +172,8 @@ def run_step(shape, lengths, **changes):
         gpu.replays = 0
         with patch.object(loop.learner, "optim_step", look_and_step):
             metrics, _ = loop.step(setup.config.critic.warmup + 1)
-        captured_every_graph = setup.config.online and components.rollouts.engine.runner.graphs.can_capture
+        graphs = setup.config.online and components.rollouts.engine.runner.graphs
+        captured_every_graph = bool(graphs and graphs.can_capture)
         return Step(metrics, components.policy.backbone.capabilities, gradients, gpu.replays, captured_every_graph)
 
 

@@ -6,13 +6,14 @@ from functools import partial
 import pytest
 import torch
 
-from fake_cuda.cases import LORA, RECOMPUTE, SAMPLING, TINY, TOP_P, UPDATES, Lengths
+from fake_cuda.cases import CLUSTERS, LORA, RECOMPUTE, SAMPLING, TINY, TOP_P, UPDATES, Lengths
 from fake_cuda.process import obstacle, run_preloaded
 
 if obstacle():
     pytest.skip(obstacle(), allow_module_level=True)
 
 from fake_cuda import mistakes
+from fake_cuda.cluster import trace_rank
 from fake_cuda.steps import run_step, trace_sampling, trace_update
 
 STEPS = {
@@ -30,17 +31,26 @@ if os.environ.get("SUREFOOT_TEST_ALL"):
     STEPS["sft"] = {"algorithm": "sft", "optim.name": "adafactor", "optim.ema": 0.9}
     TRACED_UPDATES = dict.fromkeys(UPDATES)
     TRACED_SAMPLING = dict.fromkeys(SAMPLING)
+    TRACED_CLUSTERS = dict.fromkeys(CLUSTERS)
 else:
     # By their number of layers, or None for all. A trace's time goes by layers, and not by their size.
     TRACED_UPDATES = {"7B GRPO, full, shared opening": 4, "7B SFT, LoRA": 3}
     TRACED_SAMPLING = {"4B sampling, full, tied head, 1,024 rows": 1}
+    TRACED_CLUSTERS = {"30B with experts on 32, `parallel.experts=8`": 3}
+HYBRID = TINY | {
+    "model_type": "qwen3_5_moe_text",
+    "num_hidden_layers": 2,
+    "layer_types": ["linear_attention", "full_attention"],
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+}
 
 
 def call_for(trace, case, layers):
-    shape, lengths, settings = case
+    shape, *sizes, settings = case
     if layers:
         shape = shape | {"num_hidden_layers": layers}
-    return partial(trace, shape, lengths, **settings)
+    return partial(trace, shape, *sizes, **settings)
 
 
 @pytest.fixture(scope="module")
@@ -52,6 +62,10 @@ def result_of():
         calls[name] = call_for(trace_update, UPDATES[name], layers)
     for name, layers in TRACED_SAMPLING.items():
         calls[name] = call_for(trace_sampling, SAMPLING[name], layers)
+    for name, layers in TRACED_CLUSTERS.items():
+        calls[name] = call_for(trace_rank, CLUSTERS[name], layers)
+    calls["hybrid"] = partial(run_step, HYBRID, Lengths(reply=3), **{"rollout.samples": 2})
+    calls["experts"] = partial(run_step, HYBRID | {"model_type": "qwen3_moe", "layer_types": None}, Lengths(reply=4))
     results = run_preloaded(calls)
 
     def result_of(name):
@@ -101,3 +115,16 @@ def test_the_engine_keeps_to_its_share(result_of, name):
     assert sampling.beside_cache.ratio >= 1
     assert sampling.asleep.ratio >= 1
     assert sampling.garbage == 0
+
+
+@pytest.mark.parametrize("name", TRACED_CLUSTERS)
+def test_check_foretells_a_workers_memory_and_traffic(result_of, name):
+    assert 1 <= result_of(name).peak.ratio <= 1.2
+    assert result_of(name).sent.ratio == pytest.approx(1, abs=0.01)
+
+
+@pytest.mark.parametrize(("name", "has_graphs"), [("hybrid", False), ("experts", True)])
+def test_states_and_replayed_experts_stay_on_the_gpu(result_of, name, has_graphs):
+    step = result_of(name)
+    assert step.metrics["updates"] == 1 and "expert_disagreement" in step.metrics
+    assert step.capabilities.paged_kernels and (step.graph_replays > 0) == has_graphs

@@ -2,31 +2,26 @@
 
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
 from torch import nn
 
 from surefoot.models.experts import is_grouped
+from surefoot.models.pass_state import holding, pass_variable
 from surefoot.ops.grouped import LowRank
 
-_ADAPTER: ContextVar[str | None] = ContextVar("adapter", default=None)
+_ADAPTER = pass_variable("adapter")
 
 
 def current_adapter() -> str | None:
     return _ADAPTER.get()
 
 
-@contextmanager
-def using_adapter(adapter: str | None) -> Iterator[None]:
-    """Holds for this thread alone. With None, the base model runs."""
-    token = _ADAPTER.set(adapter)
-    try:
-        yield
-    finally:
-        _ADAPTER.reset(token)
+def using_adapter(adapter: str | None) -> AbstractContextManager[None]:
+    """With None, the base model runs."""
+    return holding({_ADAPTER: adapter})
 
 
 class _AdaptersOfPass:

@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from contextvars import copy_context
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -17,6 +16,7 @@ from surefoot.device import is_gpu
 from surefoot.models import attention, experts, recurrent, rope, routing
 from surefoot.models.active_adapter import using_adapter
 from surefoot.models.fuse import FusedOps, fuse
+from surefoot.models.pass_state import current_state, holding
 from surefoot.models.vision import DecoderInput, VisionEncoder, decoder_of
 from surefoot.ops.attention import AttentionFunction
 from surefoot.ops.head import Softmax
@@ -236,8 +236,12 @@ class Backbone(nn.Module):
 
 
 def _recomputed(block: nn.Module, *inputs: Any, **options: Any) -> Any:
-    forward = partial(type(block).forward, block)
+    state = current_state()
+
+    def forward(*inputs: Any, **options: Any) -> Any:
+        with holding(state):  # The backward pass runs this again, after the pass has ended.
+            return type(block).forward(block, *inputs, **options)
+
     if not torch.is_grad_enabled():
         return forward(*inputs, **options)
-    # The backward pass runs it again after the pass has ended, and needs that pass's adapter and routing.
-    return checkpoint(partial(copy_context().run, forward), *inputs, use_reentrant=False, **options)
+    return checkpoint(forward, *inputs, use_reentrant=False, **options)

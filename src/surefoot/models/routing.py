@@ -4,9 +4,8 @@ Families score and normalise in many ways, but each ends by taking a top-k over 
 """
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -14,9 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from surefoot.models.pass_state import holding, pass_variable
 from surefoot.models.shapes import experts_per_token, is_fused_experts, layer_configs
 
-_ROUTING: ContextVar["Routing | None"] = ContextVar("routing", default=None)
+_ROUTING = pass_variable("routing")
 
 
 class Routing:
@@ -42,14 +42,8 @@ class Routing:
         return torch.where(source[:, None] >= 0, self.replayed[source, router], own)
 
 
-@contextmanager
-def using_routing(routing: Routing | None) -> Iterator[None]:
-    """Holds for this thread alone."""
-    token = _ROUTING.set(routing)
-    try:
-        yield
-    finally:
-        _ROUTING.reset(token)
+def using_routing(routing: Routing | None) -> AbstractContextManager[None]:
+    return holding({_ROUTING: routing})
 
 
 def num_experts(decoder: nn.Module) -> int:

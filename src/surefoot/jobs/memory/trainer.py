@@ -96,7 +96,9 @@ def training_bytes(config: Config, sizes: ModelSizes, workload: Workload) -> dic
         return {"activations": inference_bytes(config, sizes, workload.tokens)}
     if workload.on_gpu and _local_share(config, workload) == 1:
         return max(_moments_of_a_pass(config, sizes, workload), key=lambda uses: sum(uses.values()))
-    # A CPU's heap keeps what was freed, and FSDP holds gathered weights and gradients beside each other.
+    if workload.on_gpu:
+        return max(_moments_of_a_sharded_pass(config, sizes, workload), key=lambda uses: sum(uses.values()))
+    # A CPU's heap keeps what was freed.
     layer = _layer_bytes(config, sizes, workload)
     activations = sizes.layers * layer
     if config.batch.recompute:
@@ -137,11 +139,43 @@ def _moments_of_a_pass(config: Config, sizes: ModelSizes, workload: Workload) ->
         yield {"gradients": gradients, "optimizer's step": 3 * 4 * sizes.vocabulary * sizes.width}
 
 
+def _moments_of_a_sharded_pass(config: Config, sizes: ModelSizes, workload: Workload) -> Iterator[dict[str, float]]:
+    """The turn to the backward pass, the last layer's backward pass, and the reduction of the embeddings' gradient."""
+    size = element_size(config)
+    gradients = 4 * trained_models(config) * trained_weights(config, sizes) * _local_share(config, workload)
+    earlier_gradients = gradients if workload.accumulates or config.pretrain.data else 0
+    embeddings = sizes.vocabulary * sizes.width + sizes.untied_head
+    peers = expert_workers(config, workload)
+    block = (sizes.weights - embeddings - sizes.experts * (1 - 1 / peers)) / sizes.layers
+    gathered = size * (embeddings + 2 * block)  # With the next block's, which is on its way.
+    if config.parallel.shard == "optimizer":
+        gathered = size * (embeddings + sizes.layers * block)
+    elif peers > 1 and not config.batch.recompute:  # Each layer's experts stay for its backward pass.
+        gathered += size * sizes.experts / peers
+    layer = _layer_bytes(config, sizes, workload)
+    kept = sizes.layers * layer
+    last_layer = kept + BACKWARD_LAYERS * layer
+    if config.batch.recompute:
+        kept = _layer_input_bytes(config, sizes, workload)
+        last_layer = kept + (1 + BACKWARD_LAYERS) * layer
+    head = _head_bytes(config, sizes, workload)
+    yield {"gradients": earlier_gradients, "activations": kept, "head": head, "working copy": gathered}
+    if config.lora.rank:
+        yield {"gradients": gradients, "activations": last_layer, "working copy": gathered}
+        return
+    # A whole gradient is made in the compute precision, and copied to fp32 to be reduced.
+    unreduced = size * sizes.vocabulary * sizes.width + (size + 4) * block
+    yield {"gradients": earlier_gradients + unreduced, "activations": last_layer, "working copy": gathered}
+    yield {"gradients": gradients + (size + 4) * embeddings + 4 * block}
+
+
 def _layer_bytes(config: Config, sizes: ModelSizes, workload: Workload) -> float:
     """What one layer keeps for its backward pass."""
     per_token: float = sizes.linear_widths * element_size(config)
     if workload.on_gpu:
-        if not config.lora.rank:
+        if expert_workers(config, workload) > 1:  # Routed tokens are held as they were sent, and as they arrived.
+            per_token += 2 * sizes.routed_width / sizes.layers * element_size(config)
+        if not config.lora.rank and _local_share(config, workload) == 1:
             per_token += 2 * sizes.width * (4 - element_size(config))  # Its two norms' inputs are then fp32.
         return per_token * workload.tokens
     if config.lora.rank:
@@ -183,18 +217,11 @@ def _working_copy_bytes(config: Config, sizes: ModelSizes, workload: Workload) -
         if config.precision == "bf16":
             return size * trained_weights(config, sizes)
         return 0
-    gathered = sizes.weights
-    experts = 0.0
-    if expert_workers(config, workload) > 1:
-        gathered -= sizes.experts
-        experts = sizes.experts * size / expert_workers(config, workload)  # Each layer's stay for its backward pass.
-        if config.batch.recompute:
-            experts *= 4 / sizes.layers  # One layer's, with their gradient in both precisions.
     if config.parallel.shard == "optimizer":
-        return gathered * size + experts
+        return sizes.weights * size
     embeddings = 2 * sizes.vocabulary * sizes.width * size
-    gathered_layers = 3 * gathered / sizes.layers * (size + 4)
-    return embeddings + gathered_layers + experts
+    gathered_layers = 3 * sizes.weights / sizes.layers * (size + 4)
+    return embeddings + gathered_layers
 
 
 def inference_bytes(config: Config, sizes: ModelSizes, tokens: int) -> float:

@@ -1,0 +1,28 @@
+"""What belongs to the pass under way and to no module, such as its adapter. It holds for one thread alone."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+_VARIABLES: list[ContextVar[Any]] = []
+
+
+def pass_variable(name: str) -> ContextVar[Any]:
+    """It is None outside a pass that sets it."""
+    variable: ContextVar[Any] = ContextVar(name, default=None)
+    _VARIABLES.append(variable)
+    return variable
+
+
+def current_state() -> dict[ContextVar[Any], Any]:
+    """Not the whole context: with transformers' own variables, a recomputed layer's outputs would be kept."""
+    return {variable: variable.get() for variable in _VARIABLES}
+
+
+@contextmanager
+def holding(state: Mapping[ContextVar[Any], Any]) -> Iterator[None]:
+    with ExitStack() as undo:
+        for variable, value in state.items():
+            undo.callback(variable.reset, variable.set(value))
+        yield
