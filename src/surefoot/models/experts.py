@@ -20,7 +20,7 @@ def is_grouped(module: nn.Module) -> bool:
 
 def expert_weights(model: nn.Module) -> dict[str, nn.Parameter]:
     """Those that have a row for each expert of such a module."""
-    weights = {}
+    weights: dict[str, nn.Parameter] = {}
     for prefix, module in model.named_modules():
         if is_grouped(module):
             weights |= {f"{prefix}.{name}": weight for name, weight in _stacks(module).items()}
@@ -39,7 +39,7 @@ def take_over(decoder: nn.Module, placement: Placement) -> None:
 
 def _forward(module: Any, placement: Placement, *inputs: Tensor, **options: Any) -> Tensor:
     updates: dict[str, LowRank] = options.pop("updates", {})
-    hidden, chosen, shares = (*inputs, *options.values())  # [tokens, width], [tokens, k], [tokens, k]
+    hidden, chosen, shares = [*inputs, *options.values()]  # [tokens, width], [tokens, k], [tokens, k]
     dtype = compute_dtype(hidden)
     # transformers would compute in the weights' own precision, which is fp32 where they are trained.
     local = copy.copy(module)
