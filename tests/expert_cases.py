@@ -3,6 +3,7 @@
 import json
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -46,7 +47,8 @@ def train(models, output, world, steps, **parallel):
 
 def run_all(models, world_for, folder):
     world = world_for(1)
-    train(models, folder / f"experts-{world.size}", world, steps=1, experts=2)
+    with mock.patch("surefoot.models.save.PART_BYTES", 10_000):
+        train(models, folder / f"experts-{world.size}", world, steps=1, experts=2)
     return {name: gradients(name, models, world_for) for name in CASES}
 
 

@@ -70,7 +70,7 @@ def test_the_commands_in_the_manual_run(models, tmp_path, monkeypatch, capsys):
     assert len(commands) > 20
     for number, (name, line) in enumerate(commands):
         words = [
-            re.sub("^model=(?!runs/).*", f"model={models('idefics3') if 'VLM' in word else model}", word)
+            re.sub("^(model|teacher)=(?!runs/).*", rf"\1={models('idefics3') if 'VLM' in word else model}", word)
             for word in shlex.split(line)
         ]
         if name in ("serve", "chat"):  # They never end. Their own tests run them.

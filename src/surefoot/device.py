@@ -37,8 +37,8 @@ class Tuning:
     """For top-k and top-p. To know whether one was enough, the host must wait for the device."""
     kv_cache_bytes: int | None
     """None for what the memory plan leaves."""
-    token_budget: dict[str, int] | None
-    """By precision, or None for what the free memory holds. On a CPU, longer passes are little faster."""
+    token_budget: int | None
+    """None for what the free memory holds. On a CPU, longer passes are little faster."""
     process_bytes: float
     """The libraries themselves."""
 
@@ -57,7 +57,7 @@ TUNING = {
         static_sampler_memory=False,
         sampler_partial_sorts=(64, 2048),
         kv_cache_bytes=2**30,
-        token_budget={"bf16": 1792, "fp32": 1280},
+        token_budget=1280,
         process_bytes=0.65e9,
     ),
     "cuda": Tuning(

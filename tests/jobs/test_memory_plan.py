@@ -82,7 +82,7 @@ def test_an_evaluation_gives_the_optimizers_room_to_the_cache():
 
 def test_a_cpu_keeps_its_defaults():
     plan = plan_for(replace(WORKLOAD, device="cpu", longest=100))
-    assert (plan.token_budget, plan.cache_bytes, plan.vllm_share) == (1792, 2**30, 0.4)
+    assert (plan.token_budget, plan.cache_bytes, plan.vllm_share) == (1280, 2**30, 0.4)
 
 
 def test_a_gpus_token_budget_follows_its_free_memory():

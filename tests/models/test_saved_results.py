@@ -8,13 +8,14 @@ import pytest
 import torch
 from peft import AutoPeftModelForCausalLM, LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
-from tiny import END, column, load_plain, plain_logprobs, save_model, settings_for, trainer_for
+from tiny import END, assert_same_tensors, column, load_plain, plain_logprobs, save_model, settings_for, trainer_for
 from tiny_families import WRAPPED, save_family
 from transformers import AutoModelForImageTextToText, AutoTokenizer, GenerationConfig
 
 import surefoot
 from surefoot import InputError
 from surefoot.jobs.export import export
+from surefoot.models import save
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -108,3 +109,24 @@ def test_plain_generate_stops_where_the_model_was_trained_to(tmp_path, rank, cap
             inputs["generation_config"] = GenerationConfig.from_pretrained(folder)
         output = load_plain(folder).generate(**inputs, max_new_tokens=9)
         assert tokenizer.decode(output[0]).endswith("<|assistant|>de<|end|>")
+
+
+@pytest.mark.parametrize(
+    ("family", "algorithm"), [("qwen3", "sft"), ("llama", "reward"), ("deepseek_v3", "sft"), ("glm4_moe", "reward")]
+)
+def test_a_sharded_model_is_written_in_parts(models, tmp_path, monkeypatch, family, algorithm):
+    """With tied embeddings, a classifier's head, stored buffers, and a head of our own."""
+    monkeypatch.setattr(save, "PART_BYTES", 1)
+    with trainer_for(models(family), algorithm) as trainer:
+        trainer.step(1)
+        for name in ("whole", "parts"):
+            trainer.policy.backbone.sharded = name == "parts"
+            save.save_model(trainer.policy, {}, trainer.inputs.encoder.template, trainer.inputs.spec, tmp_path / name)
+    whole, parts = (
+        {key: tensor for file in tmp_path.glob(f"{name}/*.safetensors") for key, tensor in load_file(file).items()}
+        for name in ("whole", "parts")
+    )
+    assert len(list(tmp_path.glob("parts/*.safetensors"))) > 10
+    assert_same_tensors(parts, whole, 0)
+    scores = [surefoot.evaluate(**settings_for(str(tmp_path / name), algorithm)) for name in ("whole", "parts")]
+    assert scores[0]["loss"] == scores[1]["loss"]

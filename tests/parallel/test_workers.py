@@ -154,7 +154,10 @@ def test_experts_on_other_workers(size, request, folder, folders):
         assert_close_metrics(*portable([metrics, expected[0]]), rel=1e-4)
         assert_same_tensors(gradients, expected[1], 1e-5)
         assert held == expected[2] // {2: 2, 3: 2, 4: 4}[size] > 0
-    runs = [folder / f"experts-{size}", folder / "experts-unbroken"]
+    runs = [folder / f"experts-{size}", folder / f"experts-{size}-alone"]
+    assert len(list(runs[0].glob("final/*.safetensors"))) > 2  # It was written in parts.
+    expert_cases.train(folders, runs[1], ALONE, steps=1)
+    assert_same_tensors(*(load_plain(run / "final").state_dict() for run in runs))
     for run in runs:
         expert_cases.train(folders, run, ALONE, steps=2)
     assert_same_tensors(*(load_plain(run / "final").state_dict() for run in runs))

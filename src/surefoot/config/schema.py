@@ -110,7 +110,7 @@ class Batch(Section):
     """Prompts (rows) per step, over all workers."""
     tokens: PositiveInt | None = None
     """Most tokens in one forward pass on one worker. Changes memory and speed, never the result. Default: on a
-    CPU 1,792 in bf16 and 1,280 in fp32, on a GPU what its free memory holds, or the longest sequence if more."""
+    CPU 1,280, on a GPU what its free memory holds, or the longest sequence if more."""
     updates: PositiveInt = 1
     """Mini-batches that a step's prompts are divided into, with one optimizer update each."""
     epochs: PositiveInt = 1

@@ -1,6 +1,7 @@
 """Loads models and their roles. Under LoRA, every role that can shares the policy's frozen base."""
 
 import re
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -19,7 +20,7 @@ from surefoot.models.probe import probe
 from surefoot.models.processors import load_image_processor
 from surefoot.models.spec import ModelSpec
 from surefoot.models.vision import VisionEncoder, tower_of
-from surefoot.models.weights import add_head, load_weights, missing_head_error, saved_head
+from surefoot.models.weights import add_head, keeping_own_experts, load_weights, missing_head_error, saved_head
 from surefoot.parallel.shard import Placement
 
 _PLACEHOLDERS = re.compile(r"(image|video|audio|vision)(_start|_end)?_token_id|visual_indicator_token_ids")
@@ -139,7 +140,10 @@ class ModelLoader:
         four_bit = None
         if has_adapters and self.options.lora.base_bits:
             four_bit = self.placement
-        lm = load_weights(spec, classifier=scalar_head, merge=not has_adapters, four_bit=four_bit)
+        with ExitStack() as loading:
+            if self.placement.shard == "full":
+                loading.enter_context(keeping_own_experts(self.placement))
+            lm = load_weights(spec, classifier=scalar_head, merge=not has_adapters, four_bit=four_bit)
         if scalar_head and not hasattr(lm, "score") and not spec.needs_own_head:
             raise InputError(f"{spec.given} is a {type(lm).__name__}. Reward training needs a decoder-only model.")
         if getattr(lm, "is_loaded_in_4bit", False) and self.placement.shard != "none":

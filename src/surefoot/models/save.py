@@ -1,11 +1,13 @@
 """Writes a `Model` as a folder that transformers or PEFT loads."""
 
 import copy
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from surefoot.data.template import Template
@@ -16,6 +18,8 @@ from surefoot.models.processors import save_processor
 from surefoot.models.spec import HEAD_FILE, ModelSpec
 from surefoot.models.vision import has_tower
 from surefoot.parallel.shard import full_tensor
+
+PART_BYTES = 2**31
 
 
 def as_stored(lm: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -30,18 +34,51 @@ def save_model(model: Model, weights: Mapping[str, Tensor], template: Template, 
     world = model.backbone.placement.world
     if not model.adapter:
         weights = {**model.backbone.weights, **weights}
-    tensors = {}
+    # The first worker may not have room for a large sharded model, so all but its last part is written as it comes.
+    is_in_parts = model.backbone.sharded and not model.adapter
+    earlier_parts: list[dict[str, int]] = []
+    tensors: dict[str, Tensor] = {}
+    unwritten_bytes = 0
+
+    def write_part() -> None:
+        target.mkdir(parents=True, exist_ok=True)
+        stored = as_stored(model.backbone.lm, tensors)
+        save_file(stored, target / _part_name(len(earlier_parts)), {"format": "pt"})
+        earlier_parts.append({name: tensor.nbytes for name, tensor in stored.items()})
+        tensors.clear()
+
+    def write() -> None:
+        _write(model, tensors, template, spec, target)
+        if earlier_parts:
+            _write_index(earlier_parts, target)
+
     for name, weight in weights.items():
+        is_head = name.startswith("heads.")  # Heads come last, and stay in the last part.
+        if is_in_parts and unwritten_bytes >= PART_BYTES and not is_head:
+            world.on_main(write_part)
+            unwritten_bytes = 0
         full = full_tensor(weight, torch.float32)
+        unwritten_bytes += full.nbytes
         if world.is_main:
-            key = "score.weight" if name.startswith("heads.") else name.removeprefix("lm.")
-            tensors[key] = full.cpu().contiguous()
-    world.on_main(lambda: _write(model, tensors, template, spec, target))
+            tensors["score.weight" if is_head else name.removeprefix("lm.")] = full.cpu().contiguous()
+    world.on_main(write)
+
+
+def _part_name(index: int) -> str:
+    return f"model-{index + 1:05}.safetensors"
+
+
+def _write_index(earlier_parts: list[dict[str, int]], target: Path) -> None:
+    """The last part is the file that transformers has just written. Each part is given by its tensors' bytes."""
+    last_file = (target / "model.safetensors").rename(target / _part_name(len(earlier_parts)))
+    last_part = {name: tensor.nbytes for name, tensor in load_file(last_file).items()}
+    parts = [*earlier_parts, last_part]
+    files = {name: _part_name(index) for index, part in enumerate(parts) for name in part}
+    index = {"metadata": {"total_size": sum(sum(part.values()) for part in parts)}, "weight_map": files}
+    (target / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
 
 def _write(model: Model, tensors: dict[str, Tensor], template: Template, spec: ModelSpec, target: Path) -> None:
-    from safetensors.torch import save_file
-
     lm = model.backbone.lm
     vision = model.backbone.vision
     target.mkdir(parents=True, exist_ok=True)

@@ -1,20 +1,23 @@
 """Reads a folder's weights, and gives a `Backbone` its scalar heads."""
 
 import copy
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from logging import getLogger
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from surefoot.errors import InputError, first_line
 from surefoot.models import adapter_files, quantized
 from surefoot.models.backbone import Backbone
+from surefoot.models.experts import is_grouped
 from surefoot.models.shapes import layer_config
 from surefoot.models.spec import HEAD_FILE, ModelSpec
-from surefoot.parallel.shard import Placement
+from surefoot.parallel.shard import Placement, own_rows
 
 
 def silence_transformers() -> None:
@@ -53,6 +56,23 @@ def load_weights(spec: ModelSpec, *, classifier: bool, merge: bool, four_bit: Pl
     if spec.adapter and Path(spec.adapter, "generation_config.json").exists() and lm.can_generate():
         lm.generation_config = _generation_config(spec)
     return lm
+
+
+@contextmanager
+def keeping_own_experts(placement: Placement) -> Iterator[None]:
+    """For a model that will be sharded. Of each layer's experts that is loaded meanwhile, only this worker's are kept.
+
+    transformers stacks experts that are stored one by one, so they are not memory-mapped as other weights are.
+    """
+
+    def keep_own_rows(module: nn.Module, name: str, weight: nn.Parameter) -> None:
+        if is_grouped(module) and weight.is_cpu and weight.ndim == 3:
+            sparse = torch.empty_like(weight)  # Pages that are never written take no memory.
+            own_rows(sparse, placement.world.mesh).copy_(own_rows(weight.detach(), placement.world.mesh))
+            weight.data = sparse
+
+    with register_module_parameter_registration_hook(keep_own_rows):
+        yield
 
 
 def _loading_options(spec: ModelSpec, classifier: bool, merge: bool, four_bit: Placement | None) -> dict[str, Any]:

@@ -54,7 +54,7 @@ class Placement:
 
         weight = model.get_parameter(name)
         dtype = torch.float32 if weight.requires_grad else self.dtype
-        local = _own_rows(weight.detach(), self.world.mesh).to(self.world.device, dtype, copy=True).contiguous()
+        local = own_rows(weight.detach(), self.world.mesh).to(self.world.device, dtype, copy=True).contiguous()
         stride = torch.empty(weight.shape, device="meta").stride()
         sharded = DTensor.from_local(local, self.world.mesh, [Shard(0)], shape=weight.shape, stride=stride)
         owner, _, attribute = name.rpartition(".")
@@ -103,10 +103,10 @@ def shard_like(full: Tensor, sharded: Any) -> Tensor:
     """The rows of `full` that this worker holds of `sharded`, a tensor of the same shape."""
     if not is_sharded(sharded):
         return full
-    return _own_rows(full, sharded.device_mesh).to(local_tensor(sharded).device)
+    return own_rows(full, sharded.device_mesh).to(local_tensor(sharded).device)
 
 
-def _own_rows(full: Tensor, mesh: Any) -> Tensor:
+def own_rows(full: Tensor, mesh: Any) -> Tensor:
     rows = math.ceil(len(full) / mesh.size())
     start = mesh.get_local_rank() * rows
     return full[start : start + rows]

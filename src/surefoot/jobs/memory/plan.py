@@ -95,9 +95,8 @@ class _Planner:
         least = least_tokens(config, self.workload)
         if config.batch.tokens:
             return least
-        by_precision = self.workload.tuning.token_budget
-        if by_precision:
-            return max(least, by_precision[config.precision])
+        if self.workload.tuning.token_budget:
+            return max(least, self.workload.tuning.token_budget)
         allowance = sampler.allowance(config, self.sizes, self.workload)
         spare = max(0.0, self._left_for_sampler(least, sync_every_pass) - allowance.least)
         for budget in range(min(MOST_TOKENS, self._most_tokens), least, -TOKEN_STEP):
