@@ -84,7 +84,8 @@ def test_lora_on_experts_equals_plain_peft(tmp_path, family):
     with trainer_for(str(run.final), rows=2, **settings) as trainer:
         metrics, groups = trainer.step(1)
     plain = AutoPeftModelForCausalLM.from_pretrained(run.final, dtype=torch.float32)
-    assert any("experts.lora_B" in name and weight.any() for name, weight in plain.named_parameters())
+    trained = {name: weight.any() for name, weight in plain.named_parameters() if "lora_B" in name}
+    assert all(trained.values()) and any("experts.lora_B" in name for name in trained)
     sampled = np.concatenate([each.columns["sampler"] for each in trajectories_of(groups)])
     np.testing.assert_allclose(sampled, torch.cat(plain_logprobs(plain, groups)).detach(), atol=1e-4)
     assert metrics["logprob_gap"] < 1e-5

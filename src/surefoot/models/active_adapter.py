@@ -57,6 +57,8 @@ def _run_with_adapted_parameters(wrapper: Any, *inputs: Any, **options: Any) -> 
         return base(*inputs, **options, updates={each.parameter_name: _update(each, adapter) for each in wrappers})
     adapted = copy.copy(base)
     adapted._parameters = dict(base._parameters)
+    if isinstance(base.forward, partial):  # One of ours, which is bound to its module.
+        adapted.forward = partial(base.forward.func, adapted, *base.forward.args[1:])
     for each in wrappers:
         adapted._parameters[each.parameter_name] = each.get_param() + each.get_delta_weight(adapter)
     return adapted(*inputs, **options)
