@@ -86,10 +86,14 @@ def in_sessions(value, argument):
 
 CASES = {
     "model": Case("<experts>"),
+    "resume_from": Case("<first step>", shows_with={"optim.lr": 0.02}),
     "algorithm": Case("<another algorithm>"),
     "algorithm_class": Case("<own class>"),
     "data": Case("<held-out>"),
     "columns": Case({"prompt": "topic"}),
+    "prompt": Case("{topic}"),
+    "system": Case("cd"),
+    "add_tokens": Case(["<new>"]),
     "template": Case("{prompt}:{response}"),
     "chat_template_kwargs": Case({"mood": "glad"}, shows_with={"model": "<talkative>"}),
     "date": Case("2001-02-03", shows_with={"model": "<talkative>"}),
@@ -217,6 +221,8 @@ CASES = {
     "lora.rank": Case(2),
     "lora.alpha": Case(32, LORA),
     "lora.targets": Case(["q_proj"], LORA),
+    "lora.modules_to_save": Case(["norm"], LORA),
+    "lora.dropout": Case(0.5, LORA),
     "lora.base_bits": reaching(
         4, "models.loader.load_weights", lambda *_, **named: bool(named["four_bit"]), needs=LORA
     ),
@@ -233,10 +239,13 @@ CASES = {
         7, "launch.local.with_restarts", lambda attempt, restarts, stop: restarts, shows_with={"workers": 2}
     ),
     "checkpoint.every": Case(1, seen_in="files"),
+    "checkpoint.minutes": Case(1e-9, seen_in="files"),
     "checkpoint.keep": Case(1, shows_with={"checkpoint.every": 1}, seen_in="files"),
     "eval.data": Case("<held-out>", seen_in="evaluations"),
     "eval.holdout": Case(1, seen_in="evaluations"),
     "eval.every": Case(1, HELD_OUT, seen_in="evaluations"),
+    "eval.metric": Case("no such figure", HELD_OUT, seen_in="error"),
+    "eval.patience": Case(1, HELD_OUT | {"eval.every": 1}, {"optim.lr": 1e-12, "steps": 3}, seen_in="evaluations"),
     "eval.rows": Case(1, HELD_OUT, seen_in="evaluations"),
     "eval.samples": Case(2, HELD_OUT, seen_in="evaluations"),
     "eval.temperature": Case(1.0, HELD_OUT, seen_in="evaluations"),

@@ -108,6 +108,13 @@ def settings_for(model, algorithm="grpo", rows=7, **changes):
     return merge(merge({"data": rows_for(algorithm, rows)}, settings), changes)
 
 
+def overfitting(model, output, **changes):
+    """The replies are random, so only their letters' frequencies carry over to other rows."""
+    settings = {"steps": 200, "optim.lr": 0.03, "lora": {"rank": 4, "dropout": 0.1}, "add_tokens": ["cd"]}
+    settings["eval"] = {"data": rows_for("sft", 12, seed=1), "every": 2, "metric": "loss", "patience": 4}
+    return settings_for(model, "sft", output=str(output), **settings | changes)
+
+
 @contextmanager
 def trainer_for(model, algorithm="grpo", world=ALONE, **changes):
     """The training loop, with the parts that tests look at close to hand."""

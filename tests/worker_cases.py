@@ -10,19 +10,21 @@ from pathlib import Path
 from unittest import mock
 
 import expert_cases
+import pytest
 import torch
 import torch.distributed as dist
 from random_trees import learner_for, our_result
-from tiny import rows_for, settings_for, take_step, tokens_of, trainer_for
+from tiny import overfitting, rows_for, settings_for, take_step, tokens_of, trainer_for
 from tiny_vlm import rows_with_images
 from torch.distributed.fsdp._fully_shard import _fsdp_param_group
 
-from surefoot import RunError, Trainer
+from surefoot import Run, RunError, Trainer
 from surefoot.config import load_config
 from surefoot.jobs import train as jobs
 from surefoot.models.model import Model
 from surefoot.parallel.shard import full_tensor, local_tensor
 from surefoot.parallel.world import World, check_collectives
+from surefoot.reporting.ranking import Ranking
 
 FULL = {"parallel.shard": "full"}
 SCORERS = ["llama-scorer", "bert-scorer"]
@@ -244,6 +246,20 @@ def corrupted_transfer(world):
         dist.all_to_all_single = exchange
 
 
+def end_early(model, world, output):
+    """It is cut off once, with no chance to save, when some of its patience is used up."""
+    changes = {"checkpoint.every": 1, "parallel.shard": "full" if world.size > 1 else "none"}
+    config = load_config(overfitting(model, output, **changes))
+
+    def dies():
+        if Ranking.of(Run(output).evaluations, [], "loss").evaluations_without_gain == 2:
+            raise SystemExit
+
+    with pytest.raises(SystemExit):
+        jobs.train(config, world, dies)
+    jobs.train(config, world, lambda: False)
+
+
 def main(folder, rank, size):
     gc.freeze()
     models = json.loads((folder / "models.json").read_text())
@@ -262,6 +278,8 @@ def main(folder, rank, size):
     results["held"] = {shard: share_held(llama, world, shard) for shard in ("none", "optimizer", "full")}
     results["no signal"] = [gradient_without_signal(llama, world, shard) for shard in ("optimizer", "full")]
     results["corrupted"] = corrupted_transfer(world)
+    if size == 2:
+        end_early(llama, world, folder / "early-2")
     if size == 3:
         world.on_main(lambda: shutil.copytree(folder / "run-2", folder / "run-3"))
     jobs.train(resumable(llama, folder / f"run-{size}", {2: 2, 3: 4}[size], "full"), world, lambda: False)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from surefoot.config import Config, load_config
+from surefoot.config.branching import with_inherited_settings
 from surefoot.config.distillation import check_distillation
 from surefoot.config.evaluation import evaluation_config, reference_of, with_run_date
 from surefoot.config.parse import merge
@@ -15,7 +16,6 @@ from surefoot.config.stored import stored_run
 from surefoot.errors import InputError
 from surefoot.launch.job import Job
 from surefoot.launch.launcher import launch
-from surefoot.models.spec import resolve_model
 from surefoot.reporting.folder import Run
 from surefoot.rewards import is_function
 
@@ -48,6 +48,7 @@ def run_training(request: Request, callbacks: Sequence[Callable[..., Any]] = ())
 
 
 def training_config(request: Request) -> Config:
+    request = with_inherited_settings(request)
     config = load_config(request.settings)
     _require(config, "model", "data")
     check_distillation(config)
@@ -80,7 +81,7 @@ def run_evaluation(request: Request) -> dict[str, Any]:
     if not given.eval.data:
         _require(given, "data")
     is_algorithm_open = "algorithm" not in settings and not given.rewards and not given.agent
-    if is_algorithm_open and resolve_model(given.model, remote_code=given.remote_code).is_classifier:
+    if is_algorithm_open and _is_reward_model(given):
         given = load_config(settings | {"algorithm": "reward"})
     check_distillation(given)
     _check_rewards(given)
@@ -103,6 +104,13 @@ def run_sampling(request: Request) -> list[dict[str, Any]]:
     if given.teacher or not given.online:  # A run's config.yaml still names its rows and its template.
         given = given.model_copy(update={"algorithm": "grpo", "algorithm_class": None, "teacher": None})
     return launch(Job("sample", evaluation_config(given, request, has_reference=False)))
+
+
+def _is_reward_model(config: Config) -> bool:
+    from surefoot.jobs.checkpoint_models import model_folder
+    from surefoot.models.spec import resolve_model
+
+    return resolve_model(model_folder(config.model), remote_code=config.remote_code).is_classifier
 
 
 def _require(config: Config, *names: str) -> None:

@@ -6,7 +6,8 @@ from typing import Any
 
 log = logging.getLogger("surefoot")
 
-STOPPED = "Stopped on request. The same command resumes from the last checkpoint."
+RESUMES = "The same command resumes from the last checkpoint, or starts again if there is none."
+STOPPED = f"Stopped on request. {RESUMES}"
 
 
 class InputError(ValueError):
@@ -23,6 +24,14 @@ class Stopped(RunError):
 
 class Diagnosis(RunError):
     """All workers found it in one step's batch, so that step can be replayed."""
+
+
+class Overflow(Diagnosis):
+    """The model's outputs are not finite, so its weights may be spoiled."""
+
+
+class CallbackError(InputError):
+    """A callback has raised an exception. All workers learn of it."""
 
 
 def import_extra(module: str, extra: str, setting: str) -> Any:

@@ -38,7 +38,8 @@ _SETTINGS = (
     "workers remote_code limits.tokens limits.prompt_tokens images.* batch.prompts batch.tokens batch.recompute "
     "rollout.samples rollout.max_tokens rollout.temperature rollout.top_* rollout.stop rollout.speculate "
     "rollout.engine rollout.cache_gb vllm.* turns.* optim.name optim.lr optim.betas optim.weight_decay optim.clip "
-    "optim.warmup optim.schedule lora.* parallel.shard parallel.offload parallel.sequence parallel.timeout grading.* "
+    "optim.warmup optim.schedule lora.rank lora.alpha lora.targets lora.modules_to_save lora.base_bits "
+    "parallel.shard parallel.offload parallel.sequence parallel.timeout grading.* prompt system add_tokens "
     "output revisions parallel.experts rollout.replay_experts"
 )
 

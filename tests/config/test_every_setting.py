@@ -72,6 +72,8 @@ class Lab:
             own["rollout.max_tokens"] = 6
         if algorithm == "distill":
             changes = TEACHER | changes
+        if "resume_from" in changes:
+            made["<first step>"] = str(self.outcome(algorithm, {"steps": 1})["path"])
         for name, value in changes.items():
             if isinstance(value, str):
                 value = made.get(value, value.replace("<plugins>", f"{self.folder}/plugins.py"))
@@ -108,6 +110,7 @@ class Lab:
         (file,) = run.final.glob("*model.safetensors")
         return {
             "error": None,
+            "path": run.path,
             "weights": torch.cat([weight.flatten() for weight in load_file(file).values()]),
             "evaluations": run.evaluations,
             "files": sorted(str(path.relative_to(run.path)) for path in run.path.rglob("*")),

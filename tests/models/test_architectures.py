@@ -21,10 +21,10 @@ from tiny_families import save_family
 import surefoot
 from surefoot import InputError
 from surefoot.config import load_config
-from surefoot.jobs.build import load_options
 from surefoot.jobs.check import check
 from surefoot.jobs.check_fit import check_fit
 from surefoot.jobs.export import export
+from surefoot.jobs.loading import load_options
 from surefoot.jobs.memory import ModelSizes
 from surefoot.models import attention
 from surefoot.models.loader import load_model

@@ -12,10 +12,18 @@ import pytest
 import torch
 import worker_cases
 from random_trees import plain_result
-from tiny import ALONE, assert_close_metrics, assert_same_tensors, load_plain, portable
+from tiny import (
+    ALONE,
+    assert_close_metrics,
+    assert_same_metrics,
+    assert_same_tensors,
+    load_plain,
+    overfitting,
+    portable,
+)
 from worker_cases import CASES, SCORERS, TREE_CASES, TREE_SEEDS, resumable, sizes_for, two_steps
 
-from surefoot import Run
+from surefoot import Run, train
 from surefoot.jobs import train as jobs
 
 
@@ -133,6 +141,16 @@ def test_saved_on_two_workers_and_resumed_on_one_and_three(results, folder, llam
             assert got == pytest.approx(expected, rel=1e-4, abs=1e-5)
         for name in ("final", "final-ema"):
             assert_same_tensors(*(load_plain(each.path / name).state_dict() for each in (run, unbroken)))
+
+
+def test_a_run_ends_early_at_the_same_step_on_one_and_two_workers_cut_off_or_not(results, folder, llama):
+    """With dropout and a new token."""
+    unbroken = train(**overfitting(llama, folder / "early"))
+    worker_cases.end_early(llama, ALONE, folder / "early-1")
+    for run in (Run(folder / "early-1"), Run(folder / "early-2")):
+        assert_same_metrics(run.metrics, unbroken.metrics)
+        assert_same_metrics(run.evaluations, unbroken.evaluations)
+        assert run.best_step == unbroken.best_step
 
 
 @pytest.mark.parametrize("size", [2, 3])

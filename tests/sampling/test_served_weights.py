@@ -33,12 +33,17 @@ def served(policy):
 
 
 @pytest.mark.parametrize(
-    ("family", "targets"),
-    [("qwen2", []), ("qwen3", ["q_proj", "v_proj", "up_proj", "embed_tokens"]), ("gpt2", [])],
-    ids=["whole groups, with biases", "parts of groups", "layers that are left alone"],
+    ("family", "lora"),
+    [
+        ("qwen2", {}),
+        ("qwen3", {"targets": ["q_proj", "v_proj", "up_proj", "embed_tokens"]}),
+        ("gpt2", {}),
+        ("qwen3", {"targets": ["all-linear", "lm_head"], "modules_to_save": ["k_proj", "norm"]}),
+    ],
+    ids=["whole groups, with biases", "parts of groups", "layers that are left alone", "the head and whole modules"],
 )
-def test_merged_lora_gives_the_plain_samples_as_the_adapter_moves(tmp_path, family, targets):
-    policy = policy_of(save_model(tmp_path, family), lora={"rank": 2, "targets": targets})
+def test_merged_lora_gives_the_plain_samples_as_the_adapter_moves(tmp_path, family, lora):
+    policy = policy_of(save_model(tmp_path, family), lora={"rank": 2} | lora)
     requests = siblings([30, 31, 32], 3, max_tokens=5)
     engine = NativeEngine(RULES, Limits(200, 8, 64))
     for _ in range(2):

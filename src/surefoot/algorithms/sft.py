@@ -1,6 +1,7 @@
 """Supervised fine-tuning: the mean negative log-likelihood of the trained tokens."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from surefoot.algorithms.base import Algorithm, Loss, Term
 from surefoot.batch import Batch, Scores
@@ -15,11 +16,23 @@ class Sft(Algorithm):
         return [Term("loss", "policy", groups, tokens, _likelihood, per_token=True)]
 
     def evaluation_terms(self, groups: Sequence[Group]) -> list[Term]:
-        return [*self.terms(groups, 0), Term("hits", "policy", groups, 1, _accuracy, hits=True)]
+        terms = self.terms(groups, 0)
+        return [*map(_with_token_losses, terms), Term("hits", "policy", groups, 1, _accuracy, hits=True)]
+
+
+def _with_token_losses(term: Term) -> Term:
+    """From which each row's own loss is found. A subclass may have another loss."""
+    if term.loss is _likelihood:
+        return replace(term, loss=_likelihood_by_token)
+    return term
 
 
 def _likelihood(batch: Batch, scores: Scores) -> Loss:
     return -scores.values.sum(), {}
+
+
+def _likelihood_by_token(batch: Batch, scores: Scores) -> Loss:
+    return -scores.values.sum(), {"token_loss": -scores.values}
 
 
 def _accuracy(batch: Batch, scores: Scores) -> Loss:

@@ -3,6 +3,7 @@
 import sys
 from typing import Any
 
+from surefoot.data.task import Task
 from surefoot.jobs.serve import served
 from surefoot.reporting.console import printable
 from surefoot.rollout.server.chat import Chat
@@ -16,21 +17,31 @@ def run_chat(model: str, settings: dict[str, Any]) -> None:
     with served(model, settings) as chat:
         print(HELP, file=sys.stderr)
         messages: list[Json] = []
-        while (line := _read_line()) is not None and line != "/quit":
+        task = chat.task
+        first_column = next(iter(task.columns), "")
+        while (line := _read_line(first_column)) is not None and line != "/quit":
             if line == "/new":
                 messages = [message for message in messages if message["role"] == "system"]
             elif line.startswith("/system "):
                 messages = [{"role": "system", "content": line.removeprefix("/system ")}]
             elif line:
-                messages += _exchange(chat, messages, {"role": "user", "content": line})
+                messages += _exchange(chat, messages, {"role": "user", "content": _question(task, line)})
 
 
-def _read_line() -> str | None:
+def _question(task: Task, line: str) -> str:
+    """`line` is the first column of the task's prompt. Each other one is asked for."""
+    if not task.columns:
+        return line
+    first, *others = task.columns
+    return task.fill({first: line} | {name: _read_line(name) or "" for name in others})
+
+
+def _read_line(column: str) -> str | None:
     try:
         if sys.stdin.isatty():
             import readline  # noqa: F401  Gives `input` its line editing.
 
-            return input("> ").strip()
+            return input(f"{printable(column)}> ").strip()
         return input().strip()
     except (EOFError, KeyboardInterrupt):
         return None

@@ -22,7 +22,7 @@ app = typer.Typer(
 Words = Annotated[list[str] | None, typer.Argument(metavar="[CONFIG.yaml] [key=value ...]", show_default=False)]
 Settings = Annotated[list[str] | None, typer.Argument(metavar="[key=value ...]", show_default=False)]
 File = Annotated[str, typer.Argument(metavar="FILE", show_default=False)]
-Model = Annotated[str, typer.Argument(metavar="MODEL", help="A model, or a finished run.", show_default=False)]
+Model = Annotated[str, typer.Argument(metavar="MODEL", help="A model, a run or a checkpoint.", show_default=False)]
 _TAKES_SETTINGS = {"ignore_unknown_options": True}  # So that `--lr=1` gets our suggestion.
 
 
@@ -140,11 +140,12 @@ def export(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder, or one of its checkpoints.")],
     to: Annotated[Path, typer.Option(metavar="DIR", help="A new folder.")],
     merge: Annotated[bool, typer.Option("--merge", help="Fold a LoRA adapter into its base.")] = False,
+    best: Annotated[bool, typer.Option("--best", help="The run's best checkpoint, and not its newest.")] = False,
 ) -> None:
     """Write a checkpoint as a plain transformers or PEFT folder."""
     from surefoot.jobs import export as export_job
 
-    export_job.export(run, to, merge)
+    export_job.export(run, to, merge, best)
     print(to)
 
 
@@ -160,6 +161,18 @@ def report(
         print(write_report(runs, to))
     except (OSError, json.JSONDecodeError) as error:
         raise InputError(f"The report cannot be made: {error}.") from None
+
+
+@app.command()
+def compare(runs: Annotated[list[Path], typer.Argument(metavar="RUN [RUN ...]", show_default=False)]) -> None:
+    """Print the settings that differ, each run's best and last scores, and how far they are from the first run's."""
+    from surefoot.reporting.comparison import compare_runs
+    from surefoot.reporting.console import printable
+
+    try:
+        print(printable(compare_runs(runs).as_text()))
+    except (OSError, json.JSONDecodeError) as error:
+        raise InputError(f"The runs cannot be compared: {error}.") from None
 
 
 @app.command("import")
@@ -201,7 +214,10 @@ def main() -> None:
     except (InputError, RunError) as error:
         if not _is_main_process():
             time.sleep(5)  # The first worker usually has the same error, and torchrun then ends this one.
-        print(f"error: {printable(str(error))}", file=sys.stderr)
+        try:
+            print(f"error: {printable(str(error))}", file=sys.stderr, flush=True)
+        except OSError:  # Nobody reads it any more, and Python would try again as it exits.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
         if isinstance(error, InputError):
             sys.exit(2)
         sys.exit(1)

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 from surefoot.config import Config, load_config, read_settings
 from surefoot.data import DataSet, Purpose, describe, example_for_grading, load_data, read_rows
+from surefoot.data.task import Task
 from surefoot.data.text import column_key
 from surefoot.data.unseen import UnseenText, columns_beside_the_prompt, texts_in
 from surefoot.errors import InputError, log
 from surefoot.groups import Example, Group, Score
-from surefoot.rewards import Graders, Sample, is_function, reward_names, status, total
+from surefoot.rewards import Graders, Sample, is_function, reward_names, status, total, within_range
 from surefoot.rollout.tools import describe_tools
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ def inspected_rows(file: str, words: Sequence[str]) -> Iterator[dict[str, Any]]:
         purpose = _PURPOSES.get(config.algorithm, "prompts")
         if config.algorithm == "distill" and config.distill.sampled < 1:
             purpose = "demonstrations"
-    data = load_data(config.data[0], purpose, config.columns, config.limits.skipped, config.revisions)
+    data = load_data(config.data[0], purpose, config.columns, config.limits.skipped, config.revisions, _task(config))
     unseen = UnseenText(config.columns, _columns_read_elsewhere(config, data))
     if not config.model:
         for example in data.examples:
@@ -65,13 +66,26 @@ def _columns_read_elsewhere(config: Config, data: DataSet) -> set[str]:
         return graders.columns_read(columns)
 
 
+def _task(config: Config) -> Task:
+    if not config.model:
+        return Task(config.prompt, config.system)
+    from surefoot.jobs.checkpoint_models import model_folder
+    from surefoot.jobs.loading import task_for
+
+    return task_for(config, model_folder(config.model))
+
+
 def _load_encoder(config: Config, examples: Sequence[Example]) -> "Encoder":
-    from surefoot.jobs.inputs import encoder_for
+    from surefoot.jobs.checkpoint_models import model_folder
+    from surefoot.jobs.loading import encoder_for
     from surefoot.models.spec import resolve_model
     from surefoot.models.weights import silence_transformers
 
     silence_transformers()
-    spec = resolve_model(config.model, remote_code=config.remote_code, revisions=config.revisions, weights=False)
+    spec = resolve_model(
+        model_folder(config.model), remote_code=config.remote_code, revisions=config.revisions, weights=False
+    )
+    spec = replace(spec, add_tokens=tuple(config.add_tokens))
     return encoder_for(config, spec, any(isinstance(example.prompt, list) for example in examples))
 
 
@@ -122,9 +136,10 @@ def graded_rows(file: str, words: Sequence[str]) -> Iterator[dict[str, Any]]:
         raise InputError("The setting rewards is missing. Give it, as in rewards=math.")
     if models := [spec.name for spec in config.rewards if not is_function(spec)]:
         raise InputError(f"rewards={models[0]} is a model, and `grade` loads none. Use `surefoot eval`.")
+    task = _task(config)
     samples = []
     for name, line, row in read_rows(config.data[0], config.columns, config.revisions):
-        example = example_for_grading(row, name, line, config.columns)
+        example = example_for_grading(row, name, line, config.columns, task)
         finished = str(row.get("finished")).lower() != "false"
         samples.append(Sample(example, _response(row, f"{name}:{line}", config), finished=finished))
     if config.model:
@@ -169,6 +184,7 @@ def _response(row: Mapping[str, Any], where: str, config: Config) -> str:
 
 
 def _record(scores: Mapping[str, Score], weights: Mapping[str, float]) -> dict[str, Any]:
+    scores = {name: within_range(score) for name, score in scores.items()}
     record: dict[str, Any] = {"reward": total(scores, weights), "status": status(scores)}
     if len(scores) > 1:
         record["rewards"] = {name: score.value for name, score in scores.items()}

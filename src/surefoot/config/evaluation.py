@@ -1,11 +1,10 @@
 """What `surefoot eval` scores, given settings that may have been written for training."""
 
-from pathlib import Path
 from typing import Any
 
 from surefoot.config.request import Request
 from surefoot.config.schema import Config, Lora, Pretrain
-from surefoot.config.stored import StoredRun, is_run_config, read_run_config, stored_run
+from surefoot.config.stored import StoredRun, is_run_config, read_run_config, run_folder_of, stored_run
 from surefoot.errors import InputError
 
 
@@ -21,7 +20,7 @@ def repeats_a_run(config: Config, request: Request) -> bool:
 
 def evaluation_config(config: Config, request: Request, has_reference: bool) -> Config:
     settings = request.settings
-    changes: dict[str, Any] = {"lora": Lora(), "pretrain": Pretrain()}
+    changes: dict[str, Any] = {"lora": Lora(), "pretrain": Pretrain(), "resume_from": None}
     eval_changes: dict[str, Any] = {}
     if repeats_a_run(config, request):
         # The rollout settings that came with the training data are the training's.
@@ -66,10 +65,7 @@ def reference_of(config: Config, request: Request) -> str | None:
 
 def _run_of_model(config: Config) -> StoredRun | None:
     """The run of this algorithm whose result `model` is."""
-    folder = Path(config.model).expanduser()
-    if folder.name in ("final", "final-ema"):
-        folder = folder.parent
-    run = stored_run(folder)
+    run = stored_run(run_folder_of(config.model))
     if run and run.settings.get("algorithm") == config.algorithm:
         return run
     return None

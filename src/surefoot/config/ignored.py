@@ -157,6 +157,7 @@ def _sampling_rules(config: Config) -> Iterator[Rule]:
     if config.agent:
         fix = "Remove it. The length of a call is bounded by limits.tokens"
         yield Rule("turns.observation_tokens limits.prompt_tokens", "an agent writes its own prompts", fix)
+        yield Rule("prompt system", "an agent writes its own prompts", "Remove it")
     elif not config.tools and not config.environment:
         yield Rule("turns.*", "there are no tools, no environment and no agent")
     if config.rollout.engine in ("transformers", "vllm"):
@@ -167,7 +168,8 @@ def _sampling_rules(config: Config) -> Iterator[Rule]:
 
 def _common_rules(config: Config) -> Iterator[Rule]:
     if not config.lora.rank:
-        yield Rule("lora.alpha lora.targets", "all weights are trained", "Remove it, or add lora.rank=16", "lora.rank")
+        names = "lora.alpha lora.targets lora.modules_to_save lora.dropout"
+        yield Rule(names, "all weights are trained", "Remove it, or add lora.rank=16", "lora.rank")
     if config.algorithm != "sft":
         yield Rule("loss.tokens", "only algorithm=sft has it", "Remove it, or use algorithm=sft")
     if not config.pretrain.data:
@@ -177,6 +179,9 @@ def _common_rules(config: Config) -> Iterator[Rule]:
     if not config.eval.data and not config.eval.holdout:
         names = "eval.every eval.rows eval.samples eval.temperature eval.max_tokens"
         yield Rule(names, "there is no eval.data and no eval.holdout")
+        yield Rule("eval.metric eval.patience", "nothing is evaluated", "Remove it, or add eval.holdout and eval.every")
+    elif not config.eval.every:
+        yield Rule("eval.patience", "nothing is evaluated during the run", "Remove it, or add eval.every")
     if config.steps:
         yield Rule("epochs", "`steps` sets the length")
     if config.template:

@@ -21,7 +21,7 @@ _REFUSED = {
     "Use rollout.temperature, rollout.top_p or rollout.top_k.",
     r"micro_batch|accumulation|per_device": "That is derived: set batch.prompts, and batch.tokens for memory.",
 }
-_TEXT_SETTINGS = re.compile(r"model|output|template|cluster|columns\..+")
+_TEXT_SETTINGS = re.compile(r"model|resume_from|output|prompt|system|template|cluster|columns\..+")
 
 
 def starts_with_file(words: Sequence[str]) -> bool:
@@ -58,7 +58,7 @@ def _parse_value(key: str, text: str) -> Any:
     value = _parse_text(key, text)
     if key == "rollout.stop":
         return _with_line_breaks(value or [])
-    if key == "template":
+    if key in ("template", "prompt", "system"):
         return _with_line_breaks(value)
     return value
 

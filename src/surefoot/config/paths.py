@@ -24,6 +24,7 @@ def with_absolute_paths(config: Config) -> Config:
     return _replace(
         with_code_at(config, lambda file: file),
         model=_absolute(config.model),
+        resume_from=config.resume_from and _absolute(config.resume_from),
         teacher=teacher,
         output=os.path.abspath(os.path.expanduser(config.output or "")),
         data=absolute_specs(config.data),

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from surefoot.config.parse import merge, read_settings, read_yaml, starts_with_file
+from surefoot.config.stored import is_run_config
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Request:
     def of(cls, file: str | os.PathLike[str] | None, beside: Mapping[str, Any]) -> Self:
         if file is None:
             return cls(merge({}, beside))
-        return cls(merge({}, beside), Path(file), read_yaml(Path(file)))
+        return cls(merge({}, beside), Path(file), _in_its_own_folder(Path(file), read_yaml(Path(file))))
 
     @classmethod
     def of_words(cls, words: Sequence[str]) -> Self:
@@ -31,3 +32,23 @@ class Request:
     @property
     def settings(self) -> dict[str, Any]:
         return merge(self.in_file, self.beside)
+
+
+def _in_its_own_folder(file: Path, settings: dict[str, Any]) -> dict[str, Any]:
+    """A run's config.yaml stands for the run that it lies in, also once that has been copied or moved."""
+    folder = Path(os.path.abspath(file.parent))
+    written_in = str(settings.get("output"))
+    is_in_a_run = file.name == "config.yaml" and is_run_config(file) and (folder / "metrics.jsonl").exists()
+    if not is_in_a_run or not os.path.isabs(written_in):  # A run writes an absolute path, so any other is the user's.
+        return settings
+
+    def moved(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: moved(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(moved, value))
+        if isinstance(value, str) and value.startswith(f"{written_in}/rows/"):
+            return str(folder / Path(value).relative_to(written_in))
+        return value
+
+    return moved(settings) | {"output": str(folder)}

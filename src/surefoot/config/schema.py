@@ -327,7 +327,12 @@ class Lora(Section):
     alpha: PositiveFloat | None = None
     """Default: twice the rank."""
     targets: Names = Field(default_factory=list)
-    """Names of the modules to adapt. Default: every linear layer but the head."""
+    """Names of the modules to adapt, such as `q_proj` or `lm_head`. Default: `all-linear`, which is every linear layer
+    but the head."""
+    modules_to_save: Names = Field(default_factory=list)
+    """Names of modules that are trained in full, and saved with the adapter."""
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """Share of each adapter's inputs that an update drops. Only where nothing is sampled."""
     base_bits: Literal[4] | None = None
     """4 keeps the frozen base in NF4 (QLoRA); needs the `qlora` extra. It is refused where experts are fused."""
 
@@ -349,9 +354,11 @@ class Parallel(Section):
 
 class Checkpoint(Section):
     every: NonNegativeInt = 50
-    """Steps between checkpoints. The last step is always saved; 0 saves only that."""
+    """Steps between checkpoints; 0 is off. The last step is always saved."""
+    minutes: NonNegativeFloat | None = 30
+    """Most time between checkpoints, as far as whole steps allow; 0 is off."""
     keep: PositiveInt = 2
-    """Newest checkpoints to keep, besides the one with the best evaluation score."""
+    """Newest checkpoints to keep, besides the best by `eval.metric`."""
 
 
 class Eval(Section):
@@ -361,6 +368,11 @@ class Eval(Section):
     """Set aside this many of the training prompts for evaluation; below 1, this share of them."""
     every: NonNegativeInt = 0
     """Steps between evaluations; 0 evaluates only before and after."""
+    metric: str = "score"
+    """The figure that picks the best checkpoint: `score`, `loss`, `reward/NAME`, `pass@K`, `truncated` or
+    `teacher_kl`. It is the mean over the data sets, unless it names one, as in `test/loss`."""
+    patience: PositiveInt | None = None
+    """The run ends after this many evaluations in a row without a better `eval.metric`."""
     rows: PositiveInt | None = None
     """Use only the first rows of each data set."""
     samples: PositiveInt = 1
@@ -384,7 +396,10 @@ class Grading(Section):
 
 class Config(Section):
     model: PathText = ""
-    """Hub name, folder, PEFT adapter folder, or an earlier run's folder."""
+    """Hub name, folder, PEFT adapter folder, or an earlier run's folder or checkpoint."""
+    resume_from: PathText | None = None
+    """A run or checkpoint whose weights, optimizer state and place in the data a new `output` starts with. Without
+    `model`, its settings are taken too."""
     algorithm: Literal[
         "sft",
         "reward",
@@ -409,6 +424,13 @@ class Config(Section):
     """Files or Hub data sets; `name@2` passes over one twice per epoch."""
     columns: dict[str, str] = Field(default_factory=dict)
     """Which column holds what, for rows whose shape is not recognised, as in `columns.prompt=q`."""
+    prompt: str | None = None
+    """The user's turn as a format over the row's columns, as in `{Subject}: {Body}`. Default: the one that was saved
+    with the model; empty text is none."""
+    system: str | None = None
+    """A system message for rows that have none. Default: the one that was saved with the model; empty text is none."""
+    add_tokens: Annotated[list[Annotated[str, Field(pattern=r"\S")]], _ONE_OR_MORE] = Field(default_factory=list)
+    """New special tokens, whose embeddings are trained, also with LoRA."""
     template: str | None = None
     """Text with `{prompt}` and `{response}` that replaces the model's chat template. Other names in braces are filled
     from the row's columns."""
@@ -535,6 +557,11 @@ class Config(Section):
             raise ValueError("rollout.refill replaces dropped groups. Add rollout.drop_constant=true.")
         if self.rollout.engine == "vllm" and self.lora.base_bits:
             raise ValueError("vLLM would sample from another base than the 4-bit one. Set rollout.engine=native.")
+        if self.lora.dropout and self.lora.rank and self.online:
+            raise ValueError(
+                f"lora.dropout would make the trainer's log-probs differ from the sampler's, which algorithm="
+                f"{self.algorithm} compares them with. Remove it."
+            )
         if self.rollout.engine != "vllm" and self.vllm != Vllm():
             raise ValueError("The vllm settings would be ignored. Add rollout.engine=vllm.")
         if self.environment and not self.online:

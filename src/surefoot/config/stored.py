@@ -8,6 +8,7 @@ from typing import Any
 from surefoot.config.parse import load_config, read_yaml
 
 HEADER = "# Every setting of this surefoot run. `surefoot train config.yaml` repeats or resumes it.\n"
+MANIFEST = "manifest.json"
 FIRST_RELEASE = "# It began under surefoot 0.1.0.\n"
 """Follows the header once such a run has been resumed."""
 
@@ -31,6 +32,22 @@ def read_run_config(file: Path) -> StoredRun:
     is_from_first_release = "date" not in settings or FIRST_RELEASE.encode() in file.read_bytes()
     date = load_config({"date": settings.get("date")}).date or datetime.date.fromtimestamp(file.stat().st_mtime)
     return StoredRun(settings, date, is_from_first_release)
+
+
+def checkpoints_in(folder: Path) -> dict[int, Path]:
+    """By step, oldest first."""
+    found = {int(path.name[5:]): path for path in folder.glob("step-*") if path.name[5:].isdigit()}
+    return dict(sorted(found.items()))
+
+
+def run_folder_of(name: str | Path) -> Path:
+    """The run that a checkpoint or a result lies in, or else the folder itself."""
+    path = Path(name).expanduser().resolve()
+    if path.parent.name == "checkpoints" and path.name.startswith("step-"):
+        return path.parent.parent
+    if path.name in ("final", "final-ema"):
+        return path.parent
+    return path
 
 
 def stored_run(output: str | Path | None) -> StoredRun | None:

@@ -12,7 +12,9 @@ from surefoot.config import DataSpec
 from surefoot.data.columns import Ambiguous, check_roles
 from surefoot.data.files import data_name, read_rows
 from surefoot.data.messages import UnusableRow
+from surefoot.data.progress import with_progress
 from surefoot.data.shapes import Purpose, parse_row
+from surefoot.data.task import NO_TASK, Task
 from surefoot.data.text import column_key
 from surefoot.errors import InputError, log
 from surefoot.groups import Example
@@ -71,12 +73,14 @@ def load_data(
     columns: Mapping[str, str],
     skipped_limit: float,
     revisions: Sequence[str] = (),
+    task: Task = NO_TASK,
 ) -> DataSet:
     """Without a purpose, everything that was understood is kept."""
     check_roles(columns)
     dataset = DataSet(data_name(spec), spec.weight)
-    for _, rows in groupby(read_rows(spec, columns, revisions), key=lambda item: item[0]):
-        _add_file(dataset, rows, purpose, columns)
+    all_rows = read_rows(spec, {name: name for name in (*columns.values(), *task.columns)}, revisions)
+    for _, rows in groupby(with_progress(all_rows, dataset.name, "read"), key=lambda item: item[0]):
+        _add_file(dataset, rows, purpose, columns, task)
     dataset.report(skipped_limit)
     return dataset
 
@@ -86,6 +90,7 @@ def _add_file(
     rows: Iterable[tuple[str, int, dict[str, Any]]],
     purpose: Purpose | None,
     columns: Mapping[str, str],
+    task: Task,
 ) -> None:
     count_before = len(dataset.examples)
     seen: dict[str, Any] = {}  # Every column of the file, in order.
@@ -95,7 +100,7 @@ def _add_file(
         dataset.rows_read += 1
         seen.update(row)
         try:
-            dataset.examples.append(parse_row(row, file, line, columns, purpose, dataset.name))
+            dataset.examples.append(parse_row(row, file, line, columns, purpose, dataset.name, task))
         except Ambiguous as problem:
             raise InputError(f"{file}:{line}: {problem}. The columns are {_format_names(row)}.") from None
         except RecursionError:
@@ -105,6 +110,7 @@ def _add_file(
             if problem.roles and not first_problem:
                 first_problem = f"{file}:{line}: {problem}"
                 suggested_settings = ", ".join(f"columns.{role}=<column>" for role in problem.roles)
+    task.check_columns(file, seen)
     present = set(map(column_key, seen))
     unused_settings = []
     for role, name in columns.items():
@@ -118,6 +124,8 @@ def _add_file(
         message += f". The columns are {_format_names(seen)}"
         if unused:
             message += f", so {unused} does not apply"
+        if "columns.prompt" in suggested_settings:
+            suggested_settings += ", or prompt='{column}: {other column}'"
         raise InputError(
             f"{message}. Say which holds what ({suggested_settings}), or check that the data suits the algorithm."
         )

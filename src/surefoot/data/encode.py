@@ -1,5 +1,6 @@
 """From examples to groups of tokens. Nothing is tokenised again after this."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import combinations
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from surefoot.data.hints import with_hint
 from surefoot.data.image_processor import locate
 from surefoot.data.messages import UnusableRow, as_prompt_text
 from surefoot.data.prefixes import share_prompt
+from surefoot.data.progress import with_progress
 from surefoot.data.shapes import PURPOSES
 from surefoot.data.template import Template
 from surefoot.data.template.from_text import COLUMNS_VARIABLE
@@ -29,13 +31,45 @@ class MaskedSequence(NamedTuple):
     loss_mask: list[bool]
 
 
+class Deferred(NamedTuple):
+    """What is known at the start of a data set whose rows are tokenised on demand."""
+
+    examples: list[Example]
+    groups: list[Group]
+    """Those that had to be tokenised."""
+    most_tokens: int
+    """No other row has more."""
+
+
 @dataclass
 class EncodedDataset:
     name: str
     weight: float
-    groups: list[Group]
+    groups: Sequence[Group]
     skipped: int = 0
     """Rows that could not be used."""
+    deferred: Deferred | None = None
+
+    @property
+    def examples(self) -> list[Example]:
+        if self.deferred:
+            return self.deferred.examples
+        return [group.example for group in self.groups]
+
+    @property
+    def known_groups(self) -> Sequence[Group]:
+        """All that are long or have images are among them."""
+        if self.deferred:
+            return self.deferred.groups
+        return self.groups
+
+    @property
+    def longest_prompt(self) -> int:
+        """In tokens. No prompt has more."""
+        longest = max(len(group.prompt) for group in self.known_groups)
+        if self.deferred:
+            return max(longest, self.deferred.most_tokens)
+        return longest
 
 
 @dataclass
@@ -50,7 +84,7 @@ class Encoder:
     cut: int = 0
     described: tuple[Example | None, list[ImageSpan]] = (None, [])
     rendered: list[str] | None = None
-    """While a data set is encoded: the texts that its current row has given."""
+    """While a row is encoded: the texts that it has given."""
     filled_fields: set[str] = field(default_factory=set)
     """The text template's fields for which some row has a column."""
 
@@ -60,29 +94,48 @@ class Encoder:
         """`kind` names the method below that encodes each row. Rows that cannot be used are counted and named."""
         groups = []
         self.cut = 0
+        self.find_filled_fields(data)
+        for example in with_progress(data.examples, data.name, "tokenised", len(data.examples)):
+            try:
+                groups.append(self.encode(example, kind, data.name, unseen, hint))
+            except UnusableRow as reason:
+                data.skip(example, str(reason))
+        data.examples = [group.example for group in groups]
+        self.report(data, skipped_limit)
+        return groups
+
+    def find_filled_fields(self, data: DataSet) -> None:
         if self.template.fields:
             present = {column_key(name) for example in data.examples for name in example.row}
             self.filled_fields |= {name for name in self.template.fields if column_key(name) in present}
-        for example in data.examples:
-            self.rendered = []
-            try:
-                if example.images and not self.template.image_processor:
-                    raise UnusableRow("it has images, which this model cannot take; see docs/models.md")
-                if hint:
-                    groups.append(self._with_hint(example, kind, hint))
-                else:
-                    groups.append(getattr(self, kind)(example))
-            except UnusableRow as reason:
-                data.skip(example, str(reason))
-                continue
+
+    def encode(
+        self,
+        example: Example,
+        kind: str,
+        data_name: str = "",
+        unseen: UnseenText | None = None,
+        hint: str | None = None,
+    ) -> Group:
+        """Raises UnusableRow."""
+        if example.images and not self.template.image_processor:
+            raise UnusableRow("it has images, which this model cannot take; see docs/models.md")
+        self.rendered = []
+        try:
+            if hint:
+                group = self._with_hint(example, kind, hint)
+            else:
+                group = getattr(self, kind)(example)
             if unseen:
-                unseen.add(data.name, example, self.rendered, PURPOSES[kind])
-        self.rendered = None
-        data.examples = [group.example for group in groups]
+                unseen.add(data_name, example, self.rendered, PURPOSES[kind])
+        finally:
+            self.rendered = None
+        return group
+
+    def report(self, data: DataSet, skipped_limit: float) -> None:
         data.report(skipped_limit)
         if self.cut:
             log.warning(f"{data.name}: {self.cut} sequences were cut to {self.limit} tokens (limits.tokens).")
-        return groups
 
     def _with_hint(self, example: Example, kind: str, column: str) -> Group:
         example = replace(example, train_history=False)  # The earlier turns come before the hint.

@@ -98,6 +98,12 @@ def is_trained(mark: Any) -> bool:
     return text in ("true", "1", "1.0")
 
 
+def is_conversation(value: Any) -> bool:
+    if isinstance(value, str):
+        return bool(_SERIALIZED_TURNS.match(value))
+    return any(isinstance(item, dict) for item in as_list(without_nulls(value)))
+
+
 def text_or_turns(value: Any, what: str, images: list[Any]) -> str | list[Message]:
     if isinstance(value, str) and _SERIALIZED_TURNS.match(value):
         with suppress(UnusableRow):

@@ -21,6 +21,7 @@ from surefoot.data.columns import (
 from surefoot.data.gold import read_gold
 from surefoot.data.messages import Content, UnusableRow
 from surefoot.data.prompt_replies import PromptAndReplies, read_exchange
+from surefoot.data.task import NO_TASK, Task
 from surefoot.errors import InputError
 from surefoot.groups import Example, Reply
 
@@ -39,12 +40,19 @@ PURPOSES: dict[str, Purpose] = {
 
 
 def parse_row(
-    row: Mapping[str, Any], file: str, line: int, columns: Mapping[str, str], purpose: Purpose | None, name: str
+    row: Mapping[str, Any],
+    file: str,
+    line: int,
+    columns: Mapping[str, str],
+    purpose: Purpose | None,
+    name: str,
+    task: Task = NO_TASK,
 ) -> Example:
     fields = row_fields(row, columns)
     if purpose == "tasks":
         return _task(fields, row, file, line, name)
     inline_images: list[Any] = []
+    fields = task.with_prompt(fields, row)
     prompt, replies, is_conversation, prefilled = read_exchange(fields, purpose, inline_images)
     if purpose == "prompts":
         gold = read_gold(fields, replies)
@@ -60,7 +68,7 @@ def parse_row(
     if "tools" in fields:
         tools = chat.tool_schemas(fields["tools"])
     return Example(
-        prompt=prompt,
+        prompt=task.finish(prompt, fields, row),
         replies=tuple(replies),
         gold=gold,
         row=row,
@@ -92,7 +100,9 @@ def _task(fields: Fields, row: Mapping[str, Any], file: str, line: int, name: st
     )
 
 
-def example_for_grading(row: Mapping[str, Any], file: str, line: int, columns: Mapping[str, str]) -> Example:
+def example_for_grading(
+    row: Mapping[str, Any], file: str, line: int, columns: Mapping[str, str], task: Task = NO_TASK
+) -> Example:
     """The prompt and gold answer of a row whose response is to be graded, and so is never taken for the gold."""
     check_roles(columns)
     fields = row_fields(row, columns)
@@ -101,6 +111,7 @@ def example_for_grading(row: Mapping[str, Any], file: str, line: int, columns: M
     else:
         fields.pop("completion", None)
     try:
+        fields = task.with_prompt(fields, row)
         exchange = read_exchange(fields, "prompts", [])
     except (UnusableRow, Ambiguous):
         exchange = PromptAndReplies("", [])
@@ -110,7 +121,7 @@ def example_for_grading(row: Mapping[str, Any], file: str, line: int, columns: M
     except (UnusableRow, Ambiguous) as problem:
         raise InputError(f"{file}:{line}: {problem}.") from None
     return Example(
-        exchange.prompt or "",
+        task.finish(exchange.prompt, fields, row) or "",
         gold=gold,
         row=row,
         source=str(fields.get("data_source", "")),

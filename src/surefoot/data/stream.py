@@ -9,9 +9,9 @@ from surefoot.groups import Group
 
 
 class Stream:
-    def __init__(self, sets: Sequence[tuple[list[Group], float]], size: int, seed: int, shuffle: bool) -> None:
+    def __init__(self, sets: Sequence[tuple[Sequence[Group], float]], size: int, seed: int, shuffle: bool) -> None:
         """`sets` are (groups, weight). An epoch passes over each set `weight` times; a fraction moves on each epoch."""
-        self.sets: list[list[Group]] = []
+        self.sets: list[Sequence[Group]] = []
         self.counts: list[int] = []
         """How many groups each set gives to an epoch."""
         for groups, weight in sets:
@@ -22,7 +22,7 @@ class Stream:
         self.shuffle = shuffle
         self.position = 0
         self._epoch = -1
-        self._epoch_groups: list[Group] = []
+        self._epoch_rows = np.empty((0, 2), int)
 
     @property
     def steps_per_epoch(self) -> int:
@@ -32,19 +32,22 @@ class Stream:
         """The next batch, by position in the stream. The last of an epoch may be short, so that no row is left out."""
         epoch, start = divmod(self.position, sum(self.counts))
         if self._epoch != epoch:
-            self._epoch_groups = self._order(epoch)
+            self._epoch_rows = self._order(epoch)
             self._epoch = epoch
-        batch = dict(enumerate(self._epoch_groups[start : start + self.size], self.position))
+        groups = [self.sets[number][index] for number, index in self._epoch_rows[start : start + self.size].tolist()]
+        batch = dict(enumerate(groups, self.position))
         self.position += len(batch)
         return batch
 
-    def _order(self, epoch: int) -> list[Group]:
-        rows = []
-        for groups, count in zip(self.sets, self.counts, strict=True):
+    def _order(self, epoch: int) -> np.ndarray:
+        """[rows, 2]: the number of each row's set, and its place there."""
+        parts = []
+        for number, (groups, count) in enumerate(zip(self.sets, self.counts, strict=True)):
             cycle = self._permutation(len(groups), 0)
-            for index in range(epoch * count, (epoch + 1) * count):
-                rows.append(groups[cycle[index % len(groups)]])
-        return [rows[index] for index in self._permutation(len(rows), epoch + 1)]
+            places = cycle[np.arange(epoch * count, (epoch + 1) * count) % len(groups)]
+            parts.append(np.stack([np.full(count, number), places], 1))
+        rows = np.concatenate(parts)
+        return rows[self._permutation(len(rows), epoch + 1)]
 
     def _permutation(self, count: int, number: int) -> np.ndarray:
         if not self.shuffle:

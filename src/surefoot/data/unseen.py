@@ -62,6 +62,9 @@ class UnseenText:
         self.columns = columns
         self.read_by_rewards = set(read_by_rewards)
         self.dropped: dict[tuple[str, str], _DroppedText] = {}
+        self.named: set[tuple[str, str]] = set()
+        self.is_partial = False
+        """Whether some rows are looked at only later, when they are first used."""
 
     def add(self, data_name: str, example: Example, texts: Sequence[str], purpose: Purpose | None) -> None:
         """`texts` is all that was rendered from the row."""
@@ -86,7 +89,12 @@ class UnseenText:
 
     def report(self) -> None:
         for (data_name, place), entry in self.dropped.items():
+            if (data_name, place) in self.named:
+                continue
+            self.named.add((data_name, place))
             rows = "1 row" if entry.rows == 1 else f"{entry.rows} rows"
+            if self.is_partial:
+                rows = f"at least {rows}"
             log.warning(
                 f"{data_name}: the model never sees the text of `{place}` in {rows}, such as "
                 f"{entry.text.strip()[:60]!r} at {entry.where}. {_advice(place)}"
@@ -162,4 +170,4 @@ def _advice(place: str) -> str:
         return "The chat template or the algorithm leaves it out; `surefoot inspect` with model= shows what is kept."
     if column_key(place) in _REPLIES | _SOLUTIONS:
         return "This algorithm takes another reply from the row."
-    return f"If the prompt needs it, set columns.input={place}."
+    return f"If the prompt needs it, set columns.input={place}, or name it in `prompt`."

@@ -12,13 +12,14 @@ from surefoot.device import is_gpu, tuning_for
 from surefoot.errors import InputError, log
 from surefoot.groups import trajectories_of
 from surefoot.jobs.inputs import stream_of
+from surefoot.jobs.loading import load_options
 from surefoot.jobs.setup import JobSetup
 from surefoot.jobs.teacher import check_teacher_context, longest_hint
 from surefoot.learner.learner import Learner
 from surefoot.learner.microbatches import MicrobatchRunner
 from surefoot.learner.optimizer import Optimizer
 from surefoot.models.classifier import Classifier, is_decoder
-from surefoot.models.loader import LoadOptions, ModelLoader, banned_token_ids
+from surefoot.models.loader import ModelLoader, banned_token_ids
 from surefoot.models.model import Model
 from surefoot.models.router import check_expert_parallelism, replays_experts, router_weight
 from surefoot.models.spec import ModelSpec
@@ -100,11 +101,6 @@ def build_training_loop(setup: JobSetup, components: Components) -> TrainingLoop
 
 def build_evaluator(setup: JobSetup, components: Components) -> Evaluator:
     return Evaluator(setup.config, setup.algorithm, components.learner, components.rollouts, setup.inputs.held_out)
-
-
-def load_options(config: Config, trainable: bool, longest: int = 0) -> LoadOptions:
-    scalar_head = config.algorithm == "reward"
-    return LoadOptions(trainable, scalar_head, config.lora, config.images, config.batch.recompute, longest)
 
 
 def _placement(config: Config, world: World) -> Placement:
@@ -200,7 +196,7 @@ def _longest_sampled(setup: JobSetup) -> int:
     if config.agent or not (inputs.train or inputs.held_out):
         assert inputs.encoder.limit
         return inputs.encoder.limit
-    longest = max(len(group.prompt) for data in (*inputs.train, *inputs.held_out) for group in data.groups)
+    longest = max(data.longest_prompt for data in (*inputs.train, *inputs.held_out))
     longest += max(config.longest_completion, config.eval.max_tokens or 0)
     if config.environment:
         longest += config.limits.prompt_tokens or RESET_TOKENS
@@ -275,7 +271,7 @@ def _build_source(setup: JobSetup, components: Components) -> StepSource:
     stream = stream_of(setup.inputs.train, config)
     if not config.online:
         return DatasetSource(stream)
-    labels = file_labels(group.example for data in setup.inputs.train for group in data.groups)
+    labels = file_labels(example for data in setup.inputs.train for example in data.examples)
     rollouts = components.rollouts
     if config.rollout.lag:
         runner = components.learner.runner

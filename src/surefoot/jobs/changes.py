@@ -9,28 +9,28 @@ from surefoot.config.parse import settings_matching
 from surefoot.errors import InputError
 from surefoot.jobs.definition import Definition, settings_of
 from surefoot.jobs.setup import JobSetup
+from surefoot.reporting.changes import LENGTH, Change
 from surefoot.reporting.folder import Run
-from surefoot.training.changes import LENGTH, Change
 from surefoot.training.checkpoints import Checkpoint
 from surefoot.training.evaluation import evaluation_temperature
 
 _SCORING = (
     "rewards environment agent tools turns.* algorithm_class eval.data eval.holdout eval.rows eval.samples "
-    "eval.temperature eval.max_tokens columns template chat_template_kwargs date limits.* images.* grading.* "
-    "rollout.stop distill.divergence distill.hint loss.tokens"
+    "eval.temperature eval.max_tokens columns prompt system template chat_template_kwargs date limits.* images.* "
+    "grading.* rollout.stop distill.divergence distill.hint loss.tokens"
 )
 _NOT_SCORING = ("the code of loss.function", "the code of advantage.function", "the data's columns")
 
 
 def changes_since(saved: Checkpoint, definition: Definition, setup: JobSetup, folder: Path) -> list[Change]:
     config = setup.config
-    before = _definition_at(saved, setup, folder)
+    before = definition_at(saved, setup, folder)
     evaluates = bool(setup.inputs.held_out)
     # Only a class of the user's may read a setting that no algorithm of ours would.
     inert = set(inert_settings(config))
     if config.algorithm_class:
         inert &= {"epochs"}
-    changes = []
+    changes = [Change(**record) for record in saved.state.get("data_changes", ())]
     for name, new in definition.settings.items():
         old = before.settings.get(name, new)
         if old != new and name not in inert:
@@ -41,7 +41,7 @@ def changes_since(saved: Checkpoint, definition: Definition, setup: JobSetup, fo
     return changes
 
 
-def _definition_at(saved: Checkpoint, setup: JobSetup, folder: Path) -> Definition:
+def definition_at(saved: Checkpoint, setup: JobSetup, folder: Path) -> Definition:
     if "definition" in saved.state:
         return Definition(**saved.state["definition"])
     if setup.stored is None:
@@ -84,15 +84,17 @@ def check_steps_remain(saved: Checkpoint, changes: Sequence[Change], setup: JobS
             f"output={folder} has already done {saved.step} steps, more than the {setup.steps} asked for now. Set "
             f"steps={saved.step} or more, or choose another output folder. `surefoot export` writes out a checkpoint."
         )
-    has_ended = saved.state.get("ended_at") and saved.state["steps"] == setup.steps
-    if saved.step < setup.steps and not has_ended:
+    if saved.step < setup.steps and not saved.state.get("ended_at"):
         return
+    is_unevaluated = saved.state.get("owes_evaluation") and Run(folder).final_step != saved.step
     untrue = []
     for change in changes:
         if change.name in LENGTH and _length_is_true(saved, setup, folder):
             continue
         if change.name == "precision" and setup.given.precision == "auto":
             continue  # The same command, on other hardware.
+        if is_unevaluated and change.name.startswith("the code of"):
+            continue  # The repair of what has failed in the last evaluation.
         untrue.append(change.text)
     if untrue:
         raise InputError(

@@ -9,11 +9,15 @@ from statistics import fmean, median
 from typing import Any
 
 from surefoot.config import Config
+from surefoot.data.on_demand import LARGE
 from surefoot.errors import InputError, RunError
 from surefoot.groups import Group, Score, filter_trajectories, trajectories_of
 from surefoot.jobs.build import Components, build_components, build_training_loop
 from surefoot.jobs.findings import Finding
+from surefoot.jobs.held_out import check_metric
+from surefoot.jobs.identity import identity_of
 from surefoot.jobs.quick_checks import quick_checks
+from surefoot.jobs.resume import find_branch_point
 from surefoot.jobs.setup import JobSetup, prepare
 from surefoot.parallel.exchange import replicate
 from surefoot.parallel.world import World
@@ -35,6 +39,8 @@ def check(config: Config, world: World) -> list[Finding]:
         try:
             # Servers that we did not start read the weights from the run folder.
             with prepare(config, world, None if config.vllm.urls else scratch) as setup:
+                check_metric(setup)
+                find_branch_point(setup, identity_of(setup), Path(config.output or "").expanduser())
                 findings += [*_data(setup), *quick_checks(setup, Path(config.output or ""))]
                 stage = "model"
                 components = build_components(setup)
@@ -60,8 +66,9 @@ def _data(setup: JobSetup) -> Iterator[Finding]:
     if setup.agent:
         yield Finding("template", "ok", inputs.encoder.template.describe())
         return
-    lengths = [len(group.prompt) for data in inputs.train for group in data.groups]
-    text = f"prompts have {median(lengths):.0f} tokens, and at most {max(lengths)}; one pass must hold {inputs.longest}"
+    usual = median(len(group.prompt) for data in inputs.train for group in data.groups[:LARGE])
+    longest = max(data.longest_prompt for data in inputs.train)
+    text = f"prompts have {usual:.0f} tokens, and at most {longest}; one pass must hold {inputs.longest}"
     yield Finding("lengths", "ok", text)
     decode = inputs.tokenizer.decode
     first = inputs.train[0].groups[0]

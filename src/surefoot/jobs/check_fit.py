@@ -3,6 +3,7 @@
 import math
 
 from surefoot.config import Config
+from surefoot.jobs.checkpoint_models import model_folder
 from surefoot.jobs.findings import Finding, describe_memory
 from surefoot.jobs.memory import ModelSizes, Workload, advice, estimate
 from surefoot.jobs.memory.traffic import bytes_sent
@@ -27,7 +28,9 @@ def check_fit(config: Config, devices: int, gigabytes: float) -> list[Finding]:
 
 def planned(config: Config, devices: int, gigabytes: float) -> tuple[Config, ModelSizes, Workload]:
     """What an estimate starts from."""
-    spec = resolve_model(config.model, remote_code=config.remote_code, revisions=config.revisions, weights=False)
+    spec = resolve_model(
+        model_folder(config.model), remote_code=config.remote_code, revisions=config.revisions, weights=False
+    )
     check_four_bit_base(config, None, spec)
     sizes = ModelSizes.of(spec)
     workers = max(1, devices // (1 + config.vllm.gpus_per_worker))

@@ -1,11 +1,10 @@
 """All that a run's result depends on and that may change when it resumes: settings, code and held-out rows."""
 
-import base64
 import hashlib
 import inspect
 import json
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +13,7 @@ from surefoot.config.object_code import object_digest
 from surefoot.config.parse import setting_names, settings_matching, value_of
 from surefoot.config.source_code import source_digest
 from surefoot.config.specs import MCP, is_mcp_server
+from surefoot.data.digests import plain
 from surefoot.data.encode import EncodedDataset
 from surefoot.data.files import data_name
 from surefoot.jobs.setup import JobSetup
@@ -23,7 +23,8 @@ from surefoot.sampling.vllm.teacher import ServedTeacher
 
 LEAVE_THE_RESULT = (
     "output device workers cluster loggers remote_code patience limits.skipped batch.tokens batch.recompute "
-    "rollout.cache_gb rollout.speculate vllm.* parallel.* checkpoint.* grading.workers turns.concurrency eval.filter_to"
+    "rollout.cache_gb rollout.speculate vllm.* parallel.* checkpoint.* grading.workers turns.concurrency "
+    "eval.filter_to resume_from"
 )
 """Any other setting counts, also one that is added later."""
 KNOWN_BY_CONTENT = "model teacher data pretrain.data revisions"
@@ -63,7 +64,7 @@ def definition_of(setup: JobSetup) -> Definition:
     contents[HELD_OUT] = {"rows": _rows_digest(setup.inputs.held_out, config)}
     if config.online:
         # Rewards and environments read columns that are not part of the run's identity.
-        contents["the data's columns"] = {"rows": _rows_digest(setup.inputs.train, config)}
+        contents["the data's columns"] = _columns_digests(setup.inputs.train, config)
     return Definition(settings_of(config), contents)
 
 
@@ -124,29 +125,23 @@ def _rows_digest(sets: Sequence[EncodedDataset], config: Config) -> str:
     """Of what the rows say, not of their tokens, so that it outlasts a change in how they are encoded."""
     digest = hashlib.blake2b(digest_size=6)
     for data in sets:
-        for group in data.groups:
-            example = group.example
+        for example in data.examples:
             replies = [(reply.content, reply.score) for reply in example.replies]
             parts = [example.prompt, example.gold, replies, example.template_variables]
             if config.online and not example.images:  # An image's column may be a path, or the image itself.
                 parts.append(example.row)
-            digest.update(json.dumps(_plain(parts), sort_keys=True).encode())
+            digest.update(json.dumps(plain(parts), sort_keys=True).encode())
         digest.update(b"\n")
     return digest.hexdigest()
 
 
-def _plain(value: Any) -> Any:
-    """Keeps what is the same in a list from Python and in any kind of file."""
-    if isinstance(value, str | int | float):
-        return value
-    if hasattr(value, "tolist"):
-        return _plain(value.tolist())
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items() if item is not None}
-    if isinstance(value, bytes):
-        return base64.b64encode(value).decode()
-    if value is None or " at 0x" in str(value) or isinstance(value, set | frozenset):
-        return None
-    return str(value)
+def _columns_digests(sets: Sequence[EncodedDataset], config: Config) -> dict[str, str]:
+    if not any(data.deferred for data in sets):
+        return {"rows": _rows_digest(sets, config)}
+    digest = hashlib.blake2b(digest_size=6)
+    encode = json.JSONEncoder(default=plain, skipkeys=True).encode  # Many times as quick.
+    for data in sets:
+        for example in data.examples:
+            if not example.images:
+                digest.update(encode(example.row).encode())
+    return {"json": digest.hexdigest()}

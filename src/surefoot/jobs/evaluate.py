@@ -1,24 +1,29 @@
 """`surefoot eval`, as each worker runs it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from surefoot.config import Config
+from surefoot.config.paths import with_absolute_paths
 from surefoot.data import write_rows
 from surefoot.errors import InputError, log
 from surefoot.groups import Group
 from surefoot.jobs.build import build_components, build_evaluator
+from surefoot.jobs.checkpoint_models import model_folder
 from surefoot.jobs.held_out import describe_evaluation, grading_gaps
 from surefoot.jobs.setup import JobSetup, prepare
 from surefoot.models.spec import resolve_model
 from surefoot.parallel.world import World
-from surefoot.reporting.folder import samples_file
+from surefoot.reporting.folder import EVALUATION, as_line, samples_file, scores_file, write_atomically
 from surefoot.reporting.metrics import evaluation_metrics, is_solved
+from surefoot.reporting.row_scores import write_row_scores
 from surefoot.reporting.samples import write_samples
-from surefoot.training.evaluation import divergence_metrics
+from surefoot.training.evaluation import Evaluation, divergence_metrics
 
 
 def evaluate(config: Config, world: World, reference: str | None = None) -> dict[str, Any]:
@@ -30,21 +35,52 @@ def evaluate(config: Config, world: World, reference: str | None = None) -> dict
         components = build_components(setup, trains=False)
         evaluations = build_evaluator(setup, components).run()
         components.rollouts.failures.summary()
-    groups = []
-    metrics_by_set = {}
-    for name, (metrics, sampled) in evaluations.items():
-        metrics_by_set[name] = metrics
-        groups += sampled
-        if sampled:
-            path = samples_file(Path(config.output or "").expanduser(), None, name)
-            write_samples(path, 0, sampled, config.images, world)
-            log.info(f"Samples: {path}")
+    groups = [group for evaluation in evaluations.values() for group in evaluation.sampled]
+    metrics_by_set = {name: evaluation.metrics for name, evaluation in evaluations.items()}
+    if groups:
+        result = _summary_of_samples(groups, metrics_by_set) | _mean_divergence(metrics_by_set, config)
+    else:
+        result = _summary_of_replies(metrics_by_set)
+    _keep(config, world, evaluations, result)
     if config.eval.filter_to:
         target = Path(config.eval.filter_to)
         world.on_main(lambda: _write_mixed_rows(target, groups))
-    if groups:
-        return _summary_of_samples(groups, metrics_by_set) | _mean_divergence(metrics_by_set, config)
-    return _summary_of_replies(metrics_by_set)
+    return result
+
+
+def _keep(config: Config, world: World, evaluations: Mapping[str, Evaluation], result: Mapping[str, Any]) -> None:
+    output = Path(config.output or "").expanduser()
+    try:
+        folder = world.on_main(lambda: _claim_folder(output, evaluations))
+    except OSError as error:
+        log.warning(f"The scores are not kept, as output={output} cannot be written: {error.strerror}.")
+        return
+    record = {
+        "result": result,
+        "data_sets": {name: evaluation.metrics for name, evaluation in evaluations.items()},
+        "settings": with_absolute_paths(config).model_dump(mode="json"),
+    }
+    for name, (_, sampled, rows) in evaluations.items():
+        world.on_main(partial(write_row_scores, scores_file(folder, None, name), rows))
+        if sampled:
+            write_samples(samples_file(folder, None, name), 0, sampled, config.images, world)
+            log.info(f"Samples: {samples_file(folder, None, name)}")
+    world.on_main(lambda: write_atomically(folder / EVALUATION, [as_line(record)]))
+    log.info(f"Scores: {folder / EVALUATION}")
+
+
+def _claim_folder(output: Path, names: Collection[str]) -> Path:
+    """`output` for the first evaluation, and a numbered folder in it for each later one."""
+    folder = output
+    number = 1
+    while True:
+        folder.mkdir(parents=True, exist_ok=True)
+        if not any(samples_file(folder, None, name).exists() for name in names):  # The first release wrote only those.
+            with suppress(FileExistsError):
+                (folder / EVALUATION).touch(exist_ok=False)
+                return folder
+        number += 1
+        folder = output / f"eval-{number}"
 
 
 def _announce(setup: JobSetup) -> None:
@@ -61,7 +97,10 @@ def _announce(setup: JobSetup) -> None:
 
 def _add_reference(setup: JobSetup, reference: str) -> None:
     """Before the policy is loaded, so that the two are never in memory together."""
-    spec = resolve_model(reference, "the run's model", setup.config.remote_code, revisions=setup.given.revisions)
+    spec = resolve_model(
+        model_folder(reference), "the run's model", setup.config.remote_code, revisions=setup.given.revisions
+    )
+    spec = replace(spec, add_tokens=setup.inputs.spec.add_tokens)
     learner = build_components(replace(setup, inputs=replace(setup.inputs, spec=spec)), trains=False).learner
     for data in setup.inputs.held_out:
         data.groups = learner.forward(data.groups, {"reference": "policy"})

@@ -4,7 +4,9 @@ from dataclasses import dataclass
 
 from surefoot.config import Config
 from surefoot.data.encode import EncodedDataset
+from surefoot.errors import InputError
 from surefoot.jobs.setup import JobSetup
+from surefoot.reporting.metrics import pass_sizes
 from surefoot.rewards import reward_names
 from surefoot.training.evaluation import evaluation_temperature
 
@@ -47,6 +49,28 @@ def _gap_in(data: EncodedDataset, setup: JobSetup) -> GradingGap | None:
             f"{data.name} is scored by {', '.join(others)} alone, without {', '.join(restricted)}. {fix}", False
         )
     return None
+
+
+def check_metric(setup: JobSetup) -> None:
+    """Whether the evaluations will have the figure that is to rank them."""
+    config = setup.config
+    figures = ["score"]
+    if config.online:
+        figures += [f"reward/{name}" for name in reward_names(config.rewards)]
+        figures += [f"reward/{name}" for name in ("environment", "agent") if getattr(config, name)]
+        figures += [f"pass@{k}" for k in pass_sizes(config.eval.samples)]
+        figures.append("truncated")
+    else:
+        figures.append("loss")
+    if config.teacher:
+        figures.append("teacher_kl")
+    names = [data.name for data in setup.inputs.held_out]
+    of_one_set = [f"{name}/{figure}" for name in names for figure in figures]
+    if names and config.eval.metric not in (*figures, *of_one_set):
+        raise InputError(
+            f"eval.metric={config.eval.metric} is no figure of this run's evaluations. Choose one of "
+            f"{', '.join(figures)}, or that of one data set, as in {of_one_set[0]}."
+        )
 
 
 def describe_evaluation(setup: JobSetup) -> str:

@@ -6,9 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from surefoot.data.encode import EncodedDataset
-from surefoot.groups import Group
+from surefoot.data.progress import with_progress
+from surefoot.groups import Example, Group
 from surefoot.jobs.setup import JobSetup
 from surefoot.rewards import reward_names
+
+BY_TEXT = "text checksum"
+TOKENISED_ROWS = 64
+"""A large data set is known by its text, and by the tokens of this many rows, which stand for the template."""
 
 
 def identity_of(setup: JobSetup) -> dict[str, Any]:
@@ -29,28 +34,49 @@ def identity_of(setup: JobSetup) -> dict[str, Any]:
         "images.train_tower": config.images.train_tower,
         "optim.name": config.optim.name,
         "optim.ema": "on" if config.optim.ema else "off",
-        **{f"lora.{name}": value for name, value in config.lora.model_dump().items()},
+        **{f"lora.{name}": value for name, value in config.lora.model_dump(exclude={"dropout"}).items()},
+        "add_tokens": config.add_tokens,
     }
 
 
 def describe_data(sets: Sequence[EncodedDataset]) -> str:
     """Tells one run's data from another's by content, so that a file may move."""
+    if not any(data.deferred for data in sets):
+        return describe_tokens(sets)
     digest = hashlib.blake2b(digest_size=4)
     for data in sets:
         digest.update(repr(data.weight).encode())
-        for group in data.groups:
+        for group in data.groups[:TOKENISED_ROWS]:
+            digest.update(b"".join(_contents(group)))
+        for example in data.examples:
+            replies = [(reply.content, reply.score) for reply in example.replies]
+            digest.update(ascii((example.prompt, replies, example.gold, example.template_variables)).encode())
+            if example.images:
+                digest.update(b"".join(_images(example)))
+    return f"{sum(len(data.groups) for data in sets)} rows with {BY_TEXT} {digest.hexdigest()}"
+
+
+def describe_tokens(sets: Sequence[EncodedDataset]) -> str:
+    digest = hashlib.blake2b(digest_size=4)
+    for data in sets:
+        digest.update(repr(data.weight).encode())
+        for group in with_progress(data.groups, data.name, "compared", len(data.groups)):
             digest.update(b"".join(_contents(group)))
     return f"{sum(len(data.groups) for data in sets)} rows with checksum {digest.hexdigest()}"
+
+
+def _images(example: Example) -> Iterator[bytes]:
+    for image in example.images:
+        if isinstance(image, bytes):
+            yield image
+        elif isinstance(image, str):
+            yield Path(image).name.encode()
 
 
 def _contents(group: Group) -> Iterator[bytes]:
     """Stored checkpoints hold the checksum of exactly these bytes, in this order."""
     yield group.prompt.tobytes() + repr(group.example.gold).encode()
-    for image in group.example.images:
-        if isinstance(image, bytes):
-            yield image
-        elif isinstance(image, str):
-            yield Path(image).name.encode()
+    yield from _images(group.example)
     for trajectory in group.trajectories:
         for path in sorted(trajectory.paths(), key=lambda path: path[-1]):
             yield trajectory.tokens[path].tobytes() + repr(trajectory.reward).encode()

@@ -1,20 +1,27 @@
 """Everything that can be read and checked before a weight is loaded: data, tokenizer, lengths."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
+
+from torch import Tensor
 
 from surefoot.config import Config, DataSpec
 from surefoot.data import DataSet, Purpose, hold_out, load_data
 from surefoot.data.encode import EncodedDataset, Encoder
+from surefoot.data.on_demand import LARGE, encode_on_demand
 from surefoot.data.shapes import PURPOSES
 from surefoot.data.stream import Stream
-from surefoot.data.template import Template
+from surefoot.data.task import NO_TASK, Task
 from surefoot.data.unseen import UnseenText, columns_beside_the_prompt
 from surefoot.errors import InputError, log
 from surefoot.groups import Group, Trajectory
-from surefoot.models.processors import load_image_processor
+from surefoot.jobs.checkpoint_models import model_folder, warn_if_taken_further
+from surefoot.jobs.loading import encoder_for, task_for
+from surefoot.models.model import Model
+from surefoot.models.save import save_model
 from surefoot.models.spec import ModelSpec, resolve_model
 from surefoot.rewards import Graders
 from surefoot.rollout.tools import Toolset, describe_tools
@@ -30,6 +37,7 @@ class Inputs:
     dialogue: bool
     """Whether any prompt is a conversation, which decides the template of a model that has none."""
     tools: Toolset
+    task: Task
     longest: int = 0
     """Tokens that must fit one forward pass: the longest sequence or pair."""
 
@@ -37,17 +45,26 @@ class Inputs:
     def tokenizer(self) -> Any:
         return self.encoder.template.tokenizer
 
+    def save_model(self, model: Model, weights: Mapping[str, Tensor], target: Path) -> None:
+        """With the template and the task that it was trained on. All workers call this."""
+        save_model(model, weights, self.encoder.template, self.spec, target)
+        model.backbone.placement.world.on_main(lambda: self.task.save(target))
+
 
 def read_inputs(config: Config, encoding: str, graders: Graders, cp_size: int = 1) -> Inputs:
     if config.agent:
         encoding = "task"
     tools = describe_tools(config.tools)
     held_out_encoding = encoding.removesuffix("_and_reply")  # They are all sampled.
-    train, held_out = _load_train_and_held_out(config, PURPOSES[encoding], PURPOSES[held_out_encoding], tools)
+    warn_if_taken_further(config.model)
+    model = model_folder(config.model)
+    task = task_for(config, model)
+    train, held_out = _load_train_and_held_out(config, PURPOSES[encoding], PURPOSES[held_out_encoding], tools, task)
     pretrain = _load(config, config.pretrain.data, "demonstrations")
     _skip_unreadable_golds([*train, *held_out], graders, config.limits.skipped)
 
-    spec = resolve_model(config.model, remote_code=config.remote_code, revisions=config.revisions)
+    spec = resolve_model(model, remote_code=config.remote_code, revisions=config.revisions)
+    spec = replace(spec, given=f"model={config.model}", add_tokens=tuple(config.add_tokens))
     if spec.is_classifier and config.algorithm != "reward":
         raise InputError(f"{spec.given} is {spec.kind}, not a language model. Did you mean rewards={config.model}?")
     dialogue = any(isinstance(example.prompt, list) for data in train or held_out for example in data.examples)
@@ -62,9 +79,13 @@ def read_inputs(config: Config, encoding: str, graders: Graders, cp_size: int = 
 
     hint = config.teacher and config.distill.hint
 
-    def encode(sets: list[DataSet], kind: str, hint: str | None = None) -> list[EncodedDataset]:
+    def encode(sets: list[DataSet], kind: str, hint: str | None = None, may_defer: bool = True) -> list[EncodedDataset]:
         encoded = []
         for data in sets:
+            if may_defer and len(data.examples) > LARGE and not hint and kind not in ("task", "prompt_and_reply"):
+                room = _room_in_a_pass(config, kind)
+                encoded.append(encode_on_demand(encoder, data, kind, config.limits.skipped, unseen, room))
+                continue
             groups = encoder.encode_all(data, kind, config.limits.skipped, None if kind == "task" else unseen, hint)
             encoded.append(EncodedDataset(data.name, data.weight, groups, data.skipped.total()))
         return encoded
@@ -73,10 +94,11 @@ def read_inputs(config: Config, encoding: str, graders: Graders, cp_size: int = 
         spec,
         encoder,
         encode(train, encoding, hint),
-        encode(held_out, held_out_encoding, hint),
+        encode(held_out, held_out_encoding, hint, may_defer=False),
         encode(pretrain, "demonstration"),
         dialogue,
         tools,
+        task,
     )
     unseen.report()
     inputs.longest = _check_lengths(config, inputs, PURPOSES[encoding] == "preferences", cp_size)
@@ -85,7 +107,7 @@ def read_inputs(config: Config, encoding: str, graders: Graders, cp_size: int = 
 
 def encode_rows(config: Config, inputs: Inputs, spec: DataSpec, kind: str) -> list[Group]:
     """A group for each row, in order, so one that cannot be used is refused. `kind` is the encoder's method."""
-    data = load_data(spec, PURPOSES.get(kind), config.columns, skipped_limit=1)
+    data = load_data(spec, PURPOSES.get(kind), config.columns, skipped_limit=1, task=inputs.task)
     if inputs.tools.schemas:
         data.examples = [replace(example, tools=inputs.tools.schemas) for example in data.examples]
     groups = inputs.encoder.encode_all(data, kind, skipped_limit=1)
@@ -94,15 +116,15 @@ def encode_rows(config: Config, inputs: Inputs, spec: DataSpec, kind: str) -> li
     return groups
 
 
-def _load(config: Config, specs: Sequence[DataSpec], purpose: Purpose) -> list[DataSet]:
-    return [load_data(spec, purpose, config.columns, config.limits.skipped, config.revisions) for spec in specs]
+def _load(config: Config, specs: Sequence[DataSpec], purpose: Purpose, task: Task = NO_TASK) -> list[DataSet]:
+    return [load_data(spec, purpose, config.columns, config.limits.skipped, config.revisions, task) for spec in specs]
 
 
 def _load_train_and_held_out(
-    config: Config, purpose: Purpose, held_out_purpose: Purpose, tools: Toolset
+    config: Config, purpose: Purpose, held_out_purpose: Purpose, tools: Toolset, task: Task
 ) -> tuple[list[DataSet], list[DataSet]]:
-    train = _load(config, config.data, purpose)
-    held_out = _load(config, config.eval.data, held_out_purpose)
+    train = _load(config, config.data, purpose, task)
+    held_out = _load(config, config.eval.data, held_out_purpose, task)
     if tools.schemas:
         for data in (*train, *held_out):
             data.examples = [replace(example, tools=tools.schemas) for example in data.examples]
@@ -119,30 +141,6 @@ def _load_train_and_held_out(
     return train, held_out
 
 
-def encoder_for(config: Config, spec: ModelSpec, dialogue: bool) -> Encoder:
-    tokenizer = spec.load_tokenizer()
-    image_processor = load_image_processor(spec, tokenizer, config.images)
-    if config.algorithm == "reward" and tokenizer.pad_token is None:
-        tokenizer.pad_token = tokenizer.eos_token  # transformers' classifiers need one to take a batch.
-    if not config.template and not tokenizer.chat_template:
-        joined = "as `User:` and `Assistant:` turns" if dialogue else "with nothing between them"
-        log.warning(f"{spec.given} has no chat template, so prompts and replies are joined {joined}. See `template`.")
-    template = Template(
-        tokenizer,
-        config.template,
-        dialogue,
-        closes=config.algorithm != "reward",
-        image_processor=image_processor,
-        variables=config.chat_template_kwargs,
-        date=config.date,
-    )
-    limit = min(filter(None, (config.limits.tokens, spec.context)), default=None)
-    trained = "replies"
-    if config.algorithm == "sft":
-        trained = config.loss.tokens
-    return Encoder(template, spec.config.get_text_config().vocab_size, limit, config.limits.prompt_tokens, trained)
-
-
 def _skip_unreadable_golds(sets: list[DataSet], graders: Graders, limit: float) -> None:
     unreadable = {id(example): reason for example, reason in graders.check([e for data in sets for e in data.examples])}
     for data in sets:
@@ -151,6 +149,15 @@ def _skip_unreadable_golds(sets: list[DataSet], graders: Graders, limit: float) 
                 data.skip(example, unreadable[id(example)])
         data.examples = [example for example in data.examples if id(example) not in unreadable]
         data.report(limit)
+
+
+def _room_in_a_pass(config: Config, kind: str) -> int | None:
+    """Tokens of a row that fit `batch.tokens` whatever the workers."""
+    if config.batch.tokens is None:
+        return None
+    if kind == "prompt":
+        return config.batch.tokens - config.longest_completion
+    return config.batch.tokens
 
 
 def _check_lengths(config: Config, inputs: Inputs, paired: bool, cp_size: int) -> int:
@@ -165,7 +172,7 @@ def _check_lengths(config: Config, inputs: Inputs, paired: bool, cp_size: int) -
         sets += inputs.held_out
     if not sets:  # A server's prompts are not known beforehand.
         return min(config.longest_completion, inputs.encoder.limit or 2**62)
-    groups = [group for data in sets for group in data.groups]
+    groups = [group for data in sets for group in data.known_groups]
     group = max([*groups, *(group.given for group in groups if group.given)], key=tokens_needed)
     needed = tokens_needed(group)
     if config.batch.tokens and needed > config.batch.tokens * cp_size and (inputs.train or group.trajectories):
@@ -181,6 +188,10 @@ def _check_lengths(config: Config, inputs: Inputs, paired: bool, cp_size: int) -
         )
     if not group.trajectories and needed < len(group.prompt) + config.longest_completion:
         log.warning(f"Completions of long prompts end early, at {inputs.encoder.limit} tokens in all (limits.tokens).")
+    for data in sets:
+        if data.deferred:
+            sampled = 0 if data.groups[0].trajectories else config.longest_completion
+            needed = max(needed, min(data.deferred.most_tokens + sampled, inputs.encoder.limit or 2**62))
     return needed
 
 

@@ -11,12 +11,28 @@ from typing import Any
 from surefoot.data.encode import EncodedDataset, Encoder, messages_of
 from surefoot.errors import log
 from surefoot.groups import Example
+from surefoot.jobs.identity import BY_TEXT, describe_tokens
 from surefoot.jobs.inputs import Inputs
+from surefoot.jobs.setup import JobSetup
 from surefoot.reporting.folder import read_lines
 from surefoot.training.checkpoints import Checkpoint
 
 
-def accept_reencoded_data(
+def with_todays_checksums(saved: Checkpoint, identity: Mapping[str, Any], setup: JobSetup) -> Checkpoint:
+    """Where the checkpoint's own stand for the same rows."""
+    inputs = setup.inputs
+    accepted = {}
+    for key, sets in (("data", inputs.train), ("pretrain.data", inputs.pretrain)):
+        # A large data set used to be known by all of its tokens, too.
+        stored = saved.identity[key]
+        is_other_kind = BY_TEXT in identity[key] and BY_TEXT not in stored
+        if is_other_kind and stored.split()[0] == identity[key].split()[0] and stored == describe_tokens(sets):
+            accepted[key] = identity[key]
+    saved = replace(saved, identity=saved.identity | accepted)
+    return _accept_reencoded_data(saved, identity, inputs, "input" in setup.config.columns)
+
+
+def _accept_reencoded_data(
     saved: Checkpoint, identity: Mapping[str, Any], inputs: Inputs, maps_input: bool
 ) -> Checkpoint:
     """The checkpoint with today's checksums, where those may differ by a correction alone."""
@@ -26,7 +42,7 @@ def accept_reencoded_data(
     for key, sets in (("data", inputs.train), ("pretrain.data", inputs.pretrain)):
         if saved.identity[key] == identity[key] or not _has_same_rows(saved, key, sets):
             continue
-        examples = [group.example for data in sets for group in data.groups]
+        examples = [example for data in sets for example in data.examples]
         is_affected = maps_input or any(data.skipped for data in sets) or _template_is_affected(inputs.encoder)
         if is_affected or any(_row_is_affected(example, inputs.encoder) for example in examples):
             accepted[key] = identity[key]

@@ -7,6 +7,7 @@ from pathlib import Path
 from surefoot.config import Config
 from surefoot.config.stored import StoredRun
 from surefoot.errors import InputError, log
+from surefoot.models.lora import ALL_LINEAR
 from surefoot.models.quantized import unquantized_experts
 from surefoot.models.spec import ModelSpec
 from surefoot.models.weights import skeleton_of
@@ -71,7 +72,7 @@ def check_lora_targets(config: Config, stored: StoredRun | None, spec: ModelSpec
     if not (spec.adapter and config.lora.rank and config.lora.targets and file.is_file()):
         return
     saved = json.loads(file.read_bytes()).get("target_modules")
-    if not isinstance(saved, list) or config.lora.targets == ["all-linear"]:
+    if not isinstance(saved, list) or ALL_LINEAR in config.lora.targets:
         return
     adapted = sorted({name.rpartition(".")[2] for name in saved})
     if adapted == sorted({name.rpartition(".")[2] for name in config.lora.targets}):
@@ -80,6 +81,17 @@ def check_lora_targets(config: Config, stored: StoredRun | None, spec: ModelSpec
     if not stored:
         raise InputError(f"{problem} Remove the setting, or merge the adapter first with `surefoot export --merge`.")
     log.warning(problem)
+
+
+def check_vllm_can_load(config: Config, spec: ModelSpec) -> None:
+    """Its server starts from the base, and is then sent either plain LoRA matrices or weights of the same shapes."""
+    if config.rollout.engine != "vllm" or not config.online:
+        return
+    if spec.may_grow or (config.lora.rank and config.lora.modules_to_save):
+        raise InputError(
+            "rollout.engine=vllm cannot load add_tokens or lora.modules_to_save, nor an adapter that has them. Set "
+            "rollout.engine=native, or train those first and go on from `surefoot export --merge`."
+        )
 
 
 def check_four_bit_base(config: Config, stored: StoredRun | None, spec: ModelSpec) -> None:

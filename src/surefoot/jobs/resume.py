@@ -1,44 +1,84 @@
 """Opens a run's folder, and refuses another run's, before any weight is loaded."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 from uuid import uuid4
 
 from surefoot.errors import InputError
+from surefoot.jobs.branch import begin_branch, branch_point, check_output
 from surefoot.jobs.changes import changes_since, check_steps_remain
-from surefoot.jobs.definition import definition_of
+from surefoot.jobs.definition import Definition, definition_of
 from surefoot.jobs.identity import identity_of
-from surefoot.jobs.migration import accept_reencoded_data
+from surefoot.jobs.migration import with_todays_checksums
 from surefoot.jobs.setup import JobSetup
 from surefoot.parallel.world import World
+from surefoot.reporting.changes import Change
+from surefoot.reporting.folder import Run
 from surefoot.reporting.writer import RunWriter
 from surefoot.training.checkpoints import Checkpoint, CheckpointManager, check_same_run
 from surefoot.training.recorder import RunRecorder
 
+ENDING = ("eval.metric", "eval.patience")
 
-def open_run(setup: JobSetup, writer: RunWriter) -> RunRecorder:
+
+def open_run(setup: JobSetup, writer: RunWriter) -> tuple[JobSetup, RunRecorder]:
+    """The setup comes back with the length that the run has, which a branch onto other data moves."""
     world = setup.world
     folder = writer.path
+    identity = identity_of(setup)
+    start = find_branch_point(setup, identity, folder)
     world.on_main(writer.claim)
     _check_shared_storage(world, folder)
-    identity = identity_of(setup)
     checkpoints = CheckpointManager(folder / "checkpoints", world, setup.config.checkpoint.keep)
+    if (folder / "final").exists() and not checkpoints.steps():
+        raise InputError(f"output={folder} holds a finished run with no checkpoint. Choose another folder.")
+    if start:
+        world.on_main(lambda: begin_branch(start, setup, writer, checkpoints))
     saved = checkpoints.newest()
     definition = world.on_main(lambda: definition_of(setup))
-    changes = []
+    changes: list[Change] = []
     if saved:
         check_identity(saved, identity, setup)
-        changes = world.on_main(lambda: changes_since(saved, definition, setup, folder))
-        world.on_main(lambda: check_steps_remain(saved, changes, setup, folder))
-    elif (folder / "final").exists():
-        raise InputError(f"output={folder} holds a finished run with no checkpoint. Choose another folder.")
-    fixed_state = {"dialogue": setup.inputs.dialogue, "definition": asdict(definition), "steps": setup.steps}
-    return RunRecorder(setup.config, world, writer, checkpoints, identity, fixed_state, saved, changes)
+        setup = with_length_of(saved, setup)
+        saved, changes = _with_changes(saved, definition, setup, folder)
+    fixed_state = {
+        "dialogue": setup.inputs.dialogue,
+        "definition": asdict(definition),
+        "steps": setup.steps,
+        "steps_before_data": setup.steps_before_data,
+    }
+    return setup, RunRecorder(setup.config, world, writer, checkpoints, identity, fixed_state, saved, changes)
+
+
+def find_branch_point(setup: JobSetup, identity: dict[str, Any], folder: Path) -> Checkpoint | None:
+    """None without `resume_from`, and once the new run has a checkpoint of its own."""
+    resume_from = setup.config.resume_from
+    if not resume_from:
+        return None
+    setup.world.on_main(lambda: check_output(resume_from, folder))
+    if setup.world.on_main(lambda: Run(folder).checkpoints):
+        return None
+    return branch_point(setup, identity)
+
+
+def _with_changes(
+    saved: Checkpoint, definition: Definition, setup: JobSetup, folder: Path
+) -> tuple[Checkpoint, list[Change]]:
+    changes = setup.world.on_main(lambda: changes_since(saved, definition, setup, folder))
+    # A run that has ended early goes on with another length, or with another rule for ending.
+    if saved.state.get("steps") != setup.steps or any(change.name in ENDING for change in changes):
+        saved = replace(saved, state=saved.state | {"ended_at": None})
+    setup.world.on_main(lambda: check_steps_remain(saved, changes, setup, folder))
+    return saved, changes
+
+
+def with_length_of(saved: Checkpoint, setup: JobSetup) -> JobSetup:
+    return replace(setup, steps_before_data=saved.state.get("steps_before_data", 0))
 
 
 def check_identity(saved: Checkpoint, identity: dict[str, object], setup: JobSetup) -> None:
-    maps_input = "input" in setup.config.columns
-    check_same_run(accept_reencoded_data(saved, identity, setup.inputs, maps_input), identity)
+    check_same_run(with_todays_checksums(saved, identity, setup), identity)
 
 
 def _check_shared_storage(world: World, folder: Path) -> None:

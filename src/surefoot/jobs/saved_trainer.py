@@ -8,7 +8,6 @@ from surefoot.errors import InputError, RunError, first_line
 from surefoot.jobs.identity import identity_of
 from surefoot.jobs.setup import JobSetup
 from surefoot.learner.learner import Learner
-from surefoot.models.save import save_model
 from surefoot.reporting.folder import replace_folder
 from surefoot.training.checkpoints import Checkpoint, CheckpointManager
 
@@ -23,8 +22,7 @@ def save_trainer(setup: JobSetup, learner: Learner, folder: Path, step: int, sta
     try:
         world.on_main(lambda: _check_replaceable(folder, setup))
         world.on_main(lambda: shutil.rmtree(staging, ignore_errors=True))
-        inputs = setup.inputs
-        save_model(learner.models["policy"], learner.policy_weights, inputs.encoder.template, inputs.spec, staging)
+        setup.inputs.save_model(learner.models["policy"], learner.policy_weights, staging)
         checkpoints = CheckpointManager(staging / STATE, world)
         state = state | {"updates": learner.state_dict()}
         checkpoints.save(Checkpoint(checkpoints.path_of(step), step, None, _identity(setup), state), learner.tensors())
@@ -48,7 +46,7 @@ def load_trainer(setup: JobSetup, learner: Learner, folder: Path) -> Checkpoint:
 
 
 def _identity(setup: JobSetup) -> dict[str, Any]:
-    kept = ("model", "images.train_tower", "optim.name", "lora.")
+    kept = ("model", "images.train_tower", "optim.name", "lora.", "add_tokens")
     return {name: value for name, value in identity_of(setup).items() if name.startswith(kept)}
 
 

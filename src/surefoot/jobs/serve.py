@@ -13,6 +13,7 @@ from surefoot.config import load_config
 from surefoot.config.parse import merge
 from surefoot.config.refusals import refuse_others
 from surefoot.config.schema import AGENT_PRESET
+from surefoot.errors import InputError
 from surefoot.jobs.build import build_components
 from surefoot.jobs.setup import prepare
 from surefoot.parallel.world import World
@@ -23,12 +24,14 @@ from surefoot.sampling.base import SamplingParams, run_to_completion
 _SETTINGS = (
     "model template chat_template_kwargs date device precision remote_code limits.tokens batch.tokens vllm.* "
     "rollout.max_tokens rollout.temperature rollout.top_p rollout.top_k rollout.stop rollout.engine rollout.cache_gb "
-    "rollout.speculate revisions"
+    "rollout.speculate revisions prompt system"
 )
 
 
 def run_server(model: str, settings: dict[str, Any], port: int) -> None:
     """Until SIGINT or SIGTERM."""
+    if settings.get("prompt"):
+        raise InputError("prompt would be ignored by a server, whose clients write their own prompts. Remove it.")
     with listen(port) as listener, served(model, settings) as chat:
         run_to_completion(_serve(ChatApi(model, lambda _: chat), listener))
 
@@ -50,7 +53,7 @@ def served(model: str, settings: dict[str, Any]) -> Iterator[ServedChat]:
         components = build_components(setup, trains=False)
         engine = components.rollouts.engine
         with engine.serving(components.policy):
-            yield ServedChat(engine, setup.inputs.encoder, defaults)
+            yield ServedChat(engine, setup.inputs.encoder, defaults, setup.inputs.task)
 
 
 async def _serve(api: ChatApi, listener: socket.socket) -> None:

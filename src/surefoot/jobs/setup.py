@@ -12,15 +12,18 @@ import torch
 
 from surefoot import device
 from surefoot.algorithms import Algorithm, choose_algorithm
+from surefoot.collector import gc_paused
 from surefoot.config import Config
-from surefoot.config.stored import StoredRun, stored_run
+from surefoot.config.stored import StoredRun, run_folder_of, stored_run
 from surefoot.errors import log
 from surefoot.groups import trajectories_of
+from surefoot.jobs.checkpoint_models import model_folder
 from surefoot.jobs.inputs import Inputs, read_inputs, stream_of
 from surefoot.jobs.memory import MemoryPlan, ModelSizes, Workload, plan_memory
 from surefoot.jobs.resolve import (
     check_four_bit_base,
     check_lora_targets,
+    check_vllm_can_load,
     with_date,
     with_precision_and_sharding,
     with_router_weight,
@@ -60,16 +63,19 @@ class JobSetup:
     given: Config
     """Before anything was decided."""
     stored: StoredRun | None
-    """The run in `output`, if this resumes one."""
+    """The run in `output`, if this resumes one, or else the one in `resume_from`."""
     trains: bool = True
     """False if the job only evaluates, and so needs no memory for an optimizer."""
     agent: AgentPool | None = None
     teacher: ModelSpec | ServedTeacher | None = None
+    steps_before_data: int = 0
+    """Those that a branch had behind it when it changed its data. `epochs` count from there."""
 
     @cached_property
     def steps(self) -> int:
         config = self.config
-        return config.steps or math.ceil(config.epochs * stream_of(self.inputs.train, config).steps_per_epoch)
+        on_this_data = math.ceil(config.epochs * stream_of(self.inputs.train, config).steps_per_epoch)
+        return config.steps or self.steps_before_data + on_this_data
 
     @cached_property
     def sizes(self) -> ModelSizes:
@@ -104,14 +110,14 @@ class JobSetup:
         """A worker's load if it made each update in one pass."""
         world = self.world
         inputs = self.inputs
-        all_groups = [group for data in (*inputs.train, *inputs.held_out) for group in data.groups]
+        longest_prompt = max((data.longest_prompt for data in (*inputs.train, *inputs.held_out)), default=0)
         return Workload(
             device=world.device.type,
             device_bytes=min(world.all_gather_object(device.total_memory(world.device))),
             workers=world.size,
             tokens=self._update_tokens(),
             longest=inputs.longest,
-            prompt=max((len(group.prompt) for group in all_groups), default=0) or UNKNOWN_PROMPT_TOKENS,
+            prompt=longest_prompt or UNKNOWN_PROMPT_TOKENS,
             sampled_rows=math.ceil(self._sampled_rows() / world.size),
             scorer_weights=self._scorer_weights(),
             trains=self.trains,
@@ -158,6 +164,8 @@ def prepare(config: Config, world: World, scratch: str | None = None, trains: bo
     silence_transformers()
     given = config
     stored = world.on_main(lambda: stored_run(given.output))
+    if stored is None and given.resume_from:
+        stored = world.on_main(lambda: stored_run(run_folder_of(given.resume_from or "")))
     config = with_date(config, stored, world)
     config = with_revisions(config, stored, world)
     if scratch:
@@ -172,15 +180,18 @@ def prepare(config: Config, world: World, scratch: str | None = None, trains: bo
     functions = {name: spec for name, spec in rewards.items() if is_function(spec)}
     processes = config.grading.workers or max(1, min(16, torch.get_num_threads(), os.cpu_count() or 1))
     with Graders(functions, config.grading, processes) as graders, ExitStack() as resources:
-        inputs = read_inputs(config, choose_algorithm(config).encoding, graders, world.cp_size)
+        with gc_paused():
+            inputs = read_inputs(config, choose_algorithm(config).encoding, graders, world.cp_size)
         reward_models = {}
         for name, reward in rewards.items():
             if name not in functions:
+                reward = reward.model_copy(update={"name": model_folder(reward.name)})
                 reward_models[name] = resolve_reward_model(reward, config.remote_code, config.revisions)
         teacher = resolve_teacher(config, inputs, world)
         config = with_router_weight(config, stored, inputs.spec)
         check_lora_targets(config, stored, inputs.spec)
         check_four_bit_base(config, stored, inputs.spec)
+        check_vllm_can_load(config, inputs.spec)
         environments = None
         if config.online and (config.tools or config.environment):
             environments = EnvironmentPool(config, inputs.encoder, inputs.tools, processes)
@@ -189,7 +200,7 @@ def prepare(config: Config, world: World, scratch: str | None = None, trains: bo
         if config.agent:
             agent = AgentPool(config, inputs.encoder, processes)
             resources.callback(agent.sessions.close)
-            agent.check_columns([group.example for data in (*inputs.train, *inputs.held_out) for group in data.groups])
+            agent.check_columns([example for data in (*inputs.train, *inputs.held_out) for example in data.examples])
         algorithm = choose_algorithm(config)
         algorithm.context = inputs.encoder.limit
         yield JobSetup(

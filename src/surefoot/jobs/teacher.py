@@ -6,6 +6,7 @@ from typing import Any
 
 from surefoot.config import Config
 from surefoot.errors import InputError
+from surefoot.jobs.checkpoint_models import model_folder
 from surefoot.jobs.inputs import Inputs
 from surefoot.models.processors import load_image_processor
 from surefoot.models.spec import ModelSpec, resolve_model
@@ -27,7 +28,7 @@ def resolve_teacher(config: Config, inputs: Inputs, world: World) -> ModelSpec |
             index, text = other
             raise _vocabulary_error(served.given, index, text or None, inputs.tokenizer.decode([index]))
         return served
-    spec = resolve_model(config.teacher, "teacher", config.remote_code, revisions=config.revisions)
+    spec = resolve_model(model_folder(config.teacher), "teacher", config.remote_code, revisions=config.revisions)
     if spec.is_classifier:
         raise InputError(f"{spec.given} is {spec.kind}, not a language model. Did you mean rewards={config.teacher}?")
     if world.on_main(lambda: _is_same_model(spec, inputs.spec)):
@@ -70,7 +71,7 @@ def _vocabulary_error(given: str, index: int, teachers: str | None, students: st
 
 def _check_images(spec: ModelSpec, tokenizer: Any, config: Config, inputs: Inputs) -> None:
     """The teacher is fed the placeholders that the student's processor has written."""
-    groups = (group for data in (*inputs.train, *inputs.held_out) for group in data.groups)
+    groups = (group for data in (*inputs.train, *inputs.held_out) for group in data.known_groups)
     group = next((group for group in groups if group.images), None)
     if group is None:
         return
@@ -86,7 +87,7 @@ def longest_hint(inputs: Inputs) -> int:
     """In tokens."""
     lengths = [0]
     for data in (*inputs.train, *inputs.held_out):
-        lengths += [len(group.hinted.prompt) - len(group.prompt) for group in data.groups if group.hinted]
+        lengths += [len(group.hinted.prompt) - len(group.prompt) for group in data.known_groups if group.hinted]
     return max(lengths)
 
 

@@ -9,13 +9,13 @@ from typing import Any
 from surefoot.config import Config
 from surefoot.errors import RunError, log
 from surefoot.jobs.build import build_components, build_training_loop
+from surefoot.jobs.held_out import check_metric
 from surefoot.jobs.identity import identity_of
 from surefoot.jobs.quick_checks import quick_checks
-from surefoot.jobs.resume import check_identity, open_run
+from surefoot.jobs.resume import check_identity, open_run, with_length_of
 from surefoot.jobs.setup import JobSetup, prepare
 from surefoot.learner.learner import Learner
 from surefoot.learner.microbatches import OutOfMemoryInCollective
-from surefoot.models.save import save_model
 from surefoot.parallel.world import World
 from surefoot.reporting.folder import DIAGNOSIS, read_lines, write_atomically
 from surefoot.reporting.writer import RunWriter
@@ -28,8 +28,9 @@ def train(config: Config, world: World, stop_requested: Callable[[], bool], call
     folder = Path(config.output or "").expanduser()
     # How a worker that ran out of memory tells its restarted successors.
     budget_file = folder / f".halved-from-{config.batch.tokens or 'default'}"
-    with RunWriter(config, world) as writer, prepare(config, world) as setup:
-        recorder = open_run(setup, writer)
+    with RunWriter(config, world) as writer, prepare(config, world) as prepared:
+        check_metric(prepared)
+        setup, recorder = open_run(prepared, writer)
         for finding in quick_checks(setup, folder):
             if finding.verdict != "ok":
                 log.warning(f"{finding.name}: {finding.text}")
@@ -40,8 +41,9 @@ def train(config: Config, world: World, stop_requested: Callable[[], bool], call
             log.warning(f"Going on with batch.tokens={budget}, since a larger budget ran out of memory.")
         workers = f"{world.size} {world.device.type} worker{'s' if world.size > 1 else ''}"
         log.info(f"{config.algorithm}: {setup.steps} steps on {workers} in {setup.config.precision}, into {folder}")
+        loop = build_training_loop(setup, components)
         try:
-            build_training_loop(setup, components).run(recorder, stop_requested, callbacks)
+            loop.run(recorder, stop_requested, callbacks)
         except OutOfMemoryInCollective as error:
             own_file = folder / f"{budget_file.name}.{world.rank}"
             write_atomically(own_file, [str(error.budget)])
@@ -50,14 +52,13 @@ def train(config: Config, world: World, stop_requested: Callable[[], bool], call
         components.rollouts.failures.summary()
         _save_final_models(setup, components.learner, recorder)
         world.on_main(lambda: budget_file.unlink(missing_ok=True))
+        recorder.log_summary(loop.health.state["advice"])
 
 
 def _save_final_models(setup: JobSetup, learner: Learner, recorder: RunRecorder) -> None:
-    inputs = setup.inputs
     for name, weights in {"final-ema": learner.ema, "final": learner.policy_weights}.items():
         if weights:
-            write = partial(save_model, learner.models["policy"], weights, inputs.encoder.template, inputs.spec)
-            recorder.publish(name, write)
+            recorder.publish(name, partial(setup.inputs.save_model, learner.models["policy"], weights))
 
 
 def replay(config: Config, world: World) -> dict[str, Any]:
@@ -66,8 +67,10 @@ def replay(config: Config, world: World) -> dict[str, Any]:
     (stop,) = read_lines(folder / DIAGNOSIS)
     checkpoints = CheckpointManager(folder / "checkpoints", world)
     with prepare(config, world) as setup:
-        loop = build_training_loop(setup, build_components(setup))
         saved = checkpoints.newest()
+        if saved:
+            setup = with_length_of(saved, setup)
+        loop = build_training_loop(setup, build_components(setup))
         first_step = 1
         if saved:
             check_identity(saved, identity_of(setup), setup)

@@ -2,14 +2,15 @@
 
 import os
 import pickle
+import signal
 import sys
 import threading
 import time
 from functools import partial
 from pathlib import Path
 
+from surefoot.collector import gc_paused
 from surefoot.launch.failures import FailureReport
-from surefoot.launch.imports import gc_paused
 from surefoot.launch.job import StopSignal
 from surefoot.launch.progress import report_progress
 
@@ -32,6 +33,7 @@ def main() -> None:
     parent_pid = int(sys.argv[2])
     rank = os.environ["RANK"]
     threading.Thread(target=_exit_with_parent, args=[parent_pid], daemon=True).start()
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # The command decides what a hang-up means, and tells its workers.
     with StopSignal() as stop:
         try:
             with gc_paused():

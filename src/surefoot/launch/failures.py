@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Self
 
-from surefoot.errors import STOPPED, InputError, RunError, first_line, log
+from surefoot.errors import RESUMES, STOPPED, InputError, RunError, first_line, log
 from surefoot.launch.progress import Progress
 
 GRACE_SECONDS = 3.0
@@ -59,7 +59,7 @@ class FailureReport:
         if advice:
             return cls("run", f"{advice} ({first_line(error)})")
         if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
-            return cls("run", f"{error}. The same command resumes from the last checkpoint.")
+            return cls("run", f"{error}. {RESUMES}")
         for kind, pattern in _ERROR_PATTERNS.items():
             if re.search(pattern, f"{type(error).__name__}: {error}"):
                 return cls(kind, first_line(error))
@@ -170,8 +170,5 @@ def with_restarts(attempt: Callable[[], Any], restarts: int, stop_requested: Cal
                 used += 1
                 tally = f" ({used} of {restarts})"
             if used > restarts:
-                raise RunError(
-                    f"{failure}. No restart is left (parallel.restarts={restarts}). The last checkpoint is intact, and "
-                    "the same command resumes from it."
-                ) from None
+                raise RunError(f"{failure}. No restart is left (parallel.restarts={restarts}). {RESUMES}") from None
             log.warning(f"{failure}. Restarting from the last checkpoint{tally}.")

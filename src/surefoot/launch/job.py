@@ -1,9 +1,12 @@
 """What is handed to workers, and how they are asked to stop."""
 
 import os
+import select
 import signal
+import stat
 import threading
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
@@ -11,6 +14,8 @@ import cloudpickle
 
 from surefoot.config import Config
 from surefoot.errors import InputError, first_line
+
+STDERR = 2
 
 
 @dataclass(frozen=True)
@@ -48,7 +53,7 @@ def restore_signal_handlers(handlers: Mapping[int, Any]) -> None:
 
 
 class StopSignal:
-    """Turns Ctrl-C and SIGTERM into a request that the loop reads after each step.
+    """Turns Ctrl-C, SIGTERM, SIGHUP and a closed pipe on stderr into a request that the loop reads between updates.
 
     Until it is first read there is no work to save, so a signal stops at once. So does a second Ctrl-C.
     """
@@ -56,10 +61,14 @@ class StopSignal:
     def __init__(self) -> None:
         self.requested = False
         self.is_read = False
+        self.is_detached = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+        """As under `nohup`."""
         self.previous_handlers: dict[int, Any] = {}
 
     def __call__(self) -> bool:
         self.is_read = True
+        if not self.is_detached and _has_lost_its_reader(STDERR):
+            self.requested = True
         return self.requested
 
     def __enter__(self) -> Self:
@@ -69,7 +78,10 @@ class StopSignal:
     def listen(self) -> None:
         if not is_main_thread():
             return
-        for number in (signal.SIGINT, signal.SIGTERM):
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        if not self.is_detached:
+            numbers.append(signal.SIGHUP)
+        for number in numbers:
             previous = signal.signal(number, self._handle)
             self.previous_handlers.setdefault(number, previous)
 
@@ -82,4 +94,12 @@ class StopSignal:
         if not self.is_read or is_second_ctrl_c:
             raise KeyboardInterrupt
         if number == signal.SIGINT:
-            os.write(2, b"\nSaving after this step. Press Ctrl-C again to stop without saving.\n")
+            with suppress(OSError):
+                os.write(STDERR, b"\nSaving before it stops. Press Ctrl-C again to stop without saving.\n")
+
+
+def _has_lost_its_reader(descriptor: int) -> bool:
+    poller = select.poll()
+    poller.register(descriptor, select.POLLERR)
+    has_error = any(events & select.POLLERR for _, events in poller.poll(0))
+    return has_error and stat.S_ISFIFO(os.fstat(descriptor).st_mode)

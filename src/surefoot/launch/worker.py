@@ -8,11 +8,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from surefoot.collector import gc_paused
 from surefoot.config import Config
 from surefoot.device import NO_GPU, collective_backend, gpu_count, select_device
 from surefoot.errors import InputError, RunError
 from surefoot.launch.failures import FailureReport
-from surefoot.launch.imports import gc_paused
 from surefoot.launch.job import Job, is_under_torchrun
 from surefoot.parallel.world import World, check_collectives
 from surefoot.reporting.console import messages_to_stderr

@@ -11,15 +11,19 @@ import torch
 from torch import Tensor, nn
 
 from surefoot.errors import InputError, first_line
+from surefoot.models.own_weights import ROWS, WHOLE
 from surefoot.models.spec import ModelSpec
 from surefoot.models.vision import decoder_of, has_tower
 
 PREFIX = "base_model.model."
 HEAD = PREFIX + "score.weight"
+TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
 
 
 def stored_key(name: str, adapter: str) -> str:
     """A weight's key in the file, which does not name its adapter."""
+    name = re.sub(rf"(\.base_layer)?\.{WHOLE}\.{adapter}\.", ".", name)
+    name = re.sub(rf"(\.base_layer)?\.{ROWS}\.{adapter}\.weight$", TOKEN_ROWS, name)
     return PREFIX + re.sub(rf"(\.lora_\w+)\.{adapter}(?=\.|$)", r"\1", name)
 
 
@@ -44,10 +48,9 @@ def save(
     config.revision = revision
     config.inference_mode = True
     config.task_type = "CAUSAL_LM"
-    config.modules_to_save = None
     if HEAD in tensors:
         config.task_type = "SEQ_CLS"
-        config.modules_to_save = ["score"]
+        config.modules_to_save = [*(config.modules_to_save or ()), "score"]
     if portable:
         _add_text_only_names(lm, config, tensors)
     config.save_pretrained(str(target))
@@ -126,6 +129,7 @@ def read_for(lm: Any, spec: ModelSpec) -> tuple[Any, dict[str, Tensor]]:
 def merge(lm: Any, spec: ModelSpec) -> Any:
     from peft import get_peft_model, set_peft_model_state_dict
     from peft.tuners.tuners_utils import BaseTunerLayer
+    from peft.utils import ModulesToSaveWrapper
 
     try:
         config, weights = read_for(lm, spec)
@@ -137,7 +141,7 @@ def merge(lm: Any, spec: ModelSpec) -> Any:
             adapted = get_peft_model(lm, config)
             adapts_both = getattr(config, "ensure_weight_tying", False)
             layers = (lm.get_input_embeddings(), lm.get_output_embeddings())
-            if any(isinstance(layer, BaseTunerLayer) for layer in layers) and not adapts_both:
+            if any(isinstance(layer, BaseTunerLayer | ModulesToSaveWrapper) for layer in layers) and not adapts_both:
                 _untie(lm)
             report = set_peft_model_state_dict(adapted, weights)
             missing = [key for key in report.missing_keys if "lora_" in key]
@@ -154,9 +158,10 @@ def merge(lm: Any, spec: ModelSpec) -> Any:
 def _untie(lm: Any) -> None:
     """An adapter on the embedding leaves the output layer as it was, so the two can no longer share a matrix."""
     output = lm.get_output_embeddings()
-    if output is None or output.weight is not lm.get_input_embeddings().weight:
+    if output is None:
         return
-    output = getattr(output, "base_layer", output)
-    output.weight = nn.Parameter(output.weight.detach().clone(), requires_grad=False)
+    if output.weight is lm.get_input_embeddings().weight:
+        output = getattr(output, "base_layer", output)
+        output.weight = nn.Parameter(output.weight.detach().clone(), requires_grad=False)
     lm.config.tie_word_embeddings = False
     lm.config.get_text_config().tie_word_embeddings = False

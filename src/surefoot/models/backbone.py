@@ -15,6 +15,7 @@ from surefoot.batch import PackedImage, TreeLayout
 from surefoot.device import is_gpu
 from surefoot.models import attention, experts, recurrent, rope, routing
 from surefoot.models.active_adapter import using_adapter
+from surefoot.models.dropout import at_positions
 from surefoot.models.fuse import FusedOps, fuse
 from surefoot.models.pass_state import current_state, holding
 from surefoot.models.vision import DecoderInput, VisionEncoder, decoder_of
@@ -223,12 +224,13 @@ class Backbone(nn.Module):
             options["input_ids"] = inputs
         if router:
             options["output_router_logits"] = True
-        if logits:
-            output = self.lm(use_cache=False, **options)
-            states = output.logits
-        else:
-            output = decoder_of(self.lm)(use_cache=False, **options)
-            states = output.last_hidden_state
+        with at_positions(inputs, options.get("position_ids")):
+            if logits:
+                output = self.lm(use_cache=False, **options)
+                states = output.logits
+            else:
+                output = decoder_of(self.lm)(use_cache=False, **options)
+                states = output.last_hidden_state
         router_logits = None
         if router and getattr(output, "router_logits", None):
             router_logits = torch.stack([layer.reshape(-1, layer.shape[-1]) for layer in output.router_logits], 1)

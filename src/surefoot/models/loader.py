@@ -14,7 +14,9 @@ from surefoot.errors import InputError, log
 from surefoot.models import lora
 from surefoot.models.backbone import Backbone
 from surefoot.models.classifier import Classifier, is_decoder
+from surefoot.models.dropout import add_dropout
 from surefoot.models.model import Model
+from surefoot.models.new_tokens import added_token_ids, new_tokens
 from surefoot.models.precision import unrounded_weights
 from surefoot.models.probe import probe
 from surefoot.models.processors import load_image_processor
@@ -70,6 +72,8 @@ class ModelLoader:
         model = self._add_role("policy", self.shared, self.spec, options.scalar_head, options.trainable)
         if options.scalar_head and pad_id is not None and pad_id < self.shared.text_config.vocab_size:
             self.shared.text_config.pad_token_id = pad_id  # transformers finds the last token by it.
+        if model.adapter and options.lora.dropout:
+            add_dropout(self.shared.lm, model.adapter)
         if self.spec.adapter and model.adapter:
             lora.check_continues(self.shared.lm, "policy", options.lora, self.spec)
         elif self.spec.adapter and options.trainable:
@@ -86,7 +90,7 @@ class ModelLoader:
     def teacher(self, spec: ModelSpec) -> Model:
         if spec is self.spec:
             return self.reference("teacher")
-        if self.uses_lora and spec.base == self.spec.base:
+        if self._can_share(spec):
             return self._add_role("teacher", self.shared, spec, scalar_head=False, trained=False)
         return Model(self._load_backbone(spec, scalar_head=False, trained=False))
 
@@ -129,9 +133,15 @@ class ModelLoader:
             return None
         return VisionEncoder(image_processor, frozen=not self.options.images.train_tower)
 
+    def _can_share(self, spec: ModelSpec) -> bool:
+        """Whether the policy's base is that of `spec`, with a row for each of its tokens."""
+        if not self.uses_lora or spec.base != self.spec.base:
+            return False
+        return spec is self.spec or new_tokens(spec).keys() <= new_tokens(self.spec).keys()
+
     def _scalar_backbone(self, spec: ModelSpec, trained: bool) -> Backbone:
         brings_no_weights = spec.adapter is not None or spec is self.spec
-        if self.uses_lora and spec.base == self.spec.base and brings_no_weights:
+        if self._can_share(spec) and brings_no_weights:
             return self.shared
         return self._load_backbone(spec, scalar_head=True, trained=trained)
 
@@ -180,9 +190,9 @@ class ModelLoader:
             frozen_parts = []
             if not self.options.images.train_tower:
                 frozen_parts = [part for part, _ in tower_of(backbone.lm)]
-            lora.add_new(backbone.lm, name, self.options.lora, frozen_parts)
-            return
-        lora.add_saved(backbone.lm, name, spec)
+            lora.add_new(backbone.lm, name, self.options.lora, frozen_parts, added_token_ids(spec))
+        else:
+            lora.add_saved(backbone.lm, name, spec, added_token_ids(spec))
         if backbone.vision and any(lora.adapts(module) for _, module in tower_of(backbone.lm)):
             backbone.vision.frozen = False  # Its results now depend on the role.
 

@@ -11,13 +11,15 @@ from surefoot.config.schema import Lora
 from surefoot.errors import InputError, first_line
 from surefoot.models import adapter_files
 from surefoot.models.active_adapter import follow_passes
-from surefoot.models.spec import ModelSpec
+from surefoot.models.own_weights import ROWS, WHOLE, add_rows, add_whole, is_own, modules_named, unwrapped
+from surefoot.models.spec import ModelSpec, without_heads
 
+ALL_LINEAR = "all-linear"
 _MATRICES = ("lora_A.weight", "lora_B.weight", "lora_embedding_A", "lora_embedding_B")
 
 
-def add_new(lm: Any, name: str, settings: Lora, excluded: Sequence[str] = ()) -> None:
-    """The modules inside those that are `excluded` get no adapter."""
+def add_new(lm: Any, name: str, settings: Lora, excluded: Sequence[str] = (), token_ids: Sequence[int] = ()) -> None:
+    """The modules inside those that are `excluded` get no LoRA. The embeddings of `token_ids` are trained too."""
     from peft import LoraConfig
     from transformers.pytorch_utils import Conv1D
 
@@ -25,11 +27,18 @@ def add_new(lm: Any, name: str, settings: Lora, excluded: Sequence[str] = ()) ->
     for layer, reason in unsupported.items():
         if any(f".{layer}".endswith(f".{target}") for target in settings.targets):
             raise InputError(f"LoRA cannot adapt {layer}, because {reason}. Leave it out of lora.targets.")
+    whole = without_heads(settings.modules_to_save)
+    for module in whole:
+        if not modules_named(lm, [module]):
+            raise InputError(f"lora.modules_to_save names {module}, which is no module of {type(lm).__name__}.")
+        if module in settings.targets:
+            raise InputError(f"{module} is in both lora.targets and lora.modules_to_save. Leave it out of one.")
     excluded_patterns = [f"{re.escape(module)}(\\..*)?" for module in (*excluded, *unsupported)]
+    excluded_patterns += [f"(.*\\.)?{re.escape(module)}(\\..*)?" for module in whole]
     config = LoraConfig(
         r=settings.rank,
         lora_alpha=settings.alpha or 2 * settings.rank,
-        target_modules=list(settings.targets) or "all-linear",
+        target_modules=_targets(lm, settings.targets),
         exclude_modules="|".join(excluded_patterns) or None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in lm.modules()),
     )
@@ -37,6 +46,57 @@ def add_new(lm: Any, name: str, settings: Lora, excluded: Sequence[str] = ()) ->
         _inject(lm, name, config)
     except ValueError as error:
         raise InputError(f"lora.targets={settings.targets} does not suit this model. {first_line(error)}") from None
+    _add_own_weights(lm, name, whole, token_ids)
+
+
+def _targets(lm: Any, names: Sequence[str]) -> str | list[str]:
+    """PEFT knows `all-linear` only when it stands alone."""
+    from transformers.pytorch_utils import Conv1D
+
+    others = [name for name in names if name != ALL_LINEAR]
+    if not others:
+        return ALL_LINEAR
+    if ALL_LINEAR not in names:
+        return others
+    linear = set()
+    for name, module in lm.named_modules():
+        is_linear = isinstance(unwrapped(module), nn.Linear | Conv1D) and not re.search(r"\.(lora_|base_layer)", name)
+        if is_linear and module is not lm.get_output_embeddings() and name != "score":
+            linear.add(name.rpartition(".")[2])
+    return sorted(linear.union(others))
+
+
+def _add_own_weights(lm: Any, name: str, whole: Sequence[str], token_ids: Sequence[int]) -> None:
+    """The adapter's config gets them too, under PEFT's names."""
+    config = lm.peft_config[name]
+    whole_modules = modules_named(lm, whole)
+    for module_name, module in whole_modules.items():
+        add_whole(module, module_name, name)
+    config.modules_to_save = list(whole) or None
+    if not token_ids:
+        return
+    layers = _token_layers(lm)
+    weights = {id(layer.weight) for layer in layers.values()}
+    is_tied = len(weights) < len(layers)
+    rest = {key: layer for key, layer in layers.items() if layer not in whole_modules.values()}
+    for key, layer in rest.items():
+        if name in (*getattr(layer, "lora_A", ()), *getattr(layer, "lora_embedding_A", ())):
+            raise InputError(f"PEFT cannot load both add_tokens and LoRA on {key}. Move it to lora.modules_to_save.")
+    if is_tied and len(rest) == 1:
+        raise InputError(f"With add_tokens, lora.modules_to_save must name both or neither of {' and '.join(layers)}.")
+    if is_tied and rest:
+        add_rows(list(map(unwrapped, rest.values())), token_ids, name)
+        config.trainable_token_indices = list(token_ids)
+    elif rest:
+        for layer in rest.values():
+            add_rows([unwrapped(layer)], token_ids, name)
+        config.trainable_token_indices = {key: list(token_ids) for key in rest}
+
+
+def _token_layers(lm: Any) -> dict[str, Any]:
+    """The embeddings and the head, by the last part of their names."""
+    wanted = (lm.get_input_embeddings(), lm.get_output_embeddings())
+    return {name.rpartition(".")[2]: module for name, module in lm.named_modules() if module in wanted}
 
 
 def _unsupported_layers(lm: Any) -> dict[str, str]:
@@ -50,15 +110,20 @@ def _unsupported_layers(lm: Any) -> dict[str, str]:
     return unsupported
 
 
-def add_saved(lm: Any, name: str, spec: ModelSpec) -> None:
+def add_saved(lm: Any, name: str, spec: ModelSpec, token_ids: Sequence[int] = ()) -> None:
+    """It also gets the embeddings of those `token_ids` that it lacks."""
     config, weights = adapter_files.read_for(lm, spec)
     weights.pop(adapter_files.HEAD, None)
-    if config.peft_type != "LORA" or not _drop_base_copies(lm, weights):
+    whole = without_heads(config.modules_to_save)
+    saved_ids = _saved_token_ids(config)
+    is_retied = getattr(config, "ensure_weight_tying", False) and (whole or lm.config.tie_word_embeddings)
+    if config.peft_type != "LORA" or saved_ids is None or is_retied or not _drop_base_copies(lm, weights, whole):
         raise InputError(
-            f"{spec.given} holds more than plain LoRA matrices. Fold it into its base with `surefoot export "
-            f"{spec.adapter} --to DIR --merge`, and use DIR."
+            f"{spec.given} holds more than plain LoRA matrices, whole modules and new tokens. Fold it into its base "
+            f"with `surefoot export {spec.adapter} --to DIR --merge`, and use DIR."
         )
     config.modules_to_save = None
+    config.trainable_token_indices = None
     config.task_type = None
     config.init_lora_weights = True
     mismatch = f"{spec.given} does not fit its base model {spec.base}"
@@ -68,8 +133,13 @@ def add_saved(lm: Any, name: str, spec: ModelSpec) -> None:
         raise
     except ValueError as error:
         raise InputError(f"{mismatch}. {first_line(error)}") from None
+    _add_own_weights(lm, name, whole, list(dict.fromkeys([*saved_ids, *token_ids])))
     for key, weight in _adapter_weights(lm, name).items():
         saved = weights.pop(adapter_files.stored_key(key, name), None)
+        if ROWS in key and saved is None and not saved_ids:
+            continue
+        if saved is not None and (ROWS in key or (WHOLE in key and token_ids)):
+            weight = weight[: len(saved)]  # The tokens that are new now come last.
         if saved is None or saved.shape != weight.shape:
             raise InputError(f"{mismatch}: see {key}.")
         weight.data.copy_(saved)
@@ -77,13 +147,24 @@ def add_saved(lm: Any, name: str, spec: ModelSpec) -> None:
         raise InputError(f"{mismatch}: see {min(weights)}.")
 
 
-def _drop_base_copies(lm: Any, weights: dict[str, Tensor]) -> bool:
-    """Removes the base's own tensors from `weights`, and returns whether all the rest are LoRA matrices.
+def _saved_token_ids(config: Any) -> list[int] | None:
+    """None if the embeddings and the head have different ones."""
+    indices = getattr(config, "trainable_token_indices", None) or []
+    if not isinstance(indices, dict):
+        return indices
+    first, *others = indices.values()
+    if any(other != first for other in others):
+        return None
+    return first
+
+
+def _drop_base_copies(lm: Any, weights: dict[str, Tensor], whole: Sequence[str]) -> bool:
+    """Removes the base's own tensors from `weights`, and returns whether all the rest are the adapter's.
 
     Beside an embedding's adapter, peft saves the embedding itself.
     """
     for key in list(weights):
-        if key.endswith(_MATRICES):
+        if key.endswith((*_MATRICES, adapter_files.TOKEN_ROWS)) or any(f".{module}." in key for module in whole):
             continue
         if not _equals_base_weight(lm, key, weights.pop(key)):
             return False
@@ -100,7 +181,7 @@ def _equals_base_weight(lm: Any, key: str, saved: Tensor) -> bool:
 
 
 def adapts(module: Any) -> bool:
-    return any("lora_" in name for name, _ in module.named_parameters())
+    return any("lora_" in name or is_own(name) for name, _ in module.named_parameters())
 
 
 def check_continues(lm: Any, name: str, settings: Lora, spec: ModelSpec) -> None:
@@ -109,6 +190,11 @@ def check_continues(lm: Any, name: str, settings: Lora, spec: ModelSpec) -> None
         raise InputError(
             f"{spec.given} is an adapter of rank {saved.r} and alpha {saved.lora_alpha}. Set lora.rank={saved.r} "
             "and no other lora.alpha to train it further, or merge it first with `surefoot export --merge`."
+        )
+    if not set(without_heads(settings.modules_to_save)) <= set(saved.modules_to_save or ()):
+        raise InputError(
+            f"lora.modules_to_save={settings.modules_to_save} is more than the adapter {spec.given} has. Remove the "
+            "setting, or merge the adapter first with `surefoot export --merge`."
         )
 
 
@@ -136,8 +222,6 @@ def _inject(lm: Any, name: str, config: Any, as_written: bool = False) -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # About a second adapter in one model, which is the point.
         inject_adapter_in_model(config, target, name)
-    if isinstance(lm.get_output_embeddings(), LoraLayer):
-        raise InputError("LoRA on the output layer is not supported. Leave it out of lora.targets, or merge first.")
     lm.eval()
     follow_passes(lm)
     for layer in lm.modules():
@@ -148,4 +232,8 @@ def _inject(lm: Any, name: str, config: Any, as_written: bool = False) -> None:
 
 
 def _adapter_weights(lm: Any, name: str) -> dict[str, Tensor]:
-    return {key: weight for key, weight in lm.named_parameters() if "lora_" in key and name in key.split(".")}
+    weights = {}
+    for key, weight in lm.named_parameters():
+        if ("lora_" in key or is_own(key)) and name in key.split("."):
+            weights[key] = weight
+    return weights

@@ -11,7 +11,9 @@ from torch import Tensor, nn
 
 from surefoot.batch import ModelInput, Scores
 from surefoot.models.backbone import Backbone, DecoderOutput
+from surefoot.models.dropout import lora_dropout
 from surefoot.models.fuse import compute_dtype
+from surefoot.models.own_weights import head_product
 from surefoot.models.padded import forward_padded
 from surefoot.models.routing import Routing, using_routing
 from surefoot.models.shapes import experts_per_token
@@ -168,18 +170,19 @@ class Model:
             states = gather(output.states)
             if not backbone.capabilities.plain_head:
                 return states, None, None
-            lm_head = backbone.lm.get_output_embeddings()
-            return states, _outlasting(lm_head.weight, backbone), _outlasting(lm_head.bias, backbone)
+            states, weight, bias = head_product(backbone.lm.get_output_embeddings(), states)
+            return states, _outlasting(weight, backbone), _outlasting(bias, backbone)
 
-        return TeacherOutput(*self.run(work), softmax, divergence)
+        with lora_dropout(0.0, 0, backbone.device):  # The teacher may be the student's own adapter.
+            return TeacherOutput(*self.run(work), softmax, divergence)
 
     def _scores_against(
         self, teacher: TeacherOutput, hidden: Tensor, targets: Tensor, num_kept: Tensor | None
     ) -> Scores:
         if self.backbone.capabilities.plain_head:
-            lm_head = self.backbone.lm.get_output_embeddings()
+            hidden, weight, bias = head_product(self.backbone.lm.get_output_embeddings(), hidden)
             values, entropy, divergence = score_against_in_chunks(
-                hidden, lm_head.weight, lm_head.bias, targets, num_kept, self.softmax, teacher, compute_dtype(hidden)
+                hidden, weight, bias, targets, num_kept, self.softmax, teacher, compute_dtype(hidden)
             )
         else:
             values, entropy, divergence = score_against(hidden, targets, num_kept, self.softmax_of_own_logits, teacher)
@@ -190,8 +193,8 @@ class Model:
     ) -> tuple[Tensor, Tensor]:
         no_entropy = hidden.new_zeros(len(hidden), dtype=torch.float32)
         if self.head:
-            weight = self.backbone.heads[self.head].get_parameter("weight")  # [1, hidden size]
-            return (hidden.float() * weight.float()).sum(1), no_entropy
+            head = self.backbone.heads[self.head].get_parameter("weight")  # [1, hidden size]
+            return (hidden.float() * head.float()).sum(1), no_entropy
         if not self.backbone.capabilities.plain_head:  # `hidden` is the model's own logits.
             if hits:
                 return (hidden.argmax(1) == targets).float(), no_entropy
@@ -202,9 +205,10 @@ class Model:
             return (torch.cat([targets[:0], *likeliest]) == targets).float(), no_entropy
         softmax = self.softmax
         dtype = compute_dtype(hidden)
+        hidden, weight, bias = head_product(lm_head, hidden)
         if "head" in self.backbone.capabilities.compiled and not softmax.truncates:
-            return compiled_score_in_chunks(hidden, lm_head.weight, lm_head.bias, targets, softmax, dtype)
-        return score_in_chunks(hidden, lm_head.weight, lm_head.bias, targets, softmax, dtype, num_kept)
+            return compiled_score_in_chunks(hidden, weight, bias, targets, softmax, dtype)
+        return score_in_chunks(hidden, weight, bias, targets, softmax, dtype, num_kept)
 
 
 def _outlasting(weight: Tensor | None, backbone: Backbone) -> Tensor | None:

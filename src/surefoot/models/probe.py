@@ -14,6 +14,7 @@ from surefoot.device import is_gpu
 from surefoot.errors import first_line, log
 from surefoot.models import attention, probe_kernels
 from surefoot.models.backbone import Backbone, Capabilities
+from surefoot.models.own_weights import unwrapped
 from surefoot.models.padded import forward_rows
 from surefoot.models.precision import in_float32
 from surefoot.models.routing import Routing, using_routing
@@ -124,7 +125,7 @@ def _has_plain_head(backbone: Backbone) -> bool:
     lm_head = backbone.lm.get_output_embeddings()
     if lm_head is None:
         return True  # A classifier, which has scalar heads only.
-    if not isinstance(lm_head, torch.nn.Linear) or decoder_of(backbone.lm) is backbone.lm:
+    if not isinstance(unwrapped(lm_head), torch.nn.Linear) or decoder_of(backbone.lm) is backbone.lm:
         return False
     given = probe_input(backbone)
     own_logits = _in_float32(backbone, lambda: forward_rows(backbone, given, given.sequences, logits=True).states)

@@ -2,11 +2,13 @@
 
 import copy
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
@@ -55,13 +57,20 @@ def save_model(model: Model, weights: Mapping[str, Tensor], template: Template, 
     for name, weight in weights.items():
         is_head = name.startswith("heads.")  # Heads come last, and stay in the last part.
         if is_in_parts and unwritten_bytes >= PART_BYTES and not is_head:
-            world.on_main(write_part)
+            world.on_main(partial(_with_os_errors, write_part))
             unwritten_bytes = 0
         full = full_tensor(weight, torch.float32)
         unwritten_bytes += full.nbytes
         if world.is_main:
             tensors["score.weight" if is_head else name.removeprefix("lm.")] = full.cpu().contiguous()
-    world.on_main(write)
+    world.on_main(partial(_with_os_errors, write))
+
+
+def _with_os_errors(write: Callable[[], None]) -> None:
+    try:
+        write()
+    except SafetensorError as error:  # Its name for a full disk.
+        raise OSError(str(error)) from None
 
 
 def _part_name(index: int) -> str:

@@ -3,7 +3,7 @@
 import json
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,6 +30,14 @@ class ModelSpec:
     revision: str | None = None
     """Of `base`, if that is on the Hub."""
     adapter_revision: str | None = None
+    add_tokens: tuple[str, ...] = ()
+    has_own_weights: bool = False
+    """Whether its adapter holds whole modules or some tokens' embeddings, besides LoRA's matrices and a head."""
+
+    @property
+    def may_grow(self) -> bool:
+        """Whether it has embeddings for tokens that its base may lack."""
+        return bool(self.add_tokens) or self.has_own_weights
 
     @property
     def has_tower(self) -> bool:
@@ -60,6 +68,15 @@ class ModelSpec:
         return getattr(self.config.get_text_config(), "max_position_embeddings", None)
 
     def load_tokenizer(self) -> Any:
+        from transformers import AddedToken
+
+        tokenizer = self._saved_tokenizer()
+        if self.add_tokens:
+            tokens = [AddedToken(text, special=True, normalized=False) for text in self.add_tokens]
+            tokenizer.add_tokens(tokens, special_tokens=True)
+        return tokenizer
+
+    def _saved_tokenizer(self) -> Any:
         from transformers import AutoTokenizer
 
         for name_or_path, revision in ((self.adapter, self.adapter_revision), (self.base, self.revision)):
@@ -146,9 +163,17 @@ def resolve_model(
         adapter_path = name_or_path
         is_classifier = adapter.get("task_type") == "SEQ_CLS"
     is_classifier = is_classifier or Path(name_or_path, HEAD_FILE).exists()
-    return ModelSpec(
+    spec = ModelSpec(
         given, base, adapter_path, config, is_classifier, remote_code, quantized, revision, pinned.get(name_or_path)
     )
+    if adapter and (adapter.get("trainable_token_indices") or without_heads(adapter.get("modules_to_save"))):
+        return replace(spec, has_own_weights=True)
+    return spec
+
+
+def without_heads(modules_to_save: Sequence[str] | None) -> list[str]:
+    """PEFT lists a classifier's head among them, under both of its usual names."""
+    return [name for name in modules_to_save or () if name not in ("score", "classifier")]
 
 
 def _why_unreachable(error: OSError) -> str:
@@ -204,8 +229,8 @@ def _locate(name: str, given: str) -> str:
         path = path / "final"
     if (path / "config.json").exists() or (path / "adapter_config.json").exists():
         return str(path.resolve())
-    if (path / "checkpoints").is_dir() or (path / "manifest.json").exists():
-        raise InputError(f"{given} is a checkpoint or an unfinished run. Use `surefoot export {name} --to DIR` first.")
+    if (path / "config.yaml").exists() and (path / "metrics.jsonl").exists():
+        raise InputError(f"{given} is a run that has saved nothing yet. Wait for its first checkpoint.")
     found = ", ".join(sorted(child.name for child in path.iterdir())[:8]) or "nothing"
     raise InputError(f"{given} holds no config.json, adapter_config.json or final/, so it is no model. Found: {found}.")
 

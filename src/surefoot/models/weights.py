@@ -15,6 +15,7 @@ from surefoot.errors import InputError, first_line
 from surefoot.models import adapter_files, quantized
 from surefoot.models.backbone import Backbone
 from surefoot.models.experts import is_grouped
+from surefoot.models.new_tokens import add_embeddings
 from surefoot.models.shapes import layer_config
 from surefoot.models.spec import HEAD_FILE, ModelSpec
 from surefoot.parallel.shard import Placement, own_rows
@@ -51,6 +52,8 @@ def load_weights(spec: ModelSpec, *, classifier: bool, merge: bool, four_bit: Pl
         quantized.keep_four_bit_layout(lm)
     elif quantized.scheme_of(spec.config) == "bitsandbytes":
         lm = lm.dequantize().cpu()
+    if spec.may_grow:
+        add_embeddings(lm, spec)
     if merge:
         lm = adapter_files.merge(lm, spec)
     if spec.adapter and Path(spec.adapter, "generation_config.json").exists() and lm.can_generate():

@@ -36,13 +36,17 @@ def draw(logprobs: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
 
 
 def gumbel(seeds: Tensor, positions: Tensor, count: int) -> Tensor:
-    """SplitMix64 as a counter-based generator. int64 products wrap as its unsigned ones do."""
     counters = positions[:, None] * count + torch.arange(1, count + 1, device=seeds.device)
-    state = seeds[:, None] + counters * _signed(0x9E3779B97F4A7C15)
+    uniform = (random_bits(seeds[:, None], counters).double() + 0.5) / 2**52
+    return -(-uniform.log()).log()
+
+
+def random_bits(seeds: Tensor | int, counters: Tensor) -> Tensor:
+    """52 for each counter, from SplitMix64. int64 products wrap as its unsigned ones do."""
+    state = seeds + counters * _signed(0x9E3779B97F4A7C15)
     state = (state ^ _logical_right_shift(state, 30)) * _signed(0xBF58476D1CE4E5B9)
     state = (state ^ _logical_right_shift(state, 27)) * _signed(0x94D049BB133111EB)
-    uniform = (_logical_right_shift(state ^ _logical_right_shift(state, 31), 12).double() + 0.5) / 2**52
-    return -(-uniform.log()).log()
+    return _logical_right_shift(state ^ _logical_right_shift(state, 31), 12)
 
 
 def _signed(constant: int) -> int:

@@ -223,8 +223,9 @@ class _ChunkedHead(torch.autograd.Function):
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         # A gradient that is already there is added to in place, which spares a second one of that size.
         in_place = weight.is_cpu and weight.is_leaf and weight.grad is not None
-        grad_weight = weight.grad
-        if not in_place:
+        if in_place:
+            grad_weight = weight.grad
+        else:
             grad_weight = zero_grad(weight, ctx.needs_input_grad[1])
         grad_bias = zero_grad(bias, ctx.needs_input_grad[2])
 

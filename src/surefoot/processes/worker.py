@@ -1,6 +1,7 @@
 """The inside of a pool's process: it loads one service, and then answers calls of its methods, one at a time."""
 
 import os
+import signal
 import sysconfig
 import traceback
 from contextlib import suppress
@@ -72,6 +73,8 @@ def serve(descriptor: int) -> None:
     os.set_inheritable(descriptor, False)
     with suppress(OSError):  # If the machine runs out of memory first, the kernel should pick us, not the trainer.
         Path("/proc/self/oom_score_adj").write_text("1000")
+    for number in (signal.SIGTERM, signal.SIGHUP):  # A scheduler sends them to every process. The pool ends this one.
+        signal.signal(number, lambda *_: None)
     _connection = connection = Connection(descriptor)
     service: Any = None
     pid = os.getpid()

@@ -5,7 +5,7 @@ import re
 import sys
 from collections import deque
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from statistics import fmean
 from typing import Any
@@ -25,8 +25,9 @@ class _StderrHandler(logging.Handler):
         prefix = ""
         if record.levelno >= logging.WARNING:
             prefix = "warning: "
-        sys.stderr.write(f"{prefix}{printable(record.getMessage())}\n")  # Ray Train makes `print` write twice.
-        sys.stderr.flush()
+        with suppress(OSError):  # The terminal or the pipe is gone, and the run has yet to save.
+            sys.stderr.write(f"{prefix}{printable(record.getMessage())}\n")  # Ray Train makes `print` write twice.
+            sys.stderr.flush()
 
 
 @contextmanager
@@ -75,17 +76,21 @@ class Progress:
 
     def __exit__(self, *_: object) -> None:
         if self.bar:
-            self.bar.stop()
+            with suppress(OSError):
+                self.bar.stop()
 
     def show(self, metrics: Mapping[str, Any]) -> None:
         self.recent_seconds.append(metrics["seconds"])
         parts = [f"step {metrics['step']}/{self.steps}"]
         shown = ["loss", "accuracy"]
         if "reward" in metrics:
-            shown = ["reward", "kl", "teacher_kl"]
+            shown = ["reward", "kl", "teacher_kl", "entropy"]
         for name in shown:
             if metrics.get(name) is not None:
                 parts.append(f"{name} {metrics[name]:.3f}")
+        if metrics.get("sampled"):
+            parts.append(f"length {metrics['completion_tokens'] / metrics['sampled']:.0f}")
+            parts.append(f"truncated {metrics['truncated']:.0%}")
         tokens = metrics.get("completion_tokens") or metrics.get("trained_tokens", 0)
         parts.append(f"{tokens / metrics['seconds']:,.0f} tokens/s")
         seconds_left = fmean(self.recent_seconds) * (self.steps - metrics["step"])

@@ -1,17 +1,28 @@
 """The run folder, and its files of JSON lines."""
 
+import copy
 import json
 import math
 import re
 import shutil
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
+
+from surefoot.config.parse import read_yaml
+from surefoot.config.stored import checkpoints_in
+from surefoot.reporting.ranking import Ranking
 
 DIAGNOSIS = "stopped/diagnosis.json"
 BATCH = "stopped/batch.jsonl"
 CHANGES = "changes.jsonl"
+ORIGIN = "origin.json"
+EVALUATION = "evaluation.json"
+"""What `surefoot eval` keeps."""
+FINAL_STEP = "step.txt"
+"""In `final/`."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +35,43 @@ class Run:
     def final(self) -> Path:
         """The trained model or adapter."""
         return self.path / "final"
+
+    @property
+    def final_step(self) -> int | None:
+        """The step that `final` holds. It is an earlier one while a finished run is taken further."""
+        if (self.final / FINAL_STEP).is_file():
+            return int((self.final / FINAL_STEP).read_text())
+        if self.final.is_dir():  # The first release did not write it down.
+            return len(self.metrics)
+        return None
+
+    @property
+    def checkpoints(self) -> dict[int, Path]:
+        """By step, oldest first."""
+        return checkpoints_in(self.path / "checkpoints")
+
+    @property
+    def best(self) -> Path | None:
+        """The best checkpoint by `eval.metric`, which will do wherever a model is asked for. None if none is scored."""
+        if self.best_step is None:
+            return None
+        return self.checkpoints[self.best_step]
+
+    @property
+    def best_step(self) -> int | None:
+        return Ranking.of(self.evaluations, self.changes, self.metric).best(among=self.checkpoints)
+
+    @property
+    def metric(self) -> str:
+        """Its `eval.metric`."""
+        return self.settings.get("eval", {}).get("metric", "score")
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        file = self.path / "config.yaml"
+        if not file.is_file():
+            return {}
+        return copy.deepcopy(_parsed(file, file.read_bytes()))
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
@@ -40,8 +88,32 @@ class Run:
         """One record per setting, piece of code or data that had changed when the run was resumed."""
         return read_lines(self.path / CHANGES)
 
+    @property
+    def origin(self) -> dict[str, Any] | None:
+        """For a run that began with `resume_from`: the other `run`, and its `step`."""
+        return next(iter(read_lines(self.path / ORIGIN)), None)
+
+    @property
+    def state(self) -> str:
+        """In a few words."""
+        final_step = self.final_step
+        reached = max([len(self.metrics), *(change["step"] for change in self.changes)])
+        is_stopped = (self.path / DIAGNOSIS).exists()
+        if final_step is not None and not is_stopped and reached <= final_step:
+            return "finished"
+        state = "stopped" if is_stopped else "not finished"
+        if final_step is not None:
+            state += f"; final/ holds step {final_step}"
+        return state
+
     def __fspath__(self) -> str:
         return str(self.path)
+
+
+@lru_cache(maxsize=16)
+def _parsed(file: Path, content: bytes) -> dict[str, Any]:
+    """Once for each `content`, since YAML is slow to read."""
+    return read_yaml(file)
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
@@ -63,9 +135,12 @@ def as_line(record: Mapping[str, Any]) -> str:
 def write_atomically(path: Path, lines: Iterable[str]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     staging = path.with_name(f".{path.name}.partial")
-    with staging.open("w", encoding="utf-8", errors="backslashreplace") as file:
-        file.writelines(lines)
-    staging.replace(path)
+    try:
+        with staging.open("w", encoding="utf-8", errors="backslashreplace") as file:
+            file.writelines(lines)
+        staging.replace(path)
+    finally:
+        staging.unlink(missing_ok=True)
 
 
 def replace_folder(staging: Path, target: Path) -> None:
@@ -84,3 +159,15 @@ def samples_file(folder: Path, step: int | None, data: str | None = None) -> Pat
     if step is not None:
         name += f"-{step:06d}"
     return folder / "samples" / f"{name}.jsonl"
+
+
+def scores_file(folder: Path, step: int | None, data: str) -> Path:
+    return folder / "scores" / samples_file(folder, step, data).name
+
+
+def step_of(file: Path) -> int | None:
+    """That of a file of samples or scores, if a run wrote it."""
+    number = re.search(r"-(\d{6,})$", file.stem)
+    if number is None:
+        return None
+    return int(number[1])

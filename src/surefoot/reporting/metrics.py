@@ -75,6 +75,11 @@ def pass_at(k: int, samples: int, solved: int) -> float:
     return 1 - math.comb(samples - solved, k) / math.comb(samples, k)
 
 
+def pass_sizes(samples: int) -> list[int]:
+    """The k of each pass@k that is reported."""
+    return sorted({samples, *(2**power for power in range(samples.bit_length()))})
+
+
 def evaluation_metrics(groups: Sequence[Group]) -> dict[str, Any]:
     """Means over prompts with their standard errors; per source too, if there are several."""
     labels = file_labels(group.example for group in groups)
@@ -103,7 +108,7 @@ def _reward_means(groups: Sequence[Group]) -> dict[str, float]:
 
 def _summary(groups: Sequence[Group]) -> dict[str, Any]:
     samples = len(groups[0].trajectories)
-    ks = sorted({samples, *(2**power for power in range(samples.bit_length()))})
+    ks = pass_sizes(samples)
     series: dict[str, list[float]] = {"score": []} | {f"pass@{k}": [] for k in ks}
     graded = filter_trajectories(groups, lambda trajectory: trajectory.reward is not None)
     for group in graded:
@@ -122,9 +127,7 @@ def _summary(groups: Sequence[Group]) -> dict[str, Any]:
             summary[f"{name}_stderr"] = stdev(values) / math.sqrt(len(values))
     deciding = dict.fromkeys(deciding_reward(trajectory) or "" for trajectory in trajectories_of(graded))
     summary["pass_reward"] = ", ".join(deciding) or None
-    means = _reward_means(groups)
-    if len(means) > 1:
-        summary["rewards"] = means
+    summary["rewards"] = _reward_means(groups)
     return summary | {
         "prompts": len(groups),
         "samples": samples,

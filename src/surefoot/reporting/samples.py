@@ -1,8 +1,9 @@
 """Writes groups as JSON Lines, one line per completion."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,10 @@ from surefoot.groups import Group, Trajectory
 from surefoot.parallel.world import World
 from surefoot.replies import ToolCall
 from surefoot.reporting.folder import as_line, write_atomically
-from surefoot.reporting.report import PROMPTS
+from surefoot.reporting.rollouts import PROMPTS, as_text
 
 THUMBNAIL_PIXELS = 2**16
+SHOWN_TOKENS = 500
 
 
 def write_samples(path: Path, step: int, groups: Sequence[Group], settings: Images, world: World) -> None:
@@ -75,6 +77,26 @@ def _describe(trajectory: Trajectory) -> dict[str, Any]:
         if score.detail:
             record["rewards"][name]["detail"] = score.detail
     return record
+
+
+def supplied_text(group: Group, misses: Collection[int] | None, decode: Callable[[list[int]], str]) -> dict[str, Any]:
+    """A row's prompt and replies. With `misses`, its trained tokens as runs of (text, whether they were missed)."""
+    example = group.example
+    shown: dict[str, Any] = {"prompt": as_text(example.prompt)}
+    if misses is None:
+        return shown | {"replies": [as_text(reply.content) for reply in example.replies]}
+    trajectory = group.trajectories[0]
+    tokens = trajectory.tokens[trajectory.loss_mask][:SHOWN_TOKENS].tolist()
+    missed = set(misses)
+    spans = []
+    start = 0
+    for is_missed, places in groupby(range(len(tokens)), missed.__contains__):
+        stop = start + len(list(places))
+        # Some tokenizers drop the space at the start of a text, so a run is decoded after the token before it.
+        before = decode(tokens[max(0, start - 1) : start])
+        spans.append((decode(tokens[max(0, start - 1) : stop]).removeprefix(before), is_missed))
+        start = stop
+    return shown | {"spans": spans}
 
 
 def _describe_call(call: ToolCall) -> dict[str, Any]:

@@ -16,9 +16,21 @@ from surefoot.data import write_rows
 from surefoot.errors import InputError, first_line, log
 from surefoot.groups import Group
 from surefoot.parallel.world import World
-from surefoot.reporting.folder import BATCH, CHANGES, DIAGNOSIS, as_line, read_lines, samples_file, write_atomically
+from surefoot.reporting.folder import (
+    BATCH,
+    CHANGES,
+    DIAGNOSIS,
+    ORIGIN,
+    as_line,
+    read_lines,
+    samples_file,
+    scores_file,
+    step_of,
+    write_atomically,
+)
 from surefoot.reporting.loggers import Loggers
 from surefoot.reporting.report import write_report
+from surefoot.reporting.row_scores import RowScores, write_row_scores
 from surefoot.reporting.samples import write_samples
 
 _OURS = ("config.yaml", "metrics.jsonl", "eval.jsonl", "checkpoints", "final")
@@ -116,11 +128,13 @@ class RunWriter:
         """Forgets what was recorded after the checkpoint of `step`, since those steps are done again."""
         shutil.rmtree((self.path / DIAGNOSIS).parent, ignore_errors=True)
         self.warnings.write_to(self.path / "warnings.jsonl", keep=step > 0)
+        if step == 0:
+            (self.path / ORIGIN).unlink(missing_ok=True)
         last = step or -1  # With no checkpoint, the evaluation before training is done again too.
         for path in (self.path / "metrics.jsonl", self.path / "eval.jsonl"):
             write_atomically(path, [as_line(record) for record in read_lines(path) if record["step"] <= last])
-        for path in self.path.glob("samples/*-[0-9][0-9][0-9][0-9][0-9][0-9]*.jsonl"):
-            if (number := path.stem.rpartition("-")[2]).isdigit() and int(number) > last:
+        for path in [*self.path.glob("samples/*.jsonl"), *self.path.glob("scores/*.jsonl")]:
+            if (written_at := step_of(path)) is not None and written_at > last:
                 path.unlink()
 
     def _with_rows_saved(self, config: Config) -> Config:
@@ -153,6 +167,9 @@ class RunWriter:
     def samples(self, step: int, groups: Sequence[Group], data: str | None = None) -> None:
         if groups:
             write_samples(samples_file(self.path, step, data), step, groups, self.images, self.world)
+
+    def row_scores(self, step: int, rows: Sequence[RowScores], data: str) -> None:
+        self.world.on_main(lambda: write_row_scores(scores_file(self.path, step, data), rows))
 
     def diagnosis(self, record: Mapping[str, Any], batch: Sequence[Group]) -> None:
         write_samples(self.path / BATCH, record["step"], batch, self.images, self.world)

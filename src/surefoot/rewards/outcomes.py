@@ -15,6 +15,8 @@ ERRORS_FROM_THE_START = 4
 STEPS_IN_A_ROW = 3
 SAMPLES_IN_A_ROW = 8
 """Any reward is given up once it has failed on everything for both this many steps and this many samples."""
+LARGEST_REWARD = 1e15
+"""Its square must still be finite in fp32, where gradients' norms are taken."""
 
 
 def _failed(score: Score) -> bool:
@@ -23,6 +25,26 @@ def _failed(score: Score) -> bool:
 
 def has_failed(scores: Mapping[str, Score]) -> bool:
     return any(map(_failed, scores.values()))
+
+
+def has_broken_reward(scores_per_sample: Iterable[Mapping[str, Score]]) -> bool:
+    """Whether some reward has failed on every sample that it was given."""
+    failed = set()
+    worked = set()
+    for scores in scores_per_sample:
+        for name, score in scores.items():
+            if _failed(score):
+                failed.add(name)
+            elif score.value is not None or name == AGENT:
+                worked.add(name)
+    return bool(failed - worked)
+
+
+def within_range(score: Score) -> Score:
+    if score.value is None or abs(score.value) <= LARGEST_REWARD:
+        return score
+    detail = f"Too large: a reward of {score.value:g} would overflow the gradient. Keep it within {LARGEST_REWARD:g}."
+    return Score(None, "error", detail)
 
 
 def total(scores: Mapping[str, Score], weights: Mapping[str, float]) -> float | None:

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from surefoot.data.template import Template
-from surefoot.errors import Diagnosis, log
+from surefoot.errors import Overflow, log
 from surefoot.groups import Group, Score, Trajectory, trajectories_of
 from surefoot.models.model import Model
 from surefoot.models.overflow import explain_overflow
@@ -18,7 +18,7 @@ from surefoot.ops.draw import derive_seed
 from surefoot.parallel import exchange
 from surefoot.parallel.exchange import Key
 from surefoot.parallel.world import World
-from surefoot.rewards import FailureLog, Graders, Sample, has_failed, total
+from surefoot.rewards import FailureLog, Graders, Sample, has_failed, total, within_range
 from surefoot.rollout.agents.runner import AgentLoop, AgentPool
 from surefoot.rollout.agents.tree import with_shared_prompts
 from surefoot.rollout.environment_pool import EnvironmentPool
@@ -131,7 +131,7 @@ class RolloutRunner:
                 if trajectory.stop != "nonfinite":
                     found = {name: scores[index, sibling] for name, scores in model_scores.items()}
                     found |= trajectory.scores
-                    scores = {name: found.get(name, Score(None)) for name in self.reward_weights}
+                    scores = {name: within_range(found.get(name, Score(None))) for name in self.reward_weights}
                     trajectory = replace(trajectory, scores=scores, reward=total(scores, self.reward_weights))
                 trajectories.append(trajectory)
             rewarded.append(group.with_trajectories(trajectories))
@@ -154,5 +154,5 @@ class RolloutRunner:
             f"{group.trajectories[0].num_tokens} tokens. {explain_overflow(model, group, feeds_last_token=True)}"
         )
         if all_broken:
-            raise Diagnosis(f"No completion could be sampled: {overflow}")
+            raise Overflow(f"No completion could be sampled: {overflow}")
         log.warning(f"Set aside, as any like it will be (metric `nonfinite`): {overflow}")

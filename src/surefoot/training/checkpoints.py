@@ -6,7 +6,7 @@ import pickle
 import shutil
 import warnings
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -17,12 +17,13 @@ from typing import Any
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
+from surefoot.config.stored import MANIFEST, checkpoints_in, run_folder_of
 from surefoot.errors import InputError, RunError, first_line, log
 from surefoot.parallel.world import World
 from surefoot.reporting.folder import replace_folder
 
 FORMAT = 1
-MANIFEST = "manifest.json"
+_BEFORE_THEY_EXISTED: dict[str, Any] = {"add_tokens": [], "lora.modules_to_save": []}
 
 
 @dataclass(frozen=True)
@@ -40,11 +41,9 @@ class CheckpointManager:
     folder: Path
     world: World
     keep: int = 2
-    comparable_from: int = 0
-    """The scores of earlier steps measured something else, so none of those is the best."""
 
-    def save(self, saved: Checkpoint, tensors: Mapping[str, Tensor]) -> None:
-        """The folder gets its name only when it is whole, and older ones go only after that."""
+    def save(self, saved: Checkpoint, tensors: Mapping[str, Tensor], spared: Collection[int | None] = ()) -> None:
+        """The folder gets its name only when it is whole. Then all go but the newest `keep` and the `spared` steps."""
         staging = self.folder / ".partial"
         self.world.on_main(lambda: shutil.rmtree(staging, ignore_errors=True))
         try:
@@ -55,6 +54,7 @@ class CheckpointManager:
             for checksums in self.world.on_all(lambda: self._local_checksums(staging, names)):
                 files |= checksums
             self.world.on_main(lambda: self._publish(staging, saved, files))
+            self.world.on_main(lambda: self._prune(staging, spared))
         except (OSError, dcp.CheckpointException) as error:
             cause: BaseException = error
             if isinstance(error, dcp.CheckpointException):
@@ -62,10 +62,30 @@ class CheckpointManager:
             if not isinstance(cause, OSError | RuntimeError):
                 raise
             self.world.on_main(lambda: shutil.rmtree(staging, ignore_errors=True))
+            outlook = "There is no earlier checkpoint, so the same command starts again."
+            if steps := self.steps():
+                outlook = f"The checkpoint of step {steps[-1]} is intact, and the same command resumes from it."
             raise RunError(
-                f"Could not save step {saved.step} in {self.folder} ({first_line(cause)}). Is the disk full? Earlier "
-                "checkpoints are intact, and the same command resumes from the newest."
+                f"Could not save step {saved.step} in {self.folder} ({first_line(cause)}). Is the disk full? {outlook}"
             ) from None
+
+    def copy(self, source: Path, saved: Checkpoint) -> None:
+        """Another run's tensors, under a manifest of this run's. One worker calls this."""
+        staging = self.folder / ".partial"
+        shutil.rmtree(staging, ignore_errors=True)
+        manifest = _read_manifest(source)
+        assert manifest
+        try:
+            staging.mkdir(parents=True)
+            for name in manifest["files"]:
+                shutil.copyfile(source / name, staging / Path(name).name)
+            self._publish(staging, saved, manifest["files"])
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+
+    def steps(self) -> list[int]:
+        """Oldest first."""
+        return self.world.on_main(lambda: list(checkpoints_in(self.folder)))
 
     def path_of(self, step: int) -> Path:
         return self.folder / f"step-{step:06d}"
@@ -90,30 +110,16 @@ class CheckpointManager:
             file.flush()
             os.fsync(file.fileno())
         replace_folder(staging, saved.path)
-        self._prune(staging)
 
-    def _prune(self, trash: Path) -> None:
-        """Deletes all checkpoints but the newest `keep` and the best."""
-        paths = self._paths()
-        scores = {}
-        for path in paths:
-            manifest = _read_manifest(path)
-            if manifest and manifest["score"] is not None and manifest["step"] >= self.comparable_from:
-                scores[path] = manifest["score"]
-        best = max(scores, key=scores.__getitem__, default=None)
-        for path in paths[self.keep :]:
-            if path != best:
+    def _prune(self, trash: Path, spared: Collection[int | None]) -> None:
+        for step, path in list(checkpoints_in(self.folder).items())[: -self.keep]:
+            if step not in spared:
                 # Renamed first, so that a kill leaves no half-deleted checkpoint.
                 shutil.rmtree(path.rename(trash))
 
-    def _paths(self) -> list[Path]:
-        """Newest first."""
-        paths = [path for path in self.folder.glob("step-*") if path.name[5:].isdigit()]
-        return sorted(paths, key=lambda path: -int(path.name[5:]))
-
     def newest(self) -> Checkpoint | None:
         """The newest checkpoint that is whole. Damaged ones that are newer are moved out of the way."""
-        paths = self.world.on_main(self._paths)
+        paths = [self.path_of(step) for step in reversed(self.steps())]
         for index, path in enumerate(paths):
             saved = self.verify(path)
             if saved:
@@ -148,16 +154,44 @@ class CheckpointManager:
             dcp.load(dict(tensors), storage_reader=reader, no_dist=self.world.size == 1)
 
 
-def check_same_run(saved: Checkpoint, identity: Mapping[str, Any]) -> None:
-    changes = []
-    for key, old in saved.identity.items():
+def open_checkpoint(path: Path, world: World) -> Checkpoint:
+    """That checkpoint, or a run's newest that is whole. It changes nothing in the run."""
+    path = path.resolve()
+    run = run_folder_of(path)
+    checkpoints = CheckpointManager(run / "checkpoints", world)
+    candidates = [checkpoints.path_of(step) for step in reversed(checkpoints.steps())]
+    if not candidates or not (run / "config.yaml").is_file():
+        raise InputError(f"{path} is no run with a checkpoint, and no checkpoint beside its run's config.yaml.")
+    if path.parent == checkpoints.folder:
+        if path not in candidates:
+            raise InputError(
+                f"There is no checkpoint {path}. The run has {', '.join(each.name for each in reversed(candidates))}."
+            )
+        candidates = [path]
+    for candidate in candidates:
+        if saved := checkpoints.verify(candidate):
+            return saved
+    raise RunError(f"{path} is damaged. Take another checkpoint.")
+
+
+def differences(saved: Checkpoint, identity: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """The old and the new value of each part of the identity that has changed."""
+    found = {}
+    for key, old in (_BEFORE_THEY_EXISTED | saved.identity).items():
         new = identity.get(key, old)
         if new != old:
-            changes.append(f"{key} was {old}, and is now {new}")
+            found[key] = (old, new)
+    return found
+
+
+def check_same_run(saved: Checkpoint, identity: Mapping[str, Any]) -> None:
+    changes = []
+    for key, (old, new) in differences(saved, identity).items():
+        changes.append(f"{key} was {old}, and is now {new}")
     if changes:
         raise InputError(
             f"output={saved.path.parent.parent} holds another run, at step {saved.step}: {'; '.join(changes)}. "
-            "Undo that to resume it, or choose another output folder."
+            "Undo that to resume it, or choose another output folder. There, resume_from can go on from this one."
         )
 
 

@@ -120,11 +120,11 @@ class DivergenceDetector:
         return None
 
 
-def divergence_warning(evidence: str, config: Config) -> str:
+def divergence_advice(evidence: str, config: Config) -> str:
     rates = f"optim.lr={config.optim.lr:g}"
     if "value_loss" in evidence and config.critic.lr:
         rates = f"critic.lr={config.critic.lr:g}"
     return (
-        f"Training has diverged: {evidence}. The usual cause is too high a learning rate. Start again in another "
-        f"folder with a tenth of {rates}, or with optim.warmup."
+        "The usual cause is too high a learning rate. Start again in another folder with a tenth of "
+        f"{rates}, or with optim.warmup."
     )

@@ -2,16 +2,23 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import Any, NamedTuple
 
-from surefoot.algorithms import Algorithm
+from surefoot.algorithms import Algorithm, Term
 from surefoot.algorithms.distill import held_out_term
 from surefoot.config import Config
 from surefoot.data.encode import EncodedDataset
 from surefoot.groups import Group, filter_trajectories, trajectories_of
 from surefoot.learner.learner import Learner
 from surefoot.reporting.metrics import evaluation_metrics
+from surefoot.reporting.row_scores import Measure, RowScores, row_keys, standard_error
+from surefoot.reporting.samples import supplied_text
 from surefoot.rollout.runner import RolloutRequest, RolloutRunner
+from surefoot.training.row_tally import RowTally
+
+SHOWN_ROWS = 200
+"""Of each data set with supplied replies, the rows whose text is kept for the report."""
 
 
 class Evaluation(NamedTuple):
@@ -19,6 +26,7 @@ class Evaluation(NamedTuple):
     """With `score`."""
     sampled: list[Group]
     """Empty where the rows supply the replies."""
+    rows: list[RowScores]
 
 
 @dataclass
@@ -43,17 +51,23 @@ class Evaluator:
         request = RolloutRequest(prompts, config.eval.samples, max_tokens, not temperature, tuple(config.rollout.stop))
         groups = self.rollouts.run(replace(self.learner.models["policy"], temperature=temperature or 1.0), request)
         metrics = evaluation_metrics(groups)
+        tally = RowTally()
         if config.teacher:
             finite = filter_trajectories(groups, lambda each: each.num_loss_tokens > 0 and each.stop != "nonfinite")
-            term = held_out_term(finite, config, self.learner.forward)
-            metrics |= divergence_metrics(self.learner.forward_backward([term]).metrics.get("teacher_kl"), config)
-        return Evaluation(metrics, groups)
+            measured = self._measure([held_out_term(finite, config, self.learner.forward)], tally)
+            metrics |= divergence_metrics(measured.get("teacher_kl"), config)
+        rows = self._rows(groups, tally)
+        for row, group in zip(rows, groups, strict=True):
+            row.figures = _reward_figures(group) | row.figures
+        if config.teacher:
+            metrics |= _standard_errors(rows)
+        return Evaluation(metrics, groups, rows)
 
     def _score_replies(self, data: EncodedDataset) -> Evaluation:
         if self.algorithm.columns.keys() - data.groups[0].trajectories[0].columns.keys():
             data.groups = self.learner.forward(data.groups, self.algorithm.columns)  # They never change.
-        terms = [replace(term, weight=0.0) for term in self.algorithm.evaluation_terms(data.groups)]
-        measured = self.learner.forward_backward(terms).metrics
+        tally = RowTally()
+        measured = self._measure(self.algorithm.evaluation_terms(data.groups), tally)
         metrics = {
             "score": measured.get("accuracy"),  # A class of the user's need not measure it.
             "loss": measured.get("loss"),
@@ -62,7 +76,48 @@ class Evaluator:
         }
         if self.config.teacher:
             metrics |= divergence_metrics(measured.get("teacher_kl"), self.config)
-        return Evaluation(metrics, [])
+        rows = self._rows(data.groups, tally)
+        for row, group in zip(rows[:SHOWN_ROWS], data.groups, strict=False):
+            row.shown = supplied_text(group, tally.misses.get(row.row), self.rollouts.template.decode)
+        return Evaluation(metrics | _standard_errors(rows), [], rows)
+
+    def _measure(self, terms: Sequence[Term], tally: RowTally) -> dict[str, float]:
+        metrics = self.learner.forward_backward([tally.watching(term) for term in terms]).metrics
+        tally.gather(self.learner.world)
+        return metrics
+
+    def _rows(self, groups: Sequence[Group], tally: RowTally) -> list[RowScores]:
+        examples = [group.example for group in groups]
+        figures_by_row = tally.figures_by_row()
+        rows = []
+        for key, example in zip(row_keys(examples), examples, strict=True):
+            figures = figures_by_row.get(example.where, {})
+            if "teacher_kl" in figures and not self.config.has_rewards:
+                figures["score"] = figures["teacher_kl"]._replace(mean=-figures["teacher_kl"].mean)
+            rows.append(RowScores(key, example.where, figures))
+        return rows
+
+
+def _reward_figures(group: Group) -> dict[str, Measure]:
+    figures = {}
+    rewards = [trajectory.reward for trajectory in group.trajectories if trajectory.reward is not None]
+    if rewards:
+        figures["score"] = Measure(fmean(rewards))
+    values: dict[str, list[float]] = {}
+    for trajectory in group.trajectories:
+        for name, score in trajectory.scores.items():
+            if score.value is not None:
+                values.setdefault(f"reward/{name}", []).append(score.value)
+    return figures | {name: Measure(fmean(own), len(own)) for name, own in values.items()}
+
+
+def _standard_errors(rows: Sequence[RowScores]) -> dict[str, float]:
+    errors = {}
+    for name in ("score", "loss", "teacher_kl"):
+        error = standard_error(rows, name)
+        if error is not None:
+            errors[f"{name}_stderr"] = error
+    return errors
 
 
 def divergence_metrics(divergence: float | None, config: Config) -> dict[str, Any]:

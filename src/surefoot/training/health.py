@@ -5,7 +5,7 @@ from typing import Any
 
 from surefoot.config import Config
 from surefoot.errors import Diagnosis, RunError, log
-from surefoot.training.divergence import DivergenceDetector, divergence_warning
+from surefoot.training.divergence import RECENT, DivergenceDetector, divergence_advice
 from surefoot.training.symptoms import symptoms
 
 NONFINITE_PATIENCE = 3
@@ -25,6 +25,8 @@ class HealthMonitor:
             "first": {},
             "lasting": {},
             "warned": [],
+            "advice": [],
+            "diverged_at": None,
         }
         """Saved in checkpoints. `idle` and `nonfinite` count steps in a row."""
         self.overflow = ""
@@ -52,14 +54,25 @@ class HealthMonitor:
             if metrics.get(name) is not None:
                 state["first"].setdefault(name, metrics[name])
         lasting = {}
-        for name, steps, message in symptoms(metrics, state["first"], self.config):
+        for name, steps, cause, advice in symptoms(metrics, state["first"], self.config):
             lasting[name] = state["lasting"].get(name, 0) + 1
             if lasting[name] >= steps:
-                self._warn_once(name, f"Step {metrics['step']}: {message}")
+                self._warn_once(name, metrics["step"], cause, advice)
         state["lasting"] = lasting
         evidence = self.divergence and self.divergence.observe(metrics)
         if evidence:
-            self._warn_once("divergence", f"Step {metrics['step']}: {divergence_warning(evidence, self.config)}")
+            state["diverged_at"] = state["diverged_at"] or metrics["step"]
+            advice = divergence_advice(evidence, self.config)
+            self._warn_once("divergence", metrics["step"], f"Training has diverged: {evidence}", advice)
+
+    def spoiled_from(self, step: int) -> int | None:
+        """After `step`: the first step whose weights may be spoiled, if any may be."""
+        suspects = []
+        if self.state["nonfinite"]:
+            suspects.append(step - self.state["nonfinite"])
+        if self.state["diverged_at"]:
+            suspects.append(self.state["diverged_at"] - RECENT)
+        return min(suspects, default=None)
 
     def _count_streak(self, name: str, continues: bool) -> None:
         if continues:
@@ -67,10 +80,11 @@ class HealthMonitor:
         else:
             self.state[name] = 0
 
-    def _warn_once(self, name: str, message: str) -> None:
+    def _warn_once(self, name: str, step: int, cause: str, advice: str) -> None:
         if name not in self.state["warned"]:
             self.state["warned"].append(name)
-            log.warning(message)
+            self.state["advice"].append(f"{advice} (See the warning at step {step}.)")
+            log.warning(f"Step {step}: {cause}. {advice}")
 
     def recall(self, earlier: Sequence[Mapping[str, Any]]) -> None:
         """Takes the metrics of the steps before a resume, which later ones are compared with."""

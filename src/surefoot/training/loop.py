@@ -13,10 +13,12 @@ from torch import Tensor
 
 from surefoot.algorithms import Algorithm, Sft, Term
 from surefoot.config import Config
-from surefoot.errors import Diagnosis, InputError, RunError, Stopped
+from surefoot.errors import CallbackError, Diagnosis, RunError, log
 from surefoot.groups import Group
 from surefoot.learner.learner import Learner, all_finite
 from surefoot.learner.optimizer import lr_scale_at
+from surefoot.models.dropout import lora_dropout
+from surefoot.ops.draw import derive_seed
 from surefoot.parallel import exchange
 from surefoot.processes.worker import describe_error
 from surefoot.reporting.console import Progress
@@ -24,6 +26,7 @@ from surefoot.training.evaluation import Evaluator
 from surefoot.training.health import HealthMonitor
 from surefoot.training.recorder import RunRecorder
 from surefoot.training.sources import DatasetSource, StepData, StepSource
+from surefoot.training.stops import StopGuard
 
 Callback = Callable[[dict[str, Any]], Any]
 
@@ -42,49 +45,89 @@ class TrainingLoop:
     current_data: StepData | None = None
     """That of the step under way, as evidence if it fails."""
     ended_at: int | None = None
-    """The step after which a callback has ended the run."""
+    """The step after which a callback or `eval.patience` has ended the run."""
+    owes_evaluation: bool = False
+    """Whether the last step is still to be evaluated."""
 
     def run(
         self, recorder: RunRecorder, stop_requested: Callable[[], bool], callbacks: Sequence[Callback] = ()
     ) -> None:
-        world = self.learner.world
-        step = self._resume(recorder)
-        with Progress(step, self.steps, world.is_main) as progress, closing(self.source):
+        guard = StopGuard(recorder, stop_requested, self.tensors, self._version)
+        step = self._resume(recorder, guard)
+        with Progress(step, self.steps, self.learner.world.is_main) as progress, closing(self.source):
             while step < (self.ended_at or self.steps):
                 step += 1
                 positions = self._positions()
                 try:
-                    metrics, sampled = self.step(step)
+                    with guard.saving_on_error():
+                        metrics, sampled = self.step(step, guard)
                 except Diagnosis as error:
                     raise self._keep_evidence(recorder, step, positions, str(error)) from None
                 progress.show(metrics)
-                if callbacks and not world.on_main(partial(_goes_on, callbacks, metrics)):
-                    self.ended_at = step
+                recorder.log_step(metrics, sampled)
+                with guard.saving_on_error():
+                    must_stop = self._after_step(metrics, recorder, guard, callbacks)
                 is_last = step in (self.steps, self.ended_at)
                 diagnosis = self.health.diagnosis(metrics, is_last)
-                must_stop = world.any(stop_requested()) and not is_last
-                recorder.log_step(metrics, sampled)
-                if is_last or recorder.is_evaluation_due(step):
-                    self.source.wait_until_idle()
-                    recorder.log_evaluations(step, self.evaluator.run())
-                if is_last or must_stop or diagnosis or recorder.is_checkpoint_due(step):
-                    recorder.save_checkpoint(step, self.state_dict(), self.tensors())
+                if is_last and not diagnosis:
+                    guard.is_reward_broken = False  # No later step will give it up.
+                    guard.save()
+                elif diagnosis or recorder.is_checkpoint_due(step, metrics["seconds"]):
+                    guard.save_if_finite()
                 if diagnosis:
                     raise self._keep_evidence(recorder, step, positions, diagnosis)
                 if must_stop:
-                    raise Stopped(f"Stopped on request after step {step}, which is saved. The same command resumes.")
+                    guard.stop()
         self.health.conclude()
-        if step not in recorder.scores:
+        if not recorder.has_evaluated(step):
             recorder.log_evaluations(step, self.evaluator.run())
 
-    def step(self, step: int) -> tuple[dict[str, Any], list[Group]]:
+    def _after_step(
+        self, metrics: Mapping[str, Any], recorder: RunRecorder, guard: StopGuard, callbacks: Sequence[Callback]
+    ) -> bool:
+        """The callbacks, and any evaluation. Returns whether the run is to stop before its end."""
+        step = metrics["step"]
+        self.owes_evaluation = step == self.steps or recorder.is_evaluation_due(step)
+        self._mark(guard, step)
+        if callbacks and not self.learner.world.on_main(partial(_goes_on, callbacks, metrics)):
+            self.ended_at = step
+            self.owes_evaluation = True
+            self._mark(guard, step)
+        must_stop = guard.is_stop_requested() and step not in (self.steps, self.ended_at)
+        if self.owes_evaluation and not must_stop:
+            self._evaluate(step, recorder, guard)
+        return must_stop
+
+    def _evaluate(self, step: int, recorder: RunRecorder, guard: StopGuard) -> None:
+        if not recorder.has_evaluated(step):
+            self.source.wait_until_idle()
+            evaluations = self.evaluator.run()
+            if self.config.online and evaluations:
+                guard.check_undisturbed()
+            recorder.log_evaluations(step, evaluations)
+        self.owes_evaluation = False
+        if step < self.steps and recorder.is_out_of_patience():
+            settings = self.config.eval
+            log.info(f"The run ends here: {settings.patience} evaluations have brought no better {settings.metric}.")
+            self.ended_at = step
+        self._mark(guard, step)
+
+    def _mark(self, guard: StopGuard, step: int) -> None:
+        guard.mark(step, self.state_dict(), self.health.spoiled_from(step))
+
+    def step(self, step: int, guard: StopGuard | None = None) -> tuple[dict[str, Any], list[Group]]:
         """Returns its metrics, and all that it sampled."""
         started = time.perf_counter()
         self.current_data = None
         data = self.source.next_step(step)
         self.current_data = data
+        if guard and data.sampled:
+            guard.check_samples(data.sampled)
+        if self.config.rollout.lag:  # The policy has moved since it sampled, so the update cannot measure this.
+            self.health.check_logprob_gap(step, data.metrics.get("engine_gap") or 0.0)
+        self.source.look_ahead(step)
         metrics = {"step": step, **data.metrics}
-        metrics |= self.train_on(data.groups, step, data.metrics.get("engine_gap"))
+        metrics |= self.train_on(data.groups, step)
         metrics |= self.algorithm.state
         self.algorithm.observe(metrics)
         self.health.observe(metrics)
@@ -92,31 +135,31 @@ class TrainingLoop:
         metrics["seconds_update"] = metrics["seconds"] - metrics.get("seconds_rollout", 0.0)
         return metrics, data.sampled
 
-    def train_on(self, groups: list[Group], step: int, engine_gap: float | None = None) -> dict[str, Any]:
+    def train_on(self, groups: list[Group], step: int) -> dict[str, Any]:
         world = self.learner.world
         if self.config.algorithm_class:  # It may look at any token of the step.
             groups = exchange.replicate(world, groups)
         groups = self.algorithm.add_columns(groups, self.learner.forward)
         groups, metrics = self.algorithm.advantages(groups, step)
         groups, counts = self.algorithm.normalize(exchange.share_stubs(world, groups))
-        return metrics | counts | self._update(groups, step, engine_gap)
+        return metrics | counts | self._update(groups, step)
 
-    def _update(self, groups: Sequence[Group], step: int, engine_gap: float | None) -> dict[str, Any]:
+    def _update(self, groups: Sequence[Group], step: int) -> dict[str, Any]:
         learner = self.learner
         lr_scale = lr_scale_at(self.config.optim, step, self.steps)
         records = []
         counts = {"updates": 0, "tokens_computed": 0, "tokens_flat": 0}
         reason_to_skip = "no_signal"
-        for terms in self._objectives(groups, step):
-            result = learner.forward_backward(terms)
+        for number, terms in enumerate(self._objectives(groups, step)):
+            seed = derive_seed(self.config.seed, "dropout", step, number)
+            with lora_dropout(self.config.lora.dropout, seed, learner.world.device):
+                result = learner.forward_backward(terms)
             counts["tokens_computed"] += result.tokens_computed
             counts["tokens_flat"] += result.tokens_flat
             norms = {}
             if all_finite(result.metrics):
-                gap = result.metrics.get("logprob_gap")
-                if self.config.rollout.lag:  # Then the policy has moved since it sampled.
-                    gap = engine_gap
-                self.health.check_logprob_gap(step, gap or 0.0)
+                if not self.config.rollout.lag:
+                    self.health.check_logprob_gap(step, result.metrics.get("logprob_gap", 0.0))
                 if self.algorithm.should_stop_updates(result.metrics):
                     break
                 norms = learner.optim_step(lr_scale)
@@ -152,7 +195,7 @@ class TrainingLoop:
         (term,) = Sft(self.config).terms(groups, step)
         return [replace(term, name="pretrain_loss", role="untempered", weight=self.config.pretrain.weight)]
 
-    def _resume(self, recorder: RunRecorder) -> int:
+    def _resume(self, recorder: RunRecorder, guard: StopGuard) -> int:
         """Returns the last step that is done."""
         step = 0
         if recorder.saved:
@@ -161,8 +204,8 @@ class TrainingLoop:
             self.load_state_dict(recorder.saved.state)
         recorder.begin(step, self.ended_at or self.steps)
         self.health.recall(recorder.comparable_metrics())
-        if step == 0:
-            recorder.log_evaluations(0, self.evaluator.run())
+        if step == 0 or self.owes_evaluation:
+            self._evaluate(step, recorder, guard)
         return step
 
     def _keep_evidence(self, recorder: RunRecorder, step: int, positions: dict[str, int], diagnosis: str) -> RunError:
@@ -181,6 +224,10 @@ class TrainingLoop:
             positions["pretrain_position"] = self.pretrain_source.stream.position
         return positions
 
+    def _version(self) -> object:
+        """Changes whenever the tensors do."""
+        return self.learner.state_dict(), self.source.version
+
     def tensors(self) -> dict[str, Tensor]:
         return self.learner.tensors() | self.source.tensors()
 
@@ -192,6 +239,7 @@ class TrainingLoop:
             "algorithm": self.algorithm.state,
             "watch": self.health.state,
             "ended_at": self.ended_at,
+            "owes_evaluation": self.owes_evaluation,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -201,9 +249,9 @@ class TrainingLoop:
         self.learner.load_state_dict(state["updates"])
         for name in self.algorithm.state.keys() & state["algorithm"].keys():
             self.algorithm.state[name] = state["algorithm"][name]
-        self.health.state = state["watch"]
-        if state.get("steps") == self.steps:  # With another length it goes on.
-            self.ended_at = state.get("ended_at")
+        self.health.state |= state["watch"]
+        self.ended_at = state.get("ended_at")
+        self.owes_evaluation = state.get("owes_evaluation", False)
 
 
 def _goes_on(callbacks: Sequence[Callback], metrics: Mapping[str, Any]) -> bool:
@@ -212,7 +260,8 @@ def _goes_on(callbacks: Sequence[Callback], metrics: Mapping[str, Any]) -> bool:
         try:
             answer = callback(dict(metrics))
         except Exception as error:
-            raise InputError(f"A callback failed after step {metrics['step']} with {describe_error(error)}") from error
+            message = f"A callback failed after step {metrics['step']} with {describe_error(error)}"
+            raise CallbackError(message) from error
         if isinstance(answer, bool | np.bool_) and not answer:
             goes_on = False
     return goes_on

@@ -1,11 +1,11 @@
 """What a run leaves in its folder, and picks up again: metrics, evaluations, checkpoints and the final model."""
 
-import math
+import json
 import shutil
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from torch import Tensor
@@ -13,10 +13,13 @@ from torch import Tensor
 from surefoot.config import Config
 from surefoot.errors import RunError, first_line, log
 from surefoot.groups import Group
+from surefoot.parallel.shard import local_tensor
 from surefoot.parallel.world import World
-from surefoot.reporting.folder import BATCH, Run, replace_folder
+from surefoot.reporting.changes import LENGTH, Change, first_step_of_objective
+from surefoot.reporting.folder import BATCH, FINAL_STEP, Run, as_line, replace_folder, write_atomically
+from surefoot.reporting.ranking import Ranking, mean_by_step
+from surefoot.reporting.summary import closing_lines, evaluation_line
 from surefoot.reporting.writer import RunWriter
-from surefoot.training.changes import LENGTH, Change, first_comparable_step, first_step_of_objective
 from surefoot.training.checkpoints import Checkpoint, CheckpointManager
 from surefoot.training.evaluation import Evaluation
 
@@ -37,13 +40,18 @@ class RunRecorder:
     """The checkpoint to resume from."""
     changes: Sequence[Change]
     """Since that checkpoint."""
-    scores: dict[int, float] = field(default_factory=dict)
-    """Of the evaluations, by step."""
+    evaluations: list[dict[str, Any]] = field(default_factory=list)
+    recorded_changes: list[dict[str, Any]] = field(default_factory=list)
+    saved_step: int = 0
+    """That of the newest checkpoint."""
+    saved_at: float = field(default_factory=time.monotonic)
 
     def begin(self, step: int, steps: int) -> None:
         """Gets the folder ready for the steps after `step`."""
+        run = Run(self.writer.path)
         if self.saved and step < steps:
             log.info(f"Resuming after step {step}.")
+            self.world.on_main(self._note_final_step)
         elif self.saved:
             log.info(f"The run has done its {step} steps.")
         # A finished run keeps the settings that it had.
@@ -52,12 +60,16 @@ class RunRecorder:
         self.world.on_main(lambda: self.writer.begin(step))
         if self.world.is_main:
             self.writer.loggers.start(self.config.loggers, self.writer.path, self.config.model_dump(mode="json"), step)
+        self.evaluations = self.world.on_main(lambda: run.evaluations)
+        self.recorded_changes = self.world.on_main(lambda: run.changes)
+        self.saved_step = step
+        self.saved_at = time.monotonic()
+
+    def _note_final_step(self) -> None:
         run = Run(self.writer.path)
-        self.checkpoints.comparable_from = self.world.on_main(lambda: first_comparable_step(run.changes))
-        scores_by_step: dict[int, list[float | None]] = {}
-        for line in self.world.on_main(lambda: run.evaluations):
-            scores_by_step.setdefault(line["step"], []).append(line["score"])
-        self.scores = {evaluated: _mean_score(scores) for evaluated, scores in scores_by_step.items()}
+        if run.final_step is not None:
+            write_atomically(run.final / FINAL_STEP, [f"{run.final_step}\n"])
+            log.info(f"final/ holds step {run.final_step} until the run has ended again.")
 
     def _is_finished(self, step: int) -> bool:
         """Not so if a longer run was begun from it, and is now called off or cut short."""
@@ -86,12 +98,18 @@ class RunRecorder:
         self.writer.append("metrics.jsonl", metrics)
 
     def log_evaluations(self, step: int, evaluations: Mapping[str, Evaluation]) -> None:
-        for name, (metrics, sampled) in evaluations.items():
+        for name, (metrics, sampled, rows) in evaluations.items():
+            record = {"step": step, "data": name, **metrics}
             self.writer.samples(step, sampled, name)
-            self.writer.append("eval.jsonl", {"step": step, "data": name, **metrics})
-            log.info(f"step {step}  {name} ({metrics['prompts']} held-out rows)  {_score_text(metrics)}")
-        if evaluations:
-            self.scores[step] = _mean_score([evaluation.metrics["score"] for evaluation in evaluations.values()])
+            self.writer.row_scores(step, rows, name)
+            self.writer.append("eval.jsonl", record)
+            self.evaluations.append(json.loads(as_line(record)))  # As a resumed run will read it.
+            log.info(evaluation_line(record, self.config.eval.metric))
+
+    def log_summary(self, advice: Sequence[str]) -> None:
+        if self.world.is_main:
+            for line in closing_lines(Run(self.writer.path), advice):
+                log.info(line)
 
     def log_diagnosis(self, step: int, message: str, positions: Mapping[str, int], batch: Sequence[Group]) -> RunError:
         """Returns the error with which the run ends."""
@@ -102,19 +120,41 @@ class RunRecorder:
     def is_evaluation_due(self, step: int) -> bool:
         return _is_due(step, self.config.eval.every)
 
-    def is_checkpoint_due(self, step: int) -> bool:
-        return self._is_best(step) or _is_due(step, self.config.checkpoint.every)
+    def has_evaluated(self, step: int) -> bool:
+        return any(evaluation["step"] == step for evaluation in self.evaluations)
 
-    def _is_best(self, step: int) -> bool:
-        if step not in self.scores:
+    @property
+    def ranking(self) -> Ranking:
+        return Ranking.of(self.evaluations, self.recorded_changes, self.config.eval.metric)
+
+    def is_out_of_patience(self) -> bool:
+        patience = self.config.eval.patience
+        return patience is not None and self.ranking.evaluations_without_gain >= patience
+
+    def is_checkpoint_due(self, step: int, step_seconds: float) -> bool:
+        """Also if another step as long as this one would pass `checkpoint.minutes`."""
+        settings = self.config.checkpoint
+        if _is_due(step, settings.every) or (self.has_evaluated(step) and self.ranking.best() == step):
+            return True
+        if not settings.minutes:
             return False
-        first = max(1, self.checkpoints.comparable_from)
-        return all(self.scores[step] > score for earlier, score in self.scores.items() if first <= earlier < step)
+        return self.world.any(time.monotonic() - self.saved_at + step_seconds > 60 * settings.minutes)
 
-    def save_checkpoint(self, step: int, state: dict[str, Any], tensors: Mapping[str, Tensor]) -> None:
-        path = self.checkpoints.path_of(step)
-        checkpoint = Checkpoint(path, step, self.scores.get(step), self.identity, state | self.fixed_state)
-        self.checkpoints.save(checkpoint, tensors)
+    def save_checkpoint(
+        self, step: int, state: dict[str, Any], tensors: Mapping[str, Tensor], spoiled_from: int | None = None
+    ) -> None:
+        """The best checkpoint stays, and so does the newest from before the weights may have been spoiled."""
+        earlier = self.checkpoints.steps()
+        if spoiled_from is None and self.world.any(not _are_finite(tensors)):
+            spoiled_from = step
+        spared = [self.ranking.best(among=[*earlier, step])]
+        if spoiled_from is not None:
+            spared.append(max((each for each in earlier if each < spoiled_from), default=min(earlier, default=None)))
+        score = mean_by_step(self.evaluations, "score").get(step)
+        checkpoint = Checkpoint(self.checkpoints.path_of(step), step, score, self.identity, state | self.fixed_state)
+        self.checkpoints.save(checkpoint, tensors, spared)
+        self.saved_step = step
+        self.saved_at = time.monotonic()
 
     def publish(self, name: str, write: Callable[[Path], None]) -> None:
         """The folder `name` appears only once `write` has filled it."""
@@ -122,26 +162,15 @@ class RunRecorder:
         self.world.on_main(lambda: shutil.rmtree(staging, ignore_errors=True))
         try:
             write(staging)
+            self.world.on_main(lambda: write_atomically(staging / FINAL_STEP, [f"{self.saved_step}\n"]))
             self.world.on_main(lambda: replace_folder(staging, self.writer.path / name))
         except OSError as error:
+            self.world.on_main(lambda: shutil.rmtree(staging, ignore_errors=True))
             raise RunError(f"Could not write {name}/ ({first_line(error)}). The same command tries again.") from None
 
 
-def _mean_score(scores: Sequence[float | None]) -> float:
-    """An evaluation with no score ranks below all others."""
-    known = [score for score in scores if score is not None and not math.isnan(score)]
-    return fmean(known or [-1e30])
-
-
-def _score_text(metrics: Mapping[str, Any]) -> str:
-    if metrics.get("teacher_kl") is not None:
-        shown = [name for name in ("score", "pass@1", "teacher_kl") if metrics.get(name) is not None]
-        return "  ".join(f"{name} {metrics[name]:.3f}" for name in shown)
-    if metrics["score"] is not None:
-        return f"score {metrics['score']:.3f}"
-    if metrics.get("loss") is not None:
-        return f"loss {metrics['loss']:.3f}, and no score, as the algorithm reports no accuracy"
-    return "score none, as nothing was graded"
+def _are_finite(tensors: Mapping[str, Tensor]) -> bool:
+    return all(local_tensor(tensor).isfinite().all() for name, tensor in tensors.items() if "/weight/" in name)
 
 
 def _is_due(step: int, every: int) -> bool:

@@ -36,9 +36,14 @@ class StepData:
 class StepSource:
     def __init__(self, stream: Stream) -> None:
         self.stream = stream
+        self.version = 0
+        """Counts the changes to its tensors."""
 
     def next_step(self, step: int) -> StepData:
         raise NotImplementedError
+
+    def look_ahead(self, step: int) -> None:
+        """Begins any work for the step after `step`, once this one's samples have been accepted."""
 
     def tensors(self) -> dict[str, Tensor]:
         """What a checkpoint must hold besides the stream's position."""
@@ -148,13 +153,16 @@ class LaggedRolloutSource(RolloutSource):
     def next_step(self, step: int) -> StepData:
         data = super().next_step(step)
         data.metrics["engine_gap"] = engine_gap(data.sampled, step, self.policy, self.past_weights[0], self.runner)
+        return data
+
+    def look_ahead(self, step: int) -> None:
+        self.version += 1
         newest = self.past_weights.pop(0)
         for name, weight in self.weights.items():
             local_tensor(newest[name]).copy_(local_tensor(weight))
         self.past_weights.append(newest)
         if step < self.steps:
             self._start_prefetch(step + 1)
-        return data
 
     def _start_prefetch(self, step: int) -> None:
         position = self.stream.position

@@ -13,34 +13,35 @@ class Symptom(NamedTuple):
     name: str
     steps: int
     """The steps in a row that it must last."""
-    message: str
+    cause: str
+    advice: str
 
 
 def symptoms(metrics: Mapping[str, Any], first: Mapping[str, float], config: Config) -> Iterator[Symptom]:
     """Those that one step's `metrics` show. `first` has each metric's first value in the run."""
     if metrics.get("signal") == 0:
         cause = "Each prompt's completions all get the same reward, so there is no reward signal and nothing is learned"
-        yield Symptom("signal", IN_A_ROW, f"{cause}. Read samples/, and try the reward with `surefoot grade`.")
+        yield Symptom("signal", IN_A_ROW, cause, "Read samples/, and try the reward with `surefoot grade`.")
 
     entropy = metrics.get("entropy") or 0.0
     if metrics.get("entropy") is not None and entropy < min(0.1, 0.1 * first["entropy"]):
         cause = f"Entropy has collapsed from {first['entropy']:.2g} to {entropy:.2g}, so samples barely differ any more"
-        yield Symptom("entropy", 1, f"{cause}. Unless the task is solved, set entropy.target or lower optim.lr.")
+        yield Symptom("entropy", 1, cause, "Unless the task is solved, set entropy.target or lower optim.lr.")
 
     kl = metrics.get("kl") or 0.0
     if kl > 1:
         cause = f"KL from the starting model has exploded to {kl:.2g} per token, so the reward may be being exploited"
-        yield Symptom("kl", 1, f"{cause}. Read samples/, and raise loss.kl or lower optim.lr.")
+        yield Symptom("kl", 1, cause, "Read samples/, and raise loss.kl or lower optim.lr.")
 
     if metrics.get("empty", 0) > 0.5:
         cause = f"{metrics['empty']:.0%} of the answers are empty"
         advice = "Check that the reward does not favour saying nothing, and that the template is right."
-        yield Symptom("empty", 1, f"{cause}. {advice}")
+        yield Symptom("empty", 1, cause, advice)
 
     if metrics.get("truncated", 0) > max(0.5, first.get("truncated", 0) - 0.05):
         cause = f"{metrics['truncated']:.0%} of the answers are truncated at {metrics['max_tokens']} tokens"
         advice = "Raise rollout.max_tokens, or set shaping.unfinished."
-        yield Symptom("truncated", min(5, config.steps or 5), f"{cause}, and that is not falling. {advice}")
+        yield Symptom("truncated", min(5, config.steps or 5), f"{cause}, and that is not falling", advice)
 
     gap_name = "logprob_gap"
     if config.rollout.lag:
@@ -48,9 +49,9 @@ def symptoms(metrics: Mapping[str, Any], first: Mapping[str, float], config: Con
     gap = metrics.get(gap_name) or 0.0
     if gap > max(GAP_FLOOR[config.precision], 3 * first.get(gap_name, 0)):
         cause = f"The log-prob gap between sampler and trainer has grown from {first[gap_name]:.2g} to {gap:.2g}"
-        yield Symptom("gap", 1, f"{cause}. Try loss.importance=token, precision=fp32 or a lower optim.lr.")
+        yield Symptom("gap", 1, cause, "Try loss.importance=token, precision=fp32 or a lower optim.lr.")
 
     failed = metrics.get("grader_errors", 0) + metrics.get("grader_timeouts", 0)
     if failed > 0.1 * metrics.get("sampled", 0):
         cause = f"Graders failed or timed out on {failed} of {metrics['sampled']} completions"
-        yield Symptom("graders", 1, f"{cause}. Each sample's status is in samples/; see also grading.timeout.")
+        yield Symptom("graders", 1, cause, "Each sample's status is in samples/; see also grading.timeout.")

@@ -48,6 +48,8 @@ class ModelSizes:
     query_width: int = 0
     routed_width: int = 0
     """What one token sends to its experts, summed over the layers."""
+    by_name: tuple[tuple[str, int], ...] = ()
+    """The size of each weight. A tied one has both of its names."""
 
     @classmethod
     def of(cls, spec: ModelSpec) -> "ModelSizes":
@@ -77,6 +79,7 @@ class ModelSizes:
             state_bytes=state_bytes(decoder_of(lm)),
             query_width=sum(map(query_width, layers)) // len(layers),
             routed_width=sum(map(is_grouped, lm.modules())) * experts_per_token(layers[-1]) * config.hidden_size,
+            by_name=tuple((name, weight.numel()) for name, weight in lm.named_parameters(remove_duplicate=False)),
         )
 
 
@@ -151,7 +154,9 @@ def frozen_tower_weights(config: Config, sizes: ModelSizes) -> int:
 def trained_weights(config: Config, sizes: ModelSizes) -> int:
     """Of one trained model."""
     if config.lora.rank:
-        return config.lora.rank * sizes.layers * sizes.linear_widths
+        whole = [f".{module}." for module in config.lora.modules_to_save]
+        in_full = sum(size for name, size in sizes.by_name if any(module in f".{name}" for module in whole))
+        return config.lora.rank * sizes.layers * sizes.linear_widths + in_full
     weights = sizes.weights - frozen_tower_weights(config, sizes)
     if config.algorithm == "reward":  # It has a scalar head instead.
         weights -= sizes.untied_head

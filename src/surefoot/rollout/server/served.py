@@ -1,11 +1,13 @@
 """The chat of `surefoot serve`, which samples as each request asks."""
 
+import asyncio
 import secrets
 from dataclasses import replace
 
 from surefoot.data.encode import Encoder
+from surefoot.data.task import NO_TASK, Task
 from surefoot.ops.draw import derive_seed
-from surefoot.rollout.server.chat import Chat, Notices
+from surefoot.rollout.server.chat import Call, Chat, Notices, ProgressListener
 from surefoot.rollout.server.history import History, Prompt
 from surefoot.rollout.server.protocol import ChatRequest
 from surefoot.sampling.base import Engine, SamplingParams
@@ -14,10 +16,19 @@ _REMEMBERED_TOKENS = 2**24
 
 
 class ServedChat(Chat):
-    def __init__(self, engine: Engine, encoder: Encoder, defaults: SamplingParams) -> None:
+    def __init__(self, engine: Engine, encoder: Encoder, defaults: SamplingParams, task: Task = NO_TASK) -> None:
         assert encoder.limit
         super().__init__(engine, encoder, encoder.template, History(encoder.limit, _REMEMBERED_TOKENS), Notices())
         self.defaults = defaults
+        self.task = task
+
+    def start(self, request: ChatRequest, is_retry: bool, listener: ProgressListener | None) -> asyncio.Future[Call]:
+        """A request with no system message gets the one that the model was trained with."""
+        has_system = any(message.get("role") in ("system", "developer") for message in request.messages)
+        if self.task.system and not has_system:
+            messages = [{"role": "system", "content": self.task.system}, *request.messages]
+            request = request.model_copy(update={"messages": messages})
+        return super().start(request, is_retry, listener)
 
     def sampling_params(self, request: ChatRequest, prompt: Prompt) -> SamplingParams:
         params = replace(self.defaults, seed=secrets.randbits(63))

@@ -1,4 +1,4 @@
-"""Speeds up the import of torch and transformers."""
+"""Speeds up the import of torch and transformers, and the reading of many rows."""
 
 import gc
 from collections.abc import Iterator

@@ -50,8 +50,3 @@ def first_step_of_objective(recorded: Sequence[Mapping[str, Any]]) -> int:
         if " " in change["name"] or change["name"] in settings_matching(_OBJECTIVE):
             first = max(first, change["step"])
     return first
-
-
-def first_comparable_step(recorded: Sequence[Mapping[str, Any]]) -> int:
-    """Evaluations before this step measured something else."""
-    return max((change["step"] for change in recorded if change["affects_scores"]), default=0)

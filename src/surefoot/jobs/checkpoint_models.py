@@ -1,0 +1,90 @@
+"""Turns a checkpoint into a model's folder: for `surefoot export`, and wherever a model is asked for."""
+
+import hashlib
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from surefoot.config import load_config
+from surefoot.config.stored import MANIFEST, checkpoints_in
+from surefoot.errors import InputError, first_line, log
+from surefoot.jobs.loading import encoder_for, load_options, task_for
+from surefoot.models.loader import ModelLoader
+from surefoot.models.save import save_model
+from surefoot.models.spec import resolve_model
+from surefoot.parallel.shard import Placement
+from surefoot.parallel.world import World
+from surefoot.reporting.folder import Run
+from surefoot.training.checkpoints import CheckpointManager, check_same_run, open_checkpoint
+
+
+def model_folder(name: str) -> str:
+    """`name` itself, unless it is a checkpoint or an unfinished run. Those are written out once, into a cache."""
+    from filelock import FileLock
+    from huggingface_hub import constants
+
+    source = _checkpoint_named(name)
+    if source is None:
+        return name
+    digest = hashlib.sha256((source / MANIFEST).read_bytes()).hexdigest()[:12]  # It has each file's checksum.
+    target = Path(constants.HF_HOME, "surefoot", f"{source.parent.parent.name}-{source.name}-{digest}")
+    staging = Path(f"{target}.partial")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{target}.lock"):
+            if not target.exists():
+                log.info(f"Writing the model of {source}, once, into {target}")
+                shutil.rmtree(staging, ignore_errors=True)
+                write_checkpoint(source, staging)
+                staging.rename(target)
+    except OSError as error:
+        shutil.rmtree(staging, ignore_errors=True)
+        raise InputError(
+            f"The model of {source} could not be written into $HF_HOME/surefoot ({first_line(error)}). Write it "
+            f"elsewhere with `surefoot export {source} --to DIR`."
+        ) from None
+    return str(target)
+
+
+def _checkpoint_named(name: str) -> Path | None:
+    path = Path(name).expanduser().resolve()
+    if not name or any((path / part).exists() for part in ("final", "config.json", "adapter_config.json")):
+        return None
+    if (path / MANIFEST).is_file():
+        return path
+    if checkpoints_in(path / "checkpoints"):
+        return open_checkpoint(path, World(torch.device("cpu"))).path
+    return None
+
+
+def warn_if_taken_further(name: str) -> None:
+    run = Run(Path(name).expanduser())
+    newest = max(run.checkpoints, default=0)
+    if newest and run.final_step is not None and run.final_step < newest:
+        log.warning(f"{run.final} holds step {run.final_step}. For step {newest}, give {run.checkpoints[newest]}.")
+
+
+def write_checkpoint(source: Path, target: Path) -> None:
+    """`source` is a checkpoint, or a run, of which the newest is taken."""
+    world = World(torch.device("cpu"))
+    saved = open_checkpoint(source, world)
+    settings = Run(saved.path.parent.parent).settings
+    # Neither changes what is written, and each can be refused.
+    settings["lora"] = settings.get("lora", {}) | {"base_bits": None}
+    settings["loss"] = settings.get("loss", {}) | {"router": None}
+    config = load_config(settings)
+    start = model_folder(config.model)
+    spec = resolve_model(start, remote_code=config.remote_code, revisions=config.revisions)
+    spec = replace(spec, add_tokens=tuple(config.add_tokens))
+    check_same_run(saved, {"model": spec.fingerprint()})
+    template = encoder_for(config, spec, saved.state["dialogue"]).template
+    loader = ModelLoader(spec, Placement(world), load_options(config, trainable=True), template.image_processor)
+    policy = loader.policy(template.tokenizer.pad_token_id)
+    loader.place()
+    weights = policy.trained_weights()
+    tensors = {f"policy/weight/{name}": weight.detach() for name, weight in weights.items()}
+    CheckpointManager(saved.path.parent, world).load(saved, tensors)
+    save_model(policy, weights, template, spec, target)
+    task_for(config, start).save(target)

@@ -1,0 +1,150 @@
+"""The table of `surefoot compare`: the settings that differ, the best and last scores, and paired differences."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from surefoot.reporting.entrants import Entrant, Scored, labels_of, read_entrant
+from surefoot.reporting.ranking import figures_of
+from surefoot.reporting.row_scores import Difference, paired_difference
+from surefoot.reporting.summary import main_figures, repeats_the_score, with_error
+
+CELL_CHARACTERS = 48
+NOTE = (
+    "± is one standard error. A difference is paired over the held-out rows that both runs have, and is called noise "
+    "while it is within two standard errors of 0."
+)
+_NOT_SHOWN = ("output", "resume_from", "date")
+_SUPPLIED = {"sft": "token accuracy", "reward": "accuracy", "dpo": "accuracy", "kto": "accuracy"}
+"""The algorithms that sample nothing, and what their score is."""
+
+Row = list[str]
+"""A title, and a cell for each run."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    labels: list[str]
+    sections: list[list[Row]]
+    note: str
+
+    def as_text(self) -> str:
+        sections = [[["", *self.labels]], *self.sections]
+        columns = zip(*(row for section in sections for row in section), strict=True)
+        widths = [max(map(len, column)) for column in columns]
+        blocks = []
+        for section in sections:
+            lines = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in section]
+            blocks.append("\n".join(lines))
+        return "\n\n".join([f"{blocks[0]}\n{blocks[1]}", *blocks[2:], self.note]).rstrip()
+
+
+def compare_runs(folders: Sequence[Path]) -> Comparison:
+    entrants = list(map(read_entrant, folders, labels_of(folders)))
+    scores = list(_score_sections(entrants))
+    note = NOTE
+    if not scores:
+        note = "There are no held-out scores. Train with eval.holdout or eval.data to get some."
+    sections = [_fact_rows(entrants), _setting_rows(entrants), *scores]
+    return Comparison([entrant.label for entrant in entrants], list(filter(None, sections)), note)
+
+
+def _fact_rows(entrants: Sequence[Entrant]) -> list[Row]:
+    titles = dict.fromkeys(title for entrant in entrants for title in entrant.facts)
+    rows = [[title, *(entrant.facts.get(title, "") for entrant in entrants)] for title in titles]
+    kinds = [_SUPPLIED.get(entrant.settings["algorithm"], "mean reward") for entrant in entrants]
+    if len(set(kinds)) > 1:
+        rows.append(["score is", *kinds])
+    return rows
+
+
+def _setting_rows(entrants: Sequence[Entrant]) -> list[Row]:
+    rows = []
+    for name in entrants[0].settings:
+        values = [entrant.settings[name] for entrant in entrants]
+        if name not in _NOT_SHOWN and len(set(values)) > 1:
+            rows.append([name, *_shortened(values)])
+    return rows
+
+
+def _shortened(values: Sequence[str]) -> list[str]:
+    """Long values lose their start, as far as the others share it, and then their middle."""
+    half = CELL_CHARACTERS // 2
+    shared = len(os.path.commonprefix(list(values)))  # noqa: RUF071  They are any text.
+    cells = []
+    for value in values:
+        if len(value) > CELL_CHARACTERS and shared > half:
+            value = "…" + value[min(shared - half // 2, len(value) - CELL_CHARACTERS + 1) :]
+        if len(value) > CELL_CHARACTERS:
+            value = f"{value[: half - 1]}…{value[-half:]}"
+        cells.append(value)
+    return cells
+
+
+def _score_sections(entrants: Sequence[Entrant]) -> Iterator[list[Row]]:
+    for moment in ("best", "last"):
+        evaluations: list[dict[str, Scored]] = [getattr(entrant, moment) for entrant in entrants]
+        titles: dict[tuple[str, str], None] = {}
+        for entrant, by_data in zip(entrants, evaluations, strict=True):
+            for data, scored in by_data.items():
+                titles |= {(data, figure): None for figure in main_figures(scored.record, entrant.metric)}
+        rows = []
+        for data, figure in titles:
+            records = [by_data[data].record if data in by_data else {} for by_data in evaluations]
+            differences = _differences(entrants, evaluations, data, figure)
+            is_the_score = all(repeats_the_score(record, figure) for record in records if figure in figures_of(record))
+            if is_the_score and differences == _differences(entrants, evaluations, data, "score"):
+                continue
+            rows.append([f"{moment} {figure} on {data}", *(with_error(record, figure) for record in records)])
+            if any(differences):
+                rows.append(["  difference", *differences])
+        if rows:
+            yield rows
+
+
+def _differences(
+    entrants: Sequence[Entrant], evaluations: Sequence[dict[str, Scored]], data: str, figure: str
+) -> list[str]:
+    return [_difference(entrants, evaluations, index, data, figure) for index in range(len(entrants))]
+
+
+def _difference(
+    entrants: Sequence[Entrant], evaluations: Sequence[dict[str, Scored]], index: int, data: str, figure: str
+) -> str:
+    """From the first run that has measured the same thing on some of the same rows, in a data set of any name."""
+    if data not in evaluations[index]:
+        return ""
+    for other, by_data in zip(entrants[:index], evaluations, strict=False):
+        if _meaning(other, figure) != _meaning(entrants[index], figure):
+            continue
+        rows = [row for scored in by_data.values() for row in scored.rows]
+        if data in by_data:
+            rows = by_data[data].rows
+        difference = paired_difference(rows, evaluations[index][data].rows, figure)
+        if difference:
+            return f"{difference} vs {other.label} ({_remark(difference)})"
+    return ""
+
+
+def _meaning(entrant: Entrant, figure: str) -> list[str]:
+    """The settings on which it depends what the figure measures."""
+    settings = entrant.settings
+    if settings["algorithm"] in _SUPPLIED:
+        names = ["algorithm", "algorithm_class"]
+        if figure == "loss":
+            names += ["loss.preference", "loss.beta", "loss.margin"]
+        return [settings[name] for name in names]
+    if figure.startswith("reward/"):
+        return []
+    if figure == "teacher_kl":
+        return [settings["teacher"], settings["distill.divergence"]]
+    return [settings[name] for name in ("rewards", "environment", "agent")]
+
+
+def _remark(difference: Difference) -> str:
+    if difference.stderr is None:
+        return "1 row"
+    if difference.value and abs(difference.value) <= 2 * difference.stderr:
+        return f"{difference.rows} rows, noise"
+    return f"{difference.rows} rows"

@@ -1,0 +1,110 @@
+"""What is compared: a run, or the folder of a `surefoot eval`."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from surefoot.config import Config
+from surefoot.config.parse import setting_names
+from surefoot.errors import InputError
+from surefoot.reporting.folder import EVALUATION, Run, read_lines, scores_file
+from surefoot.reporting.ranking import Ranking
+from surefoot.reporting.row_scores import RowScores, read_row_scores
+
+
+class Scored(NamedTuple):
+    """One evaluation on one data set."""
+
+    record: Mapping[str, Any]
+    rows: list[RowScores]
+
+
+@dataclass(frozen=True)
+class Entrant:
+    label: str
+    facts: dict[str, str]
+    """What there is to say of it besides settings and scores."""
+    settings: dict[str, str]
+    """As text, by dotted name."""
+    metric: str
+    best: dict[str, Scored]
+    """By data set."""
+    last: dict[str, Scored]
+
+
+def labels_of(folders: Sequence[Path]) -> list[str]:
+    labels = [folder.resolve().name for folder in folders]
+    if len(set(labels)) < len(labels):
+        return list(map(str, folders))
+    return labels
+
+
+def read_entrant(folder: Path, label: str) -> Entrant:
+    if (folder / "metrics.jsonl").is_file():
+        return _of_run(Run(folder), label)
+    records = read_lines(folder / EVALUATION)
+    if not records:
+        raise InputError(f"{folder} has no metrics.jsonl or {EVALUATION}. Give the `output` of a run or an evaluation.")
+    last = {}
+    for data, metrics in records[0]["data_sets"].items():
+        last[data] = Scored(metrics, read_row_scores(scores_file(folder, None, data)))
+    return Entrant(label, {"state": "an evaluation"}, _as_text(records[0]["settings"]), "score", {}, last)
+
+
+def _of_run(run: Run, label: str) -> Entrant:
+    evaluations = run.evaluations
+    facts = {"state": f"{len(run.metrics)} steps, {run.state}"}
+    if run.origin:
+        facts["branched from"] = f"{Path(run.origin['run']).name}, step {run.origin['step']}"
+    best_step = run.best_step or Ranking.of(evaluations, run.changes, run.metric).best()
+    if best_step:
+        facts["best step"] = f"{best_step}, by {run.metric}"
+    last_step = max((evaluation["step"] for evaluation in evaluations), default=None)
+    best = _scored_at(run, best_step)
+    return Entrant(label, facts, _as_text(run.settings), run.metric, best, _scored_at(run, last_step))
+
+
+def _scored_at(run: Run, step: int | None) -> dict[str, Scored]:
+    scored = {}
+    for record in run.evaluations:
+        if record["step"] == step:
+            scored[record["data"]] = Scored(record, read_row_scores(scores_file(run.path, step, record["data"])))
+    return scored
+
+
+def _as_text(settings: Mapping[str, Any]) -> dict[str, str]:
+    """A setting that did not exist when the run was made has its default."""
+    defaults = Config().model_dump(mode="json")
+    texts = {}
+    for name in setting_names():
+        section, _, key = name.rpartition(".")
+        if section:
+            value = settings.get(section, {}).get(key, defaults[section][key])
+        else:
+            value = settings.get(key, defaults[key])
+        texts[name] = _value_text(value).replace(
+            f"{settings.get('output')}/rows/", "rows/"
+        )  # Each run has its own copy.
+    return texts
+
+
+def _value_text(value: Any) -> str:
+    if value is None:
+        return "not set"
+    if isinstance(value, list):
+        return ", ".join(map(_item_text, value)) or "none"
+    return json.dumps(value, ensure_ascii=False).removeprefix('"').removesuffix('"')
+
+
+def _item_text(item: Any) -> str:
+    """A reward or a data set goes by its name, and by what else it has been given."""
+    if not isinstance(item, dict):
+        return _value_text(item)
+    parts = [str(item.get("name"))]
+    for key, value in item.items():
+        is_given = value != 1 if key == "weight" else bool(value)
+        if key != "name" and is_given:
+            parts.append(f"{key}={_value_text(value)}")
+    return " ".join(parts)

@@ -1,0 +1,85 @@
+"""Ranks a run's evaluations by `eval.metric`: which step is the best, and how long ago the last gain was."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any, Self
+
+Record = Mapping[str, Any]
+
+LOWER_IS_BETTER = ("loss", "teacher_kl", "truncated")
+ROUNDING = 1e-6
+"""A smaller relative gain may come from the number of workers alone."""
+
+
+def figures_of(evaluation: Record) -> dict[str, float]:
+    """The numbers in a line of eval.jsonl that say how good the model is, as `eval.metric` names them."""
+    figures = {name: evaluation.get(name) for name in ("score", "loss", "teacher_kl")}
+    for name, mean in evaluation.get("rewards", {}).items():
+        figures[f"reward/{name}"] = mean
+    for name, value in evaluation.items():
+        if name == "truncated" or (name.startswith("pass@") and not name.endswith("_stderr")):
+            figures[name] = value
+    return {name: value for name, value in figures.items() if value is not None}
+
+
+def sign_of(figure: str) -> int:
+    """1 if more is better, and -1 if less is. A data set's name may stand before the figure's."""
+    *owner, name = figure.split("/")
+    if name in LOWER_IS_BETTER and owner[-1:] != ["reward"]:
+        return -1
+    return 1
+
+
+def first_comparable_step(changes: Sequence[Record]) -> int:
+    """Evaluations before this step measured something else."""
+    return max((change["step"] for change in changes if change["affects_scores"]), default=0)
+
+
+def mean_by_step(evaluations: Sequence[Record], metric: str) -> dict[int, float]:
+    """Over the data sets, unless the metric names one, as `test/loss` does."""
+    found: dict[int, list[float]] = {}
+    for evaluation in evaluations:
+        for name, value in figures_of(evaluation).items():
+            if metric in (name, f"{evaluation['data']}/{name}"):
+                found.setdefault(evaluation["step"], []).append(value)
+    return {step: fmean(values) for step, values in found.items()}
+
+
+@dataclass(frozen=True)
+class Ranking:
+    merits: dict[int, float]
+    """By step, in order. More is better."""
+    losses: dict[int, float]
+    last_change: int
+    """The first step that had today's settings."""
+
+    @classmethod
+    def of(cls, evaluations: Sequence[Record], changes: Sequence[Record], metric: str) -> Self:
+        first = max(1, first_comparable_step(changes))  # No checkpoint holds step 0.
+        comparable = [evaluation for evaluation in evaluations if evaluation["step"] >= first]
+        losses = mean_by_step(comparable, "loss")
+        values = mean_by_step(comparable, metric)
+        if metric == "score" and not values:  # A class of the user's may report only a loss.
+            metric = "loss"
+            values = losses
+        merits = {step: sign_of(metric) * value for step, value in values.items()}
+        return cls(merits, losses, max((change["step"] for change in changes), default=0))
+
+    def best(self, among: Collection[int] | None = None) -> int | None:
+        """A tie goes to the lower loss, and then to the later step."""
+        steps = [step for step in self.merits if among is None or step in among]
+        return max(steps, key=lambda step: (self.merits[step], -self.losses.get(step, 0.0), step), default=None)
+
+    @property
+    def evaluations_without_gain(self) -> int:
+        """Since the last one that beat all before it, or since the last change."""
+        count = 0
+        record = None
+        for step, merit in self.merits.items():
+            if record is None or merit > record + ROUNDING * max(1.0, abs(record)):
+                record = merit
+                count = 0
+            elif step >= self.last_change:
+                count += 1
+        return count

@@ -1,0 +1,130 @@
+"""Evaluations in words: each one's line, and the few lines with which a run ends."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from statistics import fmean, variance
+from typing import Any
+
+from surefoot.reporting.folder import Run, scores_file
+from surefoot.reporting.ranking import figures_of, first_comparable_step, sign_of
+from surefoot.reporting.row_scores import Difference, paired_difference, read_row_scores
+
+WINDOW = 10
+"""The most steps at either end of a run whose training figures are compared."""
+
+
+def main_figures(evaluation: Mapping[str, Any], metric: str = "score") -> dict[str, float]:
+    """Those that are shown everywhere. The others are in eval.jsonl."""
+    figures = {}
+    for name, value in figures_of(evaluation).items():
+        is_chosen = name == metric or metric.endswith(f"/{name}")
+        is_minor = name == "truncated" or name.startswith("pass@")
+        if is_chosen or not is_minor or (name == "pass@1" and "teacher_kl" in evaluation):
+            figures[name] = value
+    return figures
+
+
+def repeats_the_score(evaluation: Mapping[str, Any], figure: str) -> bool:
+    """So it is with a run's only reward, at a weight of 1."""
+    figures = figures_of(evaluation)
+    rewards = [name for name in figures if name.startswith("reward/")]
+    return rewards == [figure] and math.isclose(figures[figure], figures.get("score", math.nan))
+
+
+def with_error(evaluation: Mapping[str, Any], figure: str) -> str:
+    """Empty if the evaluation lacks the figure."""
+    value = figures_of(evaluation).get(figure)
+    if value is None:
+        return ""
+    error = evaluation.get(f"{figure}_stderr")
+    if error is None:
+        return f"{value:.3f}"
+    return f"{value:.3f} ± {error:.3f}"
+
+
+def evaluation_line(evaluation: Mapping[str, Any], metric: str) -> str:
+    parts = [f"{name} {with_error(evaluation, name)}" for name in main_figures(evaluation, metric)]
+    if evaluation["score"] is None and parts:
+        parts.append("(no score, as the algorithm reports no accuracy)")
+    elif evaluation["score"] is None:
+        parts.append("score none, as nothing was graded")
+    rows = f"{evaluation['data']} ({evaluation['prompts']} held-out rows)"
+    return "  ".join([f"step {evaluation['step']}", rows, *parts])
+
+
+def closing_lines(run: Run, advice: Iterable[str]) -> list[str]:
+    lines = list(changes_in_figures(run))
+    if best := run.best:
+        lines.append(f"The best checkpoint by {run.metric} is {best}")
+        lines += _overfitting(run)
+    for text in advice:
+        lines.append(f"To try: {text}")
+    return lines
+
+
+def comparable_evaluations(run: Run) -> dict[str, list[dict[str, Any]]]:
+    """By data set: those that measured what the last one did."""
+    first_step = first_comparable_step(run.changes)
+    by_data: dict[str, list[dict[str, Any]]] = {}
+    for evaluation in run.evaluations:
+        if evaluation["step"] >= first_step:
+            by_data.setdefault(evaluation["data"], []).append(evaluation)
+    return by_data
+
+
+def changes_in_figures(run: Run) -> Iterator[str]:
+    by_data = comparable_evaluations(run)
+    if not by_data:
+        yield from _change_in_training(run.metrics)
+    for data, evaluations in by_data.items():
+        first = evaluations[0]
+        last = evaluations[-1]
+        before = figures_of(first)
+        for name, value in main_figures(last, run.metric).items():
+            if repeats_the_score(first, name) and repeats_the_score(last, name):
+                continue
+            if first is last or name not in before:
+                yield f"{name} on {data}: {value:.3f} at step {last['step']}"
+                continue
+            text = f"{name} on {data}: {before[name]:.3f} at step {first['step']}, {value:.3f} at step {last['step']}"
+            if difference := _between_steps(run, data, first["step"], last["step"], name):
+                text += f" ({difference})"
+            yield text
+
+
+def _between_steps(run: Run, data: str, first: int, second: int, figure: str) -> Difference | None:
+    before = read_row_scores(scores_file(run.path, first, data))
+    after = read_row_scores(scores_file(run.path, second, data))
+    return paired_difference(before, after, figure)
+
+
+def _overfitting(run: Run) -> Iterator[str]:
+    evaluations = run.evaluations
+    best_step = run.best_step
+    last_step = evaluations[-1]["step"]
+    assert best_step
+    for data in dict.fromkeys(evaluation["data"] for evaluation in evaluations):
+        figure = run.metric.removeprefix(f"{data}/")
+        since = _between_steps(run, data, best_step, last_step, figure)
+        if since and since.stderr and sign_of(figure) * since.value < -2 * since.stderr:
+            yield (
+                f"final/ holds step {last_step}, whose {figure} on {data} is worse ({since}). For the best: "
+                f"surefoot export {run.path} --best --to DIR"
+            )
+
+
+def _change_in_training(metrics: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    """Without held-out rows, the first steps are compared with the last."""
+    for name in ("teacher_kl", "reward", "loss"):
+        values = [line[name] for line in metrics if line.get(name) is not None]
+        count = min(WINDOW, len(values) // 2)
+        if count < 2:
+            continue
+        first = values[:count]
+        last = values[-count:]
+        change = Difference(fmean(last) - fmean(first), math.sqrt((variance(first) + variance(last)) / count), count)
+        yield (
+            f"{name} in training: {fmean(first):.3f} over the first {count} steps, {fmean(last):.3f} over the last "
+            f"({change}). Set eval.holdout to score rows that are not trained on."
+        )
+        return
