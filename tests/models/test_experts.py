@@ -76,10 +76,13 @@ def test_a_setting_that_would_do_nothing_is_refused(models, tmp_path, family, ch
         surefoot.train(**settings_for(models(family), output=tmp_path, **changes))
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])
-def test_lora_on_experts_equals_plain_peft(tmp_path, family):
+@pytest.mark.parametrize(
+    ("family", "targets"),
+    [("qwen3_moe", []), ("deepseek_v3", []), ("gpt_oss", ["experts"]), ("qwen3_5_moe_text", ["all-linear", "experts"])],
+)
+def test_lora_on_experts_equals_plain_peft(tmp_path, family, targets):
     base = save_family(tmp_path / "base", family)
-    settings = {"lora.rank": 3, "optim.lr": 0.05, "loss.router": 0}
+    settings = {"lora": {"rank": 3, "targets": targets}, "optim.lr": 0.05, "loss.router": 0}
     run = surefoot.train(**settings_for(base, "sft", steps=2, output=tmp_path / "run", **settings))
     with trainer_for(str(run.final), rows=2, **settings) as trainer:
         metrics, groups = trainer.step(1)

@@ -113,7 +113,7 @@ def test_greedy(trainer, folder):
 
 def test_a_stop_string_ends_a_completion_with_the_token_that_completes_it(trainer):
     decode = trainer.inputs.tokenizer.decode
-    requests = siblings([30], 6, max_tokens=20, temperature=3.0)
+    requests = siblings([30], 6, max_tokens=20, temperature=2.0)
     whole = sampled(trainer, requests)
     longest = max(whole, key=lambda each: len(each.tokens))
     stop = (decode(longest.tokens[3:6]), "never written")

@@ -140,3 +140,9 @@ def test_which_gpus_each_server_gets():
     assert engine.gpu_sets(visible, [0, 3], 2, 4) == [["b", "c", "e", "f"]]
     with pytest.raises(InputError, match="does not divide the 3 GPUs"):
         engine.gpu_sets(visible, [0, 1, 2], 1, 2)
+
+
+@pytest.mark.parametrize("setting", [{"rollout.temperature": 3}, {"eval.temperature": 0.001}])
+def test_a_temperature_that_vllm_would_refuse_or_change_is_refused_first(setting):
+    with pytest.raises(InputError, match=r"temperatures from 0\.01 to 2"):
+        load_config({"rollout.engine": "vllm"} | setting)

@@ -327,8 +327,8 @@ class Lora(Section):
     alpha: PositiveFloat | None = None
     """Default: twice the rank."""
     targets: Names = Field(default_factory=list)
-    """Names of the modules to adapt, such as `q_proj` or `lm_head`. Default: `all-linear`, which is every linear layer
-    but the head."""
+    """Names of the modules to adapt, such as `q_proj`, `lm_head` or `experts`. Default: `all-linear`, which is every
+    linear layer but the head."""
     modules_to_save: Names = Field(default_factory=list)
     """Names of modules that are trained in full, and saved with the adapter."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
@@ -555,6 +555,9 @@ class Config(Section):
             raise ValueError("parallel.offload works on sharded weights. Set parallel.shard=full.")
         if self.rollout.refill and not self.rollout.drop_constant:
             raise ValueError("rollout.refill replaces dropped groups. Add rollout.drop_constant=true.")
+        for temperature in (self.rollout.temperature, self.eval.temperature):
+            if self.rollout.engine == "vllm" and temperature and not 0.01 <= temperature <= 2:
+                raise ValueError(f"vLLM samples at temperatures from 0.01 to 2, not {temperature}. Use another engine.")
         if self.rollout.engine == "vllm" and self.lora.base_bits:
             raise ValueError("vLLM would sample from another base than the 4-bit one. Set rollout.engine=native.")
         if self.lora.dropout and self.lora.rank and self.online:

@@ -7,7 +7,7 @@ from pathlib import Path
 from surefoot.config import Config
 from surefoot.config.stored import StoredRun
 from surefoot.errors import InputError, log
-from surefoot.models.lora import ALL_LINEAR
+from surefoot.models.lora import ALL_LINEAR, EXPERTS
 from surefoot.models.quantized import unquantized_experts
 from surefoot.models.spec import ModelSpec
 from surefoot.models.weights import skeleton_of
@@ -71,9 +71,12 @@ def check_lora_targets(config: Config, stored: StoredRun | None, spec: ModelSpec
     file = Path(spec.adapter or "", "adapter_config.json")
     if not (spec.adapter and config.lora.rank and config.lora.targets and file.is_file()):
         return
-    saved = json.loads(file.read_bytes()).get("target_modules")
+    adapter = json.loads(file.read_bytes())
+    saved = adapter.get("target_modules")
     if not isinstance(saved, list) or ALL_LINEAR in config.lora.targets:
         return
+    if EXPERTS in config.lora.targets and adapter.get("target_parameters"):
+        saved.append(EXPERTS)
     adapted = sorted({name.rpartition(".")[2] for name in saved})
     if adapted == sorted({name.rpartition(".")[2] for name in config.lora.targets}):
         return

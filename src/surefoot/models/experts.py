@@ -1,6 +1,7 @@
 """Runs a layer's fused experts in the compute precision, with their LoRA updates, and across workers."""
 
 import copy
+import inspect
 from functools import partial
 from typing import Any
 
@@ -39,7 +40,9 @@ def take_over(decoder: nn.Module, placement: Placement) -> None:
 
 def _forward(module: Any, placement: Placement, *inputs: Tensor, **options: Any) -> Tensor:
     updates: dict[str, LowRank] = options.pop("updates", {})
-    hidden, chosen, shares = [*inputs, *options.values()]  # [tokens, width], [tokens, k], [tokens, k]
+    if options:  # Families name the three differently.
+        inputs = inspect.signature(type(module).forward).bind(module, *inputs, **options).args[1:]
+    hidden, chosen, shares = inputs  # [tokens, width], [tokens, k], [tokens, k]
     dtype = compute_dtype(hidden)
     # transformers would compute in the weights' own precision, which is fp32 where they are trained.
     local = copy.copy(module)

@@ -11,10 +11,12 @@ from surefoot.config.schema import Lora
 from surefoot.errors import InputError, first_line
 from surefoot.models import adapter_files
 from surefoot.models.active_adapter import follow_passes
+from surefoot.models.experts import expert_weights
 from surefoot.models.own_weights import ROWS, WHOLE, add_rows, add_whole, is_own, modules_named, unwrapped
 from surefoot.models.spec import ModelSpec, without_heads
 
 ALL_LINEAR = "all-linear"
+EXPERTS = "experts"
 _MATRICES = ("lora_A.weight", "lora_B.weight", "lora_embedding_A", "lora_embedding_B")
 
 
@@ -39,6 +41,7 @@ def add_new(lm: Any, name: str, settings: Lora, excluded: Sequence[str] = (), to
         r=settings.rank,
         lora_alpha=settings.alpha or 2 * settings.rank,
         target_modules=_targets(lm, settings.targets),
+        target_parameters=_expert_matrices(lm, settings.targets),
         exclude_modules="|".join(excluded_patterns) or None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in lm.modules()),
     )
@@ -56,6 +59,7 @@ def _targets(lm: Any, names: Sequence[str]) -> str | list[str]:
     others = [name for name in names if name != ALL_LINEAR]
     if not others:
         return ALL_LINEAR
+    others = [name for name in others if name != EXPERTS]
     if ALL_LINEAR not in names:
         return others
     linear = set()
@@ -64,6 +68,16 @@ def _targets(lm: Any, names: Sequence[str]) -> str | list[str]:
         if is_linear and module is not lm.get_output_embeddings() and name != "score":
             linear.add(name.rpartition(".")[2])
     return sorted(linear.union(others))
+
+
+def _expert_matrices(lm: Any, names: Sequence[str]) -> list[str] | None:
+    """They are no modules, so PEFT takes them by the names of their parameters."""
+    if EXPERTS not in names:
+        return None
+    stacks = [name.replace(".base_layer", "") for name, weight in expert_weights(lm).items() if weight.ndim == 3]
+    if not stacks:
+        raise InputError(f"lora.targets names {EXPERTS}, but {type(lm).__name__} has no grouped experts. Remove it.")
+    return sorted({".".join(name.split(".")[-2:]) for name in stacks})
 
 
 def _add_own_weights(lm: Any, name: str, whole: Sequence[str], token_ids: Sequence[int]) -> None:
