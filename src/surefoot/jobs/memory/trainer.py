@@ -122,11 +122,7 @@ def _moments_of_a_pass(config: Config, sizes: ModelSizes, workload: Workload) ->
     working_copy = _working_copy_bytes(config, sizes, workload)
 
     # The turn from the forward to the backward pass, and then the last layer's backward pass.
-    kept = sizes.layers * layer
-    last_layer = kept + BACKWARD_LAYERS * layer
-    if config.batch.recompute:
-        kept = _layer_input_bytes(config, sizes, workload)
-        last_layer = kept + (1 + BACKWARD_LAYERS) * layer
+    kept, last_layer = _activation_bytes(config, sizes, workload)
     yield {"gradients": earlier_gradients, "activations": kept, "head": head, "working copy": working_copy}
     if config.batch.recompute:  # Autocast holds its casts until the forward pass ends, and the graph keeps none.
         yield {"gradients": earlier_gradients, "activations": kept + layer, "working copy": working_copy}
@@ -152,12 +148,7 @@ def _moments_of_a_sharded_pass(config: Config, sizes: ModelSizes, workload: Work
         gathered = size * (embeddings + sizes.layers * block)
     elif peers > 1 and not config.batch.recompute:  # Each layer's experts stay for its backward pass.
         gathered += size * sizes.experts / peers
-    layer = _layer_bytes(config, sizes, workload)
-    kept = sizes.layers * layer
-    last_layer = kept + BACKWARD_LAYERS * layer
-    if config.batch.recompute:
-        kept = _layer_input_bytes(config, sizes, workload)
-        last_layer = kept + (1 + BACKWARD_LAYERS) * layer
+    kept, last_layer = _activation_bytes(config, sizes, workload)
     head = _head_bytes(config, sizes, workload)
     yield {"gradients": earlier_gradients, "activations": kept, "head": head, "working copy": gathered}
     if config.lora.rank:
@@ -167,6 +158,15 @@ def _moments_of_a_sharded_pass(config: Config, sizes: ModelSizes, workload: Work
     unreduced = size * sizes.vocabulary * sizes.width + (size + 4) * block
     yield {"gradients": earlier_gradients + unreduced, "activations": last_layer, "working copy": gathered}
     yield {"gradients": gradients + (size + 4) * embeddings + 4 * block}
+
+
+def _activation_bytes(config: Config, sizes: ModelSizes, workload: Workload) -> tuple[float, float]:
+    """At the end of the forward pass, and during the last layer's backward pass."""
+    layer = _layer_bytes(config, sizes, workload)
+    if config.batch.recompute:
+        kept = _layer_input_bytes(config, sizes, workload)
+        return kept, kept + (1 + BACKWARD_LAYERS) * layer
+    return sizes.layers * layer, (sizes.layers + BACKWARD_LAYERS) * layer
 
 
 def _layer_bytes(config: Config, sizes: ModelSizes, workload: Workload) -> float:
