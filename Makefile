@@ -10,9 +10,9 @@ demo: .venv/installed
 	$(BIN)/surefoot demo
 
 test: .venv/installed-dev
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-# Adds a soak with random kills, every sharding case on both 2 and 3 workers, and building every kernel.
+# Adds a soak with random kills, every sharding case on both 2 and 3 workers, experts on 4, and building every kernel.
 test-all:
 	SUREFOOT_TEST_ALL=1 $(MAKE) test
 

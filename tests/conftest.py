@@ -25,6 +25,20 @@ def pytest_collection():
         gc.enable()
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that neither process is left with one of them at the end."""
+    longest = [
+        "test_workers.py",
+        "test_local.py",
+        "test_every_setting.py",
+        "test_cluster.py",
+        "test_docs.py",
+        "test_steps.py",
+    ]
+    places = {name: place for place, name in enumerate(longest)}
+    items.sort(key=lambda item: places.get(item.path.name, len(longest)))
+
+
 @pytest.fixture(scope="session")
 def public_data():
     folder = os.environ.get("SUREFOOT_TEST_DATA")

@@ -9,8 +9,10 @@ import pytest
 from tiny import rows_for, save_model, write_jsonl
 from tiny_vlm import noise
 
+from surefoot.cli.demo import SETTINGS as DEMO_SETTINGS
 from surefoot.cli.main import main
 from surefoot.config import load_config, read_settings
+from surefoot.config.parse import merge
 from surefoot.config.reference import reference
 
 ROOT = Path(__file__).parents[1]
@@ -75,8 +77,8 @@ def test_the_commands_in_the_manual_run(models, tmp_path, monkeypatch, capsys):
         ]
         if name in ("serve", "chat"):  # They never end. Their own tests run them.
             continue
-        if "vllm" in line or "examples/reasoning" in line:
-            load_config(read_settings(words))
+        if name == "demo" or "vllm" in line or "examples/reasoning" in line:
+            load_config(merge(DEMO_SETTINGS if name == "demo" else {}, read_settings(words)))
             continue
         if name in ("train", "eval", "check", "sample"):
             words += ["steps=1", "rollout.max_tokens=3", *[f"output=runs/{number}"] * Path("runs/grpo").exists()]

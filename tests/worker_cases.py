@@ -110,10 +110,12 @@ TREE_SEEDS = range(1, 6)
 
 
 def sizes_for(name):
-    """Unless `make test-all` asks for both, the grid's cases take 2 and 3 workers in turn, like a chessboard."""
-    if name not in GRID or os.environ.get("SUREFOOT_TEST_ALL"):
+    """Unless `make test-all` asks for both, the cases take 2 and 3 workers in turn, like a chessboard."""
+    if os.environ.get("SUREFOOT_TEST_ALL"):
         return [2, 3]
-    place = list(GRID).index(name)
+    if name in ("three share a sequence", "uneven work", "one group has signal"):
+        return [3]
+    place = list(CASES).index(name)
     return [2 + (place + place // 6) % 2]
 
 

@@ -78,7 +78,7 @@ def test_no_tensor_grows_as_the_square_of_the_row():
         attend = TreeAttention(tree.layout)
         with Largest() as largest:
             attend(0, *inputs, AttentionParams(1.0)).sum().backward()
-        return largest.numbers, sum(tile.mask.numel() for tile in attend.tiles[None])
+        return largest.numbers, sum(tile.mask.numel() for tile in attend.tiles[None, False])
 
     assert all(0 < long < 5 * short for short, long in zip(largest_for(500), largest_for(2000), strict=True))
 

@@ -35,7 +35,7 @@ def test_each_worker_takes_the_sinks_of_its_heads(workers, monkeypatch):
         own = [shard.slice(tensor.transpose(0, 2)).transpose(0, 2) for tensor in inputs]
         return shard.attend(TreeAttention(layout), 0, *own, params)
 
-    monkeypatch.setattr(ulysses._AllToAll, "apply", all_to_all)
+    monkeypatch.setattr(ulysses, "all_to_all", all_to_all)
     with ThreadPoolExecutor(workers) as threads:
         got = torch.cat(list(threads.map(work, range(workers))), 2)[:, :, : len(layout)]
     expected = TreeAttention(layout)(0, *inputs, params)
