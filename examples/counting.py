@@ -17,10 +17,6 @@ QUESTION = "How many circles are there? Answer with one number."
 COLOURS = ("red", "blue", "green", "orange", "purple", "black")
 WORDS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 TRAINING, HELD_OUT = 160, 100
-SHARED = {
-    "images": {"processor": {"do_image_splitting": False, "size": {"longest_edge": 512}}},
-    "rollout": {"max_tokens": 4},
-}
 
 
 def draw(circles: int, rng: random.Random) -> Image.Image:
@@ -42,6 +38,15 @@ def write_rows(folder: Path, name: str, count: int) -> list[dict]:
     return rows
 
 
+def write_data(folder: Path) -> None:
+    train = write_rows(folder, "train", TRAINING)
+    held_out = write_rows(folder, "held-out", HELD_OUT)
+    others = random.Random(0).sample(held_out, len(held_out))
+    shuffled = [row | {"image": other["image"]} for row, other in zip(held_out, others, strict=True)]
+    for name, rows in (("train", train), ("held-out", held_out), ("shuffled", shuffled)):
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
 def counted(completion: str, answer: str) -> float:
     """The first number counts, as digits or as a word, so that nothing is gained by learning a format."""
     numbers = re.findall(rf"\d+|\b(?:{'|'.join(WORDS)})\b", completion.lower())
@@ -52,20 +57,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, default=Path("runs/counting"))
     folder = parser.parse_args().output
-    train, held_out = write_rows(folder, "train", TRAINING), write_rows(folder, "held-out", HELD_OUT)
-    others = random.Random(0).sample(held_out, len(held_out))
-    shuffled = [row | {"image": other["image"]} for row, other in zip(held_out, others, strict=True)]
-    for name, rows in (("held-out", held_out), ("shuffled", shuffled)):
-        (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    write_data(folder)
     run = surefoot.train(
-        model="HuggingFaceTB/SmolVLM-256M-Instruct",
-        data=train,
-        rewards=counted,
-        steps=80,
-        optim={"lr": 7e-6, "schedule": "linear"},
+        Path(__file__).with_suffix(".yaml"),
+        data=folder / "train.jsonl",
+        rewards=f"{__file__}:counted",
         eval={"data": [folder / "held-out.jsonl", folder / "shuffled.jsonl"]},
         output=folder,
-        **SHARED,
     )
     for name in ("held-out", "shuffled"):
         before, after = (line["score"] for line in run.evaluations if line["data"] == name)

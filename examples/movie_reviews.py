@@ -3,6 +3,7 @@
 python examples/movie_reviews.py movieReviewSnippets_GroundTruth.txt [--output runs/reviews] [--stages sft reward ppo]
 
 The file has one review per line: id, mean rating from -4 to 4, and sentence, separated by tabs. Run it again to resume.
+Each stage's settings are in rlhf/. With no name after --stages, only the data is written.
 """
 
 import argparse
@@ -11,9 +12,12 @@ import random
 from pathlib import Path
 from statistics import fmean
 
+import yaml
+
 import surefoot
 
-BASE = "distilbert/distilgpt2"
+CONFIGS = Path(__file__).parent / "rlhf"
+DEFAULT_OUTPUT = Path("runs/reviews")
 JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 OPENING_WORDS, HELD_OUT = 3, 256
 ROLLOUT = {"max_tokens": 24}
@@ -42,53 +46,25 @@ def labelled(reviews: list[tuple[float, list[str]]]) -> list[dict]:
     return [{"prompt": "Review:", "completion": " ".join(words), "label": rating > 0} for rating, words in clear]
 
 
-def stage_settings(reviews: list[tuple[float, list[str]]], folder: Path) -> dict[str, dict]:
-    held_out, train = reviews[:1000], reviews[1000:]
-    demonstrations = [split(words) for _, words in train]
-    return {
-        "sft": {
-            "model": BASE,
-            "data": demonstrations,
-            "template": "{prompt} {response}",
-            "steps": 40,
-            "batch": {"prompts": 32},
-            "optim": {"lr": 2e-3, "schedule": "linear"},
-        },
-        "reward": {
-            "model": folder / "sft",
-            "data": pairs(train),
-            "eval": {"data": pairs(held_out)},
-            "batch": {"prompts": 16},
-            "optim": {"lr": 1e-3, "schedule": "linear"},
-        },
-        "ppo": {
-            "model": folder / "sft",
-            "data": [{"prompt": row["prompt"]} for row in demonstrations],
-            "rewards": folder / "reward",
-            "steps": 30,
-            "batch": {"prompts": 48, "updates": 2},
-            "rollout": ROLLOUT,
-            "loss": {"kl": 0.05},
-            "shaping": {"clip": 5},
-            "optim": {"lr": 5e-4},
-        },
-        "dpo": {
-            "model": folder / "sft",
-            "data": pairs(train),
-            "eval": {"data": pairs(held_out)},
-            "steps": 50,
-            "batch": {"prompts": 16},
-            "optim": {"lr": 1e-3, "schedule": "linear"},
-        },
-        "kto": {
-            "model": folder / "sft",
-            "data": labelled(train),
-            "eval": {"data": labelled(held_out)},
-            "steps": 50,
-            "batch": {"prompts": 32},
-            "optim": {"lr": 1e-3, "schedule": "linear"},
-        },
+def write_data(reviews: list[tuple[float, list[str]]], folder: Path) -> None:
+    held_out = reviews[:1000]
+    train = reviews[1000:]
+    files = {
+        "demonstrations": [split(words) for _, words in train],
+        "pairs": pairs(train),
+        "held-out-pairs": pairs(held_out),
+        "labelled": labelled(train),
+        "held-out-labelled": labelled(held_out),
     }
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, rows in files.items():
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def train_stage(stage: str, folder: Path) -> surefoot.Run:
+    """As its config says, but in `folder`."""
+    config = (CONFIGS / f"{stage}.yaml").read_text()
+    return surefoot.train(**yaml.safe_load(config.replace(str(DEFAULT_OUTPUT), str(folder))))
 
 
 def judge(run: surefoot.Run, reviews: list[tuple[float, list[str]]]) -> list[dict[str, str]]:
@@ -116,13 +92,13 @@ def kl(run: surefoot.Run, start: Path, samples: list[dict[str, str]]) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("reviews", type=Path)
-    parser.add_argument("--output", type=Path, default=Path("runs/reviews"))
-    parser.add_argument("--stages", nargs="+", default=["sft", "reward", "ppo", "dpo", "kto"])
+    parser.add_argument("--output", type=Path, default=DEFAULT_OUTPUT)
+    parser.add_argument("--stages", nargs="*", default=["sft", "reward", "ppo", "dpo", "kto"])
     arguments = parser.parse_args()
     reviews = read_reviews(arguments.reviews)
-    settings = stage_settings(reviews, arguments.output)
+    write_data(reviews, arguments.output / "data")
     for stage in arguments.stages:
-        run = surefoot.train(algorithm=stage, output=arguments.output / stage, lora={"rank": 8}, **settings[stage])
+        run = train_stage(stage, arguments.output)
         print(f"{stage}: {run.final}")
         for last in run.evaluations[-1:]:
             print(f"  {last['score']:.1%} of {last['prompts']} held-out rows are judged right")

@@ -1,21 +1,25 @@
-"""Kills a tiny PPO run again and again, resumes it on 1 to 3 workers, and compares it with an unbroken one.
+"""Kills tiny runs again and again, resumes them on 1 to 3 workers, and compares each with an unbroken one.
 
-python tests/soak.py NEW_FOLDER [--kills 50] [--seed 0]
+python tests/soak.py NEW_FOLDER [JOB ...] [--kills 200] [--seed 0]
 """
 
 import argparse
 import os
 import random
 import time
-from collections import Counter
 from pathlib import Path
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 from processes import started, wait_until
-from tiny import assert_same_metrics, assert_same_tensors, load_plain, rows_for, save_model, settings_for
+from safetensors.torch import load_file
+from tiny import assert_same_metrics, assert_same_tensors, rows_for, save_model, settings_for
 
 import surefoot
+from surefoot.reporting.folder import read_lines
+
+TASKS = [{"kind": kind, "prompt": "c"} for kind in ("converses", "summarises", "delegates", "drops_reasoning")]
+JOBS = ("ppo", "agent", "distill", "lag")
 
 
 def saved_step(run):
@@ -48,27 +52,57 @@ def kill_once(settings, folder, rng, moment):
         return moment != "start" and draft.exists()
 
 
+def settings_of(job, folder):
+    model = save_model(folder / "model")
+    shared = {"batch.prompts": 3, "checkpoint.every": 1, "optim.lr": 1e-4, "steps": 10**6}
+    shared |= {"eval": {"data": rows_for("ppo", 2, seed=1), "every": 3}, "output": str(folder / "run")}
+    if job == "ppo":
+        return settings_for(model, "ppo", **shared, loss={"kl_target": 0.01})
+    if job == "agent":
+        shared |= {"agent": "toy_agents:any_kind", "data": TASKS, "eval.data": TASKS[:1], "rollout.samples": 2}
+        return settings_for(model, **shared)
+    if job == "distill":
+        return settings_for(model, "distill", **shared, teacher=save_model(folder / "teacher", "qwen3"))
+    return settings_for(model, **shared | {"rollout.lag": 1, "lora.rank": 2, "environment": "toy_rewards:Nagging"})
+
+
+def soak(job, folder, kills, rng):
+    settings = settings_of(job, folder)
+    moments = [("save", "step", "start", "step", "save")[kill % 5] for kill in range(kills)]
+    rng.shuffle(moments)
+    in_saves = sum(kill_once(settings, folder, rng, moment) for moment in moments)
+
+    steps = saved_step(surefoot.Run(folder / "run")) + 2
+    broken = surefoot.train(**settings | {"steps": steps})
+    unbroken = surefoot.train(**settings | {"steps": steps, "output": folder / "unbroken"})
+    assert [line["step"] for line in broken.metrics] == list(range(1, steps + 1))
+    assert_same_metrics(broken.metrics, unbroken.metrics)
+    assert_same_metrics(broken.evaluations, unbroken.evaluations)
+    assert completions(broken) == completions(unbroken)
+    assert_same_tensors(final_weights(broken), final_weights(unbroken))
+    print(f"{job}: {kills} kills, {in_saves} inside a save: all {steps} steps equal those of an unbroken run.")
+
+
+def completions(run):
+    return {file.name: [line["completion"] for line in read_lines(file)] for file in run.path.glob("samples/*.jsonl")}
+
+
+def final_weights(run):
+    return {name: weight for file in run.final.glob("*.safetensors") for name, weight in load_file(file).items()}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("jobs", nargs="*", default=JOBS, help=f"some of {', '.join(JOBS)}")
+    parser.add_argument("--kills", type=int, default=200, help="over all jobs")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    folder, rng = arguments.folder.absolute(), random.Random(arguments.seed)
-    changes = {"batch.prompts": 3, "checkpoint.every": 1, "optim.lr": 1e-4, "loss.kl_target": 0.01, "steps": 10**6}
-    changes |= {"eval": {"data": rows_for("ppo", 2, seed=1), "every": 3}, "output": str(folder / "run")}
-    settings = settings_for(save_model(folder / "model"), "ppo", **changes)
-    moments = Counter(("save", "step", "start", "step", "save")[kill % 5] for kill in range(arguments.kills))
-    order = rng.sample(list(moments.elements()), arguments.kills)
-    in_saves = sum(kill_once(settings, folder, rng, moment) for moment in order)
-
-    settings["steps"] = steps = saved_step(surefoot.Run(folder / "run")) + 2
-    broken, unbroken = (surefoot.train(**settings | {"output": folder / name}) for name in ("run", "unbroken"))
-    assert [line["step"] for line in broken.metrics] == list(range(1, steps + 1))
-    assert_same_metrics(broken.metrics, unbroken.metrics)
-    assert broken.evaluations == unbroken.evaluations
-    assert_same_tensors(load_plain(broken.final).state_dict(), load_plain(unbroken.final).state_dict())
-    print(f"{arguments.kills} kills, {in_saves} inside a save: all {steps} steps equal those of an unbroken run.")
+    if not set(arguments.jobs) <= set(JOBS):
+        parser.error(f"the jobs are {', '.join(JOBS)}")
+    for job in arguments.jobs:
+        rng = random.Random(f"{job} {arguments.seed}")
+        soak(job, arguments.folder.absolute() / job, arguments.kills // len(arguments.jobs), rng)
 
 
 if __name__ == "__main__":

@@ -12,11 +12,9 @@ from statistics import fmean
 
 import on_langgraph
 from langchain_core.utils.function_calling import convert_to_openai_tool
-from parcels import INSTRUCTION, tasks, truck_of
+from parcels import HELD_OUT, INSTRUCTION, tasks, truck_of, write_tasks
 
 import surefoot
-
-HELD_OUT = tasks(range(1003, 9999, 180))
 
 
 def lookup(name: str, result: object, **arguments: int) -> list[dict]:
@@ -48,14 +46,13 @@ def train(folder: Path) -> surefoot.Run:
         optim={"lr": 1e-4, "schedule": "linear"},
         output=folder / "sft",
     )
+    write_tasks(folder / "data")
     return surefoot.train(
+        Path(__file__).with_name("grpo.yaml"),
         model=sft,
         agent=f"{on_langgraph.__file__}:solve",
-        data=tasks(range(1002, 9999, 750)),
-        rewards="exact",
-        batch={"prompts": 2},
-        optim={"lr": 1e-5},
-        eval={"data": HELD_OUT},
+        data=folder / "data" / "train.jsonl",
+        eval={"data": folder / "data" / "held-out.jsonl"},
         output=folder / "grpo",
     )
 

@@ -31,10 +31,17 @@ def train(
     callbacks: Sequence[Callable[[dict[str, Any]], Any]] = (),
     **settings: Any,
 ) -> Run:
-    """Trains, or resumes the run in `output`. `config` is a YAML file, which `settings` override.
+    """Trains a model, or resumes the run that is in `output`.
 
-    Each of the `callbacks` gets the metrics after each step, on the main worker. If one returns False, the run saves
-    and ends as finished. Raises InputError if the input is wrong, and RunError if the run could not go on.
+    Args:
+        config: A YAML file of settings.
+        callbacks: Each gets the metrics after each step, on the main worker. If one returns False, the run saves and
+            ends as finished.
+        **settings: They override the file's. A section is a dict, as in `rollout={"samples": 4}`.
+
+    Raises:
+        InputError: The input is wrong.
+        RunError: The run could not go on.
     """
     if not isinstance(callbacks, list | tuple) or not all(map(callable, callbacks)):
         raise InputError("callbacks must be a list of functions, each of which takes a step's metrics.")
@@ -66,9 +73,16 @@ def training_config(request: Request) -> Config:
 
 
 def evaluate(config: str | os.PathLike[str] | None = None, /, **settings: Any) -> dict[str, Any]:
-    """Scores `model` on `data`, and returns the figures, with `score`.
+    """Scores `model` on `data`.
 
-    The settings of a run that has held-out rows repeat its evaluation, unless `data` is given beside `config`.
+    Args:
+        config: A YAML file of settings. That of a run with held-out rows repeats its evaluation, unless `data` is
+            given beside it.
+        **settings: They override the file's.
+
+    Returns:
+        The figures that `surefoot eval` prints. `score` is the mean reward, the accuracy on pairs, or SFT's token
+        accuracy.
     """
     return run_evaluation(Request.of(config, settings))
 

@@ -138,10 +138,13 @@ class Trajectory:
     loss_mask: ndarray  # [tokens]
     """Which tokens carry loss. User turns and tool output do not."""
     stop: Literal["end", "length", "nonfinite"] = "end"
+    """Whether it ended by itself, reached the length limit, or overflowed."""
     text: str = ""
+    """What was sampled in its last turn."""
     reward: float | None = None
     """The weighted sum of `scores`, or a supplied reply's score. None when it could not be graded."""
     scores: Mapping[str, Score] = field(default_factory=dict)
+    """By the reward's name."""
     columns: Mapping[str, ndarray] = field(default_factory=dict)
     """One number per loss token: `sampler`, `old` and `reference` log-probs, `num_kept` under top-k or top-p,
     `value`, `advantage` and `target`."""
@@ -241,8 +244,11 @@ class Group:
     """A row and its trajectories. It is immutable, stays on the host, and is never tokenised again."""
 
     example: Example
+    """The row as it was understood. `example.row` has its columns, and `example.gold` its answer."""
     prompt: ndarray  # [tokens]
+    """The token ids that all of its trajectories begin with."""
     trajectories: tuple[Trajectory, ...] = ()
+    """Its samples, or its supplied replies."""
     images: tuple[ImageSpan, ...] = ()
     """Those in the prompt."""
     environment_state: bytes | None = None
@@ -255,6 +261,7 @@ class Group:
     """The row with its own reply, where distillation may train on that in place of samples."""
 
     def with_trajectories(self, trajectories: Iterable[Trajectory]) -> Group:
+        """The same row with other trajectories."""
         return replace(self, trajectories=tuple(trajectories))
 
     def as_teacher_sees(self) -> Group:

@@ -45,9 +45,13 @@ _SETTINGS = (
 
 
 class Trainer:
-    """It takes those settings of `train` that do not describe a loop. With `reference`, it also keeps the first model.
+    """Samples, scores and updates a model, in a loop that you write. Use it in a `with` block.
 
     Under torchrun, every process makes the same calls with the same rows, and gets the same results.
+
+    Args:
+        reference: Whether to keep the model as it began, for `log_probs`.
+        **settings: Those settings of `train` that do not describe a loop.
     """
 
     def __init__(self, *, reference: bool = False, **settings: Any) -> None:
@@ -81,10 +85,12 @@ class Trainer:
 
     @property
     def config(self) -> Config:
+        """The settings, with their defaults filled in."""
         return self._setup.config
 
     @property
     def tokenizer(self) -> Any:
+        """The model's tokenizer, from transformers."""
         return self._setup.inputs.tokenizer
 
     @property
@@ -93,13 +99,13 @@ class Trainer:
         return self._setup.world.is_main
 
     def encode(self, rows: Rows) -> list[Group]:
-        """One group for each row, with a trajectory for its reply, or for each of its replies with the best first."""
+        """Tokenises rows that bring their replies. Each gives a group, whose best reply comes first."""
         return self._encoded(rows, "replies")
 
     def sample(
         self, rows: Rows, samples: int | None = None, max_tokens: int | None = None, greedy: bool = False
     ) -> list[Group]:
-        """One group for each row. Its trajectories have a `reward` if the trainer was given `rewards`."""
+        """Samples a group for each row. Its trajectories have a `reward` if the trainer was given `rewards`."""
         settings = self.config.rollout
         if samples is None:
             samples = 1 if greedy else settings.samples
@@ -119,7 +125,10 @@ class Trainer:
         return groups
 
     def log_probs(self, groups: Sequence[Group], reference: bool = False) -> LogProbs:
-        """Without a gradient. A sampled token's is that of the distribution which it was drawn from."""
+        """The trained tokens' log-probs, as a tensor for each group and trajectory, without a gradient.
+
+        A sampled token is scored under the distribution that it was drawn from.
+        """
         if reference and "reference" not in self._learner.models:
             raise InputError("This trainer has no reference. Make it with Trainer(..., reference=True).")
         found: LogProbs = [[torch.zeros(0) for _ in group.trajectories] for group in groups]

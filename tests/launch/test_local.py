@@ -90,8 +90,8 @@ def test_under_torchrun(llama, tmp_path, unbroken):
 @pytest.mark.skipif(not os.environ.get("SUREFOOT_TEST_ALL"), reason="`make test-all` runs this")
 def test_a_short_soak(tmp_path):
     script = Path(__file__).parents[1] / "soak.py"
-    done = subprocess.run([sys.executable, script, tmp_path, "--kills", "3"], capture_output=True, text=True)
-    assert done.returncode == 0 and "3 kills" in done.stdout, done.stdout + done.stderr
+    done = subprocess.run([sys.executable, script, tmp_path, "--kills", "8"], capture_output=True, text=True)
+    assert done.returncode == 0 and done.stdout.count("2 kills") == 4, done.stdout + done.stderr
 
 
 def test_the_cause_wins_over_its_symptoms():

@@ -20,10 +20,14 @@ class Term:
     """One part of an update's objective: `weight` x (`loss` summed over `groups`) / `count`."""
 
     name: str
+    """The metric under which it is logged."""
     role: str
+    """The model that it trains: `policy` or `critic`."""
     groups: Sequence[Group]
     count: float
+    """Taken over all of `groups`, so that micro-batches and workers do not change the result."""
     loss: Callable[[Batch, Scores], Loss]
+    """Gives a micro-batch's summed loss, and metrics with one number per token or pair."""
     weight: float = 1.0
     """0 only measures."""
     paired: bool = False
@@ -38,6 +42,8 @@ class Term:
 
 
 class Algorithm:
+    """Turns a step's groups into an objective. Subclass it, and name your class in `algorithm_class`."""
+
     encoding = "prompt"
     """The method of `data.encode.Encoder` that makes a group of a row."""
     context: int | None = None

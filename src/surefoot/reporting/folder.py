@@ -47,7 +47,7 @@ class Run:
 
     @property
     def checkpoints(self) -> dict[int, Path]:
-        """By step, oldest first."""
+        """The folder of each checkpoint by its step, oldest first."""
         return checkpoints_in(self.path / "checkpoints")
 
     @property
@@ -59,6 +59,7 @@ class Run:
 
     @property
     def best_step(self) -> int | None:
+        """The step of `best`."""
         return Ranking.of(self.evaluations, self.changes, self.metric).best(among=self.checkpoints)
 
     @property
@@ -68,6 +69,7 @@ class Run:
 
     @property
     def settings(self) -> dict[str, Any]:
+        """What `config.yaml` holds."""
         file = self.path / "config.yaml"
         if not file.is_file():
             return {}
@@ -95,7 +97,7 @@ class Run:
 
     @property
     def state(self) -> str:
-        """In a few words."""
+        """Whether it is finished, stopped or not finished, in words."""
         final_step = self.final_step
         reached = max([len(self.metrics), *(change["step"] for change in self.changes)])
         is_stopped = (self.path / DIAGNOSIS).exists()
