@@ -28,7 +28,8 @@ PARTS = {
     "episodes": ["episodes.py"],
     "workers": ["memory.py", "planner.py", "exchange.py"],
     "lengths": [
-        f"shapes.py tiny batch.prompts=1 rollout.samples=4 steps=1 rollout.max_tokens={tokens}" for tokens in (2048, 8192)
+        f"shapes.py tiny batch.prompts=1 rollout.samples=4 steps=1 rollout.max_tokens={tokens}"
+        for tokens in (2048, 8192)
     ],
     "data": ["reading.py 1000000", "reading.py 1000000 chat", "startup.py"],
     "graders": ["math_grader.py {data}/gsm8k/test.jsonl", "code_grader.py {data}"],
@@ -49,7 +50,9 @@ def run_part(part: str, places: dict[str, str], folder: Path) -> bool:
         for line in PARTS[part]:
             script, *words = (word.format(**places) for word in line.split())
             began = time.monotonic()
-            done = subprocess.run([sys.executable, HERE / script, *words], stdout=subprocess.PIPE, stderr=log, text=True)
+            done = subprocess.run(
+                [sys.executable, HERE / script, *words], stdout=subprocess.PIPE, stderr=log, text=True
+            )
             outcome = f"took {time.monotonic() - began:.0f} s"
             if done.returncode:
                 outcome = f"**failed**; see {part}.log"
