@@ -11,7 +11,7 @@ import torch
 from workloads import MODEL
 
 from surefoot.algorithms import Term
-from surefoot.config.schema import Optim
+from surefoot.config.sections import Optim
 from surefoot.data.prefixes import share_prompt
 from surefoot.groups import Example, Trajectory
 from surefoot.learner.learner import Learner

@@ -8,7 +8,7 @@ import torch
 from tiny import load_plain, plain_gradients
 
 from surefoot.algorithms import Term
-from surefoot.config.schema import Optim
+from surefoot.config.sections import Optim
 from surefoot.groups import Example, Fork, Group, Trajectory
 from surefoot.learner.learner import Learner
 from surefoot.learner.microbatches import MicrobatchRunner

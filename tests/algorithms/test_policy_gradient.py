@@ -13,7 +13,7 @@ from surefoot.algorithms import choose_algorithm, losses
 from surefoot.algorithms.advantages import shaped_reward
 from surefoot.batch import Scores
 from surefoot.config import load_config
-from surefoot.config.schema import Shaping
+from surefoot.config.sections import Shaping
 from surefoot.errors import InputError
 from surefoot.groups import Trajectory, trajectories_of
 from surefoot.packing.pack import pack

@@ -18,8 +18,8 @@ from surefoot.api import training_config
 from surefoot.config import Config, load_config
 from surefoot.config.ignored import ignored_settings
 from surefoot.config.parse import merge, setting_names, value_of
+from surefoot.config.presets import PRESETS
 from surefoot.config.request import Request
-from surefoot.config.schema import PRESETS
 from surefoot.jobs import train as jobs
 from surefoot.launch import worker
 from surefoot.rewards import Graders

@@ -8,8 +8,8 @@ import surefoot
 from surefoot import InputError
 from surefoot.api import training_config
 from surefoot.config import dump_config, load_config
+from surefoot.config.presets import PRESETS
 from surefoot.config.request import Request
-from surefoot.config.schema import PRESETS
 from surefoot.importers import import_script
 
 

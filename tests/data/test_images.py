@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 from tiny_vlm import as_bytes, noise
 
-from surefoot.config.schema import Images
+from surefoot.config.sections import Images
 from surefoot.data.images import load, measure
 from surefoot.data.messages import UnusableRow
 

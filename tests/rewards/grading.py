@@ -1,7 +1,7 @@
 """Short ways to grade in tests."""
 
 from surefoot.config import Config
-from surefoot.config.schema import Grading
+from surefoot.config.sections import Grading
 from surefoot.groups import Example
 from surefoot.rewards import Graders, Sample, reward_names
 

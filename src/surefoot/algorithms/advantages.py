@@ -7,7 +7,7 @@ from itertools import chain, repeat
 
 import numpy as np
 
-from surefoot.config.schema import Advantage, Shaping
+from surefoot.config.sections import Advantage, Shaping
 from surefoot.groups import ColumnStats, Group, Trajectory, map_trajectories, trajectories_of
 
 

@@ -22,7 +22,7 @@ class Term:
     name: str
     """The metric under which it is logged."""
     role: str
-    """The model that it trains: `policy` or `critic`."""
+    """The model that it trains: `policy`, `critic`, or `student`, which is the policy scored against a teacher."""
     groups: Sequence[Group]
     count: float
     """Taken over all of `groups`, so that micro-batches and workers do not change the result."""

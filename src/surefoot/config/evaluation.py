@@ -3,7 +3,8 @@
 from typing import Any
 
 from surefoot.config.request import Request
-from surefoot.config.schema import Config, Lora, Pretrain
+from surefoot.config.schema import Config
+from surefoot.config.sections import Lora, Pretrain
 from surefoot.config.stored import StoredRun, is_run_config, read_run_config, run_folder_of, stored_run
 from surefoot.errors import InputError
 

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from surefoot.config.parse import settings_matching, value_of
-from surefoot.config.schema import PRESETS, Config
+from surefoot.config.presets import PRESETS
+from surefoot.config.schema import Config
 from surefoot.config.source_code import mentioned_settings
 
 _POLICY_LOSS = "loss.surrogate loss.ratio loss.clip_* loss.average loss.function loss.importance* loss.kl* loss.stop_kl"

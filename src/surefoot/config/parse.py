@@ -12,7 +12,8 @@ from typing import Any
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from surefoot.config.schema import AGENT_PRESET, PRESETS, Config
+from surefoot.config.presets import AGENT_PRESET, PRESETS
+from surefoot.config.schema import Config
 from surefoot.config.specs import DataSpec, RewardSpec
 from surefoot.errors import InputError
 

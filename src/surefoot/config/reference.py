@@ -5,7 +5,8 @@ from typing import Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel
 
-from surefoot.config.schema import AGENT_PRESET, PRESETS, Config
+from surefoot.config.presets import AGENT_PRESET, PRESETS
+from surefoot.config.schema import Config
 
 _INTRODUCTION = """# Settings
 

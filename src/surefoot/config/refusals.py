@@ -5,8 +5,9 @@ from typing import Any
 
 from surefoot.config.ignored import Rule, ignored_settings
 from surefoot.config.parse import load_config, setting_names, settings_matching, value_of
+from surefoot.config.presets import PRESETS
 from surefoot.config.request import Request
-from surefoot.config.schema import PRESETS, Config
+from surefoot.config.schema import Config
 from surefoot.config.stored import is_run_config, stored_run
 from surefoot.errors import InputError
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from surefoot.config.schema import Images
+from surefoot.config.sections import Images
 from surefoot.data import images
 from surefoot.data.messages import UnusableRow
 from surefoot.errors import InputError, first_line

@@ -12,7 +12,7 @@ from urllib.request import urlopen
 import numpy as np
 from PIL import Image, ImageOps
 
-from surefoot.config.schema import Images
+from surefoot.config.sections import Images
 from surefoot.data.messages import UnusableRow
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")

@@ -11,8 +11,8 @@ from typing import Any
 from surefoot import device
 from surefoot.config import load_config
 from surefoot.config.parse import merge
+from surefoot.config.presets import AGENT_PRESET
 from surefoot.config.refusals import refuse_others
-from surefoot.config.schema import AGENT_PRESET
 from surefoot.errors import InputError
 from surefoot.jobs.build import build_components
 from surefoot.jobs.setup import prepare

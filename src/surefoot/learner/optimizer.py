@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
-from surefoot.config.schema import Optim
+from surefoot.config.sections import Optim
 from surefoot.device import is_gpu
 from surefoot.parallel.shard import full_tensor, is_sharded, local_tensor, shard_like
 from surefoot.parallel.world import World

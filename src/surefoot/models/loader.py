@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from surefoot.config.schema import Images, Lora
+from surefoot.config.sections import Images, Lora
 from surefoot.data.image_processor import ImageProcessor
 from surefoot.errors import InputError, log
 from surefoot.models import lora

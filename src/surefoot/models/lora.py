@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from surefoot.config.schema import Lora
+from surefoot.config.sections import Lora
 from surefoot.errors import InputError, first_line
 from surefoot.models import adapter_files
 from surefoot.models.active_adapter import follow_passes

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from surefoot.config.schema import Images
+from surefoot.config.sections import Images
 from surefoot.data.image_processor import ImageProcessor
 from surefoot.errors import InputError, first_line
 from surefoot.models.spec import ModelSpec

@@ -7,7 +7,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from surefoot.config.schema import Images
+from surefoot.config.sections import Images
 from surefoot.data import images
 from surefoot.data.messages import UnusableRow
 from surefoot.groups import Group, Trajectory

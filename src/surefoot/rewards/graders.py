@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any, Self
 
-from surefoot.config.schema import Grading
+from surefoot.config.sections import Grading
 from surefoot.config.specs import RewardSpec
 from surefoot.errors import InputError, log
 from surefoot.groups import Example, Score

@@ -105,7 +105,7 @@ class FailureLog:
         self._histories: defaultdict[str, _History] = defaultdict(_History)
 
     def record(self, scores_per_sample: Iterable[Mapping[str, Score]]) -> None:
-        """Takes one step's scores."""
+        """Takes one step's scores. Each round of `rollout.refill` counts as a step."""
         by_reward: defaultdict[str, list[Score]] = defaultdict(list)
         for scores in scores_per_sample:
             for name, score in scores.items():

@@ -1,0 +1,35 @@
+"""The defaults that depend on the algorithm, or on having an agent."""
+
+from typing import Any
+
+AGENT_PRESET: dict[str, Any] = {"turns": {"most": 256, "timeout": 300}, "limits": {"tokens": 32768}}
+"""An agent has limits of its own. These only end one that has run away."""
+PRESETS: dict[str, dict[str, Any]] = {
+    "sft": {"optim": {"lr": 2e-5}},
+    "reward": {"optim": {"lr": 2e-5}},
+    "dpo": {},
+    "kto": {},
+    "grpo": {},
+    "ppo": {
+        "rollout": {"samples": 1},
+        "advantage": {"baseline": "critic", "scale": "none", "whiten": True},
+        "loss": {"kl": 0.02, "kl_in": "reward"},
+    },
+    "dr_grpo": {"advantage": {"scale": "none"}, "loss": {"average": "limit"}},
+    "dapo": {
+        "rollout": {"drop_constant": True, "refill": 4},
+        "shaping": {"overlong": 0.2},
+        "loss": {"clip_high": 0.28},
+    },
+    "gspo": {"loss": {"ratio": "sequence", "average": "sequence_means", "clip_low": 3e-4, "clip_high": 4e-4}},
+    "rloo": {"advantage": {"baseline": "others", "scale": "none"}, "loss": {"average": "sequences"}},
+    "cispo": {"loss": {"surrogate": "cispo", "clip_high": 4.0}},
+    "dppo": {"loss": {"surrogate": "dppo"}},
+    "gdpo": {"advantage": {"per_reward": True}},
+    "reinforce_pp": {
+        "advantage": {"baseline": "none", "scale": "none", "whiten": True},
+        "loss": {"kl": 0.01, "kl_in": "reward"},
+    },
+    "distill": {"rollout": {"samples": 4}, "optim": {"lr": 1e-5}},
+}
+"""What each `algorithm` changes in the defaults. The user's own settings win."""
