@@ -16,7 +16,8 @@ from surefoot.config.parse import merge
 from surefoot.config.reference import reference
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+ALL_PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
+PAGES = [page for page in sorted(ROOT.glob("docs/*.md")) if page.name != "tutorial.md"]  # test_manual.py has the rest.
 
 
 def test_the_settings_page_is_current():
@@ -24,7 +25,7 @@ def test_the_settings_page_is_current():
 
 
 def test_links_lead_somewhere():
-    links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!http)([^)]+)\)", page.read_text())]
+    links = [(page, link) for page in ALL_PAGES for link in re.findall(r"\]\((?!http)([^)]+)\)", page.read_text())]
     assert links
     for page, link in links:
         file, _, anchor = link.partition("#")
@@ -67,7 +68,7 @@ def test_the_commands_in_the_manual_run(models, tmp_path, monkeypatch, capsys):
     model = save_model(tmp_path / "tiny", max_position_embeddings=2000)
     write_what_the_manual_names(model)
     text = "\n".join(page.read_text() for page in sorted(PAGES, key=lambda page: page.name != "algorithms.md"))
-    up_to_a_redirection = r"^(?:\.venv/bin/)?surefoot (\w+) (.*?)(?: >|#|$)"
+    up_to_a_redirection = r"^surefoot (\w+) (.*?)(?: >|#|$)"
     commands = re.findall(up_to_a_redirection, text.replace("\\\n", " "), re.MULTILINE)
     assert len(commands) > 20
     for number, (name, line) in enumerate(commands):
