@@ -10,6 +10,8 @@ import pytest
 # Tiny models gain nothing from threads, and lose much when reward processes compete with them.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+# The tests start hundreds of Pythons, and each would compile our source again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 if not shutil.which("nvidia-smi"):
     os.environ.setdefault("TRITON_INTERPRET", "1")
 

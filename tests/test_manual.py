@@ -40,8 +40,11 @@ LIMITS = {
 
 
 def blocks_of(page):
-    """(the line before it, its language, its text) for each fenced block that names a language."""
-    return re.findall(r"^(.*)\n\n```(\w+)\n((?s:.*?))^```$", page.read_text(), re.MULTILINE)
+    """(the line before it, its language, its text) for each fenced block."""
+    text = page.read_text()
+    blocks = re.findall(r"^(?=(.*)\n\n```(\w+)\n((?s:.*?))^```$)", text, re.MULTILINE)
+    assert 2 * len(blocks) == text.count("```")
+    return blocks
 
 
 @pytest.fixture(scope="module")

@@ -17,6 +17,9 @@ LINEAR_ATTENTION = {
     "linear_value_head_dim": 4,
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 2,
+    # So narrow a head is at times all but 0, and its norm then magnifies rounding. With the usual 1e-6, a change in
+    # the weights' last bit moves transformers' own gradients by 1e-5.
+    "rms_norm_eps": 1e-3,
 }
 TEXT = {
     "deepseek_v3": GROUPED_EXPERTS

@@ -17,7 +17,7 @@ from surefoot.errors import InputError
 from surefoot.launch.job import Job
 from surefoot.launch.launcher import launch
 from surefoot.reporting.folder import Run
-from surefoot.rewards import is_function
+from surefoot.rewards.names import is_function
 
 __all__ = ["Run", "evaluate", "train"]
 

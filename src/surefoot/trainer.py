@@ -14,7 +14,6 @@ from surefoot.algorithms.weighted import as_token_weights, weighted_likelihood_t
 from surefoot.config import Config, DataSpec, load_config
 from surefoot.config.parse import merge
 from surefoot.config.refusals import refuse_others
-from surefoot.config.specs import FROM_PYTHON
 from surefoot.errors import InputError, RunError, log
 from surefoot.groups import Group, trajectories_of
 from surefoot.jobs.build import build_components
@@ -25,6 +24,7 @@ from surefoot.launch.worker import own_world
 from surefoot.learner.learner import all_finite
 from surefoot.learner.optimizer import lr_scale_at
 from surefoot.parallel.exchange import replicate
+from surefoot.plugins import FROM_PYTHON
 from surefoot.reporting.console import messages_to_stderr
 from surefoot.rollout.runner import RolloutRequest
 from surefoot.training.health import NONFINITE_PATIENCE, HealthMonitor

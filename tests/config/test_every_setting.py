@@ -22,7 +22,7 @@ from surefoot.config.presets import PRESETS
 from surefoot.config.request import Request
 from surefoot.jobs import train as jobs
 from surefoot.launch import worker
-from surefoot.rewards import Graders
+from surefoot.rewards.graders import Graders
 
 OFFLINE = ("sft", "reward", "dpo", "kto")
 ONE_PER_CLASS = (*OFFLINE, "grpo")

@@ -28,7 +28,7 @@ NEWER = [*HYBRIDS, "gpt_oss", "deepseek_v3", "llama4_text", "gemma4_text"]
 def test_a_tree_gives_the_log_probs_and_gradients_of_its_sequences_run_alone(models, family):
     learner = learner_for(models(family), ALONE)
     assert learner.models["policy"].is_packed == (family != "bloom")
-    for seed in [3, 4] if family in NEWER else range(20):
+    for seed in [1, 3, 4] if family in NEWER else range(20):
         logprobs, gradients = our_result(learner, seed)
         expected_logprobs, expected_gradients = plain_result(models(family), seed)
         torch.testing.assert_close(logprobs, expected_logprobs, atol=1e-5, rtol=1e-5)

@@ -3,7 +3,9 @@
 from surefoot.config import Config
 from surefoot.config.sections import Grading
 from surefoot.groups import Example
-from surefoot.rewards import Graders, Sample, reward_names
+from surefoot.rewards import Sample
+from surefoot.rewards.graders import Graders
+from surefoot.rewards.names import reward_names
 
 
 def specs(rewards):

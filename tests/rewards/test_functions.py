@@ -10,7 +10,7 @@ from rewards.grading import grade, graders, sample, specs, values
 
 from surefoot.errors import InputError
 from surefoot.groups import Score
-from surefoot.rewards import is_function, reward_names
+from surefoot.rewards.names import is_function, reward_names
 
 CHAT = [{"role": "user", "content": "2+2?"}]
 

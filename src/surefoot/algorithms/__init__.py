@@ -5,8 +5,8 @@ from surefoot.algorithms.policy_gradient import PolicyGradient
 from surefoot.algorithms.preference import BradleyTerry, Dpo, Orpo
 from surefoot.algorithms.sft import Sft
 from surefoot.config import Config
-from surefoot.config.plugins import load_function
 from surefoot.errors import InputError
+from surefoot.plugins import load_function
 
 __all__ = ["Algorithm", "Sft", "Term", "choose_algorithm"]
 

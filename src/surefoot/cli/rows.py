@@ -13,7 +13,9 @@ from surefoot.data.text import column_key
 from surefoot.data.unseen import UnseenText, columns_beside_the_prompt, texts_in
 from surefoot.errors import InputError, log
 from surefoot.groups import Example, Group, Score
-from surefoot.rewards import Graders, Sample, is_function, reward_names, status, total, within_range
+from surefoot.rewards import Sample, status, total, within_range
+from surefoot.rewards.graders import Graders
+from surefoot.rewards.names import is_function, reward_names
 from surefoot.rollout.tools import describe_tools
 
 if TYPE_CHECKING:

@@ -8,16 +8,9 @@ from typing import Annotated, Any
 import yaml
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer
 
-FROM_PYTHON = "<python>"
-"""Starts the name of rows or a function that were passed as objects, and so have no path."""
-COMMAND = "cmd:"
-MCP = "mcp:"
-GYMNASIUM = "gymnasium:"
+from surefoot.plugins import FROM_PYTHON
+
 REASONING_GYM = "reasoning_gym:"
-
-
-def is_mcp_server(tool: Any) -> bool:
-    return isinstance(tool, str) and tool.startswith(MCP)
 
 
 class Section(BaseModel):

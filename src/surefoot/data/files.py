@@ -15,12 +15,13 @@ from typing import Any
 
 from surefoot.config import DataSpec
 from surefoot.config.revisions import DATASETS, by_repository
-from surefoot.config.specs import FROM_PYTHON, REASONING_GYM
+from surefoot.config.specs import REASONING_GYM
 from surefoot.data.columns import COLUMN_NAMES
 from surefoot.data.readers import check_row_sizes, read_file
 from surefoot.data.reasoning_gym import generate_rows, task_of
 from surefoot.data.text import NumberedRows, column_key
 from surefoot.errors import InputError, first_line, log
+from surefoot.plugins import FROM_PYTHON
 
 _DATA_FILE = re.compile(r"\.(jsonl?|ndjson|csv|tsv|parquet|pkl|pickle)(\.gz)?$", re.IGNORECASE)
 _OTHER_FILE = re.compile(r"\.(txt|gz|xlsx?|zip|arrow|ya?ml)$", re.IGNORECASE)

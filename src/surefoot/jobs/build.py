@@ -26,7 +26,8 @@ from surefoot.models.spec import ModelSpec
 from surefoot.parallel.shard import Placement
 from surefoot.parallel.world import World
 from surefoot.reporting.sources import file_labels
-from surefoot.rewards import AGENT, reward_names
+from surefoot.rewards import AGENT
+from surefoot.rewards.names import reward_names
 from surefoot.rollout.reward_model import RewardModel
 from surefoot.rollout.runner import RolloutRunner
 from surefoot.sampling.base import Engine

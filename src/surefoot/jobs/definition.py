@@ -12,13 +12,12 @@ from surefoot.config import Config
 from surefoot.config.object_code import object_digest
 from surefoot.config.parse import setting_names, settings_matching, value_of
 from surefoot.config.source_code import source_digest
-from surefoot.config.specs import MCP, is_mcp_server
 from surefoot.data.digests import plain
 from surefoot.data.encode import EncodedDataset
 from surefoot.data.files import data_name
 from surefoot.jobs.setup import JobSetup
-from surefoot.rewards import reward_names
-from surefoot.rewards.names import BUILT_IN
+from surefoot.plugins import MCP, is_mcp_server
+from surefoot.rewards.names import BUILT_IN, reward_names
 from surefoot.sampling.vllm.teacher import ServedTeacher
 
 LEAVE_THE_RESULT = (

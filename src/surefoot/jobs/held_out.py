@@ -7,7 +7,7 @@ from surefoot.data.encode import EncodedDataset
 from surefoot.errors import InputError
 from surefoot.jobs.setup import JobSetup
 from surefoot.reporting.metrics import pass_sizes
-from surefoot.rewards import reward_names
+from surefoot.rewards.names import reward_names
 from surefoot.training.evaluation import evaluation_temperature
 
 

@@ -9,7 +9,7 @@ from surefoot.data.encode import EncodedDataset
 from surefoot.data.progress import with_progress
 from surefoot.groups import Example, Group
 from surefoot.jobs.setup import JobSetup
-from surefoot.rewards import reward_names
+from surefoot.rewards.names import reward_names
 
 BY_TEXT = "text checksum"
 TOKENISED_ROWS = 64

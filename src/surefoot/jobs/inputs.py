@@ -23,7 +23,7 @@ from surefoot.jobs.loading import encoder_for, task_for
 from surefoot.models.model import Model
 from surefoot.models.save import save_model
 from surefoot.models.spec import ModelSpec, resolve_model
-from surefoot.rewards import Graders
+from surefoot.rewards.graders import Graders
 from surefoot.rollout.tools import Toolset, describe_tools
 
 

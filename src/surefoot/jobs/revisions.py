@@ -9,7 +9,7 @@ from surefoot.data.files import is_hub_name
 from surefoot.errors import InputError, log
 from surefoot.models.spec import hub_base_of, is_hub_model
 from surefoot.parallel.world import World
-from surefoot.rewards import is_function
+from surefoot.rewards.names import is_function
 
 
 def with_revisions(config: Config, stored: StoredRun | None, world: World) -> Config:

@@ -36,7 +36,8 @@ from surefoot.models.weights import silence_transformers
 from surefoot.ops import host
 from surefoot.packing.tree import shared_prompt_len
 from surefoot.parallel.world import World
-from surefoot.rewards import Graders, is_function, reward_names
+from surefoot.rewards.graders import Graders
+from surefoot.rewards.names import is_function, reward_names
 from surefoot.rollout.agents.runner import AgentPool
 from surefoot.rollout.environment_pool import EnvironmentPool
 from surefoot.rollout.reward_model import resolve_reward_model

@@ -14,8 +14,8 @@ from typing import Any
 
 import cloudpickle
 
-from surefoot.config.plugins import load_module
 from surefoot.errors import InputError, first_line
+from surefoot.plugins import load_module
 
 CONVENTIONAL_NAMES = ("compute_score", "reward_func", "reward")
 

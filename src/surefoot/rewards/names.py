@@ -6,8 +6,9 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from surefoot.config.specs import FROM_PYTHON, RewardSpec
+from surefoot.config.specs import RewardSpec
 from surefoot.errors import InputError
+from surefoot.plugins import FROM_PYTHON
 from surefoot.rewards.base import Reward
 from surefoot.rewards.builtin import Code, Cosine, Exact, Format, Math, Repetition
 from surefoot.rewards.functions import UserFunction

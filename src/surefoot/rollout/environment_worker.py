@@ -12,9 +12,8 @@ from typing import Any, NamedTuple
 import cloudpickle
 from pydantic import ValidationError, validate_call
 
-from surefoot.config.plugins import load_function
-from surefoot.config.specs import GYMNASIUM
 from surefoot.errors import InputError, first_line
+from surefoot.plugins import GYMNASIUM, load_function
 from surefoot.processes.seeding import find_generators, seed_generators, seed_global_generators
 from surefoot.processes.session_worker import resolved
 from surefoot.rollout import gymnasium_env

@@ -5,8 +5,8 @@ import re
 import sys
 from typing import Any
 
-from surefoot.config.specs import GYMNASIUM
 from surefoot.errors import InputError, first_line, import_extra
+from surefoot.plugins import GYMNASIUM
 
 
 class RegisteredEnvironment:

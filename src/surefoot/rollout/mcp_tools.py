@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
 from typing import Any
 
-from surefoot.config.specs import MCP
 from surefoot.errors import InputError, first_line, import_extra
+from surefoot.plugins import MCP
 
 CONNECT_SECONDS = 120.0
 """Commands such as `npx` and `uvx` first download the server."""

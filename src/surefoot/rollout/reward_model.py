@@ -24,6 +24,11 @@ from surefoot.parallel import exchange
 from surefoot.parallel.exchange import Key
 
 
+def _label_ids(spec: ModelSpec) -> dict[str, int]:
+    """A config that was given only `id2label` has no `label2id`, or one with the default names."""
+    return (spec.config.label2id or {}) | {label: index for index, label in spec.config.id2label.items()}
+
+
 def resolve_reward_model(reward: RewardSpec, remote_code: bool, revisions: Sequence[str] = ()) -> ModelSpec:
     spec = resolve_model(reward.name, "rewards", remote_code, revisions=revisions)
     if not spec.is_classifier:
@@ -31,7 +36,7 @@ def resolve_reward_model(reward: RewardSpec, remote_code: bool, revisions: Seque
             f"{spec.given} is {spec.kind}, not a reward model: it has no scoring head. Train one from it with "
             f"algorithm=reward model={reward.name}, and give that run's folder."
         )
-    labels = spec.config.label2id or {}
+    labels = _label_ids(spec)
     if set(reward.options) - {"label"} or reward.options.get("label") not in (None, *labels):
         raise InputError(f"{spec.given} takes one option, label, out of {', '.join(labels)}; not {reward.options}.")
     return spec
@@ -55,7 +60,7 @@ class RewardModel:
         self.limit = min(spec.context or 2**30, self.tokenizer.model_max_length)
         self.label = -1
         if reward.options:
-            self.label = spec.config.label2id[reward.options["label"]]
+            self.label = _label_ids(spec)[reward.options["label"]]
         image_processor = None
         if isinstance(model, Model) and model.backbone.vision:
             settings = model.backbone.vision.image_processor.settings

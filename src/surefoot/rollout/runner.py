@@ -18,7 +18,8 @@ from surefoot.ops.draw import derive_seed
 from surefoot.parallel import exchange
 from surefoot.parallel.exchange import Key
 from surefoot.parallel.world import World
-from surefoot.rewards import FailureLog, Graders, Sample, has_failed, total, within_range
+from surefoot.rewards import FailureLog, Sample, has_failed, total, within_range
+from surefoot.rewards.graders import Graders
 from surefoot.rollout.agents.runner import AgentLoop, AgentPool
 from surefoot.rollout.agents.tree import with_shared_prompts
 from surefoot.rollout.environment_pool import EnvironmentPool

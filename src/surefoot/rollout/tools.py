@@ -7,9 +7,8 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from surefoot.config.plugins import load_function
-from surefoot.config.specs import is_mcp_server
 from surefoot.errors import InputError, first_line
+from surefoot.plugins import is_mcp_server, load_function
 from surefoot.rollout import mcp_tools
 
 

@@ -11,7 +11,8 @@ from surefoot.data.encode import messages_of
 from surefoot.data.template import Template
 from surefoot.errors import STOPPED, RunError
 from surefoot.groups import Group, Score, Trajectory
-from surefoot.rewards import Graders, Sample
+from surefoot.rewards import Sample
+from surefoot.rewards.graders import Graders
 from surefoot.rollout.environment_pool import EnvironmentPool
 from surefoot.rollout.episode import Episode
 from surefoot.sampling.base import Engine, FinishReason, Generation, SamplingParams

@@ -13,7 +13,8 @@ from surefoot.errors import STOPPED, InputError, RunError
 from surefoot.groups import Example, Group, Score, Trajectory
 from surefoot.processes.sessions import SessionPool
 from surefoot.processes.worker import Failure
-from surefoot.rewards import AGENT, Graders, Sample
+from surefoot.rewards import AGENT, Sample
+from surefoot.rewards.graders import Graders
 from surefoot.rollout.agents.chat import EpisodeChat
 from surefoot.rollout.agents.transcript import transcript
 from surefoot.rollout.agents.tree import trajectory_of

@@ -12,10 +12,9 @@ from collections.abc import Collection
 from numbers import Real
 from typing import Any, NamedTuple
 
-from surefoot.config.plugins import load_function
-from surefoot.config.specs import COMMAND
 from surefoot.errors import InputError
 from surefoot.groups import Example
+from surefoot.plugins import COMMAND, load_function
 from surefoot.processes.seeding import seed_global_generators
 from surefoot.processes.session_worker import resolved
 from surefoot.processes.worker import Failure

@@ -1,4 +1,4 @@
-"""Finds what `file.py:name` and `module:name` refer to."""
+"""Finds what `file.py:name` and `module:name` refer to. Reward and tool processes import this, so it stays light."""
 
 import hashlib
 import importlib
@@ -8,8 +8,17 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from surefoot.config.specs import FROM_PYTHON
 from surefoot.errors import InputError, first_line
+
+FROM_PYTHON = "<python>"
+"""Starts the name of rows or a function that were passed as objects, and so have no path."""
+COMMAND = "cmd:"
+MCP = "mcp:"
+GYMNASIUM = "gymnasium:"
+
+
+def is_mcp_server(tool: Any) -> bool:
+    return isinstance(tool, str) and tool.startswith(MCP)
 
 
 def load_module(place: str, setting: str) -> ModuleType:
