@@ -25,6 +25,12 @@ def test_check_tries_everything_and_writes_no_run(command, llama):
     assert status == 0 and verdicts(out) == dict.fromkeys(names.split(","), "ok") and not Path("runs").exists()
 
 
+def test_check_tells_held_out_rows_from_the_others(command, llama):
+    write_jsonl(Path("sft.jsonl"), rows_for("sft", 5))
+    _, out, _ = command(f"check model={llama} algorithm=sft data=sft.jsonl eval.holdout=2")
+    assert "data: sft: 3 rows, sft: 2 held-out rows" in out
+
+
 def test_check_says_what_is_wrong_and_how_to_mend_it(command, models, tmp_path):
     status, out, _ = command(f"check model={models('bloom')} {JOB} rewards=toy_rewards:constant")
     assert status == 0 and [name for name, each in verdicts(out).items() if each != "ok"] == ["probe", "rewards"]

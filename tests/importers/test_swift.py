@@ -27,6 +27,15 @@ def test_parts_of_data_sets(imported):
     ]
 
 
+def test_the_system_message_new_tokens_and_lora_options(imported):
+    flags = "--system 'Be brief, and kind.' --new_special_tokens '<a>' '<b>' --modules_to_save norm --lora_dropout 0.1"
+    expected = {"system": "Be brief, and kind.", "add_tokens": ["<a>", "<b>"], "lora.modules_to_save": ["norm"]}
+    imported(f"swift sft {BASE} {flags}").assert_has(expected | {"lora.dropout": 0.1})
+    job = imported(f"swift rlhf {BASE} --system prompt.txt --lora_dropout 0.1")
+    job.assert_has({"system": None, "lora.dropout": 0})
+    assert "system=prompt.txt" in job.warnings and "lora_dropout" in job.warnings
+
+
 def test_yaml_alone_or_under_a_command_whose_flags_win(imported):
     expected = {"algorithm": "sft", "workers": 2, "optim.lr": 3e-5, "optim.warmup": 0.05, "checkpoint.every": 0}
     job = imported(YAML, "sft.yaml")

@@ -109,6 +109,16 @@ def _convert_interval(mapper: FlagMapper, strategy_flag: str, steps_flag: str, s
     mapper.unsupported(strategy_flag, f"{setting} counts steps")
 
 
+def convert_lora_dropout(mapper: FlagMapper, tool: str) -> None:
+    """Only for SFT. The other methods compare log-probs, which dropout would disturb."""
+    if "lora_dropout" not in mapper.given:
+        mapper.differences.append(f"{tool}'s LoRA has a dropout of 0.05, and lora.dropout is 0 unless you set it.")
+    elif mapper.settings["algorithm"] == "sft":
+        mapper.copy_positive({"lora_dropout": "lora.dropout"})
+    elif mapper.get("lora_dropout"):
+        mapper.unsupported("lora_dropout", "it is carried over only for SFT")
+
+
 def convert_row_batch(mapper: FlagMapper, rows_per_pass: int, default_accumulation: int) -> None:
     prompts = rows_per_pass * mapper.count(ACCUMULATION_FLAG, default_accumulation)
     mapper.set("batch.prompts", prompts, SIZE_FLAG, ACCUMULATION_FLAG, how="GPUs x rows x accumulation")

@@ -125,8 +125,8 @@ def _convert_model(mapper: FlagMapper) -> None:
         mapper.copy({"lora_rank": "lora.rank", "lora_alpha": "lora.alpha"})
         if as_list(mapper.get("target_modules")) != ["all-linear"]:
             mapper.copy({"target_modules": "lora.targets"})
-        if "lora_dropout" not in mapper.given:
-            mapper.differences.append("ms-swift's LoRA has a dropout of 0.05, and surefoot's has none.")
+        mapper.copy({"modules_to_save": "lora.modules_to_save"}, as_list)
+        hf_trainer.convert_lora_dropout(mapper, "ms-swift")
     mapper.choose("quant_bits", {4: {"lora.base_bits": 4}})
     mapper.copy({"freeze_vit": "images.train_tower"}, lambda frozen: not frozen)
     mapper.neutral({"freeze_aligner": mapper.get("freeze_vit", True), "freeze_llm": False})
@@ -144,6 +144,10 @@ def _convert_data(mapper: FlagMapper) -> None:
             mapper.set(setting, specs, flag)
     if not mapper.get("use_hf") and mapper.variables.get("USE_HF") != "1":
         mapper.differences.append("ms-swift looks names up on ModelScope, and surefoot on the Hugging Face Hub.")
+    for flag, setting in {"system": "system", "new_special_tokens": "add_tokens"}.items():
+        if any(str(value).endswith(".txt") for value in as_list(mapper.get(flag))):
+            mapper.unsupported(flag, f"the file is not read, so give its text as `{setting}`")
+        mapper.copy({flag: setting})
     columns = mapper.get("columns")
     if isinstance(columns, dict):
         roles = {f"columns.{COLUMN_ROLES.get(role, role)}": column for column, role in columns.items()}

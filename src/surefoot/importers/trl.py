@@ -140,8 +140,8 @@ def _convert_model(mapper: FlagMapper) -> None:
     mapper.set("lora.targets", targets, "lora_target_modules")
     if "lora_target_modules" not in mapper.given:
         mapper.warnings.append("lora.targets is PEFT's default for Llama and Qwen. Other families have their own.")
-    if "lora_dropout" not in mapper.given:
-        mapper.differences.append("TRL's LoRA has a dropout of 0.05, and surefoot's has none.")
+    mapper.copy({"lora_modules_to_save": "lora.modules_to_save"}, as_list)
+    hf_trainer.convert_lora_dropout(mapper, "TRL")
 
 
 def _convert_launcher(mapper: FlagMapper, script: Path) -> int:

@@ -61,7 +61,8 @@ def check(config: Config, world: World) -> list[Finding]:
 
 def _data(setup: JobSetup) -> Iterator[Finding]:
     inputs = setup.inputs
-    sizes = [f"{data.name}: {len(data.groups)} rows" for data in (*inputs.train, *inputs.held_out)]
+    sizes = [f"{data.name}: {len(data.groups)} rows" for data in inputs.train]
+    sizes += [f"{data.name}: {len(data.groups)} held-out rows" for data in inputs.held_out]
     yield Finding("data", "ok", ", ".join(sizes))
     if setup.agent:
         yield Finding("template", "ok", inputs.encoder.template.describe())
