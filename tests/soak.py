@@ -7,10 +7,12 @@ import argparse
 import os
 import random
 import time
+from contextlib import suppress
 from pathlib import Path
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+import psutil
 from processes import started, wait_until
 from safetensors.torch import load_file
 from tiny import assert_same_metrics, assert_same_tensors, rows_for, save_model, settings_for
@@ -24,6 +26,11 @@ JOBS = ("ppo", "agent", "distill", "lag")
 
 def saved_step(run):
     return max((int(path.name[5:]) for path in run.path.glob("checkpoints/step-*")), default=0)
+
+
+def is_worker(process):
+    with suppress(psutil.NoSuchProcess):
+        return "surefoot.launch" in process.cmdline()
 
 
 def kill_once(settings, folder, rng, moment):
@@ -43,10 +50,11 @@ def kill_once(settings, folder, rng, moment):
         family = command.family()
         while moment == "save" and not draft.exists():
             time.sleep(0.001)
-        workers = [each for each in family if "surefoot.launch" in " ".join(each.cmdline())] if moment == "step" else []
+        workers = list(filter(is_worker, family)) if moment == "step" else []
         # One worker or the command alone, so that the rest must end by themselves; during a save, all at once.
         for victim in family if moment == "save" else [rng.choice([command.process, *workers])]:
-            victim.kill()
+            with suppress(psutil.NoSuchProcess):  # An episode's process may have ended since.
+                victim.kill()
         _, said = command.finish()
         assert "damaged" not in said and saved_step(command.run) >= before, said
         return moment != "start" and draft.exists()

@@ -22,7 +22,7 @@ from surefoot import Run, RunError, Trainer
 from surefoot.config import load_config
 from surefoot.jobs import train as jobs
 from surefoot.models.model import Model
-from surefoot.parallel.shard import full_tensor, local_tensor
+from surefoot.parallel.shard import full_tensor, is_sharded, local_tensor
 from surefoot.parallel.world import World, check_collectives
 from surefoot.reporting.ranking import Ranking
 
@@ -203,6 +203,17 @@ def share_held(model, world, shard):
     ]
 
 
+def left_gathered(model, world):
+    """After the probe, a pass that only scores, and a step. Such a weight would not follow its shards."""
+    with trainer_for(model, "sft", world, rows=20, parallel={"shard": "optimizer"}) as trainer:
+        groups = trainer.source.next_step(1).groups
+        counts = []
+        for work in (list, partial(trainer.learner.forward, groups, {"own": "policy"}), partial(trainer.step, 1)):
+            work()
+            counts.append(sum(not is_sharded(weight) for weight in trainer.policy.backbone.parameters()))
+    return counts
+
+
 def gradient_without_signal(model, world, shard):
     changes = {"rewards": "toy_rewards:constant", "shaping.baseline": 0.35, "loss.kl": 0.1, "precision": "bf16"}
     with trainer_for(model, "grpo", world, rows=2, parallel={"shard": shard}, **changes) as trainer:
@@ -278,13 +289,16 @@ def main(folder, rank, size):
     results["nan"] = [nan_on_one_worker(llama, world, shard) for shard in ("none", "full")]
     results["out of memory"] = out_of_memory_on_one_worker(models, world)
     results["held"] = {shard: share_held(llama, world, shard) for shard in ("none", "optimizer", "full")}
+    results["left gathered"] = left_gathered(llama, world)
     results["no signal"] = [gradient_without_signal(llama, world, shard) for shard in ("optimizer", "full")]
     results["corrupted"] = corrupted_transfer(world)
     if size == 2:
         end_early(llama, world, folder / "early-2")
+        jobs.train(resumable(llama, folder / "run-2", 2, "full"), world, lambda: False)
     if size == 3:
-        world.on_main(lambda: shutil.copytree(folder / "run-2", folder / "run-3"))
-    jobs.train(resumable(llama, folder / f"run-{size}", {2: 2, 3: 4}[size], "full"), world, lambda: False)
+        for shard in ("optimizer", "full"):
+            world.on_main(partial(shutil.copytree, folder / "run-2", folder / f"run-3-{shard}"))
+            jobs.train(resumable(llama, folder / f"run-3-{shard}", 4, shard), world, lambda: False)
     if world.is_main:
         torch.save(results, folder / f"results-{size}")
     dist.destroy_process_group()

@@ -21,10 +21,12 @@ from tiny import (
     overfitting,
     portable,
 )
+from torch.distributed.fsdp import FSDPModule
 from worker_cases import CASES, SCORERS, TREE_CASES, TREE_SEEDS, resumable, sizes_for, two_steps
 
 from surefoot import Run, train
 from surefoot.jobs import train as jobs
+from surefoot.models.backbone import Backbone
 
 
 @pytest.fixture(scope="module")
@@ -127,6 +129,16 @@ def test_what_each_shard_mode_divides(results, size):
     assert results[size]["held"] == {"none": [1, 1], "optimizer": [share, 1], "full": [share, share]}
 
 
+@pytest.mark.parametrize("size", [2, 3])
+def test_no_weight_stays_gathered(results, size):
+    assert results[size]["left gathered"] == [0, 0, 0]
+
+
+def test_fsdp_hides_no_method_of_the_backbone():
+    """Sharding puts its own class before ours."""
+    assert not [name for name in vars(Backbone) if not name.startswith("__") and hasattr(FSDPModule, name)]
+
+
 def test_corrupt_transfers_are_found_at_the_start(results):
     assert "wrong values from all-to-all on worker 1." in results[3]["corrupted"]
 
@@ -136,7 +148,7 @@ def test_saved_on_two_workers_and_resumed_on_one_and_three(results, folder, llam
     for name in ("run-1", "unbroken"):
         jobs.train(resumable(llama, folder / name, 4, "none"), ALONE, lambda: False)
     unbroken = Run(folder / "unbroken")
-    for run in (Run(folder / "run-1"), Run(folder / "run-3")):
+    for run in (Run(folder / "run-1"), Run(folder / "run-3-optimizer"), Run(folder / "run-3-full")):
         for got, expected in zip(portable(run.metrics), portable(unbroken.metrics), strict=True):
             assert got == pytest.approx(expected, rel=1e-4, abs=1e-5)
         for name in ("final", "final-ema"):

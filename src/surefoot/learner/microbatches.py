@@ -73,7 +73,7 @@ class MicrobatchSchedule:
         for model_input in self.dummy_inputs():
             with torch.no_grad():
                 model.score(model_input, hits, router)
-        model.backbone.reshard()
+        model.backbone.drop_gathered()
 
 
 @dataclass

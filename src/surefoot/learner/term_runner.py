@@ -84,7 +84,7 @@ class TermRunner:
                 self._backward(objective)
         for model_input in self.schedule.dummy_inputs():
             self._backward(self.model.score(model_input, router=has_router).values.sum())
-        self.model.backbone.reshard()
+        self.model.backbone.drop_gathered()
 
     def _backward(self, objective: Tensor) -> None:
         self.backward_passes += 1

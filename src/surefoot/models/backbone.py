@@ -135,8 +135,11 @@ class Backbone(nn.Module):
         with using_adapter(adapter), torch.autocast(self.device.type, torch.bfloat16, enabled=autocast):
             return work()
 
-    def reshard(self) -> None:
-        """Drops gathered weights, which FSDP keeps after a forward pass that has no backward pass."""
+    def drop_gathered(self) -> None:
+        """FSDP keeps gathered weights after a forward pass that has no backward pass, even once the shards change.
+
+        Do not name this `reshard`. FSDP would hide it with its own method, which leaves out the blocks.
+        """
         for module in self._fsdp_units():
             module.reshard()
 

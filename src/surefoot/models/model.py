@@ -109,7 +109,7 @@ class Model:
         if self.teacher:
             teacher = self.teacher._teach(model_input.hinted or model_input, self.divergence)
             if self.teacher.backbone is not self.backbone:
-                self.teacher.backbone.reshard()
+                self.teacher.backbone.drop_gathered()
         return self.run(lambda: self._score(model_input, hits, router, teacher))
 
     def _score(self, model_input: ModelInput, hits: bool, router: bool, teacher: TeacherOutput | None) -> Scores:

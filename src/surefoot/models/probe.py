@@ -49,7 +49,7 @@ def probe(backbone: Backbone, longest: int) -> Capabilities:
         obstacle = f"it does not run on transformers' attention interface as expected ({first_line(error)})"
     obstacle = world.all_gather_object(obstacle)[0]
     capabilities = Capabilities(obstacle, plain_head, routing=obstacle is None and _routers_are_seen(backbone))
-    backbone.reshard()
+    backbone.drop_gathered()
     if is_gpu(backbone.device):
         return choose_kernels(backbone, capabilities)
     return capabilities

@@ -87,7 +87,7 @@ def record_calls(backbone: Backbone, given: ModelInput, packing: bool, plain_hea
     finally:
         for name, twins in FUSED_OPS.items():
             setattr(backbone.fused_ops, name, twins.plain)
-    backbone.reshard()
+    backbone.drop_gathered()
     return calls
 
 

@@ -62,5 +62,5 @@ def check_expert_parallelism(backbone: Backbone, asked: int, given: str) -> None
 def _gives_router_logits(backbone: Backbone) -> bool:
     given = probe_input(backbone)
     output = backbone(lambda: forward_rows(backbone, given, given.sequences, router=True))
-    backbone.reshard()
+    backbone.drop_gathered()
     return output.router_logits is not None

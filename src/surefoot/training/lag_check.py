@@ -49,7 +49,7 @@ def _choose_samples(groups: Sequence[Group], step: int, prompts: int) -> list[Gr
 
 
 def _swap_weights(policy: Model, past: Mapping[str, Tensor]) -> None:
-    policy.backbone.reshard()
+    policy.backbone.drop_gathered()
     for name, weight in policy.trained_weights().items():
         present = local_tensor(weight).clone()
         local_tensor(weight).copy_(local_tensor(past[name]))
