@@ -105,11 +105,21 @@ def collective_backend(device: torch.device) -> str:
     return "gloo"
 
 
-def has_fast_bf16(device: torch.device) -> bool:
+def has_bf16(device: torch.device) -> bool:
     if is_gpu(device):
         return torch.cuda.is_bf16_supported(including_emulation=False)
     features = torch.cpu.get_capabilities()
     return any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+
+
+def has_fast_bf16(device: torch.device) -> bool:
+    """Whether products are faster in bf16 than in fp32."""
+    features = torch.cpu.get_capabilities()
+    is_recent_xeon = features.get("cpu_name", "").startswith("Intel") and features.get("avx512_fp16")
+    if is_recent_xeon and not is_gpu(device):
+        # Some virtual machines hide AMX. Without it, these cores run bf16 at 0.6 times their rate in fp32.
+        return bool(features.get("amx_bf16"))
+    return has_bf16(device)
 
 
 def free_memory(device: torch.device) -> int:

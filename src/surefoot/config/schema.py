@@ -102,7 +102,7 @@ class Config(Section):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` takes a GPU if there is one."""
     precision: Literal["auto", "bf16", "fp32"] = "auto"
-    """Of the computation; trained weights are always fp32. `auto` takes bf16 where the hardware has it."""
+    """Of the computation; trained weights are always fp32. `auto` takes bf16 where it is the faster one."""
     workers: PositiveInt | None = None
     """Processes, one per device. Default: every visible GPU, or one on a CPU."""
     cluster: str | None = None

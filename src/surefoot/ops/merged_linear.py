@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from surefoot.device import has_fast_bf16
+from surefoot.device import has_bf16
 
 _MIN_WEIGHTS_TO_PACK = 2**16
 SAME_INPUT = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
@@ -19,7 +19,7 @@ SAME_INPUT = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 def prepacked(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
     """Linear layers on a CPU use a copy of their weights in oneDNN's own layout, which spares a repacking per token."""
     groups = []
-    if torch.backends.mkldnn.is_available() and (dtype == torch.float32 or has_fast_bf16(torch.device("cpu"))):
+    if torch.backends.mkldnn.is_available() and (dtype == torch.float32 or has_bf16(torch.device("cpu"))):
         groups = _linear_groups(model, lambda weight: weight.is_cpu and weight.numel() >= _MIN_WEIGHTS_TO_PACK)
     try:
         for layers in groups:
