@@ -100,6 +100,15 @@ def test_a_hang_up_saves_and_under_nohup_the_run_goes_on(llama, tmp_path, unbrok
         assert_same_run(surefoot.train(**settings, callbacks=after_step(5, hang_up)), unbroken["sft"])
 
 
+def test_the_first_step_is_kept_from_the_moment_it_is_shown(llama, tmp_path, unbroken):
+    settings = job(llama, tmp_path, algorithm="sft")
+    for step in (1, 2):  # The first of a new run, and the first after resuming.
+        # Catching the interrupt too makes a fault fail this test instead of ending them all.
+        with pytest.raises((RunError, KeyboardInterrupt), match=f"after step {step}, which is saved"):
+            surefoot.train(**settings, callbacks=after_step(step, lambda: signal.raise_signal(signal.SIGINT)))
+    assert_same_run(surefoot.train(**settings), unbroken["sft"])
+
+
 def test_a_pipe_that_has_lost_its_reader_saves(llama, tmp_path, monkeypatch):
     reader, writer = os.pipe()
     monkeypatch.setattr("surefoot.launch.job.STDERR", writer)

@@ -63,6 +63,7 @@ class TrainingLoop:
                         metrics, sampled = self.step(step, guard)
                 except Diagnosis as error:
                     raise self._keep_evidence(recorder, step, positions, str(error)) from None
+                guard.defer_signals()
                 progress.show(metrics)
                 recorder.log_step(metrics, sampled)
                 with guard.saving_on_error():

@@ -42,6 +42,11 @@ class StopGuard:
     def mark(self, step: int, state: dict[str, Any], spoiled_from: int | None) -> None:
         self.good = GoodState(step, copy.deepcopy(state), spoiled_from, self.version())
 
+    def defer_signals(self) -> None:
+        """From here on there is a step to lose, so a signal waits until it is saved."""
+        if self.was_requested is None:
+            self.is_stop_requested()
+
     def is_stop_requested(self) -> bool:
         self.was_requested = self.recorder.world.any(self.stop_requested())
         return self.was_requested
