@@ -2,7 +2,6 @@ import errno
 import json
 import os
 import pickle
-from itertools import count
 
 import pytest
 import torch
@@ -10,7 +9,7 @@ from safetensors.torch import load_file
 from tiny import ALONE, load_plain, rows_for, settings_for, without_times
 
 import surefoot
-from surefoot import InputError, RunError
+from surefoot import InputError, Run, RunError
 from surefoot.config import load_config
 from surefoot.jobs import train as jobs
 from surefoot.jobs.export import export
@@ -134,9 +133,8 @@ def test_files_that_we_did_not_write_are_left_alone(train, tmp_path):
 
 
 def test_an_unfinished_run_exports_its_checkpoint(train, llama, tmp_path):
-    calls = count(1)
     config = load_config(settings_for(llama, "sft", steps=9, output=tmp_path / "stopped"))
     with pytest.raises(RunError):
-        jobs.train(config, ALONE, lambda: next(calls) == 2)
+        jobs.train(config, ALONE, lambda: len(Run(tmp_path / "stopped").metrics) == 2)
     export(tmp_path / "stopped", tmp_path / "out", merge=False)
     torch.testing.assert_close(load_plain(tmp_path / "out").state_dict(), load_plain(train(steps=2).final).state_dict())
