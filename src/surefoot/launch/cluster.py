@@ -23,9 +23,10 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from surefoot.config import Config
 from surefoot.config.paths import with_absolute_paths, with_code_at
 from surefoot.errors import InputError, RunError, first_line, log
-from surefoot.launch.cluster_worker import ClusterAddressTorchConfig, Mailbox, WorkerArgs, run_worker
+from surefoot.launch.cluster_worker import ClusterAddressTorchConfig, WorkerArgs, run_worker
 from surefoot.launch.failures import diagnose, with_restarts
 from surefoot.launch.job import Job, StopSignal
+from surefoot.launch.mailbox import Mailbox
 from surefoot.launch.variables import variables_for_workers
 
 PING_SECONDS = 20

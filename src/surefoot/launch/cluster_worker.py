@@ -1,4 +1,4 @@
-"""What runs on a Ray cluster's machines: the workers, and the mailbox between them and the command."""
+"""One worker on a Ray cluster's machine."""
 
 import io
 import os
@@ -19,7 +19,7 @@ from ray.train.torch import TorchConfig, get_device
 from surefoot.device import select_device
 from surefoot.launch import worker
 from surefoot.launch.failures import GRACE_SECONDS, FailureReport
-from surefoot.launch.progress import Progress, report_progress
+from surefoot.launch.progress import report_progress
 
 
 class WorkerArgs(TypedDict):
@@ -29,51 +29,6 @@ class WorkerArgs(TypedDict):
     mailbox: Any
     threads: int | None
     """None for an equal share of the machine's cores."""
-
-
-class Mailbox:
-    """A Ray actor. It carries stderr and failure reports to the command, and a stop request to the workers.
-
-    It also brings them the command's variables: Ray logs a runtime environment and a `train_loop_config`.
-    """
-
-    def __init__(self) -> None:
-        self.environment: dict[str, str] = {}
-        self.text = ""
-        self.stopping = False
-        self.report_by_rank: dict[int, FailureReport] = {}
-        self.progress_by_rank: dict[int, Progress] = {}
-
-    def set_variables(self, variables: dict[str, str]) -> None:
-        self.environment = variables
-
-    def variables(self) -> dict[str, str]:
-        return self.environment
-
-    def exchange(self, stopping: bool) -> str:
-        """Takes whether the workers should stop, and returns what they have written since the last call."""
-        self.stopping = stopping
-        text = self.text
-        self.text = ""
-        return text
-
-    def write(self, text: str) -> None:
-        self.text += text
-
-    def stop_requested(self) -> bool:
-        return self.stopping
-
-    def add_report(self, rank: int, report: FailureReport) -> None:
-        self.report_by_rank[rank] = report
-
-    def reports(self) -> dict[int, FailureReport]:
-        return self.report_by_rank
-
-    def set_progress(self, rank: int, progress: Progress) -> None:
-        self.progress_by_rank[rank] = progress
-
-    def progress(self) -> dict[int, Progress]:
-        return self.progress_by_rank
 
 
 class _MailboxWriter(io.TextIOBase):
