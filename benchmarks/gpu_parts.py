@@ -99,7 +99,7 @@ def peaks() -> tuple[float, float, str]:
         if device_name().endswith(ending):
             return flop_rate, bandwidth, "as published"
     sizes = (8192, 8192, 8192) if ON_GPU else ()
-    flop_rate = matmul_rate(DEVICE, *sizes)
+    flop_rate = matmul_rate("bf16", DEVICE, *sizes)
     source, target = torch.ones(2, 2**27, dtype=torch.uint8, device=DEVICE)
     bandwidth = 2 * len(source) / min(seconds_of(lambda: target.copy_(source)) for _ in range(10))
     return flop_rate, bandwidth, "as measured on a product and a copy"

@@ -47,8 +47,9 @@ def run_ours(workload: str, gsm8k: Path, steps: int, changes: list[str]) -> dict
     with trainer_for(workload, gsm8k, steps, changes) as (trainer, setup):
         for step in range(steps):
             records.append(trainer.step(step + 1)[0] | {"work": least_work(workload, trainer.current_data.groups)})
+        precision = setup.config.precision
         # Measured here too, where freed memory is kept and the product pays for no page faults.
-        figures = {"peak_gb": peak_gb(), "precision": setup.config.precision, "rate": matmul_rate()}
+        figures = {"peak_gb": peak_gb(), "precision": precision, "rate": matmul_rate(precision)}
         figures["estimate_gb"] = sum(estimate(setup.config, setup.sizes, setup.workload).values()) / 1e9
     return max(records, key=lambda record: record["work"] / record["seconds"]) | figures
 
@@ -66,7 +67,7 @@ def in_own_process(*command: object) -> dict:
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def report(workload: str, arguments: argparse.Namespace, rate: float) -> None:
+def report(workload: str, arguments: argparse.Namespace, rates: dict[str, float]) -> None:
     changes = [word for word in arguments.words if "=" in word]
     ours = in_own_process(
         sys.executable, __file__, arguments.gsm8k, workload, *changes, "--steps", arguments.steps, "--one"
@@ -76,7 +77,7 @@ def report(workload: str, arguments: argparse.Namespace, rate: float) -> None:
     if workload in NEW_TOKENS:
         print(f"  sampling {ours['seconds_rollout']:.1f} s, update {ours['seconds_update']:.1f} s")
         print(f"  {ours['prompt_tokens']} prompt and {ours['completion_tokens']} completion tokens")
-    rate = max(rate, ours["rate"])
+    rate = max(rates[ours["precision"]], ours["rate"])
     limit = ours["work"] / rate
     print(f"  limit {limit:.1f} s at {rate / 1e9:.0f} GFLOP/s: {limit / ours['seconds']:.0%} reached", flush=True)
     if arguments.peer and workload != "ppo":  # TRL no longer has PPO.
@@ -100,9 +101,9 @@ def main() -> None:
     if arguments.one:
         print(json.dumps(run_ours(arguments.words[0], arguments.gsm8k, arguments.steps, arguments.words[1:])))
         return
-    rate = matmul_rate()
+    rates = {precision: matmul_rate(precision) for precision in ("fp32", "bf16")}
     for workload in [word for word in arguments.words if "=" not in word] or PROMPTS:
-        report(workload, arguments, rate)
+        report(workload, arguments, rates)
 
 
 if __name__ == "__main__":

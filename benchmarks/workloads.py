@@ -54,12 +54,16 @@ def peak_gb() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
 
 
-def matmul_rate(device: object = "cpu", rows: int = 2048, inner: int = 576, outer: int = 3072) -> float:
-    """The best FLOP/s of one `linear`, in the faster of fp32 and bf16."""
+def matmul_rate(precision: str, device: object = "cpu", rows: int = 2048, inner: int = 576, outer: int = 3072) -> float:
+    """The best FLOP/s of one `linear` that a run in this precision could have."""
     import torch
 
+    dtypes = [torch.float32]
+    if precision == "bf16":
+        # Where bf16 is emulated, fp32 is the faster, and so remains the limit.
+        dtypes.append(torch.bfloat16)
     best = float("inf")
-    for dtype in (torch.float32, torch.bfloat16):
+    for dtype in dtypes:
         inputs, weight = (torch.randn(size, inner, dtype=dtype, device=device) for size in (rows, outer))
         for _ in range(20):
             began = time.perf_counter()
