@@ -98,8 +98,7 @@ def peaks() -> tuple[float, float, str]:
     for ending, (flop_rate, bandwidth) in PUBLISHED_PEAKS.items():
         if device_name().endswith(ending):
             return flop_rate, bandwidth, "as published"
-    sizes = (8192, 8192, 8192) if ON_GPU else ()
-    flop_rate = matmul_rate("bf16", DEVICE, *sizes)
+    flop_rate = matmul_rate("bf16", DEVICE)
     source, target = torch.ones(2, 2**27, dtype=torch.uint8, device=DEVICE)
     bandwidth = 2 * len(source) / min(seconds_of(lambda: target.copy_(source)) for _ in range(10))
     return flop_rate, bandwidth, "as measured on a product and a copy"

@@ -104,8 +104,7 @@ def report(shape: str, changes: dict) -> None:
     peak = peak_memory_gb()
     body, head = matrix_weights(config_for(shape))
     work = passes * (body * step["prompt_tokens"] + (body + head) * step["completion_tokens"])
-    sizes = (8192, 8192, 8192) if DEVICE.type == "cuda" else ()
-    limit = work / matmul_rate(trainer.config.precision, DEVICE, *sizes)
+    limit = work / matmul_rate(trainer.config.precision, DEVICE)
     print(
         f"{shape}: {step['completion_tokens']} completion tokens in {step['seconds']:.1f} s (sampling "
         f"{step['seconds_rollout']:.1f} s), {limit / step['seconds']:.0%} of the limit, peak {peak:.2f} GB, "

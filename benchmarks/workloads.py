@@ -54,10 +54,15 @@ def peak_gb() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
 
 
-def matmul_rate(precision: str, device: object = "cpu", rows: int = 2048, inner: int = 576, outer: int = 3072) -> float:
+def matmul_rate(precision: str, device: object = "cpu") -> float:
     """The best FLOP/s of one `linear` that a run in this precision could have."""
     import torch
 
+    from surefoot.device import is_gpu
+
+    rows, inner, outer = 2048, 576, 3072
+    if is_gpu(torch.device(device)):
+        rows, inner, outer = 8192, 8192, 8192
     dtypes = [torch.float32]
     if precision == "bf16":
         # Where bf16 is emulated, fp32 is the faster, and so remains the limit.
