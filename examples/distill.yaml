@@ -7,5 +7,5 @@ rewards: surefoot.cli.problems:right_and_finished@0  # With a weight of 0 it onl
 output: runs/student
 steps: 8
 rollout: {samples: 2, max_tokens: 32, temperature: 0.8}
-optim: {lr: 1.0e-4, schedule: linear}
+optim: {lr: 3.0e-5, schedule: linear}
 eval: {data: runs/demo-0/problems/held-out.jsonl, every: 2}
