@@ -1,12 +1,16 @@
+import copyreg
 import errno
+import io
 import json
 import os
 import pickle
+import re
 
 import pytest
 import torch
 from safetensors.torch import load_file
 from tiny import ALONE, load_plain, rows_for, settings_for, without_times
+from torch.distributed.checkpoint.metadata import _MEM_FORMAT_ENCODING
 
 import surefoot
 from surefoot import InputError, Run, RunError
@@ -15,6 +19,7 @@ from surefoot.jobs import train as jobs
 from surefoot.jobs.export import export
 from surefoot.reporting.writer import RunWriter
 from surefoot.training import checkpoints
+from surefoot.training.checkpoint_index import SafeReader
 
 CASES = {
     "sft": {"optim": {"schedule": "cosine", "warmup": 2, "ema": 0.5, "name": "adafactor"}},
@@ -104,16 +109,49 @@ def test_a_newer_format_is_refused(train):
         train(steps=2)
 
 
-def test_loading_runs_no_code(train, tmp_path, monkeypatch):
-    class MakesAFolder:
-        def __reduce__(self):
-            return os.mkdir, (str(tmp_path / "ran"),)
+class Calls:
+    """Unpickles as the result of a call."""
 
+    def __init__(self, function, *arguments):
+        self.call = function, arguments
+
+    def __reduce__(self):
+        return self.call
+
+
+def test_loading_runs_no_code(train, tmp_path, monkeypatch):
     monkeypatch.setattr(checkpoints, "_checksum", lambda path: 0)
-    (train(steps=1).path / "checkpoints" / "step-000001" / ".metadata").write_bytes(pickle.dumps(MakesAFolder()))
-    with pytest.raises(InputError, match="mkdir"):
-        train(steps=2)
+    index = train(steps=1).path / "checkpoints" / "step-000001" / ".metadata"
+    refused = {
+        "mkdir": Calls(os.mkdir, str(tmp_path / "ran")),
+        "attribute touch": Calls(getattr, tmp_path / "ran", "touch"),
+        "attribute __init__": Calls(getattr, _MEM_FORMAT_ENCODING, "__init__"),
+    }
+    for message, content in refused.items():
+        index.write_bytes(pickle.dumps(content))
+        with pytest.raises(InputError, match=message):
+            train(steps=2)
     assert not (tmp_path / "ran").exists()
+
+
+def test_an_index_is_read_whichever_python_wrote_it(train, tmp_path):
+    """3.11.2 pickles an enum's member by name, and 3.13 keeps its paths in another module."""
+    index = SafeReader(train(steps=1).path / "checkpoints" / "step-000001").read_metadata()
+    index.storage_meta.checkpoint_id = tmp_path
+    forms = {
+        False: lambda member: (type(member), (member.value,)),
+        True: lambda member: (getattr, (type(member), member.name)),
+    }
+    for by_name, reduce in forms.items():
+        file = io.BytesIO()
+        pickler = pickle.Pickler(file, protocol=3)  # It writes the names of modules as lines.
+        pickler.dispatch_table = copyreg.dispatch_table | {_MEM_FORMAT_ENCODING: reduce}
+        pickler.dump(index)
+        for module in (b"pathlib", b"pathlib._local"):
+            written, count = re.subn(rb"pathlib[._a-z]*\n", module + b"\n", file.getvalue())
+            (tmp_path / ".metadata").write_bytes(written)
+            assert count == 1 and (b"getattr" in written) == by_name
+            assert SafeReader(tmp_path).read_metadata() == index
 
 
 def test_two_runs_cannot_share_a_folder(train, tmp_path):

@@ -2,7 +2,6 @@
 
 import json
 import os
-import pickle
 import shutil
 import warnings
 import zlib
@@ -21,6 +20,7 @@ from surefoot.config.stored import MANIFEST, checkpoints_in, run_folder_of
 from surefoot.errors import InputError, RunError, first_line, log
 from surefoot.parallel.world import World
 from surefoot.reporting.folder import replace_folder
+from surefoot.training.checkpoint_index import SafeReader
 
 FORMAT = 1
 _BEFORE_THEY_EXISTED: dict[str, Any] = {"add_tokens": [], "lora.modules_to_save": []}
@@ -148,7 +148,7 @@ class CheckpointManager:
         return Checkpoint(path, manifest["step"], manifest["score"], manifest["identity"], manifest["state"])
 
     def load(self, saved: Checkpoint, tensors: Mapping[str, Tensor]) -> None:
-        reader = _SafeReader(saved.path)
+        reader = SafeReader(saved.path)
         self.world.on_all(lambda: bool(reader.read_metadata()))
         with _without_single_process_warning():
             dcp.load(dict(tensors), storage_reader=reader, no_dist=self.world.size == 1)
@@ -227,32 +227,3 @@ def _without_single_process_warning() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is disabled")
         yield
-
-
-class _SafeReader(dcp.FileSystemReader):
-    """torch keeps its index of tensors as a pickle. This reads it without letting it name anything else."""
-
-    def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
-        with (Path(self.path) / ".metadata").open("rb") as file:
-            metadata = _IndexUnpickler(file).load()
-        if not all(isinstance(item, dcp.TensorStorageMetadata) for item in metadata.state_dict_metadata.values()):
-            raise InputError(f"{self.path} holds objects other than tensors, so surefoot did not write it.")
-        return metadata
-
-
-class _IndexUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        records = ("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties", "_MEM_FORMAT_ENCODING")
-        allowed = {
-            "torch.distributed.checkpoint.metadata": (*records, "TensorStorageMetadata", "ChunkStorageMetadata"),
-            "torch.distributed.checkpoint.filesystem": ("_StorageInfo",),
-            "torch.serialization": ("_get_layout",),
-            "torch": ("Size", "float32"),
-            "pathlib": ("PosixPath",),
-            "pathlib._local": ("PosixPath",),
-        }
-        if name not in allowed.get(module, ()):
-            raise InputError(
-                f"A checkpoint's index refers to {module}.{name}, so surefoot did not write it. Not loaded."
-            )
-        return super().find_class(module, name)
