@@ -1,4 +1,4 @@
-"""Cases of expert parallelism. As a script, this is one of four workers that does them all."""
+"""Cases of expert parallelism. As a script, this does them on four workers."""
 
 import json
 import sys
@@ -52,7 +52,7 @@ def run_all(models, world_for, folder):
     return {name: gradients(name, models, world_for) for name in CASES}
 
 
-def main(folder, rank):
+def work(rank, folder):
     dist.init_process_group("gloo", (folder / "store-4").as_uri(), rank=rank, world_size=4)
     models = json.loads((folder / "models.json").read_text())
     results = run_all(models, lambda sequence: World.of_process_group(torch.device("cpu"), sequence, 60), folder)
@@ -62,4 +62,4 @@ def main(folder, rank):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]))
+    torch.multiprocessing.start_processes(work, (Path(sys.argv[1]),), 4, start_method="fork")

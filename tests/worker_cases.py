@@ -1,4 +1,4 @@
-"""Cases that must come out the same on any number of workers. As a script, this is one worker that does them all."""
+"""Cases that must come out the same on any number of workers. As a script, this does them on 2 and then on 3."""
 
 import gc
 import json
@@ -6,6 +6,7 @@ import os
 import shutil
 import sys
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from unittest import mock
 
@@ -17,6 +18,7 @@ from random_trees import learner_for, our_result
 from tiny import overfitting, rows_for, settings_for, take_step, tokens_of, trainer_for
 from tiny_vlm import rows_with_images
 from torch.distributed.fsdp._fully_shard import _fsdp_param_group
+from torch.multiprocessing import start_processes
 
 from surefoot import Run, RunError, Trainer
 from surefoot.config import load_config
@@ -273,8 +275,7 @@ def end_early(model, world, output):
     jobs.train(config, world, lambda: False)
 
 
-def main(folder, rank, size):
-    gc.freeze()
+def work(rank, size, folder):
     models = json.loads((folder / "models.json").read_text())
     dist.init_process_group("gloo", (folder / f"store-{size}").as_uri(), rank=rank, world_size=size)
     world_for = partial(World.of_process_group, torch.device("cpu"), timeout=60)
@@ -304,5 +305,13 @@ def main(folder, rank, size):
     dist.destroy_process_group()
 
 
+def main(folder):
+    """The workers are forks, since five Pythons of their own would spend a third of the time importing."""
+    import_module("peft")
+    gc.freeze()
+    for size in (2, 3):
+        start_processes(work, (size, folder), size, start_method="fork")
+
+
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), *map(int, sys.argv[2:]))
+    main(Path(sys.argv[1]))

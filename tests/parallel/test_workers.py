@@ -40,20 +40,16 @@ def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("workers")
 
 
-def run_workers(script, size, folder, folders):
+def run_workers(script, folder, folders):
+    """Returns the results by the number of workers."""
     (folder / "models.json").write_text(json.dumps(folders))
-    workers = [subprocess.Popen([sys.executable, script, folder, str(rank), str(size)]) for rank in range(size)]
-    try:
-        assert [worker.wait(timeout=600) for worker in workers] == [0] * size
-    finally:
-        for worker in workers:
-            worker.kill()
-    return torch.load(folder / f"results-{size}")
+    subprocess.run([sys.executable, script, folder], check=True, timeout=900)
+    return {int(file.name.removeprefix("results-")): torch.load(file) for file in folder.glob("results-*")}
 
 
 @pytest.fixture(scope="module")
 def results(folder, folders):
-    return {size: run_workers(worker_cases.__file__, size, folder, folders) for size in (2, 3)}
+    return run_workers(worker_cases.__file__, folder, folders)
 
 
 @pytest.fixture(scope="module")
@@ -176,7 +172,7 @@ def test_experts_on_other_workers(size, request, folder, folders):
     if size < 4:
         found = request.getfixturevalue("results")[size]["experts apart"]
     elif os.environ.get("SUREFOOT_TEST_ALL"):
-        found = run_workers(expert_cases.__file__, size, folder, folders)["experts apart"]
+        found = run_workers(expert_cases.__file__, folder, folders)[size]["experts apart"]
     else:
         pytest.skip("`make test-all` starts four workers")
     for name, (metrics, gradients, held) in found.items():
