@@ -23,13 +23,14 @@ PARTS = {
     "sampling": ["sampling.py {data}/gsm8k {vllm}"],
     "speculation": ["speculation.py {data}/gsm8k precision=fp32"],
     "families": ["families.py {data}/gsm8k"],
-    "trees": ["agent_episodes.py tree"],
+    "trees": ["trees.py", "agent_episodes.py tree"],
+    "compiling": ["compiling.py"],
     "overlap": ["overlap.py"],
     "episodes": ["episodes.py"],
     "workers": ["memory.py", "planner.py", "exchange.py"],
     "lengths": [
         f"shapes.py tiny batch.prompts=1 rollout.samples=4 steps=1 rollout.max_tokens={tokens}"
-        for tokens in (2048, 8192)
+        for tokens in (2048, 4096, 8192)
     ],
     "data": ["reading.py 1000000", "reading.py 1000000 chat", "startup.py"],
     "graders": ["math_grader.py {data}/gsm8k/test.jsonl", "code_grader.py {data}"],
