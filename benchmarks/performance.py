@@ -20,6 +20,7 @@ HERE = Path(__file__).parent
 PARTS = {
     "steps": ["step.py {data}/gsm8k --steps 2 --peer {python}"],
     "fp32": ["step.py {data}/gsm8k short long precision=fp32 --steps 1"],
+    "prefixes": ["step.py {data}/gsm8k long batch.tokens=1792 --steps 1"],
     "sampling": ["sampling.py {data}/gsm8k {vllm}"],
     "speculation": ["speculation.py {data}/gsm8k precision=fp32"],
     "families": ["families.py {data}/gsm8k"],
