@@ -53,7 +53,8 @@ def tiny_hub(tmp_path_factory):
     hub = tmp_path_factory.mktemp("hub")
     tokenizer = make_tokenizer(characters=string.printable)
     sizes = {"tokenizer": tokenizer, "vocab_size": len(tokenizer), "max_position_embeddings": 10_000}
-    for name in ("HuggingFaceTB/SmolLM2-135M-Instruct", "Qwen/Qwen3-8B", "distilbert/distilgpt2"):
+    smol = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")]
+    for name in (*smol, "Qwen/Qwen3-8B", "distilbert/distilgpt2"):
         save_model(hub / name, **sizes)
     judge = hub / "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     save_model(judge, classifier=True, id2label={0: "NEGATIVE", 1: "POSITIVE"}, **sizes)
@@ -80,7 +81,9 @@ def clone(page, tiny_hub, tmp_path, monkeypatch, request):
     """The working folder of a reader who has the files that the page asks for."""
     monkeypatch.chdir(tmp_path)
     shutil.copytree(ROOT / "examples", "examples")
-    write_jsonl(Path("train.jsonl"), [{"question": f"What is {n} + 1?", "answer": f"#### {n + 1}"} for n in range(40)])
+    sums = [{"question": f"What is {n} + 1?", "answer": f"#### {n + 1}"} for n in range(48)]
+    write_jsonl(Path("train.jsonl"), sums[:40])
+    write_jsonl(Path("test.jsonl"), sums[40:])
     if os.environ.get("SUREFOOT_TEST_MANUAL") and "gpu" not in page.name:
         shutil.copy(request.getfixturevalue("public_data") / "movie_reviews" / REVIEWS, REVIEWS)
         return
