@@ -25,11 +25,14 @@ FINAL_STEP = "step.txt"
 """In `final/`."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Run:
-    """A run's folder, as `surefoot.train` returns it."""
+    """A run's folder, as `surefoot.train` returns it. `Run("runs/demo-0")` opens an earlier one."""
 
     path: Path
+
+    def __init__(self, path: str | Path) -> None:
+        object.__setattr__(self, "path", Path(path))  # The class is frozen.
 
     @property
     def final(self) -> Path:
