@@ -64,13 +64,15 @@ class Score:
     """What one reward made of one completion.
 
     No value with status `ok` means that the reward does not apply to the row. No value with another status means
-    that the grader failed. A value with status `timeout` means that the answer itself ran too long.
+    that the attempt has failed. A value with status `timeout` means that the answer itself ran too long.
     """
 
     value: float | None
     status: Literal["ok", "timeout", "error"] = "ok"
     detail: str = ""
     extras: Mapping[str, float] = field(default_factory=dict)
+    excused: bool = False
+    """Whether the failure is known to be no fault of the reply, as a judge's outage is."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
