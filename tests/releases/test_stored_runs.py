@@ -7,42 +7,53 @@ import shutil
 from pathlib import Path
 
 import pytest
-from releases.store import STEPS, STOPPED_AT, STORED_AT, logits_of
+from releases.store import STEPS, STOPPED_AT, STORED_AT, logits_of, trainer_step
 from tiny import without_times
 
 import surefoot
 from surefoot.jobs.export import export
 from surefoot.reporting.report import write_report
 
-STORED = Path(__file__).with_name("format-1")
-UNCHANGED = ["grpo", "ppo", "dpo", "sft", "balanced"]
+RELEASES = {
+    "format-1": ["grpo", "ppo", "dpo", "sft", "balanced", "reencoded"],
+    "format-1-452504d": ["defaults", "defaults_lora", "agent", "distill", "branch", "trainer"],
+}
+UNCHANGED = [name for names in RELEASES.values() for name in names if name not in ("reencoded", "trainer")]
 
 
 @pytest.fixture
 def stored(tmp_path):
-    """Copies the stored runs. Gives a run's folder, and what its own release made of it, by name."""
-    root = tmp_path / "stored"
-    shutil.copytree(STORED, root)
-    for file in [*root.glob("*.json"), *root.glob("runs/*/config.yaml")]:
-        file.write_text(file.read_text().replace(str(STORED_AT), str(root)))
-    return lambda name: (root / "runs" / name, json.loads((root / f"{name}.json").read_text()))
+    """Copies a run's release. Gives the run's folder, and what its own release made of it."""
+
+    def copy(name):
+        root = tmp_path / "stored"
+        (release,) = [release for release, names in RELEASES.items() if name in names]
+        shutil.copytree(Path(__file__).with_name(release), root)
+        for file in [*root.glob("*.json"), *root.glob("runs/*/config.yaml"), *root.glob("runs/*/origin.json")]:
+            file.write_text(file.read_text().replace(str(STORED_AT), str(root)))
+        return root / "runs" / name, json.loads((root / f"{name}.json").read_text())
+
+    return copy
 
 
 def assert_has_lines(got, expected):
-    """Later releases may record more."""
+    """Later releases may record more. What the engine finds in its cache depends on when an episode's turns come."""
     for line, wanted in zip(got, without_times(expected), strict=True):
+        wanted.pop("tokens_prefilled", None)
         for name, value in wanted.items():
-            assert line[name] == (pytest.approx(value, rel=1e-4, abs=1e-5) if isinstance(value, float) else value), name
+            is_close = isinstance(value, float | dict)
+            assert line[name] == (pytest.approx(value, rel=1e-4, abs=1e-5) if is_close else value), name
 
 
 @pytest.mark.parametrize("name", UNCHANGED)
 def test_the_same_command_resumes_as_its_own_release_did(stored, name, capsys):
-    _, expected = stored(name)
+    folder, expected = stored(name)
+    changes = surefoot.Run(folder).changes
     run = surefoot.train(**expected["settings"] | {"workers": 1})
-    assert f"Resuming after step {STOPPED_AT}" in capsys.readouterr().err
+    assert f"Resuming after step {len(expected['metrics']) - STOPPED_AT}" in capsys.readouterr().err
     assert_has_lines(run.metrics, expected["metrics"])
     assert_has_lines(run.evaluations, expected["evaluations"])
-    assert not run.changes
+    assert run.changes == changes
     assert logits_of(run.final) == pytest.approx(expected["final_logits"], abs=1e-4)
 
 
@@ -60,7 +71,16 @@ def test_it_exports_and_reports(stored, name, tmp_path):
     folder, expected = stored(name)
     export(folder, tmp_path / "exported", merge=False)
     assert logits_of(tmp_path / "exported") == pytest.approx(expected["stopped_logits"], abs=1e-5)
-    assert f'"steps": {STOPPED_AT}, "state": "not finished"' in write_report([folder]).read_text()
+    steps = len(expected["metrics"]) - STOPPED_AT
+    assert f'"steps": {steps}, "state": "not finished"' in write_report([folder]).read_text()
+
+
+def test_a_saved_trainer_goes_on_as_its_own_release_did(stored):
+    folder, expected = stored("trainer")
+    assert logits_of(folder) == pytest.approx(expected["stopped_logits"], abs=1e-5)
+    with surefoot.Trainer(**expected["settings"]) as trainer:
+        trainer.load(folder)
+        assert_has_lines([trainer_step(trainer) for _ in expected["metrics"]], expected["metrics"])
 
 
 def test_a_run_whose_rows_are_encoded_differently_now_goes_on_and_says_so_once(stored, capsys):
@@ -83,8 +103,10 @@ def test_other_rows_are_still_another_run(stored, name, change):
         surefoot.train(**expected["settings"])
 
 
-def test_the_stored_runs_stay_small():
-    assert sum(file.stat().st_size for file in STORED.rglob("*") if file.is_file()) < 2_000_000
+@pytest.mark.parametrize("release", RELEASES)
+def test_the_stored_runs_stay_small(release):
+    files = Path(__file__).with_name(release).rglob("*")
+    assert sum(file.stat().st_size for file in files if file.is_file()) < 2_000_000
 
 
 def edit_config(folder, old, new):
