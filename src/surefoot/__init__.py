@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from surefoot.groups import Group, Trajectory
     from surefoot.trainer import Trainer
 
+__version__ = "0.2.0"
+
 __all__ = [
     "Algorithm",
     "Group",

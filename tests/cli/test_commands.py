@@ -181,3 +181,8 @@ def test_a_script_with_no_guard_closures_two_workers_and_a_terminal(llama, tmp_p
     shown = os.read(screen, 2**16).decode()
     os.close(screen)
     assert (done.returncode, done.stdout) == (0, b"5\n") and "━" in shown and "step 2/2  reward 5.0" in shown
+
+
+def test_the_version_is_the_newest_in_the_changelog(command):
+    changelog = (Path(__file__).parents[2] / "CHANGELOG.md").read_text()
+    assert command("--version")[:2] == (0, f"surefoot {changelog.split('## ')[1].split()[0]}\n")

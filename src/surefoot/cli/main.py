@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from surefoot import __version__
 from surefoot.errors import STOPPED, InputError, RunError
 
 app = typer.Typer(
@@ -24,6 +25,19 @@ Settings = Annotated[list[str] | None, typer.Argument(metavar="[key=value ...]",
 File = Annotated[str, typer.Argument(metavar="FILE", show_default=False)]
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A model, a run or a checkpoint.", show_default=False)]
 _TAKES_SETTINGS = {"ignore_unknown_options": True}  # So that `--lr=1` gets our suggestion.
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"surefoot {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
 
 
 @app.command(context_settings=_TAKES_SETTINGS)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
+from surefoot import __version__
 from surefoot.errors import InputError
 from surefoot.jobs.branch import begin_branch, branch_point, check_output
 from surefoot.jobs.changes import changes_since, check_steps_remain
@@ -43,6 +44,7 @@ def open_run(setup: JobSetup, writer: RunWriter) -> tuple[JobSetup, RunRecorder]
         setup = with_length_of(saved, setup)
         saved, changes = _with_changes(saved, definition, setup, folder)
     fixed_state = {
+        "version": __version__,
         "dialogue": setup.inputs.dialogue,
         "definition": asdict(definition),
         "steps": setup.steps,

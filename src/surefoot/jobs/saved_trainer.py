@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from surefoot import __version__
 from surefoot.errors import InputError, RunError, first_line
 from surefoot.jobs.identity import identity_of
 from surefoot.jobs.setup import JobSetup
@@ -24,7 +25,7 @@ def save_trainer(setup: JobSetup, learner: Learner, folder: Path, step: int, sta
         world.on_main(lambda: shutil.rmtree(staging, ignore_errors=True))
         setup.inputs.save_model(learner.models["policy"], learner.policy_weights, staging)
         checkpoints = CheckpointManager(staging / STATE, world)
-        state = state | {"updates": learner.state_dict()}
+        state = state | {"updates": learner.state_dict(), "version": __version__}
         checkpoints.save(Checkpoint(checkpoints.path_of(step), step, None, _identity(setup), state), learner.tensors())
         world.on_main(lambda: replace_folder(staging, folder))
     except OSError as error:
