@@ -164,6 +164,8 @@ CASES = {
     "turns.timeout": in_sessions(7, lambda worker, concurrency, cores, timeout, *_: timeout),
     "turns.concurrency": in_sessions(7, lambda worker, concurrency, *_: concurrency),
     "turns.observation_tokens": Case(1, TURNS, LONG),
+    "turns.reply_tokens": Case(1, TURNS, LONG),
+    "turns.env": in_sessions(["NAME"], lambda worker, *_: worker.variables),
     "shaping.baseline": Case(0.5, {"shaping.clip": 0.3}),
     "shaping.clip": Case(0.3),
     "shaping.unfinished": Case(1.0),

@@ -48,3 +48,21 @@ class Nagging:
     def step(self, reply):
         self.asked += 1
         return f"{self.asked}?", reply.count("a"), self.asked == 3
+
+
+class Wordy:
+    def reset(self, row):
+        pass
+
+    def step(self, reply):
+        return f"start{'c' * 600}final", 1, False
+
+
+def add(a: int, b: int) -> int:
+    """Adds.
+
+    Args:
+        a: One.
+        b: The other.
+    """
+    return a + b

@@ -62,8 +62,9 @@ def score_when_served(run: surefoot.Run) -> float:
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             base_url = server.stdout.readline().strip()
+            key = server.stdout.readline().strip()
             with ThreadPoolExecutor(len(HELD_OUT)) as threads:
-                cities = threads.map(lambda task: on_langgraph.solve(task["question"], base_url, "-", "-"), HELD_OUT)
+                cities = threads.map(lambda task: on_langgraph.solve(task["question"], base_url, key, "-"), HELD_OUT)
                 return fmean(city.strip() == task["answer"] for city, task in zip(cities, HELD_OUT, strict=True))
         finally:
             server.terminate()

@@ -4,14 +4,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from surefoot.errors import InputError, RunError
+from surefoot.version import __version__
 
 if TYPE_CHECKING:
     from surefoot.algorithms import Algorithm, Term
     from surefoot.api import Run, evaluate, train
     from surefoot.groups import Group, Trajectory
     from surefoot.trainer import Trainer
-
-__version__ = "0.2.0"
 
 __all__ = [
     "Algorithm",
@@ -22,6 +21,7 @@ __all__ = [
     "Term",
     "Trainer",
     "Trajectory",
+    "__version__",
     "evaluate",
     "train",
 ]

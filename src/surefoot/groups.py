@@ -18,6 +18,10 @@ Message = dict[str, Any]
 `reasoning_content`. An assistant's turn with `train: False` carries no loss."""
 
 
+Failure = Literal["failed", "excused"]
+"""An excused failure is known to be no fault of the reply."""
+
+
 @dataclass(frozen=True, slots=True)
 class Reply:
     """An answer that a data file supplies."""
@@ -73,6 +77,10 @@ class Score:
     extras: Mapping[str, float] = field(default_factory=dict)
     excused: bool = False
     """Whether the failure is known to be no fault of the reply, as a judge's outage is."""
+
+    @property
+    def has_failed(self) -> bool:
+        return self.value is None and self.status != "ok"
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -144,7 +152,7 @@ class Trajectory:
     text: str = ""
     """What was sampled in its last turn."""
     reward: float | None = None
-    """The weighted sum of `scores`, or a supplied reply's score. None when it could not be graded."""
+    """The weighted sum of `scores`, what a failed attempt is worth, or a supplied reply's score. None leaves it out."""
     scores: Mapping[str, Score] = field(default_factory=dict)
     """By the reward's name."""
     columns: Mapping[str, ndarray] = field(default_factory=dict)
@@ -153,6 +161,8 @@ class Trajectory:
     images: tuple[ImageSpan, ...] = ()
     turns: tuple[Message, ...] = ()
     """If it has several: what the model wrote and what it was told, as text."""
+    messages: tuple[Message, ...] = ()
+    """With tools or an environment: its turns, with the reasoning and the calls parsed out of the text."""
     reply: ParsedReply | None = None
     """Its `text`, parsed."""
     forks: tuple[Fork, ...] = ()
@@ -160,12 +170,24 @@ class Trajectory:
     """What the engine had to read for it, as opposed to finding in its cache."""
     tool_failures: int = 0
     """Calls whose process crashed, or ran out of time or memory."""
+    observations_cut: int = 0
+    """Observations that lost their middle to `turns.observation_tokens`."""
     call_lengths: tuple[int, ...] = ()
     """For an agent: the loss tokens of each reply that it was given, in the order of `tokens`."""
     forked_calls: int | None = None
     """For an agent: its calls, besides the first, whose history did not continue an earlier call."""
+    failure: Failure | None = None
+    """Set if the attempt has crashed, timed out or met a limit before it was graded."""
+    stand_ins: Mapping[str, float] = field(default_factory=dict)
+    """By the reward's name, the values that count in place of those in `scores` after a failure."""
     stub_summary: TrajectorySummary | None = None
     """Set in place of tokens, columns and text on the workers that do not hold them."""
+
+    @property
+    def reward_values(self) -> dict[str, float]:
+        """What each reward that applies counts for, by its name."""
+        values = {name: self.stand_ins.get(name, score.value) for name, score in self.scores.items()}
+        return {name: value for name, value in values.items() if value is not None}
 
     @property
     def is_remote(self) -> bool:

@@ -164,12 +164,17 @@ class Trainer:
         terms = [term for term, _ in weighted_likelihood_terms(groups, as_token_weights(groups, advantages), count)]
         if not terms:
             return metrics | own_loss
-        result = self._learner.forward_backward(terms, accumulate=self._has_gradients)
-        self._has_gradients = True
-        if not all_finite(result.metrics):
-            log.warning(self._learner.explain_nonfinite(result))
-        elif self._are_fresh(groups):
-            self._health.check_logprob_gap(self.step + 1, result.metrics.get("logprob_gap", 0.0))
+        try:
+            result = self._learner.forward_backward(terms, accumulate=self._has_gradients)
+            self._has_gradients = True
+            if not all_finite(result.metrics):
+                log.warning(self._learner.explain_nonfinite(result))
+            elif self._are_fresh(groups):
+                self._health.check_logprob_gap(self.step + 1, result.metrics.get("logprob_gap", 0.0))
+        except BaseException:
+            self._drop_gradients()
+            log.warning("forward_backward did not finish, so all gradients since the last optim_step are dropped.")
+            raise
         counts = {"tokens_computed": result.tokens_computed, "tokens_flat": result.tokens_flat}
         return metrics | result.metrics | counts | own_loss
 
@@ -179,16 +184,17 @@ class Trainer:
         `lr` replaces `optim.lr` and its schedule for this step.
         """
         settings = self.config.optim
+        if lr is not None and not 0 <= lr < math.inf:
+            raise InputError(f"lr={lr} must be a finite number that is not negative.")
         self.step += 1
         if lr is None:
             steps = max(self.config.steps or 0, self.step, int(settings.warmup) + 1)
             lr = settings.lr * lr_scale_at(settings, self.step, steps)
-        if not 0 <= lr < math.inf:
-            raise InputError(f"lr={lr} must be a finite number that is not negative.")
-        norm = self._learner.optim_step(lr / settings.lr).get("policy", 0.0)
-        self._learner.free_gradients()
-        self._has_gradients = False
-        self._fresh_samples.clear()
+        try:
+            norm = self._learner.optim_step(lr / settings.lr).get("policy", 0.0)
+        finally:
+            self._drop_gradients()
+            self._fresh_samples.clear()
         if math.isfinite(norm):
             self._nonfinite_steps = 0
         else:
@@ -212,8 +218,14 @@ class Trainer:
         saved = load_trainer(self._setup, self._learner, Path(folder).expanduser())
         self.step = saved.step
         self._times_sampled = saved.state["times_sampled"]
-        self._has_gradients = False
+        if self._has_gradients:
+            log.warning("The gradients from before `load` are dropped.")
+        self._drop_gradients()
         self._fresh_samples.clear()
+
+    def _drop_gradients(self) -> None:
+        self._learner.free_gradients()
+        self._has_gradients = False
 
     def _encoded(self, rows: Rows, kind: str) -> list[Group]:
         if isinstance(rows, str | Mapping):

@@ -1,10 +1,9 @@
 import os
-import random
 
 import pytest
 
 from surefoot.config import DataSpec
-from surefoot.data import describe, hold_out, load_data, write_rows
+from surefoot.data import describe, load_data, write_rows
 from surefoot.errors import InputError
 
 
@@ -29,27 +28,6 @@ def test_skipped_rows_are_reported_once_and_too_many_stop_the_run(tmp_path, capl
     dataset.examples = []
     with pytest.raises(InputError, match="no row is left"):
         dataset.report(1)
-
-
-@pytest.mark.parametrize("seed", range(10))
-def test_hold_out_keeps_a_prompt_on_one_side(seed):
-    rng = random.Random(seed)
-    dataset = load([{"prompt": f"Q{number}"} for number in range(20) for _ in range(rng.randint(1, 3))])
-    for amount, count in ((3, 3), (0.25, 5), (0.001, 1), (0, 0)):
-        train, held = hold_out(dataset, amount, seed)
-        prompts = {example.prompt for example in held.examples}
-        assert len(prompts) == count
-        assert train.examples == [example for example in dataset.examples if example.prompt not in prompts]
-        assert len(train.examples) + len(held.examples) == len(dataset.examples)
-        assert held.examples == hold_out(dataset, amount, seed)[1].examples
-    assert hold_out(dataset, 10, seed)[1].examples != hold_out(dataset, 10, seed + 1)[1].examples
-    with pytest.raises(InputError, match=r"eval\.holdout=20 leaves nothing"):
-        hold_out(dataset, 20, seed)
-
-
-def test_hold_out_separates_rows_without_a_prompt_or_with_other_images():
-    for rows in ([{"text": "A"}] * 5, [{"q": "Q", "a": "A", "image": f"{number}.png"} for number in range(5)]):
-        assert [len(side.examples) for side in hold_out(load(rows, "demonstrations"), 2, 0)] == [3, 2]
 
 
 def test_describe():

@@ -70,9 +70,33 @@ def test_files_as_people_save_them(save, name, encoding):
         assert rows_of(save(name + ".gz", gzip.compress(content))) == ROWS
 
 
-def test_a_guessed_encoding_is_said(save, caplog):
-    assert rows_of(save("a.csv", "text\ncafé für Zoë\n".encode("cp1252"))) == [{"text": "café für Zoë"}]
-    assert "read as cp1252" in caplog.text
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1252", "café für Zoë"),
+        ("cp1252", "It’s 5 €"),
+        ("cp1252", "10 °C"),
+        ("cp1251", "Привет"),
+        ("koi8-r", "Привет, как дела?"),
+        ("cp1250", "Žluťoučký kůň"),
+        ("shift_jis", "こんにちは世界"),
+        ("euc-kr", "안녕하세요"),
+        ("gbk", "你好，世界"),
+        ("big5", "你好，世界。這是"),
+    ],
+)
+def test_an_encoding_is_detected_and_said(save, caplog, encoding, text):
+    file = save("a.jsonl", f'{{"prompt": "{text}", "completion": "yes"}}\n'.encode(encoding))
+    assert rows_of(file) == [{"prompt": text, "completion": "yes"}]
+    assert "is not UTF-8, and is read as" in caplog.text
+
+
+def test_a_given_encoding_wins(save, caplog):
+    file = save("a.txt", "café".encode("cp1252"))
+    assert rows_of(DataSpec(name=file.name, encoding="cp1251")) == [{"text": "cafй"}]
+    assert not caplog.text
+    with pytest.raises(ValueError, match="knows no such encoding"):
+        DataSpec(name=file.name, encoding="base64")
 
 
 @pytest.mark.parametrize("seed", range(20))

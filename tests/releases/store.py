@@ -1,6 +1,6 @@
 """Stores tiny runs of the installed surefoot, stopped halfway, for later releases to open.
 
-Run it once on each release that stores something new, as `PYTHONPATH=tests python tests/releases/store.py NAME RUN ...`,
+Run it once on a release that stores something new, as `PYTHONPATH=tests python tests/releases/store.py NAME RUN ...`,
 and never change what it wrote. It uses only the public API.
 """
 

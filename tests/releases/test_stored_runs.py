@@ -12,6 +12,7 @@ from tiny import without_times
 
 import surefoot
 from surefoot.jobs.export import export
+from surefoot.reporting.folder import read_lines
 from surefoot.reporting.report import write_report
 
 RELEASES = {
@@ -139,3 +140,24 @@ def test_settings_that_its_release_ignored_are_warned_of_at_each_resume(stored, 
         said = capsys.readouterr().err
         assert "These are ignored: loss.kl" in said and "loss.router=0.5 is ignored" in said
     assert logits_of(run.final) == pytest.approx(expected["final_logits"], abs=1e-4)
+
+
+def scored_rows(folder):
+    return [[row["key"] for row in read_lines(file)] for file in sorted(folder.glob("scores/*.jsonl"))]
+
+
+@pytest.mark.parametrize("changes", [{}, {"seed": 1}, {"eval": {"holdout": 4}}])
+def test_a_branch_of_it_holds_out_only_the_rows_that_it_held_out(stored, tmp_path, changes):
+    folder, expected = stored("defaults")
+    run = surefoot.train(resume_from=folder, output=tmp_path / "branch", **changes)
+    assert scored_rows(run.path) == scored_rows(folder)[:1] * 3
+    if not changes:
+        assert_has_lines(run.metrics, expected["metrics"])
+
+
+def test_the_secret_that_it_stored_is_shown_nowhere_and_passed_to_no_branch(stored, tmp_path):
+    folder, _ = stored("defaults_lora")
+    assert "stored-secret" in (folder / "config.yaml").read_text()
+    assert "stored-secret" not in write_report([folder]).read_text()
+    run = surefoot.train(resume_from=folder, output=tmp_path / "branch", steps=STOPPED_AT + 1)
+    assert not [file for file in run.path.rglob("*") if file.is_file() and b"stored-secret" in file.read_bytes()]

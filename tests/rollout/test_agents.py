@@ -121,12 +121,12 @@ def test_whatever_goes_wrong_loses_that_episode_alone(llama):
         "behaves": (0.5, "ok", ""),
         "is slow, but at work": (0.5, "ok", ""),
         "never ends": (1.0, "ok", ""),
-        "raises": (None, "error", "KeyError: 'no such tool'"),
-        "dies": (None, "error", "exit status 3"),
-        "hangs": (None, "timeout", "turns.timeout"),
+        "raises": (0.0, "error", "KeyError: 'no such tool'"),
+        "dies": (0.0, "error", "exit status 3"),
+        "hangs": (0.0, "timeout", "turns.timeout"),
         "silent": (None, "error", "give base_url and api_key to its client"),
-        "gives nan": (None, "error", "must be a finite number"),
-        "gives text": (None, "error", "With no `rewards`"),
+        "gives nan": (0.0, "error", "must be a finite number"),
+        "gives text": (0.0, "error", "with no `rewards`"),
     }
     changes = {"data": [{"how": how} for how in expected], "turns": {"timeout": 2, "most": 6}, "batch.prompts": 9}
     with trainer_for(llama, agent="toy_agents:misbehaves", rewards=[], **changes, rollout={"samples": 2}) as trainer:
@@ -136,7 +136,8 @@ def test_whatever_goes_wrong_loses_that_episode_alone(llama):
         for episode in group.trajectories:
             assert (episode.reward, episode.scores["agent"].status) == (reward, status)
             assert detail in episode.scores["agent"].detail
-    assert (metrics["grader_errors"], metrics["grader_timeouts"], metrics["groups"]) == (10, 2, 3)
+    assert (metrics["grader_errors"], metrics["grader_timeouts"], metrics["groups"]) == (10, 2, 8)
+    assert (metrics["failed"], metrics["excused"]) == (12, 2)
 
 
 def test_a_key_ends_with_its_episode(llama, tmp_path):

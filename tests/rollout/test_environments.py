@@ -31,7 +31,7 @@ def test_a_connection_lasts_for_its_episode_and_is_closed_however_that_ends(room
         group, _ = play(trainer, scripts)
         opened = noted(tmp_path, "opened")
         closed = noted(tmp_path, "closed")
-    assert [each.reward for each in group.trajectories] == [1 + 2 + 3, 1 + 2, 1 + 2 + 3, None, None, None]
+    assert [each.reward for each in group.trajectories] == [1 + 2 + 3, 1 + 2, 1 + 2 + 3, 0, 0, 0]
     metrics = rollout_metrics([group])
     assert (metrics["grader_errors"], metrics["grader_timeouts"], metrics["tool_failures"]) == (2, 1, 1)
     # One more was reset for the prompt, and the one that died could not close.

@@ -273,7 +273,11 @@ def test_the_command_serves_what_transformers_would_write(llama):
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             base_url = server.stdout.readline().strip()
-            create = openai.OpenAI(base_url=base_url, api_key="any").chat.completions.create
+            key = server.stdout.readline().strip()
+            for wrong in ("any", key[:-1]):
+                with pytest.raises(openai.AuthenticationError):
+                    openai.OpenAI(base_url=base_url, api_key=wrong).models.list()
+            create = openai.OpenAI(base_url=base_url, api_key=key).chat.completions.create
             texts = []
             for options in ({"temperature": 0}, {"seed": 1}, {"seed": 1}, {"seed": 2}):
                 texts.append(create(model="m", messages=QUESTION, max_tokens=8, **options).choices[0].message.content)

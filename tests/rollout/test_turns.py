@@ -121,7 +121,7 @@ def test_an_environments_reward_is_learned(brief, tmp_path):
     assert rewards[0] < 1 and fmean(rewards[-3:]) > 3
 
 
-def test_an_environment_that_fails_loses_only_its_episode(roomy):
+def test_an_environment_that_fails_fails_only_its_episode(roomy):
     class Fragile:
         def reset(self, row):
             pass
@@ -131,7 +131,7 @@ def test_an_environment_that_fails_loses_only_its_episode(roomy):
 
     with trainer_for(roomy, environment=Fragile, rewards=[]) as trainer:
         fine, broken = play(trainer, [["2"], ["0"]])[0].trajectories
-    assert (fine.reward, broken.reward) == (0.5, None) and "ZeroDivisionError" in broken.scores["environment"].detail
+    assert (fine.reward, broken.reward) == (0.5, 0) and "ZeroDivisionError" in broken.scores["environment"].detail
 
 
 def test_schemas_come_from_the_signature():

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import socket
 import threading
 from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -16,8 +17,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, TopKLogitsWarper, 
 class StandIn(ThreadingHTTPServer):
     request_queue_size = 1024
 
-    def __init__(self, folder, port=0):
-        super().__init__(("127.0.0.1", port), Handler)
+    def __init__(self, folder, socket_file=None):
+        if socket_file:
+            self.address_family, self.server_port = socket.AF_UNIX, 0
+            self.server_bind = lambda: self.socket.bind(socket_file)
+        super().__init__(("127.0.0.1", 0), Handler)
         self.folder, self.model, self.version = folder, AutoModelForCausalLM.from_pretrained(folder), "default"
         self.url, self.adapters, self.faults, self.routes = f"http://127.0.0.1:{self.server_port}", {}, {}, []
         self.lock = threading.Lock()
@@ -125,6 +129,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(allow_abbrev=False)
     parser.add_argument("command", choices=["serve"])
     parser.add_argument("model")
-    parser.add_argument("--port", type=int)
+    parser.add_argument("--uds")
     given = parser.parse_known_args()[0]
-    StandIn(given.model, given.port).serve_forever()
+    StandIn(given.model, given.uds).serve_forever()

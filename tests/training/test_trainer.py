@@ -159,4 +159,29 @@ def test_a_reward_can_see_its_whole_group(llama):
         _, (ranked, failed) = trainer.step(1)
     in_order = sorted(ranked.trajectories, key=lambda trajectory: trajectory.text)
     assert [trajectory.reward for trajectory in in_order] == pytest.approx([0.35, 2.35, 4.35, 6.35])
-    assert all(each.reward is None and "each of 4" in each.scores["ranks"].detail for each in failed.trajectories)
+    assert all(each.reward == 0 and "each of 4" in each.scores["ranks"].detail for each in failed.trajectories)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_an_interrupted_pass_and_a_load_leave_no_gradient_behind(llama, tmp_path, monkeypatch, capsys, precision):
+    with Trainer(model=llama, device="cpu", precision=precision, batch={"tokens": 40}, optim={"lr": 0.0001}) as trainer:
+        groups = trainer.encode(rows_for("sft", 6))
+        advantages = [[1.0]] * 6
+        trainer.save(tmp_path)
+        trainer.forward_backward(groups, advantages)
+        expected = gradients_of(trainer)
+        backward = torch.Tensor.backward
+
+        def interrupted(*arguments, **options):
+            backward(*arguments, **options)
+            raise KeyboardInterrupt
+
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(torch.Tensor, "backward", interrupted)
+            trainer.forward_backward(groups, advantages)
+        trainer.forward_backward(groups, advantages)
+        assert_same_tensors(gradients_of(trainer), expected, tolerance=1e-7)
+        before = trainer.log_probs(groups)[0][0]
+        trainer.load(tmp_path)
+        assert trainer.optim_step()["grad_norm"] == 0 and torch.equal(trainer.log_probs(groups)[0][0], before)
+    assert capsys.readouterr().err.count("are dropped") == 2

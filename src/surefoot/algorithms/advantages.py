@@ -46,9 +46,10 @@ def relative_per_reward(
     `weights` are those of the first scores. An environment's or an agent's follows them, with a weight of 1.
     """
     penalties = shaped - [trajectory.reward or 0.0 for trajectory in trajectories]
+    penalties[[trajectory.failure is not None for trajectory in trajectories]] = penalties.min()
     outcomes = relative_to_group(penalties.round(12), settings)
     for name, weight in zip(trajectories[0].scores, chain(weights, repeat(1.0)), strict=False):
-        values = np.array([trajectory.scores[name].value for trajectory in trajectories], np.float64)
+        values = np.array([trajectory.reward_values.get(name) for trajectory in trajectories], np.float64)
         applies = ~np.isnan(values)
         if applies.any():
             outcomes[applies] += weight * relative_to_group(values[applies], settings)

@@ -71,6 +71,8 @@ class PolicyGradient(Algorithm):
 
     def _with_advantages(self, group: Group, limit: int) -> Group:
         rewards = np.array([shaped_reward(trajectory, self.config.shaping, limit) for trajectory in group.trajectories])
+        has_failed = [trajectory.failure is not None for trajectory in group.trajectories]
+        rewards[has_failed] = rewards.min()  # Or crashing early would escape a length penalty.
         if self.advantage_function:
             outcomes = np.asarray(_call("advantage", self.advantage_function, rewards.shape, rewards), np.float64)
         elif self.config.advantage.per_reward:

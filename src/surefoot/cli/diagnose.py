@@ -12,6 +12,7 @@ from surefoot.config.stored import read_run_config
 from surefoot.errors import InputError, RunError
 from surefoot.launch.job import Job
 from surefoot.launch.launcher import launch
+from surefoot.redaction import hide_in_message
 from surefoot.reporting.console import printable
 from surefoot.reporting.folder import DIAGNOSIS
 
@@ -35,7 +36,7 @@ def run_check(request: Request, devices: int | None, gigabytes: float | None, sh
             findings = launch(Job("check", training_config(request)))
     if should_print:
         for finding in findings:
-            print(printable(f"{finding.verdict:8}{finding.name}: {finding.text}"))
+            print(printable(f"{finding.verdict:8}{finding.name}: {hide_in_message(finding.text)}"))
     for finding in findings:
         if finding.verdict != "failed":
             continue

@@ -9,8 +9,9 @@ from typing import Annotated
 
 import typer
 
-from surefoot import __version__
 from surefoot.errors import STOPPED, InputError, RunError
+from surefoot.redaction import hide_in_message
+from surefoot.version import __version__
 
 app = typer.Typer(
     help="Post-training for language models: SFT, reward models, DPO, PPO and GRPO.",
@@ -123,12 +124,15 @@ def serve(
     model: Model,
     settings: Settings = None,
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
+    api_key: Annotated[
+        str | None, typer.Option(metavar="KEY", envvar="SUREFOOT_API_KEY", help="Default: a new one.")
+    ] = None,
 ) -> None:
-    """Serve a model's chat completions, as OpenAI's API does, on 127.0.0.1. Prints the base URL when it is ready."""
+    """Serve a model's chat completions, as OpenAI's API does, on 127.0.0.1. Prints the base URL and the key."""
     from surefoot.config import read_settings
     from surefoot.jobs.serve import run_server
 
-    run_server(model, read_settings(settings or []), port)
+    run_server(model, read_settings(settings or []), port, api_key)
 
 
 @app.command(context_settings=_TAKES_SETTINGS)
@@ -229,7 +233,7 @@ def main() -> None:
         if not _is_main_process():
             time.sleep(5)  # The first worker usually has the same error, and torchrun then ends this one.
         try:
-            print(f"error: {printable(str(error))}", file=sys.stderr, flush=True)
+            print(f"error: {printable(hide_in_message(str(error)))}", file=sys.stderr, flush=True)
         except OSError:  # Nobody reads it any more, and Python would try again as it exits.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
         if isinstance(error, InputError):

@@ -96,7 +96,7 @@ def _with_tokens(config: Config, data: DataSet, unseen: UnseenText) -> Iterator[
 
     encoder = _load_encoder(config, data.examples)
     log.info(f"In the chat template, {encoder.template.describe()}.")
-    if offered := describe_tools(config.tools).schemas:
+    if offered := describe_tools(config.tools, config.turns.env).schemas:
         data.examples = [replace(example, tools=offered) for example in data.examples]
     if config.online:
         encoder.template.check_episodes(offered, environment=bool(config.environment))
@@ -159,7 +159,7 @@ def graded_rows(file: str, words: Sequence[str]) -> Iterator[dict[str, Any]]:
 def _parsed_by_template(config: Config, samples: list[Sample]) -> list[Sample]:
     """Each response as if the model had written it after its generation prompt."""
     encoder = _load_encoder(config, [sample.example for sample in samples])
-    tools = describe_tools(config.tools).schemas
+    tools = describe_tools(config.tools, config.turns.env).schemas
     parsed = []
     for sample in samples:
         template = encoder.template_for(sample.example)

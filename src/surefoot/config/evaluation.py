@@ -34,7 +34,8 @@ def evaluation_config(config: Config, request: Request, has_reference: bool) -> 
                 changes["date"] = run.date
     else:
         changes["data"] = []
-        eval_changes = {"data": config.data or config.eval.data, "holdout": 0}
+        as_for_training = [spec.model_copy(update={"default_splits": ("train",)}) for spec in config.data]
+        eval_changes = {"data": as_for_training or config.eval.data, "holdout": 0}
     # With no training, `rollout.samples` and `rollout.temperature` can only be meant for the evaluation.
     for name in ("samples", "temperature"):
         if name in settings.get("rollout", ()) and name not in settings.get("eval", ()):

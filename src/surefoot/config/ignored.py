@@ -157,7 +157,9 @@ def _policy_loss_rules(config: Config) -> Iterator[Rule]:
 def _sampling_rules(config: Config) -> Iterator[Rule]:
     if config.agent:
         fix = "Remove it. The length of a call is bounded by limits.tokens"
-        yield Rule("turns.observation_tokens limits.prompt_tokens", "an agent writes its own prompts", fix)
+        yield Rule(
+            "turns.observation_tokens turns.reply_tokens limits.prompt_tokens", "an agent writes its own prompts", fix
+        )
         yield Rule("prompt system", "an agent writes its own prompts", "Remove it")
     elif not config.tools and not config.environment:
         yield Rule("turns.*", "there are no tools, no environment and no agent")

@@ -16,6 +16,7 @@ from surefoot.config.presets import AGENT_PRESET, PRESETS
 from surefoot.config.schema import Config
 from surefoot.config.specs import DataSpec, RewardSpec
 from surefoot.errors import InputError
+from surefoot.redaction import hide_secrets
 
 _REFUSED = {
     r"min_p|repetition_penalty": "The trainer could not score such samples as they were drawn. "
@@ -149,7 +150,7 @@ def value_of(config: Config, name: str) -> Any:
 def _explain(problem: Mapping[str, Any]) -> str:
     """One of pydantic's validation errors, as a message for the user."""
     key = ".".join(map(str, problem["loc"]))
-    value = problem["input"]
+    value = hide_secrets(problem["input"], key)
     reason = problem["msg"].removeprefix("Value error, ")
     if problem["type"] == "extra_forbidden":
         while isinstance(value, Mapping) and value:
@@ -184,5 +185,10 @@ def _suggestion(key: str) -> str:
     return f"Did you mean {nearest[0]}?"
 
 
-def dump_config(config: Config) -> str:
-    return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+def shown_settings(config: Config) -> dict[str, Any]:
+    """Returns the settings as plain data with no secret, which is the only form in which they leave the process."""
+    return hide_secrets(config.model_dump(mode="json"))
+
+
+def dump_settings(settings: Mapping[str, Any]) -> str:
+    return yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)

@@ -4,12 +4,13 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from surefoot.config.ignored import Rule, ignored_settings
-from surefoot.config.parse import load_config, setting_names, settings_matching, value_of
+from surefoot.config.parse import load_config, setting_names, settings_matching, shown_settings, value_of
 from surefoot.config.presets import PRESETS
 from surefoot.config.request import Request
 from surefoot.config.schema import Config
 from surefoot.config.stored import is_run_config, stored_run
 from surefoot.errors import InputError
+from surefoot.redaction import HIDDEN
 
 IMPORTED = "Imported from a launch script"
 """Starts the comments in what `surefoot import` prints."""
@@ -85,3 +86,14 @@ def refuse_others(config: Config, presets: Mapping[str, Any], taken: str, user: 
         is_changed = value_of(config, name) != value_of(usual, name)
         if is_changed and name not in settings_matching(taken):
             raise InputError(f"{name} would be ignored by {user}. Remove it. These are taken: {taken}.")
+
+
+def refuse_hidden(config: Config) -> None:
+    """Refuses stored settings that have lost a secret. It also makes this config's secrets known to all messages."""
+    shown_settings(config)
+    for name in ("rewards", "tools", "agent", "environment", "teacher", "cluster", "vllm.urls", "vllm.options"):
+        if HIDDEN in repr(value_of(config, name)):
+            raise InputError(
+                f"{name} has {HIDDEN} in place of a secret, as secrets are never stored. Give {name} again with the "
+                "secret in it, or have your code read the secret from an environment variable."
+            )

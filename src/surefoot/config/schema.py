@@ -179,6 +179,13 @@ class Config(Section):
     def longest_completion(self) -> int:
         return max([self.rollout.max_tokens, *self.rollout.stages.values()])
 
+    @property
+    def planned_completion(self) -> int:
+        """The length that a pass is planned for. The rare episode that is longer gets a pass of its own."""
+        if self.turns.reply_tokens and (self.tools or self.environment):
+            return min(self.longest_completion, 2 * self.turns.reply_tokens + self.turns.observation_tokens)
+        return self.longest_completion
+
     def max_tokens_at(self, step: int) -> int:
         begun = [first for first in self.rollout.stages if first <= step]
         if not begun:

@@ -91,7 +91,7 @@ class Rollout(Section):
     samples: PositiveInt = 8
     """Completions per prompt."""
     max_tokens: PositiveInt = 256
-    """Length limit of a completion."""
+    """Length limit of a completion. With tools or an environment, the default holds all turns and observations."""
     stages: dict[PositiveInt, PositiveInt] = Field(default_factory=dict)
     """Later length limits, as `{first step: max_tokens}`."""
     temperature: PositiveFloat = 1.0
@@ -147,7 +147,11 @@ class Turns(Section):
     concurrency: PositiveInt = 1024
     """Most episodes per worker whose tools, environment or agent are alive at once. The others wait their turn."""
     observation_tokens: PositiveInt = 512
-    """A longer observation is cut."""
+    """A longer observation loses its middle."""
+    reply_tokens: PositiveInt | None = None
+    """Length limit of each of the model's turns. Default: 256, unless `rollout.max_tokens` is given."""
+    env: Annotated[list[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")]], ONE_OR_MORE] = Field(default_factory=list)
+    """Names of the environment variables that a command agent or an MCP command gets besides a plain few."""
 
 
 class Shaping(Section):

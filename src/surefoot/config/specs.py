@@ -19,6 +19,14 @@ class Section(BaseModel):
     )
 
 
+def _text_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except LookupError:
+        raise ValueError("Python knows no such encoding. Give one such as utf-8, cp1251 or shift_jis") from None
+    return name
+
+
 class DataSpec(Section):
     name: str
     """A file, a folder or glob of files, a Hub data set, or `reasoning_gym:TASK`."""
@@ -30,6 +38,10 @@ class DataSpec(Section):
     """Use only this many of the rows, drawn at random."""
     options: dict[str, Any] = Field(default_factory=dict)
     """Those of a reasoning-gym task."""
+    encoding: Annotated[str, AfterValidator(_text_encoding)] | None = None
+    """The encoding of its text files, such as `cp1251`. It is detected unless it is given."""
+    default_splits: tuple[str, ...] = Field(default=(), exclude=True, repr=False)
+    """Without `split`, the first of these that the data set has is read. The default is `train`, or its only one."""
     rows: Any = Field(default=None, exclude=True, repr=False)
     """A list of rows or a `datasets.Dataset`, when given from Python."""
 

@@ -1,5 +1,5 @@
-from surefoot.data.dataset import DataSet, describe, hold_out, load_data
+from surefoot.data.dataset import DataSet, describe, load_data
 from surefoot.data.files import read_rows, write_rows
 from surefoot.data.shapes import Purpose, example_for_grading
 
-__all__ = ["DataSet", "Purpose", "describe", "example_for_grading", "hold_out", "load_data", "read_rows", "write_rows"]
+__all__ = ["DataSet", "Purpose", "describe", "example_for_grading", "load_data", "read_rows", "write_rows"]

@@ -1,7 +1,5 @@
 """A data set as a list of examples, with an account of every row that was left out."""
 
-import hashlib
-import random
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -135,37 +133,6 @@ def _add_file(
 
 def _format_names(names: Iterable[Any]) -> str:
     return ", ".join(str(name)[:40] for name in list(names)[:30]) or "none"
-
-
-def hold_out(dataset: DataSet, amount: float, seed: int) -> tuple[DataSet, DataSet]:
-    """(train, held). `amount` counts distinct prompts, or below 1 is a share of them; a prompt's rows stay together."""
-    keys: list[bytes | int] = []
-    for index, example in enumerate(dataset.examples):
-        if example.prompt:
-            keys.append(hashlib.sha256(ascii((example.prompt, example.images)).encode()).digest())
-        else:
-            keys.append(index)
-    distinct = list(dict.fromkeys(keys))
-    count = int(amount)
-    if amount and amount < 1:
-        count = max(1, round(amount * len(distinct)))
-    if count >= len(distinct):
-        raise InputError(
-            f"eval.holdout={amount:g} leaves nothing to train on: {dataset.name} has {len(distinct)} distinct prompts. "
-            "Lower it, or give eval.data."
-        )
-    chosen = set(random.Random(seed).sample(distinct, count))
-    train = []
-    held = []
-    for example, key in zip(dataset.examples, keys, strict=True):
-        if key in chosen:
-            held.append(example)
-        else:
-            train.append(example)
-    return (
-        DataSet(dataset.name, dataset.weight, train, dataset.skipped.copy(), dataset.rows_read),
-        DataSet(dataset.name, dataset.weight, held),
-    )
 
 
 def describe(example: Example) -> dict[str, Any]:

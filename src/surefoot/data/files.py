@@ -18,7 +18,7 @@ from surefoot.config.revisions import DATASETS, by_repository
 from surefoot.config.specs import REASONING_GYM
 from surefoot.data.columns import COLUMN_NAMES
 from surefoot.data.readers import check_row_sizes, read_file
-from surefoot.data.reasoning_gym import generate_rows, task_of
+from surefoot.data.reasoning_gym import SPLIT_SEEDS, generate_rows, task_of
 from surefoot.data.text import NumberedRows, column_key
 from surefoot.errors import InputError, first_line, log
 from surefoot.plugins import FROM_PYTHON
@@ -108,7 +108,8 @@ def _as_columns(row: Any) -> dict[str, Any]:
 def _sources(spec: DataSpec, names: Collection[str], revision: str | None) -> Iterator[tuple[str, NumberedRows]]:
     path = Path(os.path.expanduser(spec.name))
     if spec.name.startswith(REASONING_GYM):
-        yield spec.name, check_row_sizes(generate_rows(spec), spec.name)
+        split = _chosen_split(spec, list(SPLIT_SEEDS))
+        yield spec.name, check_row_sizes(generate_rows(spec.model_copy(update={"split": split})), spec.name)
     elif spec.options:
         raise InputError(f"{spec.name} takes no options: only {REASONING_GYM}TASK does. Remove them.")
     elif spec.rows is not None:
@@ -119,7 +120,7 @@ def _sources(spec: DataSpec, names: Collection[str], revision: str | None) -> It
         yield spec.name, _python_rows(_load_dataset(spec, path, revision), spec)
     else:
         for file in _find_files(spec, path):
-            yield str(file), read_file(file, names)
+            yield str(file), read_file(file, names, spec.encoding)
 
 
 def _is_saved_dataset(path: Path) -> bool:
@@ -172,6 +173,22 @@ def _files_in_folder(spec: DataSpec, folder: Path) -> list[Path]:
     return [folder / name for name in names]
 
 
+def _chosen_split(spec: DataSpec, splits: list[str]) -> str:
+    wanted = spec.default_splits or ("train",)
+    if spec.split:
+        wanted = (spec.split,)
+    elif len(splits) == 1 and "train" in wanted:
+        return splits[0]
+    elif spec.default_splits[1:]:  # Another split, such as `test_sft`, may be the one that is meant to be scored.
+        wanted = tuple(name for name in wanted if name != "train")
+    for name in wanted:
+        if name in splits:
+            return name
+    if len(splits) == 1 and not spec.split:
+        raise InputError(f"{spec.name} has only the split {splits[0]}, which is trained on. Set eval.holdout instead.")
+    raise _needs_split(spec, splits)
+
+
 def _needs_split(spec: DataSpec, splits: list[str]) -> InputError:
     example = f"'{{name: {spec.name}, split: {splits[0]}}}'"
     return InputError(f"{spec.name} has the splits {', '.join(splits)}. Choose one, as in data={example}.")
@@ -202,15 +219,7 @@ def _python_rows(rows: Any, spec: DataSpec) -> NumberedRows:
     elif isinstance(rows, Mapping):
         if not all(hasattr(split, "features") for split in rows.values()):
             raise InputError(f"{spec.name}: this is one dict. Pass a list with one dict per row.")
-        if spec.split:
-            split = spec.split
-        elif len(rows) == 1:
-            split = next(iter(rows))
-        else:
-            split = "train"
-        if split not in rows:
-            raise _needs_split(spec, list(rows))
-        rows = rows[split]
+        rows = rows[_chosen_split(spec, list(rows))]
     if hasattr(rows, "cast_column"):
         rows = _with_undecoded_images(rows)
     elif hasattr(rows, "to_pylist"):

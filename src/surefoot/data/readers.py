@@ -5,7 +5,7 @@ import os
 import pickle
 import re
 import zlib
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 from typing import Any, NoReturn
@@ -19,7 +19,7 @@ from surefoot.data.text import NumberedRows, decode_pieces, split_lines, too_lar
 from surefoot.errors import InputError, first_line
 
 
-def read_file(path: Path, names: Collection[str]) -> NumberedRows:
+def read_file(path: Path, names: Collection[str], encoding: str | None = None) -> NumberedRows:
     file = str(path)
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     line = 0
@@ -38,7 +38,7 @@ def read_file(path: Path, names: Collection[str]) -> NumberedRows:
             elif re.match(rb"\x80[\x02-\x05]", magic) or (magic and suffix in (".pkl", ".pickle")):
                 rows = check_row_sizes(_read_pickle(stream, file), file)
             else:
-                rows = _read_text(stream.read, file, suffix, names)
+                rows = _read_text(decode_pieces(stream.read, file, encoding), file, suffix, names)
             for line, row in rows:
                 yield line, row
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
@@ -67,9 +67,8 @@ def check_row_sizes(rows: Iterable[Any], file: str) -> NumberedRows:
         yield number, row
 
 
-def _read_text(read: Callable[[int], bytes], file: str, suffix: str, names: Collection[str]) -> NumberedRows:
+def _read_text(pieces: Iterator[str], file: str, suffix: str, names: Collection[str]) -> NumberedRows:
     """Reads JSON, a table or plain lines. `names` are the columns that a table's header is recognised by."""
-    pieces = decode_pieces(read, file)
     head = next(pieces, "")
     pieces = chain([head], pieces)
     if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\[\s*)?\{\s*"', head):

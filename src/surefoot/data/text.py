@@ -2,7 +2,6 @@
 
 import codecs
 import io
-import json
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -26,19 +25,16 @@ def column_key(name: object) -> str:
     return re.sub(r"[\s-]+", "_", str(name).strip().lower())
 
 
-def decode_pieces(read: Callable[[int], bytes], file: str) -> Iterator[str]:
-    """The text in pieces, with every line ending as \\n. The first piece that is not ASCII settles the encoding."""
+def decode_pieces(read: Callable[[int], bytes], file: str, encoding: str | None = None) -> Iterator[str]:
+    """Yields the text in pieces, with every line ending as \\n. The first that is not ASCII settles the encoding."""
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
     decoder = None
     line = 1
     data = read(PIECE_BYTES)
-    encoding: str = json.detect_encoding(data)  # It tells UTF-16 and UTF-32 in any text, with or without a mark.
     while data:
         following = read(PIECE_BYTES)
-        if decoder is None and not (encoding == "utf-8" and data.isascii()):
-            if encoding == "utf-8":
-                encoding = _narrow_encoding(data + following, file)
-            decoder = codecs.getincrementaldecoder(encoding)()
+        if decoder is None and (encoding or not data.isascii() or b"\0" in data):
+            decoder = codecs.getincrementaldecoder(encoding or _detected_encoding(data + following, file))()
         try:
             text = decoder.decode(data, final=not following) if decoder else data.decode("ascii")
         except UnicodeDecodeError as error:
@@ -46,7 +42,7 @@ def decode_pieces(read: Callable[[int], bytes], file: str) -> Iterator[str]:
             cause = f"not {error.encoding}"
             if "end of data" in error.reason:
                 cause = "the file ends inside a character"
-            raise InputError(f"{file}:{line}: {cause}. Repair the line, or save the file again as UTF-8.") from None
+            raise InputError(f"{file}:{line}: {cause}. Repair the line, or {_name_it(file)}.") from None
         text = newlines.decode(text, final=not following)
         if "\0" in text:
             line += text.count("\n", 0, text.index("\0"))
@@ -58,18 +54,24 @@ def decode_pieces(read: Callable[[int], bytes], file: str) -> Iterator[str]:
         data = following
 
 
-def _narrow_encoding(sample: bytes, file: str) -> str:
-    text = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode(sample)
-    damaged = len(re.findall("[\udc80-\udcff]", text))
-    non_ascii = len(text) - len(text.encode("ascii", "ignore"))
-    if damaged <= non_ascii - damaged:
-        return "utf-8"  # Mostly valid, so a stray byte is an error on its line, and no sign of another encoding.
-    # Western text has single accented letters among ASCII ones; Chinese has runs of two-byte characters.
-    runs = re.findall(rb"[\x80-\xff]+", sample)
-    single_bytes = sum(len(run) == 1 for run in runs)
-    encoding = "cp1252" if single_bytes > len(runs) / 2 else "gb18030"
-    log.warning(f"{file} is not UTF-8 and is read as {encoding}. If its text looks wrong, save it as UTF-8.")
+def _detected_encoding(sample: bytes, file: str) -> str:
+    # chardet takes UTF-8 with one stray byte for another encoding, which would garble every other line.
+    text = sample.decode(errors="replace")
+    if "\0" not in text and len(text) - len(text.encode("ascii", "ignore")) >= 2 * text.count("\ufffd"):
+        return "utf-8"
+    import chardet
+
+    era = chardet.EncodingEra.MODERN_WEB | chardet.EncodingEra.LEGACY_ISO | chardet.EncodingEra.LEGACY_MAC
+    encoding = (
+        chardet.detect(sample, encoding_era=era, max_bytes=len(sample), prefer_superset=True)["encoding"] or "utf-8"
+    )
+    if not encoding.lower().startswith("utf"):
+        log.warning(f"{file} is not UTF-8, and is read as {encoding}. If it is in another, {_name_it(file)}.")
     return encoding
+
+
+def _name_it(file: str) -> str:
+    return f"give the file's encoding, as in data='{{name: {file}, encoding: cp1251}}'"
 
 
 def split_lines(pieces: Iterator[str], file: str) -> Iterator[str]:

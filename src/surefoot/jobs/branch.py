@@ -10,6 +10,7 @@ from surefoot.errors import InputError, log
 from surefoot.jobs.changes import definition_at
 from surefoot.jobs.migration import with_todays_checksums
 from surefoot.jobs.setup import JobSetup
+from surefoot.redaction import hide_secrets
 from surefoot.reporting.changes import Change
 from surefoot.reporting.folder import CHANGES, ORIGIN, Run, as_line, read_lines, step_of, write_atomically
 from surefoot.reporting.writer import RunWriter
@@ -67,7 +68,7 @@ def begin_branch(start: Checkpoint, setup: JobSetup, writer: RunWriter, checkpoi
     writer.describe(setup.config, 0, [])
     for name in ("metrics.jsonl", "eval.jsonl", CHANGES):
         records = [record for record in read_lines(old / name) if record["step"] <= start.step]
-        write_atomically(writer.path / name, map(as_line, records))
+        write_atomically(writer.path / name, map(as_line, hide_secrets(records) if name == CHANGES else records))
     for file in [*old.glob("samples/eval-*.jsonl"), *old.glob("scores/*.jsonl")]:
         step = step_of(file)
         if step is not None and step <= start.step:

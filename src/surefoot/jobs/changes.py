@@ -1,6 +1,6 @@
 """What differs between a resumed run and its checkpoint, and what follows from that."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from surefoot.config import Config, load_config
@@ -9,7 +9,8 @@ from surefoot.config.parse import settings_matching
 from surefoot.errors import InputError
 from surefoot.jobs.definition import Definition, settings_of
 from surefoot.jobs.setup import JobSetup
-from surefoot.reporting.changes import LENGTH, Change
+from surefoot.redaction import hide_secrets
+from surefoot.reporting.changes import LENGTH, Change, differing_digests
 from surefoot.reporting.folder import Run
 from surefoot.training.checkpoints import Checkpoint
 from surefoot.training.evaluation import evaluation_temperature
@@ -36,14 +37,15 @@ def changes_since(saved: Checkpoint, definition: Definition, setup: JobSetup, fo
         if old != new and name not in inert:
             changes.append(Change(saved.step + 1, name, old, new, evaluates and _affects_scores(name, config)))
     for name, digests in definition.contents.items():
-        if pair := _differing(before.contents.get(name, {}), digests):
+        if pair := differing_digests(before.contents.get(name, {}), digests):
             changes.append(Change(saved.step + 1, name, *pair, evaluates and name not in _NOT_SCORING))
     return changes
 
 
 def definition_at(saved: Checkpoint, setup: JobSetup, folder: Path) -> Definition:
     if "definition" in saved.state:
-        return Definition(**saved.state["definition"])
+        stored = saved.state["definition"]
+        return Definition(hide_secrets(stored["settings"]), stored["contents"])  # Older checkpoints hold them.
     if setup.stored is None:
         return Definition({})
     # The first release kept only config.yaml. An attempt that saved nothing may have rewritten it since.
@@ -52,19 +54,6 @@ def definition_at(saved: Checkpoint, setup: JobSetup, folder: Path) -> Definitio
         if change["step"] > saved.step:
             settings[change["name"]] = change["old"]
     return Definition(settings)
-
-
-def _differing(old: Mapping[str, str], new: Mapping[str, str]) -> tuple[str, str] | None:
-    for way, digest in new.items():
-        if way in old:
-            if old[way] == digest:
-                return None
-            return old[way], digest
-    for old_way, old_digest in old.items():
-        for way, digest in new.items():
-            if old_way.split()[-1] == way.split()[-1]:  # In one Python version, a closure has replaced a file.
-                return old_digest, digest
-    return None
 
 
 def _affects_scores(name: str, config: Config) -> bool:

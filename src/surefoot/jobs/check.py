@@ -94,7 +94,7 @@ def _one_episode(setup: JobSetup, components: Components) -> Finding:
         *forks[:FORKS_SHOWN],
     ]
     if score.status != "ok":
-        return Finding("agent", "warning", "\n".join([*lines, f"The episode was lost: {score.detail}"]))
+        return Finding("agent", "warning", "\n".join([*lines, f"The episode failed: {score.detail}"]))
     return Finding("agent", "ok", "\n".join(lines))
 
 
@@ -142,16 +142,18 @@ def _with_varied_rewards(groups: Sequence[Group]) -> list[Group]:
     for group in groups:
         trajectories = []
         for sibling, trajectory in enumerate(group.trajectories):
-            trajectories.append(replace(trajectory, reward=float(sibling % 2), stop="end"))
+            trajectories.append(replace(trajectory, reward=float(sibling % 2), stop="end", failure=None))
         varied.append(group.with_trajectories(trajectories))
     return varied
 
 
 def _rewards(groups: Sequence[Group], metrics: dict[str, Any], shortened: bool) -> Finding:
     rewards = [trajectory.reward for trajectory in trajectories_of(groups) if trajectory.reward is not None]
-    if not rewards:
+    if not rewards or all(trajectory.failure for trajectory in trajectories_of(groups)):
         return Finding("rewards", "failed", "No sample got a reward. Try the rewards with `surefoot grade`.")
     text = f"mean {fmean(rewards):.3g} on {len(rewards)} samples, {metrics['truncated']:.0%} of them truncated"
+    if metrics["failed"]:
+        text += f" and {metrics['failed']} failed"
     if shortened:
         text += f" (at {NEW_TOKENS} tokens, for this check)"
     varied = 0

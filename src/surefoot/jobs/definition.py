@@ -10,13 +10,14 @@ from typing import Any
 
 from surefoot.config import Config
 from surefoot.config.object_code import object_digest
-from surefoot.config.parse import setting_names, settings_matching, value_of
+from surefoot.config.parse import setting_names, settings_matching, shown_settings, value_of
 from surefoot.config.source_code import source_digest
 from surefoot.data.digests import plain
 from surefoot.data.encode import EncodedDataset
 from surefoot.data.files import data_name
 from surefoot.jobs.setup import JobSetup
 from surefoot.plugins import MCP, is_mcp_server
+from surefoot.redaction import hide_secrets
 from surefoot.rewards.names import BUILT_IN, reward_names
 from surefoot.sampling.vllm.teacher import ServedTeacher
 
@@ -76,7 +77,7 @@ def _teacher_name(setup: JobSetup) -> str:
 
 
 def settings_of(config: Config) -> dict[str, Any]:
-    dumped = config.model_dump(mode="json")
+    dumped = shown_settings(config)
     settings = {}
     for name in setting_names():
         if name not in settings_matching(f"{LEAVE_THE_RESULT} {KNOWN_BY_CONTENT}"):
@@ -98,7 +99,7 @@ def _code_name(code: Any) -> str:
     if is_mcp_server(code):
         return MCP  # Its port or path may move.
     if isinstance(code, str):
-        return code.rpartition(":")[2]
+        return hide_secrets(code).rpartition(":")[2]
     return getattr(code, "__name__", type(code).__name__)
 
 

@@ -9,12 +9,14 @@ from statistics import fmean
 from typing import Any
 
 from surefoot.config import Config
+from surefoot.config.parse import shown_settings
 from surefoot.config.paths import with_absolute_paths
 from surefoot.data import write_rows
 from surefoot.errors import InputError, log
 from surefoot.groups import Group
 from surefoot.jobs.build import build_components, build_evaluator
 from surefoot.jobs.checkpoint_models import model_folder
+from surefoot.jobs.definition import definition_of
 from surefoot.jobs.held_out import describe_evaluation, grading_gaps
 from surefoot.jobs.setup import JobSetup, prepare
 from surefoot.models.spec import resolve_model
@@ -23,6 +25,7 @@ from surefoot.reporting.folder import EVALUATION, as_line, samples_file, scores_
 from surefoot.reporting.metrics import evaluation_metrics, is_solved
 from surefoot.reporting.row_scores import write_row_scores
 from surefoot.reporting.samples import write_samples
+from surefoot.reporting.summary import caveats_of
 from surefoot.training.evaluation import Evaluation, divergence_metrics
 
 
@@ -35,20 +38,24 @@ def evaluate(config: Config, world: World, reference: str | None = None) -> dict
         components = build_components(setup, trains=False)
         evaluations = build_evaluator(setup, components).run()
         components.rollouts.failures.summary()
+        digests = world.on_main(lambda: definition_of(setup).contents)
     groups = [group for evaluation in evaluations.values() for group in evaluation.sampled]
     metrics_by_set = {name: evaluation.metrics for name, evaluation in evaluations.items()}
     if groups:
         result = _summary_of_samples(groups, metrics_by_set) | _mean_divergence(metrics_by_set, config)
     else:
         result = _summary_of_replies(metrics_by_set)
-    _keep(config, world, evaluations, result)
+    result["trained_on"] = sum(metrics["trained_on"] for metrics in metrics_by_set.values())
+    if caveats := caveats_of(result):
+        log.info(f"The score has these in it: {caveats}.")
+    _keep(config, world, evaluations, {"result": result, "digests": digests})
     if config.eval.filter_to:
         target = Path(config.eval.filter_to)
         world.on_main(lambda: _write_mixed_rows(target, groups))
     return result
 
 
-def _keep(config: Config, world: World, evaluations: Mapping[str, Evaluation], result: Mapping[str, Any]) -> None:
+def _keep(config: Config, world: World, evaluations: Mapping[str, Evaluation], summary: Mapping[str, Any]) -> None:
     output = Path(config.output or "").expanduser()
     try:
         folder = world.on_main(lambda: _claim_folder(output, evaluations))
@@ -56,9 +63,9 @@ def _keep(config: Config, world: World, evaluations: Mapping[str, Evaluation], r
         log.warning(f"The scores are not kept, as output={output} cannot be written: {error.strerror}.")
         return
     record = {
-        "result": result,
+        **summary,
         "data_sets": {name: evaluation.metrics for name, evaluation in evaluations.items()},
-        "settings": with_absolute_paths(config).model_dump(mode="json"),
+        "settings": shown_settings(with_absolute_paths(config)),
     }
     for name, (_, sampled, rows) in evaluations.items():
         world.on_main(partial(write_row_scores, scores_file(folder, None, name), rows))
@@ -137,7 +144,8 @@ def _summary_of_replies(metrics_by_set: Mapping[str, dict[str, Any]]) -> dict[st
 def _write_mixed_rows(target: Path, groups: Sequence[Group]) -> None:
     rows = []
     for group in groups:
-        outcomes = {is_solved(trajectory) for trajectory in group.trajectories if trajectory.reward is not None}
+        counted = [each for each in group.trajectories if each.reward is not None and each.failure != "excused"]
+        outcomes = set(map(is_solved, counted))
         if outcomes == {True, False}:
             rows.append(group.example.row)
     write_rows(target, rows)

@@ -80,8 +80,7 @@ def describe_evaluation(setup: JobSetup) -> str:
         if index < len(config.eval.data):
             parts.append(f"{len(data.groups)} rows of {config.eval.data[index].name}")
         else:
-            holdout = f"eval.holdout={config.eval.holdout:g}, seed={config.seed}"
-            parts.append(f"{len(data.groups)} held-out rows of {data.name} ({holdout})")
+            parts.append(f"{len(data.groups)} held-out rows of {data.name} (eval.holdout={config.eval.holdout:g})")
     return f"Scoring {config.model} on {' and '.join(parts)}, {_method(config)}."
 
 

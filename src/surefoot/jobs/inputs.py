@@ -3,23 +3,28 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from surefoot.config import Config, DataSpec
-from surefoot.data import DataSet, Purpose, hold_out, load_data
+from surefoot.data import DataSet, load_data
 from surefoot.data.encode import EncodedDataset, Encoder
+from surefoot.data.holdout import NO_KEYS, PromptKeys
 from surefoot.data.on_demand import LARGE, encode_on_demand
 from surefoot.data.shapes import PURPOSES
 from surefoot.data.stream import Stream
-from surefoot.data.task import NO_TASK, Task
+from surefoot.data.task import Task
 from surefoot.data.unseen import UnseenText, columns_beside_the_prompt
 from surefoot.errors import InputError, log
 from surefoot.groups import Group, Trajectory
 from surefoot.jobs.checkpoint_models import model_folder, warn_if_taken_further
+from surefoot.jobs.lineage import Lineage, first_positions_of, trained_prompts, write_record
 from surefoot.jobs.loading import encoder_for, task_for
+from surefoot.jobs.splits import read_splits
 from surefoot.models.model import Model
 from surefoot.models.save import save_model
 from surefoot.models.spec import ModelSpec, resolve_model
@@ -38,6 +43,9 @@ class Inputs:
     """Whether any prompt is a conversation, which decides the template of a model that has none."""
     tools: Toolset
     task: Task
+    keys: PromptKeys
+    inherited: np.ndarray
+    """The keys of the prompts that the model has been trained on before this job."""
     longest: int = 0
     """Tokens that must fit one forward pass: the longest sequence or pair."""
 
@@ -45,22 +53,45 @@ class Inputs:
     def tokenizer(self) -> Any:
         return self.encoder.template.tokenizer
 
+    @cached_property
+    def training_keys(self) -> np.ndarray:
+        """The key of each row of `train`, and then of `pretrain`."""
+        return np.concatenate([NO_KEYS, *(self.keys.of(data.examples) for data in (*self.train, *self.pretrain))])
+
+    def rows_trained_on(self) -> dict[str, int]:
+        """Counts for each held-out data set the rows whose prompts this run or an earlier one trains on."""
+        counts = {}
+        for data in self.held_out:
+            keys = self.keys.of(data.examples)
+            counts[data.name] = int((np.isin(keys, self.training_keys) | np.isin(keys, self.inherited)).sum())
+        return counts
+
+    def record_prompts(self, config: Config, folder: Path) -> None:
+        positions = np.zeros(len(self.training_keys), int)  # Any row of `pretrain` may come at once.
+        first_positions = first_positions_of(self.train, config)
+        positions[: len(first_positions)] = first_positions
+        write_record(folder, self.inherited, self.training_keys, positions)
+
     def save_model(self, model: Model, weights: Mapping[str, Tensor], target: Path) -> None:
         """With the template and the task that it was trained on. All workers call this."""
         save_model(model, weights, self.encoder.template, self.spec, target)
         model.backbone.placement.world.on_main(lambda: self.task.save(target))
 
 
-def read_inputs(config: Config, encoding: str, graders: Graders, cp_size: int = 1) -> Inputs:
+def read_inputs(config: Config, encoding: str, graders: Graders, lineage: Lineage, cp_size: int = 1) -> Inputs:
     if config.agent:
         encoding = "task"
-    tools = describe_tools(config.tools)
+    tools = describe_tools(config.tools, config.turns.env)
     held_out_encoding = encoding.removesuffix("_and_reply")  # They are all sampled.
     warn_if_taken_further(config.model)
     model = model_folder(config.model)
     task = task_for(config, model)
-    train, held_out = _load_train_and_held_out(config, PURPOSES[encoding], PURPOSES[held_out_encoding], tools, task)
-    pretrain = _load(config, config.pretrain.data, "demonstrations")
+    splits = read_splits(config, PURPOSES[encoding], PURPOSES[held_out_encoding], task, lineage)
+    train = splits.train
+    held_out = splits.held_out
+    if tools.schemas:
+        for data in (*train, *held_out):
+            data.examples = [replace(example, tools=tools.schemas) for example in data.examples]
     _skip_unreadable_golds([*train, *held_out], graders, config.limits.skipped)
 
     spec = resolve_model(model, remote_code=config.remote_code, revisions=config.revisions)
@@ -95,10 +126,12 @@ def read_inputs(config: Config, encoding: str, graders: Graders, cp_size: int = 
         encoder,
         encode(train, encoding, hint),
         encode(held_out, held_out_encoding, hint, may_defer=False),
-        encode(pretrain, "demonstration"),
+        encode(splits.pretrain, "demonstration"),
         dialogue,
         tools,
         task,
+        splits.keys,
+        np.union1d(splits.inherited, trained_prompts(config.model)),
     )
     unseen.report()
     inputs.longest = _check_lengths(config, inputs, PURPOSES[encoding] == "preferences", cp_size)
@@ -116,31 +149,6 @@ def encode_rows(config: Config, inputs: Inputs, spec: DataSpec, kind: str) -> li
     return groups
 
 
-def _load(config: Config, specs: Sequence[DataSpec], purpose: Purpose, task: Task = NO_TASK) -> list[DataSet]:
-    return [load_data(spec, purpose, config.columns, config.limits.skipped, config.revisions, task) for spec in specs]
-
-
-def _load_train_and_held_out(
-    config: Config, purpose: Purpose, held_out_purpose: Purpose, tools: Toolset, task: Task
-) -> tuple[list[DataSet], list[DataSet]]:
-    train = _load(config, config.data, purpose, task)
-    held_out = _load(config, config.eval.data, held_out_purpose, task)
-    if tools.schemas:
-        for data in (*train, *held_out):
-            data.examples = [replace(example, tools=tools.schemas) for example in data.examples]
-    if config.eval.holdout:
-        for index, data in enumerate(train):
-            train[index], held = hold_out(data, config.eval.holdout, config.seed)
-            held_out.append(held)
-    names = set()
-    for number, data in enumerate(held_out, 1):
-        data.examples = data.examples[: config.eval.rows]
-        if data.name in names:
-            data.name += f"-{number}"
-        names.add(data.name)
-    return train, held_out
-
-
 def _skip_unreadable_golds(sets: list[DataSet], graders: Graders, limit: float) -> None:
     unreadable = {id(example): reason for example, reason in graders.check([e for data in sets for e in data.examples])}
     for data in sets:
@@ -156,14 +164,14 @@ def _room_in_a_pass(config: Config, kind: str) -> int | None:
     if config.batch.tokens is None:
         return None
     if kind == "prompt":
-        return config.batch.tokens - config.longest_completion
+        return config.batch.tokens - config.planned_completion
     return config.batch.tokens
 
 
 def _check_lengths(config: Config, inputs: Inputs, paired: bool, cp_size: int) -> int:
     def tokens_needed(group: Group) -> int:
         if not group.trajectories:
-            return min(len(group.prompt) + config.longest_completion, inputs.encoder.limit or 2**62)
+            return min(len(group.prompt) + config.planned_completion, inputs.encoder.limit or 2**62)
         depths = sorted(map(_depth, group.trajectories), reverse=True)
         return len(group.prompt) + sum(depths[: 2 if paired else 1])
 
@@ -171,12 +179,12 @@ def _check_lengths(config: Config, inputs: Inputs, paired: bool, cp_size: int) -
     if not (config.online and inputs.train):  # Then they are only sampled from, which the budget does not limit.
         sets += inputs.held_out
     if not sets:  # A server's prompts are not known beforehand.
-        return min(config.longest_completion, inputs.encoder.limit or 2**62)
+        return min(config.planned_completion, inputs.encoder.limit or 2**62)
     groups = [group for data in sets for group in data.known_groups]
     group = max([*groups, *(group.given for group in groups if group.given)], key=tokens_needed)
     needed = tokens_needed(group)
     if config.batch.tokens and needed > config.batch.tokens * cp_size and (inputs.train or group.trajectories):
-        what = f"up to {config.longest_completion} new ones (rollout.max_tokens)"
+        what = f"up to {config.planned_completion} new ones (rollout.max_tokens)"
         alternative = "skip long rows with limits.prompt_tokens"
         if group.trajectories:
             what = "the longest pair" if paired else "the reply"
@@ -186,11 +194,11 @@ def _check_lengths(config: Config, inputs: Inputs, paired: bool, cp_size: int) -
             f"{len(group.prompt)} tokens and {what} need {needed}. Set "
             f"batch.tokens={math.ceil(needed / cp_size)} or more, or {alternative}."
         )
-    if not group.trajectories and needed < len(group.prompt) + config.longest_completion:
+    if not group.trajectories and needed < len(group.prompt) + config.planned_completion:
         log.warning(f"Completions of long prompts end early, at {inputs.encoder.limit} tokens in all (limits.tokens).")
     for data in sets:
         if data.deferred:
-            sampled = 0 if data.groups[0].trajectories else config.longest_completion
+            sampled = 0 if data.groups[0].trajectories else config.planned_completion
             needed = max(needed, min(data.deferred.most_tokens + sampled, inputs.encoder.limit or 2**62))
     return needed
 

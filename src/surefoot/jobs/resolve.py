@@ -13,6 +13,9 @@ from surefoot.models.spec import ModelSpec
 from surefoot.models.weights import skeleton_of
 from surefoot.parallel.world import World
 
+MARKUP_TOKENS = 32
+"""The room that is left for what a chat template writes around an observation."""
+
 
 def with_date(config: Config, stored: StoredRun | None, world: World) -> Config:
     if config.date:
@@ -21,6 +24,22 @@ def with_date(config: Config, stored: StoredRun | None, world: World) -> Config:
         return config.model_copy(update={"date": stored.date})
     # Machines may be on either side of midnight.
     return config.model_copy(update={"date": world.on_main(datetime.date.today)})
+
+
+def with_episode_limits(config: Config, stored: StoredRun | None) -> Config:
+    """Unless `rollout.max_tokens` is given, its default bounds each turn, and an episode has room for all its turns."""
+    turns = config.turns
+    is_given = "max_tokens" in config.rollout.model_fields_set or config.rollout.stages
+    if is_given or not (config.online and (config.tools or config.environment)):
+        return config
+    if stored and stored.settings.get("rollout", {}).get("max_tokens") == config.rollout.max_tokens:
+        return config  # It began with that limit on the whole episode.
+    reply_tokens = turns.reply_tokens or config.rollout.max_tokens
+    max_tokens = turns.most * reply_tokens + (turns.most - 1) * (turns.observation_tokens + MARKUP_TOKENS)
+    rollout = config.rollout.model_copy(update={"max_tokens": max_tokens})
+    return config.model_copy(
+        update={"rollout": rollout, "turns": turns.model_copy(update={"reply_tokens": reply_tokens})}
+    )
 
 
 def with_precision_and_sharding(config: Config, on_gpu: bool, has_bf16: bool, workers: int) -> Config:

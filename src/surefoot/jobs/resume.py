@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
-from surefoot import __version__
 from surefoot.errors import InputError
 from surefoot.jobs.branch import begin_branch, branch_point, check_output
 from surefoot.jobs.changes import changes_since, check_steps_remain
@@ -19,6 +18,7 @@ from surefoot.reporting.folder import Run
 from surefoot.reporting.writer import RunWriter
 from surefoot.training.checkpoints import Checkpoint, CheckpointManager, check_same_run
 from surefoot.training.recorder import RunRecorder
+from surefoot.version import __version__
 
 ENDING = ("eval.metric", "eval.patience")
 
@@ -34,6 +34,8 @@ def open_run(setup: JobSetup, writer: RunWriter) -> tuple[JobSetup, RunRecorder]
     checkpoints = CheckpointManager(folder / "checkpoints", world, setup.config.checkpoint.keep)
     if (folder / "final").exists() and not checkpoints.steps():
         raise InputError(f"output={folder} holds a finished run with no checkpoint. Choose another folder.")
+    if not checkpoints.steps():
+        world.on_main(lambda: setup.inputs.record_prompts(setup.config, folder))
     if start:
         world.on_main(lambda: begin_branch(start, setup, writer, checkpoints))
     saved = checkpoints.newest()

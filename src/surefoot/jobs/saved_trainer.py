@@ -4,13 +4,13 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from surefoot import __version__
 from surefoot.errors import InputError, RunError, first_line
 from surefoot.jobs.identity import identity_of
 from surefoot.jobs.setup import JobSetup
 from surefoot.learner.learner import Learner
 from surefoot.reporting.folder import replace_folder
 from surefoot.training.checkpoints import Checkpoint, CheckpointManager
+from surefoot.version import __version__
 
 STATE = "trainer_state"
 

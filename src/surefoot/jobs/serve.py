@@ -1,6 +1,8 @@
 """`surefoot serve`: the server that agents are trained through, on a model that does not change."""
 
 import asyncio
+import re
+import secrets
 import signal
 import socket
 import tempfile
@@ -28,12 +30,19 @@ _SETTINGS = (
 )
 
 
-def run_server(model: str, settings: dict[str, Any], port: int) -> None:
-    """Until SIGINT or SIGTERM."""
+def run_server(model: str, settings: dict[str, Any], port: int, api_key: str | None = None) -> None:
+    """Serves until SIGINT or SIGTERM. Without `api_key`, it makes one."""
     if settings.get("prompt"):
         raise InputError("prompt would be ignored by a server, whose clients write their own prompts. Remove it.")
+    key = api_key or f"sk-{secrets.token_urlsafe(24)}"
+    if not re.fullmatch(r"[!-~]+", key):
+        raise InputError("--api-key goes into an HTTP header, so it must be ASCII with no space. Give another.")
     with listen(port) as listener, served(model, settings) as chat:
-        run_to_completion(_serve(ChatApi(model, lambda _: chat), listener))
+
+        def chat_for_key(given: str) -> ServedChat | None:
+            return chat if secrets.compare_digest(given.encode(), key.encode()) else None
+
+        run_to_completion(_serve(ChatApi(model, chat_for_key), listener, key))
 
 
 @contextmanager
@@ -56,10 +65,10 @@ def served(model: str, settings: dict[str, Any]) -> Iterator[ServedChat]:
             yield ServedChat(engine, setup.inputs.encoder, defaults, setup.inputs.task)
 
 
-async def _serve(api: ChatApi, listener: socket.socket) -> None:
+async def _serve(api: ChatApi, listener: socket.socket, key: str) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     async with running(api, listener) as base_url:
-        print(base_url, flush=True)
+        print(f"{base_url}\n{key}", flush=True)
         await stop.wait()

@@ -14,17 +14,20 @@ from surefoot import device
 from surefoot.algorithms import Algorithm, choose_algorithm
 from surefoot.collector import gc_paused
 from surefoot.config import Config
+from surefoot.config.refusals import refuse_hidden
 from surefoot.config.stored import StoredRun, run_folder_of, stored_run
 from surefoot.errors import log
 from surefoot.groups import trajectories_of
 from surefoot.jobs.checkpoint_models import model_folder
 from surefoot.jobs.inputs import Inputs, read_inputs, stream_of
+from surefoot.jobs.lineage import Lineage
 from surefoot.jobs.memory import MemoryPlan, ModelSizes, Workload, plan_memory
 from surefoot.jobs.resolve import (
     check_four_bit_base,
     check_lora_targets,
     check_vllm_can_load,
     with_date,
+    with_episode_limits,
     with_precision_and_sharding,
     with_router_weight,
 )
@@ -163,11 +166,14 @@ class JobSetup:
 def prepare(config: Config, world: World, scratch: str | None = None, trains: bool = True) -> Iterator[JobSetup]:
     """With `scratch`, whatever is written goes there in place of `output`."""
     silence_transformers()
+    refuse_hidden(config)
     given = config
     stored = world.on_main(lambda: stored_run(given.output))
     if stored is None and given.resume_from:
         stored = world.on_main(lambda: stored_run(run_folder_of(given.resume_from or "")))
+    lineage = world.on_main(lambda: Lineage.of(given))
     config = with_date(config, stored, world)
+    config = with_episode_limits(config, stored)
     config = with_revisions(config, stored, world)
     if scratch:
         config = config.model_copy(update={"output": scratch})
@@ -182,7 +188,7 @@ def prepare(config: Config, world: World, scratch: str | None = None, trains: bo
     processes = config.grading.workers or max(1, min(16, torch.get_num_threads(), os.cpu_count() or 1))
     with Graders(functions, config.grading, processes) as graders, ExitStack() as resources:
         with gc_paused():
-            inputs = read_inputs(config, choose_algorithm(config).encoding, graders, world.cp_size)
+            inputs = read_inputs(config, choose_algorithm(config).encoding, graders, lineage, world.cp_size)
         reward_models = {}
         for name, reward in rewards.items():
             if name not in functions:

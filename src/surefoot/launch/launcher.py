@@ -5,6 +5,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from surefoot.collector import gc_paused
+from surefoot.config.refusals import refuse_hidden
 from surefoot.data.progress import announce_large_data
 from surefoot.errors import InputError
 from surefoot.launch.job import Job, StopSignal, is_under_torchrun
@@ -13,6 +14,7 @@ from surefoot.reporting.console import messages_to_stderr
 
 def launch(job: Job) -> Any:
     """Runs the job to its end, and returns its result."""
+    refuse_hidden(job.config)
     with messages_to_stderr(), StopSignal() as stop:
         announce_large_data(job.config.data)
         if job.config.cluster:

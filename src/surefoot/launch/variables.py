@@ -11,7 +11,7 @@ _BY_LOGGER = {"wandb": "WANDB_*", "mlflow": "MLFLOW_*", "swanlab": "SWANLAB_*"}
 
 def variables_for_workers(config: Config, environment: Mapping[str, str]) -> dict[str, str]:
     """Only those of the services that the run uses."""
-    patterns = list(_ALWAYS)
+    patterns = [*_ALWAYS, *config.turns.env]
     patterns += [_BY_LOGGER[name] for name in config.loggers if name in _BY_LOGGER]
     if config.rollout.engine == "vllm" or config.is_teacher_served:
         patterns.append("VLLM_API_KEY")

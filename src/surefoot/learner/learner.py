@@ -131,6 +131,7 @@ class Learner:
         return norms
 
     def free_gradients(self) -> None:
+        self._roles_with_gradients = set()
         for optimizer in self.optimizers.values():
             optimizer.free_grads()
 

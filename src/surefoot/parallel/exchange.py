@@ -29,7 +29,10 @@ def stub(trajectory: Trajectory) -> Trajectory:
         scores=trajectory.scores,
         tokens_prefilled=trajectory.tokens_prefilled,
         tool_failures=trajectory.tool_failures,
+        observations_cut=trajectory.observations_cut,
         call_lengths=trajectory.call_lengths,
+        failure=trajectory.failure,
+        stand_ins=trajectory.stand_ins,
         stub_summary=trajectory.summary,
     )
 
@@ -122,7 +125,7 @@ def fetch(world: World, groups: Sequence[Group], wanted: Sequence[Collection[Key
         for index, sibling in keys:
             if groups[index].owner == world.rank:
                 trajectory = groups[index].trajectories[sibling]
-                outgoing[rank][index, sibling] = replace(trajectory, text="", turns=(), reply=None)
+                outgoing[rank][index, sibling] = replace(trajectory, text="", turns=(), messages=(), reply=None)
     fetched = list(groups)
     for part in world.all_to_all(outgoing):
         for (index, sibling), trajectory in part.items():

@@ -146,6 +146,7 @@ class ProcessPool:
 
     def _run(self, request: tuple[Any, ...]) -> Any:
         worker = None
+        began = False
         try:
             message = cloudpickle.dumps(request)
             worker = self._take_idle()
@@ -155,13 +156,14 @@ class ProcessPool:
                 if failure:
                     raise failure
                 worker.memory_limit = worker.memory() + self._memory_gb * 2**30
+            began = True
             answer = worker.ask(message, self._timeout)
         except Exception as error:
             if worker:
                 worker.kill()
             if isinstance(error, Failure):
-                return error
-            return Failure(first_line(error))
+                return Failure(error.detail, error.timed_out, began=began)
+            return Failure(first_line(error), began=began)
         self._idle.put(worker)
         return answer
 

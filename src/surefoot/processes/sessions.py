@@ -169,9 +169,9 @@ class Session:
                 self._release_core()
                 await self._interrupt(name)
                 if isinstance(error, Failure):
-                    return Failure(error.detail, error.timed_out, fatal=True)
+                    return Failure(error.detail, error.timed_out, fatal=True, began=error.began)
                 if isinstance(error, OSError):
-                    return Failure(f"The process could not start ({first_line(error)})", fatal=True)
+                    return Failure(f"The process could not start ({first_line(error)})", fatal=True, began=False)
                 raise
             finally:
                 self._release_core()
@@ -183,9 +183,12 @@ class Session:
         if process is None:
             process = SessionProcess(pool._report_close_failure)
             self._processes[name] = process
-            await process.start(await pool._running_server())
-            if failure := await process.answer(LOAD_SECONDS, slowest_poll):
-                raise failure
+            try:
+                await process.start(await pool._running_server())
+                if load_failure := await process.answer(LOAD_SECONDS, slowest_poll):
+                    raise load_failure
+            except Failure as failure:
+                raise Failure(failure.detail, failure.timed_out, began=False) from None
             process.memory_limit = pool.memory_bytes + process.resident_bytes()
         process.send(request)
         return await process.answer(timeout, slowest_poll, self._release_core, last_active)

@@ -32,12 +32,14 @@ class Service(Protocol):
 class Failure(Exception):
     """A call got no result."""
 
-    def __init__(self, detail: str, timed_out: bool = False, fatal: bool = False) -> None:
-        super().__init__(detail, timed_out, fatal)
+    def __init__(self, detail: str, timed_out: bool = False, fatal: bool = False, began: bool = True) -> None:
+        super().__init__(detail, timed_out, fatal, began)
         self.detail = detail
         self.timed_out = timed_out
         self.fatal = fatal
         """Whether a session's process ended with it, as opposed to raising an exception."""
+        self.began = began
+        """Whether a process had taken the call. If none had, its arguments are not to blame."""
 
 
 @dataclass(frozen=True)

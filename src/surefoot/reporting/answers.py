@@ -20,6 +20,8 @@ class _RowChange(NamedTuple):
     gain: float
     before: RowScores
     after: RowScores
+    indices: tuple[int, int]
+    """The row's index in each of the two evaluations."""
 
     @property
     def kind(self) -> str:
@@ -53,12 +55,13 @@ def _deciding_figure(rows: Sequence[RowScores], metric: str) -> str:
 
 def _changes(before: Sequence[RowScores], after: Sequence[RowScores], figure: str) -> list[_RowChange]:
     """The largest first."""
-    earlier = {row.key: row for row in before if figure in row.figures}
+    earlier = {row.key: index for index, row in enumerate(before) if figure in row.figures}
     changes = []
-    for row in after:
+    for index, row in enumerate(after):
         if figure in row.figures and row.key in earlier:
-            rise = row.figures[figure].mean - earlier[row.key].figures[figure].mean
-            changes.append(_RowChange(sign_of(figure) * rise, earlier[row.key], row))
+            old = before[earlier[row.key]]
+            rise = row.figures[figure].mean - old.figures[figure].mean
+            changes.append(_RowChange(sign_of(figure) * rise, old, row, (earlier[row.key], index)))
     return sorted(changes, key=lambda change: -abs(change.gain))
 
 
@@ -70,22 +73,22 @@ def _describe(changes: Sequence[_RowChange], figure: str, files: Sequence[Path])
         own = [change for change in changes if change.kind == kind]
         counts[kind] = len(own)
         picked += [change for change in own if is_sampled or change.after.shown][:ROWS]
-    before = _sampled(files[0], {change.before.row for change in picked})
-    after = _sampled(files[1], {change.after.row for change in picked})
+    before = _sampled(files[0], {change.indices[0] for change in picked})
+    after = _sampled(files[1], {change.indices[1] for change in picked})
     rows = []
     for change in picked:
         sides = []
-        for row, sampled in ((change.before, before), (change.after, after)):
-            sides.append({"about": row.row, "value": row.figures[figure].mean} | sampled.get(row.row, row.shown))
+        for row, index, sampled in zip((change.before, change.after), change.indices, (before, after), strict=True):
+            sides.append({"about": row.row, "value": row.figures[figure].mean} | sampled.get(index, row.shown))
         rows.append({"kind": change.kind, "sides": sides})
     return {"counts": counts, "rows": rows}
 
 
-def _sampled(file: Path, rows: Collection[str]) -> dict[str, dict[str, Any]]:
-    """Each of those rows with its first sample."""
+def _sampled(file: Path, indices: Collection[int]) -> dict[int, dict[str, Any]]:
+    """Returns the first sample of each row that has one of these indices."""
     found = {}
     if file.is_file():
         for samples in groups_in(file):
-            if samples[0]["row"] in rows:
-                found[samples[0]["row"]] = shown_group(samples[:1], file.parent / "images")
+            if samples[0]["group"] in indices:
+                found[samples[0]["group"]] = shown_group(samples[:1], file.parent / "images")
     return found

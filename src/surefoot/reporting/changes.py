@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from surefoot.config.parse import settings_matching
+from surefoot.redaction import hide_secrets
 
 LENGTH = ("steps", "epochs")
 _OBJECTIVE = "rewards environment agent tools loss.* shaping.* rollout.temperature rollout.max_tokens"
@@ -40,7 +41,7 @@ class Change:
 
 
 def _shown(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False).strip('"')
+    return json.dumps(hide_secrets(value), ensure_ascii=False).strip('"')
 
 
 def first_step_of_objective(recorded: Sequence[Mapping[str, Any]]) -> int:
@@ -50,3 +51,17 @@ def first_step_of_objective(recorded: Sequence[Mapping[str, Any]]) -> int:
         if " " in change["name"] or change["name"] in settings_matching(_OBJECTIVE):
             first = max(first, change["step"])
     return first
+
+
+def differing_digests(old: Mapping[str, str], new: Mapping[str, str]) -> tuple[str, str] | None:
+    """Returns the old and the new digest of something that has changed. Each is keyed by the way it was taken."""
+    for way, digest in new.items():
+        if way in old:
+            if old[way] == digest:
+                return None
+            return old[way], digest
+    for old_way, old_digest in old.items():
+        for way, digest in new.items():
+            if old_way.split()[-1] == way.split()[-1]:  # In one Python version, a closure has replaced a file.
+                return old_digest, digest
+    return None

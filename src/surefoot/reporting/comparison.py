@@ -3,12 +3,14 @@
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import combinations
 from pathlib import Path
 
+from surefoot.reporting.changes import differing_digests
 from surefoot.reporting.entrants import Entrant, Scored, labels_of, read_entrant
-from surefoot.reporting.ranking import figures_of
+from surefoot.reporting.ranking import figures_of, is_sound
 from surefoot.reporting.row_scores import Difference, paired_difference
-from surefoot.reporting.summary import main_figures, repeats_the_score, with_error
+from surefoot.reporting.summary import caveats_of, main_figures, repeats_the_score, with_error
 
 CELL_CHARACTERS = 48
 NOTE = (
@@ -46,7 +48,7 @@ def compare_runs(folders: Sequence[Path]) -> Comparison:
     note = NOTE
     if not scores:
         note = "There are no held-out scores. Train with eval.holdout or eval.data to get some."
-    sections = [_fact_rows(entrants), _setting_rows(entrants), *scores]
+    sections = [_fact_rows(entrants), _setting_rows(entrants) + _code_rows(entrants), *scores]
     return Comparison([entrant.label for entrant in entrants], list(filter(None, sections)), note)
 
 
@@ -66,6 +68,17 @@ def _setting_rows(entrants: Sequence[Entrant]) -> list[Row]:
         if name not in _NOT_SHOWN and len(set(values)) > 1:
             rows.append([name, *_shortened(values)])
     return rows
+
+
+def _code_rows(entrants: Sequence[Entrant]) -> list[Row]:
+    """Returns a row for each piece of code and each reward model that differs under one name."""
+    names = {name: None for pair in combinations(entrants, 2) for name in _changed(*pair)}
+    return [[name, *(next(iter(each.digests.get(name, {}).values()), "") for each in entrants)] for name in names]
+
+
+def _changed(first: Entrant, second: Entrant) -> list[str]:
+    names = [name for name in first.digests if name.startswith(("the code of", "the reward model", "the teacher"))]
+    return [name for name in names if differing_digests(first.digests[name], second.digests.get(name, {}))]
 
 
 def _shortened(values: Sequence[str]) -> list[str]:
@@ -99,6 +112,10 @@ def _score_sections(entrants: Sequence[Entrant]) -> Iterator[list[Row]]:
             rows.append([f"{moment} {figure} on {data}", *(with_error(record, figure) for record in records)])
             if any(differences):
                 rows.append(["  difference", *differences])
+        for data in dict.fromkeys(data for data, _ in titles):
+            caveats = [caveats_of(by_data[data].record) if data in by_data else "" for by_data in evaluations]
+            if any(caveats):
+                rows.append([f"{moment} attempts on {data}", *caveats])
         if rows:
             yield rows
 
@@ -115,16 +132,37 @@ def _difference(
     """From the first run that has measured the same thing on some of the same rows, in a data set of any name."""
     if data not in evaluations[index]:
         return ""
+    own = evaluations[index][data]
+    obstacle = ""
     for other, by_data in zip(entrants[:index], evaluations, strict=False):
         if _meaning(other, figure) != _meaning(entrants[index], figure):
             continue
-        rows = [row for scored in by_data.values() for row in scored.rows]
+        compared = list(by_data.values())
         if data in by_data:
-            rows = by_data[data].rows
-        difference = paired_difference(rows, evaluations[index][data].rows, figure)
-        if difference:
+            compared = [by_data[data]]
+        difference = paired_difference([row for scored in compared for row in scored.rows], own.rows, figure)
+        if not difference:
+            continue
+        records = [scored.record for scored in (own, *compared)]
+        changed = [name for name in _changed(other, entrants[index]) if _depends_on(figure, name)]
+        if changed:
+            obstacle = f"none, as {changed[0]} has changed"
+        elif not all(is_sound(record, records) for record in records):
+            obstacle = "none, as some attempts were not graded"
+        else:
             return f"{difference} vs {other.label} ({_remark(difference)})"
-    return ""
+    return obstacle
+
+
+def _depends_on(figure: str, digested: str) -> bool:
+    """Tells whether a figure measures something else once this code or model has changed."""
+    if digested.endswith(".function"):  # It shapes only the update.
+        return False
+    if digested == "the teacher":
+        return figure == "teacher_kl"
+    if figure.startswith("reward/") and " reward " in digested:
+        return digested.endswith(f" {figure.removeprefix('reward/')}")
+    return True
 
 
 def _meaning(entrant: Entrant, figure: str) -> list[str]:
@@ -136,10 +174,13 @@ def _meaning(entrant: Entrant, figure: str) -> list[str]:
             names += ["loss.preference", "loss.beta", "loss.margin"]
         return [settings[name] for name in names]
     if figure.startswith("reward/"):
-        return []
+        return [entrant.reward_options.get(figure.removeprefix("reward/"), "")]
     if figure == "teacher_kl":
         return [settings["teacher"], settings["distill.divergence"]]
-    return [settings[name] for name in ("rewards", "environment", "agent")]
+    names = ["rewards", "environment", "agent"]
+    if all(settings[name] in ("none", "not set") for name in names):  # Then the score is the divergence.
+        names = ["teacher", "distill.divergence"]
+    return [settings[name] for name in names]
 
 
 def _remark(difference: Difference) -> str:

@@ -11,6 +11,7 @@ from statistics import fmean
 from typing import Any
 
 from surefoot.errors import log
+from surefoot.redaction import hide_in_message
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
@@ -26,7 +27,9 @@ class _StderrHandler(logging.Handler):
         if record.levelno >= logging.WARNING:
             prefix = "warning: "
         with suppress(OSError):  # The terminal or the pipe is gone, and the run has yet to save.
-            sys.stderr.write(f"{prefix}{printable(record.getMessage())}\n")  # Ray Train makes `print` write twice.
+            sys.stderr.write(
+                f"{prefix}{printable(hide_in_message(record.getMessage()))}\n"
+            )  # Ray Train makes `print` write twice.
             sys.stderr.flush()
 
 
@@ -91,6 +94,8 @@ class Progress:
         if metrics.get("sampled"):
             parts.append(f"length {metrics['completion_tokens'] / metrics['sampled']:.0f}")
             parts.append(f"truncated {metrics['truncated']:.0%}")
+        if metrics.get("failed"):
+            parts.append(f"failed {metrics['failed']} of {metrics['sampled']}")
         tokens = metrics.get("completion_tokens") or metrics.get("trained_tokens", 0)
         parts.append(f"{tokens / metrics['seconds']:,.0f} tokens/s")
         seconds_left = fmean(self.recent_seconds) * (self.steps - metrics["step"])

@@ -3,15 +3,18 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from surefoot.config import Config
+from surefoot.config import Config, RewardSpec
 from surefoot.config.parse import setting_names
+from surefoot.config.stored import MANIFEST
 from surefoot.errors import InputError
+from surefoot.redaction import hide_secrets
 from surefoot.reporting.folder import EVALUATION, Run, read_lines, scores_file
-from surefoot.reporting.ranking import Ranking
 from surefoot.reporting.row_scores import RowScores, read_row_scores
+from surefoot.rewards.names import reward_names
 
 
 class Scored(NamedTuple):
@@ -26,12 +29,24 @@ class Entrant:
     label: str
     facts: dict[str, str]
     """What there is to say of it besides settings and scores."""
-    settings: dict[str, str]
-    """As text, by dotted name."""
+    stored_settings: Mapping[str, Any]
     metric: str
     best: dict[str, Scored]
     """By data set."""
     last: dict[str, Scored]
+    digests: Mapping[str, Mapping[str, str]]
+    """The digests of its code and reward models, as far as they are known, by what each is of."""
+
+    @cached_property
+    def settings(self) -> dict[str, str]:
+        """Its settings as text, by their dotted names."""
+        return _as_text(hide_secrets(self.stored_settings))
+
+    @cached_property
+    def reward_options(self) -> dict[str, str]:
+        """The options of each reward as text, by its name."""
+        specs = [RewardSpec(**reward) for reward in hide_secrets(self.stored_settings.get("rewards", ()))]
+        return {name: _value_text(spec.options) for name, spec in zip(reward_names(specs), specs, strict=True)}
 
 
 def labels_of(folders: Sequence[Path]) -> list[str]:
@@ -50,7 +65,8 @@ def read_entrant(folder: Path, label: str) -> Entrant:
     last = {}
     for data, metrics in records[0]["data_sets"].items():
         last[data] = Scored(metrics, read_row_scores(scores_file(folder, None, data)))
-    return Entrant(label, {"state": "an evaluation"}, _as_text(records[0]["settings"]), "score", {}, last)
+    digests = records[0].get("digests", {})
+    return Entrant(label, {"state": "an evaluation"}, records[0]["settings"], "score", {}, last, digests)
 
 
 def _of_run(run: Run, label: str) -> Entrant:
@@ -58,12 +74,27 @@ def _of_run(run: Run, label: str) -> Entrant:
     facts = {"state": f"{len(run.metrics)} steps, {run.state}"}
     if run.origin:
         facts["branched from"] = f"{Path(run.origin['run']).name}, step {run.origin['step']}"
-    best_step = run.best_step or Ranking.of(evaluations, run.changes, run.metric).best()
+    best_step = run.best_step or run.ranking.best()
     if best_step:
         facts["best step"] = f"{best_step}, by {run.metric}"
+        if run.ranking.has_not_improved:
+            facts["best step"] += "; no step beat step 0"
     last_step = max((evaluation["step"] for evaluation in evaluations), default=None)
     best = _scored_at(run, best_step)
-    return Entrant(label, facts, _as_text(run.settings), run.metric, best, _scored_at(run, last_step))
+    return Entrant(label, facts, run.settings, run.metric, best, _scored_at(run, last_step), _digests(run))
+
+
+def _digests(run: Run) -> dict[str, dict[str, str]]:
+    """Returns the digests in its newest checkpoint, with the changes that have been made since."""
+    if not run.checkpoints:
+        return {}
+    step = max(run.checkpoints)
+    state = json.loads((run.checkpoints[step] / MANIFEST).read_bytes())["state"]
+    digests = state.get("definition", {}).get("contents", {})
+    for change in run.changes:
+        if change["step"] > step and change["name"] in digests:
+            digests[change["name"]] = dict.fromkeys(digests[change["name"]], change["new"])
+    return digests
 
 
 def _scored_at(run: Run, step: int | None) -> dict[str, Scored]:

@@ -63,7 +63,12 @@ class Run:
     @property
     def best_step(self) -> int | None:
         """The step of `best`."""
-        return Ranking.of(self.evaluations, self.changes, self.metric).best(among=self.checkpoints)
+        return self.ranking.best(among=self.checkpoints)
+
+    @property
+    def ranking(self) -> Ranking:
+        """Its evaluations in the order of `eval.metric`."""
+        return Ranking.of(self.evaluations, self.changes, self.metric)
 
     @property
     def metric(self) -> str:

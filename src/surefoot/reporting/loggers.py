@@ -65,7 +65,7 @@ def _wandb(folder: Path, settings: dict[str, Any], done: int) -> Iterator[Send]:
         dir=folder,
         config=settings,
         resume="allow",
-        settings=wandb.Settings(console="off"),
+        settings=wandb.Settings(console="off", x_disable_meta=True),  # That holds the command line, with any key.
     )
     with _on_ending(lambda ending: run.finish(exit_code=int(ending != "finished"))):
         run.define_metric("*", step_metric="step")  # Its own counter cannot go back to a checkpoint.
@@ -105,7 +105,10 @@ def _swanlab(folder: Path, settings: dict[str, Any], done: int) -> Iterator[Send
     import swanlab
 
     project = environ.get("SWANLAB_PROJ_NAME", "surefoot")
-    swanlab.init(project=project, experiment_name=folder.name, config=settings, logdir=str(folder / "swanlab"))
+    own = swanlab.Settings(probe={"runtime": False})  # That holds the command line, with any key.
+    swanlab.init(
+        project=project, experiment_name=folder.name, config=settings, logdir=str(folder / "swanlab"), settings=own
+    )
     states = {"finished": "success", "stopped": "aborted", "failed": "crashed"}
     with _on_ending(lambda ending: swanlab.finish(state=states[ending], error=f"The run has {ending}.")):
         yield lambda numbers, step: swanlab.log(numbers, step=step)

@@ -30,13 +30,25 @@ def rollout_metrics(groups: Sequence[Group], labels: Labels | None = None) -> di
         "tokens_prefilled": sum(trajectory.tokens_prefilled for trajectory in trajectories),
         "truncated": stops["length"] / len(trajectories),
         "empty": fmean(summary.is_empty for summary in summaries),
+        **failure_counts(trajectories),
         "nonfinite": stops["nonfinite"],
         "grader_timeouts": statuses["timeout"],
         "grader_errors": statuses["error"],
     }
     if any(group.example.tools for group in groups):
         metrics["tool_failures"] = sum(trajectory.tool_failures for trajectory in trajectories)
+    if "turns" in metrics and "forks" not in metrics:
+        metrics["observations_cut"] = sum(trajectory.observations_cut for trajectory in trajectories)
     return metrics
+
+
+def failure_counts(trajectories: Sequence[Trajectory]) -> dict[str, int]:
+    """Counts as failed also an answer that ran too long in its grader, which has scored it as wrong."""
+    failed = 0
+    for trajectory in trajectories:
+        ran_too_long = any(each.status == "timeout" and not each.has_failed for each in trajectory.scores.values())
+        failed += bool(trajectory.failure or ran_too_long)
+    return {"failed": failed, "excused": sum(trajectory.failure == "excused" for trajectory in trajectories)}
 
 
 def _reward_series(groups: Sequence[Group], labels: Labels) -> dict[str, list[float]]:
@@ -54,7 +66,7 @@ def _reward_series(groups: Sequence[Group], labels: Labels) -> dict[str, list[fl
             if label:
                 add(f"source/{label}", trajectory.reward)
             for name, score in trajectory.scores.items():
-                add(f"reward/{name}", score.value)
+                add(f"reward/{name}", trajectory.reward_values.get(name))
                 for extra, value in score.extras.items():
                     add(f"reward/{name}/{extra}", value)
     return series
@@ -62,12 +74,12 @@ def _reward_series(groups: Sequence[Group], labels: Labels) -> dict[str, list[fl
 
 def deciding_reward(completion: Trajectory) -> str | None:
     """The first reward that applies is taken to be the one for correctness."""
-    return next((name for name, score in completion.scores.items() if score.value is not None), None)
+    return next(iter(completion.reward_values), None)
 
 
 def is_solved(completion: Trajectory) -> bool:
     name = deciding_reward(completion)
-    return name is not None and (completion.scores[name].value or 0.0) >= 1
+    return name is not None and not completion.failure and completion.reward_values[name] >= 1
 
 
 def pass_at(k: int, samples: int, solved: int) -> float:
@@ -100,9 +112,8 @@ def evaluation_metrics(groups: Sequence[Group]) -> dict[str, Any]:
 def _reward_means(groups: Sequence[Group]) -> dict[str, float]:
     values: defaultdict[str, list[float]] = defaultdict(list)
     for completion in trajectories_of(groups):
-        for name, score in completion.scores.items():
-            if score.value is not None:
-                values[name].append(score.value)
+        for name, value in completion.reward_values.items():
+            values[name].append(value)
     return {name: fmean(own) for name, own in values.items()}
 
 
@@ -125,12 +136,13 @@ def _summary(groups: Sequence[Group]) -> dict[str, Any]:
             summary[name] = fmean(values)
         if len(values) > 1:
             summary[f"{name}_stderr"] = stdev(values) / math.sqrt(len(values))
-    deciding = dict.fromkeys(deciding_reward(trajectory) or "" for trajectory in trajectories_of(graded))
+    deciding = dict.fromkeys(filter(None, map(deciding_reward, trajectories_of(graded))))
     summary["pass_reward"] = ", ".join(deciding) or None
     summary["rewards"] = _reward_means(groups)
     return summary | {
         "prompts": len(groups),
         "samples": samples,
+        **failure_counts(list(trajectories_of(groups))),
         "ungraded": len(groups) * samples - sum(len(group.trajectories) for group in graded),
         "truncated": fmean(trajectory.stop == "length" for trajectory in trajectories_of(groups)),
     }

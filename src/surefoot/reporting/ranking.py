@@ -46,6 +46,17 @@ def mean_by_step(evaluations: Sequence[Record], metric: str) -> dict[int, float]
     return {step: fmean(values) for step, values in found.items()}
 
 
+def is_sound(evaluation: Record, others: Sequence[Record] = ()) -> bool:
+    """Tells whether its scores say how good the model is, and are counted as those of `others` are."""
+    if "failed" not in evaluation:  # Before version 0.2.0, failed attempts were left out of the score.
+        return not (evaluation.get("ungraded") and any("failed" in other for other in others))
+    return not evaluation["excused"]
+
+
+def _has_only_failures(evaluation: Record) -> bool:
+    return evaluation.get("failed") == evaluation.get("prompts", 0) * evaluation.get("samples", 0)
+
+
 @dataclass(frozen=True)
 class Ranking:
     merits: dict[int, float]
@@ -53,18 +64,31 @@ class Ranking:
     losses: dict[int, float]
     last_change: int
     """The first step that had today's settings."""
+    start: float | None = None
+    """The merit of step 0, which no checkpoint holds."""
 
     @classmethod
     def of(cls, evaluations: Sequence[Record], changes: Sequence[Record], metric: str) -> Self:
-        first = max(1, first_comparable_step(changes))  # No checkpoint holds step 0.
-        comparable = [evaluation for evaluation in evaluations if evaluation["step"] >= first]
+        first = first_comparable_step(changes)
+        unsound = {each["step"] for each in evaluations if not is_sound(each, evaluations[-1:])}
+        comparable = [each for each in evaluations if each["step"] >= first and each["step"] not in unsound]
         losses = mean_by_step(comparable, "loss")
         values = mean_by_step(comparable, metric)
         if metric == "score" and not values:  # A class of the user's may report only a loss.
             metric = "loss"
             values = losses
         merits = {step: sign_of(metric) * value for step, value in values.items()}
-        return cls(merits, losses, max((change["step"] for change in changes), default=0))
+        lowest = min(merits.values(), default=0.0)
+        for evaluation in comparable:
+            if lowest < 0 and _has_only_failures(evaluation):  # It scores 0, which would beat the others.
+                merits[evaluation["step"]] = lowest - 1
+        start = merits.pop(0, None)
+        return cls(merits, losses, max((change["step"] for change in changes), default=0), start)
+
+    @property
+    def has_not_improved(self) -> bool:
+        """Whether step 0 is as good as every later step."""
+        return self.start is not None and bool(self.merits) and max(self.merits.values()) <= self.start
 
     def best(self, among: Collection[int] | None = None) -> int | None:
         """A tie goes to the lower loss, and then to the later step."""

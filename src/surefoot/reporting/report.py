@@ -10,14 +10,16 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+from surefoot.config.parse import dump_settings
 from surefoot.errors import InputError
+from surefoot.redaction import hide_secrets
 from surefoot.reporting.answers import shown_answers
 from surefoot.reporting.changes import Change
 from surefoot.reporting.comparison import compare_runs
 from surefoot.reporting.entrants import labels_of
 from surefoot.reporting.folder import DIAGNOSIS, Run, read_lines, write_atomically
 from surefoot.reporting.rollouts import as_text, shown_rollouts
-from surefoot.reporting.summary import changes_in_figures, main_figures
+from surefoot.reporting.summary import best_in_words, changes_in_figures, main_figures
 
 BINS = 400
 PHASES = ("seconds_rollout", "seconds_update")
@@ -64,12 +66,9 @@ def _describe(run: Run, label: str) -> dict[str, Any]:
     curves = {}
     for name, points in series.items():
         curves[name] = list(zip(*_downsample(points), strict=True))  # [steps, values]
-    settings = ""
-    if (run.path / "config.yaml").exists():
-        settings = (run.path / "config.yaml").read_text("utf-8")
     outcome = list(changes_in_figures(run))
-    if run.best:
-        outcome.append(f"The best checkpoint by {run.metric} is {run.best.name}.")
+    if verdict := best_in_words(run, f"{Path(run.best or '').name}."):
+        outcome.append(verdict)
     return {
         "name": label,
         "steps": len(metrics),
@@ -83,7 +82,7 @@ def _describe(run: Run, label: str) -> dict[str, Any]:
         "warnings": read_lines(run.path / "warnings.jsonl")[:200],
         "answers": shown_answers(run),
         "rollouts": shown_rollouts(run.path),
-        "settings": settings,
+        "settings": dump_settings(hide_secrets(run.settings)),
     }
 
 
@@ -99,11 +98,14 @@ def _marks(run: Run) -> list[dict[str, Any]]:
 
 def _held_out_lines(run: Run) -> list[dict[str, Any]]:
     metric = run.metric
+    has_failures = any(evaluation.get("failed") for evaluation in run.evaluations)
     lines = []
     for evaluation in run.evaluations:
         line = {"step": evaluation["step"]}
         for name, value in main_figures(evaluation, metric).items():
             line[f"{name} on {evaluation['data']}"] = value
+        if has_failures and "failed" in evaluation:
+            line[f"failed on {evaluation['data']}"] = evaluation["failed"]
         lines.append(line)
     return lines
 

@@ -12,6 +12,7 @@ from surefoot.data import images
 from surefoot.data.messages import UnusableRow
 from surefoot.groups import Group, Trajectory
 from surefoot.parallel.world import World
+from surefoot.redaction import hide_in_message
 from surefoot.replies import ToolCall
 from surefoot.reporting.folder import as_line, write_atomically
 from surefoot.reporting.rollouts import PROMPTS, as_text
@@ -72,10 +73,12 @@ def _describe(trajectory: Trajectory) -> dict[str, Any]:
         calls = list(map(_describe_call, reply.calls))
         record["reply"] = {"reasoning": reply.reasoning, "answer": reply.answer, "calls": calls}
     record |= {"tokens": trajectory.num_tokens, "stop": trajectory.stop, "reward": trajectory.reward, "rewards": {}}
+    if trajectory.failure:
+        record["failure"] = trajectory.failure
     for name, score in trajectory.scores.items():
         record["rewards"][name] = {"value": score.value, "status": score.status}
         if score.detail:
-            record["rewards"][name]["detail"] = score.detail
+            record["rewards"][name]["detail"] = hide_in_message(score.detail)
     return record
 
 

@@ -6,7 +6,7 @@ from statistics import fmean, variance
 from typing import Any
 
 from surefoot.reporting.folder import Run, scores_file
-from surefoot.reporting.ranking import figures_of, first_comparable_step, sign_of
+from surefoot.reporting.ranking import figures_of, first_comparable_step, is_sound, sign_of
 from surefoot.reporting.row_scores import Difference, paired_difference, read_row_scores
 
 WINDOW = 10
@@ -42,24 +42,52 @@ def with_error(evaluation: Mapping[str, Any], figure: str) -> str:
     return f"{value:.3f} ± {error:.3f}"
 
 
+def caveats_of(evaluation: Mapping[str, Any]) -> str:
+    """Says what must be read beside a score: the attempts that failed, and the rows that are not held out."""
+    parts = []
+    if evaluation.get("failed"):
+        parts.append(f"{evaluation['failed']} of {evaluation['prompts'] * evaluation['samples']} failed")
+    if evaluation.get("excused"):
+        parts.append(f"{evaluation['excused']} through no fault of the model")
+    if evaluation.get("ungraded"):
+        parts.append(f"{evaluation['ungraded']} left ungraded")
+    if evaluation.get("trained_on"):
+        parts.append(f"{evaluation['trained_on']} of {evaluation['prompts']} rows are also training data")
+    return ", ".join(parts)
+
+
 def evaluation_line(evaluation: Mapping[str, Any], metric: str) -> str:
     parts = [f"{name} {with_error(evaluation, name)}" for name in main_figures(evaluation, metric)]
     if evaluation["score"] is None and parts:
         parts.append("(no score, as the algorithm reports no accuracy)")
     elif evaluation["score"] is None:
         parts.append("score none, as nothing was graded")
+    if caveats := caveats_of(evaluation):
+        parts.append(f"({caveats})")
     rows = f"{evaluation['data']} ({evaluation['prompts']} held-out rows)"
     return "  ".join([f"step {evaluation['step']}", rows, *parts])
 
 
 def closing_lines(run: Run, advice: Iterable[str]) -> list[str]:
     lines = list(changes_in_figures(run))
-    if best := run.best:
-        lines.append(f"The best checkpoint by {run.metric} is {best}")
+    if verdict := best_in_words(run, str(run.best)):
+        lines.append(verdict)
+    if run.best and not run.ranking.has_not_improved:
         lines += _overfitting(run)
     for text in advice:
         lines.append(f"To try: {text}")
     return lines
+
+
+def best_in_words(run: Run, name: str) -> str | None:
+    """Says whether training has helped. `name` is what the best checkpoint is to be called."""
+    if run.ranking.has_not_improved:
+        return f"No step beat step 0 by {run.metric}: no checkpoint is better than the model that the run began with."
+    if run.best:
+        return f"The best checkpoint by {run.metric} is {name}"
+    if any(evaluation.get("excused") for evaluation in run.evaluations):
+        return "No checkpoint is ranked, as attempts failed in the evaluations through no fault of the model."
+    return None
 
 
 def comparable_evaluations(run: Run) -> dict[str, list[dict[str, Any]]]:
@@ -84,12 +112,20 @@ def changes_in_figures(run: Run) -> Iterator[str]:
             if repeats_the_score(first, name) and repeats_the_score(last, name):
                 continue
             if first is last or name not in before:
-                yield f"{name} on {data}: {value:.3f} at step {last['step']}"
+                yield f"{name} on {data}: {_at_step(last, value)}"
                 continue
-            text = f"{name} on {data}: {before[name]:.3f} at step {first['step']}, {value:.3f} at step {last['step']}"
-            if difference := _between_steps(run, data, first["step"], last["step"], name):
+            text = f"{name} on {data}: {_at_step(first, before[name])}, {_at_step(last, value)}"
+            difference = _between_steps(run, data, first["step"], last["step"], name)
+            if difference and is_sound(first, [last]) and is_sound(last):
                 text += f" ({difference})"
             yield text
+
+
+def _at_step(evaluation: Mapping[str, Any], value: float) -> str:
+    text = f"{value:.3f} at step {evaluation['step']}"
+    if caveats := caveats_of(evaluation):
+        text += f" [{caveats}]"
+    return text
 
 
 def _between_steps(run: Run, data: str, first: int, second: int, figure: str) -> Difference | None:
@@ -103,6 +139,8 @@ def _overfitting(run: Run) -> Iterator[str]:
     best_step = run.best_step
     last_step = evaluations[-1]["step"]
     assert best_step
+    if last_step not in run.ranking.merits:
+        return
     for data in dict.fromkeys(evaluation["data"] for evaluation in evaluations):
         figure = run.metric.removeprefix(f"{data}/")
         since = _between_steps(run, data, best_step, last_step, figure)

@@ -9,13 +9,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, Self
 
-from surefoot.config import Config, DataSpec, dump_config
+from surefoot.config import Config, DataSpec
+from surefoot.config.parse import dump_settings, shown_settings
 from surefoot.config.paths import with_absolute_paths
 from surefoot.config.stored import FIRST_RELEASE, HEADER, is_run_config, stored_run
 from surefoot.data import write_rows
 from surefoot.errors import InputError, first_line, log
 from surefoot.groups import Group
 from surefoot.parallel.world import World
+from surefoot.redaction import hide_in_message
 from surefoot.reporting.folder import (
     BATCH,
     CHANGES,
@@ -51,7 +53,7 @@ class _Warnings(logging.Handler):
         self.flush()
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.messages[record.getMessage()] = None
+        self.messages[hide_in_message(record.getMessage())] = None
         self.flush()
 
     def flush(self) -> None:
@@ -121,7 +123,7 @@ class RunWriter:
         header = HEADER
         if (stored := stored_run(self.path)) and stored.is_from_first_release:
             header += FIRST_RELEASE
-        settings = dump_config(with_absolute_paths(self._with_rows_saved(config)))
+        settings = dump_settings(shown_settings(with_absolute_paths(self._with_rows_saved(config))))
         write_atomically(self.path / "config.yaml", [header, settings])
 
     def begin(self, step: int) -> None:

@@ -22,6 +22,10 @@ class Sample:
     """All of the completion's turns, with what tools or the environment answered."""
     parsed: ParsedReply | None = None
     """`completion` as the model's chat template reads it."""
+    messages: tuple[Message, ...] = ()
+    """With tools or an environment: `turns`, with the reasoning and the calls parsed out of the text."""
+    whole_text: str = ""
+    """With several turns: all that follows the prompt, without special tokens."""
 
     @classmethod
     def of(cls, example: Example, trajectory: Trajectory, max_tokens: int) -> "Sample":

@@ -13,6 +13,8 @@ from urllib.parse import urlsplit
 from urllib.request import Request, urlopen
 
 MAX_WAIT_SECONDS = 30.0
+_BAD_QUESTION = (400, 413, 422)
+"""With these statuses a server refuses what it was asked, such as a text that is too long."""
 _UNFINISHED = {
     "length": "was cut off at its length limit",
     "content_filter": "was stopped by the server's content filter",
@@ -25,11 +27,13 @@ _UNFINISHED = {
 class ChatError(Exception):
     """There is no whole reply. `kind` goes on from the server's name, and `quote` is what the server said."""
 
-    def __init__(self, kind: str, quote: str = "", is_timeout: bool = False) -> None:
+    def __init__(self, kind: str, quote: str = "", is_timeout: bool = False, is_outage: bool = False) -> None:
         super().__init__(kind)
         self.kind = kind
         self.quote = quote
         self.is_timeout = is_timeout
+        self.is_outage = is_outage
+        """Whether the server would have failed on any question."""
 
 
 @dataclass
@@ -59,14 +63,14 @@ class ChatClient:
                 if self.sends_temperature and error.code in (400, 422) and "temperature" in body:
                     self.sends_temperature = False
                     continue
-                failure = ChatError(f"answered HTTP {error.code}", body)
+                failure = ChatError(f"answered HTTP {error.code}", body, is_outage=error.code not in _BAD_QUESTION)
                 if not _may_work_later(error, body):
                     raise failure from None
                 wait = max(wait, retry_after(error.headers))
             except (OSError, HTTPException) as error:
-                failure = ChatError("cannot be reached", f"{self.url}: {error}")
+                failure = ChatError("cannot be reached", f"{self.url}: {error}", is_outage=True)
                 if isinstance(getattr(error, "reason", error), TimeoutError):
-                    failure = ChatError(f"did not answer in {self.timeout:g} s", is_timeout=True)
+                    failure = ChatError(f"did not answer in {self.timeout:g} s", is_timeout=True, is_outage=True)
             if attempt == self.retries:
                 raise failure
             attempt += 1
@@ -126,9 +130,9 @@ def _text_of(body: str) -> str:
         text = text.strip()
         unfinished = _UNFINISHED.get(choice.get("finish_reason"))
     except (ValueError, LookupError, TypeError, AttributeError):
-        raise ChatError("sent something that is not a chat completion", body) from None
+        raise ChatError("sent something that is not a chat completion", body, is_outage=True) from None
     if unfinished:
-        raise ChatError(unfinished, text[-200:])
+        raise ChatError(unfinished, text[-200:], is_outage=choice["finish_reason"] in ("error", "abort"))
     if message.get("refusal"):
         raise ChatError("refused to answer", str(message["refusal"]))
     if not text:

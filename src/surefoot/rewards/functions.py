@@ -1,11 +1,11 @@
-"""Calls a user's function on one sample, in our own convention or that of TRL, verl, ms-swift or OpenRLHF."""
+"""Calls a user's function on one sample or on a group of them, and reads what it returns."""
 
 import asyncio
 import inspect
 import math
 import pickle
 import reprlib
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from numbers import Real
 from types import SimpleNamespace
 from typing import Any
@@ -13,102 +13,9 @@ from typing import Any
 from surefoot.errors import InputError
 from surefoot.groups import Example, Score
 from surefoot.replies import ParsedReply
-from surefoot.rewards.base import Reward, Sample, prompt_text
+from surefoot.rewards.base import Reward, Sample
+from surefoot.rewards.conventions import Arguments, convention_of, native_arguments, takes_lists
 from surefoot.rewards.loading import find_function, is_swift_reward
-
-Arguments = dict[str, Any]
-"""All that a convention offers for one sample. None stands for something that this row lacks."""
-
-
-def _native_arguments(sample: Sample) -> Arguments:
-    example = sample.example
-    return {
-        "reply": sample.reply,  # A column of this name wins.
-        **example.row,
-        "completion": sample.completion,
-        "prompt": example.prompt,
-        "answer": example.gold,
-        "tokens": sample.tokens,
-        "finished": sample.finished,
-        "turns": list(sample.turns) or [{"role": "assistant", "content": sample.completion}],
-        "max_tokens": sample.max_tokens,
-    }
-
-
-def _verl_arguments(sample: Sample) -> Arguments:
-    row = sample.example.row
-    reward_model = row.get("reward_model")
-    ground_truth = None
-    if isinstance(reward_model, Mapping):
-        ground_truth = reward_model.get("ground_truth")
-    if ground_truth is None:
-        ground_truth = sample.example.gold
-    return {
-        "data_source": sample.example.source,
-        "solution_str": sample.completion,
-        "ground_truth": ground_truth,
-        "extra_info": row.get("extra_info") or {},
-    }
-
-
-def _verl_batch_arguments(sample: Sample) -> Arguments:
-    return {f"{name}s": value for name, value in _verl_arguments(sample).items()}
-
-
-def _trl_arguments(sample: Sample) -> Arguments:
-    example = sample.example
-    completion: Any = sample.completion
-    if isinstance(example.prompt, list):
-        completion = [{"role": "assistant", "content": sample.completion}]
-    columns = dict(example.row)
-    # These files parse their own columns, so the gold answer only fills in for a column that is not there.
-    for name in ("answer", "solution", "ground_truth"):
-        columns.setdefault(name, example.gold)
-    return {
-        **columns,
-        "prompts": example.prompt,
-        "completions": completion,
-        "completion_ids": list(sample.tokens),
-    }
-
-
-def _swift_arguments(sample: Sample) -> Arguments:
-    prompt = sample.example.prompt
-    turns = prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}]
-    return _trl_arguments(sample) | {
-        "completions": sample.completion,
-        "messages": [*turns, {"role": "assistant", "content": sample.completion}],
-        "response_token_ids": list(sample.tokens),
-        "is_truncated": not sample.finished,
-        "finish_reason": "stop" if sample.finished else "length",
-    }
-
-
-def _openrlhf_arguments(sample: Sample) -> Arguments:
-    example = sample.example
-    prompt = sample.rendered_prompt or prompt_text(example)
-    label = example.row.get("label")
-    if label is None:
-        label = example.gold
-    if label is None:
-        label = ""
-    return {"queries": prompt + sample.completion, "prompts": prompt, "labels": label}
-
-
-def _convention(function: Any, parameters: Collection[str]) -> Callable[[Sample], Arguments]:
-    if is_swift_reward(type(function)):
-        return _swift_arguments
-    if "completion" in parameters and "completions" not in parameters:
-        return _native_arguments
-    if "solution_str" in parameters:
-        return _verl_arguments
-    if "solution_strs" in parameters:
-        return _verl_batch_arguments
-    if "queries" in parameters:
-        return _openrlhf_arguments
-    if {"completions", "prompts", "completion_ids"} & set(parameters):
-        return _trl_arguments
-    return _native_arguments
 
 
 def _load_function(source: str | bytes) -> Any:
@@ -140,8 +47,8 @@ class UserFunction(Reward):
                 self.takes_kwargs = True
             elif parameter.kind is not parameter.VAR_POSITIONAL:
                 self.parameters[parameter.name] = parameter
-        self.convention = _convention(function, self.parameters)
-        self.batched = self.convention not in (_native_arguments, _verl_arguments)
+        self.convention = convention_of(function, self.parameters)
+        self.batched = takes_lists(self.convention)
         if self.per_group and not self.batched:
             raise InputError("with per_group it must take the list `completions`, and return a number for each.")
         self.runner = asyncio.Runner()  # One loop for all samples, as async clients are bound to theirs.
@@ -153,6 +60,8 @@ class UserFunction(Reward):
         placeholder_gold = "?" if has_gold else None
         example_with_all_columns = Example("?", gold=placeholder_gold, row=dict.fromkeys(columns, "?"))
         offered = self.convention(Sample(example_with_all_columns, "", max_tokens=1))
+        if self.batched and self.columns_read(["trainer_state"]):
+            raise InputError("it reads TRL's trainer_state, which does not exist here. Rewrite it without that.")
         missing = self._missing(offered)
         if missing:
             others = [name for name, value in offered.items() if value is not None and name not in columns]
@@ -170,7 +79,7 @@ class UserFunction(Reward):
         return set(columns) & {*self.parameters, *literals}
 
     def grade(self, sample: Sample) -> Score:
-        if self.convention is _native_arguments and self._missing(self.convention(sample)):
+        if self.convention is native_arguments and self._missing(self.convention(sample)):
             return Score(None)
         given = self._arguments(sample)
         if self.batched:
@@ -180,6 +89,10 @@ class UserFunction(Reward):
     def grade_group(self, samples: Sequence[Sample]) -> list[Score]:
         each = [self._arguments(sample) for sample in samples]
         result = self._call({name: [given.get(name) for given in each] for name in each[0]})
+        if len(samples) == 1:  # Then a bare number will do.
+            return [_to_score(result, batched=True)]
+        if isinstance(result, Mapping):  # OpenRLHF's form.
+            result = [_item_of(result, index, len(samples)) for index in range(len(samples))]
         if hasattr(result, "tolist"):
             result = result.tolist()
         if not isinstance(result, list | tuple) or len(result) != len(samples):
@@ -220,6 +133,17 @@ class UserFunction(Reward):
         return missing
 
 
+def _item_of(value: Any, index: int, count: int) -> Any:
+    """Takes one sample's part of a dict whose lists have an item for each sample."""
+    if isinstance(value, Mapping):
+        return {name: _item_of(item, index, count) for name, item in value.items()}
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, list | tuple) and len(value) == count:
+        return value[index]
+    return value
+
+
 def _to_score(result: Any, batched: bool) -> Score:
     score = _as_score(_unwrap(result, batched))
     value = _unwrap(score.value, batched)
@@ -235,7 +159,7 @@ def _to_score(result: Any, batched: bool) -> Score:
 def _as_score(result: Any) -> Score:
     """A number, a dict or a `Score` as a `Score` whose fields are not yet checked."""
     if isinstance(result, Mapping):
-        for key in ("score", "rewards"):
+        for key in ("score", "rewards", "overall"):
             if key in result:
                 extras = {**result, **(result.get("extra_logs") or {})}
                 value = extras.pop(key)

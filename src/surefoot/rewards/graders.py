@@ -46,7 +46,9 @@ class Graders:
     def __init__(self, specs: Mapping[str, RewardSpec], settings: Grading, processes: int) -> None:
         self._sources = {name: spec.sources for name, spec in specs.items()}
         self._rewards = {name: make_reward(spec) for name, spec in specs.items()}
-        self.per_group = [name for name, spec in specs.items() if spec.per_group]
+        self._timeout = settings.timeout
+        self._needs_group = [name for name, spec in specs.items() if spec.per_group]
+        self.per_group = list(self._needs_group)
         """The rewards that `submit` leaves to `grade_groups`."""
         self._pools = _make_pools(self._rewards, settings, processes)
         try:
@@ -54,6 +56,10 @@ class Graders:
                 failure = pool.start()
                 if failure:
                     raise InputError(f"rewards: {failure.detail}")
+            for name, pool in self._pools.items():
+                # In its own tool such a function sees a prompt's completions together, and may compare them.
+                if name not in self.per_group and pool.submit("takes_lists", name).result() is True:
+                    self.per_group.append(name)
         except BaseException:
             self.close()
             raise
@@ -90,16 +96,48 @@ class Graders:
 
     def grade_groups(self, groups: Sequence[Sequence[Sample]]) -> list[list[dict[str, Score]]]:
         """Waits for the scores of the rewards that see a whole group."""
-        futures = {}
-        for index, samples in enumerate(groups):
-            for name in self.per_group:
-                if samples and self._covers(name, samples[0].example):
-                    futures[index, name] = self._pools[name].submit("grade_group", name, list(map(_light, samples)))
         scores: list[list[dict[str, Score]]] = [[{} for _ in samples] for samples in groups]
-        for (index, name), future in futures.items():
-            answer: Score | list[Score] = self._score(name, future, groups[index][0])
-            for sibling, own in enumerate(scores[index]):
-                own[name] = answer[sibling] if isinstance(answer, list) else answer
+        for name in self.per_group:
+            covered = [index for index, own in enumerate(groups) if own and self._covers(name, own[0].example)]
+            samples = [groups[index] for index in covered]
+            found = self._grade_together(name, samples)
+            if name not in self._needs_group:
+                found = self._without_culprits(name, samples, found)
+            for index, group_scores in zip(covered, found, strict=True):
+                for own, score in zip(scores[index], group_scores, strict=True):
+                    own[name] = score
+        return scores
+
+    def _grade_together(self, name: str, groups: Sequence[Sequence[Sample]]) -> list[list[Score]]:
+        futures = []
+        for samples in groups:
+            seconds = self._timeout
+            if name not in self._needs_group:
+                seconds *= len(samples)
+            futures.append(self._pools[name].submit("grade_group", name, list(map(_light, samples)), seconds))
+        scores = []
+        for samples, future in zip(groups, futures, strict=True):
+            answer: Score | list[Score] = self._score(name, future, samples[0])
+            scores.append(answer if isinstance(answer, list) else [answer] * len(samples))
+        return scores
+
+    def _without_culprits(
+        self, name: str, groups: Sequence[Sequence[Sample]], scores: list[list[Score]]
+    ) -> list[list[Score]]:
+        """Where a call has failed, each sample is tried alone, and those that pass are graded together again."""
+        failed = [at for at, own in enumerate(scores) if len(own) > 1 and all(score.has_failed for score in own)]
+        alone = iter(self._grade_together(name, [[sample] for at in failed for sample in groups[at]]))
+        passed = {}
+        for at in failed:
+            scores[at] = [next(alone)[0] for _ in groups[at]]
+            siblings = [sibling for sibling, score in enumerate(scores[at]) if not score.has_failed]
+            if 1 < len(siblings) < len(groups[at]):
+                passed[at] = siblings
+        again = self._grade_together(name, [[groups[at][sibling] for sibling in own] for at, own in passed.items()])
+        for (at, siblings), together in zip(passed.items(), again, strict=True):
+            for sibling, score in zip(siblings, together, strict=True):
+                if not score.has_failed:
+                    scores[at][sibling] = score
         return scores
 
     def check(self, examples: Sequence[Example]) -> list[tuple[Example, str]]:
@@ -162,10 +200,12 @@ class Graders:
         if future is None:
             return Score(None)
         if future.cancelled():
-            return Score(None, "error", "Grading was stopped")
+            return Score(None, "error", "Grading was stopped", excused=True)
         answer = future.result()
         if not isinstance(answer, Failure):
             return answer
+        if not answer.began:
+            return Score(None, "error", answer.detail, excused=True)
         if answer.timed_out:
             return Score(self._rewards[name].when_killed(sample), "timeout", answer.detail)
         return Score(None, "error", answer.detail)

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Collection
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -79,8 +80,8 @@ class Judge(Section, Reward):
             return self._parse_score(self._client.ask(self._question(sample)))
         except ChatError as error:
             if error.is_timeout:
-                return Score(None, "timeout", f"The judge {error.kind}")
-            return self._error(f"The judge {error.kind}", error.quote)
+                return Score(None, "timeout", f"The judge {error.kind}", excused=True)
+            return replace(self._error(f"The judge {error.kind}", error.quote), excused=error.is_outage)
 
     def _template_columns(self) -> set[str]:
         return set(FIELD.findall(self.template)) - {"prompt", "completion", "answer", "scale"}

@@ -1,43 +1,16 @@
-"""What scores add up to: a sample's reward and status, and a run's record of failures."""
+"""What an attempt's scores add up to. This is the one place that decides what a failed attempt is worth."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Literal
 
-from surefoot.errors import Diagnosis, log
-from surefoot.groups import Score
+from surefoot.groups import Failure, Group, Score, Trajectory, map_trajectories, trajectories_of
 
 AGENT = "agent"
-"""The score that holds an agent's own reward, or why its episode was lost."""
-ERRORS_FROM_THE_START = 4
-"""A reward that has never worked is given up after this many errors; fewer may be one odd row."""
-STEPS_IN_A_ROW = 3
-SAMPLES_IN_A_ROW = 8
-"""Any reward is given up once it has failed on everything for both this many steps and this many samples."""
+"""The name of the score that holds an agent's own reward, or why its episode failed."""
 LARGEST_REWARD = 1e15
-"""Its square must still be finite in fp32, where gradients' norms are taken."""
-
-
-def _failed(score: Score) -> bool:
-    return score.value is None and score.status != "ok"
-
-
-def has_failed(scores: Mapping[str, Score]) -> bool:
-    return any(map(_failed, scores.values()))
-
-
-def has_broken_reward(scores_per_sample: Iterable[Mapping[str, Score]]) -> bool:
-    """Whether some reward has failed on every sample that it was given."""
-    failed = set()
-    worked = set()
-    for scores in scores_per_sample:
-        for name, score in scores.items():
-            if _failed(score):
-                failed.add(name)
-            elif score.value is not None or name == AGENT:
-                worked.add(name)
-    return bool(failed - worked)
+"""A reward's square must still be finite in fp32, where gradients' norms are taken."""
 
 
 def within_range(score: Score) -> Score:
@@ -45,17 +18,6 @@ def within_range(score: Score) -> Score:
         return score
     detail = f"Too large: a reward of {score.value:g} would overflow the gradient. Keep it within {LARGEST_REWARD:g}."
     return Score(None, "error", detail)
-
-
-def total(scores: Mapping[str, Score], weights: Mapping[str, float]) -> float | None:
-    """The weighted sum of the rewards that apply. None if one failed or none applies."""
-    terms = []
-    for name, score in scores.items():
-        if score.value is not None:
-            terms.append(weights[name] * score.value)
-    if not terms or has_failed(scores):
-        return None
-    return sum(terms)
 
 
 def status(scores: Mapping[str, Score]) -> Literal["ok", "timeout", "error"]:
@@ -67,78 +29,73 @@ def status(scores: Mapping[str, Score]) -> Literal["ok", "timeout", "error"]:
     return "ok"
 
 
-def _called(name: str) -> str:
-    if name == AGENT:
-        return "The agent"
-    return f"The reward {name}"
+def failure_of(scores: Mapping[str, Score], weights: Mapping[str, float]) -> Failure | None:
+    """Tells whether an attempt has failed. A reward of weight 0 only watches, so it cannot fail one."""
+    failed = [score for name, score in scores.items() if score.has_failed and weights[name]]
+    if not failed:
+        return None
+    if all(score.excused for score in failed):
+        return "excused"
+    return "failed"
 
 
-@dataclass
-class _History:
-    statuses: Counter[str] = field(default_factory=Counter)
-    warned: set[tuple[str, str]] = field(default_factory=set)
-    has_worked: bool = False
-    failed_steps: int = 0
-    failed_samples: int = 0
-
-    def add_step(self, scores: list[Score]) -> None:
-        self.statuses.update(score.status for score in scores)
-        if all(map(_failed, scores)):
-            self.failed_steps += 1
-            self.failed_samples += len(scores)
-        else:
-            self.has_worked = True
-            self.failed_steps = 0
-            self.failed_samples = 0
-
-    @property
-    def should_give_up(self) -> bool:
-        if not self.has_worked and self.statuses["error"] >= ERRORS_FROM_THE_START:
-            return True
-        return self.failed_steps >= STEPS_IN_A_ROW and self.failed_samples >= SAMPLES_IN_A_ROW
+def total(scores: Mapping[str, Score], weights: Mapping[str, float]) -> float | None:
+    """Returns the weighted sum of the rewards that apply, or None if the attempt has failed or none applies."""
+    terms = [weights[name] * score.value for name, score in scores.items() if score.value is not None]
+    if not terms or failure_of(scores, weights):
+        return None
+    return sum(terms)
 
 
-class FailureLog:
-    """Reports each kind of failure once, and stops a run whose reward does not work."""
+def with_rewards(groups: Sequence[Group], weights: Mapping[str, float], counts_all: bool = False) -> list[Group]:
+    """Gives each attempt its reward. One that has failed gets 0, or the lowest of all if that is less.
 
-    def __init__(self) -> None:
-        self._histories: defaultdict[str, _History] = defaultdict(_History)
+    A failure that can teach nothing gets no reward, unless `counts_all` asks for one, as an evaluation does.
+    """
+    graded = map_trajectories(groups, lambda trajectory: _graded(trajectory, weights))
+    trajectories = list(trajectories_of(graded))
+    lowest = min([0.0, *(each.reward for each in trajectories if each.reward is not None)])
+    worst = {name: _worst_value(trajectories, name, weight) for name, weight in weights.items()}
+    names_by_source: defaultdict[str, set[str]] = defaultdict(set)
+    for group in graded:
+        for trajectory in group.trajectories:
+            names_by_source[group.example.source] |= _applied(trajectory)
 
-    def record(self, scores_per_sample: Iterable[Mapping[str, Score]]) -> None:
-        """Takes one step's scores. Each round of `rollout.refill` counts as a step."""
-        by_reward: defaultdict[str, list[Score]] = defaultdict(list)
-        for scores in scores_per_sample:
-            for name, score in scores.items():
-                if score.value is not None or _failed(score) or name == AGENT:
-                    by_reward[name].append(score)
-        for name, reward_scores in by_reward.items():
-            history = self._histories[name]
-            history.add_step(reward_scores)
-            failures = [score for score in reward_scores if _failed(score)]
-            if history.should_give_up:
-                example = next((score for score in failures if score.status == "error"), failures[0])
-                which = "each of the last" if history.has_worked else "all"
-                advice = "Try it on saved responses with `surefoot grade`."
-                if name == AGENT:
-                    advice = "Try it against `surefoot serve`, where it runs by itself."
-                raise Diagnosis(
-                    f"{_called(name)} failed on {which} "
-                    f"{history.failed_samples} samples: {example.detail or example.status}\n{advice}"
-                )
-            for score in failures:
-                # The type and place of an error make its kind; the message often quotes the sample.
-                kind = (score.detail.partition(":")[0] or score.status, score.detail.partition(" [at ")[2])
-                if kind not in history.warned:
-                    history.warned.add(kind)
-                    log.warning(
-                        "%s failed: %s\nSuch samples are left out and counted; this is not shown again.",
-                        _called(name),
-                        score.detail or score.status,
-                    )
+    def settled(trajectory: Trajectory, names: Collection[str]) -> Trajectory:
+        if not trajectory.failure:
+            failed_watchers = {name: worst[name] for name, score in trajectory.scores.items() if score.has_failed}
+            return replace(trajectory, stand_ins=failed_watchers)
+        if not weights or not (counts_all or _can_teach(trajectory)):
+            return trajectory
+        return replace(trajectory, reward=lowest, stand_ins={name: worst[name] for name in names})
 
-    def summary(self) -> None:
-        for name, history in self._histories.items():
-            counts = history.statuses
-            if counts["error"] or counts["timeout"]:
-                message = "%s had %d errors and %d timeouts in %d samples."
-                log.warning(message, _called(name), counts["error"], counts["timeout"], counts.total())
+    rewarded = []
+    for group in graded:
+        # A failed attempt may never have reached a reward, so its siblings or its source show which ones apply.
+        names = set().union(*map(_applied, group.trajectories)) or names_by_source[group.example.source]
+        rewarded.append(group.with_trajectories(settled(trajectory, names) for trajectory in group.trajectories))
+    return rewarded
+
+
+def _graded(trajectory: Trajectory, weights: Mapping[str, float]) -> Trajectory:
+    if trajectory.stop == "nonfinite":
+        return replace(trajectory, failure="failed", scores=dict.fromkeys(weights, Score(None)))
+    scores = {name: within_range(trajectory.scores.get(name, Score(None))) for name in weights}
+    return replace(trajectory, scores=scores, reward=total(scores, weights), failure=failure_of(scores, weights))
+
+
+def _can_teach(trajectory: Trajectory) -> bool:
+    return trajectory.failure == "failed" and trajectory.stop != "nonfinite" and trajectory.num_loss_tokens > 0
+
+
+def _applied(trajectory: Trajectory) -> set[str]:
+    """Returns the names of the rewards that gave a value or failed. An agent that fails need not be a reward."""
+    scores = trajectory.scores.items()
+    return {name for name, score in scores if score.value is not None or (score.has_failed and name != AGENT)}
+
+
+def _worst_value(trajectories: Sequence[Trajectory], name: str, weight: float) -> float:
+    values = [0.0, *(trajectory.scores[name].value or 0.0 for trajectory in trajectories)]
+    if weight < 0:
+        return max(values)
+    return min(values)

@@ -32,10 +32,14 @@ class RewardService:
         seed_global_generators(zlib.crc32(key.encode()))
         return reward.grade(sample)
 
-    def grade_group(self, name: str, samples: Sequence[Sample]) -> list[Score]:
+    def grade_group(self, name: str, samples: Sequence[Sample], seconds: float) -> list[Score]:
         completions = [sample.completion for sample in samples]
         seed_global_generators(zlib.crc32(ascii((name, samples[0].example.prompt, completions)).encode()))
+        extend_timeout(seconds)
         return self.rewards[name].grade_group(samples)
+
+    def takes_lists(self, name: str) -> bool:
+        return getattr(self.rewards[name], "batched", False)
 
     def columns_read(self, name: str, columns: Collection[str]) -> set[str]:
         return self.rewards[name].columns_read(columns)

@@ -13,7 +13,7 @@ from surefoot.data.encode import Encoder, messages_of
 from surefoot.data.messages import UnusableRow
 from surefoot.data.template import TurnOutline
 from surefoot.errors import InputError
-from surefoot.groups import Group, Score, Trajectory
+from surefoot.groups import Group, Message, Score, Trajectory
 from surefoot.ops.draw import derive_seed
 from surefoot.parallel.world import World
 from surefoot.processes.sessions import Session, SessionPool
@@ -37,7 +37,7 @@ class EnvironmentPool:
         self.encoder = encoder
         self.tools = tools
         encoder.template.check_episodes(tools.schemas, environment=bool(config.environment))
-        worker = EnvironmentWorker(config.tools, tools.servers, config.environment or None)
+        worker = EnvironmentWorker(config.tools, tools.servers, config.environment or None, config.turns.env)
         processes = bool(config.tools) + bool(config.environment)
         turns = config.turns
         self.pool = SessionPool(worker, turns.concurrency, cores, turns.timeout, config.grading.memory_gb, processes)
@@ -92,6 +92,7 @@ class EnvironmentPool:
         turn = episode.parts[-1]
         seed = derive_seed(episode.seed, len(episode.parts))
         calls = self._calls(turn)
+        episode.messages.append(self._as_message(turn, calls))
         if turn.stop == "nonfinite" or (calls and turn.stop == "length"):
             return False
         has_environment = episode.group.environment_state is not None
@@ -109,6 +110,19 @@ class EnvironmentPool:
             return turn.reply.calls[:MAX_CALLS]
         return ()
 
+    def _as_message(self, turn: Trajectory, calls: Sequence[ToolCall]) -> Message:
+        """TRL parses a reply only where there are tools, and keeps a malformed call as text."""
+        message: Message = {"role": "assistant", "content": turn.text}
+        if not (self.config.tools and turn.reply) or any(call.error for call in calls):
+            return message
+        message["content"] = turn.reply.answer.strip()
+        if turn.reply.reasoning:
+            message["reasoning_content"] = turn.reply.reasoning
+        if calls:
+            functions = [{"name": call.name, "arguments": call.arguments} for call in calls]
+            message["tool_calls"] = [{"type": "function", "function": function} for function in functions]
+        return message
+
     async def _begin(self, episode: Episode, session: Session) -> bool:
         """Returns whether the episode has its environment."""
         assert episode.group.environment_state
@@ -117,8 +131,8 @@ class EnvironmentPool:
             failure = start
         else:
             failure = await session.call("begin", episode.group.example.row, start)
-        if failure:
-            episode.score = self._failed(failure)
+        if failure:  # The environment has not read the reply yet.
+            episode.score = replace(self._failed(failure), excused=True)
         return not failure
 
     async def _use_tools(self, episode: Episode, session: Session, calls: Sequence[ToolCall], seed: int) -> list[str]:
@@ -144,16 +158,19 @@ class EnvironmentPool:
 
     def _observe(self, episode: Episode, calls: tuple[ToolCall, ...], observations: list[str]) -> bool:
         role = "tool" if calls else "user"
-        observations = list(map(self._shortened, observations))
+        observations = [self._shortened(episode, observation) for observation in observations]
         episode.outline.append(TurnOutline(calls, observations))
         tokens, replaces_stop = self._between_turns(episode)
-        episode.truncated = len(episode.outline) >= self.config.turns.most or len(tokens) >= episode.tokens_left
+        is_out_of_room = len(tokens) >= episode.tokens_left or episode.parts[-1].stop == "length"
+        episode.truncated = is_out_of_room or len(episode.outline) >= self.config.turns.most
         if episode.truncated:
             return False
         if replaces_stop:
             episode.replaced_stops.add(len(episode.parts) - 1)
         episode.parts.append(Trajectory(tokens, np.zeros(len(tokens), bool)))
         episode.turns += [{"role": role, "content": observation} for observation in observations]
+        names = [{"name": call.name} for call in calls] or [{}]
+        episode.messages += [turn | name for turn, name in zip(episode.turns[-len(names) :], names, strict=True)]
         return True
 
     def _apply_step(self, episode: Episode, outcome: Outcome | Failure) -> bool:
@@ -167,7 +184,8 @@ class EnvironmentPool:
         return not outcome.done
 
     def _failed(self, failure: Failure) -> Score:
-        return Score(None, "timeout" if failure.timed_out else "error", self._as_text(failure))
+        detail = self._as_text(failure)
+        return Score(None, "timeout" if failure.timed_out else "error", detail, excused=not failure.began)
 
     def _between_turns(self, episode: Episode) -> tuple[np.ndarray, bool]:
         """The tokens up to the model's next turn, and whether their first stands in place of its stop token."""
@@ -188,11 +206,19 @@ class EnvironmentPool:
             return f"Error: no result in {self.config.turns.timeout:g} s."
         return f"Error: {failure.detail}"
 
-    def _shortened(self, text: str) -> str:
+    def _shortened(self, episode: Episode, text: str) -> str:
+        """Keeps both ends of a long observation, as a result or an error tends to come last."""
         template = self.encoder.template
         limit = self.config.turns.observation_tokens
-        kept = template.defused(text[: 50 * limit])
-        tokens = template.tokens(kept)
-        if len(tokens) <= limit:
-            return kept
-        return f"{template.tokenizer.decode(tokens[:limit])}..."
+        most_characters = 50 * limit  # So that no more than this is tokenised.
+        kept = text
+        if len(text) > 2 * most_characters:
+            kept = text[:most_characters] + text[-most_characters:]
+        tokens = template.tokens(template.defused(kept))
+        if len(tokens) <= limit and kept is text:
+            return template.defused(text)
+        episode.observations_cut += 1
+        tail_length = min(limit, len(tokens)) // 2
+        head = template.tokenizer.decode(tokens[: min(limit, len(tokens)) - tail_length])
+        tail = template.tokenizer.decode(tokens[len(tokens) - tail_length :])
+        return template.defused(f"{head}...{tail}")

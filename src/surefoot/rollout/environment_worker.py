@@ -39,7 +39,10 @@ class Outcome(NamedTuple):
 
 
 class EnvironmentWorker:
-    def __init__(self, tools: Sequence[Any], servers: Mapping[str, str], environment: Any) -> None:
+    def __init__(
+        self, tools: Sequence[Any], servers: Mapping[str, str], environment: Any, variables: Sequence[str]
+    ) -> None:
+        self.variables = variables
         self.tool_specs = tools
         self.servers = servers
         self.environment_spec = environment
@@ -50,7 +53,7 @@ class EnvironmentWorker:
         functions = find_functions(self.tool_specs)
         self.tools = {name: validate_call(function) for name, function in functions.items()}
         if self.servers:
-            self.connections = McpConnections()
+            self.connections = McpConnections(self.variables)
         self.make_environment = _load_environment(self.environment_spec)
         # Every fork has the same copy of these, and would draw the same numbers from it.
         self.generators = find_generators(_values_around([*functions.values(), self.make_environment]))

@@ -22,8 +22,10 @@ class Episode:
     replaced_stops: set[int] = field(default_factory=set)
     """The parts whose stop token the template writes differently once another turn follows."""
     turns: list[Message] = field(default_factory=list)
+    messages: list[Message] = field(default_factory=list)
     outline: list[TurnOutline] = field(default_factory=list)
     tool_failures: int = 0
+    observations_cut: int = 0
     score: Score | None = None
     """What the environment has given so far."""
     truncated: bool = False
@@ -71,8 +73,10 @@ class Episode:
             scores=scores,
             columns=columns,
             turns=tuple(self.turns) if len(self.turns) > 1 else (),
+            messages=tuple(self.messages),
             reply=last.reply,
             forks=forks,
             tokens_prefilled=sum(part.tokens_prefilled for part in self.parts),
             tool_failures=self.tool_failures,
+            observations_cut=self.observations_cut,
         )

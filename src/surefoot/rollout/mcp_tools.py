@@ -2,24 +2,24 @@
 
 import asyncio
 import json
-import os
 import shlex
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
 from typing import Any
 
 from surefoot.errors import InputError, first_line, import_extra
 from surefoot.plugins import MCP
+from surefoot.processes.plain_environment import plain_environment
 
 CONNECT_SECONDS = 120.0
 """Commands such as `npx` and `uvx` first download the server."""
 
 
-def list_tools(server: str) -> list[dict[str, Any]]:
+def list_tools(server: str, variables: Sequence[str]) -> list[dict[str, Any]]:
     """The name, description and parameters of each tool that `mcp:COMMAND` or `mcp:URL` has."""
-    client = _client(server)
+    client = _client(server, variables)
     try:
         with ThreadPoolExecutor(1) as thread:  # Ours may already run an event loop, as a notebook's does.
             tools = thread.submit(asyncio.run, _list(client)).result()
@@ -48,7 +48,8 @@ async def _list(client: Any) -> list[Any]:
 class McpConnections:
     """One episode's. A server that is given as a command runs once for each, so that none sees another's state."""
 
-    def __init__(self) -> None:
+    def __init__(self, variables: Sequence[str]) -> None:
+        self.variables = variables
         self.mcp = _sdk()
         self.clients: dict[str, Any] = {}
         self.exits = AsyncExitStack()
@@ -56,7 +57,7 @@ class McpConnections:
     async def connect(self, server: str) -> None:
         if server not in self.clients:
             try:
-                self.clients[server] = await self.exits.enter_async_context(_client(server))
+                self.clients[server] = await self.exits.enter_async_context(_client(server, self.variables))
             except Exception as error:
                 raise InputError(f"the tool's server cannot be reached ({_describe(error)})") from None
 
@@ -83,7 +84,7 @@ def _sdk() -> Any:
     return import_extra("mcp", "mcp", f"tools={MCP}")
 
 
-def _client(server: str) -> Any:
+def _client(server: str, variables: Sequence[str]) -> Any:
     mcp = _sdk()
     address = server.removeprefix(MCP).strip()
     if address.startswith(("http://", "https://")):
@@ -92,7 +93,7 @@ def _client(server: str) -> Any:
         command, *arguments = shlex.split(address)
     except ValueError:
         raise InputError(f"Cannot read tools={server}. Write it as in tools='mcp:python server.py'.") from None
-    parameters = mcp.StdioServerParameters(command=command, args=arguments, env=dict(os.environ))
+    parameters = mcp.StdioServerParameters(command=command, args=arguments, env=plain_environment(variables))
     # A notebook's `sys.stderr`, which is the SDK's default, has no descriptor to hand on.
     return mcp.Client(mcp.stdio_client(parameters, errlog=sys.__stderr__))
 

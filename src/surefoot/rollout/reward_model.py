@@ -13,8 +13,8 @@ from surefoot.data.image_processor import locate
 from surefoot.data.messages import UnusableRow
 from surefoot.data.prefixes import share_prompt
 from surefoot.data.template import Template
-from surefoot.errors import InputError, log
-from surefoot.groups import Example, Group, Reply, Score, Trajectory
+from surefoot.errors import InputError
+from surefoot.groups import Example, Group, ImageSpan, Reply, Score, Trajectory, common_prefix_len
 from surefoot.learner.microbatches import MicrobatchRunner
 from surefoot.models.classifier import Classifier
 from surefoot.models.model import Model
@@ -42,6 +42,23 @@ def resolve_reward_model(reward: RewardSpec, remote_code: bool, revisions: Seque
     return spec
 
 
+def _cut(tokens: np.ndarray, prompt_len: int, images: Sequence[ImageSpan], limit: int) -> np.ndarray:
+    """Drops the middle of the prompt down to a quarter of `limit`, and only then the middle of the reply."""
+    is_text = np.ones(len(tokens), bool)
+    for image in images:
+        is_text[image.start : image.start + len(image.tokens)] = False
+    prompt = np.flatnonzero(is_text[:prompt_len])
+    reply = np.arange(prompt_len, len(tokens))
+    room = limit - int((~is_text).sum())
+    if room < 8:
+        raise UnusableRow(f"its images leave no room for text in the {limit} tokens that the reward model reads")
+    prompt_room = min(len(prompt), max(room - len(reply), room // 4))
+    dropped = []
+    for places, kept in ((prompt, prompt_room), (reply, min(len(reply), room - prompt_room))):
+        dropped.append(places[kept // 2 : len(places) - (kept - kept // 2)])
+    return np.delete(tokens, np.concatenate(dropped))
+
+
 class RewardModel:
     def __init__(
         self,
@@ -53,7 +70,6 @@ class RewardModel:
     ) -> None:
         self.name = reward.name
         self.sources = reward.sources
-        self.reported_cut = False
         self.model = model
         self.runner = runner
         self.tokenizer = spec.load_tokenizer()
@@ -67,7 +83,7 @@ class RewardModel:
             image_processor = load_image_processor(spec, self.tokenizer, settings)
         self.has_chat_template = bool(self.tokenizer.chat_template)
         template = Template(self.tokenizer, closes=False, image_processor=image_processor, date=date)
-        self.encoder = Encoder(template, spec.config.get_text_config().vocab_size, self.limit)
+        self.encoder = Encoder(template, spec.config.get_text_config().vocab_size)
 
     def score(self, groups: Sequence[Group]) -> dict[Key, Score]:
         """Of the trajectories that this worker holds. All workers call this together."""
@@ -75,6 +91,7 @@ class RewardModel:
             groups = exchange.replicate(self.runner.world, groups)  # So that no image is sent.
         scores = {}
         sequences = {}
+        is_cut = {}
         for index, group in enumerate(groups):
             applies = not self.sources or group.example.source in self.sources
             for sibling, trajectory in enumerate(group.trajectories):
@@ -82,45 +99,42 @@ class RewardModel:
                     scores[index, sibling] = Score(None)
                     continue
                 try:
-                    sequences[index, sibling] = self._encode(group.example, (trajectory.reply or trajectory).text)
+                    text = (trajectory.reply or trajectory).text
+                    sequences[index, sibling], is_cut[index, sibling] = self._encode(group.example, text)
                 except UnusableRow as reason:
                     scores[index, sibling] = Score(None, "error", str(reason))
-        self._report_cut(sequences)
         if isinstance(self.model, Classifier):
             values = self._classify(self.model, sequences)
         else:
             values = self._read_head(self.model, groups, sequences)
         for key, value in values.items():
             if math.isfinite(value):
-                scores[key] = Score(value)
+                scores[key] = Score(value, extras={"cut": float(is_cut[key])})
             else:
                 scores[key] = Score(None, "error", "its score is not finite")
         return scores
 
-    def _report_cut(self, sequences: dict[Key, Trajectory]) -> None:
-        is_cut = any(sequence.num_tokens > self.limit for sequence in sequences.values())
-        if not self.reported_cut and self.runner.world.any(is_cut):
-            self.reported_cut = True
-            log.warning(
-                f"The reward model {self.name} reads only {self.limit} tokens, and some texts reach that, so the ends "
-                "of their replies are not scored. Lower rollout.max_tokens or limits.prompt_tokens."
-            )
-
-    def _encode(self, example: Example, text: str) -> Trajectory:
-        """Its last token is never fed: it only marks where the score is read."""
+    def _encode(self, example: Example, text: str) -> tuple[Trajectory, bool]:
+        """Returns the sequence, and whether it was cut. Its last token only marks where the score is read."""
         if example.prefilled:  # The text is the whole turn.
             example = replace(example, prompt=messages_of(replace(example, images=()))[:-1], prefilled=False)
-        if self.has_chat_template:
-            tokens = self.encoder.scored_sequence(example, Reply(text)).tokens[:-1]
-        else:
-            separator = "" if isinstance(example.prompt, str) else "\n\n"
-            contents = [message["content"] for message in messages_of(replace(example, images=()))]
-            text = separator.join([*contents, text])
-            tokens = self.tokenizer(text, truncation=True, max_length=self.limit)["input_ids"]
-        if not tokens:
+        tokens = self._tokens(example, text)
+        if not len(tokens):
             raise UnusableRow("there is no text to score")
-        ids = self.encoder.checked([*tokens, 0])
-        return Trajectory(ids, np.arange(len(ids)) == len(tokens), images=locate(ids, self.encoder.images(example)))
+        images = self.encoder.images(example)
+        is_cut = len(tokens) > self.limit
+        if is_cut:
+            prompt_len = common_prefix_len(tokens, self._tokens(example, ""))
+            tokens = _cut(tokens, prompt_len, locate(tokens, images), self.limit)
+        ids = self.encoder.checked([*tokens.tolist(), 0])
+        return Trajectory(ids, np.arange(len(ids)) == len(tokens), images=locate(ids, images)), is_cut
+
+    def _tokens(self, example: Example, text: str) -> np.ndarray:
+        if self.has_chat_template:
+            return np.array(self.encoder.scored_sequence(example, Reply(text)).tokens[:-1], np.int32)
+        separator = "" if isinstance(example.prompt, str) else "\n\n"
+        contents = [message["content"] for message in messages_of(replace(example, images=()))]
+        return np.array(self.tokenizer(separator.join([*contents, text]))["input_ids"], np.int32)
 
     def _classify(self, classifier: Classifier, sequences: dict[Key, Trajectory]) -> dict[Key, float]:
         tokens = [sequence.tokens[:-1] for sequence in sequences.values()]

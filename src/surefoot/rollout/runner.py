@@ -11,20 +11,20 @@ from torch import Tensor
 
 from surefoot.data.template import Template
 from surefoot.errors import Overflow, log
-from surefoot.groups import Group, Score, Trajectory, trajectories_of
+from surefoot.groups import Group, Trajectory, trajectories_of
 from surefoot.models.model import Model
 from surefoot.models.overflow import explain_overflow
 from surefoot.ops.draw import derive_seed
 from surefoot.parallel import exchange
 from surefoot.parallel.exchange import Key
 from surefoot.parallel.world import World
-from surefoot.rewards import FailureLog, Sample, has_failed, total, within_range
+from surefoot.rewards import FailureLog, Sample, failure_of, with_rewards
 from surefoot.rewards.graders import Graders
 from surefoot.rollout.agents.runner import AgentLoop, AgentPool
 from surefoot.rollout.agents.tree import with_shared_prompts
 from surefoot.rollout.environment_pool import EnvironmentPool
 from surefoot.rollout.reward_model import RewardModel
-from surefoot.rollout.turns import TurnLoop
+from surefoot.rollout.turns import TurnLoop, sample_of
 from surefoot.sampling.base import Engine, SamplingParams, run_to_completion
 
 
@@ -36,6 +36,10 @@ class RolloutRequest:
     max_tokens: int
     greedy: bool = False
     stop: tuple[str, ...] = ()
+    counts_all: bool = False
+    """Whether even a failure that can teach nothing gets a reward, as it must for a score."""
+    may_give_up: bool = True
+    """Whether a reward that fails on every sample ends the job."""
 
 
 @dataclass
@@ -98,20 +102,21 @@ class RolloutRunner:
             groups = with_shared_prompts(self.world, groups)
         if self.graders.per_group:
             groups = self._grade_groups(groups, request.max_tokens)
-        groups = exchange.share_stubs(self.world, self._add_rewards(groups))
+        groups = exchange.share_stubs(self.world, self._add_model_scores(groups))
+        groups = with_rewards(groups, self.reward_weights, request.counts_all)
         self._report_overflow(model, groups)
-        self.failures.record(trajectory.scores for trajectory in trajectories_of(groups))
+        self.failures.record((trajectory.scores for trajectory in trajectories_of(groups)), request.may_give_up)
         return groups
 
     def _grade_groups(self, groups: Sequence[Group], max_tokens: int) -> list[Group]:
-        """A trajectory that is already lost takes no part in its siblings' scores."""
+        """A trajectory that has already failed takes no part in its siblings' scores."""
         places = []
         samples = []
         for group in groups:
             own = {}
             for sibling, trajectory in enumerate(group.trajectories):
-                if trajectory.stop != "nonfinite" and not has_failed(trajectory.scores):
-                    own[sibling] = Sample.of(group.example, trajectory, max_tokens)
+                if trajectory.stop != "nonfinite" and not failure_of(trajectory.scores, self.reward_weights):
+                    own[sibling] = self._sample_of(group, trajectory, max_tokens)
             places.append(list(own))
             samples.append(list(own.values()))
         graded = []
@@ -123,20 +128,21 @@ class RolloutRunner:
             graded.append(group.with_trajectories(trajectories))
         return graded
 
-    def _add_rewards(self, groups: Sequence[Group]) -> list[Group]:
+    def _sample_of(self, group: Group, trajectory: Trajectory, max_tokens: int) -> Sample:
+        if self.agent:
+            return Sample.of(group.example, trajectory, max_tokens)
+        return sample_of(self.template, group, trajectory, max_tokens)
+
+    def _add_model_scores(self, groups: Sequence[Group]) -> list[Group]:
         model_scores = {name: model.score(groups) for name, model in self.reward_models.items()}
-        rewarded = []
+        scored = []
         for index, group in enumerate(groups):
             trajectories = []
             for sibling, trajectory in enumerate(group.trajectories):
-                if trajectory.stop != "nonfinite":
-                    found = {name: scores[index, sibling] for name, scores in model_scores.items()}
-                    found |= trajectory.scores
-                    scores = {name: within_range(found.get(name, Score(None))) for name in self.reward_weights}
-                    trajectory = replace(trajectory, scores=scores, reward=total(scores, self.reward_weights))
-                trajectories.append(trajectory)
-            rewarded.append(group.with_trajectories(trajectories))
-        return rewarded
+                found = {name: scores[index, sibling] for name, scores in model_scores.items()}
+                trajectories.append(replace(trajectory, scores={**found, **trajectory.scores}))
+            scored.append(group.with_trajectories(trajectories))
+        return scored
 
     def _report_overflow(self, model: Model, groups: Sequence[Group]) -> None:
         broken = []

@@ -50,13 +50,13 @@ def find_functions(given: Sequence[Any]) -> dict[str, Callable[..., Any]]:
     return {_name_of(tool): tool for tool in tools}
 
 
-def describe_tools(given: Sequence[Any]) -> Toolset:
-    """This connects to each MCP server."""
+def describe_tools(given: Sequence[Any], variables: Sequence[str] = ()) -> Toolset:
+    """Connects to each MCP server. `variables` names the environment variables that a command also gets."""
     functions = []
     servers: dict[str, str] = {}
     for tool in given:
         if is_mcp_server(tool):
-            listed = mcp_tools.list_tools(tool)
+            listed = mcp_tools.list_tools(tool, variables)
             functions += listed
             servers |= {function["name"]: tool for function in listed}
         else:

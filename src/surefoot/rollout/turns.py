@@ -50,11 +50,15 @@ class TurnLoop:
         trajectory = episode.trajectory()
         if trajectory.stop == "nonfinite":
             return trajectory
-        scores = await asyncio.wrap_future(self.graders.submit(self._sample_of(episode, trajectory)))
+        sample = sample_of(self.template, group, trajectory, episode.max_tokens)
+        scores = await asyncio.wrap_future(self.graders.submit(sample))
         return replace(trajectory, scores={**trajectory.scores, **scores})
 
     async def _take_turn(self, episode: Episode, params: SamplingParams) -> None:
-        params = replace(params, seed=episode.turn_seed, max_tokens=episode.tokens_left)
+        max_tokens = episode.tokens_left
+        if self.environments:
+            max_tokens = min(max_tokens, self.environments.config.turns.reply_tokens or max_tokens)
+        params = replace(params, seed=episode.turn_seed, max_tokens=max_tokens)
         generation = await self.engine.generate(episode.context(), params, episode.group.images)
         if self.cancelled.is_set():
             raise RunError(STOPPED)
@@ -85,15 +89,17 @@ class TurnLoop:
             tokens_prefilled=generation.tokens_prefilled,
         )
 
-    def _sample_of(self, episode: Episode, trajectory: Trajectory) -> Sample:
-        group = episode.group
-        return Sample(
-            group.example,
-            trajectory.text,
-            tuple(episode.context()[len(group.prompt) :].tolist()),
-            trajectory.stop == "end",
-            episode.max_tokens,
-            self.template.tokenizer.decode(group.prompt.tolist()),
-            tuple(episode.turns),
-            trajectory.reply,
-        )
+
+def sample_of(template: Template, group: Group, trajectory: Trajectory, max_tokens: int) -> Sample:
+    """Returns what the rewards are given. Its tokens include the observations."""
+    tokens = trajectory.tokens[max(trajectory.paths(), key=len)].tolist()
+    whole_text = ""
+    if trajectory.turns:
+        whole_text = template.tokenizer.decode(tokens, skip_special_tokens=True)
+    return replace(
+        Sample.of(group.example, trajectory, max_tokens),
+        tokens=tuple(tokens),
+        rendered_prompt=template.tokenizer.decode(group.prompt.tolist()),
+        messages=trajectory.messages,
+        whole_text=whole_text,
+    )

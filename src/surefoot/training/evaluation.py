@@ -1,6 +1,6 @@
 """Scores the policy on held-out rows. Every evaluation draws with the same seeds."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -36,12 +36,16 @@ class Evaluator:
     learner: Learner
     rollouts: RolloutRunner
     datasets: Sequence[EncodedDataset]
+    rows_trained_on: Mapping[str, int]
+    """By data set, the rows that are in the training data too."""
 
     def run(self) -> dict[str, Evaluation]:
-        """By data set."""
-        if self.config.online:
-            return {data.name: self._sample(data) for data in self.datasets}
-        return {data.name: self._score_replies(data) for data in self.datasets}
+        """Returns an evaluation for each data set, by its name."""
+        evaluate = self._sample if self.config.online else self._score_replies
+        evaluations = {data.name: evaluate(data) for data in self.datasets}
+        for name, count in self.rows_trained_on.items():
+            evaluations[name].metrics["trained_on"] = count
+        return evaluations
 
     def _sample(self, data: EncodedDataset) -> Evaluation:
         config = self.config
@@ -49,9 +53,11 @@ class Evaluator:
         prompts = {(config.seed, "eval", index): group for index, group in enumerate(data.groups)}
         max_tokens = config.eval.max_tokens or config.longest_completion
         request = RolloutRequest(prompts, config.eval.samples, max_tokens, not temperature, tuple(config.rollout.stop))
+        # In a run, training decides whether a reward is broken: sampled replies may pass where greedy ones all fail.
+        request = replace(request, counts_all=True, may_give_up=not self.learner.optimizers)
         groups = self.rollouts.run(replace(self.learner.models["policy"], temperature=temperature or 1.0), request)
         metrics = evaluation_metrics(groups)
-        tally = RowTally()
+        tally = RowTally.of(groups)
         if config.teacher:
             finite = filter_trajectories(groups, lambda each: each.num_loss_tokens > 0 and each.stop != "nonfinite")
             measured = self._measure([held_out_term(finite, config, self.learner.forward)], tally)
@@ -66,7 +72,7 @@ class Evaluator:
     def _score_replies(self, data: EncodedDataset) -> Evaluation:
         if self.algorithm.columns.keys() - data.groups[0].trajectories[0].columns.keys():
             data.groups = self.learner.forward(data.groups, self.algorithm.columns)  # They never change.
-        tally = RowTally()
+        tally = RowTally.of(data.groups)
         measured = self._measure(self.algorithm.evaluation_terms(data.groups), tally)
         metrics = {
             "score": measured.get("accuracy"),  # A class of the user's need not measure it.
@@ -77,8 +83,8 @@ class Evaluator:
         if self.config.teacher:
             metrics |= divergence_metrics(measured.get("teacher_kl"), self.config)
         rows = self._rows(data.groups, tally)
-        for row, group in zip(rows[:SHOWN_ROWS], data.groups, strict=False):
-            row.shown = supplied_text(group, tally.misses.get(row.row), self.rollouts.template.decode)
+        for index, row in enumerate(rows[:SHOWN_ROWS]):
+            row.shown = supplied_text(data.groups[index], tally.misses.get(index), self.rollouts.template.decode)
         return Evaluation(metrics | _standard_errors(rows), [], rows)
 
     def _measure(self, terms: Sequence[Term], tally: RowTally) -> dict[str, float]:
@@ -90,8 +96,8 @@ class Evaluator:
         examples = [group.example for group in groups]
         figures_by_row = tally.figures_by_row()
         rows = []
-        for key, example in zip(row_keys(examples), examples, strict=True):
-            figures = figures_by_row.get(example.where, {})
+        for index, (key, example) in enumerate(zip(row_keys(examples), examples, strict=True)):
+            figures = figures_by_row.get(index, {})
             if "teacher_kl" in figures and not self.config.has_rewards:
                 figures["score"] = figures["teacher_kl"]._replace(mean=-figures["teacher_kl"].mean)
             rows.append(RowScores(key, example.where, figures))
@@ -105,9 +111,8 @@ def _reward_figures(group: Group) -> dict[str, Measure]:
         figures["score"] = Measure(fmean(rewards))
     values: dict[str, list[float]] = {}
     for trajectory in group.trajectories:
-        for name, score in trajectory.scores.items():
-            if score.value is not None:
-                values.setdefault(f"reward/{name}", []).append(score.value)
+        for name, value in trajectory.reward_values.items():
+            values.setdefault(f"reward/{name}", []).append(value)
     return figures | {name: Measure(fmean(own), len(own)) for name, own in values.items()}
 
 

@@ -11,10 +11,12 @@ from typing import Any
 from torch import Tensor
 
 from surefoot.config import Config
+from surefoot.config.parse import shown_settings
 from surefoot.errors import RunError, first_line, log
 from surefoot.groups import Group
 from surefoot.parallel.shard import local_tensor
 from surefoot.parallel.world import World
+from surefoot.redaction import hide_in_message
 from surefoot.reporting.changes import LENGTH, Change, first_step_of_objective
 from surefoot.reporting.folder import BATCH, FINAL_STEP, Run, as_line, replace_folder, write_atomically
 from surefoot.reporting.ranking import Ranking, mean_by_step
@@ -59,7 +61,7 @@ class RunRecorder:
             self._log_settings(step)
         self.world.on_main(lambda: self.writer.begin(step))
         if self.world.is_main:
-            self.writer.loggers.start(self.config.loggers, self.writer.path, self.config.model_dump(mode="json"), step)
+            self.writer.loggers.start(self.config.loggers, self.writer.path, shown_settings(self.config), step)
         self.evaluations = self.world.on_main(lambda: run.evaluations)
         self.recorded_changes = self.world.on_main(lambda: run.changes)
         self.saved_step = step
@@ -113,7 +115,7 @@ class RunRecorder:
 
     def log_diagnosis(self, step: int, message: str, positions: Mapping[str, int], batch: Sequence[Group]) -> RunError:
         """Returns the error with which the run ends."""
-        self.writer.diagnosis({"step": step, "message": message, **positions}, batch)
+        self.writer.diagnosis({"step": step, "message": hide_in_message(message), **positions}, batch)
         folder = self.writer.path
         return RunError(f"{message}\nThe batch is in {folder / BATCH}. To run it again: surefoot replay {folder}")
 

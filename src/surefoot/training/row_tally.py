@@ -3,13 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 from torch import Tensor
 
 from surefoot.algorithms import Term
 from surefoot.algorithms.base import Loss
 from surefoot.batch import Batch, Scores
+from surefoot.groups import Group
 from surefoot.parallel.world import World
 from surefoot.reporting.row_scores import Measure
 
@@ -19,12 +20,18 @@ _FIGURES = {"accuracy": "score", "token_loss": "loss", "teacher_kl": "teacher_kl
 
 @dataclass
 class RowTally:
-    """Rows are known by their place in their file. A pass that is run twice, or by two workers, counts once."""
+    """Rows are known by their index in the evaluation. A pass that is run twice, or by two workers, counts once."""
 
-    sums: dict[tuple[str, str, Any], tuple[float, int]] = field(default_factory=dict)
+    indices: dict[int, int]
+    """Each row's index, by the `id` of its example on this worker."""
+    sums: dict[tuple[int, str, Any], tuple[float, int]] = field(default_factory=dict)
     """A total and a count, by row, figure, and the reply or pair within the row."""
-    misses: dict[str, list[int]] = field(default_factory=dict)
+    misses: dict[int, list[int]] = field(default_factory=dict)
     """By row: the places among its trained tokens at which another token is likelier."""
+
+    @classmethod
+    def of(cls, groups: Sequence[Group]) -> Self:
+        return cls({id(group.example): index for index, group in enumerate(groups)})
 
     def watching(self, term: Term) -> Term:
         def loss(batch: Batch, scores: Scores) -> Loss:
@@ -37,7 +44,7 @@ class RowTally:
         return replace(term, loss=loss, weight=0.0)
 
     def _add(self, term: Term, batch: Batch, figure: str, values: Tensor) -> None:
-        rows = [term.groups[index].example.where for index, _ in batch.keys]
+        rows = [self.indices.get(id(term.groups[index].example), -1) for index, _ in batch.keys]
         parts: Sequence[Tensor]
         if term.paired and len(values) == len(batch.pairs):
             for (better, worse), value in zip(batch.pairs.tolist(), values.tolist(), strict=True):
@@ -59,12 +66,12 @@ class RowTally:
             self.sums |= other.sums
             self.misses |= other.misses
 
-    def figures_by_row(self) -> dict[str, dict[str, Measure]]:
-        totals: dict[tuple[str, str], tuple[float, int]] = {}
+    def figures_by_row(self) -> dict[int, dict[str, Measure]]:
+        totals: dict[tuple[int, str], tuple[float, int]] = {}
         for (row, figure, _), (total, count) in self.sums.items():
             earlier_total, earlier_count = totals.get((row, figure), (0.0, 0))
             totals[row, figure] = (earlier_total + total, earlier_count + count)
-        figures: dict[str, dict[str, Measure]] = {}
+        figures: dict[int, dict[str, Measure]] = {}
         for (row, figure), (total, count) in totals.items():
             if count and math.isfinite(total):
                 figures.setdefault(row, {})[figure] = Measure(total / count, count)

@@ -19,7 +19,6 @@ from surefoot.parallel.exchange import Key
 from surefoot.parallel.shard import local_tensor
 from surefoot.reporting.metrics import rollout_metrics
 from surefoot.reporting.sources import Labels
-from surefoot.rewards import has_failed
 from surefoot.rollout.runner import RolloutRequest, RolloutRunner
 from surefoot.training.lag_check import engine_gap
 
@@ -208,11 +207,11 @@ def _has_constant_reward(group: Group) -> bool:
 
 def _with_neutral_rewards(group: Group) -> Group:
     """Where no reward applies to a row, its completions still learn from the teacher."""
-    if any(trajectory.reward is not None for trajectory in group.trajectories):
+    if any(trajectory.reward is not None and not trajectory.failure for trajectory in group.trajectories):
         return group
     trajectories = []
     for trajectory in group.trajectories:
-        if trajectory.num_loss_tokens and trajectory.stop != "nonfinite" and not has_failed(trajectory.scores):
+        if trajectory.num_loss_tokens and not trajectory.failure:
             trajectory = replace(trajectory, reward=0.0)
         trajectories.append(trajectory)
     return group.with_trajectories(trajectories)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from surefoot.errors import CallbackError, Diagnosis, InputError, Overflow, RunError, Stopped, log
 from surefoot.groups import Group, trajectories_of
-from surefoot.rewards.outcomes import has_broken_reward
+from surefoot.rewards.failure_log import has_broken_reward
 from surefoot.training.recorder import RunRecorder
 
 

@@ -51,7 +51,13 @@ def symptoms(metrics: Mapping[str, Any], first: Mapping[str, float], config: Con
         cause = f"The log-prob gap between sampler and trainer has grown from {first[gap_name]:.2g} to {gap:.2g}"
         yield Symptom("gap", 1, cause, "Try loss.importance=token, precision=fp32 or a lower optim.lr.")
 
+    for name, share in metrics.items():
+        if name.startswith("reward/") and name.endswith("/cut") and share > 0.1:
+            cause = f"{share:.0%} of the texts are too long for {name.split('/')[1]}, which reads only their two ends"
+            yield Symptom("cut", 1, cause, "Take a reward model with a longer context.")
+
     failed = metrics.get("grader_errors", 0) + metrics.get("grader_timeouts", 0)
     if failed > 0.1 * metrics.get("sampled", 0):
         cause = f"Graders failed or timed out on {failed} of {metrics['sampled']} completions"
-        yield Symptom("graders", 1, cause, "Each sample's status is in samples/; see also grading.timeout.")
+        advice = "Read their errors in samples/. If the replies are not to blame, mend the code or raise its timeout."
+        yield Symptom("graders", 1, cause, advice)

@@ -11,11 +11,13 @@ from surefoot.config import Config
 from surefoot.data.encode import Encoder
 from surefoot.errors import STOPPED, InputError, RunError
 from surefoot.groups import Example, Group, Score, Trajectory
+from surefoot.plugins import COMMAND
 from surefoot.processes.sessions import SessionPool
 from surefoot.processes.worker import Failure
 from surefoot.rewards import AGENT, Sample
 from surefoot.rewards.graders import Graders
 from surefoot.rollout.agents.chat import EpisodeChat
+from surefoot.rollout.agents.gold import without_gold
 from surefoot.rollout.agents.transcript import transcript
 from surefoot.rollout.agents.tree import trajectory_of
 from surefoot.rollout.agents.worker import AgentWorker, Endpoint, columns_of
@@ -36,7 +38,9 @@ class AgentPool:
         self.encoder = encoder
         self.turns = config.turns
         self.notices = Notices()
-        worker = AgentWorker(config.agent, bool(config.rewards))
+        self.columns = config.columns
+        self.withholds_gold = bool(config.rewards) and str(config.agent).startswith(COMMAND)
+        worker = AgentWorker(config.agent, bool(config.rewards), config.turns.env)
         memory_gb = config.grading.memory_gb
         self.sessions = SessionPool(worker, self.turns.concurrency, cores, self.turns.timeout, memory_gb, _DESCRIPTORS)
         if failure := self.sessions.start():
@@ -91,11 +95,14 @@ class AgentLoop:
         if not calls and not isinstance(result, Failure):
             result = Failure("It got no reply from the model: give base_url and api_key to its client")
         if isinstance(result, Failure):
-            return replace(trajectory, scores={AGENT: self._lost(result)})
+            is_excused = not calls and not chat.reached_limit  # The model has had no say.
+            return replace(trajectory, scores={AGENT: replace(self._failed(result), excused=is_excused)})
         return await self._graded(group.example, trajectory, result, calls, params.max_tokens)
 
     async def _play(self, example: Example, chat: EpisodeChat) -> str | float | Failure:
         key = secrets.token_urlsafe(24)
+        if self.pool.withholds_gold:
+            example = replace(example, row=without_gold(example.row, self.pool.columns), gold=None)
 
         async def play() -> str | float | Failure:
             async with self.pool.sessions.session() as session:
@@ -116,7 +123,7 @@ class AgentLoop:
             del self.chats[key]
             playing.cancel()
 
-    def _lost(self, failure: Failure) -> Score:
+    def _failed(self, failure: Failure) -> Score:
         if failure.timed_out:
             return Score(
                 None, "timeout", f"It made no call and did not end in {self.pool.turns.timeout:g} s (turns.timeout)"

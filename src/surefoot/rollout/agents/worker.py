@@ -8,13 +8,15 @@ import reprlib
 import shlex
 import shutil
 import subprocess
-from collections.abc import Collection
-from numbers import Real
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from numbers import Number, Real
 from typing import Any, NamedTuple
 
 from surefoot.errors import InputError
 from surefoot.groups import Example
 from surefoot.plugins import COMMAND, load_function
+from surefoot.processes.plain_environment import plain_environment
 from surefoot.processes.seeding import seed_global_generators
 from surefoot.processes.session_worker import resolved
 from surefoot.processes.worker import Failure
@@ -27,9 +29,10 @@ class Endpoint(NamedTuple):
 
 
 class AgentWorker:
-    def __init__(self, agent: Any, has_rewards: bool) -> None:
+    def __init__(self, agent: Any, has_rewards: bool, variables: Sequence[str]) -> None:
         self.agent = agent
         self.has_rewards = has_rewards
+        self.variables = variables
         self.command: list[str] = []
         self.parameters: dict[str, inspect.Parameter] = {}
         self.takes_kwargs = False
@@ -85,31 +88,40 @@ class AgentWorker:
         return resolved(self.agent(*positional, **keywords))
 
     def _run_command(self, example: Example, endpoint: Endpoint) -> str | float | Failure:
-        variables = {f"OPENAI_{name.upper()}": value for name, value in endpoint._asdict().items()}
-        row = json.dumps(dict(example.row), default=str) + "\n"
+        variables = plain_environment(self.variables)
+        variables |= {f"OPENAI_{name.upper()}": value for name, value in endpoint._asdict().items()}
+        line = json.dumps(dict(example.row), default=str) + "\n"
         done = subprocess.run(
-            self.command, input=row, env=os.environ | variables, capture_output=True, encoding="utf-8", errors="replace"
+            self.command, input=line, env=variables, capture_output=True, encoding="utf-8", errors="replace"
         )
         if done.returncode:
             return Failure(f"The command ended with status {done.returncode}: {_last_line(done.stderr)[:500]}")
         result = _last_line(done.stdout)
-        if self.has_rewards:  # Then a number is an answer to be graded.
+        if self.has_rewards:  # Even {"score": 1} may be the model's own words.
             return result
-        try:
-            return self._checked(float(result))
-        except ValueError:
-            return self._checked(result)
+        for parse in (float, json.loads):
+            with suppress(ValueError, RecursionError):
+                return self._checked(parse(result))
+        return self._checked(result)
 
     def _checked(self, result: Any) -> str | float | Failure:
+        """With `rewards`, any result is an answer for them to grade, except for `{"score": x}`."""
+        is_score = isinstance(result, Mapping) and "score" in result
+        if is_score:
+            result = result["score"]
         if hasattr(result, "tolist"):
             result = result.tolist()
-        if isinstance(result, Real) and math.isfinite(result):
-            return float(result)
-        if not self.has_rewards:
-            return Failure(f"With no `rewards`, its result must be a finite number: it gave {reprlib.repr(result)}")
-        if result is None or isinstance(result, str):
-            return str(result or "").encode(errors="replace").decode()
-        return Failure(f"Its result must be text or a finite number: it gave {reprlib.repr(result)}")
+        if is_score or not self.has_rewards:
+            if isinstance(result, Real) and math.isfinite(result):
+                return float(result)
+            return Failure(
+                f"Its score, or with no `rewards` its result, must be a finite number: it gave {reprlib.repr(result)}"
+            )
+        if result is None:
+            return ""
+        if isinstance(result, str | Number):
+            return str(result).encode(errors="replace").decode()
+        return Failure(f'Its result must be text, a number or {{"score": number}}: it gave {reprlib.repr(result)}')
 
 
 def columns_of(example: Example) -> dict[str, Any]:

@@ -89,7 +89,7 @@ class ChatApi:
             raise ApiError(400, f"The request's host must be {HOST} or localhost.")
         chat = self.chat_for_key(http.headers.get("authorization", "").removeprefix("Bearer ").strip())
         if chat is None:
-            message = "Incorrect API key. Use the api_key that the agent was given, which ends with its episode."
+            message = "Incorrect API key. Use the one that `serve` printed, or the api_key of an episode under way."
             raise ApiError(401, message, "invalid_api_key")
         return chat
 

@@ -3,17 +3,20 @@
 import json
 import math
 import os
+import socket
 import time
 from dataclasses import dataclass
-from http.client import HTTPException
+from http.client import HTTPConnection, HTTPException, HTTPResponse
 from pathlib import Path
 from typing import Any
 from urllib.error import HTTPError
-from urllib.request import ProxyHandler, Request, build_opener
+from urllib.request import HTTPHandler, ProxyHandler, Request, build_opener
 
 from surefoot.errors import RunError
 
 SERVED_NAME = "surefoot"
+UNIX = "unix:"
+"""Starts the URL of a server that listens on a socket file."""
 HEAD_COLUMNS = 16
 KEY_VARIABLE = "VLLM_API_KEY"
 """A server that we start reads the same one."""
@@ -52,6 +55,26 @@ class WeightUpdate:
     """Ids that the server must never draw, where they are too many for each request to name."""
 
 
+class _UnixHandler(HTTPHandler):
+    def __init__(self, path: str) -> None:
+        super().__init__()
+        self.path = path
+
+    def http_open(self, request: Request) -> HTTPResponse:
+        return self.do_open(self._connect, request)
+
+    def _connect(self, host: str, *_: Any, **options: Any) -> HTTPConnection:
+        connection = HTTPConnection(host, **options)
+        connection.sock = socket.socket(socket.AF_UNIX)
+        try:
+            connection.sock.connect(self.path)  # With a timeout set, it would fail at once while the backlog is full.
+        except OSError:
+            connection.close()
+            raise
+        connection.sock.settimeout(options["timeout"])
+        return connection
+
+
 @dataclass(frozen=True)
 class Client:
     url: str
@@ -62,12 +85,17 @@ class Client:
         data = None
         if body is not None:
             data = json.dumps(body).encode()
-        request = Request(self.url.rstrip("/") + route, data, {"Content-Type": "application/json"})
+        base_url = self.url.rstrip("/")
+        handlers: list[Any] = [ProxyHandler({})]
+        if base_url.startswith(UNIX):
+            handlers.append(_UnixHandler(base_url.removeprefix(UNIX)))
+            base_url = "http://localhost"
+        request = Request(base_url + route, data, {"Content-Type": "application/json"})
         key = os.environ.get(KEY_VARIABLE)
         if key:
             request.add_unredirected_header("Authorization", f"Bearer {key}")
         try:
-            with build_opener(ProxyHandler({})).open(request, timeout=timeout or self.timeout) as response:
+            with build_opener(*handlers).open(request, timeout=timeout or self.timeout) as response:
                 content = response.read()
                 if route in _JSON_ROUTES:
                     return json.loads(content)

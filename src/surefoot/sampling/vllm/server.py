@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import socket
 import subprocess
 import sys
 import threading
@@ -16,7 +15,7 @@ from surefoot.config import Config
 from surefoot.config.revisions import by_repository
 from surefoot.errors import InputError, RunError, first_line, log
 from surefoot.processes.guard import Guard
-from surefoot.sampling.vllm.client import SERVED_NAME, Client, Unreachable, WeightUpdate
+from surefoot.sampling.vllm.client import SERVED_NAME, UNIX, Client, Unreachable, WeightUpdate
 
 POLL_SECONDS = 0.5
 LOAD_TRIES = 3
@@ -31,7 +30,6 @@ def server_command(
     settings = config.vllm
     options = {
         "served-model-name": SERVED_NAME,
-        "host": "127.0.0.1",
         "dtype": {"bf16": "bfloat16", "fp32": "float32"}[config.precision],
         "max-model-len": longest,
         "tensor-parallel-size": settings.tensor_parallel,
@@ -94,18 +92,20 @@ class ServerProcess:
     """A vLLM server that we started, in a process group that ends when we do, even by SIGKILL."""
 
     def __init__(self, command: Sequence[str], gpus: Sequence[str], log_file: Path, scratch: Path) -> None:
-        """The folder `scratch` is removed when that happens."""
+        """Only its owner may open the folder `scratch`, which is removed when the group ends."""
         self.scratch = scratch
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
-        self.command = [*command, f"--port={port}"]
-        self.url = f"http://127.0.0.1:{port}"
+        # vLLM's key does not guard the routes that replace its weights, so it gets no port at all.
+        address = scratch / f"{log_file.stem}.sock"
+        self.command = [*command, f"--uds={address}"]
+        self.address = address
+        self.url = f"{UNIX}{address}"
         self.log_file = log_file
         self.environment = _server_environment(gpus)
         self.start()
 
     def start(self) -> None:
         self.guard = Guard(self.scratch)
+        self.address.unlink(missing_ok=True)
         self.log_file.parent.mkdir(parents=True, exist_ok=True)
         try:
             with self.log_file.open("ab") as output:
