@@ -101,7 +101,15 @@ def build_training_loop(setup: JobSetup, components: Components) -> TrainingLoop
 
 
 def build_evaluator(setup: JobSetup, components: Components) -> Evaluator:
-    return Evaluator(setup.config, setup.algorithm, components.learner, components.rollouts, setup.inputs.held_out)
+    inputs = setup.inputs
+    return Evaluator(
+        setup.config,
+        setup.algorithm,
+        components.learner,
+        components.rollouts,
+        inputs.held_out,
+        inputs.rows_trained_on(),
+    )
 
 
 def _placement(config: Config, world: World) -> Placement:
