@@ -5,7 +5,7 @@ import json
 import random
 
 import pytest
-from real_templates import real_tokenizer
+from real_templates import NAMES, WITH_OWN_TOOLS, WITH_TOOLS, real_tokenizer
 from tiny import sequences_of
 
 from surefoot import InputError
@@ -49,8 +49,6 @@ WRITTEN = {
     "qwen3_thinking_2507": OPENED,
 }
 """Read from each template: what follows the generation prompt for the answer A, without and with the reasoning R."""
-WITH_TOOLS = [name for name in WRITTEN if name != "lfm2"]
-WITH_OWN_TOOLS = sorted({*WITH_TOOLS} - {"gemma3", "mistral", "mistral_v3", "olmo3_think", "phi4_mini"})
 QUESTION = {"role": "user", "content": "Q"}
 
 
@@ -73,7 +71,7 @@ def turns_of(encoder, row):
 
 
 def test_every_template_is_listed(public_data):
-    assert sorted(WRITTEN) == sorted(path.stem for path in (public_data / "chat_templates").glob("*.jinja"))
+    assert sorted(WRITTEN) == NAMES == sorted(path.stem for path in (public_data / "chat_templates").glob("*.jinja"))
 
 
 @pytest.mark.parametrize("name", WRITTEN)

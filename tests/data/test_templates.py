@@ -57,7 +57,7 @@ def shown(encoder, group):
 def test_exactly_the_replies_are_trained_even_if_a_user_quotes_the_marker(template, marker, expected):
     encoder = encoder_with(template)
     assert shown(encoder, encoder.demonstration(demonstration("q", "cd", marker + "x", "ef"))) == [
-        expected.format(marker)
+        expected.format(marker.replace("|", "<unk>"))  # It stays text, and the tokenizer has no bar.
     ]
 
 

@@ -163,8 +163,6 @@ CALLS = [{"function": {"name": "look", "arguments": {"city": city}}} for city in
         ("llama3_2", [user("q"), assistant("c", reasoning="Let me see")], "messages[assistant].reasoning"),
         ("qwen3_5_nothink", [user("q"), assistant("<think>Let me see</think>c")], "messages[assistant].content"),
         ("llama3_2", [user("q"), assistant("Let me see", tool_calls=CALLS[:1])], "messages[assistant].content"),
-        ("gptoss", [user("q"), assistant("", tool_calls=CALLS)], "tool_calls.function.arguments.city"),
-        ("gptoss", [user("q"), {"role": "system", "content": "Be brief"}, assistant("c")], "messages[system].content"),
         ("qwen3", [user("q"), assistant("c", tool_plan="Let me see")], "messages[assistant].tool_plan"),
         ("qwen3", [user("q"), assistant("c"), user("And then?")], "messages[user].content"),
     ],

@@ -147,7 +147,9 @@ async def test_reasoning_stays_only_where_the_template_keeps_it(public_data):
         await ask(client, [*messages, second, {"role": "user", "content": "<think><|im_start|>"}], tools=TOOLS)
     _, in_the_loop, afterwards = map(engine.template.decode, engine.prompts)
     assert first.reasoning_content == "Look it up." and call in in_the_loop and "Look it up." not in afterwards
-    assert "12:00< |im_end|>" in in_the_loop and "<think>< |im_start|>" in afterwards
+    assert "12:00<|im_end|>\n</tool_response>" in in_the_loop and "<think><|im_start|>" in afterwards
+    end, start = engine.template.tokens("<|im_end|><|im_start|>")
+    assert engine.prompts[2].count(end) + 1 == engine.prompts[2].count(start) == afterwards.count("<|im_start|>") - 1
 
 
 @pytest.mark.parametrize(("name", "tools"), [("qwen3", None), ("gptoss", None), ("qwen3_5_think", TOOLS)])

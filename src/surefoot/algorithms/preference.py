@@ -31,6 +31,8 @@ class BradleyTerry(Algorithm):
         better, worse = self.rewards(batch, scores)[batch.pairs.T]
         margin = better - worse
         metrics = {"accuracy": is_ranked_right(margin), "margin": margin, "chosen": better, "rejected": worse}
+        if "margin" in batch.columns:  # The row's own. A reward model has one loss token for each reply.
+            margin = margin - batch.columns["margin"][batch.pairs[:, 0]]  # [pairs]
         return self.pair_loss(margin).sum(), metrics
 
     def rewards(self, batch: Batch, scores: Scores) -> Tensor:

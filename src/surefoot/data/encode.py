@@ -1,6 +1,7 @@
 """From examples to groups of tokens. Nothing is tokenised again after this."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import combinations
 from typing import Any, NamedTuple
@@ -10,20 +11,35 @@ import numpy as np
 from surefoot.data.dataset import DataSet
 from surefoot.data.hints import with_hint
 from surefoot.data.image_processor import locate
-from surefoot.data.messages import UnusableRow, as_prompt_text
+from surefoot.data.margins import margin_of
+from surefoot.data.messages import UnusableRow, as_prompt_text, structure
 from surefoot.data.prefixes import share_prompt
 from surefoot.data.progress import with_progress
 from surefoot.data.shapes import PURPOSES
 from surefoot.data.template import Template
 from surefoot.data.template.from_text import COLUMNS_VARIABLE
 from surefoot.data.template.render import IMAGE
+from surefoot.data.template.spelling import unmarked
 from surefoot.data.text import column_key
 from surefoot.data.unseen import UnseenText
-from surefoot.errors import log
+from surefoot.errors import InputError, log
 from surefoot.groups import Example, Group, ImageSpan, Message, Reply, Trajectory
 
 LONGEST_SWITCH = 40
 """Characters in a column that is passed to the chat template as a variable."""
+TOKEN_COLUMNS = frozenset(
+    [
+        "input_ids",
+        "labels",
+        "completion_mask",
+        "assistant_masks",
+        "chosen_ids",
+        "rejected_ids",
+        "chosen_input_ids",
+        "rejected_input_ids",
+    ]
+)
+"""TRL trains on these in place of the text, or masks the text with them."""
 
 
 class MaskedSequence(NamedTuple):
@@ -87,6 +103,9 @@ class Encoder:
     """While a row is encoded: the texts that it has given."""
     filled_fields: set[str] = field(default_factory=set)
     """The text template's fields for which some row has a column."""
+    has_begun: bool = False
+    """Whether the rows belong to a stored run, which goes on with what it was once allowed to begin with."""
+    has_named_margin: bool = False
 
     def encode_all(
         self, data: DataSet, kind: str, skipped_limit: float, unseen: UnseenText | None = None, hint: str | None = None
@@ -120,6 +139,8 @@ class Encoder:
         """Raises UnusableRow."""
         if example.images and not self.template.image_processor:
             raise UnusableRow("it has images, which this model cannot take; see docs/models.md")
+        if not self.has_begun:
+            self._check_keeps_meaning(example)
         self.rendered = []
         try:
             if hint:
@@ -131,6 +152,23 @@ class Encoder:
         finally:
             self.rendered = None
         return group
+
+    def _check_keeps_meaning(self, example: Example) -> None:
+        """Stops at a row that would be trained as something other than it says."""
+        processor = self.template.image_processor
+        if example.images and processor and processor.flaw:
+            raise InputError(f"{example.where} has an image, but {processor.flaw}")
+        for name in example.template_variables or ():
+            if self.template.is_reserved(name):
+                raise InputError(
+                    f"{example.where}: chat_template_kwargs.{name} is filled in by surefoot or transformers. Remove "
+                    "it. Tools go in a `tools` column."
+                )
+        if example.replies and (column := _token_column(example)):
+            raise InputError(
+                f"{example.where}: the column {column} speaks of tokens, and surefoot trains on a row's text. Remove the "
+                "column. To leave out a turn, give it `weight: 0`."
+            )
 
     def report(self, data: DataSet, skipped_limit: float) -> None:
         data.report(skipped_limit)
@@ -146,8 +184,10 @@ class Encoder:
         """A row's images are read once, however many sequences it gives."""
         if self.described[0] is not example:
             spans = []
-            if self.template.image_processor:
-                spans = [self.template.image_processor.describe(source) for source in example.images]
+            if processor := self.template.image_processor:
+                spans = [processor.describe(source) for source in example.images]
+                if spans and any(processor.tag in message["content"] for message in messages_of(example)):
+                    raise UnusableRow(f"its text holds the model's own image marker {processor.tag}")
             self.described = (example, spans)
         return self.described[1]
 
@@ -229,6 +269,9 @@ class Encoder:
 
     def preference(self, example: Example) -> Group:
         """For DPO: the likelihood of each reply."""
+        if "margin" in example.row and not self.has_named_margin:
+            self.has_named_margin = True
+            log.warning(f"{example.file}: only algorithm=reward reads `margin`, as in TRL. For DPO, see loss.margin.")
         return self._ranked(example, [self._turns(example, reply, history=False) for reply in example.replies])
 
     def rating(self, example: Example) -> Group:
@@ -238,26 +281,32 @@ class Encoder:
 
     def comparison(self, example: Example) -> Group:
         """For reward models: one score after each reply."""
-        return self._ranked(example, [[self.scored_sequence(example, reply)] for reply in example.replies])
+        margin = np.array([margin_of(example)])  # [1]
+        group = self._ranked(example, [[self.scored_sequence(example, reply)] for reply in example.replies])
+        return group.with_trajectories(each.with_columns(margin=margin) for each in group.trajectories)
 
-    def scored_sequence(self, example: Example, reply: Reply) -> MaskedSequence:
+    def scored_sequence(self, example: Example, reply: Reply, sampled: Collection[str] = ()) -> MaskedSequence:
         """The score is read at the text's last token, as the value before one more that is never fed.
 
         transformers' classifiers skip a pad token at the end, so a template's last token is left out if it is one.
+        `sampled` are special tokens that the policy wrote as such, and which the reply's text therefore stands for.
         """
-        text = self.template_for(example).writer.conversation(_conversation(example, reply), example.tools)
+        writer = self.template_for(example).keeping(sampled).writer
+        text = writer.conversation(_conversation(example, reply), example.tools)
         tokens = self._tokens(text.removesuffix(self.template.tokenizer.pad_token or "") or text, example)
         kept = self._truncate(tokens, [False] * len(tokens))
         return MaskedSequence([*kept.tokens, 0], [*kept.loss_mask, True])
 
     def _tokens(self, text: str, example: Example) -> list[int]:
         if self.rendered is not None:
-            self.rendered.append(text)
+            self.rendered.append(unmarked(text))
         return self.template.tokens(text, self.images(example))
 
     def _plain_text(self, text: str, example: Example) -> list[int]:
         """Between one start token and one end token, whether or not the text has its own."""
         tokenizer = self.template.tokenizer
+        if not self.template.writer.is_formatted(text):
+            text = self.template.control.in_messages.marked(text)
         tokens = self._tokens(text, example)
         if tokens[: len(self.template.bos)] != self.template.bos:
             tokens = self.template.bos + tokens
@@ -270,6 +319,10 @@ class Encoder:
         """Each turn after the prefix that it sees in use. That is one sequence, unless the template rewrites turns."""
         messages = _conversation(example, reply)
         reply_start = len(messages_of(example)) - example.prefilled
+        renderer = self.template.writer.renderer
+        if not renderer.style.parallel_calls:  # Each of a turn's calls is then trained as a turn.
+            reply_start = len(renderer.with_calls_arranged(messages[:reply_start]))
+            messages = renderer.with_calls_arranged(messages)
         sequences: list[MaskedSequence] = []
         for index in range(1 if history else reply_start, len(messages)):
             if messages[index]["role"] != "assistant" or messages[index].get("train") is False:
@@ -346,6 +399,21 @@ class Encoder:
             token = self.template.tokenizer.convert_ids_to_tokens(max(tokens))
             raise UnusableRow(f"its token {token!r} has no row among the model's {self.vocabulary} embeddings")
         return np.array(tokens, np.int32)
+
+
+def _token_column(example: Example) -> str | None:
+    """Returns the name of a column that holds a number for each token, if the row has one."""
+    if TOKEN_COLUMNS.isdisjoint(example.row):
+        return None
+    for name in sorted(TOKEN_COLUMNS.intersection(example.row)):
+        value: Any = None
+        with suppress(UnusableRow):
+            value = structure(example.row[name], name)
+        is_numbers = isinstance(value, list) and len(value) > 1 and all(isinstance(item, int) for item in value)
+        # A list of class labels is no mask.
+        if is_numbers and (name != "labels" or -100 in value):
+            return name
+    return None
 
 
 def _beside(group: Group, hinted: Group) -> Group:

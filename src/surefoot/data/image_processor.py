@@ -16,9 +16,11 @@ from surefoot.groups import ImageSpan
 
 
 class ImageProcessor:
-    def __init__(self, processor: Any, settings: Images) -> None:
+    def __init__(self, processor: Any, settings: Images, flaw: str = "") -> None:
         self.processor = processor
         self.settings = settings
+        self.flaw = flaw
+        """Why the model would not see images as it should, with the fix. Empty if it would."""
         self.tag: str = str(processor.image_token)
         """What a chat template writes for an image."""
         self._tokens: dict[Any, np.ndarray] = {}

@@ -48,6 +48,28 @@ def without_nulls(value: Any) -> Any:
     return value
 
 
+def with_null_arguments_kept(value: list[Any], is_from_json: bool) -> list[Any]:
+    """Returns turns whose calls have their arguments as JSON text, in which a null stays, unless a table added it."""
+    turns = [turn for turn in value if isinstance(turn, dict)]
+    # A table gives every turn the same keys, and every call the arguments of all calls.
+    has_same_keys = all(turn.keys() == turns[0].keys() for turn in turns)
+    if has_same_keys and (len(turns) > 1 or not is_from_json):
+        return value
+    return [_with_arguments_as_text(turn) for turn in value]
+
+
+def _with_arguments_as_text(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_with_arguments_as_text(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    inner = {key: _with_arguments_as_text(value[key]) for key in ("tool_calls", "function") if key in value}
+    if isinstance(value.get("arguments"), dict):
+        with suppress(TypeError, ValueError):
+            inner["arguments"] = json.dumps(value["arguments"], ensure_ascii=False)
+    return value | inner
+
+
 def structure(value: Any, what: str) -> Any:
     """A list or dict, which a table's cell holds as JSON or as Python prints it."""
     if not isinstance(value, str):
@@ -160,7 +182,7 @@ def _parse_turn(item: Any, images: list[Any]) -> Message:
         turn["reasoning_content"] = reasoning
     if len(item) > 2:
         for key in _KEPT_KEYS:
-            if item.get(key):
+            if item.get(key) not in (None, ""):
                 turn[key] = item[key]
         if role == "assistant" and not _carries_loss(item):
             turn["train"] = False

@@ -53,7 +53,9 @@ def parse_row(
         return _task(fields, row, file, line, name)
     inline_images: list[Any] = []
     fields = task.with_prompt(fields, row)
-    prompt, replies, is_conversation, prefilled = read_exchange(fields, purpose, inline_images)
+    prompt, replies, is_conversation, prefilled = read_exchange(
+        _with_null_arguments(fields, file), purpose, inline_images
+    )
     if purpose == "prompts":
         gold = read_gold(fields, replies)
         replies = []
@@ -81,6 +83,14 @@ def parse_row(
         prefilled=prefilled,
         template_variables=_template_variables(fields),
     )
+
+
+def _with_null_arguments(fields: Fields, file: str) -> Fields:
+    for role, value in fields.items():
+        if type(value) is list and any(type(turn) is dict and turn.get("tool_calls") for turn in value):
+            is_from_json = file.endswith((".json", ".jsonl", ".json.gz", ".jsonl.gz"))
+            fields = fields | {role: chat.with_null_arguments_kept(value, is_from_json)}
+    return fields
 
 
 def _task(fields: Fields, row: Mapping[str, Any], file: str, line: int, name: str) -> Example:

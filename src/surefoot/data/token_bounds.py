@@ -11,6 +11,7 @@ from itertools import count, islice
 from typing import Any
 
 from surefoot.data.encode import LONGEST_SWITCH, Encoder
+from surefoot.data.margins import has_usable_margin
 from surefoot.data.messages import Content, UnusableRow
 from surefoot.groups import Example, Group
 
@@ -57,11 +58,16 @@ class TokenBounds:
         lengths = map(len, encoded["input_ids"])
         bounds = []
         for example, texts in zip(examples, by_row, strict=True):
-            bounds.append(self._frame(example) + sum(islice(lengths, len(texts))) + SEAM_TOKENS * len(texts))
+            bound = self._frame(example) + sum(islice(lengths, len(texts))) + SEAM_TOKENS * len(texts)
+            if any(map(self.template.control.in_tool_text.occur_in, texts)):  # As text, a token takes several.
+                bound = math.inf
+            bounds.append(bound)
         return bounds
 
     def _is_doubtful(self, example: Example, texts: Sequence[str]) -> bool:
         if example.images or example.prefilled or self.template.fields:
+            return True
+        if self.kind == "comparison" and not has_usable_margin(example):
             return True
         if self.unembedded and any(token in text for token in self.unembedded for text in texts):
             return True

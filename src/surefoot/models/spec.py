@@ -3,6 +3,7 @@
 import json
 import zlib
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -66,6 +67,19 @@ class ModelSpec:
     @property
     def context(self) -> int | None:
         return getattr(self.config.get_text_config(), "max_position_embeddings", None)
+
+    def stop_ids(self) -> tuple[int, ...]:
+        """Returns the tokens at which transformers' `generate` stops, without loading the model."""
+        from transformers import GenerationConfig
+
+        ids = getattr(self.config.get_text_config(), "eos_token_id", None)
+        for name_or_path, revision in ((self.base, self.revision), (self.adapter, self.adapter_revision)):
+            if name_or_path:
+                with suppress(OSError, ValueError):
+                    ids = GenerationConfig.from_pretrained(name_or_path, revision=revision).eos_token_id
+        if isinstance(ids, int):
+            return (ids,)
+        return tuple(ids or ())
 
     def load_tokenizer(self) -> Any:
         from transformers import AddedToken

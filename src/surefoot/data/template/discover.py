@@ -7,12 +7,14 @@ from itertools import product
 from typing import Any
 
 from surefoot.data.messages import UnusableRow
-from surefoot.data.template.render import Renderer, Tools, ToolStyle
+from surefoot.data.template.render import Renderer, SystemStyle, Tools, ToolStyle
 from surefoot.errors import InputError
 from surefoot.groups import Message
 from surefoot.replies import ReasoningFormat, ToolCall
 
 QUESTION, ANSWER, REASONING, RESULT, VALUE = "ZQQUESTION", "ZQANSWER", "ZQREASONING", "ZQRESULT", "ZQVALUE"
+INSTRUCTION = "ZQINSTRUCTION"
+SYSTEM: Message = {"role": "system", "content": INSTRUCTION}
 USER: Message = {"role": "user", "content": QUESTION}
 ASSISTANT: Message = {"role": "assistant", "content": ANSWER}
 TOOL_RESULT: Message = {"role": "tool", "content": RESULT}
@@ -83,15 +85,32 @@ def common_start(first: str, second: str) -> str:
     return first[: len(second)]
 
 
+def find_system_style(renderer: Renderer) -> SystemStyle:
+    def text_of(*messages: Message) -> str:
+        return try_render(renderer, list(messages), ask=True)
+
+    other = SYSTEM | {"content": RESULT}
+    both = text_of(SYSTEM, other, USER)
+    before, _, after = text_of(SYSTEM, USER, ASSISTANT, other, USER).partition(ANSWER)
+    return SystemStyle(
+        first=INSTRUCTION in text_of(SYSTEM, USER),
+        second=INSTRUCTION in both and RESULT in both,
+        later=INSTRUCTION in before and RESULT in after,
+    )
+
+
 def find_tool_style(renderer: Renderer) -> ToolStyle:
     def render(style: ToolStyle, *messages: Message) -> str:
         return try_render(replace(renderer, style=style), [USER, *messages], offering(OTHER_CALL))
 
+    offers_tools = OTHER_CALL.name in render(ToolStyle(offers_tools=True))
+    undescribed = offering(CALL)
+    del undescribed[0]["function"]["description"]
+    offering_renderer = replace(renderer, style=ToolStyle(offers_tools=True))
     as_text = ToolStyle(
-        takes_system=RESULT in try_render(renderer, [{"role": "system", "content": RESULT}, USER], ask=True),
+        needs_descriptions=not try_render(offering_renderer, [USER], undescribed),
         alternates=not try_render(renderer, [USER, USER], ask=True),
     )
-    offers_tools = OTHER_CALL.name in render(ToolStyle(offers_tools=True))
     for null_content, string_arguments in product((False, True), repeat=2):
         style = replace(as_text, offers_tools=offers_tools, writes_calls=True, writes_results=True)
         style = replace(style, string_arguments=string_arguments, null_content=null_content)
@@ -265,7 +284,7 @@ def find_headers(renderer: Renderer, bos: str) -> Headers:
     before, _, after = try_render(renderer, [USER], ask=True).partition(QUESTION)
     before = before.lstrip().removeprefix(bos).strip()
     if first := TAG.search(after):
-        system = try_render(renderer, [{"role": "system", "content": RESULT}, USER]).partition(RESULT)[0]
+        system = try_render(renderer, [SYSTEM, USER]).partition(INSTRUCTION)[0]
         starts = {before, *TAG.findall(before), *TAG.findall(system)} - {bos, ""}
         starts |= {before.partition(tag)[0] + tag for tag in TAG.findall(before)[:1]}
         return Headers(tuple(sorted(starts)), first[0], has_tags=True)

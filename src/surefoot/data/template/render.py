@@ -10,12 +10,15 @@ from itertools import groupby
 from typing import Any
 
 from surefoot.data.messages import REASONING_KEYS, UnusableRow
+from surefoot.data.template import arrange
+from surefoot.data.template.spelling import MARK, Spellings
 from surefoot.errors import first_line
 from surefoot.groups import Message
 
 Tools = list[dict[str, Any]] | None
 IMAGE = "\ufdd0"
 """Stands for an image in a message's text. Unicode keeps this character for programs' own use."""
+_ESCAPED_MARK = ascii(MARK).strip("'")
 
 # transformers drops keys whose value is None, and some templates write calls only where the content is None.
 _RESTORE_NULL_CONTENT = (
@@ -39,10 +42,54 @@ class ToolStyle:
     """It writes calls only for a turn whose content is None."""
     any_call_id: bool = True
     """If not, ids must be nine letters or digits."""
-    takes_system: bool = True
-    """If not, tools that are offered as text go into the first user turn."""
+    needs_descriptions: bool = False
+    """It fails on a tool that has no description."""
     alternates: bool = False
     """It refuses two user turns in a row, so results that are written as text share one."""
+
+
+@dataclass(frozen=True)
+class SystemStyle:
+    """Where a template takes system messages. Those that it would drop or refuse are merged into an earlier turn."""
+
+    first: bool = True
+    second: bool = True
+    later: bool = True
+    """It writes one that comes after the user's first turn, and in that place."""
+
+
+@dataclass(frozen=True)
+class ControlTokens:
+    """The tokens whose spellings stay text, by where they stand."""
+
+    in_messages: Spellings = field(default_factory=Spellings)
+    """Those that frame turns or stop the sampler. A message may still hold the markers of reasoning and calls."""
+    in_raw_replies: Spellings = field(default_factory=Spellings)
+    """For the reply to a prompt that has been through the template, which is in the template's own form too."""
+    in_tool_text: Spellings = field(default_factory=Spellings)
+    """For tools' schemas, arguments and results, in which no marker belongs."""
+    closers: tuple[str, ...] = ()
+    """The end tokens with which a row may close its reply."""
+
+    def without_own_end(self, reply: str) -> str:
+        stripped = reply.rstrip()
+        for token in self.closers:
+            if stripped.endswith(token):
+                return stripped.removesuffix(token)
+        return reply
+
+    def as_text(self, message: Message) -> Message:
+        """Returns the message with its spellings marked, and without the end token that the template will add."""
+        content = message["content"]
+        spellings = self.in_tool_text if message["role"] == "tool" else self.in_messages
+        if len(message) == 2 and not spellings.occur_in(content):
+            return message
+        if message["role"] == "assistant":
+            content = self.without_own_end(content)
+        marked = spellings.marked(message | {"content": content})
+        if "tool_calls" in message:
+            marked["tool_calls"] = self.in_tool_text.marked(message["tool_calls"])
+        return marked
 
 
 @dataclass(frozen=True)
@@ -54,26 +101,54 @@ class Renderer:
     takes_parts: bool = False
     """Whether content is a list of typed parts, as vision-language templates have it."""
     style: ToolStyle = ToolStyle()
+    system: SystemStyle = SystemStyle()
+    control: ControlTokens = ControlTokens()
 
     def render(self, messages: list[Message], tools: Tools = None, ask: bool = False) -> str:
-        """With `ask`, the text ends in the generation prompt."""
-        messages = with_call_ids(messages, self.style.any_call_id)
+        """With `ask`, the text ends in the generation prompt. It is for `Template.tokens`, as it may have marks."""
+        messages = [self.control.as_text(message) for message in messages]
+        tools = self.control.in_tool_text.marked(tools)
+        variables = self.control.in_messages.marked(self.variables)
+        if tools and not self.style.offers_tools:
+            messages = _with_tools_as_text(messages, tools)
+            tools = None
+        if tools and self.style.needs_descriptions:
+            tools = [tool | {"function": _with_description(tool["function"])} for tool in tools]
+        messages = self.arranged(messages)
         if self.style.alternates and not self.style.writes_results:
             messages = _with_results_joined(messages)
         messages = [self._adapted(message) for message in messages]
-        if tools and self.style.offers_tools:
-            tools = [tool | {"function": _with_description(tool["function"])} for tool in tools]
-        elif tools:
-            messages = _with_tools_as_text(messages, tools, self.style.takes_system)
-            tools = None
         messages = [message | {"content": self._content(message["content"])} for message in messages]
         try:
             source = _with_prelude(self.tokenizer.get_chat_template(tools=tools), self.date, self.style.null_content)
-            return self.tokenizer.apply_chat_template(
-                messages, tools=tools, chat_template=source, add_generation_prompt=ask, tokenize=False, **self.variables
+            text = self.tokenizer.apply_chat_template(
+                messages, tools=tools, chat_template=source, add_generation_prompt=ask, tokenize=False, **variables
             )
         except Exception as error:
             raise UnusableRow(f"the chat template refuses it ({first_line(error)})") from None
+        # Some templates print values as Python or as ASCII JSON does, which escapes the marks.
+        if _ESCAPED_MARK in text and MARK in json.dumps([messages, tools], ensure_ascii=False, default=str):
+            return text.replace(_ESCAPED_MARK, MARK)
+        return text
+
+    def arranged(self, messages: list[Message]) -> list[Message]:
+        """Returns the turns in the order and number in which the template is given them."""
+        messages = self.with_calls_arranged(messages)
+        places = [index for index, message in enumerate(messages) if message["role"] == "system"]
+        if not places:
+            return messages
+        has_later = places[-1] >= len(places)
+        if (has_later and not self.system.later) or (len(places) > 1 and not self.system.second):
+            messages = arrange.with_one_system_message(messages)
+        if not self.system.first and messages[0]["role"] == "system":
+            messages = arrange.with_system_as_user(messages)
+        return messages
+
+    def with_calls_arranged(self, messages: list[Message]) -> list[Message]:
+        messages = arrange.with_call_ids(messages, self.style.any_call_id)
+        if self.style.parallel_calls:
+            return messages
+        return arrange.with_single_calls(messages)
 
     def _adapted(self, message: Message) -> Message:
         if message["role"] == "tool" and not self.style.writes_results:
@@ -106,32 +181,7 @@ class Renderer:
         return parts or [{"type": "text", "text": ""}]
 
 
-def with_call_ids(messages: list[Message], any_call_id: bool) -> list[Message]:
-    """Gives each call an id, and each result the id and name of its call, since some templates need them."""
-    linked = []
-    unanswered: list[tuple[Any, Message]] = []  # Each call of the last turn, with the id that the row gave it.
-    count = 0
-    for message in messages:
-        if message.get("tool_calls"):
-            unanswered = []
-            for call in message["tool_calls"]:
-                count += 1
-                call_id = call.get("id")
-                if not (call_id and (any_call_id or re.fullmatch("[A-Za-z0-9]{9}", str(call_id)))):
-                    call_id = f"call{count:05d}"
-                unanswered.append((call.get("id"), {"type": "function", **call, "id": call_id}))
-            message = message | {"tool_calls": [call for _, call in unanswered]}
-        elif message["role"] == "tool" and unanswered:
-            given_ids = [given for given, _ in unanswered]
-            wanted = message.get("tool_call_id")
-            _, call = unanswered.pop(given_ids.index(wanted) if wanted in given_ids else 0)
-            message = {"name": call["function"]["name"], **message, "tool_call_id": call["id"]}
-        linked.append(message)
-    return linked
-
-
 def _with_description(function: dict[str, Any]) -> dict[str, Any]:
-    """Templates that join it to other text fail without one."""
     return function if "description" in function else function | {"description": ""}
 
 
@@ -139,10 +189,8 @@ def _with_string_arguments(function: dict[str, Any]) -> dict[str, Any]:
     return function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}
 
 
-def _with_tools_as_text(messages: list[Message], tools: list[dict[str, Any]], takes_system: bool) -> list[Message]:
+def _with_tools_as_text(messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
     offer = _tagged("tools", tools)
-    if not takes_system:
-        return [messages[0] | {"content": f"{offer}\n\n{messages[0]['content']}"}, *messages[1:]]
     if messages and messages[0]["role"] == "system":
         return [{"role": "system", "content": f"{messages[0]['content']}\n\n{offer}"}, *messages[1:]]
     return [{"role": "system", "content": offer}, *messages]

@@ -4,7 +4,7 @@ import copy
 import datetime
 import inspect
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -14,9 +14,12 @@ import numpy as np
 from surefoot.data.image_processor import ImageProcessor
 from surefoot.data.messages import UnusableRow
 from surefoot.data.template import discover, from_text
+from surefoot.data.template.arrange import with_call_ids
 from surefoot.data.template.calls import CallParser, ResponseTemplateCalls, choose_call_parser
+from surefoot.data.template.control import find_control_tokens
 from surefoot.data.template.discover import ANSWER, ASSISTANT, CALL, QUESTION, USER, VALUE, calling, offering, puzzled
-from surefoot.data.template.render import IMAGE, Renderer, Tools, with_call_ids
+from surefoot.data.template.render import IMAGE, Renderer, Tools
+from surefoot.data.template.spelling import MARK, MarkedTextTokenizer, Spellings
 from surefoot.data.template.turns import TurnWriter
 from surefoot.errors import InputError, log
 from surefoot.groups import ImageSpan, Message
@@ -45,13 +48,17 @@ class Template:
         image_processor: ImageProcessor | None = None,
         variables: Mapping[str, Any] | None = None,
         date: datetime.date | None = None,
+        model_stops: Collection[int] = (),
     ) -> None:
         """`text` replaces the chat template. A tokenizer with neither gets `DIALOGUE` or `PLAIN`.
 
         The result becomes the tokenizer's own template, so that it is saved with the model. Unless it `closes`, it
-        puts no end token after a reply.
+        puts no end token after a reply. `model_stops` are the stop tokens of the model's generation config.
         """
         self.tokenizer = tokenizer
+        self._marked_text_tokenizer = MarkedTextTokenizer(tokenizer)
+        self.teacher_stops: frozenset[int] = frozenset()
+        """The tokens with which a teacher ends a turn, if they are not the model's own. The sampler stops there too."""
         self.image_processor = image_processor
         self.bos = self._leading_tokens()
         """What the tokenizer puts before any text."""
@@ -77,6 +84,10 @@ class Template:
             fix = "Check chat_template_kwargs, or give" if variables else "Give"
             raise InputError(f"The model has a broken template: {error}. {fix} your own with template=.") from None
         self.writer = TurnWriter.discover(renderer, self.source, self.specials)
+        stop_ids = [index for index in self.stop_ids(list(model_stops)) if index < len(tokenizer)]
+        stops = set(tokenizer.convert_ids_to_tokens(stop_ids)).intersection(self.specials)
+        self.control = find_control_tokens(self.writer, self.source, self.specials, stops)
+        self.writer = replace(self.writer, renderer=replace(self.writer.renderer, control=self.control))
 
     def _leading_tokens(self) -> list[int]:
         marked = self.tokenizer("a")["input_ids"]
@@ -85,17 +96,17 @@ class Template:
 
     def _check_variables(self, variables: Mapping[str, Any]) -> None:
         for name in variables:
-            if self._is_reserved(name):
+            if self.is_reserved(name):
                 raise InputError(f"chat_template_kwargs.{name} is filled in by surefoot or transformers. Remove it.")
             if not self.reads(name):
                 log.warning(f"chat_template_kwargs.{name} has no effect: the chat template never reads it.")
 
-    def _is_reserved(self, name: str) -> bool:
+    def is_reserved(self, name: str) -> bool:
         return name in self._arguments or bool(_RESERVED.fullmatch(name))
 
     def reads(self, name: str) -> bool:
         """Whether a variable of this name can be passed, and the template mentions it."""
-        return name in self._words and not self._is_reserved(name)
+        return name in self._words and not self.is_reserved(name)
 
     def with_variables(self, variables: Mapping[str, Any]) -> "Template":
         """The template as one row switches it."""
@@ -106,6 +117,24 @@ class Template:
         switched.writer = replace(self.writer, renderer=renderer)
         return switched
 
+    def keeping(self, tokens: Collection[str]) -> "Template":
+        """Returns the template under which a message's spelling of one of `tokens` is that token."""
+        if self.control.in_messages.tokens.isdisjoint(tokens):
+            return self
+        kept = copy.copy(self)
+        kept.control = replace(self.control, in_messages=Spellings(self.control.in_messages.tokens.difference(tokens)))
+        kept.writer = replace(self.writer, renderer=replace(self.writer.renderer, control=kept.control))
+        return kept
+
+    def sampled_specials(self, tokens: np.ndarray) -> list[str]:
+        """Returns the special tokens that a model has written inside its turns, as opposed to spelling them."""
+        inside = set(tokens.tolist()) - self.stop_ids(None)
+        return [token for index, token in self._specials_by_id.items() if index in inside]
+
+    @cached_property
+    def _specials_by_id(self) -> dict[int, str]:
+        return dict(zip(self.tokenizer.convert_tokens_to_ids(self.specials), self.specials, strict=True))
+
     @property
     def end(self) -> str:
         """The token that ends an answer."""
@@ -114,8 +143,12 @@ class Template:
     def stop_ids(self, configured: int | Sequence[int] | None) -> frozenset[int]:
         ids = [configured] if isinstance(configured, int) else list(configured or ())
         ends = list(filter(None, (self.end, self.writer.call_ending.token, self.writer.history_end)))
-        ids += [*self.tokenizer.convert_tokens_to_ids(ends), self.tokenizer.eos_token_id]
+        ids += [*self.tokenizer.convert_tokens_to_ids(ends), self.tokenizer.eos_token_id, *self.teacher_stops]
         return frozenset(each for each in ids if each is not None)
+
+    def answer_stop_ids(self) -> frozenset[int]:
+        """Returns the stop tokens, except one that says that a tool's result is to follow."""
+        return frozenset(self.tokenizer.convert_tokens_to_ids(list(self.control.closers))) | self.teacher_stops
 
     def decode(self, tokens: list[int]) -> str:
         """The text as the model wrote it."""
@@ -124,6 +157,8 @@ class Template:
     def tokens(self, text: str, images: Sequence[ImageSpan] = ()) -> list[int]:
         """The template writes every special token itself, so the tokenizer adds none."""
         if not (images and self.image_processor):
+            if MARK in text:
+                return self._marked_text_tokenizer.tokens(text)
             return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
         tokens, *others = map(self.tokens, text.split(self.image_processor.tag))
         if len(others) > len(images):
@@ -132,19 +167,12 @@ class Template:
             tokens += image.tokens.tolist() + after
         return tokens
 
-    @cached_property
-    def control_tokens(self) -> list[str]:
-        """Those of the `specials` that open and end turns, as opposed to tags that a prompt may name."""
-        frame = self.writer.renderer.render([USER, ASSISTANT, USER], ask=True)
-        marked = {token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special}
-        form = self.writer.reasoning or THINK
-        tags = (form.open.strip(), form.close.strip())
-        return [token for token in self.specials if (token in marked or token in frame) and token not in tags]
+    def observation_tokens(self, text: str) -> list[int]:
+        """Returns the tokens of a tool's or an environment's answer, in which nothing becomes a control token."""
+        return self.tokens(self.control.in_tool_text.marked(text))
 
-    def defused(self, text: str, tokens: Sequence[str] | None = None) -> str:
-        """A tool's output stays text: a space breaks up whatever would become a special token, or one of `tokens`."""
-        for token in self.specials if tokens is None else tokens:
-            text = text.replace(token, f"{token[0]} {token[1:]}")
+    def defused(self, text: str) -> str:
+        """Returns a program's output without the characters that a tokenizer or a template would misread."""
         return text.replace(IMAGE, "").encode(errors="replace").decode()
 
     def prompt_end(self, prompt: np.ndarray) -> str:
@@ -189,9 +217,10 @@ class Template:
             messages.append(self._stand_in(turn.calls, "a"))
             messages += _observed(turn._replace(observations=["a"] * len(turn.observations)))
         messages.append(self._stand_in(outline[-1].calls, VALUE))
+        observed = self.control.in_tool_text.marked(_observed(outline[-1]))  # An environment's, too.
         messages = with_call_ids(messages, renderer.style.any_call_id)
         try:
-            text = renderer.render([*messages, *_observed(outline[-1])], tools, ask=True)
+            text = renderer.render([*messages, *observed], tools, ask=True)
             closing = self.writer.own_words(messages[-1], tools).partition(VALUE)[2]
         except UnusableRow as reason:
             raise InputError(f"An observation cannot be shown to the model: {reason}.") from None
@@ -202,14 +231,18 @@ class Template:
 
     def after_turn(self, messages: list[Message], index: int, tools: Tools) -> str | None:
         """As `between_turns`, from the assistant's turn at `index` of a whole conversation. None if it is unclear."""
-        calls = []
-        for call in messages[index].get("tool_calls", ()):
-            calls.append(ToolCall(call["function"]["name"], {}, call.get("id")))
-        marked = [*messages[:index], self._stand_in(calls, VALUE), *messages[index + 1 :]]
-        marked = with_call_ids(marked, self.writer.renderer.style.any_call_id)
+        renderer = self.writer.renderer
         try:
-            text = self.writer.prompt(marked, tools)
-            closing = self.writer.own_words(marked[index], tools).partition(VALUE)[2]
+            earlier = renderer.arranged(messages[: index + 1])
+            messages = renderer.arranged(messages)
+            if messages[: len(earlier)] != earlier:  # A later message has been moved before that turn's end.
+                return None
+            calls = []
+            for call in earlier[-1].get("tool_calls", ()):
+                calls.append(ToolCall(call["function"]["name"], {}, call["id"]))
+            stand_in = self._stand_in(calls, VALUE)
+            text = self.writer.rendered_prompt([*earlier[:-1], stand_in, *messages[len(earlier) :]], tools)
+            closing = self.writer.own_words(stand_in, tools).partition(VALUE)[2]
         except (UnusableRow, InputError):
             return None
         if text.count(VALUE) > 1:
@@ -230,7 +263,7 @@ class Template:
         for call in calls:
             # Results may repeat a call's name and id, which the model wrote.
             name = self.defused(call.name[:64]).replace(VALUE, "")
-            call_id = call.id and self.defused(call.id[:64]).replace(VALUE, "")
+            call_id = call.id and self.defused(str(call.id)[:64]).replace(VALUE, "")
             outlined.append(ToolCall(name, {"a": "a"}, call_id))
         outlined[-1] = outlined[-1]._replace(arguments={"a": mark})
         return calling(*outlined)

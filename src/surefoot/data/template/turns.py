@@ -45,6 +45,7 @@ class TurnWriter:
 
     @classmethod
     def discover(cls, renderer: Renderer, source: str, specials: Sequence[str]) -> "TurnWriter":
+        renderer = replace(renderer, system=discover.find_system_style(renderer))
         renderer = replace(renderer, style=discover.find_tool_style(renderer))
         answer_ending = discover.find_answer_ending(renderer, specials)
         reasoning = discover.find_reasoning(renderer, source, specials)
@@ -61,7 +62,8 @@ class TurnWriter:
         if hides_calls:
             results = replace(renderer, style=ToolStyle(writes_results=True))
             writes_results = discover.RESULT in try_render(results, [USER, ASSISTANT, discover.TOOL_RESULT])
-            renderer = replace(renderer, style=ToolStyle(offers_tools=True, writes_results=writes_results))
+            style = ToolStyle(offers_tools=True, needs_descriptions=renderer.style.needs_descriptions)
+            renderer = replace(renderer, style=replace(style, writes_results=writes_results))
         return cls(
             renderer=renderer,
             answer_ending=answer_ending,
@@ -80,10 +82,23 @@ class TurnWriter:
         if self.is_templated(messages, tools):
             text = messages[0]["content"].replace(IMAGE, self.renderer.image_tag)
             return text if text.lstrip().startswith(self.bos) else self.bos + text
+        return self.rendered_prompt(messages, tools)
+
+    def rendered_prompt(self, messages: list[Message], tools: Tools) -> str:
+        """Returns what the model sees before it writes, with every message taken as text."""
         return self.renderer.render(self._in_own_form(messages), tools, ask=True)
+
+    def is_formatted(self, text: str) -> bool:
+        """Whether text that no template will frame has a frame of its own, whose control tokens are then meant."""
+        start = text.lstrip()
+        if start.startswith(self.headers.starts) or discover.TAG.match(start):
+            return True
+        return text.rstrip().endswith(self.renderer.control.closers)
 
     def is_templated(self, messages: list[Message], tools: Tools) -> bool:
         last = messages[-1]
+        if not (self.headers.starts or self.headers.after_question):  # The template adds nothing to a prompt.
+            return len(messages) == 1 and last["role"] == "user" and not tools and self._is_raw(last["content"])
         if last["role"] != "user" or not self.headers.match(last["content"], self.bos):
             return False
         if any(message["role"] == "assistant" for message in messages):
@@ -92,23 +107,29 @@ class TurnWriter:
             raise UnusableRow("its prompt has been through the chat template already, so nothing can be added to it")
         return True
 
+    def _is_raw(self, prompt: str) -> bool:
+        return self.renderer.control.in_messages.occur_in(prompt) and self.is_formatted(prompt)
+
     def conversation(self, messages: list[Message], tools: Tools) -> str:
         """A finished conversation, as a reward model reads it."""
         self._check_writes(messages)
         if len(messages) == 2 and self.is_templated(messages[:1], tools):
             closing = self.renderer.render([USER, ASSISTANT]).partition(ANSWER)[2]
-            return self.prompt(messages[:1], tools) + self._without_own_end(messages[1]["content"]) + closing
+            return self.prompt(messages[:1], tools) + self._raw_reply(messages[1]["content"]) + closing
         return self.renderer.render(self._in_own_form(messages), tools)
 
     def turn(self, history: list[Message], message: Message, tools: Tools) -> tuple[str, str]:
         """What the model sees before `message`, and what it should then write, up to its stop token."""
         self._check_writes([message])
         before = self.prompt(history, tools)
-        message = message | {"content": self._without_own_end(message["content"])}
         if self.is_templated(history, tools):
             if message.get("reasoning_content") or message.get("tool_calls"):
-                return before, self._composed(before, message, tools)
-            return before, message["content"] + self.answer_ending.token
+                return before, self._composed(before, self.renderer.control.as_text(message), tools)
+            content = message["content"].rstrip()
+            if self.call_ending != self.answer_ending and content.endswith(self.call_ending.token):
+                return before, self._raw_reply(content.removesuffix(self.call_ending.token)) + self.call_ending.token
+            return before, self._raw_reply(message["content"]) + self.answer_ending.token
+        message = self.renderer.control.as_text(message)
         *history, message = self._in_own_form([*history, message])
         if self.reasoning and self.reasoning.is_closed(before):
             message = self._split_reasoning(message)[1]  # With thinking switched off, the model writes none.
@@ -157,11 +178,10 @@ class TurnWriter:
             text = self.renderer.render([USER], offering(CALL), ask=True)
             raise puzzled("it offers tools, but does not write calls, so the model's form of a call is unknown", text)
 
-    def _without_own_end(self, content: str) -> str:
-        for token in (self.renderer.tokenizer.eos_token, self.answer_ending.token):
-            if token and content.rstrip().endswith(token):
-                content = content.rstrip().removesuffix(token)
-        return content
+    def _raw_reply(self, content: str) -> str:
+        """Returns the reply to a prompt that has been through the template, without its own end token."""
+        control = self.renderer.control
+        return control.in_raw_replies.marked(control.without_own_end(content))
 
     def _in_own_form(self, messages: list[Message]) -> list[Message]:
         """Reasoning in `<think>` tags moves to its field, where the template has other markers for it."""

@@ -67,12 +67,9 @@ def meaning(message: Message) -> Json:
 
 
 def _as_text(message: Message, template: Template) -> Message:
-    """No message can end its turn or open another. A prompt may still name tags such as `<think>`."""
     if message["role"] == "assistant":
         return message
-    if message["role"] == "tool":
-        return message | {"content": template.defused(message["content"])}
-    return message | {"content": template.defused(message["content"], template.control_tokens)}
+    return message | {"content": template.defused(message["content"])}
 
 
 def _encoded(value: Any) -> bytes:

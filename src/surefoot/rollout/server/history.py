@@ -7,6 +7,7 @@ import numpy as np
 
 from surefoot.data.messages import UnusableRow
 from surefoot.data.template import Template
+from surefoot.data.template.spelling import unmarked
 from surefoot.rollout.server.conversation import Conversation
 from surefoot.rollout.server.protocol import ApiError, context_is_full
 
@@ -49,12 +50,14 @@ class History:
 
     def prompt(self, conversation: Conversation, template: Template) -> Prompt:
         try:
-            text = template.writer.prompt(conversation.messages, conversation.tools)
+            text = template.writer.rendered_prompt(conversation.messages, conversation.tools)
         except UnusableRow as reason:
             raise ApiError(400, f"The messages cannot be used: {reason}.", "invalid_value", "messages") from None
         if len(text) > _MOST_CHARACTERS_PER_TOKEN * self.context:
             raise context_is_full(self.context, f"more than {self.context}")
-        prompt = self._continued(conversation, template, text) or Prompt(np.array(template.tokens(text), np.int32))
+        prompt = self._continued(conversation, template, unmarked(text))
+        if prompt is None:
+            prompt = Prompt(np.array(template.tokens(text), np.int32))
         if not len(prompt.tokens):
             raise ApiError(400, "The messages are empty.", "invalid_value", "messages")
         if len(prompt.tokens) >= self.context:

@@ -1,0 +1,27 @@
+"""Reads a pair's `margin` column: by how much a reward model should prefer the better reply."""
+
+import math
+from contextlib import suppress
+
+from surefoot.data.columns import row_fields
+from surefoot.data.messages import UnusableRow
+from surefoot.groups import Example
+
+
+def margin_of(example: Example) -> float:
+    """Returns 0 for a row that has none, and raises UnusableRow if it is no finite number."""
+    value = row_fields(example.row, {}).get("margin")
+    if value is None:
+        return 0.0
+    with suppress(TypeError, ValueError, OverflowError):
+        if math.isfinite(float(value)) and not isinstance(value, bool):
+            return float(value)
+    raise UnusableRow("its margin is not a finite number")
+
+
+def has_usable_margin(example: Example) -> bool:
+    try:
+        margin_of(example)
+    except UnusableRow:
+        return False
+    return True
