@@ -63,9 +63,21 @@ def test_chat_prompts_have_the_original_ids(tmp_path):
     assert got == [3, *encode("你好"), 4, *encode("the people"), 3, *encode("a"), 4]
 
 
+def test_the_original_ovis2_takes_text_only_also_once_it_is_trained(tmp_path):
+    skip_unless_available("ovis2")
+    (tmp_path / "base").mkdir()
+    original.ovis2(tmp_path / "base")
+    run = surefoot.train(**settings_for(str(tmp_path / "base"), "sft", steps=1), output=tmp_path / "run")
+    row = {"prompt": "c", "image": noise(0, 16, 16), "completion": "d"}
+    for model in (tmp_path / "base", run.final):
+        with pytest.raises(surefoot.InputError, match=r"original Ovis2 checkpoint.* It takes text only"):
+            surefoot.train(**settings_for(str(model), "sft", data=[row]), output=tmp_path / "refused")
+
+
 @pytest.mark.parametrize("family", ["ovis2", "ovis2_5"])
-def test_ovis_equals_its_original_forward_pass(tmp_path, family, caplog):
+def test_ovis_equals_its_original_forward_pass(tmp_path, family, monkeypatch):
     skip_unless_available(family)
+    monkeypatch.setattr("surefoot.jobs.loading._has_begun", lambda config: True)  # Only then does Ovis2 get images.
     llm, see = getattr(original, family)(tmp_path)
     image = noise(0, 16, 16) if family == "ovis2" else noise(0, 24, 16)
     pixels = torch.tensor(np.array(image)).permute(2, 0, 1) / 127.5 - 1
@@ -77,9 +89,8 @@ def test_ovis_equals_its_original_forward_pass(tmp_path, family, caplog):
         fed, loss = backbone.embed(batch.tokens, batch.positions, batch.images).inputs, trainer.step(1)[0]["loss"]
     (picture,), tail = group.images, group.trajectories[0].tokens
     embeddings = llm.get_input_embeddings()(torch.tensor([*group.prompt, *tail[:-1]])).detach()
-    # The one difference that the run warns of.
+    # One of the differences for which a new run refuses them.
     seen = see(pixels, unit_patches=True) if family == "ovis2" else see(pixels)
-    assert ("close to the original's, not equal" in caplog.text) == (family == "ovis2")
     embeddings[picture.start : picture.start + len(picture.tokens)] = seen
     torch.testing.assert_close(fed, embeddings, atol=1e-4, rtol=0)
     logits = llm(inputs_embeds=embeddings[None]).logits[0, -len(tail) :]

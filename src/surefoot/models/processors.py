@@ -46,7 +46,13 @@ def load_image_processor(spec: ModelSpec, tokenizer: Any, settings: Images) -> I
         if not hasattr(type(image_processor), name):
             raise InputError(f"images.processor.{name} is no option of {type(image_processor).__name__}.")
     tokenizer.chat_template = options.get("chat_template") or tokenizer.chat_template
-    return ImageProcessor(processor, settings)
+    flaw = ""
+    if getattr(spec.config, "has_original_tower", False):
+        flaw = (
+            f"{spec.given} comes from an original Ovis2 checkpoint, whose images transformers tiles and scales in "
+            "another way. It takes text only. For images, use Ovis2.5 or a checkpoint in transformers' own layout."
+        )
+    return ImageProcessor(processor, settings, flaw)
 
 
 def save_processor(spec: ModelSpec, image_processor: ImageProcessor | None, target: Path) -> None:

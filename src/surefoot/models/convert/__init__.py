@@ -12,7 +12,6 @@ from surefoot.errors import InputError, first_line, log
 from surefoot.models.convert import baichuan, chatglm, fp8, ovis
 from surefoot.models.convert.base import Conversion, Unmappable, write_weights
 
-_VERSION = 1
 _SMALL_FILES = ["*.json", "*.model", "*.txt", "*.jinja", "tokenization_*.py"]
 
 
@@ -37,15 +36,14 @@ def converted_folder(
         if weights:
             files = _weight_files(place, revision)
         task = f"Mapping {given} to transformers' {conversion.config.model_type}"
-        target = _cached_folder(place, source, config, files, task, partial(_write, conversion, files))
+        write = partial(_write, conversion, files)
+        target = _cached_folder(place, source, config, files, task, write, conversion.version)
     except Unmappable as reason:
         raise InputError(f"{given} cannot be mapped to one of transformers' classes: {reason}.") from None
     except ImportError as error:
         raise InputError(f"{given} needs a newer transformers, so upgrade it. {first_line(error)}") from None
     except (OSError, KeyError) as error:
         raise InputError(f"{given} could not be mapped to transformers' classes. {first_line(error)}") from None
-    if conversion.caveat:
-        log.warning(f"{given}: {conversion.caveat}")
     return str(target)
 
 
@@ -68,7 +66,13 @@ def dequantized_folder(
 
 
 def _cached_folder(
-    place: str, source: Path, config: dict[str, Any], files: list[Path], task: str, write: Callable[[Path], None]
+    place: str,
+    source: Path,
+    config: dict[str, Any],
+    files: list[Path],
+    task: str,
+    write: Callable[[Path], None],
+    version: int = 1,
 ) -> Path:
     """The folder that `write` fills, unless it did so before for the same files."""
     from filelock import FileLock
@@ -78,7 +82,7 @@ def _cached_folder(
     for file in files:
         status = file.stat()
         stamps.append((file.name, status.st_size, status.st_mtime_ns))
-    digest = hashlib.sha256(json.dumps([_VERSION, str(source), config, stamps]).encode()).hexdigest()[:12]
+    digest = hashlib.sha256(json.dumps([version, str(source), config, stamps]).encode()).hexdigest()[:12]
     target = Path(constants.HF_HOME, "surefoot", f"{Path(place).name}-{digest}")
     target.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{target}.lock"):

@@ -29,7 +29,8 @@ class Conversion:
     extras: Sequence[Any] = ()
     """Anything else that has `save_pretrained`."""
     files: Mapping[str, Any] = field(default_factory=dict)
-    caveat: str = ""
+    version: int = 1
+    """It rises when the mapping changes, so that no older copy is taken from the cache."""
 
 
 def renamed(name: str, rules: Mapping[str, str]) -> str:

@@ -94,17 +94,14 @@ def ovis2(original: dict[str, Any], source: Path) -> Conversion:
         hidden_size=text.hidden_size,
         tie_word_embeddings=text.tie_word_embeddings,
         architectures=["Ovis2ForConditionalGeneration"],
+        has_original_tower=True,  # It stays in the config of every model that is trained from this one.
     )
 
     side = tower["image_size"]
     image_processor = Ovis2ImageProcessorPil(size={"height": side, "width": side}, crop_to_patches=True, max_patches=9)
     tokens_per_side = -(-side // tower["patch_size"] // stride)  # Rounded up.
     files = {"processor_config.json": {"image_seq_length": tokens_per_side**2}}
-    caveat = (
-        "transformers' Ovis2 scales each patch to unit size after the tower, which the original does not, and it cuts "
-        "images into tiles its own way. Text is exact; image features are close to the original's, not equal."
-    )
-    return Conversion(config, tokenizer, _ovis2_tensors, [image_processor], files, caveat)
+    return Conversion(config, tokenizer, _ovis2_tensors, [image_processor], files, version=2)
 
 
 def ovis2_5(original: dict[str, Any], source: Path) -> Conversion:
