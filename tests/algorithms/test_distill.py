@@ -9,6 +9,7 @@ import torch
 from servers import stand_in
 from tiny import (
     CHARACTERS,
+    END,
     assert_same_metrics,
     assert_same_tensors,
     favour,
@@ -22,10 +23,12 @@ from tiny import (
     trainer_for,
 )
 from torch.nn.functional import kl_div
+from transformers import GenerationConfig
 
 import surefoot
 from surefoot import InputError
 from surefoot.groups import trajectories_of
+from surefoot.jobs.export import export
 
 TOKENS = len(make_tokenizer())
 ROWS = [row | {"note": row["completion"][:5]} for row in rows_for("sft", 6)]
@@ -198,6 +201,71 @@ def test_a_server_teaches_as_the_model_itself_does(llama, tmp_path, monkeypatch)
             take_step(trainer, 2)
     assert metrics["teacher_kl"] == pytest.approx(expected["teacher_kl"], abs=1e-5)
     assert_same_tensors(gradients, expected_gradients, 1e-5)
+
+
+EOS = 2
+
+
+@pytest.fixture(scope="module")
+def base_and_instruct(tmp_path_factory):
+    """The base has no template and ends with `</s>`. The other is the same model, but ends with `<|end|>`."""
+
+    def exchange_ends(model):
+        favour(EOS, 0.6)(model)
+        model.lm_head.weight[[EOS, END]] = model.lm_head.weight[[END, EOS]]
+
+    base = save_model(tmp_path_factory.mktemp("base"), tokenizer=make_tokenizer(None), edit=favour(EOS, 0.6))
+    return base, save_model(tmp_path_factory.mktemp("instruct"), edit=exchange_ends, eos_token_id=END)
+
+
+@pytest.mark.parametrize(
+    "changes", [{}, {"by": "token"}, {"divergence": "js", "sampled": 0.5}, {"divergence": "forward", "sampled": 0}]
+)
+def test_a_teacher_that_only_ends_with_another_token_teaches_nothing(changes, base_and_instruct):
+    with distilling(*base_and_instruct, distill=changes, batch={"prompts": 6}) as trainer:
+        metrics, _, _ = take_step(trainer)
+    assert abs(metrics["teacher_kl"]) < 1e-6 and metrics["grad_norm"] < 1e-5
+
+
+def test_ending_is_one_event_on_both_sides(base_and_instruct, tmp_path):
+    def with_one_end(logprobs):
+        others = [token for token in range(TOKENS) if token not in (EOS, END)]
+        return torch.cat([logprobs[:, [EOS, END]].logsumexp(1, keepdim=True), logprobs[:, others]], 1)
+
+    base, _ = base_and_instruct
+    teacher = save_model(tmp_path, "qwen3", hidden_size=32, eos_token_id=END)
+    with distilling(base, teacher) as trainer:
+        metrics, groups, gradients = take_step(trainer)
+    plain = load_plain(base)
+    loss = plain_divergence(*(with_one_end(distributions(model, groups)) for model in (plain, load_plain(teacher))))
+    loss.backward()
+    assert metrics["teacher_kl"] == pytest.approx(loss.item(), abs=1e-5)
+    assert_same_tensors(gradients, plain_gradients(plain), 1e-5)
+
+
+def test_a_server_that_ends_with_another_token(base_and_instruct):
+    def answer(route, body):
+        if route != "/tokenize":
+            return type(server).answer(server, route, body)
+        return {"tokens": make_tokenizer().apply_chat_template(body["messages"]).input_ids}
+
+    base, instruct = base_and_instruct
+    with stand_in(instruct) as (server, _):
+        server.answer = answer
+        with distilling(base, server.url, eval={"data": ROWS}) as trainer:
+            held_out = trainer.evaluator.run()["data"].metrics
+            metrics, groups, _ = take_step(trainer)
+    assert any(each.tokens[-1] == EOS for each in trajectories_of(groups))
+    assert abs(metrics["teacher_kl"]) < 1e-6 and abs(held_out["teacher_kl"]) < 1e-6
+
+
+def test_the_student_is_saved_with_the_teachers_end_token(base_and_instruct, tmp_path):
+    base, instruct = base_and_instruct
+    settings = settings_for(base, "distill", teacher=instruct, rewards=[], steps=1)
+    run = surefoot.train(**settings, output=tmp_path / "run")
+    export(run.path, tmp_path / "exported", merge=False)
+    for folder in (run.final, tmp_path / "exported"):
+        assert GenerationConfig.from_pretrained(folder).eos_token_id == [EOS, END]
 
 
 def test_rows_that_no_reward_applies_to_still_learn_from_the_teacher(llama, teacher):

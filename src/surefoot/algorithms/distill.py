@@ -11,6 +11,9 @@ from surefoot.batch import Batch, Scores
 from surefoot.config import Config
 from surefoot.groups import Group, trajectories_of
 
+ENDING_STUDENT = "ending_student"
+"""The role of the policy with all end tokens counted as one. It exists if the teacher ends with another token."""
+
 
 class DistillReplies(Algorithm):
     """On given replies alone."""
@@ -24,6 +27,9 @@ class DistillReplies(Algorithm):
 class DistillSamples(PolicyGradient):
     """A policy gradient with the divergence added. Without rewards every advantage is 0, and only that is left."""
 
+    ends_differ = False
+    """Whether the teacher ends a turn with another token than the student. It is set once the models are known."""
+
     def __init__(self, config: Config, advantage: Plugin | None = None, token_loss: Plugin | None = None) -> None:
         super().__init__(config, advantage, token_loss)
         self.weight = config.distill.weight
@@ -33,7 +39,7 @@ class DistillSamples(PolicyGradient):
     def add_columns(self, groups: list[Group], forward: Forward) -> list[Group]:
         sampled, given = _split(groups)
         if self.config.distill_by == "token":
-            sampled = _with_teacher_column(sampled, forward)
+            sampled = _with_teacher_column(sampled, forward, self.ends_differ)
         return super().add_columns(sampled, forward) + given
 
     def advantages(self, groups: list[Group], step: int) -> tuple[list[Group], dict[str, float]]:
@@ -76,10 +82,12 @@ class DistillSamples(PolicyGradient):
         return self.weight * self._summed(batch, divergence), {"teacher_kl": divergence}
 
 
-def held_out_term(groups: Sequence[Group], config: Config, forward: Forward) -> Term:
+def held_out_term(groups: Sequence[Group], algorithm: Algorithm, forward: Forward) -> Term:
     """Measures `teacher_kl` on sampled groups: by the whole distribution, unless a server is the teacher."""
-    if config.is_teacher_served:
-        return replace(_divergence_term(_with_teacher_column(groups, forward)), role="policy", weight=0.0)
+    if algorithm.config.is_teacher_served:
+        ends_differ = isinstance(algorithm, DistillSamples) and algorithm.ends_differ
+        scored = _with_teacher_column(groups, forward, ends_differ)
+        return replace(_divergence_term(scored), role="policy", weight=0.0)
     return replace(_divergence_term(groups), weight=0.0)
 
 
@@ -87,7 +95,8 @@ def _divergence(batch: Batch, scores: Scores) -> Tensor:
     """[loss tokens]. From the sampled token alone it is an estimate, and has no gradient."""
     if scores.divergence is not None:
         return scores.divergence
-    return batch.columns.get("old", scores.values.detach()) - batch.columns["teacher"]
+    own = batch.columns.get("old", scores.values.detach())
+    return batch.columns.get("student", own) - batch.columns["teacher"]
 
 
 def _divergence_term(groups: Sequence[Group]) -> Term:
@@ -99,7 +108,9 @@ def _divergence_term(groups: Sequence[Group]) -> Term:
     return Term("loss", "student", groups, tokens, loss, per_token=True)
 
 
-def _with_teacher_column(groups: Sequence[Group], forward: Forward) -> list[Group]:
+def _with_teacher_column(groups: Sequence[Group], forward: Forward, ends_differ: bool) -> list[Group]:
+    if ends_differ:
+        groups = forward(groups, {"student": ENDING_STUDENT})
     scored = forward([group.as_teacher_sees() for group in groups], {"teacher": "teacher"})
     with_column = []
     for group, teachers in zip(groups, scored, strict=True):

@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from surefoot.config import Config
+from surefoot.data.template import Template
+from surefoot.data.template.from_text import PLAIN
 from surefoot.errors import InputError
 from surefoot.jobs.checkpoint_models import model_folder
 from surefoot.jobs.inputs import Inputs
@@ -22,11 +24,17 @@ def resolve_teacher(config: Config, inputs: Inputs, world: World) -> ModelSpec |
         return None
     if config.teacher == "self":
         return inputs.spec
+    template = inputs.encoder.template
     if config.is_teacher_served:
         served = ServedTeacher(config.teacher, world, config.parallel.timeout)
         if other := world.on_main(lambda: served.first_other_token(inputs.tokenizer)):
             index, text = other
             raise _vocabulary_error(served.given, index, text or None, inputs.tokenizer.decode([index]))
+        teachers_end = world.on_main(lambda: served.end_of_turn(inputs.tokenizer))
+        # A server does not show its generation config. The student's tells whether it ends with that token by itself.
+        if teachers_end is not None and teachers_end not in (inputs.tokenizer.eos_token_id, *inputs.spec.stop_ids()):
+            template.teacher_stops = frozenset([teachers_end])
+            served.ends = template.answer_stop_ids()
         return served
     spec = resolve_model(model_folder(config.teacher), "teacher", config.remote_code, revisions=config.revisions)
     if spec.is_classifier:
@@ -36,7 +44,24 @@ def resolve_teacher(config: Config, inputs: Inputs, world: World) -> ModelSpec |
     tokenizer = spec.load_tokenizer()
     _check_vocabulary(spec, tokenizer, inputs.tokenizer)
     _check_images(spec, tokenizer, config, inputs)
+    template.teacher_stops = _other_stops(spec, tokenizer, inputs)
     return spec
+
+
+def _other_stops(spec: ModelSpec, tokenizer: Any, inputs: Inputs) -> frozenset[int]:
+    """Returns the teacher's end tokens, or none if it declares the same ones as the student does."""
+    student = inputs.encoder.template
+    try:
+        teacher = Template(tokenizer, model_stops=spec.stop_ids())
+    except InputError:  # It is never asked through its own template, so a broken one is no obstacle.
+        teacher = Template(tokenizer, PLAIN, model_stops=spec.stop_ids())
+    teachers = spec.stop_ids()
+    students = inputs.spec.stop_ids()
+    has_same_tokens = teacher.end == student.end and tokenizer.eos_token == student.tokenizer.eos_token
+    # Saving a student adds its template's end token to its list, which makes it no other model.
+    if has_same_tokens and teachers[:1] == students[:1] and set(teachers) <= set(students):
+        return frozenset()
+    return teacher.answer_stop_ids()
 
 
 def _is_same_model(first: ModelSpec, second: ModelSpec) -> bool:

@@ -63,6 +63,8 @@ class Model:
     teacher: "Model | None" = None
     """Makes it a student, whose scores hold its `divergence` from that model."""
     divergence: str = "reverse"
+    ends: Tensor | None = None  # [end tokens]
+    """Tokens that count as one: a target among them gets the log-prob of them all."""
 
     @property
     def is_packed(self) -> bool:
@@ -123,9 +125,20 @@ class Model:
             scores = self._scores_against(teacher, output.states, targets, num_kept)
         else:
             scores = Scores(*self._values_and_entropy(output.states, targets, num_kept, hits))
+        if self.ends is not None:
+            scores = scores._replace(values=self._with_one_end(scores.values, output.states, targets, num_kept))
         if output.router_logits is not None:
             scores = scores._replace(router_probs=output.router_logits.float().softmax(2))
         return scores._replace(experts=experts).map(gather)
+
+    def _with_one_end(self, values: Tensor, hidden: Tensor, targets: Tensor, num_kept: Tensor | None) -> Tensor:
+        assert self.ends is not None
+        places = torch.isin(targets, self.ends).nonzero()[:, 0]  # [endings]
+        rows = places.repeat_interleave(len(self.ends))  # [endings x end tokens]
+        if num_kept is not None:
+            num_kept = num_kept[rows]
+        each_end, _ = self._values_and_entropy(hidden[rows], self.ends.repeat(len(places)), num_kept, hits=False)
+        return values.index_copy(0, places, each_end.view(-1, len(self.ends)).logsumexp(1))
 
     def _decode(self, model_input: ModelInput, router: bool) -> _LocalOutput:
         backbone = self.backbone
@@ -174,7 +187,7 @@ class Model:
             return states, _outlasting(weight, backbone), _outlasting(bias, backbone)
 
         with lora_dropout(0.0, 0, backbone.device):  # The teacher may be the student's own adapter.
-            return TeacherOutput(*self.run(work), softmax, divergence)
+            return TeacherOutput(*self.run(work), softmax, divergence, self.ends)
 
     def _scores_against(
         self, teacher: TeacherOutput, hidden: Tensor, targets: Tensor, num_kept: Tensor | None

@@ -24,6 +24,16 @@ class TeacherOutput(NamedTuple):
     softmax: Softmax
     divergence: str
     """`reverse`, `forward` or `js`."""
+    ends: Tensor | None = None  # [end tokens]
+    """Tokens that count as one in both distributions."""
+
+
+def with_one_end(logprobs: Tensor, ends: Tensor | None) -> Tensor:
+    """Gives the first of `ends` the probability of them all, in log-probs [tokens, vocab]."""
+    if ends is None:
+        return logprobs
+    ending = logprobs[:, ends].logsumexp(1, keepdim=True)  # [tokens, 1]
+    return logprobs.index_copy(1, ends, pad(ending, (0, len(ends) - 1), value=BANNED_LOGIT))
 
 
 def divergence(student: Tensor, teacher: Tensor, kind: str) -> Tensor:
@@ -55,7 +65,8 @@ def score_against(
     # Two sizes of one family may pad their embeddings differently.
     teacher_logits = pad(teacher_logits.float(), (0, logits.shape[1] - teacher_logits.shape[1]), value=BANNED_LOGIT)
     logprobs = softmax.logprobs(logits)
-    distance = divergence(logprobs, teacher.softmax.logprobs(teacher_logits), teacher.divergence)
+    teacher_logprobs = with_one_end(teacher.softmax.logprobs(teacher_logits), teacher.ends)
+    distance = divergence(with_one_end(logprobs, teacher.ends), teacher_logprobs, teacher.divergence)
     logprobs = softmax.truncated(logprobs, targets, num_kept)
     entropy = -(logprobs.exp() * logprobs).sum(1)
     return logprobs.gather(1, targets[:, None])[:, 0], entropy, distance

@@ -16,6 +16,7 @@ from surefoot.sampling.vllm.client import Client, Unreachable
 CONCURRENT_REQUESTS = 32
 RETRY_SECONDS = (1, 4, 16, 64)
 TOKENS_PER_COMPARISON = 8192
+_ANSWER = "97531"
 
 
 class ServedTeacher:
@@ -28,9 +29,25 @@ class ServedTeacher:
         except (Unreachable, RunError) as error:
             raise InputError(f"{self.given}: {error}. Start it with `vllm serve MODEL`, or give a model.") from None
         self.name: str = served["id"]
+        self.ends: frozenset[int] = frozenset()
+        """Tokens that count as one: where any of them stands, the log-prob is that of them all."""
         self.context: int | None = None
         if served.get("max_model_len"):
             self.context = served["max_model_len"] - 1  # It insists on room for one new token.
+
+    def end_of_turn(self, tokenizer: Any) -> int | None:
+        """Returns the special token that follows an answer under the server's chat template, if it has a template."""
+        question = {"role": "user", "content": "a"}
+        answered = {"messages": [question, {"role": "assistant", "content": _ANSWER}], "add_generation_prompt": False}
+        try:
+            tokens = self._call("/tokenize", answered).get("tokens", [])
+        except RunError:
+            if not self.client.is_healthy():
+                raise
+            return None
+        closing = tokenizer.encode(tokenizer.decode(tokens).partition(_ANSWER)[2], add_special_tokens=False)
+        specials = set(tokenizer.get_added_vocab().values())
+        return next((token for token in closing if token in specials and tokenizer.decode([token]).strip()), None)
 
     def first_other_token(self, tokenizer: Any) -> tuple[int, str] | None:
         """The first id that the server reads as other text than `tokenizer` does, with that text."""
@@ -75,11 +92,19 @@ class ServedTeacher:
             raise InputError(f"{self.given} cannot be sent images ({group.example.where}). Give the model itself.")
         logprobs = np.zeros(len(trajectory.tokens), np.float32)
         for path in trajectory.paths():
-            tokens = trajectory.tokens[path].tolist()
-            body = {"prompt": group.prompt.tolist() + tokens, "max_tokens": 1, "temperature": 0, "prompt_logprobs": 0}
-            entries = self._call("/v1/completions", body)["choices"][0]["prompt_logprobs"][len(group.prompt) :]
-            logprobs[path] = [entry[str(token)]["logprob"] for entry, token in zip(entries, tokens, strict=True)]
+            sequence = group.prompt.tolist() + trajectory.tokens[path].tolist()
+            logprobs[path] = self._last_logprobs(sequence, len(path))
+            for depth in np.flatnonzero(np.isin(trajectory.tokens[path], list(self.ends)) & trajectory.loss_mask[path]):
+                *before, token = sequence[: len(group.prompt) + depth + 1]
+                others = [self._last_logprobs([*before, end], 1)[0] for end in sorted(self.ends - {token})]
+                logprobs[path[depth]] = np.logaddexp.reduce([logprobs[path[depth]], *others])
         return logprobs[trajectory.loss_mask]
+
+    def _last_logprobs(self, sequence: list[int], count: int) -> list[float]:
+        start = len(sequence) - count
+        body = {"prompt": sequence, "max_tokens": 1, "temperature": 0, "prompt_logprobs": 0}
+        entries = self._call("/v1/completions", body)["choices"][0]["prompt_logprobs"][start:]
+        return [entry[str(token)]["logprob"] for entry, token in zip(entries, sequence[start:], strict=True)]
 
     def _call(self, route: str, body: dict[str, Any]) -> Any:
         waits = list(RETRY_SECONDS)
