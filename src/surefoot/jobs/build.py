@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from surefoot.algorithms.distill import ENDING_STUDENT, DistillSamples
 from surefoot.config import Config
 from surefoot.device import is_gpu, tuning_for
 from surefoot.errors import InputError, log
@@ -15,12 +16,14 @@ from surefoot.jobs.inputs import stream_of
 from surefoot.jobs.loading import load_options
 from surefoot.jobs.setup import JobSetup
 from surefoot.jobs.teacher import check_teacher_context, longest_hint
+from surefoot.jobs.written_tokens import written_token_ids
 from surefoot.learner.learner import Learner
 from surefoot.learner.microbatches import MicrobatchRunner
 from surefoot.learner.optimizer import Optimizer
 from surefoot.models.classifier import Classifier, is_decoder
 from surefoot.models.loader import ModelLoader, banned_token_ids
 from surefoot.models.model import Model
+from surefoot.models.own_weights import base_rows
 from surefoot.models.router import check_expert_parallelism, replays_experts, router_weight
 from surefoot.models.spec import ModelSpec
 from surefoot.parallel.shard import Placement
@@ -71,6 +74,8 @@ def build_components(setup: JobSetup, trains: bool = True) -> Components:
     if trains:
         optimizers = _build_optimizers(config, models, world)
         learner = Learner(models, runner, optimizers, config.optim.ema, setup.syncs_every_pass)
+    if isinstance(setup.algorithm, DistillSamples):
+        setup.algorithm.ends_differ = ENDING_STUDENT in models
     if isinstance(setup.teacher, ServedTeacher):
         learner.served["teacher"] = setup.teacher
     elif setup.teacher is setup.inputs.spec and not config.distill.hint:
@@ -134,7 +139,7 @@ def _load_models(
     hint = longest_hint(inputs)
     if setup.teacher:
         check_teacher_context(setup.teacher, _longest_sequence(setup), hint)
-    options = load_options(config, trains, _longest_sequence(setup) + hint)
+    options = load_options(config, trains, _longest_sequence(setup) + hint, written_token_ids(setup) if trains else ())
     loader = ModelLoader(inputs.spec, placement, options, inputs.encoder.template.image_processor)
     models = {"policy": loader.policy(inputs.tokenizer.pad_token_id)}
     if "reference" in roles:
@@ -170,6 +175,8 @@ def _load_models(
             models[role] = replace(model, banned=banned, as_sampled=True)
     if "teacher" in models:
         models |= _teacher_and_student(models["teacher"], models["policy"], config, len(inputs.tokenizer))
+    if inputs.encoder.template.teacher_stops:
+        models |= _with_one_ending(models, inputs.encoder.template.answer_stop_ids(), backbone.device)
     return models | untempered_roles, reward_models
 
 
@@ -181,6 +188,18 @@ def _teacher_and_student(teacher: Model, policy: Model, config: Config, tokenize
     compared = replace(teacher, banned=banned)
     student = replace(policy, banned=banned, teacher=compared, divergence=config.distill.divergence)
     return {"teacher": teacher, "student": student}
+
+
+def _with_one_ending(models: Mapping[str, Model], end_ids: Collection[int], device: torch.device) -> dict[str, Model]:
+    """Returns the roles of distillation, each of which counts all end tokens as one."""
+    ends = torch.tensor(sorted(end_ids), device=device)
+    changed = {ENDING_STUDENT: replace(models["policy"], ends=ends)}
+    if "teacher" in models:
+        student = models["student"]
+        assert student.teacher
+        changed["teacher"] = replace(models["teacher"], ends=ends)
+        changed["student"] = replace(student, teacher=replace(student.teacher, ends=ends))
+    return changed
 
 
 def _critic_start(reward_models: Mapping[str, ModelSpec], tokenizer: Any) -> ModelSpec | None:
@@ -231,7 +250,9 @@ def _build_rollouts(
     for name, reward in zip(reward_names(config.rewards), config.rewards, strict=True):
         weights[name] = reward.weight
         if name in reward_models:
-            scorers[name] = RewardModel(reward, setup.reward_models[name], reward_models[name], runner, config.date)
+            scorers[name] = RewardModel(
+                reward, setup.reward_models[name], reward_models[name], runner, config.date, encoder.template
+            )
     if config.environment:
         weights["environment"] = 1.0
     if config.agent:
@@ -260,6 +281,10 @@ def _build_engine(setup: JobSetup, policy: Model) -> Engine:
     stop_rules = StopRules(template.stop_ids(configured_eos), template.decode)
     if settings.engine == "vllm" and config.online:
         check_adapter(policy)
+        if base_rows(backbone.lm):
+            raise InputError(
+                "This run trains the rows of some tokens, which vLLM cannot load. Go on with rollout.engine=native."
+            )
         share = setup.memory_plan.vllm_share
         return VllmEngine(config, setup.world, stop_rules, setup.inputs.spec.base, _longest_sampled(setup), share)
     if settings.engine == "native" and not policy.is_packed:

@@ -10,7 +10,7 @@ import torch
 from surefoot.config import load_config
 from surefoot.config.stored import MANIFEST, checkpoints_in
 from surefoot.errors import InputError, first_line, log
-from surefoot.jobs.loading import encoder_for, load_options, task_for
+from surefoot.jobs.loading import WRITTEN_TOKENS, encoder_for, load_options, task_for
 from surefoot.models.loader import ModelLoader
 from surefoot.models.save import save_model
 from surefoot.models.spec import resolve_model
@@ -80,7 +80,9 @@ def write_checkpoint(source: Path, target: Path) -> None:
     spec = replace(spec, add_tokens=tuple(config.add_tokens))
     check_same_run(saved, {"model": spec.fingerprint()})
     template = encoder_for(config, spec, saved.state["dialogue"]).template
-    loader = ModelLoader(spec, Placement(world), load_options(config, trainable=True), template.image_processor)
+    template.teacher_stops = frozenset(saved.state.get("teacher_stops", ()))
+    options = load_options(config, trainable=True, written_tokens=saved.identity.get(WRITTEN_TOKENS, ()))
+    loader = ModelLoader(spec, Placement(world), options, template.image_processor)
     policy = loader.policy(template.tokenizer.pad_token_id)
     loader.place()
     weights = policy.trained_weights()

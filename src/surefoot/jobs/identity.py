@@ -6,9 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from surefoot.data.encode import EncodedDataset
+from surefoot.data.margins import margin_of
 from surefoot.data.progress import with_progress
 from surefoot.groups import Example, Group
+from surefoot.jobs.loading import WRITTEN_TOKENS
 from surefoot.jobs.setup import JobSetup
+from surefoot.jobs.written_tokens import written_token_ids
 from surefoot.rewards.names import reward_names
 
 BY_TEXT = "text checksum"
@@ -36,6 +39,7 @@ def identity_of(setup: JobSetup) -> dict[str, Any]:
         "optim.ema": "on" if config.optim.ema else "off",
         **{f"lora.{name}": value for name, value in config.lora.model_dump(exclude={"dropout"}).items()},
         "add_tokens": config.add_tokens,
+        WRITTEN_TOKENS: written_token_ids(setup),
     }
 
 
@@ -48,9 +52,12 @@ def describe_data(sets: Sequence[EncodedDataset]) -> str:
         digest.update(repr(data.weight).encode())
         for group in data.groups[:TOKENISED_ROWS]:
             digest.update(b"".join(_contents(group)))
+        has_margins = any("margin" in each.columns for each in data.groups[0].trajectories)
         for example in data.examples:
             replies = [(reply.content, reply.score) for reply in example.replies]
             digest.update(ascii((example.prompt, replies, example.gold, example.template_variables)).encode())
+            if has_margins and (margin := margin_of(example)):
+                digest.update(repr(margin).encode())
             if example.images:
                 digest.update(b"".join(_images(example)))
     return f"{sum(len(data.groups) for data in sets)} rows with {BY_TEXT} {digest.hexdigest()}"
@@ -80,3 +87,5 @@ def _contents(group: Group) -> Iterator[bytes]:
     for trajectory in group.trajectories:
         for path in sorted(trajectory.paths(), key=lambda path: path[-1]):
             yield trajectory.tokens[path].tobytes() + repr(trajectory.reward).encode()
+        if "margin" in trajectory.columns and trajectory.columns["margin"].any():
+            yield trajectory.columns["margin"].tobytes()

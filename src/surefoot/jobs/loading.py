@@ -1,9 +1,11 @@
 """How a `Config` has its model, template and task loaded. A run and the export of its checkpoints must agree on it."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from surefoot.config import Config
+from surefoot.config.stored import run_folder_of, stored_run
 from surefoot.data.encode import Encoder
 from surefoot.data.task import NO_TASK, Task
 from surefoot.data.template import Template
@@ -13,10 +15,14 @@ from surefoot.models.new_tokens import rows_needed
 from surefoot.models.processors import load_image_processor
 from surefoot.models.spec import ModelSpec
 
+WRITTEN_TOKENS = "lora.written_tokens"
+"""The key of `LoadOptions.written_tokens` in a run's identity. A checkpoint without it has none."""
 
-def load_options(config: Config, trainable: bool, longest: int = 0) -> LoadOptions:
+
+def load_options(config: Config, trainable: bool, longest: int = 0, written_tokens: Sequence[int] = ()) -> LoadOptions:
     scalar_head = config.algorithm == "reward"
-    return LoadOptions(trainable, scalar_head, config.lora, config.images, config.batch.recompute, longest)
+    recompute = config.batch.recompute
+    return LoadOptions(trainable, scalar_head, config.lora, config.images, recompute, longest, tuple(written_tokens))
 
 
 def encoder_for(config: Config, spec: ModelSpec, dialogue: bool) -> Encoder:
@@ -35,6 +41,7 @@ def encoder_for(config: Config, spec: ModelSpec, dialogue: bool) -> Encoder:
         image_processor=image_processor,
         variables=config.chat_template_kwargs,
         date=config.date,
+        model_stops=spec.stop_ids(),
     )
     limit = min(filter(None, (config.limits.tokens, spec.context)), default=None)
     vocabulary = spec.config.get_text_config().vocab_size
@@ -42,7 +49,13 @@ def encoder_for(config: Config, spec: ModelSpec, dialogue: bool) -> Encoder:
     trained = "replies"
     if config.algorithm == "sft":
         trained = config.loss.tokens
-    return Encoder(template, vocabulary, limit, config.limits.prompt_tokens, trained)
+    return Encoder(template, vocabulary, limit, config.limits.prompt_tokens, trained, has_begun=_has_begun(config))
+
+
+def _has_begun(config: Config) -> bool:
+    if config.output and stored_run(config.output):
+        return True
+    return bool(config.resume_from and stored_run(run_folder_of(config.resume_from)))
 
 
 def task_for(config: Config, model: str) -> Task:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from surefoot.errors import InputError, first_line
-from surefoot.models.own_weights import ROWS, WHOLE
+from surefoot.models.own_weights import ROWS, WHOLE, modules_named
 from surefoot.models.spec import ModelSpec
 from surefoot.models.vision import decoder_of, has_tower
 
@@ -123,6 +123,11 @@ def read_for(lm: Any, spec: ModelSpec) -> tuple[Any, dict[str, Tensor]]:
             if key.startswith(children):
                 renamed = key.replace(PREFIX + text_only, PREFIX + multimodal, 1)
                 weights.setdefault(renamed, weights.pop(key))
+    token_rows = getattr(config, "trainable_token_indices", None)
+    if lm.get_output_embeddings() is None and isinstance(token_rows, dict):  # A classifier has no use for the head's.
+        for layer in [layer for layer in token_rows if not modules_named(lm, [layer])]:
+            del token_rows[layer]
+            weights.pop(PREFIX + layer + TOKEN_ROWS, None)
     return config, weights
 
 

@@ -21,6 +21,7 @@ from surefoot.models.precision import unrounded_weights
 from surefoot.models.probe import probe
 from surefoot.models.processors import load_image_processor
 from surefoot.models.spec import ModelSpec
+from surefoot.models.twin_rows import tokens_with_twins
 from surefoot.models.vision import VisionEncoder, tower_of
 from surefoot.models.weights import add_head, keeping_own_experts, load_weights, missing_head_error, saved_head
 from surefoot.parallel.shard import Placement
@@ -38,6 +39,8 @@ class LoadOptions:
     recompute: bool = False
     longest: int = 0
     """Tokens in the longest sequence, on which the fast path may depend."""
+    written_tokens: tuple[int, ...] = ()
+    """Tokens that the policy must be able to write. Its adapter trains the rows of those that have a twin."""
 
 
 def load_model(spec: ModelSpec, placement: Placement, options: LoadOptions | None = None) -> Model:
@@ -186,15 +189,38 @@ class ModelLoader:
         return Model(backbone, adapter, head=name)
 
     def _add_adapter(self, name: str, backbone: Backbone, spec: ModelSpec) -> None:
+        token_ids = added_token_ids(spec)
+        if name == "policy":
+            token_ids += self._twins(backbone, token_ids)
         if spec.adapter is None:
             frozen_parts = []
             if not self.options.images.train_tower:
                 frozen_parts = [part for part, _ in tower_of(backbone.lm)]
-            lora.add_new(backbone.lm, name, self.options.lora, frozen_parts, added_token_ids(spec))
+            lora.add_new(backbone.lm, name, self.options.lora, frozen_parts, token_ids)
         else:
-            lora.add_saved(backbone.lm, name, spec, added_token_ids(spec))
+            lora.add_saved(backbone.lm, name, spec, token_ids)
         if backbone.vision and any(lora.adapts(module) for _, module in tower_of(backbone.lm)):
             backbone.vision.frozen = False  # Its results now depend on the role.
+
+    def _twins(self, backbone: Backbone, trained_ids: list[int]) -> list[int]:
+        """Returns the written tokens that the policy cannot learn unless their own rows are trained."""
+        candidates = [index for index in self.options.written_tokens if index not in trained_ids]
+        if not candidates:
+            return []
+        lm = backbone.lm
+        is_trained = lora.trained_token_layers(lm, self.options.lora, self.spec)
+        head = lm.get_output_embeddings().weight  # [vocabulary, hidden size]
+        if is_trained.head or not head.is_floating_point():
+            return []
+        twins = tokens_with_twins(head, candidates)
+        if not twins:
+            return []
+        names = ", ".join(self.spec.load_tokenizer().convert_ids_to_tokens(twins))
+        problem = f"The head of {self.spec.given} cannot tell {names} from other tokens"
+        if is_trained.embeddings:
+            raise InputError(f"{problem}. Adapt the head too, as the embeddings are: add lm_head to the same setting.")
+        log.info(f"{problem}, so the adapter also trains those rows.")
+        return twins
 
 
 def _head_weight(role: str, backbone: Backbone, spec: ModelSpec) -> Tensor | None:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -113,6 +113,29 @@ def _token_layers(lm: Any) -> dict[str, Any]:
     return {name.rpartition(".")[2]: module for name, module in lm.named_modules() if module in wanted}
 
 
+class TrainedTokenLayers(NamedTuple):
+    embeddings: bool
+    head: bool
+
+
+def trained_token_layers(lm: Any, settings: Lora, spec: ModelSpec) -> TrainedTokenLayers:
+    """Returns whether the adapter that the policy will get has LoRA on each layer, or a whole copy of it."""
+    from peft import PeftConfig
+
+    targets: Any = settings.targets
+    whole = settings.modules_to_save
+    if spec.adapter:
+        saved = PeftConfig.from_pretrained(spec.adapter, revision=spec.adapter_revision)
+        targets = getattr(saved, "target_modules", None) or []
+        whole = saved.modules_to_save or []
+    trained = list(modules_named(lm, whole).values())
+    if isinstance(targets, str):
+        trained += [module for name, module in lm.named_modules() if re.fullmatch(targets, name)]
+    else:
+        trained += modules_named(lm, list(targets)).values()
+    return TrainedTokenLayers(lm.get_input_embeddings() in trained, lm.get_output_embeddings() in trained)
+
+
 def _unsupported_layers(lm: Any) -> dict[str, str]:
     """Layers that are `nn.Linear`, but whose adapter would fail or be bypassed, each with the reason."""
     unsupported = {}
@@ -150,8 +173,11 @@ def add_saved(lm: Any, name: str, spec: ModelSpec, token_ids: Sequence[int] = ()
     _add_own_weights(lm, name, whole, list(dict.fromkeys([*saved_ids, *token_ids])))
     for key, weight in _adapter_weights(lm, name).items():
         saved = weights.pop(adapter_files.stored_key(key, name), None)
-        if ROWS in key and saved is None and not saved_ids:
-            continue
+        if ROWS in key and saved is None:
+            # A reward model's adapter has no rows for the head of the language model whose base it shares.
+            is_head = lm.get_submodule(key.partition(f".{ROWS}.")[0]) is lm.get_output_embeddings()
+            if not saved_ids or (is_head and spec.is_classifier):
+                continue
         if saved is not None and (ROWS in key or (WHOLE in key and token_ids)):
             weight = weight[: len(saved)]  # The tokens that are new now come last.
         if saved is None or saved.shape != weight.shape:

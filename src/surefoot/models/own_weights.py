@@ -75,6 +75,7 @@ class _Rows(nn.Module):
         super().__init__()
         self.register_buffer("ids", torch.tensor(ids, device=table.device), persistent=False)
         self.weight = nn.Parameter(table.detach()[self.ids].float())
+        self.base_rows = self.weight.detach().cpu().clone()  # [rows, hidden size]
 
 
 def add_rows(layers: Sequence[Any], ids: Sequence[int], adapter: str) -> None:
@@ -85,6 +86,11 @@ def add_rows(layers: Sequence[Any], ids: Sequence[int], adapter: str) -> None:
             layer.add_module(ROWS, nn.ModuleDict())
             layer.register_forward_hook(_embed_rows if isinstance(layer, nn.Embedding) else _score_rows)
         layer.own_rows[adapter] = rows
+
+
+def base_rows(lm: nn.Module) -> dict[str, Tensor]:
+    """Returns the base's values of the rows that adapters train, by the name of each weight."""
+    return {f"{name}.weight": module.base_rows for name, module in lm.named_modules() if isinstance(module, _Rows)}
 
 
 def _rows_of_pass(layer: Any) -> _Rows | None:
