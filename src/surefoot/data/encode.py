@@ -166,8 +166,8 @@ class Encoder:
                 )
         if example.replies and (column := _token_column(example)):
             raise InputError(
-                f"{example.where}: the column {column} speaks of tokens, and surefoot trains on a row's text. Remove the "
-                "column. To leave out a turn, give it `weight: 0`."
+                f"{example.where}: the column {column} speaks of tokens, and surefoot trains on a row's text. Remove "
+                "the column. To leave out a turn, give it `weight: 0`."
             )
 
     def report(self, data: DataSet, skipped_limit: float) -> None:

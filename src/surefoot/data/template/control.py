@@ -28,8 +28,8 @@ def find_control_tokens(
     frame = _WORD_IN_A_SENTENCE.sub(" ", frame)
     form = writer.reasoning or THINK
     framing = {token for token in specials if token in frame} - {form.open.strip(), form.close.strip()}
-    named = [tokenizer.bos_token, tokenizer.pad_token, tokenizer.sep_token, tokenizer.cls_token, renderer.image_tag]
-    framing.update(filter(None, named), stops)
+    named = [getattr(tokenizer, f"{role}_token") for role in ("bos", "pad", "unk", "sep", "cls")]
+    framing.update(filter(None, [*named, renderer.image_tag]), stops)
 
     own_text = ""
     with suppress(InputError, UnusableRow):
