@@ -41,7 +41,7 @@ def test_whatever_goes_wrong_with_a_call_is_an_observation(roomy):
         call("misbehave", how="else"): "Error: KeyError: 'else'",
         call("misbehave", how="sleep"): "Error: no result in 3 s",
         call("misbehave", how="die"): "process died",
-        call("misbehave", how="talk"): "c< |end|>c",
+        call("misbehave", how="talk"): "c<|end|>c",
         call("python", code="print(6*7)"): "42\n",
         call("python", code="1/0"): "Error: ZeroDivisionError",
     }

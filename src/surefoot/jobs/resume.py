@@ -48,6 +48,7 @@ def open_run(setup: JobSetup, writer: RunWriter) -> tuple[JobSetup, RunRecorder]
     fixed_state = {
         "version": __version__,
         "dialogue": setup.inputs.dialogue,
+        "teacher_stops": sorted(setup.inputs.encoder.template.teacher_stops),
         "definition": asdict(definition),
         "steps": setup.steps,
         "steps_before_data": setup.steps_before_data,

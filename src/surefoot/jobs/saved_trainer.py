@@ -6,6 +6,7 @@ from typing import Any
 
 from surefoot.errors import InputError, RunError, first_line
 from surefoot.jobs.identity import identity_of
+from surefoot.jobs.migration import load_trainer_tensors
 from surefoot.jobs.setup import JobSetup
 from surefoot.learner.learner import Learner
 from surefoot.reporting.folder import replace_folder
@@ -41,7 +42,7 @@ def load_trainer(setup: JobSetup, learner: Learner, folder: Path) -> Checkpoint:
     changes = [f"{name} was {old}, and is now {now[name]}" for name, old in saved.identity.items() if now[name] != old]
     if changes:
         raise InputError(f"{folder} is of another trainer: {'; '.join(changes)}. Use the settings that it began with.")
-    checkpoints.load(saved, learner.tensors())
+    load_trainer_tensors(checkpoints, saved, learner)
     learner.load_state_dict(saved.state["updates"])
     return saved
 

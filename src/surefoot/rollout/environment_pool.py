@@ -214,7 +214,7 @@ class EnvironmentPool:
         kept = text
         if len(text) > 2 * most_characters:
             kept = text[:most_characters] + text[-most_characters:]
-        tokens = template.tokens(template.defused(kept))
+        tokens = template.observation_tokens(template.defused(kept))
         if len(tokens) <= limit and kept is text:
             return template.defused(text)
         episode.observations_cut += 1

@@ -67,7 +67,9 @@ class RewardModel:
         model: Model | Classifier,
         runner: MicrobatchRunner,
         date: datetime.date | None,
+        policy_template: Template,
     ) -> None:
+        self.policy_template = policy_template
         self.name = reward.name
         self.sources = reward.sources
         self.model = model
@@ -98,9 +100,10 @@ class RewardModel:
                 if trajectory.stop == "nonfinite" or not applies:
                     scores[index, sibling] = Score(None)
                     continue
+                sampled = self.policy_template.sampled_specials(trajectory.tokens[trajectory.loss_mask])
                 try:
                     text = (trajectory.reply or trajectory).text
-                    sequences[index, sibling], is_cut[index, sibling] = self._encode(group.example, text)
+                    sequences[index, sibling], is_cut[index, sibling] = self._encode(group.example, text, sampled)
                 except UnusableRow as reason:
                     scores[index, sibling] = Score(None, "error", str(reason))
         if isinstance(self.model, Classifier):
@@ -114,24 +117,24 @@ class RewardModel:
                 scores[key] = Score(None, "error", "its score is not finite")
         return scores
 
-    def _encode(self, example: Example, text: str) -> tuple[Trajectory, bool]:
+    def _encode(self, example: Example, text: str, sampled: Sequence[str]) -> tuple[Trajectory, bool]:
         """Returns the sequence, and whether it was cut. Its last token only marks where the score is read."""
         if example.prefilled:  # The text is the whole turn.
             example = replace(example, prompt=messages_of(replace(example, images=()))[:-1], prefilled=False)
-        tokens = self._tokens(example, text)
+        tokens = self._tokens(example, text, sampled)
         if not len(tokens):
             raise UnusableRow("there is no text to score")
         images = self.encoder.images(example)
         is_cut = len(tokens) > self.limit
         if is_cut:
-            prompt_len = common_prefix_len(tokens, self._tokens(example, ""))
+            prompt_len = common_prefix_len(tokens, self._tokens(example, "", ()))
             tokens = _cut(tokens, prompt_len, locate(tokens, images), self.limit)
         ids = self.encoder.checked([*tokens.tolist(), 0])
         return Trajectory(ids, np.arange(len(ids)) == len(tokens), images=locate(ids, images)), is_cut
 
-    def _tokens(self, example: Example, text: str) -> np.ndarray:
+    def _tokens(self, example: Example, text: str, sampled: Sequence[str]) -> np.ndarray:
         if self.has_chat_template:
-            return np.array(self.encoder.scored_sequence(example, Reply(text)).tokens[:-1], np.int32)
+            return np.array(self.encoder.scored_sequence(example, Reply(text), sampled).tokens[:-1], np.int32)
         separator = "" if isinstance(example.prompt, str) else "\n\n"
         contents = [message["content"] for message in messages_of(replace(example, images=()))]
         return np.array(self.tokenizer(separator.join([*contents, text]))["input_ids"], np.int32)

@@ -60,7 +60,7 @@ class Evaluator:
         tally = RowTally.of(groups)
         if config.teacher:
             finite = filter_trajectories(groups, lambda each: each.num_loss_tokens > 0 and each.stop != "nonfinite")
-            measured = self._measure([held_out_term(finite, config, self.learner.forward)], tally)
+            measured = self._measure([held_out_term(finite, self.algorithm, self.learner.forward)], tally)
             metrics |= divergence_metrics(measured.get("teacher_kl"), config)
         rows = self._rows(groups, tally)
         for row, group in zip(rows, groups, strict=True):

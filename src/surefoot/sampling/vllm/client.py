@@ -28,6 +28,7 @@ _HINTS = {
 _JSON_ROUTES = (
     "/inference/v1/generate",
     "/v1/completions",
+    "/tokenize",
     "/detokenize",
     "/v1/models",
     "/weight_info",
