@@ -97,3 +97,29 @@ def test_a_class_that_reports_no_accuracy_is_evaluated_by_its_loss(command, llam
     evaluations = surefoot.train("job.yaml").evaluations
     assert [line["score"] for line in evaluations] == [None] * 4 and evaluations[2]["loss"] < evaluations[0]["loss"]
     assert surefoot.evaluate("job.yaml", model="run")["score"] is None
+
+
+@pytest.mark.parametrize("changes", [{}, {"lora.rank": 4}, {"lora": {"rank": 4, "modules_to_save": "norm"}}])
+def test_eval_repeats_a_runs_replies_in_bf16(llama, tmp_path, changes):
+    changes = changes | {
+        "precision": "bf16",
+        "steps": 1,
+        "rollout.max_tokens": 30,
+        "eval.data": rows_for("grpo", 40, 1),
+    }
+    run = surefoot.train(**settings_for(llama, output=tmp_path / "run", **changes))
+    for step, model in ((1, {"model": run.path}), (0, {})):
+        surefoot.evaluate(run.path / "config.yaml", output=tmp_path / str(step), **model)
+        files = [
+            run.path / "samples" / f"eval-data-{step:06d}.jsonl",
+            tmp_path / str(step) / "samples" / "eval-data.jsonl",
+        ]
+        in_run, again = ([json.loads(line)["completion"] for line in file.read_text().splitlines()] for file in files)
+        assert again == in_run
+
+
+def test_the_filtered_rows_do_not_replace_the_data(command, llama):
+    status, _, said = command(
+        f"eval model={llama} data=rows.jsonl rewards=exact eval.samples=2 eval.filter_to=rows.jsonl"
+    )
+    assert status == 2 and "would overwrite the data" in said

@@ -28,6 +28,8 @@ def evaluation_config(config: Config, request: Request, has_reference: bool) -> 
         settings = {}
         if "data" not in request.beside:
             settings = request.beside
+        if "model" not in request.beside and config.rollout.engine != "vllm":
+            changes["lora"] = config.lora  # The model that the run began with is held as it was then.
         if not config.date:
             run = _run_of_model(config)
             if run:

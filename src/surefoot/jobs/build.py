@@ -140,6 +140,8 @@ def _load_models(
     if setup.teacher:
         check_teacher_context(setup.teacher, _longest_sequence(setup), hint)
     options = load_options(config, trains, _longest_sequence(setup) + hint, written_token_ids(setup) if trains else ())
+    if not trains and inputs.held_out and config.rollout.engine != "vllm":
+        options = replace(options, as_trained=config.precision == "bf16" or config.lora.rank > 0)
     loader = ModelLoader(inputs.spec, placement, options, inputs.encoder.template.image_processor)
     models = {"policy": loader.policy(inputs.tokenizer.pad_token_id)}
     if "reference" in roles:

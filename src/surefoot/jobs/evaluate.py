@@ -92,6 +92,9 @@ def _claim_folder(output: Path, names: Collection[str]) -> Path:
 
 def _announce(setup: JobSetup) -> None:
     config = setup.config
+    kept_rows = Path(config.eval.filter_to or "").expanduser().resolve()
+    if config.eval.filter_to and any(Path(spec.name).expanduser().resolve() == kept_rows for spec in config.eval.data):
+        raise InputError(f"eval.filter_to={config.eval.filter_to} would overwrite the data. Give a new file.")
     gaps = grading_gaps(setup)
     if sum(gap.scores_nothing for gap in gaps) == len(setup.inputs.held_out):
         raise InputError(gaps[0].text)

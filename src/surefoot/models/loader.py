@@ -41,6 +41,8 @@ class LoadOptions:
     """Tokens in the longest sequence, on which the fast path may depend."""
     written_tokens: tuple[int, ...] = ()
     """Tokens that the policy must be able to write. Its adapter trains the rows of those that have a twin."""
+    as_trained: bool = False
+    """Whether a frozen policy is to round where a trained one does, so that it writes the same replies in bf16."""
 
 
 def load_model(spec: ModelSpec, placement: Placement, options: LoadOptions | None = None) -> Model:
@@ -62,13 +64,13 @@ class ModelLoader:
         self.spec = spec
         self.placement = placement
         self.options = options
-        self.uses_lora = options.lora.rank > 0
+        self.uses_lora = options.lora.rank > 0 or (options.as_trained and spec.is_own_adapter)
         self.vision = self._vision_encoder(image_processor)
         self.specs: dict[Backbone, ModelSpec] = {}
         self.trained_adapters: dict[Backbone, list[str]] = {}
         self.reference_backbone: Backbone | None = None
         """The reference's weights, if they are not the policy's."""
-        self.shared = self._load_backbone(spec, options.scalar_head, options.trainable)
+        self.shared = self._load_backbone(spec, options.scalar_head, options.trainable, options.as_trained)
 
     def policy(self, pad_id: int | None) -> Model:
         options = self.options
@@ -77,7 +79,7 @@ class ModelLoader:
             self.shared.text_config.pad_token_id = pad_id  # transformers finds the last token by it.
         if model.adapter and options.lora.dropout:
             add_dropout(self.shared.lm, model.adapter)
-        if self.spec.adapter and model.adapter:
+        if self.spec.adapter and model.adapter and options.trainable:
             lora.check_continues(self.shared.lm, "policy", options.lora, self.spec)
         elif self.spec.adapter and options.trainable:
             log.warning(f"{self.spec.given} is an adapter. With lora.rank=0 it is merged into its base.")
@@ -109,8 +111,9 @@ class ModelLoader:
 
     def place(self) -> None:
         """Moves every backbone to its device, shards it, and probes it."""
-        for backbone, adapters in self.trained_adapters.items():
-            lora.train_only(backbone.lm, adapters)
+        if self.uses_lora:
+            for backbone in self.specs:
+                lora.train_only(backbone.lm, self.trained_adapters.get(backbone, []))
         # No sequence is longer than the policy's context.
         longest = min(self.options.longest, self.spec.context or self.options.longest)
         for backbone, spec in self.specs.items():
@@ -118,6 +121,8 @@ class ModelLoader:
             if backbone is self.reference_backbone and not self.shared.sharded:
                 # It must round where the policy does. FSDP rounds all of a sharded policy's weights.
                 in_fp32 = unrounded_weights(self.shared)
+            elif backbone is self.shared and self.options.as_trained and not self.placement.shards(backbone):
+                in_fp32 = unrounded_weights(backbone, self._weights_of_a_run())
             backbone.place(self.options.recompute, in_fp32)
             backbone.capabilities = probe(backbone, longest)
             obstacle = backbone.capabilities.packing_obstacle
@@ -130,6 +135,16 @@ class ModelLoader:
                 )
             if obstacle:
                 log.warning(f"{spec.given} takes the slower general path, because {obstacle}.")
+
+    def _weights_of_a_run(self) -> set[Tensor]:
+        """Returns the policy's weights that a run with these settings trains."""
+        lm = self.shared.lm
+        if self.uses_lora:
+            return set(lora.adapter_weights(lm, "policy").values())
+        weights = set(lm.parameters())
+        if not self.options.images.train_tower:
+            weights -= {weight for _, module in tower_of(lm) for weight in module.parameters()}
+        return weights
 
     def _vision_encoder(self, image_processor: ImageProcessor | None) -> VisionEncoder | None:
         if image_processor is None:
@@ -148,8 +163,8 @@ class ModelLoader:
             return self.shared
         return self._load_backbone(spec, scalar_head=True, trained=trained)
 
-    def _load_backbone(self, spec: ModelSpec, scalar_head: bool, trained: bool) -> Backbone:
-        has_adapters = trained and self.uses_lora
+    def _load_backbone(self, spec: ModelSpec, scalar_head: bool, trained: bool, as_trained: bool = False) -> Backbone:
+        has_adapters = (trained or as_trained) and self.uses_lora
         four_bit = None
         if has_adapters and self.options.lora.base_bits:
             four_bit = self.placement

@@ -171,7 +171,7 @@ def add_saved(lm: Any, name: str, spec: ModelSpec, token_ids: Sequence[int] = ()
     except ValueError as error:
         raise InputError(f"{mismatch}. {first_line(error)}") from None
     _add_own_weights(lm, name, whole, list(dict.fromkeys([*saved_ids, *token_ids])))
-    for key, weight in _adapter_weights(lm, name).items():
+    for key, weight in adapter_weights(lm, name).items():
         saved = weights.pop(adapter_files.stored_key(key, name), None)
         if ROWS in key and saved is None:
             # A reward model's adapter has no rows for the head of the language model whose base it shares.
@@ -241,7 +241,7 @@ def check_continues(lm: Any, name: str, settings: Lora, spec: ModelSpec) -> None
 def train_only(lm: Any, names: list[str]) -> None:
     lm.requires_grad_(False)
     for name in names:
-        for weight in _adapter_weights(lm, name).values():
+        for weight in adapter_weights(lm, name).values():
             weight.requires_grad_(True)
 
 
@@ -267,11 +267,11 @@ def _inject(lm: Any, name: str, config: Any, as_written: bool = False) -> None:
     for layer in lm.modules():
         if isinstance(layer, LoraLayer):
             layer.cast_input_dtype_enabled = False  # Autocast does it, without a detour through fp32.
-    for weight in _adapter_weights(lm, name).values():
+    for weight in adapter_weights(lm, name).values():
         weight.data = weight.data.to(torch.float32)
 
 
-def _adapter_weights(lm: Any, name: str) -> dict[str, Tensor]:
+def adapter_weights(lm: Any, name: str) -> dict[str, Tensor]:
     weights = {}
     for key, weight in lm.named_parameters():
         if ("lora_" in key or is_own(key)) and name in key.split("."):

@@ -10,8 +10,8 @@ from torch import nn
 from surefoot.models.experts import expert_weights
 
 
-def unrounded_weights(model: nn.Module) -> set[str]:
-    """The trained weights that reach the computation in fp32: all but those of linear layers and grouped experts."""
+def unrounded_weights(model: nn.Module, trained: set[torch.Tensor] | None = None) -> set[str]:
+    """Names the trained weights that reach the computation in fp32: all but linear layers' and grouped experts'."""
     from transformers.pytorch_utils import Conv1D
 
     unrounded: set[nn.Parameter] = set()
@@ -19,7 +19,9 @@ def unrounded_weights(model: nn.Module) -> set[str]:
         if type(module) not in (nn.Linear, Conv1D):
             unrounded.update(module.parameters(recurse=False))
     unrounded -= set(expert_weights(model).values())
-    return {name for name, weight in model.named_parameters() if weight.requires_grad and weight in unrounded}
+    if trained is None:
+        trained = {weight for weight in model.parameters() if weight.requires_grad}
+    return {name for name, weight in model.named_parameters() if weight in trained and weight in unrounded}
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from surefoot.errors import InputError, first_line
 
 HEAD_FILE = "score.safetensors"
 """The head of a reward model for which transformers has no classifier class."""
+PROOF_FILE = "proof.json"
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model")
 
 
@@ -34,6 +35,11 @@ class ModelSpec:
     add_tokens: tuple[str, ...] = ()
     has_own_weights: bool = False
     """Whether its adapter holds whole modules or some tokens' embeddings, besides LoRA's matrices and a head."""
+
+    @property
+    def is_own_adapter(self) -> bool:
+        """Whether it is an adapter that surefoot has trained, and so one that runs without being merged."""
+        return bool(self.adapter) and any(Path(str(self.adapter), name).exists() for name in (PROOF_FILE, "step.txt"))
 
     @property
     def may_grow(self) -> bool:

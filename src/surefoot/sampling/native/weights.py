@@ -39,7 +39,9 @@ class ServedWeights:
         # These reach the trainer's computation in fp32, unless FSDP rounds them.
         unrounded = set() if source.sharded else unrounded_weights(source)
         for name, weight in source.weights.items():
-            if source.sharded or weight.requires_grad:
+            if not weight.requires_grad and weight.dtype == torch.float32 != source.placement.dtype:
+                unrounded.add(name)  # An evaluation keeps it so, as the run did.
+            if source.sharded or weight.requires_grad or name in unrounded:
                 dtype = torch.float32 if name in unrounded else source.placement.dtype
                 self.copies[name] = self.backbone.get_parameter(name)
                 self.copies[name].data = torch.empty(weight.shape, dtype=dtype, device=source.device)

@@ -96,6 +96,7 @@ class VllmEngine(Engine):
         if config.vllm.urls:
             # Servers that we did not start may be elsewhere, and read the weights from the run folder.
             self.folder = Path(tempfile.mkdtemp(prefix=".surefoot-weights-", dir=run_folder))
+            self.folder.chmod(run_folder.stat().st_mode)  # They may run as another user.
             for url in config.vllm.urls:
                 self.keepers.append(ServerSupervisor(Client(url, timeout), None, 0))
         else:
@@ -135,9 +136,10 @@ class VllmEngine(Engine):
             supervisor.update = None
         version_folder = None
         if self.folder:
-            shutil.rmtree(self.folder / self.update.version, ignore_errors=True)
+            if self.update.version:
+                shutil.rmtree(self.folder / self.update.version, ignore_errors=True)
             version_folder = self.folder / version
-            version_folder.mkdir(parents=True)
+            version_folder.mkdir()
         self.update = write_update(model, weight_overrides or {}, self.base, version, version_folder)
         empty_cache()
         self.world.all_gather_object(None)  # Every worker has now freed its memory.
