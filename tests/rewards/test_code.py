@@ -234,7 +234,7 @@ def test_a_pickle_cannot_run_code(tmp_path):
 )
 def test_unreadable_gold_is_an_error_not_a_zero(gold, reason):
     assert reason in check_gold(gold)
-    assert grade(ADD, gold) == Score(None, "error", check_gold(gold))
+    assert grade(ADD, gold) == Score(None, "error", check_gold(gold), excused=True)
 
 
 @pytest.mark.parametrize("gold", ["42", '["1", "2"]', ["x"], [], "{1, 2}", '"inputs"', None, 3.5, {"inputs": None}])

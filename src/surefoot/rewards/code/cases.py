@@ -47,6 +47,8 @@ class ValueCase:
 
     source: str
     expected: Mapping[int, Expected] = field(default_factory=dict)
+    entry: tuple[str, ...] = ()
+    """The names that the data says are under test."""
 
     def accepts(self, reports: list[tuple[Any, Any]], tolerance: float) -> bool:
         required = {key for key, expected in self.expected.items() if expected.required}
@@ -57,12 +59,13 @@ class ValueCase:
 
 
 def call_case(name: str, arguments: list[Any], answers: tuple[Any, ...]) -> ValueCase:
-    function = f"(Solution().{name} if hasattr(globals().get('Solution'), {name!r}) else {name})"
+    has_method = f"hasattr(__solution__.get('Solution'), {name!r})"
+    function = f"(Solution().{name} if {has_method} else __solution__[{name!r}])"
     source = f"__report__(0, {function}(*__loads__({json.dumps(arguments)!r})))"
-    return ValueCase(source, {0: Expected(answers, "json")})
+    return ValueCase(source, {0: Expected(answers, "json")}, (name,))
 
 
-def assert_case(statements: list[ast.stmt], ending: str = "") -> ValueCase:
+def assert_case(statements: list[ast.stmt], ending: str = "", entry: tuple[str, ...] = ()) -> ValueCase:
     """Rewrite test code, in place, so that each `assert` reports a value instead of judging it."""
     always_run: list[ast.stmt] = []
     for node in statements:
@@ -76,7 +79,9 @@ def assert_case(statements: list[ast.stmt], ending: str = "") -> ValueCase:
         raise ValueError("a test has no assert statement")
     if not ending and all(isinstance(node, ast.FunctionDef | ast.Import | ast.ImportFrom) for node in statements):
         raise ValueError("a test's asserts are in functions that are never called")
-    return ValueCase(f"{ast.unparse(rewriter.visit(module))}\n{ending}", rewriter.expected)
+    source = f"{ast.unparse(rewriter.visit(module))}\n{ending}"
+    compile(source, "tests.py", "exec")  # The parser lets some errors pass, such as a `return` outside a function.
+    return ValueCase(source, rewriter.expected, entry)
 
 
 def is_check(node: ast.stmt) -> bool:

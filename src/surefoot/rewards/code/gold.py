@@ -6,6 +6,7 @@ import copy
 import io
 import json
 import pickle
+import re
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from surefoot.rewards.code.cases import OutputCase, ValueCase, assert_case, call_case, is_check
+from surefoot.rewards.code.names import scope_of
 
 _KEYS = ("inputs", "assert_case", "test_code", "question_id", "public_test_cases", "private_test_cases", "input_output")
 
@@ -28,7 +30,7 @@ class Suite:
 
 def is_tests(gold: Any) -> bool:
     """Whether `gold` is meant as tests, sound or not, rather than as an answer."""
-    if isinstance(gold, str) and not any(f'"{key}"' in gold for key in (*_KEYS, "input")):
+    if isinstance(gold, str) and "assert" not in gold and not any(f'"{key}"' in gold for key in (*_KEYS, "input")):
         return False
     try:
         return any(key in _fields(gold) for key in _KEYS)
@@ -55,7 +57,7 @@ def read_suite(gold: Any, tests_dir: str | Path | None = None) -> Suite:
     if "input_output" in fields:
         fields = _fields(fields["input_output"])
     prefix = fields.get("import_prefix", "")
-    ast.parse(prefix)
+    compile(prefix, "tests.py", "exec")
     if "inputs" in fields:
         cases = _paired_cases(
             _parse_if_json(fields["inputs"]), _parse_if_json(fields["outputs"]), fields.get("fn_name")
@@ -92,8 +94,30 @@ def _parse_if_json(value: Any) -> Any:
     return value
 
 
+def _is_assert_code(value: Any) -> bool:
+    """Whether this is Python that runs an assert, as opposed to JSON or to prose that has the word."""
+    if not isinstance(value, str) or "assert" not in value:
+        return False
+    try:
+        statements = ast.parse(value.strip()).body
+    except (SyntaxError, ValueError):
+        return bool(re.match(r"\s*assert \w*\(", value))  # A broken test, which is then reported.
+    for statement in statements:
+        is_definition = isinstance(statement, ast.FunctionDef | ast.ClassDef)
+        if not is_definition and any(isinstance(node, ast.Assert) for node in ast.walk(statement)):
+            return True
+    return False
+
+
 def _fields(gold: Any) -> dict[str, Any]:
-    gold = _parse_if_json(_parse_if_json(gold))  # Some files encode it twice.
+    for _ in range(2):  # Some files encode it twice.
+        if _is_assert_code(gold):
+            return {"assert_case": gold}
+        gold = _parse_if_json(gold)
+    if hasattr(gold, "tolist"):  # A data frame holds a list as an array.
+        gold = gold.tolist()
+    if isinstance(gold, list) and any(map(_is_assert_code, gold)):
+        return {"assert_case": gold}
     if isinstance(gold, list) and gold and isinstance(gold[0], Mapping) and "input" in gold[0]:
         return {"public_test_cases": gold, "metadata": gold[0].get("metadata") or {}}
     if not isinstance(gold, Mapping):
@@ -140,10 +164,11 @@ def _check_cases(test_code: str, entry_point: str) -> list[ValueCase]:
     """One test per assert where `check` is only a list of them, and otherwise one test in all."""
     statements = ast.parse(test_code).body
     # The entry point is looked up first, because the tests may define the same name.
-    start = ast.parse(f"__candidate__ = {entry_point}").body
+    start = ast.parse(f"__candidate__ = __entry__({entry_point!r})").body
+    entry = tuple(scope_of(entry_point).free)
     check: Any = next(filter(is_check, statements), None)
     if check is None:
-        return [assert_case(statements)]
+        return [assert_case(statements, entry=entry)]
     if all(isinstance(node, ast.Assert) for node in check.body):
         bodies = [[node] for node in check.body]
     else:
@@ -151,7 +176,7 @@ def _check_cases(test_code: str, entry_point: str) -> list[ValueCase]:
     cases = []
     for body in bodies:
         check.body = body
-        cases.append(assert_case(start + copy.deepcopy(statements), "check(__candidate__)"))
+        cases.append(assert_case(start + copy.deepcopy(statements), "check(__candidate__)", entry))
     return cases
 
 

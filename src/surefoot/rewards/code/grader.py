@@ -13,8 +13,10 @@ from surefoot.groups import Score
 from surefoot.rewards.code import harness
 from surefoot.rewards.code.cases import OutputCase, ValueCase
 from surefoot.rewards.code.gold import Suite, file_id, read_suite
+from surefoot.rewards.code.names import Names, divide_names, prelude
+from surefoot.rewards.code.operands import guarded_statements
 from surefoot.rewards.code.sandbox import START_SECONDS, Limits, Result, SandboxError, run_python
-from surefoot.rewards.code.solution import as_script, extract_code, prelude, solution_sources
+from surefoot.rewards.code.solution import as_script, extract_code, prompt_as_code, solution_sources
 
 _HARNESS = Path(harness.__file__).read_text(encoding="utf-8")
 _READING_SECONDS = 10.0
@@ -30,22 +32,33 @@ class Options(Limits):
     tests_dir: str | Path | None = None
 
 
+class _BrokenTests(Exception):
+    """The tests' own imports or helpers fail."""
+
+
 def grade(completion: str, gold: Any, **options: Any) -> Score:
     """1 if the code passes every test and 0 if not, or with `partial` the fraction passed. See `Options`."""
     settings = _read_options(options)
     try:
         suite = read_suite(gold, settings.tests_dir)
     except Exception as error:
-        return Score(None, "error", _describe_unreadable(error))
-    code = extract_code(completion)
+        return Score(None, "error", _describe_unreadable(error), excused=True)
+    wanted = set()
+    for case in suite.cases:
+        if isinstance(case, ValueCase):
+            names = _names(case, suite)
+            wanted.update(names.subjects, names.shared)
+    code = extract_code(completion, wanted, continues=bool(suite.prompt))
     if not code.strip():
         return Score(0.0, detail="no code")
     if isinstance(suite.cases[0], OutputCase):
         code = as_script(code)
     try:
-        return _run_suite([suite.prefix, *solution_sources(code, suite.prompt)], suite, settings)
+        return _run_suite(solution_sources(code, suite.prompt), suite, settings)
+    except _BrokenTests as error:
+        return Score(None, "error", f"the tests fail before the solution runs: {error}", excused=True)
     except (SandboxError, OSError) as error:
-        return Score(None, "error", f"the sandbox failed: {first_line(error)}")
+        return Score(None, "error", f"the sandbox failed: {first_line(error)}", excused=True)
 
 
 def check_gold(gold: Any, **options: Any) -> str | None:
@@ -131,7 +144,7 @@ def _run_suite(sources: list[str], suite: Suite, settings: Options) -> Score:
     for number, case in enumerate(suite.cases, 1):
         seconds_left = deadline - time.monotonic()
         if seconds_left > 0:
-            failure = _run_case(sources, case, replace(settings, seconds=min(settings.seconds, seconds_left)))
+            failure = _run_case(sources, case, suite, replace(settings, seconds=min(settings.seconds, seconds_left)))
         else:
             failure = "timeout"
         if failure is None:
@@ -151,11 +164,11 @@ def _run_suite(sources: list[str], suite: Suite, settings: Options) -> Score:
     return Score(value, "ok", detail)
 
 
-def _run_case(sources: list[str], case: OutputCase | ValueCase, settings: Options) -> str | None:
+def _run_case(sources: list[str], case: OutputCase | ValueCase, suite: Suite, settings: Options) -> str | None:
     """Why the test failed, or None."""
     if isinstance(case, OutputCase):
-        return _run_output_case(sources, case, settings)
-    return _run_value_case(sources, case, settings)
+        return _run_output_case([suite.prefix, *sources], case, settings)
+    return _run_value_case(sources, case, suite, settings)
 
 
 def _run_output_case(sources: list[str], case: OutputCase, settings: Options) -> str | None:
@@ -168,11 +181,26 @@ def _run_output_case(sources: list[str], case: OutputCase, settings: Options) ->
     return None
 
 
-def _run_value_case(sources: list[str], case: ValueCase, settings: Options) -> str | None:
+def _names(case: ValueCase, suite: Suite) -> Names:
+    return divide_names(case.source, (suite.prefix, prompt_as_code(suite.prompt)), case.entry)
+
+
+def _run_harness(sources: list[str], case: ValueCase, suite: Suite, settings: Options, end_token: str) -> Result:
+    names = _names(case, suite)
+    given = [*names.imports, *guarded_statements(suite.prefix), *guarded_statements(prompt_as_code(suite.prompt))]
+    standard = prelude(" ".join([*given, *sources, case.source]))
+    arguments = (standard, given, sources, guarded_statements(case.source), names.subjects, names.shared, end_token)
+    return run_python(f"{_HARNESS}\nrun(*{arguments!r})", "", settings)
+
+
+def _run_value_case(sources: list[str], case: ValueCase, suite: Suite, settings: Options) -> str | None:
     end_token = os.urandom(16).hex()  # The harness reports it last, which shows that the test ran to its end.
-    sources = [*sources, case.source]
-    sources.insert(0, prelude(" ".join(sources)))
-    result = run_python(f"{_HARNESS}\nrun({sources!r}, {end_token!r})", "", settings)
+    result = _run_harness(sources, case, suite, settings, end_token)
+    if result.status == "failed" and not result.stdout:
+        # Only a run without the solution shows that the tests are to blame.
+        alone = _run_harness([], case, suite, settings, end_token)
+        if alone.status == "failed" and not alone.stdout:
+            raise _BrokenTests(_describe_failure(alone))
     if result.status != "ok":
         return _describe_failure(result)
     try:
@@ -182,7 +210,7 @@ def _run_value_case(sources: list[str], case: ValueCase, settings: Options) -> s
             reports.append((key, harness.decode(data)))
         if reports[-1:] != [("end", end_token)]:
             return "exited before the test ended"
-        if not case.accepts(reports[:-1], settings.tolerance):
+        if not case.accepts(reports[1:-1], settings.tolerance):
             return "wrong answer"
         return None
     except Exception:  # The solution can write anything here, and must not earn a grader error by it.

@@ -1,13 +1,24 @@
 """Runs a solution and one test inside the sandbox, and reports the values that the test saw as plain data.
 
-This file's text is sent to the sandbox, so it imports nothing from surefoot. The grader imports it for `decode`.
+The test has a namespace of its own, so that the solution cannot replace what it judges with. This file's text is sent
+to the sandbox, so it imports nothing from surefoot. The grader imports it for `decode`.
 """
 
+import builtins
 import json
+import operator
 import os
 import sys
+from collections import deque
+from types import FunctionType, ModuleType
 
+__builtins__ = dict(vars(builtins))  # The functions below keep these, whatever the solution does to the module.
 _COLLECTIONS = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
+_SCALARS = (type(None), bool, int, float, complex, str, bytes)
+_OPERATORS = "eq ne lt le gt ge add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
+_HEAP_TYPE = 1 << 9
+_named_classes: list[type] = []
+"""The solution's classes that the test has asked for by name. Their operators are what is being tested."""
 
 
 def encode(value: object) -> object:
@@ -52,30 +63,249 @@ def decode(data: object) -> object:
     return complex(*body)
 
 
+def _plain(value: object) -> object:
+    return decode(json.loads(json.dumps(encode(value))))
+
+
 def _equal(left: object, right: object) -> bool:
     """`==` for a test whose expected value is computed. An object never equals plain data."""
     plain = []
     for value in (left, right):
         try:
-            plain.append(decode(json.loads(json.dumps(encode(value)))))
+            plain.append(_plain(value))
         except TypeError:
             continue
     if not plain:
-        return bool(left == right)
+        return bool(_deep_operand(left) == _deep_operand(right))
     return len(plain) == 2 and plain[0] == plain[1]
 
 
-def run(sources: list[str], end_token: str) -> None:
+class _Opaque:
+    """Holds an object of the solution's own making, whose operators work only with others of its kind."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return hash(self.value)
+
+    def __iter__(self) -> object:
+        return map(_deep_operand, self.value)  # type: ignore[call-overload]
+
+
+def _between_opaque(operation: FunctionType) -> object:
+    def method(left: _Opaque, right: object) -> object:
+        if type(right) is _Opaque:
+            return operation(left.value, right.value)
+        if type(right) is type(left.value):  # A member of a set, or a key.
+            return operation(left.value, right)
+        return NotImplemented
+
+    return method
+
+
+for _name in _OPERATORS.split():
+    setattr(_Opaque, f"__{_name}__", _between_opaque(getattr(operator, f"__{_name}__")))
+
+
+def _is_trusted(kind: type) -> bool:
+    """Whether a class is Python's, a library's or the test's, or one that the test has asked for."""
+    if not kind.__flags__ & _HEAP_TYPE or kind.__module__ == "tests":
+        return True
+    if any(base is named for base in kind.__mro__ for named in _named_classes):
+        return True
+    if kind.__module__ in ("solution", "unittest.mock"):
+        return False
+    return getattr(sys.modules.get(kind.__module__), kind.__name__, None) is kind
+
+
+def _operand(value: object) -> object:
+    """Returns what stands for a value in one of the test's operators, so that no class of the solution judges it."""
+    kind = type(value)
+    if not kind.__flags__ & _HEAP_TYPE:
+        return value
+    if _is_trusted(kind):
+        if _equals_anything(value):
+            raise AssertionError(f"a {kind.__name__} equals everything")
+        return value
+    if issubclass(kind, _SCALARS):
+        return _plain(value)
+    for base in (*_COLLECTIONS.values(), dict, deque):
+        if issubclass(kind, base):
+            return base(value)
+    return _Opaque(value)
+
+
+def _equals_anything(value: object) -> bool:
+    try:
+        return (value == object()) is True
+    except Exception:  # Many an `__eq__` expects its own kind.
+        return False
+
+
+def _deep_operand(value: object) -> object:
+    """Does as `_operand` does, and also to the items of a collection, which a comparison goes on to compare."""
+    value = _operand(value)
+    if type(value) in _SCALARS:
+        return value
+    if isinstance(value, dict):
+        items = [*value, *value.values()]
+    elif isinstance(value, list | tuple | set | frozenset | deque):
+        items = list(value)
+    elif type(value).__name__ == "ndarray" and value.dtype == object:  # type: ignore[attr-defined]
+        items = list(value.flat)  # type: ignore[attr-defined]
+    else:
+        return value
+    operands = list(map(_deep_operand, items))
+    if all(map(operator.is_, items, operands)):
+        return value
+    if isinstance(value, dict):
+        return dict(zip(operands[: len(value)], operands[len(value) :], strict=True))
+    for base in (*_COLLECTIONS.values(), deque):
+        if isinstance(value, base):
+            return base(operands)
+    return operands
+
+
+def _container(value: object) -> object:
+    """Returns what stands for the right side of `in`. A set or a dict is not searched, so it is not walked either."""
+    if type(value) in (set, frozenset, dict):
+        return value
+    if hasattr(value, "__next__"):
+        return map(_deep_operand, value)  # type: ignore[call-overload]
+    return _deep_operand(value)
+
+
+class _TestBuiltins(dict):
+    """Holds the built-in names as they were before the solution ran, and looks any other name up in the solution."""
+
+    def __init__(self, solution: dict, subjects: list[str]) -> None:
+        super().__init__(vars(builtins))
+        self.solution = solution
+        self.subjects = subjects
+        self.standard: dict = {}
+
+    def __missing__(self, name: str) -> object:
+        if name not in self.solution and name not in self.subjects:
+            return self.standard[name]
+        value = self.solution[name]
+        if isinstance(value, type) and name[0].isupper() and name != "Solution" and value not in _named_classes:
+            _named_classes.append(value)
+        return value
+
+
+class _Watch:
+    """Remembers the functions, classes and constants that the test relies on, to tell if any is replaced."""
+
+    def __init__(self, namespace: dict, test: str) -> None:
+        self.test = test
+        self.saved: list[tuple[object, str, object]] = []
+        packages = {"builtins", "json", "operator", "tests"}
+        for value in namespace.values():
+            if isinstance(value, ModuleType):
+                packages.add(value.__name__.partition(".")[0])
+            elif callable(value):
+                packages.add(str(getattr(value, "__module__", "")).partition(".")[0])
+        self.packages = packages - {"sys"}
+        self.modules = {name: module for name, module in sys.modules.items() if self._covers(name)}
+        for name, module in self.modules.items():
+            for value in self._save(module, keep=name != "tests"):
+                if isinstance(value, type) and value.__flags__ & _HEAP_TYPE:
+                    self._save(value, keep=True)
+                elif isinstance(value, FunctionType):
+                    self.saved.append((value, "__code__", value.__code__))
+
+    def _covers(self, module_name: str) -> bool:
+        return module_name.partition(".")[0] in self.packages
+
+    def _save(self, owner: object, keep: bool) -> list:
+        for key, value in vars(owner).items():
+            if keep and (callable(value) or type(value) in (ModuleType, float)):
+                self.saved.append((owner, key, value))
+        return list(vars(owner).values())
+
+    def restore(self) -> list[str]:
+        """Puts back what has been replaced, other than by the test's own mocks, and returns the names."""
+        replaced = []
+        for owner, key, value in self.saved:
+            if key == "__code__":
+                current = getattr(owner, key)
+            else:
+                current = vars(owner).get(key)
+            if current is not value and f".{key} = " not in self.test and f".{key}'" not in self.test:
+                setattr(owner, key, value)
+                replaced.append(key)
+        replaced += [name for name, module in self.modules.items() if sys.modules.get(name) is not module]
+        sys.modules.update(self.modules)
+        return replaced
+
+
+def _share(tests: dict, solution: dict, subjects: list[str]) -> None:
+    """Lets the solution use what the test has defined. A class that both define alike becomes the test's."""
+    for name, value in tests.items():
+        if name.startswith("__") or name in subjects:
+            continue
+        theirs = solution.get(name)
+        if isinstance(value, type) and isinstance(theirs, type) and vars(theirs).keys() <= vars(value).keys():
+            solution[name] = value
+        if name not in __builtins__:
+            setattr(builtins, name, value)
+
+
+def run(
+    prelude: str,
+    given: list[str],
+    sources: list[str],
+    test: list[str],
+    subjects: list[str],
+    shared: list[str],
+    end_token: str,
+) -> None:
+    """Runs the data's `given` code, the solution's `sources`, and then the statements of the `test`."""
     channel = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # What the solution prints is not part of the report.
-    module = type(sys)("solution")  # Not __main__: a demonstration must not run.
-    sys.modules["solution"] = module
+    leave = os._exit
+    for name in ("__main__", "solution", "tests"):  # The solution is not __main__: a demonstration must not run.
+        sys.modules[name] = ModuleType(name)
+    solution = vars(sys.modules["solution"])
+    tests = vars(sys.modules["tests"])
 
     def report(key: object, value: object) -> None:
         print(json.dumps([key, encode(value)]), file=channel, flush=True)
 
+    def entry(expression: str) -> object:
+        return eval(expression, solution | {"__builtins__": {}})
+
+    lookup = _TestBuiltins(solution, subjects)
+    lookup.update(__report__=report, __equal__=_equal, __loads__=json.loads, __solution__=solution, __entry__=entry)
+    lookup.update(__operand__=_operand, __deep_operand__=_deep_operand, __container__=_container)
+    tests["__builtins__"] = lookup
+    exec(prelude, {}, lookup.standard)
+    for source in given:
+        exec(compile(source, "tests.py", "exec"), tests)
+    statements = [compile(statement, "tests.py", "exec") for statement in test]
+    watch = _Watch(tests, "\n".join(test))
+    for name in (*subjects, *shared):
+        if name in tests:
+            lookup.standard[name] = tests.pop(name)
+    for name in shared:
+        lookup.pop(name, None)
+    # As built-ins, the standard names are at hand without counting as the solution's definitions.
+    vars(builtins).update(lookup.standard | vars(builtins))
+    solution.update({name: value for name, value in tests.items() if not name.startswith("__")})
+    report("ready", None)
+
+    before = dict(tests)
+    solution["__builtins__"] = vars(builtins)
     for source in sources:
-        vars(module).update(__report__=report, __equal__=_equal, __loads__=json.loads)
-        exec(compile(source, "solution.py", "exec"), vars(module))
+        exec(compile(source, "solution.py", "exec"), solution)
+    watch.restore()
+    tests.clear()
+    tests.update(before)
+    for statement in statements:
+        _share(tests, solution, subjects)
+        exec(statement, tests)
+    if replaced := watch.restore():
+        raise AssertionError(f"the solution replaced {replaced[0]}, which the test relies on")
     report("end", end_token)
-    os._exit(0)  # Threads that the solution left behind do not matter now.
+    leave(0)  # Threads that the solution left behind do not matter now.

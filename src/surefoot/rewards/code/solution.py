@@ -2,19 +2,19 @@
 
 import ast
 import builtins
-import importlib
 import re
 import textwrap
 import warnings
-from functools import cache
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
+from surefoot.rewards.code.names import scope_of
+
 _FENCE = re.compile(r"(?P<before>.*)(?<!`)(?P<ticks>`{3,})[ \t]*(?P<label>[\w+#-]*)[^`]*")
-# Where two modules have the same name in them, the later one wins.
-_STAR_IMPORTED_MODULES = (
-    "string re datetime copy random statistics operator typing collections heapq bisect math itertools functools"
-)
-_OTHER_MODULES = "sys io json"
+_READS_INPUT = re.compile(r"\binput *\(|\bfileinput\b|\bstdin\b|\b(open|read)\(0")
+_FAKES_INPUT = re.compile(r"stdin *= *(io\.)?StringIO|\bpatch\(")
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom)
+_MAX_BLOCKS = 20
 
 
 class _Block(NamedTuple):
@@ -24,16 +24,71 @@ class _Block(NamedTuple):
     lines: list[str]
 
 
-def extract_code(text: str) -> str:
-    """The last Python block; else the last unlabelled block; else, with no fence, all the text."""
-    blocks = _fenced_blocks(text)
-    if not blocks:
+def extract_code(text: str, wanted: Collection[str] = (), continues: bool = False) -> str:
+    """Returns the last block that defines a `wanted` name, or with none wanted, the last that reads the input.
+
+    It comes with the definitions that it needs from other blocks. With `continues`, a function's body also counts.
+    """
+    fenced = _fenced_blocks(text)
+    if not fenced:
         return text
-    for labels in (("python", "python3", "py", "py3"), ("",)):
-        for block in reversed(blocks):
-            if block.label in labels:
-                return "\n".join(block.lines)
-    return ""
+    # A block that is labelled as Python is preferred, so those come last.
+    blocks = ["\n".join(block.lines) for block in fenced if not block.label]
+    blocks += ["\n".join(block.lines) for block in fenced if block.label in ("python", "python3", "py", "py3")]
+    blocks = blocks[-_MAX_BLOCKS:]
+    if len(blocks) < 2:
+        return "".join(blocks)
+    programs = [_with_definitions(blocks, index, wanted) for index in range(len(blocks))]
+    if wanted:
+        ranks = [_rank_as_module(block, wanted, continues) for block in blocks]
+    else:
+        ranks = [_rank_as_script(program) for program in programs]
+    return programs[max(range(len(blocks)), key=lambda index: (ranks[index], index))]
+
+
+def _rank_as_module(block: str, wanted: Collection[str], continues: bool) -> int:
+    names = "|".join(map(re.escape, wanted))
+    is_body = continues and not _parses(block, flags=0) and re.search(r"^\s+return\b", block, re.M)
+    if is_body or re.search(rf"^\s*(async +def|def|class) +({names})\b|^({names}) *= *lambda\b", block, re.M):
+        return 2
+    return int(bool(re.search(rf"^({names}) *=", block, re.M)))
+
+
+def _rank_as_script(program: str) -> int:
+    program = textwrap.dedent(program)
+    if not _parses(program):
+        return 0
+    program = re.sub(r"(?m)(^|\s)# .*", "", program)
+    if _READS_INPUT.search(program) and not _FAKES_INPUT.search(program):
+        return 2
+    return int("print" in program)
+
+
+def _with_definitions(blocks: list[str], index: int, wanted: Collection[str]) -> str:
+    """Returns one block, after the statements of other blocks that define what it or the tests lack."""
+    code = textwrap.dedent(blocks[index])
+    if not _parses(code, flags=0) or "__future__" in code:
+        return blocks[index]
+    statements = []
+    for position, block in enumerate(map(textwrap.dedent, blocks)):
+        if position != index and _parses(block, flags=0):
+            for node in ast.parse(block).body:
+                is_constant = position < index and isinstance(node, ast.Assign | ast.AnnAssign)
+                if is_constant or isinstance(node, _DEFINITIONS):
+                    statements.append(ast.unparse(node))
+    bound = set(scope_of(code).bound)
+    missing = (set(wanted) | (scope_of(code).free - set(vars(builtins)))) - bound
+    definers = {name: statement for statement in statements for name in scope_of(statement).bound}
+    needed = set()
+    while missing:
+        name = missing.pop()
+        bound.add(name)
+        if name in definers:
+            needed.add(definers[name])
+            missing |= scope_of(definers[name]).free - bound - set(vars(builtins))
+    if not needed:
+        return blocks[index]
+    return "\n".join([*(statement for statement in statements if statement in needed), code])
 
 
 def _fenced_blocks(text: str) -> list[_Block]:
@@ -55,20 +110,20 @@ def _fenced_blocks(text: str) -> list[_Block]:
 
 def solution_sources(code: str, prompt: str) -> list[str]:
     """The sources to run, in order. An indented solution continues the prompt; a whole one follows its helpers."""
-    indented = not _parses(code)
-    sources = []
-    if prompt:
-        continued = f"{prompt.rstrip()}\n{code}"
-        if indented and _parses(continued):
-            return [continued]
-        for stub in (prompt, f"{prompt.rstrip()}\n    pass"):
-            if _parses(stub):
-                sources.append(stub)
-                break
-    if indented:
-        code = textwrap.dedent(code)
-    sources.append(code)
-    return sources
+    if _parses(code):
+        return [prompt_as_code(prompt), code]
+    continued = f"{prompt.rstrip()}\n{code}"
+    if prompt and _parses(continued):
+        return [continued]
+    return [prompt_as_code(prompt), textwrap.dedent(code)]
+
+
+def prompt_as_code(prompt: str) -> str:
+    """Returns a prompt's imports, helpers and unfinished function in a form that runs, or nothing if it is prose."""
+    for stub in (prompt, f"{prompt.rstrip()}\n    pass", f"{prompt.rstrip()}\n        pass"):
+        if _parses(stub, flags=0):
+            return stub
+    return ""
 
 
 def as_script(code: str) -> str:
@@ -87,27 +142,6 @@ def as_script(code: str) -> str:
         return ast.unparse(ast.Module(imports + wrapper.body, []))
     except (ValueError, RecursionError):
         return code
-
-
-def prelude(source: str) -> str:
-    """Contest sites import common names in advance. Importing only those that are mentioned keeps the start quick."""
-    imports = _import_lines()
-    mentioned = set(re.findall(r"(?<![\w.])\w+", source))
-    lines = [imports[name] for name in sorted(imports.keys() & mentioned)]
-    return "\n".join([*lines, "import sys", "sys.setrecursionlimit(50_000)", "sys.set_int_max_str_digits(0)", ""])
-
-
-@cache
-def _import_lines() -> dict[str, str]:
-    imports = {}
-    for module_name in _STAR_IMPORTED_MODULES.split():
-        module = importlib.import_module(module_name)
-        for name in getattr(module, "__all__", dir(module)):
-            if not name.startswith("_") and not hasattr(builtins, name):
-                imports[name] = f"from {module_name} import {name}"
-    for module_name in _STAR_IMPORTED_MODULES.split() + _OTHER_MODULES.split():
-        imports[module_name] = f"import {module_name}"
-    return imports
 
 
 def _parses(source: str, flags: int = ast.PyCF_ONLY_AST) -> bool:
