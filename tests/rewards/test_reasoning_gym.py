@@ -10,7 +10,9 @@ from surefoot import InputError
 from surefoot.config import DataSpec
 from surefoot.data import load_data
 from surefoot.data.reasoning_gym import SPLIT_SEEDS, RowGenerator
-from surefoot.rewards.reasoning_gym import ReasoningGym
+from surefoot.groups import Score
+from surefoot.rewards.code.sandbox import Limits
+from surefoot.rewards.reasoning_gym import ReasoningGym, _server
 
 
 def generated(task, split="train", **options):
@@ -61,9 +63,42 @@ def test_the_scorer_has_the_tasks_options():
     assert reasoning_gym.get_score_answer_fn("puzzle24")(with_ones, row) == 1 > score(with_ones, row)
 
 
-def test_an_answer_that_calls_python_is_not_evaluated(tmp_path):
+@pytest.mark.parametrize("task", ["spiral_matrix", "n_queens", "countdown", "polynomial_multiplication"])
+def test_an_answer_that_is_evaluated_reaches_no_file(task, tmp_path):
     file = tmp_path / "written"
-    assert score(f"open('{file}', 'w').close()", generated("spiral_matrix")[0]) == 0 and not file.exists()
+    row = generated(task, size=1)[0]
+    for reply in (f"(open)('{file}', 'w').write('y')", f"__import__('os').mkdir('{file}')"):
+        assert score(reply, row) < 0.1 and not file.exists()
+
+
+def test_an_answer_sees_no_keys_and_leaves_no_trace(monkeypatch):
+    monkeypatch.setenv("A_KEY", "secret")
+    _server.cache_clear()
+    row = generated("spiral_matrix")[0]
+    as_list = str(row["answer"].split())
+    assert score(f"[] if 'A_KEY' in __import__('os').environ else {as_list}", row) == score(as_list, row) > 0
+    score("setattr(self, 'score_answer', lambda *_: 1.0)", row)
+    assert score("[0]", row) < 0.1
+
+
+@pytest.mark.parametrize(
+    "reply", ["exit()", "__import__('os').write(3, b'[0, \"ok\", 1.0]') and exit()", "[0] * 2**40"]
+)
+def test_an_answer_that_ends_its_scorer_is_wrong_and_not_excused(reply):
+    graded = sample(reply, **generated("spiral_matrix")[0])
+    assert ReasoningGym().grade(graded) == Score(0.0)
+
+
+def test_an_answer_that_never_ends_is_wrong(monkeypatch):
+    monkeypatch.setattr(_server("landlock"), "_limits", Limits(seconds=0.3))
+    verdict = ReasoningGym().grade(sample("9**9**9**9", **generated("spiral_matrix")[0]))
+    assert (verdict.value, verdict.status) == (0, "timeout")
+
+
+@pytest.mark.parametrize("task", ["no_such_task", "rearc"])
+def test_a_broken_row_is_excused(task):
+    verdict = ReasoningGym().grade(sample("1", answer="1", metadata={"source_dataset": task}))
+    assert (verdict.value, verdict.status, verdict.excused) == (None, "error", True)
 
 
 def test_other_rows_are_left_to_other_rewards():

@@ -1,37 +1,40 @@
-"""Scores an answer with the reasoning-gym task that its row came from."""
+"""Scores an answer with the reasoning-gym task that its row came from.
 
-import builtins
+Some of the library's scorers pass the answer to `eval`, directly or through SymPy. So all of them run in the sandbox.
+"""
+
 import json
-import re
+import os
+import pickle
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
-from functools import lru_cache
-from typing import Any
+from functools import cache, lru_cache
+from typing import Any, Literal
 
 from surefoot.config.specs import REASONING_GYM, Section
-from surefoot.errors import InputError, import_extra
+from surefoot.errors import InputError, first_line, import_extra
 from surefoot.groups import Example, Score
+from surefoot.processes.seeding import seed_global_generators
 from surefoot.rewards.base import Reward, Sample
+from surefoot.rewards.code.forks import ForkServer, Outcome
+from surefoot.rewards.code.sandbox import Limits, SandboxError
 
-_EVALUATES_ANSWERS = {
-    "binary_matrix",
-    "countdown",
-    "intermediate_integration",
-    "n_queens",
-    "polynomial_multiplication",
-    "puzzle24",
-    "simple_integration",
-    "spiral_matrix",
-    "string_insertion",
-}
-"""Their scorers pass the answer to `eval`, directly or through SymPy."""
-_BUILT_IN_FUNCTIONS = {*dir(builtins)} - {"abs", "max", "min", "pow", "round"}
+SECONDS = 20.0
 _COMPARES_TUPLES = {"arc_agi", "rearc"}
+Isolation = Literal["landlock", "none"]
 
 
 class ReasoningGym(Section, Reward):
+    isolation: Isolation = "landlock"
+
     def load(self) -> None:
-        _library()
+        try:
+            _server(self.isolation).call(_scorer, ("chain_sum", "{}"), "", {"answer": "1"})
+        except (SandboxError, OSError) as error:
+            raise InputError(
+                f"its scorers can run a reply as Python, and cannot be isolated here ({error}). That needs Linux 5.13 "
+                'or later with Landlock and seccomp enabled. To do without, set the option isolation="none".'
+            ) from error
 
     def applies(self, example: Example) -> bool:
         return "source_dataset" in _metadata(example)
@@ -45,20 +48,20 @@ class ReasoningGym(Section, Reward):
 
     def grade(self, sample: Sample) -> Score:
         metadata = _metadata(sample.example)
-        task = metadata["source_dataset"]
-        score_answer = _scorer(task, json.dumps(metadata.get("task_options") or {}))
-        if task in _COMPARES_TUPLES:  # A file holds them as lists.
-            metadata["output"] = tuple(map(tuple, metadata["output"]))
-        entry = {**sample.example.row, "metadata": metadata}
-        answer = _final_answer(sample.reply.answer)
-        if task in _EVALUATES_ANSWERS and _calls_python(answer):
-            return Score(0.0)
+        row = sample.example.row
+        entry = pickle.dumps({"question": row.get("question"), "answer": row.get("answer"), "metadata": metadata})
         try:
-            return Score(float(score_answer(answer, entry)))
-        except Exception:
-            # Some scorers raise on text that they cannot parse. If the row is to blame, its own answer raises too.
-            score_answer(entry.get("answer"), entry)
-            return Score(0.0)
+            # The row is tried first and alone, so that no reply decides whether it is excused.
+            if problem := _problem_of_row(entry, self.isolation):
+                return Score(None, "error", f"the scorer fails on the row's own answer: {problem}", excused=True)
+            outcome = _score(_final_answer(sample.reply.answer), entry, self.isolation)
+        except (SandboxError, OSError) as error:
+            return Score(None, "error", f"the scorer cannot start: {first_line(error)}", excused=True)
+        if outcome.status == "timeout":
+            return Score(0.0, "timeout", "scoring the answer took too long")
+        if outcome.status == "ok" and isinstance(outcome.value, float) and 0 <= outcome.value <= 1:
+            return Score(outcome.value)
+        return Score(0.0)  # Some scorers raise on text that they cannot parse.
 
     def when_killed(self, sample: Sample) -> float:
         return 0.0
@@ -68,9 +71,41 @@ def _library() -> Any:
     return import_extra("reasoning_gym", "reasoning-gym", "reasoning_gym")
 
 
+@cache
+def _server(isolation: Isolation) -> ForkServer:
+    return ForkServer(Limits(seconds=SECONDS, isolation=isolation), [os.path.dirname(_library().__file__)])
+
+
+def _score(answer: str | None, pickled_entry: bytes, isolation: Isolation) -> Outcome:
+    entry = pickle.loads(pickled_entry)
+    task = entry["metadata"]["source_dataset"]
+    options = json.dumps(entry["metadata"].get("task_options") or {})
+    return _server(isolation).call(_scorer, (task, options), answer, entry)
+
+
 @lru_cache(maxsize=256)
-def _scorer(task: str, options: str) -> Callable[[str | None, Mapping[str, Any]], float]:
-    return _library().create_dataset(task, **json.loads(options)).score_answer
+def _problem_of_row(pickled_entry: bytes, isolation: Isolation) -> str | None:
+    outcome = _score(pickle.loads(pickled_entry)["answer"], pickled_entry, isolation)
+    if outcome.status == "raised":
+        return outcome.value
+    return None
+
+
+@lru_cache(maxsize=256)
+def _scorer(task: str, options: str) -> Callable[[str | None, dict[str, Any]], float]:
+    """Makes a task's scorer in the fork server."""
+    import sympy
+
+    dataset = _library().create_dataset(task, **json.loads(options))
+    sympy.simplify(sympy.parse_expr("sin(x) + 1 / x"))  # SymPy loads much on first use, which no fork should repeat.
+
+    def score(answer: str | None, entry: dict[str, Any]) -> float:
+        seed_global_generators(0)
+        if task in _COMPARES_TUPLES:  # A file holds them as lists.
+            entry["metadata"]["output"] = tuple(map(tuple, entry["metadata"]["output"]))
+        return float(dataset.score_answer(answer, entry))
+
+    return score
 
 
 def _metadata(example: Example) -> dict[str, Any]:
@@ -96,8 +131,3 @@ def _final_answer(text: str) -> str:
             if not depth:
                 return rest[:index].strip()
     return text.strip()
-
-
-def _calls_python(answer: str) -> bool:
-    called = re.findall(r"\b(\w+)\s*\(", answer)
-    return bool(re.search(r"__[a-z]", answer)) or not _BUILT_IN_FUNCTIONS.isdisjoint(called)

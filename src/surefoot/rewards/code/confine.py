@@ -67,7 +67,8 @@ def _drop_capabilities() -> None:
     _call_libc("capset", header, struct.pack("6I", kept, kept, 0, 0, 0, 0))
 
 
-def _confine(request: dict) -> None:
+def confine(request: dict) -> None:
+    """Puts this process under the limits and the isolation that `sandbox.confinement` describes."""
     if sys.platform == "linux":
         _call_libc("prctl", _PR_SET_PDEATHSIG, _SIGKILL, 0, 0, 0)
     if os.getppid() != request["parent"]:  # It died before the line above.
@@ -96,7 +97,7 @@ def _confine(request: dict) -> None:
 def _main() -> None:
     with open(int(sys.argv[1]), "rb") as file, open(int(sys.argv[2]), "wb") as ready:
         request = marshal.loads(file.read())
-        _confine(request)
+        confine(request)
         ready.write(b"1")  # Closed before the source runs, so the source cannot pose as a broken sandbox.
     os.environ.pop("LD_LIBRARY_PATH", None)
     sys.argv[:] = ["main.py"]

@@ -52,22 +52,19 @@ def run_python(source: str, stdin: str = "", limits: Limits | None = None) -> Re
     """Run `source` as a script. It is dead when this returns, and dies with the caller."""
     limits = limits or Limits()
     with ExitStack() as stack:
-        request = stack.enter_context(_anonymous_file(marshal.dumps(_request(source, limits))))
+        request = stack.enter_context(_anonymous_file(marshal.dumps(confinement(limits) | {"source": source})))
         ready = stack.enter_context(_anonymous_file(b""))
         stdin_file = stack.enter_context(_anonymous_file(stdin.encode(errors="replace")))
         stdout_file = stack.enter_context(_anonymous_file(b""))
         stderr_file = stack.enter_context(_anonymous_file(b""))
         handles = (request.fileno(), ready.fileno())
-        environment = dict(_ENVIRONMENT)
-        if "LD_LIBRARY_PATH" in os.environ:  # Some interpreters cannot start without their library path.
-            environment["LD_LIBRARY_PATH"] = os.environ["LD_LIBRARY_PATH"]
         process = subprocess.Popen(
             [*_COMMAND, *map(str, handles)],
             stdin=stdin_file,
             stdout=stdout_file,
             stderr=stderr_file,
             pass_fds=handles,
-            env=environment,
+            env=fixed_environment(),
             cwd="/",
             start_new_session=True,
         )
@@ -105,7 +102,16 @@ def _wait_for_exit(process: subprocess.Popen, ready: IO[bytes], seconds: float) 
                 return "thread_limit"
 
 
-def _request(source: str, limits: Limits) -> dict[str, Any]:
+def fixed_environment() -> dict[str, str]:
+    """Returns the environment of a sandboxed interpreter, which holds none of the user's secrets."""
+    environment = dict(_ENVIRONMENT)
+    if "LD_LIBRARY_PATH" in os.environ:  # Some interpreters cannot start without their library path.
+        environment["LD_LIBRARY_PATH"] = os.environ["LD_LIBRARY_PATH"]
+    return environment
+
+
+def confinement(limits: Limits) -> dict[str, Any]:
+    """Returns the request with which a child of this process confines itself."""
     resources = {
         "RLIMIT_FSIZE": limits.output_mb * _MB,
         "RLIMIT_CPU": math.ceil(limits.seconds * (os.cpu_count() or 1)) + 1,  # In case the caller is suspended.
@@ -117,7 +123,7 @@ def _request(source: str, limits: Limits) -> dict[str, Any]:
     program = b""
     if limits.isolation != "none":
         program = _filter()
-    return {"source": source, "parent": os.getpid(), "limits": resources, "filter": program, **_paths()}
+    return {"parent": os.getpid(), "limits": resources, "filter": program, **_paths()}
 
 
 @cache
