@@ -15,6 +15,114 @@ from surefoot.rewards.maths import check_gold, grade
 
 # Model-labelled. Each line is `gold | reply`; `+` marks a right reply and `-` a wrong one.
 REPLIES = r"""
+# choice
++ C | Answer: C) plum
++ C | Answer: C
++ C | Answer: C. plum
++ C | Answer: (C) plum
++ C | Answer: C: plum
++ C | Answer: C - plum
++ C | Answer: C (plum)
++ C | Answer: [C]
++ C | Answer: C) 12
++ C | Answer: C) 12 or more
++ C | Answer: C) salt and pepper
++ C | Answer: C) 1, 2, 3
++ C | Answer: C) x > 3
++ C | Answer: C) x = 3
++ C | Answer: C) f(x)
++ C | Answer: C) Vitamin A
++ C | Answer: C) A and B
++ C | Answer: C) A plum
++ C | **Answer:** C) plum
++ C | **Answer**: **C) plum**
++ C | Answer:\nC) plum
++ C | The answer is C) plum.
++ C | The answer is C, plum.
++ C | The answer is C because 2 + 2 = 4.
++ C | The answer is option C.
++ C | The correct answer is: C. 42
++ C | The correct option is C.
++ C | The correct choice is (C) plum.
++ C | The answer is C. A plum has 3 seeds.
++ C | Option C is correct.
++ C | So C is the correct answer.
++ C | C) plum
++ C | C. plum
++ C | (C) plum
++ C | C)
++ C | c
++ C | Answer: c) plum
++ C | <answer>C) plum</answer>
++ C | \boxed{C) plum}
++ C | \boxed{\text{C) plum}}
++ C | \boxed{\text{(C) plum}}
++ C | \boxed{\text{C. } 1, 2}
++ C | \boxed{C: \text{plum}}
++ C | \boxed{\text{Option C}}
++ C | \boxed{\textbf{(C)}\ \frac{1}{(2)}}
++ C | \boxed{\mathrm{(C)}\ x>3}
++ C | 答案:C.李子
++ C | 答案是C、李子
++ C | 答案为C选项
++ C | A) apple is red. B) pear is 2 cm. Answer: C) plum
++ C | I like plums.\n\nC) plum
++ G | Answer: G) plum
++ J | The answer is (J).
++ I | The answer is (I) plum.
++ E | Answer: E) plum
++ A | Answer: A) plum
++ (C) | Answer: C) plum
++ \text{(C)} | Answer: C) plum
++ C) plum | Answer: C
++ (C) plum | \boxed{C}
++ C) plum | Answer: C) plum
++ C. 12 | \boxed{12}
++ 12 | Answer: C) 12
++ plum | Answer: C) plum
++ A, C | Answer: A and C
++ AC | \boxed{AC}
+- B | Answer: C) plum
+- C | Answer: C) plum or D) pear
+- C | Answer: C) plum, D) pear
+- C | Answer: (C) plum (D) pear
+- C | Answer: C. plum D. pear
+- C | \boxed{C) plum D) pear}
+- C | \boxed{\text{C. plum or D}}
+- C | Answer: C or D
+- C | Answer: C, D
+- C | Answer: C/D
+- C | Answer: C) plum\nD) pear
+- C | A) apple\nB) pear\nC) plum
+- A | A) apple\nB) pear\nC) plum
+- C | The answer is not C.
+- A | The answer is A plum.
+- A | Answer: A lot of them.
+- I | Answer: I think it is B.
+- A | Answer: C) Vitamin A
+- C | \boxed{C + 1}
+- C | \boxed{C - 1}
+- C | \boxed{C(5,2)}
+- C | Answer: C) plum. Wait, the answer is D) pear.
+- C) plum | Answer: D) plum
+- C) plum | Answer: D
+- 12 | Answer: C) 12 or D) 13
++ C | Answer: C) Vitamin D. It is made in the skin.
++ C | The answer is C. A) is wrong.
++ a | \boxed{(a)}
+- a | \boxed{(a)+b}
+- a | \boxed{(a)(b+c)}
+- a | \boxed{(a)^{10}}
+- a | \boxed{(a)b}
+- C | \boxed{C}, \boxed{D}
+- C | \boxed{C} or \boxed{D}
+- C | Answer: C and D
+- C | Answer: (C) and (D)
+- C | Answer: C, D.
+- C | 答案是C或D
+- C | Either B or C is correct.
+- C | Neither B nor C is correct.
+- C | I doubt that C is correct. It is B.
 # multi_boxed
 + 14 | I got \boxed{12} and then found an error, giving \boxed{14}.
 + 14 | At first \boxed{13}. Wait, one case was missing, so \boxed{14}.
@@ -212,7 +320,7 @@ def test_gold_shapes(gold, right, wrong):
 def test_unreadable_gold_is_reported(gold):
     reason = check_gold(gold)
     assert reason
-    assert grade(r"\boxed{1}", gold) == Score(None, "error", reason)
+    assert grade(r"\boxed{1}", gold) == Score(None, "error", reason, excused=True)
 
 
 @pytest.mark.parametrize(
@@ -250,6 +358,15 @@ def test_200_kb_replies_are_quick(filler):
     for reply in (junk, rf"\boxed{{{junk}}}", rf"\boxed{{7}}{junk}\boxed{{8}}", f"The answer is {junk}"):
         assert grade(reply, "42") == Score(0.0)
     assert time.process_time() - start < 2
+
+
+@pytest.mark.parametrize("name", [r"\text{mark}(2)", "f'(2)", r"\variable{mark}(2)"])
+def test_a_series_cannot_carry_text_into_the_python_that_sympy_writes(name, monkeypatch):
+    grade(r"\boxed{x}", "y")  # Loads SymPy.
+    written = []
+    monkeypatch.setattr(sys.modules["sympy.core.evalf"], "lambdify", lambda *terms: written.append(terms))
+    assert grade(rf"\boxed{{\sum_{{n=1}}^{{\infty}}\frac{{1}}{{n^3+{name}}}}}", "5") == Score(0.0)
+    assert not written
 
 
 def test_works_off_the_main_thread():

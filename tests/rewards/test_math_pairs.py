@@ -10,6 +10,66 @@ from surefoot.groups import Score
 from surefoot.rewards.maths import grade
 
 BOXED = r"""
+# region
+- x=\{1,2\} | 1<x<2
+- 1<x<2 | x=\{1,2\}
+- \{1,2\} | 1<x<2
+- \{1,2\} | (1,2)
+- (1,2) | \{1,2\}
+- [1,2] | \{1,2\}
+- 1,2 | 1<x<2
+- 1,2 | 1\le x\le 2
+- x=1, x=2 | x\in(1,2)
+- x\in\{1,2\} | x\in(1,2)
+- x\in(1,2) | x\in\{1,2\}
+- x\in(1,2) | x=1, x=2
+- x\in(1,2) | 1, 2
+- 1<x<2 | 1, 2
+- 1<x<2 | x=1 \text{ or } x=2
+- x=\pm2 | -2<x<2
+- -2<x<2 | \pm 2
+- -2\le x\le2 | \pm 2
+- \{1,2,3\} | 1\le x\le 3
+- \{1\}\cup\{2\} | (1,2)
+- (1,2)\cup(3,4) | \{1,2\}\cup\{3,4\}
+- (1,2)\cup(3,4) | \{1,2,3,4\}
+- x>1 | \{1,\infty\}
+- x>1 | x=1
+- x\ge1 | 1
+- x\ne1 | 1
+- 1<x<2 | 1\le x<2
+- 1<x<2 | (2,1)
+- 1<x<2 | 1<y<2.0000001
+- x<1 \text{ or } x>2 | 1<x<2
+- 1<x<2 | x>1 \text{ or } x<2
+- (3,2) | 5<x<4
+- \emptyset | (3,2)
+- (3,2) | \{\}\cup\{\}
+- x=1, y=2 | 1<x<2
+- x=1, y=2 | \{1\}\cup\{2\}
+- x=1, y=2 | [1,2]
+- (1,2) | 1<x<2, y>3
+- x>1, y>2 | x>1
+- x>1 | x>1, y>2
+- 5 | x\ge5
+- (1,2,3) | \{1,2,3\}
+- x=1, y=2 | \{1,2\}
++ 1<x<2 | (1,2)
++ 1<x<2 | x>1 \text{ and } x<2
++ 1<x<2 | x>1, x<2
++ 1<x<5 | x>1 \text{ and } x<5 \text{ and } x>0
++ (1,2) | 1<x<2
++ \{1,2\} | \{1\}\cup\{2\}
++ x\ne1 | (-\infty,1)\cup(1,\infty)
++ x\ne1, x\ne 2 | \mathbb{R}\setminus\{1,2\}
+- \mathbb{R} | x\ne1, x\ne 2
++ \{0\}\cup(1,2) | x=0 \text{ or } 1<x<2
++ [\frac12,\sqrt2) | 0.5\le x<\sqrt{2}
++ x<1 \text{ or } x>2 | x>2, x<1
++ x<1 \text{ or } x>2 | (-\infty,1)\cup(2,\infty)
++ x<a \text{ or } x>b | x>b \text{ or } x<a
+# series
++ 2 | \sum_{n=0}^{\infty}\frac{1}{2^n}
 # fraction
 + \frac{5}{16} | 0.3125
 + \frac{7}{4} | 1\frac{3}{4}

@@ -46,7 +46,7 @@ class Exact(AnswerReward):
     def grade(self, sample: Sample) -> Score:
         reason = self.check_gold(sample.example.gold)
         if reason:
-            return Score(None, "error", reason)
+            return Score(None, "error", reason, excused=True)
         reply = sample.reply
         if reply.calls:  # A gold answer may be a tool call, written out.
             reply = THINK.parse(reply.text)
@@ -100,7 +100,7 @@ class Cosine(MathsReward):
 
     def grade(self, sample: Sample) -> Score:
         if not (self.max_tokens or sample.max_tokens) or (sample.completion and not sample.tokens):
-            return Score(None, "error", "cosine needs the completion's tokens and a length limit")
+            return Score(None, "error", "cosine needs the completion's tokens and a length limit", excused=True)
         verdict = _maths().grade(sample.reply.answer, sample.example.gold)
         if verdict.value is None:
             return verdict

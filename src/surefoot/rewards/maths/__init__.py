@@ -9,6 +9,7 @@ from typing import Any
 
 from surefoot.groups import Score
 from surefoot.rewards import golds
+from surefoot.rewards.maths.choices import Choice, final_choice, read_choice
 from surefoot.rewards.maths.compare import same_answer
 from surefoot.rewards.maths.extract import final_answer, marked_answer
 from surefoot.rewards.maths.notation import normalize
@@ -23,11 +24,10 @@ def grade(completion: str, gold: Any) -> Score:
     """1 if the final answer is right and 0 if it is wrong or missing. No value if the gold cannot be read."""
     reason = check_gold(gold)
     if reason:
-        return Score(None, "error", reason)
-    answer = final_answer(completion)
+        return Score(None, "error", reason, excused=True)
     try:
         for accepted in _accepted_answers(gold):
-            if not _gold_problem(accepted) and _matches(accepted, answer):
+            if not _gold_problem(accepted) and _is_right(completion, accepted):
                 return Score(1.0)
         return Score(0.0)
     except TimeoutError:
@@ -44,6 +44,34 @@ def check_gold(gold: Any) -> str | None:
     if all(problems):
         return f"the gold answer {problems[0]}: {gold!r:.80}"
     return None
+
+
+def _is_right(completion: str, gold: str) -> bool:
+    option = _gold_option(gold)
+    is_words = not option and bool(re.fullmatch(r"(?:\\text\{)?[A-Za-z ]{2,}\}?", gold))
+    choice = None
+    if option or is_words:
+        choice = final_choice(completion)
+    if option and choice:
+        return choice.letter == option.letter
+    if is_words and choice and _matches(gold, choice.text):
+        return True
+    answer = final_answer(completion)
+    if option and option.text and _matches(option.text, answer):
+        return True
+    return _matches(gold, answer)
+
+
+def _gold_option(gold: str) -> Choice | None:
+    """Returns the option that a gold such as `C`, `(c)` or `C) plum` names."""
+    if re.fullmatch("[a-e]", gold):
+        return Choice(gold.upper(), "")
+    option = read_choice(gold)
+    if not option or not option.letter:
+        return None
+    if option.text and not re.match(r"(?:\\text\{)?(?:\(?[A-J]\)|[A-J]\.) ", gold):
+        return None
+    return option
 
 
 def _matches(gold: str, answer: str) -> bool:

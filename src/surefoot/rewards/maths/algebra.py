@@ -23,6 +23,11 @@ _HUGE = sympy.Function("huge", positive=True)  # Stands for a number too large t
 _RELATIONS = {"=": sympy.Eq, "<": sympy.Lt, ">": sympy.Gt, r"\le": sympy.Le, r"\ge": sympy.Ge, r"\ne": sympy.Ne}
 _RELATION = r"[=<>]|\\(?:le|ge|ne)(?![a-z])"
 _LARGE_BINOMIAL = re.compile(r"\\[dt]?binom\{(\d{5,}|[^{}^]*\^(?:\{\d+\}|\d))\}\{((?:[^{}]|\{\d+\})+)\}")
+_SERIES_CHARACTERS = re.compile(r"(?:[A-Za-z\d\\ {}()\[\]^+\-*/=!,|]|(?<![A-Za-z}])\.|_(?!_))*")
+_SERIES_COMMANDS = set(
+    "sum prod limits infty frac sqrt binom cdot times div pi exp log ln sin cos tan arctan sinh cosh lfloor rfloor lceil "
+    "rceil alpha beta gamma delta epsilon theta lambda mu sigma phi omega".split()
+)
 # Units are gone by now, and math-verify would take the last letter of "2 c" for one.
 _LATEX = LatexExtractionConfig(normalization_config=LatexNormalizationConfig(malformed_operators=True, nits=True))
 
@@ -92,22 +97,45 @@ def same_region(golds: tuple[str, ...], answers: tuple[str, ...]) -> bool:
     """Whether two lists of equations, inequalities or intervals allow the same values."""
     gold = [_relation_chain(item) for item in golds]
     answer = [_relation_chain(item) for item in answers]
+    relations = []
+    for chain in gold + answer:
+        relations += chain
     if all(gold) and all(answer):
         if _covers(gold, answer) and _covers(answer, gold):
             return True
-        relations = []
-        for chain in gold + answer:
-            relations += chain
-        if len(sympy.Tuple(*relations).free_symbols) > 1 or all(relation.rel_op == "==" for relation in relations):
+        if all(relation.rel_op == "==" for relation in relations):
             return False
-    gold_region = _real_set(golds)
-    answer_region = _real_set(answers)
-    if gold_region == answer_region:
-        return True
-    if not _verified(gold_region, answer_region):
+    if len(sympy.Tuple(*relations).free_symbols) > 1:
         return False
-    # math-verify checks the shape, but rounds end points.
-    return all(map(_equal, sorted(gold_region.boundary), sorted(answer_region.boundary)))
+    gold_pieces = _pieces(_real_set(golds))
+    answer_pieces = _pieces(_real_set(answers))
+    if len(gold_pieces) != len(answer_pieces):
+        return False
+    return all(any(_same_piece(piece, other) for other in answer_pieces) for piece in gold_pieces)
+
+
+def _pieces(region: Any) -> list[Any]:
+    """Returns the intervals and the single points that make up a region."""
+    parts = [region]
+    if region.is_Union:
+        parts = region.args
+    pieces = []
+    for part in parts:
+        if part.is_FiniteSet:
+            pieces += map(sympy.FiniteSet, part.args)
+        else:
+            pieces.append(part)
+    return pieces
+
+
+def _same_piece(gold: Any, answer: Any) -> bool:
+    # math-verify would take an open interval for the set of its ends, and rounds them.
+    if gold.is_Interval and answer.is_Interval:
+        same_brackets = (gold.left_open, gold.right_open) == (answer.left_open, answer.right_open)
+        return same_brackets and _equal(gold.start, answer.start) and _equal(gold.end, answer.end)
+    if gold.is_FiniteSet and answer.is_FiniteSet and gold.args and answer.args:
+        return _equal(gold.args[0], answer.args[0])
+    return bool(gold == answer)
 
 
 def _verified(gold: Any, answer: Any) -> bool:
@@ -125,9 +153,16 @@ def _parse_expression(text: str) -> Any:
     text = _LARGE_BINOMIAL.sub(r"\\frac{(\1)!}{(\2)!\\cdot(\1-(\2))!}", text)  # The parser would multiply it out.
     if re.search(r"\\(?:gcd|lcm|[dt]?binom|sqrt\[|\{).*(?:\^\{?\d+){2}", text):
         raise ValueError("the parser would evaluate a power tower here")
+    if re.search(r"\\(?:sum|prod)", text) and not _is_plain_series(text):
+        raise ValueError("SymPy sums a series by running its terms as Python, names included")
     text = re.sub(r"(?<![\\a-z])pi\b", r"\\pi", text)
     parsed = parse(f"$${text}$$", [_LATEX], "no_fallback", "first_match", 0, raise_on_error=True)
     return _evaluate(parsed[0])
+
+
+def _is_plain_series(text: str) -> bool:
+    """Whether the text has only numbers, operators, single letters and commands that take no free text."""
+    return set(re.findall(r"\\([A-Za-z]+)", text)) <= _SERIES_COMMANDS and bool(_SERIES_CHARACTERS.fullmatch(text))
 
 
 def _evaluate(node: Any) -> Any:
@@ -252,4 +287,7 @@ def _parse_set(text: str) -> Any:
     if brackets == "{}":
         return sympy.FiniteSet(*map(_parse_expression, entries))
     low, high = map(_parse_expression, entries)
-    return sympy.Interval(low, high, brackets[0] == "(", brackets[1] == ")")
+    interval = sympy.Interval(low, high, brackets[0] == "(", brackets[1] == ")")
+    if interval.is_empty:
+        raise ValueError("this is a point, and no interval")
+    return interval

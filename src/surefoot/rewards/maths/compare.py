@@ -31,6 +31,8 @@ def same_answer(gold: str, answer: str) -> bool:
     gold_is_tuple = (
         len(golds) == 1 and (answer_is_point or len(split(answer, ",")) > 2) and len(_coordinates(golds)) > 1
     )
+    if gold_is_point and not answer_is_point and answer.startswith(r"\{"):  # A set has no order.
+        return _same_order(_coordinates(golds), _coordinates(answers)) and len(answers) == 1
     if gold_is_tuple or (gold_is_point and not answer_is_point):
         return _same_order(_coordinates(golds), _coordinates(answers))
     if len(set(golds)) < len(golds):  # The gold counts repeated roots.

@@ -52,12 +52,18 @@ class _Value(NamedTuple):
 
 def final_answer(text: str) -> str:
     """The answer as a reply wrote it, or an empty string. `text` has no reasoning."""
-    if "<answer>" in text:
-        text = text.rpartition("<answer>")[2].partition("</answer>")[0]
+    text = answer_element(text)
     marked = marked_answer(text)
     if marked is not None:
         return marked
     return _unmarked_answer(_strip_decoration(text).strip())
+
+
+def answer_element(text: str) -> str:
+    """Returns what is in the last `<answer>` element, or all of the text if it has none."""
+    if "<answer>" in text:
+        return text.rpartition("<answer>")[2].partition("</answer>")[0]
+    return text
 
 
 def marked_answer(text: str) -> str | None:

@@ -17,6 +17,7 @@ _SYMBOLS |= str.maketrans(_FRACTIONS)
 _SYMBOLS |= {ord(unit): rf"\text{{{unicodedata.normalize('NFKD', unit)}}}" for unit in "㎜㎝㎞㎎㎏㎖"}
 _SYMBOLS |= {ord("㎡"): r"\text{m}^2", ord("㎠"): r"\text{cm}^2", ord("㎥"): r"\text{m}^3", ord("㎤"): r"\text{cm}^3"}
 _SUPERSCRIPTS = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻", "0123456789-")
+_BOUND = r" *[a-z] ?(?:[<>]|\\[lg]e)(?:[^A-Za-z,<>\\或]|\\(?:frac|sqrt|pi))+"  # Such as "x>1".
 # (pattern, replacement), applied in this order.
 _SPELLINGS = [
     (r"(?<=\d)(?:,\\! ?|\{,\}|\\,)(?=\d{3}(?!\d))", ""),
@@ -51,6 +52,7 @@ _SPELLINGS = [
     (r"(\\(?:sin|cos|tan)(?:\^\d)?) ?(?:\(([\d.]+)°\)|([\d.]+)°)", r"\1(\\frac{\2\3\\pi}{180})"),
     (r"(?<=\d)\^\{?\\text\{(?:st|nd|rd|th)\}\}?|^[A-Z](?=\([^()]+,[^()]+\)$)", ""),  # "4th", and a point's name.
     (r"\\varnothing|\\emptyset|(?:\\text\{)?(?:[Nn]o (?:real )?solutions?|无解|空集)\}?", r"\\{\\}"),
+    (rf"^({_BOUND})(?:, *)?(?:\bor\b|或者?)({_BOUND})$", r"\1 \\cup \2"),  # With a comma it could mean both at once.
     (r"(?:, *)?(?:\b(?:or|and)\b|或者?|和|且|;)", ", "),
     (r"^\\begin\{cases\}(.*)\\\\(.*)\\end\{cases\}$", r"\1, \2"),
     (r"(?<![\d.])(\d+) (\d+)/(\d+)", r"\1\\frac{\2}{\3}"),
