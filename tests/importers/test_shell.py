@@ -86,9 +86,53 @@ def test_a_line_that_cannot_be_read_is_passed_over_unless_it_has_flags():
         "A=xx\n" + "A=$A$A\n" * 40,
         "A=(x x)\n" + 'A+=("${A[@]}")\n' * 40,
         "L='1 2 3 4 5 6 7 8 9'; " + "for a in $L; do " * 9 + "true" + "; done" * 9,
+        "A=xx; L='1 2 3 4 5 6 7 8 9'; for a in $L; do for b in $L; do A+=$A; done; done",
+        "A=('')\n" + 'A+=("${A[@]}" "${A[*]}")\n' * 60,
+        "A=xx\n" + "A+=$A\n" * 18 + "".join(f"B{number}=$A.\n" for number in range(5000)),
+        "A=xx\n" + ": ${B:=$A}; unset A; A=${B//x/$B}; unset B\n" * 3 + "f() { show $A; f; f; }; f",
+        "source run.sh",
     ],
-    ids=["recursion", "text", "array", "loops"],
+    ids=["recursion", "text", "array", "loops", "appending", "empty items", "copies", "replacing", "sourcing itself"],
 )
-def test_a_script_that_grows_without_end_is_refused(script):
+def test_a_script_that_grows_without_end_is_refused(script, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("run.sh").write_text(script)
     with pytest.raises(InputError, match="grows too much"):
         commands_of(script)
+
+
+def nested_aliases(form):
+    levels = [f"a{level}: &a{level} " + form.replace("X", f"*a{level - 1}") for level in range(1, 40)]
+    return "{" + ", ".join(["a0: &a0 {k: v}", *levels]) + "}"
+
+
+@pytest.mark.parametrize("form", ["[X, X, X]", "{<<: [X, X, X]}"])
+def test_nested_aliases_are_refused_in_a_flag_and_in_a_file(imported, form):
+    with pytest.raises(InputError, match="nested aliases"):
+        imported(f"swift sft --model m --dataset d --columns '{nested_aliases(form)}'")
+    with pytest.raises(InputError, match="nested aliases"):
+        imported(f"model_name_or_path: m\nmore: {nested_aliases(form)}", "sft.yaml")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "source common.sh",
+        '. "$(dirname "$0")/common.sh"',
+        "[ -f scripts/common.sh ] && source scripts/common.sh",
+        "cd scripts/parts; if [[ -f rates.sh ]]; then source ./rates.sh 5e-7; fi",
+    ],
+)
+def test_a_sourced_file_is_read(line, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("scripts/parts").mkdir(parents=True)
+    Path("scripts/common.sh").write_text('source "$(dirname "${BASH_SOURCE[0]}")/parts/rates.sh" 5e-7')
+    Path("scripts/parts/rates.sh").write_text('export LR=$1\nrun() { show "$@"; }\nreturn\nLR=1')
+    script = read_script(f"{line}\nrun ${{LR:-1e-4}} $1", Path("scripts/run.sh"), {}, ["own"])
+    assert script.commands[-1].words == ["show", "5e-7", "own"] and not script.guesses
+
+
+@pytest.mark.parametrize("line", ["source gone.sh", "source $ROOT/gone.sh", "export $(cat gone)", 'eval "$(gone)"'])
+def test_a_file_that_cannot_be_read_is_named_with_what_may_depend_on_it(line):
+    (guess,) = commands_of(f"A=${{A:-1}}\n{line}\nshow $A ${{LR:-1e-4}} $SIZE").guesses
+    assert "gone" in guess and "may set LR, SIZE." in guess

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import yaml
 from surefoot.errors import InputError
 
 MAX_BYTES = 2**20
+MAX_YAML_SIZE = 4 * MAX_BYTES
 CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
 
 
@@ -31,8 +33,8 @@ def read_config(path: Path) -> dict[str, Any]:
         if path.suffix.lower() == ".json":
             settings = json.loads(text)
         else:
+            check_aliases(text, str(path))
             settings = yaml.safe_load(text)
-        _check_size(settings)
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise InputError(f"{path} cannot be read as settings: {' '.join(str(error).split())}") from None
     if not isinstance(settings, dict):
@@ -40,13 +42,20 @@ def read_config(path: Path) -> dict[str, Any]:
     return {str(key): value for key, value in settings.items()}
 
 
-def _check_size(settings: Any) -> None:
-    """YAML's aliases let a small file stand for an endless one."""
-    size = 0
-    for piece in json.JSONEncoder(default=str, skipkeys=True).iterencode(settings):
-        size += len(piece)
-        if size > 8 * MAX_BYTES:
-            raise ValueError("its aliases repeat too much")
+def check_aliases(text: str, name: str) -> None:
+    """Refuses YAML whose aliases make it stand for far more than it spells out, before any value is built."""
+    sizes: dict[int, int] = {}
+
+    def size_of(node: Any) -> int:
+        if id(node) not in sizes:
+            if isinstance(node, yaml.ScalarNode):
+                sizes[id(node)] = 32 + len(node.value)
+            else:  # A mapping's value is a list of pairs.
+                sizes[id(node)] = 32 + sum(map(size_of, getattr(node, "value", node) or ()))
+        return sizes[id(node)]
+
+    if size_of(yaml.compose(text, yaml.SafeLoader)) > MAX_YAML_SIZE:
+        raise InputError(f"{name} cannot be read as settings: it grows too much. Write it without nested aliases.")
 
 
 def adapter_rank(folder: str) -> int | None:
@@ -60,7 +69,7 @@ def adapter_rank(folder: str) -> int | None:
 def find_beside(name: str, script: Path) -> Path | None:
     """A file that a script names: from here, or from the script's folder or one above it."""
     for folder in (Path(), *script.absolute().parents):
-        path = folder / Path(name).expanduser()
-        if path.is_file():
+        path = folder / os.path.expanduser(name)
+        if os.path.isfile(path):  # Unlike Path's, these never raise on an odd name.
             return path
     return None

@@ -6,6 +6,7 @@ from typing import Any
 
 import yaml
 
+from surefoot.importers.files import check_aliases
 from surefoot.importers.shell import is_known
 
 _OPTION = re.compile(r"--([\w-]+)(?:=(.*))?", re.DOTALL)
@@ -75,9 +76,10 @@ def typed(value: Any) -> Any:
 
 def parse_value(text: str) -> Any:
     if text.startswith(("[", "{")) and is_known(text):
+        spaced = re.sub(r"([{,]\s*\w+):(?![ /])", r"\1: ", text)  # Hydra needs no space after a key's colon.
         try:
-            # Hydra needs no space after a key's colon.
-            return typed(yaml.load(re.sub(r"([{,]\s*\w+):(?![ /])", r"\1: ", text), yaml.BaseLoader))
+            check_aliases(spaced, f"The value {text[:40]}")
+            return typed(yaml.load(spaced, yaml.BaseLoader))
         except (yaml.YAMLError, RecursionError):
             return text
     return _parse_scalar(text.strip("'\""))

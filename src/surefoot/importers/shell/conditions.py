@@ -1,7 +1,7 @@
 """Decides the shell's tests. The answer is None where it depends on a file or on what a program prints."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 
 from surefoot.importers.shell.unknown import in_empty_environment, is_known
@@ -18,12 +18,12 @@ _CONNECTIVES = ((("||", "-o"), True), (("&&", "-a"), False))
 """From the loosest, each with the answer of one side that decides the whole."""
 
 
-def decide(words: Sequence[str]) -> bool | None:
-    """`words` are those between the brackets."""
+def decide(words: Sequence[str], is_here: Callable[[str], object]) -> bool | None:
+    """`words` are those between the brackets. A file that is not here may be where the script runs."""
     for connectives, decisive in _CONNECTIVES:
         position = _find_outside_parentheses(words, connectives)
         if position:
-            answers = (decide(words[:position]), decide(words[position + 1 :]))
+            answers = (decide(words[:position], is_here), decide(words[position + 1 :], is_here))
             if decisive in answers:
                 return decisive
             if None in answers:
@@ -36,10 +36,12 @@ def decide(words: Sequence[str]) -> bool | None:
             return text != ""
         case ["-z", text]:
             return text == ""
+        case ["-f" | "-e" | "-r", name] if is_here(name):
+            return True
         case ["!", *rest]:
-            return negate(decide(rest))
+            return negate(decide(rest, is_here))
         case ["(", *inner, ")"]:
-            return decide(inner)
+            return decide(inner, is_here)
         case [left, comparison, right] if is_known(left + right):
             return _compare(left, comparison, right)
     return None

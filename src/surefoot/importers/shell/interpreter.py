@@ -6,20 +6,22 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from itertools import count
 from pathlib import Path
 
 from tree_sitter import Node
 
 from surefoot.errors import InputError
+from surefoot.importers.files import find_beside, read_text
 from surefoot.importers.shell.arithmetic import calculate
 from surefoot.importers.shell.conditions import decide, negate
 from surefoot.importers.shell.parse import first_error, line_of, parse, source_of
-from surefoot.importers.shell.unknown import computed, in_empty_environment, is_known
-from surefoot.importers.shell.words import Expander, TooLarge, Variables
+from surefoot.importers.shell.unknown import as_written, computed, in_empty_environment, is_known
+from surefoot.importers.shell.words import Budget, Expander, TooLarge, Variables
 
-MAX_STATEMENTS = 20_000
-_ASSIGNED_IN_ARITHMETIC = re.compile(r"\w+(?=\s*(?:[-+*/%]?=(?!=)|\+\+|--))|(?<=\+\+|--)\w+")
+STATEMENT_COST = 500
+_SETS_UP_A_SHELL = re.compile(r"(^|/)(activate|conda\.sh|\.?bashrc|\.\w*profile|\.zshrc)$")
+"""These files belong to the user's own environment, which is not read."""
+_ASSIGNED_IN_ARITHMETIC = re.compile(r"\b\w++(?=\s*(?:[-+*/%]?=(?!=)|\+\+|--))|(?<=\+\+|--)\w+")
 Status = bool | None
 """Whether a command succeeds. None if only running it could tell."""
 
@@ -35,6 +37,8 @@ class Script:
     commands: list[Command] = field(default_factory=list)
     guesses: list[str] = field(default_factory=list)
     """The conditions that could not be decided, where the answer changes a variable."""
+    unread: dict[str, list[str]] = field(default_factory=dict)
+    """Each source of variables that could not be read, with the variables that were later used without a value."""
 
 
 def read_script(text: str, path: Path, environment: Mapping[str, str], arguments: Sequence[str]) -> Script:
@@ -42,12 +46,20 @@ def read_script(text: str, path: Path, environment: Mapping[str, str], arguments
     variables = {"HOME": ["~"], "PWD": ["."], "0": [str(path)], "BASH_SOURCE": [str(path)], "@": list(arguments)}
     for name, value in environment.items():
         variables[name] = [value]
-    interpreter = _Interpreter(variables, {}, Script(), count())
+    interpreter = _Interpreter(variables, {}, Script(), Budget(), path)
     try:
         for statement in _readable_statements(tree, path, interpreter.script):
             interpreter.run(statement)
     except (TooLarge, RecursionError):
         raise InputError(f"{path} loops or grows too much to be followed. Put the command in a file alone.") from None
+    for source, names in interpreter.script.unread.items():
+        if names:
+            interpreter.script.guesses.append(
+                f"`{source}` was not read, and may set {', '.join(names)}. Give their values with --env, or import "
+                "the script where that file is."
+            )
+        elif not _SETS_UP_A_SHELL.search(source):
+            interpreter.script.guesses.append(f"`{source}` was not read, and may change any variable set before it.")
     return interpreter.script
 
 
@@ -79,20 +91,20 @@ class _Return(Exception):
 
 class _Interpreter:
     def __init__(
-        self, variables: Variables, functions: dict[str, Node], script: Script, statements: "count[int]"
+        self, variables: Variables, functions: dict[str, Node], script: Script, budget: Budget, path: Path
     ) -> None:
         self.variables = variables
         self.functions = functions
         self.script = script
-        self.statements = statements
-        self.expander = Expander(variables, self._output_of)
+        self.budget = budget
+        self.path = path
+        self.expander = Expander(variables, budget, self._note_default, self._output_of)
         self.printed: list[str] | None = []
         """The lines of its output, or None once a program has added to them."""
         self.call_depth = 0
 
     def run(self, node: Node) -> Status:
-        if next(self.statements) > MAX_STATEMENTS:
-            raise TooLarge
+        self.budget.spend(STATEMENT_COST + len(self.variables))
         match node.type:
             case "command":
                 return self._command(node)
@@ -110,7 +122,7 @@ class _Interpreter:
                     return None
                 return number != 0
             case "test_command":
-                return decide(self._test_words(node)[1:-1])
+                return decide(self._test_words(node)[1:-1], self._find)
             case "negated_command":
                 return negate(self._run_all(node.named_children))
             case "list":
@@ -131,6 +143,8 @@ class _Interpreter:
             case "program" | "compound_statement" | "do_group" | "pipeline" | "else_clause":
                 return self._run_all(node.named_children)
             case "declaration_command" | "variable_assignments":
+                if any(child.type == "command_substitution" for child in node.named_children):
+                    self.script.unread.setdefault(source_of(node)[:80], [])  # As in `export $(cat .env)`.
                 self._run_all([child for child in node.named_children if child.type == "variable_assignment"])
         return True
 
@@ -142,7 +156,7 @@ class _Interpreter:
         return status
 
     def _copy(self) -> "_Interpreter":
-        return _Interpreter(dict(self.variables), dict(self.functions), self.script, self.statements)
+        return _Interpreter(dict(self.variables), dict(self.functions), self.script, self.budget, self.path)
 
     def _look_into(self, nodes: Sequence[Node]) -> bool:
         """Notes the commands of a branch that is not followed. Returns whether it sets a variable."""
@@ -173,6 +187,7 @@ class _Interpreter:
             variables[name] = before + self.expander.words(items)
         else:
             variables[name] = ["".join(before[:1]) + self.expander.text(value), *before[1:]]
+        self.budget.spend(sum(len(item) + 1 for item in variables[name]))
 
     def _redirected(self, node: Node) -> Status:
         """The grammar takes the arguments that follow a redirection for more of its targets."""
@@ -203,7 +218,7 @@ class _Interpreter:
             case ["false"]:
                 return False
             case ["test", *condition]:
-                return decide(condition)
+                return decide(condition, self._find)
             case ["return", *_] if self.call_depth:
                 raise _Return
             case ["shift", *steps]:
@@ -228,6 +243,10 @@ class _Interpreter:
                 self._print(posixpath.dirname(path) or ".")
             case ["basename", path]:
                 self._print(posixpath.basename(path.rstrip("/")))
+            case ["source" | ".", name, *arguments]:
+                self._source(name, arguments)
+            case ["eval", text] if text and not is_known(text[0]) and " " not in text:
+                self.script.unread.setdefault(f"eval {as_written(text)[:80]}", [])
             case ["eval", *text]:
                 return self.run(parse(" ".join(text)))
             case [*_, "bash" | "sh", "-c" | "-lc", text]:
@@ -240,6 +259,34 @@ class _Interpreter:
                 self.printed = None
                 return None
         return True
+
+    def _find(self, name: str) -> Path | None:
+        if not is_known(name):
+            return None
+        return find_beside(posixpath.join(*self.variables.get("PWD", []), name), self.path)
+
+    def _source(self, name: str, arguments: list[str]) -> None:
+        file = self._find(name)
+        if file is None or _SETS_UP_A_SHELL.search(name):
+            self.script.unread.setdefault(f"source {as_written(name)}", [])
+            return
+        text = read_text(file)
+        self.budget.spend(4 * len(text))
+        outer = {"BASH_SOURCE": self.variables.get("BASH_SOURCE", [])}
+        self.variables["BASH_SOURCE"] = [str(file)]
+        if arguments:
+            outer["@"] = self.variables["@"]
+            self.variables["@"] = arguments
+        self.call_depth += 1
+        with suppress(_Return):
+            self._run_all(_readable_statements(parse(text), file, self.script))
+        self.call_depth -= 1
+        self.variables.update(outer)
+
+    def _note_default(self, name: str) -> None:
+        for names in self.script.unread.values():
+            if name not in names:
+                names.append(name)
 
     def _print(self, *words: str) -> None:
         if self.printed is not None:

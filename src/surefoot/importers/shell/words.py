@@ -12,6 +12,7 @@ from surefoot.importers.shell.parse import parse, source_of
 from surefoot.importers.shell.unknown import computed, in_empty_environment, is_known, unset
 
 MAX_WORD_LENGTH = 2**20
+MAX_WORK = 2**24
 _BREAK = "\ufdd2"
 """Where one word becomes several."""
 _CHANGES_OF_CASE = {",,": str.lower, "^^": str.upper}
@@ -26,8 +27,23 @@ class TooLarge(Exception):
 
 
 @dataclass
+class Budget:
+    """Bounds all the work on one script, counted in characters, however it is spread over values and statements."""
+
+    left: int = MAX_WORK
+
+    def spend(self, amount: int) -> None:
+        self.left -= amount
+        if self.left < 0:
+            raise TooLarge
+
+
+@dataclass
 class Expander:
     variables: Variables
+    budget: Budget
+    on_default: Callable[[str], None]
+    """Is told of each variable that is read while it is not set."""
     output_of: Callable[[Node], str]
     """What the commands in a substitution print."""
 
@@ -64,6 +80,7 @@ class Expander:
 
     def _expand(self, node: Node, splits: bool) -> str:
         source = source_of(node)
+        self.budget.spend(len(source))
         match node.type:
             case "raw_string" if _is_in_double_quotes(node):  # There, single quotes are plain text.
                 return self.text(parse(f'name="{source}"').children[0].child_by_field_name("value"))
@@ -90,6 +107,7 @@ class Expander:
                 value = computed(source)
             case _:
                 return re.sub(r"\\(.)", r"\1", source)
+        self.budget.spend(len(value))
         if splits:
             return re.sub(r"[ \t\n]+", _BREAK, value)
         return value
@@ -105,6 +123,9 @@ class Expander:
         name = source_of(reference)
         prefix = source_of(reference.prev_sibling).strip()
         items = self._items(reference)
+        self.budget.spend(sum(len(item) + 1 for item in items or ()))
+        if items is None and name.isidentifier():
+            self.on_default(name)
         if prefix == "#" and name.endswith(("@]", "*]", "@", "*")):
             if not is_known("".join(items or ())):
                 return computed(source_of(node))
@@ -130,6 +151,7 @@ class Expander:
             return _BREAK.join([self._value_of("0"), *self.variables["@"]][int(operand()) :])
         if value is None or not is_known(value):
             return computed(source_of(node))
+        self.budget.spend(min(len(value), _LONGEST_TRIMMED) ** 2 // 8)
         edited = _edit(value, operator.type, operand())
         if edited is None:
             return computed(source_of(node))
