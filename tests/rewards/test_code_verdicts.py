@@ -121,6 +121,9 @@ POINT = "from dataclasses import dataclass\n@dataclass(order=True)\nclass Point:
         ),
         ("def f(): return random.random()", "import random\nrandom.random = lambda: 2\nassert f() == 2"),
         ("class Node: pass\ndef f(): return Node()", "node = f()\nassert node in {node} and node != f()"),
+        ("class Pair: pass\ndef sum(pairs): return len(pairs)", "assert sum([Pair()]) == 1"),
+        ("def sum(a, b): return a + b\nf = abs", ["assert sum(1, 2) == 3", "assert f(sum(1, 2)) == 3"]),
+        ("def f(): return 1", ["assert len('a') == 1", "assert f() == 1"]),
         ("def f(): return 1", "from solution import f\nassert abs(f()) == 1"),
     ],
 )

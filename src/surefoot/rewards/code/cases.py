@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any
 
+from surefoot.rewards.code.names import Names
+
 _NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
 
 
@@ -49,6 +51,8 @@ class ValueCase:
     expected: Mapping[int, Expected] = field(default_factory=dict)
     entry: tuple[str, ...] = ()
     """The names that the data says are under test."""
+    names: Names = field(default_factory=lambda: Names([], [], []))
+    """Where the test's names come from. The grader fills it in."""
 
     def accepts(self, reports: list[tuple[Any, Any]], tolerance: float) -> bool:
         required = {key for key, expected in self.expected.items() if expected.required}

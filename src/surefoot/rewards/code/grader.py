@@ -13,7 +13,7 @@ from surefoot.groups import Score
 from surefoot.rewards.code import harness
 from surefoot.rewards.code.cases import OutputCase, ValueCase
 from surefoot.rewards.code.gold import Suite, file_id, read_suite
-from surefoot.rewards.code.names import Names, divide_names, prelude
+from surefoot.rewards.code.names import divide_names, prelude, reconcile
 from surefoot.rewards.code.operands import guarded_statements
 from surefoot.rewards.code.sandbox import START_SECONDS, Limits, Result, SandboxError, run_python
 from surefoot.rewards.code.solution import as_script, extract_code, prompt_as_code, solution_sources
@@ -43,11 +43,11 @@ def grade(completion: str, gold: Any, **options: Any) -> Score:
         suite = read_suite(gold, settings.tests_dir)
     except Exception as error:
         return Score(None, "error", _describe_unreadable(error), excused=True)
-    wanted = set()
+    suite = _with_names(suite)
+    wanted: set[str] = set()
     for case in suite.cases:
         if isinstance(case, ValueCase):
-            names = _names(case, suite)
-            wanted.update(names.subjects, names.shared)
+            wanted.update(case.names.subjects, case.names.shared)
     code = extract_code(completion, wanted, continues=bool(suite.prompt))
     if not code.strip():
         return Score(0.0, detail="no code")
@@ -181,12 +181,17 @@ def _run_output_case(sources: list[str], case: OutputCase, settings: Options) ->
     return None
 
 
-def _names(case: ValueCase, suite: Suite) -> Names:
-    return divide_names(case.source, (suite.prefix, prompt_as_code(suite.prompt)), case.entry)
+def _with_names(suite: Suite) -> Suite:
+    cases = [case for case in suite.cases if isinstance(case, ValueCase)]
+    if not cases:
+        return suite
+    given = (suite.prefix, prompt_as_code(suite.prompt))
+    divided = reconcile([divide_names(case.source, given, case.entry) for case in cases])
+    return replace(suite, cases=[replace(case, names=names) for case, names in zip(cases, divided, strict=True)])
 
 
 def _run_harness(sources: list[str], case: ValueCase, suite: Suite, settings: Options, end_token: str) -> Result:
-    names = _names(case, suite)
+    names = case.names
     given = [*names.imports, *guarded_statements(suite.prefix), *guarded_statements(prompt_as_code(suite.prompt))]
     standard = prelude(" ".join([*given, *sources, case.source]))
     arguments = (standard, given, sources, guarded_statements(case.source), names.subjects, names.shared, end_token)

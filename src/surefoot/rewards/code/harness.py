@@ -12,7 +12,8 @@ import sys
 from collections import deque
 from types import FunctionType, ModuleType
 
-__builtins__ = dict(vars(builtins))  # The functions below keep these, whatever the solution does to the module.
+_BUILTINS = dict(vars(builtins))
+globals()["__builtins__"] = _BUILTINS  # The functions below keep these, whatever the solution does to the module.
 _COLLECTIONS = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 _SCALARS = (type(None), bool, int, float, complex, str, bytes)
 _OPERATORS = "eq ne lt le gt ge add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
@@ -248,7 +249,7 @@ def _share(tests: dict, solution: dict, subjects: list[str]) -> None:
         theirs = solution.get(name)
         if isinstance(value, type) and isinstance(theirs, type) and vars(theirs).keys() <= vars(value).keys():
             solution[name] = value
-        if name not in __builtins__:
+        if name not in _BUILTINS:
             setattr(builtins, name, value)
 
 
@@ -289,7 +290,8 @@ def run(
         if name in tests:
             lookup.standard[name] = tests.pop(name)
     for name in shared:
-        lookup.pop(name, None)
+        if name in lookup:
+            lookup.standard[name] = lookup.pop(name)
     # As built-ins, the standard names are at hand without counting as the solution's definitions.
     vars(builtins).update(lookup.standard | vars(builtins))
     solution.update({name: value for name, value in tests.items() if not name.startswith("__")})
@@ -305,7 +307,7 @@ def run(
     for statement in statements:
         _share(tests, solution, subjects)
         exec(statement, tests)
-    if replaced := watch.restore():
-        raise AssertionError(f"the solution replaced {replaced[0]}, which the test relies on")
+        if replaced := watch.restore():
+            raise AssertionError(f"the solution replaced {replaced[0]}, which the test relies on")
     report("end", end_token)
     leave(0)  # Threads that the solution left behind do not matter now.

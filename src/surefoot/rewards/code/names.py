@@ -18,6 +18,8 @@ _STAR_IMPORTED_MODULES = (
     "string re datetime copy random statistics operator typing collections heapq bisect math itertools functools"
 )
 _OTHER_MODULES = "sys io json"
+_TASK_NAMES = {"sum", "max", "min", "pow", "divmod", "filter", "map", "zip"}
+"""The built-ins that a task may well be named after, and that a test seldom judges an object with."""
 _NUMPY = {"np": "numpy", "numpy": "numpy"}
 
 
@@ -69,11 +71,26 @@ def divide_names(test: str, given: tuple[str, ...], entry: Collection[str]) -> N
     own = {name for name in free if hasattr(builtins, name)}
     if entry or _judges_results(tree, foreign):
         own |= {name for name in free if hasattr(math, name) or name in collections.__all__}
+    else:
+        own -= _TASK_NAMES  # As in `sum(Node(1))`.
     imports += [_import_lines()[name] for name in sorted(own - subjects) if name in _import_lines()]
     shared = (free - own) | from_solution | (free & subjects)
     if "__candidate__" in scope_of(test).bound and _calls_candidate(tree):
         shared -= set(vars(builtins))  # In `candidate(x) == sum(x)`, `sum` is the built-in one.
     return Names(sorted(subjects), sorted(shared), imports)
+
+
+def reconcile(tests: list[Names]) -> list[Names]:
+    """Settles the built-in names that only some of a suite's tests seem to be about, which may be mere checks."""
+    if all(names.subjects for names in tests):
+        return tests
+    doubtful = {name for names in tests for name in names.subjects if hasattr(builtins, name)}
+    settled = []
+    for names in tests:
+        subjects = set(names.subjects) - doubtful
+        shared = (set(names.shared) - doubtful) | (doubtful & _TASK_NAMES)
+        settled.append(Names(sorted(subjects), sorted(shared), names.imports))
+    return settled
 
 
 def prelude(source: str) -> str:
@@ -102,7 +119,7 @@ def _is_standard(name: str) -> bool:
 
 
 def _imports(tree: ast.Module) -> tuple[list[str], set[str]]:
-    """Returns statements that load the modules which the test imports, and the names that it imports from the solution."""
+    """Returns the test's imports of modules, and the names that it imports from the solution."""
     statements = []
     from_solution = set()
     for node in ast.walk(tree):

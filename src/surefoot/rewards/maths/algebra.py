@@ -24,9 +24,9 @@ _RELATIONS = {"=": sympy.Eq, "<": sympy.Lt, ">": sympy.Gt, r"\le": sympy.Le, r"\
 _RELATION = r"[=<>]|\\(?:le|ge|ne)(?![a-z])"
 _LARGE_BINOMIAL = re.compile(r"\\[dt]?binom\{(\d{5,}|[^{}^]*\^(?:\{\d+\}|\d))\}\{((?:[^{}]|\{\d+\})+)\}")
 _SERIES_CHARACTERS = re.compile(r"(?:[A-Za-z\d\\ {}()\[\]^+\-*/=!,|]|(?<![A-Za-z}])\.|_(?!_))*")
-_SERIES_COMMANDS = set(
-    "sum prod limits infty frac sqrt binom cdot times div pi exp log ln sin cos tan arctan sinh cosh lfloor rfloor lceil "
-    "rceil alpha beta gamma delta epsilon theta lambda mu sigma phi omega".split()
+_SERIES_COMMANDS = re.compile(
+    "sum|prod|limits|infty|frac|sqrt|binom|cdot|times|div|pi|exp|log|ln|(arc)?(sin|cos|tan)h?|[lr]floor|[lr]ceil"
+    "|alpha|beta|gamma|delta|epsilon|theta|lambda|mu|sigma|phi|omega"
 )
 # Units are gone by now, and math-verify would take the last letter of "2 c" for one.
 _LATEX = LatexExtractionConfig(normalization_config=LatexNormalizationConfig(malformed_operators=True, nits=True))
@@ -119,7 +119,7 @@ def _pieces(region: Any) -> list[Any]:
     parts = [region]
     if region.is_Union:
         parts = region.args
-    pieces = []
+    pieces: list[Any] = []
     for part in parts:
         if part.is_FiniteSet:
             pieces += map(sympy.FiniteSet, part.args)
@@ -162,7 +162,8 @@ def _parse_expression(text: str) -> Any:
 
 def _is_plain_series(text: str) -> bool:
     """Whether the text has only numbers, operators, single letters and commands that take no free text."""
-    return set(re.findall(r"\\([A-Za-z]+)", text)) <= _SERIES_COMMANDS and bool(_SERIES_CHARACTERS.fullmatch(text))
+    commands = re.findall(r"\\([A-Za-z]+)", text)
+    return all(map(_SERIES_COMMANDS.fullmatch, commands)) and bool(_SERIES_CHARACTERS.fullmatch(text))
 
 
 def _evaluate(node: Any) -> Any:
