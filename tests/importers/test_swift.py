@@ -1,5 +1,7 @@
 """The expected defaults are those of ms-swift 4.6."""
 
+from pathlib import Path
+
 import pytest
 
 from surefoot import InputError
@@ -31,9 +33,12 @@ def test_the_system_message_new_tokens_and_lora_options(imported):
     flags = "--system 'Be brief, and kind.' --new_special_tokens '<a>' '<b>' --modules_to_save norm --lora_dropout 0.1"
     expected = {"system": "Be brief, and kind.", "add_tokens": ["<a>", "<b>"], "lora.modules_to_save": ["norm"]}
     imported(f"swift sft {BASE} {flags}").assert_has(expected | {"lora.dropout": 0.1})
-    job = imported(f"swift rlhf {BASE} --system prompt.txt --lora_dropout 0.1")
-    job.assert_has({"system": None, "lora.dropout": 0})
-    assert "system=prompt.txt" in job.warnings and "lora_dropout" in job.warnings
+    with pytest.raises(InputError, match=r"prompt\.txt is not here"):
+        imported(f"swift rlhf {BASE} --system prompt.txt")
+    Path("prompt.txt").write_text("Be brief.")
+    imported(f"swift rlhf {BASE} --system prompt.txt --lora_dropout 0.1").assert_has(
+        {"system": "Be brief.", "lora.dropout": 0}
+    )
 
 
 def test_yaml_alone_or_under_a_command_whose_flags_win(imported):
@@ -57,6 +62,7 @@ def test_yaml_alone_or_under_a_command_whose_flags_win(imported):
                 "lora.alpha": 32,
                 "optim.lr": 1e-4,
                 "optim.weight_decay": 0.1,
+                "lora.dropout": 0.05,
                 "optim.schedule": "cosine",
                 "batch.prompts": 16,
                 "epochs": 3,
@@ -66,7 +72,7 @@ def test_yaml_alone_or_under_a_command_whose_flags_win(imported):
         ("pt --tuner_type full", {"loss.tokens": "all", "template": "{prompt}{response}", "optim.lr": 1e-5}),
         ("rlhf", {"algorithm": "dpo", "loss.beta": 0.1}),
         ("rlhf --rlhf_type kto --undesirable_weight 1.5", {"algorithm": "kto", "loss.unwanted_weight": 1.5}),
-        ("rlhf --rlhf_type simpo", {"loss.preference": "simpo", "loss.beta": 2, "loss.margin": 1}),
+        ("rlhf --rlhf_type simpo --cpo_alpha 0", {"loss.preference": "simpo", "loss.beta": 2, "loss.margin": 1}),
         ("rlhf --rlhf_type orpo", {"loss.preference": "orpo", "loss.beta": 0.1}),
         ("rlhf --rlhf_type rm", {"algorithm": "reward"}),
         ("rlhf --rlhf_type ppo --reward_model o/r", {"algorithm": "ppo", "loss.kl": 0.05, "batch.epochs": 4}),
@@ -81,9 +87,9 @@ def test_methods_and_their_defaults(imported, command, expected):
     imported(f"swift {command} {BASE}").assert_has(expected)
 
 
-def test_the_part_of_simpo_that_we_lack_is_named(imported):
-    assert "cpo_alpha is 1 by default" in imported(f"swift rlhf --rlhf_type simpo {BASE}").warnings
-    assert "cpo_alpha" not in imported(f"swift rlhf --rlhf_type simpo --cpo_alpha 0 {BASE}").warnings
+def test_the_part_of_simpo_that_we_lack_is_refused(imported):
+    with pytest.raises(InputError, match="add --cpo_alpha 0"):
+        imported(f"swift rlhf --rlhf_type simpo {BASE}")
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,7 @@ GRPO = f"trl grpo {BASE} --reward_funcs accuracy_reward"
         ("trl sft --model_revision v2 --max_length None", {"revisions": ["m@v2"], "limits.tokens": None}),
         ("trl sft --nproc_per_node 2 --gradient_accumulation_steps 3", {"workers": 2, "batch.prompts": 48}),
         ("trl dpo --loss_type ipo --beta 0.5", {"loss.preference": "ipo", "loss.beta": 0.5, "optim.lr": 1e-6}),
-        ("trl kto", {"algorithm": "kto", "batch.shuffle": False}),
+        ("trl kto", {"algorithm": "kto", "batch.shuffle": True}),
         ("trl reward", {"algorithm": "reward", "optim.lr": 1e-4}),
         ("trl distillation --teacher_model_name_or_path t", {"teacher": "t", "distill.divergence": "reverse"}),
         ("trl rloo --reward_funcs accuracy_reward", {"rollout.samples": 2, "loss.kl": 0.05, "batch.prompts": 4}),
@@ -64,10 +64,30 @@ def test_grpo(imported, flags, expected):
 def test_rewards_keep_their_weights(imported):
     Path("mine").mkdir()
     Path("mine/rewards.py").touch()
-    names = "get_soft_overlong_punishment mine.rewards.brief installed.score trl.rewards.accuracy_reward"
-    job = imported(f"trl grpo {BASE} --reward_funcs {names} --reward_weights 9 0.5 2 1")
+    names = "mine.rewards.brief installed.score trl.rewards.accuracy_reward"
+    job = imported(f"trl grpo {BASE} --reward_funcs {names} --reward_weights 0.5 2 1")
     assert job.settings["rewards"] == ["mine/rewards.py:brief@0.5", "installed:score@2", "math"]
-    assert "get_soft_overlong_punishment is left out. Set shaping.overlong" in job.warnings
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("grpo --reward_funcs get_soft_overlong_punishment", "set shaping.overlong"),
+        ("grpo --reward_funcs code", "reward code cannot be found"),
+        ("grpo --loss_type cispo", "a cap below 1"),
+        ("grpo --loss_type dr_grpo --entropy_coef 0.1", "entropy bonus"),
+        ("rloo --num_iterations 2", "one ratio for a whole completion"),
+        ("sft --packing", "counts rows"),
+        ("sft --lr_scheduler_type cosine_with_min_lr", "surefoot lacks"),
+        ("sft --optim sgd", "surefoot lacks"),
+        ("dpo --label_smoothing 0.1", "take it out"),
+        ("sft --learning_rate $RATE", "--env RATE=VALUE"),
+        ("sft --gradient_accumulation_steps $(cat size)", "only running the script"),
+    ],
+)
+def test_what_would_be_trained_in_another_way_is_refused(imported, command, message):
+    with pytest.raises(InputError, match=message):
+        imported(f"trl {command} {BASE}")
 
 
 def test_the_method_of_a_yaml_file_is_given_or_told_from_its_keys_and_name(imported):

@@ -160,7 +160,8 @@ def test_a_hydra_config_of_ones_own(imported):
     job = imported(text + "data: {train_files: d.parquet, train_batch_size: 64}", "mine.yaml")
     job.assert_has({"model": "m", "optim.lr": 2e-6, "batch.prompts": 64})
     imported(f"{PPO} --config-name mine data.train_batch_size=8").assert_has({"optim.lr": 2e-6, "batch.prompts": 8})
-    assert "other was not found" in imported(f"{PPO} --config-name other").warnings
+    with pytest.raises(InputError, match="other is not here"):
+        imported(f"{PPO} --config-name other")
 
 
 def test_sft(imported):

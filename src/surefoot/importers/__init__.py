@@ -43,6 +43,8 @@ def import_script(
     tool_name, command = found[0]
     mapper = TOOLS[tool_name].convert(command, path)
     mapper.close()
+    if mapper.settings.get("optim.warmup"):  # As in all of these tools.
+        mapper.settings["optim.warmup_from_zero"] = True
     mapper.warnings += script.guesses
     mapper.warnings += _unknown_words(command)
     if len(found) > 1:

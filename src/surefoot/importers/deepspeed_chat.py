@@ -2,7 +2,7 @@
 
 from pathlib import Path, PurePosixPath
 
-from surefoot.importers.flag_mapper import MICRO_BATCH_REASON, SCHEDULES, ZERO_STAGES, FlagMapper, ceil_div
+from surefoot.importers.flag_mapper import MICRO_BATCH_REASON, SCHEDULES, ZERO_STAGES, FlagMapper, ceil_div, refuse
 from surefoot.importers.flags import read_options
 from surefoot.importers.shell import Command
 
@@ -37,6 +37,16 @@ DIRECT_FLAGS = {
     "save_steps": "checkpoint.every",
     "seed": "seed",
 }
+ORIGINAL_DEFAULTS = {
+    "optim.lr": 9.65e-6,
+    "critic.lr": 5e-6,
+    "optim.warmup": 100,
+    "optim.betas": [0.9, 0.95],
+    "loss.kl": 0.1,
+    "limits.prompt_tokens": 256,
+}
+"""The defaults of DeepSpeed-Chat itself, whose flags for the models differ from its descendants'."""
+NO_DECAY = ["bias", r"norm\.weight", r"ln_f\.weight"]
 FILES = {"train_filename": "data", "eval_filename": "eval.data", "pretrain_filename": "pretrain.data"}
 NOT_NEEDED = {
     "do_train|deepspeed|master_port|enable_hybrid_engine": "surefoot starts and runs its own workers",
@@ -56,7 +66,18 @@ def recognises(command: Command) -> bool:
 def convert(command: Command, script: Path) -> FlagMapper:
     mapper = FlagMapper(read_options(command.words), command.variables)
     mapper.settings |= {"algorithm": "ppo", "shaping.clip": 5, "advantage.whiten": False}
+    schedule = "linear"
+    if "actor_model_name_or_path" in mapper.flags:
+        mapper.settings |= ORIGINAL_DEFAULTS
+        schedule = "cosine"
     mapper.copy(DIRECT_FLAGS)
+    if mapper.get("actor_lora_dim"):
+        mapper.set("optim.lr", mapper.number("actor_lora_learning_rate", 5e-4), "actor_lora_learning_rate")
+    decay = mapper.settings.get("optim.weight_decay", 0)
+    if decay:
+        mapper.settings["optim.no_decay"] = list(NO_DECAY)
+    if mapper.number("critic_weight_decay", decay) != decay:
+        refuse("A critic with a weight decay of its own", "Give critic_weight_decay the value of actor_weight_decay.")
     mapper.copy(FILES, lambda name: str(PurePosixPath(str(mapper.get("data_dir", ".")), str(name))))
     workers = mapper.workers("num_gpus", "num_nodes")
     rollout_flag = mapper.first_given("train_batch_size", "per_device_generation_batch_size")
@@ -67,7 +88,9 @@ def convert(command: Command, script: Path) -> FlagMapper:
     prompts = max(rows_per_update, workers * rollout_size)
     mapper.set("batch.prompts", prompts, rollout_flag, accumulation_flag, how="GPUs x rows per GPU x accumulation")
     mapper.set("batch.updates", ceil_div(prompts, max(1, rows_per_update)), train_flag)
-    mapper.choose("lr_scheduler_type", SCHEDULES, "linear")
+    mapper.choose_method("lr_scheduler_type", SCHEDULES, schedule)
+    if mapper.get("lr_scheduler_type") == "constant":  # Unlike constant_with_warmup.
+        mapper.settings.pop("optim.warmup", None)
     mapper.choose("enable_ema", {True: {"optim.ema": 0.992}})
     mapper.choose("actor_zero_stage", ZERO_STAGES)
     mapper.choose("offload", {True: {"parallel.shard": "full", "parallel.offload": True}})

@@ -27,6 +27,7 @@ ZERO_STAGES = {
     3: {"parallel.shard": "full"},
 }
 """The settings for each of DeepSpeed's ZeRO stages."""
+_DECIDES_TRAINING = re.compile(r"(optim|loss|advantage|entropy|critic|lora|distill)\.\w+|rollout\.(samples|temp\w+)")
 _SECRET = re.compile(r"(^|[._])(hub_token|swanlab_token|hf_token|api_key|secret|password|webhook_url)$|^env$", re.I)
 
 
@@ -59,6 +60,11 @@ class FlagMapper:
         return flags[0]
 
     def number(self, flag: str, default: float) -> float:
+        if (
+            re.search(r"batch_size$|accumulation|generation|beta\d$|clip|epsilon|warmup|lora_", flag)
+            and "micro" not in flag
+        ):
+            self._require_known(flag, "what is learned")
         value = self.get(flag, default)
         if not isinstance(value, int | float):
             raise InputError(f"The script gives {flag} as {value!r}, which is not a number.")
@@ -102,6 +108,8 @@ class FlagMapper:
     def copy(self, settings: Mapping[str, str], change: Callable[[Any], Any] = lambda value: value) -> None:
         """Copies each flag that is given to its setting. `settings` maps flags to settings."""
         for flag, setting in settings.items():
+            if flag in self.unknown and _DECIDES_TRAINING.fullmatch(setting):
+                self._require_known(flag, setting)
             if flag in self.given and flag in self.flags:
                 self.set(setting, change(self.given[flag]), flag)
 
@@ -125,11 +133,22 @@ class FlagMapper:
 
     def choose_method(self, flag: str, choices: Choices, default: Any) -> None:
         """As `choose`, for a flag that says what is trained, and so may not be passed over."""
-        if flag in self.unknown:
-            text = self.unknown[flag]
-            raise InputError(f"{flag}={as_written(text)} decides the method, and {_why_unknown(text)}")
+        self._require_known(flag, "the method")
         if not self._apply_choice(flag, choices, default):
             refuse(f"{flag}={self.get(flag, default)}", f"It has {', '.join(map(str, choices))}.")
+
+    def _require_known(self, flag: str, what: str) -> None:
+        if flag in self.unknown:
+            text = self.unknown[flag]
+            raise InputError(f"{flag}={as_written(text)} decides {what}, and {_why_unknown(text)}")
+
+    def refuse_changed(self, neutral: Mapping[str, Any]) -> None:
+        """For flags that change what is learned and have no counterpart. `neutral` has the values that do nothing."""
+        for flag, value in neutral.items():
+            self._require_known(flag, "what is learned")
+            if flag in self.given and self.given[flag] != value:
+                refuse(f"{flag}={self.given[flag]}", "To train without it, take it out.")
+        self.neutral(neutral)
 
     def apply(self, flag: str, settings: Mapping[str, Any]) -> None:
         """`settings` are what the flag stands for."""
@@ -226,7 +245,7 @@ def _why_unknown(text: str) -> str:
     names = unset_names(text)
     if names:
         return f"the script expects ${names[0]} from its environment. Import it with --env {names[0]}=VALUE."
-    return "only running the script could tell its value, so set it by hand."
+    return "only running the script could tell its value, so write the value in its place."
 
 
 def _gpu_count(variables: Mapping[str, str]) -> int:

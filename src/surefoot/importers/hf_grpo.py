@@ -1,9 +1,10 @@
 """The flags of TRL's GRPO trainer, which ms-swift shares. Their batch size counts completions."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
-from surefoot.importers.flag_mapper import SWITCHED_OFF, FlagMapper, as_list, ceil_div
+from surefoot.errors import InputError
+from surefoot.importers.flag_mapper import SWITCHED_OFF, FlagMapper, as_list, ceil_div, refuse
 from surefoot.importers.hf_trainer import ACCUMULATION_FLAG, SIZE_FLAG, count_steps_as_rollouts
 
 SAMPLING_FLAGS = {
@@ -24,16 +25,15 @@ SCALES: dict[Any, dict[str, Any]] = {
     True: {},
     "none": {"advantage.scale": "none"},
     False: {"advantage.scale": "none"},
-    "batch": {"advantage.scale": "none", "advantage.whiten": True},
+    "batch": {"advantage.scale": "none", "advantage.step_std": "rewards"},
 }
 RATIOS = {"token": {}, "sequence": {"loss.ratio": "sequence"}, "sequence_token": {"loss.ratio": "sequence"}}
-GDPO = {"advantage.per_reward": True, "advantage.whiten": True}
+GDPO = {"advantage.per_reward": True, "advantage.step_std": "advantages"}
 
 
 def convert_sampling(mapper: FlagMapper) -> None:
     mapper.settings.setdefault("rollout.max_tokens", 512)
     mapper.copy(SAMPLING_FLAGS)
-    mapper.neutral({"min_p": 0})
     mapper.choose("use_vllm", {True: {"rollout.engine": "vllm"}, False: {}})
     if not mapper.get("use_vllm"):
         mapper.not_needed({r"vllm_\w+": SWITCHED_OFF})
@@ -66,10 +66,13 @@ def convert_loss(mapper: FlagMapper, default_type: str) -> None:
     convert_clipping(mapper)
     if mapper.settings.get("loss.surrogate") == "cispo":  # There epsilon_high is the cap itself.
         del mapper.settings["loss.clip_low"]
-        mapper.settings["loss.clip_high"] = max(0, mapper.settings["loss.clip_high"] - 1)
-    mapper.neutral({"top_entropy_quantile": 1})
-    if mapper.settings.get("advantage.whiten"):
-        mapper.differences.append("Advantages are scaled by their deviation over the step's tokens, not completions.")
+        if mapper.settings["loss.clip_high"] < 1:
+            refuse(
+                "CISPO with a cap below 1", "There epsilon_high is the cap itself, so give it as in --epsilon_high 5."
+            )
+        mapper.settings["loss.clip_high"] -= 1
+    if mapper.get("loss_type") == "bnpo":
+        mapper.differences.append("bnpo averages over the tokens of each micro-batch, and surefoot over the update's.")
 
 
 def convert_clipping(mapper: FlagMapper) -> None:
@@ -101,6 +104,13 @@ def set_rewards(mapper: FlagMapper, rewards: Sequence[Mapping[str, Any] | None],
         else:
             items.append(f"{reward['name']}@{weight}")
     mapper.set("rewards", items, "reward_funcs", "reward_weights", *flags)
+
+
+def refuse_reward(name: str, advice: str) -> NoReturn:
+    raise InputError(
+        f"The reward {name} cannot be found, so no config is written. Take it and its weight out of the script, and "
+        f"then {advice} in the config."
+    )
 
 
 def convert_divergence(mapper: FlagMapper, default_beta: float) -> None:

@@ -1,10 +1,12 @@
 """transformers' `TrainingArguments`, on which TRL and ms-swift build. Their batch size is per GPU and per pass."""
 
+import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from surefoot.errors import InputError
 from surefoot.importers.files import find_beside, read_config
 from surefoot.importers.flag_mapper import (
     AUTOMATIC_REASON,
@@ -14,6 +16,7 @@ from surefoot.importers.flag_mapper import (
     ZERO_STAGES,
     FlagMapper,
     ceil_div,
+    refuse,
 )
 
 SIZE_FLAG = "per_device_train_batch_size"
@@ -23,6 +26,7 @@ DEFAULTS = {"epochs": 3, "seed": 42, "batch.recompute": True}
 DIRECT_FLAGS = {
     "output_dir": "output",
     "learning_rate": "optim.lr",
+    "adam_epsilon": "optim.eps",
     "weight_decay": "optim.weight_decay",
     "num_train_epochs": "epochs",
     "seed": "seed",
@@ -35,23 +39,54 @@ OPTIMIZERS = {
     "adamw_torch": {},
     "adamw_torch_fused": {},
     "adamw_hf": {},
+    "adamw_apex_fused": {},
+    # These only store AdamW's state in another way.
+    "paged_adamw_32bit": {},
+    "paged_adamw_8bit": {},
+    "adamw_8bit": {},
+    "adamw_bnb_8bit": {},
     "adafactor": {"optim.name": "adafactor"},
 }
 DPO_LOSSES = {"sigmoid": {}, "ipo": {"loss.preference": "ipo"}}
+NO_DECAY = ["bias", "layernorm", "rmsnorm", r"[._]norm(\.|$)", "LayerNorm"]
+"""The tensors that transformers' `Trainer` keeps from weight decay."""
 NEUTRAL = {
-    "adam_epsilon": 1e-8,
+    "packing": False,
     "fp16": False,
     "push_to_hub": False,
-    "label_smoothing": 0,
     "lora_dropout": 0,
-    "use_dora": False,
-    "use_rslora": False,
-    "sync_ref_model": False,
-    "load_best_model_at_end": False,
-    "packing": False,
     "use_cpu": False,
     "disable_dropout": True,
 }
+NO_COUNTERPART = {
+    "label_smoothing": 0,
+    "label_smoothing_factor": 0,
+    "neftune_noise_alpha": 0,
+    "lr_scheduler_kwargs": {},
+    "optim_args": "",
+    "use_dora": False,
+    "lora_target_parameters": [],
+    "sync_ref_model": False,
+    "load_best_model_at_end": False,
+    "resume_from_checkpoint": False,
+    "truncation_mode": "keep_start",
+    "f_divergence_type": "reverse_kl",
+    "use_weighting": False,
+    "ld_alpha": 1,
+    "rpo_alpha": 0,
+    "center_rewards_coefficient": 0,
+    "min_p": 0,
+    "repetition_penalty": 1,
+    "generation_kwargs": {},
+    "top_entropy_quantile": 1,
+    "delta": None,
+    "off_policy_mask_threshold": None,
+    "reward_clip_range": None,
+    "vllm_structured_outputs_regex": None,
+    "chat_template_path": None,
+    "eos_token": None,
+}
+"""The flags that change what is learned in a way that surefoot cannot, each with the value that changes nothing."""
 NOT_NEEDED = {
     "per_device_eval_batch_size|eval_accumulation_steps|pad_to_multiple_of": MICRO_BATCH_REASON,
     r"attn_impl\w*|padding_free|use_liger_kernel|torch_compile\w*|tf32|\w+_checkpointing_kwargs": AUTOMATIC_REASON,
@@ -70,17 +105,22 @@ NOT_NEEDED = {
 def convert_training_arguments(mapper: FlagMapper, schedule: str, beta2: float) -> None:
     """`schedule` and `beta2` are the tool's defaults. The tool's other defaults are set by then."""
     mapper.settings = DEFAULTS | mapper.settings
+    if mapper.get("packing"):
+        raise InputError(
+            "With packing, a batch counts full sequences, and batch.prompts counts rows. Take packing out, as passes "
+            "are always packed here, and raise the batch size to the rows that a step should hold."
+        )
+    mapper.refuse_changed(NO_COUNTERPART)
     mapper.copy(DIRECT_FLAGS)
+    if mapper.settings.get("optim.weight_decay"):
+        mapper.settings["optim.no_decay"] = list(NO_DECAY)
     mapper.copy({"max_grad_norm": "optim.clip"}, lambda norm: norm or None)
     mapper.copy_positive({"max_steps": "steps", "save_total_limit": "checkpoint.keep"})
     mapper.copy_positive({"warmup_ratio": "optim.warmup", "warmup_steps": "optim.warmup"})
-    if str(mapper.get("lr_scheduler_type")).startswith("cosine_"):
-        mapper.settings["optim.schedule"] = "cosine"
-        mapper.unsupported("lr_scheduler_type", "it becomes a plain cosine, which falls to 0")
-    mapper.choose("lr_scheduler_type", SCHEDULES, schedule)
+    mapper.choose_method("lr_scheduler_type", SCHEDULES, schedule)
     if mapper.get("lr_scheduler_type") == "constant":  # Unlike constant_with_warmup.
         mapper.settings.pop("optim.warmup", None)
-    mapper.choose("optim", OPTIMIZERS)
+    mapper.choose_method("optim", OPTIMIZERS, "adamw_torch")
     betas = [mapper.number("adam_beta1", 0.9), mapper.number("adam_beta2", beta2)]
     if betas != [0.9, 0.999]:
         mapper.set("optim.betas", betas, "adam_beta1", "adam_beta2")
@@ -91,8 +131,7 @@ def convert_training_arguments(mapper: FlagMapper, schedule: str, beta2: float) 
     _convert_interval(mapper, "save_strategy", "save_steps", "checkpoint.every")
     _convert_interval(mapper, mapper.first_given("eval_strategy", "evaluation_strategy"), "eval_steps", "eval.every")
     mapper.loggers("report_to")
-    if mapper.get("packing"):
-        mapper.unsupported("packing", "passes are always packed, but batch.prompts counts rows: raise it to match")
+    mapper.choose("train_sampling_strategy", {"random": {}, "sequential": {"batch.shuffle": False}})
 
 
 def _convert_interval(mapper: FlagMapper, strategy_flag: str, steps_flag: str, setting: str) -> None:
@@ -109,13 +148,22 @@ def _convert_interval(mapper: FlagMapper, strategy_flag: str, steps_flag: str, s
     mapper.unsupported(strategy_flag, f"{setting} counts steps")
 
 
-def convert_lora_dropout(mapper: FlagMapper, tool: str) -> None:
-    """Only for SFT. The other methods compare log-probs, which dropout would disturb."""
-    if "lora_dropout" not in mapper.given:
-        mapper.differences.append(f"{tool}'s LoRA has a dropout of 0.05, and lora.dropout is 0 unless you set it.")
-    elif mapper.settings["algorithm"] == "sft":
-        mapper.copy_positive({"lora_dropout": "lora.dropout"})
-    elif mapper.get("lora_dropout"):
+def convert_lora_options(mapper: FlagMapper) -> None:
+    """Dropout is carried over only for SFT. The other methods compare log-probs, which it would disturb."""
+    settings = mapper.settings
+    if mapper.get("use_rslora"):
+        alpha = settings["lora.alpha"] * math.sqrt(settings["lora.rank"])
+        mapper.set("lora.alpha", alpha, "use_rslora", how="alpha x the square root of the rank")
+    mapper.neutral({"use_rslora": False})
+    dropout = mapper.number("lora_dropout", 0.05)
+    if not dropout:
+        return
+    if settings["algorithm"] == "sft":
+        mapper.set("lora.dropout", dropout, "lora_dropout")
+    elif mapper.get("disable_dropout", settings["algorithm"] in ("dpo", "kto", "reward")):
+        mapper.not_needed({"lora_dropout": "the trainer switches dropout off"})
+    else:
+        mapper.differences.append(f"LoRA has a dropout of {dropout} there, and none here.")
         mapper.unsupported("lora_dropout", "it is carried over only for SFT")
 
 
@@ -132,18 +180,29 @@ def count_steps_as_rollouts(mapper: FlagMapper) -> None:
         if updates > 1 and isinstance(settings.get(name), int) and settings[name]:
             mapper.warnings.append(f"{name} is {settings[name]} updates, divided by the {updates} of one step.")
             settings[name] = ceil_div(settings[name], updates)
+    if updates > 1 and (settings["optim.schedule"] != "constant" or settings.get("optim.warmup")):
+        mapper.differences.append("The learning rate moves with each update there, and with each step here.")
 
 
 def convert_kto_weights(mapper: FlagMapper) -> None:
-    ratio = mapper.number("undesirable_weight", 1) / (mapper.number("desirable_weight", 1) or 1)
+    wanted = mapper.number("desirable_weight", 1)
+    if wanted <= 0:
+        refuse(f"desirable_weight={wanted}", "Give it a value above 0.")
+    ratio = mapper.number("undesirable_weight", 1) / wanted
     mapper.set("loss.unwanted_weight", ratio, "undesirable_weight", "desirable_weight", how="their ratio")
+    if wanted == 1:
+        return
+    # The loss is divided by the wanted weight, which changes no update once these two are divided as well.
+    for setting, default in {"optim.clip": 1.0, "optim.eps": 1e-8}.items():
+        if value := mapper.settings.get(setting, default):
+            mapper.settings[setting] = value / wanted
 
 
 def convert_simpo(mapper: FlagMapper, default_gamma: float) -> None:
     mapper.set("loss.margin", mapper.number("simpo_gamma", default_gamma), "simpo_gamma")
+    if mapper.get("cpo_alpha", 1):
+        refuse("SimPO with an SFT term (cpo_alpha, which is 1 by default)", "For SimPO alone, add --cpo_alpha 0.")
     mapper.neutral({"cpo_alpha": 0})
-    if "cpo_alpha" not in mapper.given:
-        mapper.warnings.append("cpo_alpha is 1 by default, and adds an SFT loss to SimPO's. surefoot has no such term.")
 
 
 def convert_sharding(mapper: FlagMapper, script: Path) -> None:

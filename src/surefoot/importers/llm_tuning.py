@@ -28,6 +28,7 @@ def recognises(command: Command) -> bool:
 def convert(command: Command, script: Path) -> FlagMapper:
     mapper = FlagMapper(read_options(command.words), command.variables)
     mapper.settings |= {"algorithm": "ppo", "loss.kl": 0.2, "batch.epochs": 4, "rollout.max_tokens": 128}
+    mapper.settings["optim.lr"] = 1.41e-5
     adapter = mapper.get("sft_model_lora_path")
     merged = mapper.get("merged_sft_model_path")
     if adapter:

@@ -7,7 +7,7 @@ from typing import Any
 
 from surefoot.errors import InputError
 from surefoot.importers import hf_trainer, swift_rl
-from surefoot.importers.files import CONFIG_SUFFIXES, find_beside, read_config
+from surefoot.importers.files import CONFIG_SUFFIXES, find_beside, read_config, read_text
 from surefoot.importers.flag_mapper import AUTOMATIC_REASON, FlagMapper, as_list, ceil_div
 from surefoot.importers.flags import read_options, typed
 from surefoot.importers.shell import Command, as_written
@@ -77,7 +77,7 @@ def convert(command: Command, script: Path) -> FlagMapper:
         mapper.choose_method("task_type", {"causal_lm": {}}, "causal_lm")
     algorithm = mapper.settings["algorithm"]
     _convert_model(mapper)
-    _convert_data(mapper)
+    _convert_data(mapper, script)
     mapper.settings |= DEFAULTS
     if algorithm in ("sft", "dpo", "kto"):
         mapper.settings["loss.router"] = 0.0
@@ -126,14 +126,14 @@ def _convert_model(mapper: FlagMapper) -> None:
         if as_list(mapper.get("target_modules")) != ["all-linear"]:
             mapper.copy({"target_modules": "lora.targets"})
         mapper.copy({"modules_to_save": "lora.modules_to_save"}, as_list)
-        hf_trainer.convert_lora_dropout(mapper, "ms-swift")
+        hf_trainer.convert_lora_options(mapper)
     mapper.choose("quant_bits", {4: {"lora.base_bits": 4}})
     mapper.copy({"freeze_vit": "images.train_tower"}, lambda frozen: not frozen)
     mapper.neutral({"freeze_aligner": mapper.get("freeze_vit", True), "freeze_llm": False})
     mapper.choose("torch_dtype", {"bfloat16": {"precision": "bf16"}, "float32": {"precision": "fp32"}})
 
 
-def _convert_data(mapper: FlagMapper) -> None:
+def _convert_data(mapper: FlagMapper, script: Path) -> None:
     for flag, setting in {"dataset": "data", "val_dataset": "eval.data"}.items():
         specs = []
         for item in as_list(mapper.path(flag) or []):
@@ -144,14 +144,24 @@ def _convert_data(mapper: FlagMapper) -> None:
             mapper.set(setting, specs, flag)
     if not mapper.get("use_hf") and mapper.variables.get("USE_HF") != "1":
         mapper.differences.append("ms-swift looks names up on ModelScope, and surefoot on the Hugging Face Hub.")
-    for flag, setting in {"system": "system", "new_special_tokens": "add_tokens"}.items():
-        if any(str(value).endswith(".txt") for value in as_list(mapper.get(flag))):
-            mapper.unsupported(flag, f"the file is not read, so give its text as `{setting}`")
-        mapper.copy({flag: setting})
+    mapper.copy({"system": "system"}, lambda value: _text_of(value, script))
+    if "new_special_tokens" in mapper.given:
+        texts = [_text_of(value, script) for value in as_list(mapper.get("new_special_tokens"))]
+        mapper.set("add_tokens", " ".join(texts).split(), "new_special_tokens")
     columns = mapper.get("columns")
     if isinstance(columns, dict):
         roles = {f"columns.{COLUMN_ROLES.get(role, role)}": column for column, role in columns.items()}
         mapper.apply("columns", roles)
+
+
+def _text_of(value: Any, script: Path) -> str:
+    """Returns the value itself, or the text of the file that it names."""
+    if not str(value).endswith(".txt"):
+        return str(value)
+    file = find_beside(str(value), script)
+    if file is None:
+        raise InputError(f"The script's file {value} is not here. Import it from where it is run.")
+    return read_text(file)
 
 
 def _data_specs(item: str) -> list[Any]:
@@ -174,7 +184,8 @@ def _convert_offline_loss(mapper: FlagMapper) -> None:
     preference = mapper.settings.get("loss.preference")
     mapper.copy({"beta": "loss.beta", "max_length": "limits.tokens"})
     if algorithm == "sft":
-        mapper.choose("loss_scale", {"default": {"loss.tokens": "replies"}, "all": {"loss.tokens": "all"}})
+        scales = {None: {}, "default": {"loss.tokens": "replies"}, "all": {"loss.tokens": "all"}}
+        mapper.choose_method("loss_scale", scales, None)
         mapper.choose_method("enable_dft_loss", {False: {}}, False)
     elif algorithm == "kto":
         mapper.choose_method("loss_type", {"kto": {}}, "kto")

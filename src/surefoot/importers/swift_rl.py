@@ -69,7 +69,7 @@ def convert_ppo(mapper: FlagMapper) -> None:
     mapper.settings |= PPO_DEFAULTS
     mapper.copy(PPO_FLAGS)
     mapper.settings["loss.clip_high"] = mapper.number("cliprange", 0.2)
-    mapper.neutral({"whiten_rewards": False})
+    mapper.refuse_changed({"whiten_rewards": False})
     _convert_rewards(mapper)
 
 
@@ -80,7 +80,7 @@ def convert_gkd(mapper: FlagMapper) -> None:
     mapper.copy({"lmbda": "distill.sampled"})
     hf_grpo.convert_divergence(mapper, default_beta=0.5)
     mapper.choose_method("seq_kd", {False: {}}, False)
-    mapper.neutral({"sft_alpha": 0})
+    mapper.refuse_changed({"sft_alpha": 0})
 
 
 def _convert_sampling(mapper: FlagMapper) -> None:
@@ -106,8 +106,7 @@ def _convert_rewards(mapper: FlagMapper) -> None:
         elif plugin:
             rewards.append({"name": f"{plugin}:{name}"})
         else:
-            rewards.append(None)
-            mapper.warnings.append(f"The reward {name} is left out. Add it as file.py:name.")
+            hf_grpo.refuse_reward(name, "add it to `rewards` as file.py:name")
     for name in as_list(mapper.path("reward_model") or []):
         rewards.append({"name": name})
     hf_grpo.set_rewards(mapper, rewards, "reward_model", "external_plugins", *option_flags)

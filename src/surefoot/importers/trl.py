@@ -15,7 +15,7 @@ from surefoot.importers.shell import Command, as_written
 METHODS = {
     "sft": {"algorithm": "sft", "optim.lr": 2e-5},
     "dpo": {"algorithm": "dpo", "optim.lr": 1e-6},
-    "kto": {"algorithm": "kto", "optim.lr": 1e-6, "batch.shuffle": False},
+    "kto": {"algorithm": "kto", "optim.lr": 1e-6},
     "orpo": {"algorithm": "dpo", "loss.preference": "orpo", "optim.lr": 1e-6},
     "reward": {"algorithm": "reward", "optim.lr": 1e-4},
     "grpo": {"algorithm": "grpo", "optim.lr": 1e-6},
@@ -132,16 +132,16 @@ def _convert_model(mapper: FlagMapper) -> None:
     mapper.copy({"model_revision": "revisions"}, lambda revision: [f"{mapper.get('model_name_or_path')}@{revision}"])
     mapper.choose("load_in_4bit", {True: {"lora.base_bits": 4}, False: {}})
     if not mapper.get("use_peft"):
-        mapper.not_needed({r"use_peft|lora_\w+": SWITCHED_OFF})
+        mapper.not_needed({r"use_peft|use_rslora|lora_\w+": SWITCHED_OFF})
         return
-    mapper.set("lora.rank", mapper.get("lora_r", 16), "use_peft", "lora_r")
-    mapper.set("lora.alpha", mapper.get("lora_alpha", 32), "lora_alpha")
+    mapper.set("lora.rank", mapper.count("lora_r", 16), "use_peft", "lora_r")
+    mapper.set("lora.alpha", mapper.number("lora_alpha", 32), "lora_alpha")
     targets = as_list(mapper.get("lora_target_modules", ["q_proj", "v_proj"]))
     mapper.set("lora.targets", targets, "lora_target_modules")
     if "lora_target_modules" not in mapper.given:
         mapper.warnings.append("lora.targets is PEFT's default for Llama and Qwen. Other families have their own.")
     mapper.copy({"lora_modules_to_save": "lora.modules_to_save"}, as_list)
-    hf_trainer.convert_lora_dropout(mapper, "TRL")
+    hf_trainer.convert_lora_options(mapper)
 
 
 def _convert_launcher(mapper: FlagMapper, script: Path) -> int:
@@ -181,7 +181,10 @@ def _convert_offline_loss(mapper: FlagMapper, method: str) -> None:
     if length_flag not in mapper.flags:
         mapper.settings["limits.tokens"] = 1024
     mapper.copy({length_flag: "limits.tokens", "beta": "loss.beta"})
-    mapper.neutral({"truncation_mode": "keep_start", "f_divergence_type": "reverse_kl", "use_weighting": False})
+    if method in ("dpo", "kto") or (method == "reward" and "template" in mapper.settings):
+        mapper.settings["loss.tokens"] = "conversations"  # With the end token, and whatever the template adds.
+    if method == "reward":
+        mapper.differences.append("TRL leaves out a pair that is longer than max_length, and surefoot cuts it.")
     mapper.not_needed({"shuffle_dataset": "batches are shuffled in either case"})
     if method == "sft":
         mapper.choose_method("loss_type", {"nll": {}, "chunked_nll": {}}, "nll")
@@ -193,6 +196,7 @@ def _convert_offline_loss(mapper: FlagMapper, method: str) -> None:
         mapper.set("loss.tokens", tokens, "assistant_only_loss", "completion_only_loss")
     elif method == "dpo":
         mapper.choose_method("loss_type", hf_trainer.DPO_LOSSES, "sigmoid")
+        mapper.choose_method("loss_weights", {1: {}}, 1)
     elif method == "kto":
         mapper.choose_method("loss_type", {"kto": {}}, "kto")
         hf_trainer.convert_kto_weights(mapper)

@@ -60,9 +60,14 @@ def _convert_mixture(mapper: FlagMapper) -> None:
             item = item | {"data_files": None}
         else:
             specs.append(_spec(str(item["path"]), item.get("name"), split))
-        for key in ("data_files", "data_dir", "columns", "fraction"):
+        for key in ("data_files", "data_dir", "fraction"):
             if item.get(key):
-                mapper.warnings.append(f"`{key}` of the data set {item['path']} has no counterpart, and is left out.")
+                raise InputError(
+                    f"`{key}` chooses the rows of the data set {item['path']}, and has no counterpart. Take it out, "
+                    "and give the config's `data` the files or a `sample`."
+                )
+        if item.get("columns"):
+            mapper.warnings.append(f"`columns` of the data set {item['path']} has no counterpart, so all are read.")
     mapper.set("data", specs, "datasets")
 
 

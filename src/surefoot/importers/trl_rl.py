@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from surefoot.importers import hf_grpo, hf_trainer
-from surefoot.importers.flag_mapper import SWITCHED_OFF, FlagMapper, as_list
+from surefoot.importers.flag_mapper import SWITCHED_OFF, FlagMapper, as_list, refuse
 
 DIRECT_FLAGS = {
     "beta": "loss.kl",
@@ -34,9 +34,19 @@ def convert_grpo(mapper: FlagMapper, per_pass: int) -> None:
     _convert_shared(mapper, per_pass, default_samples=8)
     aggregations = {"sum_then_normalize": {}, "normalize_then_sum": hf_grpo.GDPO}
     mapper.choose_method("multi_objective_aggregation", aggregations, "sum_then_normalize")
-    mapper.choose_method("scale_rewards", hf_grpo.SCALES, "group")
+    if mapper.settings.get("advantage.per_reward"):
+        mapper.not_needed({"scale_rewards": "TRL does not read it with normalize_then_sum"})
+    else:
+        mapper.choose_method("scale_rewards", hf_grpo.SCALES, "group")
     hf_grpo.convert_loss(mapper, default_type="dapo")
+    if mapper.get("mask_truncated_completions") and mapper.settings["loss.average"] != "tokens":
+        mapper.settings["rollout.mask_truncated"] = "counted"
     mapper.copy({"entropy_coef": "entropy.weight"})
+    has_bonus = mapper.get("entropy_coef") or mapper.get("use_adaptive_entropy")
+    if has_bonus and mapper.settings["loss.average"] != "tokens":
+        refuse(
+            f"An entropy bonus that is averaged over tokens, under loss_type={mapper.get('loss_type')},", "Use dapo."
+        )
     if mapper.get("use_adaptive_entropy"):
         for flag, (setting, default) in ADAPTIVE_ENTROPY.items():
             mapper.set(setting, mapper.get(flag, default), flag, "use_adaptive_entropy")
@@ -46,17 +56,22 @@ def convert_grpo(mapper: FlagMapper, per_pass: int) -> None:
         high = mapper.number(high_flag, 3.0)
         hf_grpo.convert_importance(mapper, "vllm_importance_sampling_mode", "sequence_mask", low, high)
     mapper.not_needed({r"vllm_importance_sampling_\w+": "loss.importance says it", r"\w*entropy\w*": SWITCHED_OFF})
-    mapper.neutral({"use_bias_correction_kl": False})
-    if mapper.get("beta") and "use_bias_correction_kl" not in mapper.given:
-        mapper.differences.append("TRL multiplies the KL term by the ratio (use_bias_correction_kl), and surefoot not.")
+    if mapper.get("beta"):
+        mapper.set("loss.kl_by_ratio", mapper.get("use_bias_correction_kl", True), "use_bias_correction_kl")
+    mapper.not_needed({"use_bias_correction_kl": "there is no KL term"})
 
 
 def convert_rloo(mapper: FlagMapper, per_pass: int) -> None:
     mapper.settings |= {"loss.kl": 0.05, "loss.kl_in": "reward"}
     _convert_shared(mapper, per_pass, default_samples=2)
     hf_grpo.convert_clipping(mapper)
-    mapper.choose("normalize_advantages", {True: {"advantage.whiten": True}, False: {}})
-    mapper.differences.append("TRL's RLOO has one ratio and one KL penalty per completion, and surefoot's per token.")
+    if mapper.get("mask_truncated_completions"):
+        mapper.settings["rollout.mask_truncated"] = "counted"
+    mapper.choose("normalize_advantages", {True: {"advantage.step_std": "advantages"}, False: {}})
+    if mapper.settings["batch.updates"] * mapper.settings["batch.epochs"] > 1:
+        refuse("RLOO that clips one ratio for a whole completion", "Take out num_iterations and steps_per_generation.")
+    if mapper.settings["loss.kl"]:
+        mapper.differences.append("TRL estimates the KL penalty's gradient by completion, and surefoot by token.")
 
 
 def convert_distillation(mapper: FlagMapper, per_pass: int) -> None:
@@ -93,10 +108,8 @@ def _convert_rewards(mapper: FlagMapper) -> None:
             rewards.append({"name": f"{file}:{function}"})
         elif module:
             rewards.append({"name": f"{module}:{function}"})
+        elif "overlong" in name:
+            hf_grpo.refuse_reward(name, "set shaping.overlong")
         else:
-            rewards.append(None)
-            advice = "Add it as file.py:name."
-            if "overlong" in name:
-                advice = "Set shaping.overlong."
-            mapper.warnings.append(f"The reward {name} is left out. {advice}")
+            hf_grpo.refuse_reward(name, "add it to `rewards` as file.py:name")
     hf_grpo.set_rewards(mapper, rewards, "reward_model_name_or_path")

@@ -1,7 +1,8 @@
 """Updates one role's fp32 weights, sharded or not. Its state is a flat mapping, the same for any number of workers."""
 
 import math
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -14,10 +15,12 @@ from surefoot.parallel.world import World
 
 
 def lr_scale_at(settings: Optim, step: int, steps: int) -> float:
-    """The share of the learning rate at `step`, counted from 1. It is never 0, so that no step is wasted."""
+    """The share of the learning rate at `step`, counted from 1. By default it is never 0, which would waste a step."""
     warmup = settings.warmup
     if warmup < 1:
         warmup = math.ceil(warmup * steps)
+    if step <= warmup and settings.warmup_from_zero:
+        return (step - 1) / warmup
     if step <= warmup:
         return step / warmup
     progress = (step - 1 - warmup) / (steps - warmup)
@@ -28,12 +31,35 @@ def lr_scale_at(settings: Optim, step: int, steps: int) -> float:
     return 1.0
 
 
+def undecayed(weights: Mapping[str, nn.Parameter], patterns: Sequence[str], model: nn.Module | None) -> set[str]:
+    """Returns the names of the weights that `optim.no_decay` picks, by their own name or by their module's class."""
+    in_named_class: set[int] = set()
+    if model is not None:
+        for module in model.modules():
+            if any(kind.__name__ in patterns for kind in type(module).__mro__):
+                in_named_class.update(map(id, module.parameters()))
+    names = set()
+    for name, weight in weights.items():
+        if id(weight) in in_named_class or any(re.search(pattern, name.lower()) for pattern in patterns):
+            names.add(name)
+    return names
+
+
 class Optimizer:
-    def __init__(self, weights: Mapping[str, nn.Parameter], settings: Optim, lr: float, world: World) -> None:
+    def __init__(
+        self,
+        weights: Mapping[str, nn.Parameter],
+        settings: Optim,
+        lr: float,
+        world: World,
+        model: nn.Module | None = None,
+    ) -> None:
         self.weights = weights
         self.settings = settings
         self.lr = lr
         self.world = world
+        self.decays = dict.fromkeys(weights, settings.weight_decay)
+        self.decays |= dict.fromkeys(undecayed(weights, settings.no_decay, model), 0.0)
         self.sharded = any(map(is_sharded, weights.values()))
         # On a CPU, gradients made anew in each step would lie scattered among the activations, and splinter the heap.
         self.keeps_gradients = not is_gpu(world.device) and not self.sharded
@@ -97,12 +123,14 @@ class Optimizer:
             torch._foreach_mul_(self._gradients(), self.settings.clip / norm)
         lr = self.lr * lr_scale
         if self.settings.name == "adamw":
-            self._adamw(lr)
+            for decay in set(self.decays.values()):
+                self._adamw(lr, decay)
         else:
             self._adafactor(lr)
         self.updates += 1
 
-    def _adamw(self, lr: float) -> None:
+    def _adamw(self, lr: float, decay: float) -> None:
+        """Updates the weights that have this weight decay."""
         params = []
         grads = []
         exp_avgs = []
@@ -110,7 +138,7 @@ class Optimizer:
         state_steps = []
         for name, weight in self.weights.items():
             shard = local_tensor(weight)
-            if not shard.numel():
+            if not shard.numel() or self.decays[name] != decay:
                 continue
             params.append(shard)
             grads.append(local_tensor(weight.grad))
@@ -129,8 +157,8 @@ class Optimizer:
             beta1=self.settings.betas[0],
             beta2=self.settings.betas[1],
             lr=lr,
-            weight_decay=self.settings.weight_decay,
-            eps=1e-8,
+            weight_decay=decay,
+            eps=self.settings.eps,
             maximize=False,
         )
 
@@ -149,4 +177,4 @@ class Optimizer:
                 column_scale = columns.rsqrt()[..., None, :]  # [..., 1, columns]
                 update = gradient * row_scale * column_scale
             update /= update.square().mean().sqrt().clamp(min=1.0)
-            local_tensor(weight).mul_(1 - lr * self.settings.weight_decay).sub_(shard_like(update, weight), alpha=lr)
+            local_tensor(weight).mul_(1 - lr * self.decays[name]).sub_(shard_like(update, weight), alpha=lr)

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from surefoot.errors import InputError
 from surefoot.importers.files import find_beside, read_config
 from surefoot.importers.flag_mapper import FlagMapper
 from surefoot.importers.flags import flattened, read_options, read_overrides, typed
@@ -28,10 +29,10 @@ def recognises(command: Command) -> bool:
 def convert(command: Command, script: Path) -> FlagMapper:
     options = read_options([word for word in command.words if not read_overrides([word])])
     in_file = _config_file(options, script)
-    mapper = FlagMapper((in_file or {}) | read_overrides(command.words), command.variables)
     if in_file is None:
         name = as_written(str(options["config_name"]))
-        mapper.warnings.append(f"The script's Hydra config {name} was not found, so its settings are missing.")
+        raise InputError(f"The script's Hydra config {name} is not here. Import it from where it is run.")
+    mapper = FlagMapper(in_file | read_overrides(command.words), command.variables)
     if any(_SFT_PROGRAM.search(word) for word in command.words):
         convert_sft(mapper, options)
     else:
@@ -50,6 +51,8 @@ def _config_file(options: dict[str, Any], script: Path) -> dict[str, Any] | None
     if file:
         settings = read_config(file)
         return flattened(typed({key: value for key, value in settings.items() if key not in ("hydra", "defaults")}))
+    if _STOCK_CONFIG.fullmatch(name.name) and "megatron" in name.name:
+        return {"model_engine": "megatron"}
     if _STOCK_CONFIG.fullmatch(name.name):
         return {}
     return None

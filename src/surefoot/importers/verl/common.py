@@ -71,17 +71,26 @@ def _convert_lora(mapper: FlagMapper, sizes: str, modules: str, default_alpha: i
 def convert_optimizer(mapper: FlagMapper, optim: str, default_lr: float) -> None:
     """`optim` is the prefix of its flags."""
     mapper.settings |= {"optim.lr": default_lr, "optim.weight_decay": 0.01}
-    mapper.copy({f"{optim}.{name}": f"optim.{name}" for name in ("lr", "weight_decay", "betas")})
+    mapper.copy({f"{optim}.{name}": f"optim.{name}" for name in ("lr", "weight_decay", "betas", "eps")})
+    if _runs_on_megatron(mapper):  # FSDP decays every tensor.
+        mapper.settings["optim.no_decay"] = ["bias$", "norm", "LayerNorm"]
     mapper.copy({f"{optim}.clip_grad": "optim.clip"})
     ratio_flag = mapper.first_given(f"{optim}.lr_warmup_steps_ratio", f"{optim}.warmup_steps_ratio")
     mapper.copy_positive({ratio_flag: "optim.warmup", f"{optim}.lr_warmup_steps": "optim.warmup"})
     schedule_flags = ("lr_scheduler_type", "warmup_style", "lr_decay_style", "lr_scheduler")
     for name in schedule_flags:
-        mapper.choose(f"{optim}.{name}", SCHEDULES)
-    mapper.choose(f"{optim}.optimizer", {"AdamW": {}, "adamw": {}, "adam": {}})
+        mapper.choose_method(f"{optim}.{name}", SCHEDULES | {None: {}}, None)
+    mapper.choose_method(f"{optim}.optimizer", {"AdamW": {}, "adamw": {}, "adam": {}}, "AdamW")
     mapper.neutral({f"{optim}.min_lr": 0, f"{optim}.min_lr_ratio": 0})
     if mapper.settings.get("optim.schedule", "constant") == "constant":
         mapper.not_needed({rf"{optim}\.min_lr(_ratio)?": "the learning rate does not fall"})
+
+
+def _runs_on_megatron(mapper: FlagMapper) -> bool:
+    for flag, value in mapper.given.items():
+        if re.search(r"(^|\.)(strategy|model_engine|engine)$", flag) and not flag.startswith(("critic", "reward")):
+            return value in ("megatron", "mindspeed")
+    return any(".megatron." in flag for flag in mapper.given)
 
 
 def convert_data(mapper: FlagMapper, default_batch: int) -> None:

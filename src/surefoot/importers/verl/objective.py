@@ -29,6 +29,7 @@ LOSS_AGG_MODES = {
     "seq-mean-token-sum": {"loss.average": "sequences"},
     "seq-mean-token-sum-norm": {"loss.average": "limit"},
 }
+KL_LOSSES: Choices = {"low_var_kl": {}, "k3": {}}
 CRITIC_DEFAULTS = {"advantage.lam": 1.0, "critic.lr": 1e-5, "critic.clip": 0.5}
 CRITIC_FLAGS = {
     "algorithm.lam": "advantage.lam",
@@ -104,16 +105,18 @@ def _convert_kl(mapper: FlagMapper) -> None:
     in_reward = mapper.get("algorithm.use_kl_in_reward")
     mapper.set("loss.kl", 0.0)
     if in_loss:
-        mapper.set("loss.kl", mapper.get(f"{ACTOR}.kl_loss_coef", 0.001), f"{ACTOR}.kl_loss_coef")
+        mapper.set("loss.kl", 0.001)
+        mapper.copy({f"{ACTOR}.kl_loss_coef": "loss.kl"})
         mapper.set("loss.kl_in", "loss", f"{ACTOR}.use_kl_loss")
-        mapper.choose(f"{ACTOR}.kl_loss_type", {"low_var_kl": {}, "k3": {}})
+        mapper.choose_method(f"{ACTOR}.kl_loss_type", KL_LOSSES, "low_var_kl")
     if in_loss and in_reward:
-        mapper.unsupported("algorithm.use_kl_in_reward", "there is one KL term, and that in the loss is kept")
+        refuse("A KL term in both the loss and the reward", "Switch one of them off.")
     elif in_reward:
-        mapper.set("loss.kl", mapper.get("algorithm.kl_ctrl.kl_coef", 0.001), "algorithm.kl_ctrl.kl_coef")
+        mapper.set("loss.kl", 0.001)
+        mapper.copy({"algorithm.kl_ctrl.kl_coef": "loss.kl"})
         mapper.set("loss.kl_in", "reward", "algorithm.use_kl_in_reward")
-        mapper.choose("algorithm.kl_penalty", {"kl": {}, "k1": {}})
-        mapper.choose("algorithm.kl_ctrl.type", {"fixed": {}})
+        mapper.choose_method("algorithm.kl_penalty", {"kl": {}, "k1": {}}, "kl")
+        mapper.choose_method("algorithm.kl_ctrl.type", {"fixed": {}}, "fixed")
     unused = rf"{ACTOR}\.(use_kl_loss|kl_loss_\w+)|algorithm\.(use_kl_in_reward|kl_penalty|kl_ctrl\..*)"
     known = [re.escape(flag) for flag in mapper.given if re.fullmatch(unused, flag)]
     mapper.not_needed({"|".join(known): SWITCHED_OFF})

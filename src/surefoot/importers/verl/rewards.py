@@ -53,8 +53,7 @@ def _convert_overlong_penalty(mapper: FlagMapper) -> None:
         length_flag = f"{switch[1]}.len"
         share = min(1, mapper.number(length_flag, 0) / max(1, mapper.count("data.max_response_length", 512)))
         mapper.set("shaping.overlong", share, flag, length_flag, how="the buffer's share of the length limit")
-        mapper.neutral({f"{switch[1]}.penalty_factor": 1})
-        mapper.unsupported(f"{switch[1]}.penalty_factor", "the penalty grows to 1")
+        mapper.refuse_changed({f"{switch[1]}.penalty_factor": 1})
     mapper.not_needed(
         {r".*\.overlong_buffer(_cfg)?\..*": SWITCHED_OFF, r".*\.max_resp_len": "it is rollout.max_tokens"}
     )

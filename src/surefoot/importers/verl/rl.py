@@ -1,5 +1,6 @@
 """verl's PPO trainer: its batches, its rollouts and its machines."""
 
+from surefoot.errors import InputError
 from surefoot.importers.flag_mapper import AUTOMATIC_REASON, SWITCHED_OFF, FlagMapper, ceil_div
 from surefoot.importers.verl import common
 from surefoot.importers.verl.objective import ACTOR, convert_objective
@@ -66,7 +67,11 @@ def convert_rl(mapper: FlagMapper) -> None:
         mapper.unsupported("data.truncation", "prompts over limits.prompt_tokens are skipped, and never cut")
         mapper.neutral({"data.filter_overlong_prompts": False})
     mapper.neutral(NEUTRAL)
-    mapper.unsupported(f"{ROLLOUT}.multi_turn.enable", "give the tools as `tools`, or the loop as `agent`")
+    if mapper.get(f"{ROLLOUT}.multi_turn.enable"):
+        raise InputError(
+            "verl's tools cannot be imported, so no config is written. Take multi_turn.enable out of the script, and "
+            "then give the config the tools as `tools`, or the loop as `agent`."
+        )
     mapper.not_needed(NOT_NEEDED | common.NOT_NEEDED)
 
 
