@@ -144,3 +144,9 @@ def test_a_data_set_with_splits_is_never_scored_on_its_training_split(tmp_path, 
     else:
         splits = split(data=tmp_path, eval={"data": tmp_path})
         assert (prompts(splits.train), prompts(splits.held_out)) == ({"qtrain"}, {f"q{scored}"})
+
+
+def test_a_column_that_no_file_has_is_refused():
+    assert split(data=[questions([1]), [{"Ask": "q", "completion": "c"}]], columns={"prompt": "ask"}).train
+    with pytest.raises(surefoot.InputError, match=r"columns\.answer=answr names no column"):
+        split(data=questions([1]), columns={"answer": "answr"})

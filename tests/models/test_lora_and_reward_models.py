@@ -133,7 +133,7 @@ def test_a_reward_model_says_once_that_it_cuts_its_texts(llama, tmp_path, caplog
     with trainer_for(llama, rewards=folder) as trainer:
         trainer.step(1)
         trainer.step(2)
-    assert caplog.text.count("the ends of their replies are not scored") == warnings
+    assert caplog.text.count("reads only their two ends") == warnings
 
 
 @pytest.mark.parametrize("rank", [4, 0])

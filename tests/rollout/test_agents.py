@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import urllib.error
+from pathlib import Path
 from statistics import fmean
 
 import pytest
@@ -209,3 +210,12 @@ def test_check_shows_where_and_why_an_episode_forks(thinker, tmp_path):
 def test_wrong_input_is_refused_before_anything_is_sampled(changes, message, llama, tmp_path):
     with pytest.raises(surefoot.InputError, match=message):
         surefoot.train(**job(llama, output=tmp_path, **changes))
+
+
+def test_a_resumed_run_notices_that_its_commands_script_has_changed(llama, tmp_path):
+    script = tmp_path / "agent.py"
+    for steps in (1, 2):
+        script.write_text(f"{Path(toy_agents.__file__).read_text()}\nSTEPS = {steps}\n")
+        changes = {"agent": f"cmd:{sys.executable} {script}", "steps": steps, "rollout.samples": 2}
+        run = surefoot.train(**settings_for(llama, rows=1, output=tmp_path / "run", **changes))
+    assert [change["name"] for change in run.changes] == ["steps", "the code of agent"]

@@ -58,8 +58,13 @@ class PolicyGradient(Algorithm):
 
     def advantages(self, groups: list[Group], step: int) -> tuple[list[Group], dict[str, float]]:
         groups = filter_trajectories(groups, lambda trajectory: trajectory.reward is not None)
-        groups = [self._with_advantages(group, self.config.max_tokens_at(step)) for group in groups]
-        if self.config.rollout.mask_truncated:  # They have counted in the group's baseline.
+        outcomes = [self._outcomes(group, self.config.max_tokens_at(step)) for group in groups]
+        scale = self._step_std(groups, outcomes)
+        groups = [
+            group.with_trajectories(map(self._with_token_advantages, group.trajectories, own / scale))
+            for group, own in zip(groups, outcomes, strict=True)
+        ]
+        if self.config.rollout.mask_truncated is True:  # They have counted in the group's baseline.
             groups = filter_trajectories(groups, lambda trajectory: trajectory.stop != "length")
         return groups, {}
 
@@ -69,7 +74,15 @@ class PolicyGradient(Algorithm):
         trajectories = list(trajectories_of(groups))
         return groups, {"completions": len(trajectories), "signal": sum(map(has_signal, trajectories))}
 
-    def _with_advantages(self, group: Group, limit: int) -> Group:
+    def _step_std(self, groups: Sequence[Group], outcomes: Sequence[np.ndarray]) -> float:
+        values = [trajectory.reward or 0.0 for trajectory in trajectories_of(groups)]
+        if self.config.advantage.step_std == "none" or len(values) < 2:
+            return 1.0
+        if self.config.advantage.step_std == "advantages":
+            values = np.concatenate(outcomes).tolist()
+        return float(np.std(values, ddof=1)) + 1e-4  # As in TRL, whose setting this is.
+
+    def _outcomes(self, group: Group, limit: int) -> np.ndarray:
         rewards = np.array([shaped_reward(trajectory, self.config.shaping, limit) for trajectory in group.trajectories])
         has_failed = [trajectory.failure is not None for trajectory in group.trajectories]
         rewards[has_failed] = rewards.min()  # Or crashing early would escape a length penalty.
@@ -80,7 +93,7 @@ class PolicyGradient(Algorithm):
             outcomes = relative_per_reward(group.trajectories, rewards, weights, self.config.advantage)
         else:
             outcomes = relative_to_group(rewards, self.config.advantage)
-        return group.with_trajectories(map(self._with_token_advantages, group.trajectories, outcomes))
+        return outcomes
 
     def _with_token_advantages(self, trajectory: Trajectory, outcome: float) -> Trajectory:
         if trajectory.is_remote:
@@ -100,8 +113,10 @@ class PolicyGradient(Algorithm):
         settings = self.config.loss
         # An advantage of 0 gives no gradient, unless another part of the loss is on. Such trajectories still count.
         trained_groups = groups
+        if self.config.rollout.mask_truncated == "counted":
+            trained_groups = filter_trajectories(groups, lambda trajectory: trajectory.stop != "length")
         if not self._has_loss_without_advantage():
-            trained_groups = filter_trajectories(groups, has_signal)
+            trained_groups = filter_trajectories(trained_groups, has_signal)
         weight = float(bool(trained_groups) and not self._is_warming_up(step))
         per_token = settings.ratio == "token" and self.importance != "sequence" and not settings.kl
         measured_groups = trained_groups or groups[:1]
@@ -158,7 +173,10 @@ class PolicyGradient(Algorithm):
             metrics["kl"] = old - batch.columns["reference"]
             metrics["kl_completion"] = batch.sum_by_completion(metrics["kl"])
         if settings.kl and not self.kl_in_reward:
-            loss = loss + self.kl_weight * losses.k3(logprobs, batch.columns["reference"])
+            kl = losses.k3(logprobs, batch.columns["reference"])
+            if settings.kl_by_ratio:
+                kl = kl * losses.ratio_of(logprobs - old)
+            loss = loss + self.kl_weight * kl
         if self.entropy_weight:
             loss = loss - self.entropy_weight * scores.entropy
         return self._summed(batch, loss), metrics

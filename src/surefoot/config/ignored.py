@@ -142,6 +142,8 @@ def _policy_loss_rules(config: Config) -> Iterator[Rule]:
             yield Rule("loss.clip_*", unmoved)
     if not loss.kl:
         yield Rule("loss.kl_in loss.kl_horizon", "there is no KL term", "Remove it, or add loss.kl=0.02", "loss.kl")
+    if not loss.kl or loss.kl_in == "reward":
+        yield Rule("loss.kl_by_ratio", "the loss has no KL term")
     if not loss.kl_target:
         yield Rule("loss.kl_horizon", "the KL weight is fixed", "Remove it, or add loss.kl_target")
     if not config.entropy.target:
@@ -173,12 +175,16 @@ def _common_rules(config: Config) -> Iterator[Rule]:
     if not config.lora.rank:
         names = "lora.alpha lora.targets lora.modules_to_save lora.dropout"
         yield Rule(names, "all weights are trained", "Remove it, or add lora.rank=16", "lora.rank")
-    if config.algorithm != "sft":
-        yield Rule("loss.tokens", "only algorithm=sft has it", "Remove it, or use algorithm=sft")
+    if config.algorithm not in ("sft", "dpo", "kto") and not (config.algorithm == "reward" and config.template):
+        yield Rule("loss.tokens", "no supplied reply is trained", "Remove it, or use algorithm=sft")
+    if not config.optim.weight_decay:
+        yield Rule("optim.no_decay", "nothing decays")
+    if not config.optim.warmup:
+        yield Rule("optim.warmup_from_zero", "there is no warm-up")
     if not config.pretrain.data:
         yield Rule("pretrain.weight", "no text is mixed in", "Remove it, or add pretrain.data")
     if config.optim.name == "adafactor":
-        yield Rule("optim.betas", "Adafactor has no such rates", "Remove it, or set optim.name=adamw")
+        yield Rule("optim.betas optim.eps", "Adafactor has no such rates", "Remove it, or set optim.name=adamw")
     if not config.eval.data and not config.eval.holdout:
         names = "eval.every eval.rows eval.samples eval.temperature eval.max_tokens"
         yield Rule(names, "there is no eval.data and no eval.holdout")

@@ -1,6 +1,7 @@
 """The settings with a dot in their name. The docstrings here are the source of docs/settings.md."""
 
 import os
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -41,6 +42,14 @@ def _count_or_share(value: float) -> float:
     if value != int(value):
         raise ValueError("expected a whole number, or a share below 1")
     return int(value)
+
+
+def _pattern(text: str) -> str:
+    try:
+        re.compile(text)
+    except re.error as error:
+        raise ValueError(f"expected a regular expression ({error})") from None
+    return text
 
 
 PathText = Annotated[str, BeforeValidator(_path_as_text)]
@@ -119,8 +128,8 @@ class Rollout(Section):
     """Leave groups whose rewards are all equal out of the step, and out of the count that the loss is divided by."""
     refill: NonNegativeInt = 0
     """Most extra rounds of sampling that replace dropped groups."""
-    mask_truncated: bool = False
-    """Completions that hit the length limit carry no loss."""
+    mask_truncated: bool | Literal["counted"] = False
+    """Completions that hit the length limit carry no loss. With `counted`, the loss is still divided by them."""
 
 
 class Vllm(Section):
@@ -172,6 +181,8 @@ class Advantage(Section):
     """Whether to divide by the group's sample standard deviation."""
     per_reward: bool = False
     """Apply `baseline` and `scale` to each reward by itself, and then add them up with their weights."""
+    step_std: Literal["none", "rewards", "advantages"] = "none"
+    """Then divide by the sample standard deviation of all of the step's rewards, or of its completions' advantages."""
     whiten: bool = False
     """Bring the step's per-token advantages to mean 0 and variance 1."""
     gamma: Share = 1.0
@@ -207,6 +218,8 @@ class Loss(Section):
     """Weight of the KL divergence from the policy as the run began."""
     kl_in: Literal["loss", "reward"] = "loss"
     """Add the k3 estimate to the loss, or subtract the log-ratio from each token's reward."""
+    kl_by_ratio: bool = False
+    """Multiply the loss's KL term by each token's importance ratio, so that its gradient is that of the KL itself."""
     kl_target: PositiveFloat | None = None
     """Adapt the KL weight towards this KL per completion."""
     kl_horizon: PositiveInt = 10_000
@@ -218,7 +231,8 @@ class Loss(Section):
     and DPO, and otherwise 0. A resumed run keeps its value."""
     tokens: Literal["replies", "conversations", "all"] = "replies"
     """What SFT trains: the assistant's turns; as in TRL, every token of a row that is one conversation, and every token
-    after a separate prompt; or every token of every row."""
+    after a separate prompt; or every token of every row. DPO and KTO score the same tokens. With the last two,
+    a reward model also reads an end token after a `template`."""
     preference: Literal["dpo", "ipo", "simpo", "orpo"] = "dpo"
     """The loss of `algorithm=dpo`."""
     beta: PositiveFloat = 0.1
@@ -279,12 +293,19 @@ class Optim(Section):
     """Learning rate. With LoRA the default is ten times as high."""
     betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (0.9, 0.999)
     """AdamW's decay rates."""
+    eps: PositiveFloat = 1e-8
+    """Added to AdamW's denominator."""
     weight_decay: NonNegativeFloat = 0.0
     """Decoupled weight decay."""
+    no_decay: Annotated[list[Annotated[str, AfterValidator(_pattern)]], ONE_OR_MORE] = Field(default_factory=list)
+    """Tensors that do not decay, by regular expressions for their lower-case names, as in `[bias,norm]`, or by the
+    class of their module, as in `LayerNorm`."""
     clip: PositiveFloat | None = 1.0
     """Largest gradient norm."""
     warmup: Annotated[int | float, Field(ge=0), AfterValidator(_count_or_share)] = 0
     """Steps over which the learning rate rises; below 1, this share of the run's steps."""
+    warmup_from_zero: bool = False
+    """Begin the warm-up with a step at a rate of 0, as transformers does."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """How the learning rate falls after the warm-up."""
     ema: Annotated[float, Field(gt=0, lt=1)] | None = None

@@ -272,11 +272,11 @@ class Encoder:
         if "margin" in example.row and not self.has_named_margin:
             self.has_named_margin = True
             log.warning(f"{example.file}: only algorithm=reward reads `margin`, as in TRL. For DPO, see loss.margin.")
-        return self._ranked(example, [self._turns(example, reply, history=False) for reply in example.replies])
+        return self._ranked(example, [self._scored(example, reply) for reply in example.replies])
 
     def rating(self, example: Example) -> Group:
         """For KTO: the likelihood of each reply, which keeps its label as its reward."""
-        replies = [self._turns(example, reply, history=False) for reply in example.replies]
+        replies = [self._scored(example, reply) for reply in example.replies]
         return self._group(example, replies, [reply.score for reply in example.replies])
 
     def comparison(self, example: Example) -> Group:
@@ -296,6 +296,12 @@ class Encoder:
         tokens = self._tokens(text.removesuffix(self.template.tokenizer.pad_token or "") or text, example)
         kept = self._truncate(tokens, [False] * len(tokens))
         return MaskedSequence([*kept.tokens, 0], [*kept.loss_mask, True])
+
+    def _scored(self, example: Example, reply: Reply) -> list[MaskedSequence]:
+        """Returns the tokens whose likelihood stands for a reply in DPO and KTO."""
+        if self.trained == "replies":
+            return self._turns(example, reply, history=False)
+        return [self._whole_conversation(replace(example, train_history=False), _conversation(example, reply))]
 
     def _tokens(self, text: str, example: Example) -> list[int]:
         if self.rendered is not None:

@@ -238,7 +238,7 @@ def _build_optimizers(config: Config, models: Mapping[str, Model], world: World)
     optimizers = {}
     for role, lr in learning_rates.items():
         if role in models:
-            optimizers[role] = Optimizer(models[role].trained_weights(), config.optim, lr, world)
+            optimizers[role] = Optimizer(models[role].trained_weights(), config.optim, lr, world, models[role].backbone)
     return optimizers
 
 

@@ -3,9 +3,12 @@
 import hashlib
 import inspect
 import json
+import os
+import shlex
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from surefoot.config import Config
@@ -16,7 +19,7 @@ from surefoot.data.digests import plain
 from surefoot.data.encode import EncodedDataset
 from surefoot.data.files import data_name
 from surefoot.jobs.setup import JobSetup
-from surefoot.plugins import MCP, is_mcp_server
+from surefoot.plugins import COMMAND, MCP, is_mcp_server
 from surefoot.redaction import hide_secrets
 from surefoot.rewards.names import BUILT_IN, reward_names
 from surefoot.sampling.vllm.teacher import ServedTeacher
@@ -30,6 +33,7 @@ LEAVE_THE_RESULT = (
 KNOWN_BY_CONTENT = "model teacher data pretrain.data revisions"
 """These may move. A run's identity or definition holds what is in them, and it keeps its revisions."""
 HELD_OUT = "the held-out data"
+_SCRIPTS = (".py", ".js", ".mjs", ".cjs", ".ts", ".sh", ".rb")
 _CODE_SETTINGS = ("algorithm_class", "environment", "agent", "advantage.function", "loss.function")
 
 
@@ -105,6 +109,10 @@ def _code_name(code: Any) -> str:
 
 def _code_digests(code: Any) -> dict[str, str]:
     """Bytecode differs between Python versions, and so does the form in which source is compared."""
+    if isinstance(code, str) and code.startswith(COMMAND):
+        scripts = [Path(word) for word in shlex.split(code.removeprefix(COMMAND)) if word.endswith(_SCRIPTS)]
+        content = b"".join(script.read_bytes() for script in scripts if os.path.isfile(script))
+        return {"scripts": hashlib.blake2b(content, digest_size=6).hexdigest()}
     version = f"{sys.version_info.major}.{sys.version_info.minor}"
     digests = {}
     reference = code

@@ -37,7 +37,7 @@ def encoder_for(config: Config, spec: ModelSpec, dialogue: bool) -> Encoder:
         tokenizer,
         config.template,
         dialogue,
-        closes=config.algorithm != "reward",
+        closes=config.algorithm != "reward" or config.loss.tokens != "replies",
         image_processor=image_processor,
         variables=config.chat_template_kwargs,
         date=config.date,
@@ -47,7 +47,7 @@ def encoder_for(config: Config, spec: ModelSpec, dialogue: bool) -> Encoder:
     vocabulary = spec.config.get_text_config().vocab_size
     vocabulary = max(vocabulary, rows_needed(spec))
     trained = "replies"
-    if config.algorithm == "sft":
+    if config.algorithm in ("sft", "dpo", "kto"):
         trained = config.loss.tokens
     return Encoder(template, vocabulary, limit, config.limits.prompt_tokens, trained, has_begun=_has_begun(config))
 

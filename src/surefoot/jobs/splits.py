@@ -1,6 +1,6 @@
 """Reads a job's data sets, and divides their rows into those to train on and those to score."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
 
@@ -10,6 +10,8 @@ from surefoot.config import Config, DataSpec
 from surefoot.data import DataSet, Purpose, load_data
 from surefoot.data.holdout import PromptKeys, choose_held_out, held_out_by_seed, split
 from surefoot.data.task import NO_TASK, Task
+from surefoot.data.text import column_key
+from surefoot.errors import InputError
 from surefoot.jobs.lineage import Lineage, trained_prompts
 
 HELD_OUT_SPLITS = ("validation", "valid", "val", "dev", "test")
@@ -28,8 +30,10 @@ class Splits:
 def read_splits(config: Config, purpose: Purpose, held_out_purpose: Purpose, task: Task, lineage: Lineage) -> Splits:
     train = _load(config, config.data, purpose, task)
     held_out = _load(config, [_scored_part(spec, config) for spec in config.eval.data], held_out_purpose, task)
-    keys = PromptKeys.fitting(train or held_out, task, bool(config.environment or config.agent))
     pretrain = _load(config, config.pretrain.data, "demonstrations")
+    if train and not lineage.is_resumed and not config.resume_from:
+        _check_columns_exist(config.columns, [*train, *held_out, *pretrain])
+    keys = PromptKeys.fitting(train or held_out, task, bool(config.environment or config.agent))
     splits = Splits(train, held_out, pretrain, keys, trained_prompts(lineage.source))
     if config.eval.holdout and train:
         splits = _with_holdout(splits, config, lineage)
@@ -44,6 +48,19 @@ def read_splits(config: Config, purpose: Purpose, held_out_purpose: Purpose, tas
 
 def _load(config: Config, specs: Sequence[DataSpec], purpose: Purpose, task: Task = NO_TASK) -> list[DataSet]:
     return [load_data(spec, purpose, config.columns, config.limits.skipped, config.revisions, task) for spec in specs]
+
+
+def _check_columns_exist(columns: Mapping[str, str], sets: Sequence[DataSet]) -> None:
+    """A misspelt name would leave its role to whichever column looks like it."""
+    if not columns:
+        return
+    names = dict.fromkeys(name for data in sets for example in data.examples for name in example.row)
+    for role, name in columns.items():
+        if column_key(name) not in map(column_key, names):
+            raise InputError(
+                f"columns.{role}={name} names no column of the data, which has {', '.join(map(str, names))[:500]}. "
+                "Correct or remove it."
+            )
 
 
 def _scored_part(spec: DataSpec, config: Config) -> DataSpec:
