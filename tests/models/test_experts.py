@@ -92,3 +92,14 @@ def test_lora_on_experts_equals_plain_peft(tmp_path, family, targets):
     sampled = np.concatenate([each.columns["sampler"] for each in trajectories_of(groups)])
     np.testing.assert_allclose(sampled, torch.cat(plain_logprobs(plain, groups)).detach(), atol=1e-4)
     assert metrics["logprob_gap"] < 1e-5
+
+
+def test_experts_that_compute_in_a_way_of_their_own_keep_it_under_lora(models, monkeypatch):
+    from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
+
+    own_forward = Qwen3MoeExperts.forward
+    monkeypatch.setattr(Qwen3MoeExperts, "forward", lambda *inputs: own_forward(*inputs).tanh() * 3)
+    with trainer_for(models("qwen3_moe"), "sft", lora={"rank": 2, "targets": "experts"}, loss={"router": 0}) as trainer:
+        expected = -torch.cat(plain_logprobs(load_plain(models("qwen3_moe")), trainer.inputs.train[0].groups)).mean()
+        metrics, _ = trainer.step(1)
+    assert metrics["loss"] == pytest.approx(expected.item(), rel=1e-5) and metrics["grad_norm"] > 0

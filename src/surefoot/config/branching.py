@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from surefoot.config.parse import load_config
-from surefoot.config.request import Request
+from surefoot.config.request import Request, in_its_own_folder
 from surefoot.config.stored import is_run_config, read_run_config, run_folder_of, stored_run
 from surefoot.errors import InputError
 
@@ -28,7 +28,7 @@ def with_inherited_settings(request: Request) -> Request:
     if given.get("model"):
         return request
     stored = read_run_config(file)
-    inherited = {name: value for name, value in stored.settings.items() if name != "output"}
+    inherited = {name: value for name, value in in_its_own_folder(file, stored.settings).items() if name != "output"}
     inherited["date"] = stored.date
     if "epochs" in given:
         inherited["steps"] = None

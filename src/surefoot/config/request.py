@@ -21,7 +21,7 @@ class Request:
     def of(cls, file: str | os.PathLike[str] | None, beside: Mapping[str, Any]) -> Self:
         if file is None:
             return cls(merge({}, beside))
-        return cls(merge({}, beside), Path(file), _in_its_own_folder(Path(file), read_yaml(Path(file))))
+        return cls(merge({}, beside), Path(file), in_its_own_folder(Path(file), read_yaml(Path(file))))
 
     @classmethod
     def of_words(cls, words: Sequence[str]) -> Self:
@@ -34,7 +34,7 @@ class Request:
         return merge(self.in_file, self.beside)
 
 
-def _in_its_own_folder(file: Path, settings: dict[str, Any]) -> dict[str, Any]:
+def in_its_own_folder(file: Path, settings: dict[str, Any]) -> dict[str, Any]:
     """A run's config.yaml stands for the run that it lies in, also once that has been copied or moved."""
     folder = Path(os.path.abspath(file.parent))
     written_in = str(settings.get("output"))

@@ -140,6 +140,8 @@ def _load_models(
     if setup.teacher:
         check_teacher_context(setup.teacher, _longest_sequence(setup), hint)
     options = load_options(config, trains, _longest_sequence(setup) + hint, written_token_ids(setup) if trains else ())
+    if config.lora.base_bits:
+        options = replace(options, four_bit_base=inputs.kept_spec)
     if not trains and inputs.held_out and config.rollout.engine != "vllm":
         options = replace(options, as_trained=config.precision == "bf16" or config.lora.rank > 0)
     loader = ModelLoader(inputs.spec, placement, options, inputs.encoder.template.image_processor)

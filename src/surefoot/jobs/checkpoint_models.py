@@ -2,18 +2,26 @@
 
 import hashlib
 import shutil
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
-from surefoot.config import load_config
+from surefoot.config import Config, load_config
 from surefoot.config.stored import MANIFEST, checkpoints_in
+from surefoot.data.task import Task
+from surefoot.data.template import Template
 from surefoot.errors import InputError, first_line, log
 from surefoot.jobs.loading import WRITTEN_TOKENS, encoder_for, load_options, task_for
+from surefoot.jobs.model_sources import MODEL, KeptModels
+from surefoot.models.kept import KEPT, keep, with_four_bit_base
 from surefoot.models.loader import ModelLoader
+from surefoot.models.model import Model
+from surefoot.models.proof import prove
 from surefoot.models.save import save_model
-from surefoot.models.spec import resolve_model
+from surefoot.models.spec import ModelSpec, resolve_model
 from surefoot.parallel.shard import Placement
 from surefoot.parallel.world import World
 from surefoot.reporting.folder import Run
@@ -28,7 +36,8 @@ def model_folder(name: str) -> str:
     source = _checkpoint_named(name)
     if source is None:
         return name
-    digest = hashlib.sha256((source / MANIFEST).read_bytes()).hexdigest()[:12]  # It has each file's checksum.
+    # The manifest has each file's checksum. An adapter names a base inside its run, so the path counts too.
+    digest = hashlib.sha256((source / MANIFEST).read_bytes() + bytes(source)).hexdigest()[:12]
     target = Path(constants.HF_HOME, "surefoot", f"{source.parent.parent.name}-{source.name}-{digest}")
     staging = Path(f"{target}.partial")
     try:
@@ -70,23 +79,44 @@ def write_checkpoint(source: Path, target: Path) -> None:
     """`source` is a checkpoint, or a run, of which the newest is taken."""
     world = World(torch.device("cpu"))
     saved = open_checkpoint(source, world)
-    settings = Run(saved.path.parent.parent).settings
-    # Neither changes what is written, and each can be refused.
-    settings["lora"] = settings.get("lora", {}) | {"base_bits": None}
-    settings["loss"] = settings.get("loss", {}) | {"router": None}
+    run = Run(saved.path.parent.parent)
+    settings = run.settings
+    settings["loss"] = settings.get("loss", {}) | {"router": None}  # It changes nothing that is written.
     config = load_config(settings)
-    start = model_folder(config.model)
+    start = model_folder(KeptModels(run.path, settings).find(MODEL, config.model))
     spec = resolve_model(start, remote_code=config.remote_code, revisions=config.revisions)
     spec = replace(spec, add_tokens=tuple(config.add_tokens))
     check_same_run(saved, {"model": spec.fingerprint()})
+    if config.lora.rank:
+        spec = keep_start(spec, config, run.path / KEPT, world.device)
     template = encoder_for(config, spec, saved.state["dialogue"]).template
     template.teacher_stops = frozenset(saved.state.get("teacher_stops", ()))
     options = load_options(config, trainable=True, written_tokens=saved.identity.get(WRITTEN_TOKENS, ()))
+    options = replace(options, lora=config.lora.model_copy(update={"base_bits": None}))  # The kept base has 4 bits.
     loader = ModelLoader(spec, Placement(world), options, template.image_processor)
     policy = loader.policy(template.tokenizer.pad_token_id)
     loader.place()
     weights = policy.trained_weights()
     tensors = {f"policy/weight/{name}": weight.detach() for name, weight in weights.items()}
     CheckpointManager(saved.path.parent, world).load(saved, tensors)
-    save_model(policy, weights, template, spec, target)
-    task_for(config, start).save(target)
+    save_proven(policy, weights, template, spec, task_for(config, start), target)
+
+
+def keep_start(spec: ModelSpec, config: Config, folder: Path, device: torch.device) -> ModelSpec:
+    """Returns the model that a run begins with, as the run keeps it in `folder`."""
+    spec = keep(spec, folder, MODEL)
+    if not config.lora.base_bits:
+        return spec
+    dtype = torch.bfloat16 if config.precision == "bf16" else torch.float32
+    return with_four_bit_base(spec, folder, Placement(World(device), dtype))
+
+
+def save_proven(
+    model: Model, weights: Mapping[str, Tensor], template: Template, spec: ModelSpec, task: Task, target: Path
+) -> None:
+    """Writes a model with the task that it was trained on, and with its proof. All workers call this."""
+    world = model.backbone.placement.world
+    proof = prove(model, weights, spec, template.tokenizer)
+    save_model(model, weights, template, spec, target)
+    world.on_main(lambda: task.save(target))
+    world.on_main(lambda: proof.save(target))

@@ -18,6 +18,7 @@ from surefoot.jobs.build import build_components, build_evaluator
 from surefoot.jobs.checkpoint_models import model_folder
 from surefoot.jobs.definition import definition_of
 from surefoot.jobs.held_out import describe_evaluation, grading_gaps
+from surefoot.jobs.model_sources import MODEL, KeptModels
 from surefoot.jobs.setup import JobSetup, prepare
 from surefoot.models.spec import resolve_model
 from surefoot.parallel.world import World
@@ -107,6 +108,8 @@ def _announce(setup: JobSetup) -> None:
 
 def _add_reference(setup: JobSetup, reference: str) -> None:
     """Before the policy is loaded, so that the two are never in memory together."""
+    for run in (setup.config.model, setup.given.output):
+        reference = KeptModels.of(setup.given.model_copy(update={"output": run})).find(MODEL, reference)
     spec = resolve_model(
         model_folder(reference), "the run's model", setup.config.remote_code, revisions=setup.given.revisions
     )

@@ -21,12 +21,11 @@ from surefoot.data.task import Task
 from surefoot.data.unseen import UnseenText, columns_beside_the_prompt
 from surefoot.errors import InputError, log
 from surefoot.groups import Group, Trajectory
-from surefoot.jobs.checkpoint_models import model_folder, warn_if_taken_further
+from surefoot.jobs.checkpoint_models import save_proven, warn_if_taken_further
 from surefoot.jobs.lineage import Lineage, first_positions_of, trained_prompts, write_record
 from surefoot.jobs.loading import encoder_for, task_for
 from surefoot.jobs.splits import read_splits
 from surefoot.models.model import Model
-from surefoot.models.save import save_model
 from surefoot.models.spec import ModelSpec, resolve_model
 from surefoot.rewards.graders import Graders
 from surefoot.rollout.tools import Toolset, describe_tools
@@ -46,6 +45,8 @@ class Inputs:
     keys: PromptKeys
     inherited: np.ndarray
     """The keys of the prompts that the model has been trained on before this job."""
+    kept_spec: ModelSpec | None = None
+    """The model that the run began with, as the run keeps it. A saved adapter names its base."""
     longest: int = 0
     """Tokens that must fit one forward pass: the longest sequence or pair."""
 
@@ -74,17 +75,18 @@ class Inputs:
 
     def save_model(self, model: Model, weights: Mapping[str, Tensor], target: Path) -> None:
         """With the template and the task that it was trained on. All workers call this."""
-        save_model(model, weights, self.encoder.template, self.spec, target)
-        model.backbone.placement.world.on_main(lambda: self.task.save(target))
+        save_proven(model, weights, self.encoder.template, self.kept_spec or self.spec, self.task, target)
 
 
-def read_inputs(config: Config, encoding: str, graders: Graders, lineage: Lineage, cp_size: int = 1) -> Inputs:
+def read_inputs(
+    config: Config, model: str, encoding: str, graders: Graders, lineage: Lineage, cp_size: int = 1
+) -> Inputs:
+    """`model` is the folder or the Hub name that `config.model` stands for."""
     if config.agent:
         encoding = "task"
     tools = describe_tools(config.tools, config.turns.env)
     held_out_encoding = encoding.removesuffix("_and_reply")  # They are all sampled.
     warn_if_taken_further(config.model)
-    model = model_folder(config.model)
     task = task_for(config, model)
     splits = read_splits(config, PURPOSES[encoding], PURPOSES[held_out_encoding], task, lineage)
     train = splits.train

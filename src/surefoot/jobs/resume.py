@@ -1,17 +1,22 @@
 """Opens a run's folder, and refuses another run's, before any weight is loaded."""
 
+import shutil
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
-from surefoot.errors import InputError
+from surefoot.errors import InputError, RunError, first_line
 from surefoot.jobs.branch import begin_branch, branch_point, check_output
 from surefoot.jobs.changes import changes_since, check_steps_remain
+from surefoot.jobs.checkpoint_models import keep_start
 from surefoot.jobs.definition import Definition, definition_of
 from surefoot.jobs.identity import identity_of
 from surefoot.jobs.migration import with_todays_checksums
+from surefoot.jobs.model_sources import KeptModels
 from surefoot.jobs.setup import JobSetup
+from surefoot.models.kept import KEPT, keep
+from surefoot.models.spec import ModelSpec
 from surefoot.parallel.world import World
 from surefoot.reporting.changes import Change
 from surefoot.reporting.folder import Run
@@ -34,8 +39,10 @@ def open_run(setup: JobSetup, writer: RunWriter) -> tuple[JobSetup, RunRecorder]
     checkpoints = CheckpointManager(folder / "checkpoints", world, setup.config.checkpoint.keep)
     if (folder / "final").exists() and not checkpoints.steps():
         raise InputError(f"output={folder} holds a finished run with no checkpoint. Choose another folder.")
-    if not checkpoints.steps():
+    is_new = not checkpoints.steps()
+    if is_new:
         world.on_main(lambda: setup.inputs.record_prompts(setup.config, folder))
+        _keep_models(setup, folder.resolve() / KEPT, is_new)
     if start:
         world.on_main(lambda: begin_branch(start, setup, writer, checkpoints))
     saved = checkpoints.newest()
@@ -45,6 +52,15 @@ def open_run(setup: JobSetup, writer: RunWriter) -> tuple[JobSetup, RunRecorder]
         check_identity(saved, identity, setup)
         setup = with_length_of(saved, setup)
         saved, changes = _with_changes(saved, definition, setup, folder)
+        if saved.step >= setup.steps and world.on_main(
+            lambda: KeptModels.of(setup.given).has_changed(setup.config.model)
+        ):
+            raise InputError(
+                f"output={folder} has already done its {saved.step} steps, from an earlier state of "
+                f"{setup.inputs.spec.given}. Choose another output folder, or raise `steps` to go on from that state."
+            )
+    if not is_new:  # Only now is it known to be the same run.
+        _keep_models(setup, folder.resolve() / KEPT, is_new)
     fixed_state = {
         "version": __version__,
         "dialogue": setup.inputs.dialogue,
@@ -54,6 +70,30 @@ def open_run(setup: JobSetup, writer: RunWriter) -> tuple[JobSetup, RunRecorder]
         "steps_before_data": setup.steps_before_data,
     }
     return setup, RunRecorder(setup.config, world, writer, checkpoints, identity, fixed_state, saved, changes)
+
+
+def _keep_models(setup: JobSetup, folder: Path, is_new: bool) -> None:
+    """Gives the run its own copies of the models that it needs again when it resumes or is exported."""
+    others = {f"reward-{name}": spec for name, spec in setup.reward_models.items()}
+    if isinstance(setup.teacher, ModelSpec) and setup.teacher is not setup.inputs.spec:
+        others["teacher"] = setup.teacher
+
+    def keep_all() -> ModelSpec:
+        if is_new:  # An attempt that saved nothing may have had other models.
+            shutil.rmtree(folder, ignore_errors=True)
+        for name, spec in others.items():
+            if not Path(spec.adapter or spec.base).is_relative_to(folder):  # It may have been changed in place.
+                for part in (name, f"{name}-base"):
+                    shutil.rmtree(folder / part, ignore_errors=True)
+                keep(spec, folder, name)
+        return keep_start(setup.inputs.spec, setup.config, folder, setup.world.device)
+
+    try:
+        setup.inputs.kept_spec = setup.world.on_main(keep_all)
+    except OSError as error:
+        raise RunError(
+            f"Could not copy the run's models into {folder} ({first_line(error)}). Is the disk full?"
+        ) from None
 
 
 def find_branch_point(setup: JobSetup, identity: dict[str, Any], folder: Path) -> Checkpoint | None:

@@ -1,14 +1,20 @@
 """The folder that `Trainer.save` writes: a model, with a checkpoint inside it."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from surefoot.errors import InputError, RunError, first_line
+from surefoot.jobs.checkpoint_models import keep_start
 from surefoot.jobs.identity import identity_of
 from surefoot.jobs.migration import load_trainer_tensors
+from surefoot.jobs.model_sources import MODEL
 from surefoot.jobs.setup import JobSetup
 from surefoot.learner.learner import Learner
+from surefoot.models.kept import KEPT, keep, point_at
+from surefoot.models.quantized import scheme_of
+from surefoot.models.spec import ModelSpec
 from surefoot.reporting.folder import replace_folder
 from surefoot.training.checkpoints import Checkpoint, CheckpointManager
 from surefoot.version import __version__
@@ -24,13 +30,35 @@ def save_trainer(setup: JobSetup, learner: Learner, folder: Path, step: int, sta
     try:
         world.on_main(lambda: _check_replaceable(folder, setup))
         world.on_main(lambda: shutil.rmtree(staging, ignore_errors=True))
+        if setup.config.lora.rank:
+            setup.inputs.kept_spec = world.on_main(lambda: _keep_base(setup, staging / KEPT))
         setup.inputs.save_model(learner.models["policy"], learner.policy_weights, staging)
+        kept = setup.inputs.kept_spec
+        if kept and Path(kept.base).is_relative_to(staging):
+            base = folder / Path(kept.base).relative_to(staging)
+            world.on_main(lambda: point_at(staging, base))
+            setup.inputs.kept_spec = replace(kept, base=str(base), adapter=setup.inputs.spec.adapter)
         checkpoints = CheckpointManager(staging / STATE, world)
         state = state | {"updates": learner.state_dict(), "version": __version__}
         checkpoints.save(Checkpoint(checkpoints.path_of(step), step, None, _identity(setup), state), learner.tensors())
         world.on_main(lambda: replace_folder(staging, folder))
     except OSError as error:
         raise RunError(f"Could not write {folder} ({first_line(error)}). What it held is intact.") from None
+
+
+def _keep_base(setup: JobSetup, folder: Path) -> ModelSpec:
+    """The base that an earlier save has kept is linked again, since the original may have changed."""
+    spec = setup.inputs.spec
+    earlier = setup.inputs.kept_spec
+    if earlier and Path(earlier.base).is_dir():
+        spec = earlier
+    base = replace(spec, adapter=None, is_classifier=spec.is_classifier and not spec.adapter)
+    if setup.config.lora.base_bits and not scheme_of(spec.config):
+        base = keep_start(base, setup.config, folder, setup.world.device)
+        shutil.rmtree(folder / MODEL, ignore_errors=True)
+    else:
+        base = keep(base, folder, MODEL)
+    return replace(base, adapter=spec.adapter, is_classifier=spec.is_classifier)
 
 
 def load_trainer(setup: JobSetup, learner: Learner, folder: Path) -> Checkpoint:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from statistics import fmean
 
 import torch
@@ -22,6 +22,7 @@ from surefoot.jobs.checkpoint_models import model_folder
 from surefoot.jobs.inputs import Inputs, read_inputs, stream_of
 from surefoot.jobs.lineage import Lineage
 from surefoot.jobs.memory import MemoryPlan, ModelSizes, Workload, plan_memory
+from surefoot.jobs.model_sources import MODEL, KeptModels
 from surefoot.jobs.resolve import (
     check_four_bit_base,
     check_lora_targets,
@@ -34,7 +35,8 @@ from surefoot.jobs.resolve import (
 from surefoot.jobs.revisions import with_revisions
 from surefoot.jobs.teacher import resolve_teacher
 from surefoot.models.classifier import is_decoder
-from surefoot.models.spec import ModelSpec
+from surefoot.models.residual import as_plain_adapter
+from surefoot.models.spec import ModelSpec, adapter_changes_base, resolve_model
 from surefoot.models.weights import silence_transformers
 from surefoot.ops import host
 from surefoot.packing.tree import shared_prompt_len
@@ -156,7 +158,7 @@ class JobSetup:
             if is_decoder(spec) and not shares_base:
                 weights.append(ModelSizes.of(spec).weights)
         if isinstance(self.teacher, ModelSpec):
-            has_same_base = self.config.lora.rank and self.teacher.base == self.inputs.spec.base
+            has_same_base = self.config.lora.rank and self.teacher.has_base_of(self.inputs.spec)
             if self.config.teacher != "self" and not has_same_base:
                 weights.append(ModelSizes.of(self.teacher).weights)
         return weights
@@ -172,6 +174,7 @@ def prepare(config: Config, world: World, scratch: str | None = None, trains: bo
     if stored is None and given.resume_from:
         stored = world.on_main(lambda: stored_run(run_folder_of(given.resume_from or "")))
     lineage = world.on_main(lambda: Lineage.of(given))
+    kept = world.on_main(lambda: KeptModels.of(given))
     config = with_date(config, stored, world)
     config = with_episode_limits(config, stored)
     config = with_revisions(config, stored, world)
@@ -183,18 +186,28 @@ def prepare(config: Config, world: World, scratch: str | None = None, trains: bo
     has_bf16 = all(world.all_gather_object(device.has_fast_bf16(world.device)))
     config = with_precision_and_sharding(config, on_gpu, has_bf16, world.size)
     _report_sequence_parallelism(config.parallel.sequence, world)
+    # A run from before version 0.2.0 has trained such an adapter on the unchanged base, and goes on so.
+    has_plain_adapters = config.lora.rank > 0 and not (stored and lineage.has_no_record)
+    folder_of = partial(_folder_of, config, kept, has_plain_adapters)
     rewards = dict(zip(reward_names(config.rewards), config.rewards, strict=True))
     functions = {name: spec for name, spec in rewards.items() if is_function(spec)}
     processes = config.grading.workers or max(1, min(16, torch.get_num_threads(), os.cpu_count() or 1))
     with Graders(functions, config.grading, processes) as graders, ExitStack() as resources:
         with gc_paused():
-            inputs = read_inputs(config, choose_algorithm(config).encoding, graders, lineage, world.cp_size)
+            inputs = read_inputs(
+                config,
+                folder_of(MODEL, config.model),
+                choose_algorithm(config).encoding,
+                graders,
+                lineage,
+                world.cp_size,
+            )
         reward_models = {}
         for name, reward in rewards.items():
             if name not in functions:
-                reward = reward.model_copy(update={"name": model_folder(reward.name)})
+                reward = reward.model_copy(update={"name": folder_of(f"reward-{name}", reward.name)})
                 reward_models[name] = resolve_reward_model(reward, config.remote_code, config.revisions)
-        teacher = resolve_teacher(config, inputs, world)
+        teacher = resolve_teacher(config, inputs, world, partial(folder_of, "teacher"))
         config = with_router_weight(config, stored, inputs.spec)
         check_lora_targets(config, stored, inputs.spec)
         check_four_bit_base(config, stored, inputs.spec)
@@ -225,6 +238,15 @@ def prepare(config: Config, world: World, scratch: str | None = None, trains: bo
             agent,
             teacher,
         )
+
+
+def _folder_of(config: Config, kept: KeptModels, has_plain_adapters: bool, role: str, name: str) -> str:
+    if role == MODEL and kept.has_changed(name):
+        log.warning(f"{name} has changed since {kept.run} began with it. The run's own copy of it is used.")
+    folder = model_folder(kept.find(role, name))
+    if has_plain_adapters and adapter_changes_base(folder, config.revisions):
+        return as_plain_adapter(resolve_model(folder, role, config.remote_code, revisions=config.revisions))
+    return folder
 
 
 def _report_sequence_parallelism(asked: int, world: World) -> None:

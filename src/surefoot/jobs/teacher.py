@@ -1,6 +1,7 @@
 """Finds the teacher that a run names, and refuses one that cannot read the student's tokens."""
 
 import filecmp
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,6 @@ from surefoot.config import Config
 from surefoot.data.template import Template
 from surefoot.data.template.from_text import PLAIN
 from surefoot.errors import InputError
-from surefoot.jobs.checkpoint_models import model_folder
 from surefoot.jobs.inputs import Inputs
 from surefoot.models.processors import load_image_processor
 from surefoot.models.spec import ModelSpec, resolve_model
@@ -18,11 +18,13 @@ from surefoot.sampling.vllm.teacher import ServedTeacher
 _SAME_FAMILY = "Distillation compares them token by token. Take a teacher of the same family, or SFT on its replies."
 
 
-def resolve_teacher(config: Config, inputs: Inputs, world: World) -> ModelSpec | ServedTeacher | None:
+def resolve_teacher(
+    config: Config, inputs: Inputs, world: World, folder_of: Callable[[str], str]
+) -> ModelSpec | ServedTeacher | None:
     """It is the student's own spec for `self`, and for the model that the student begins as."""
     if not config.teacher:
         return None
-    if config.teacher == "self":
+    if config.teacher in ("self", config.model):
         return inputs.spec
     template = inputs.encoder.template
     if config.is_teacher_served:
@@ -36,7 +38,7 @@ def resolve_teacher(config: Config, inputs: Inputs, world: World) -> ModelSpec |
             template.teacher_stops = frozenset([teachers_end])
             served.ends = template.answer_stop_ids()
         return served
-    spec = resolve_model(model_folder(config.teacher), "teacher", config.remote_code, revisions=config.revisions)
+    spec = resolve_model(folder_of(config.teacher), "teacher", config.remote_code, revisions=config.revisions)
     if spec.is_classifier:
         raise InputError(f"{spec.given} is {spec.kind}, not a language model. Did you mean rewards={config.teacher}?")
     if world.on_main(lambda: _is_same_model(spec, inputs.spec)):

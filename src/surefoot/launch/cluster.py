@@ -158,14 +158,14 @@ class _WorkerGroup:
             log.warning(f"Going on with {count} of {self.num_workers} workers, since a machine does not answer.")
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), False)
         mailbox = ray.remote(num_cpus=0, scheduling_strategy=here)(Mailbox).remote()
-        ray.get(mailbox.set_variables.remote(variables_for_workers(self.config, os.environ)))
+        ray.get(mailbox.set_job.remote(self.pickled_job, variables_for_workers(self.config, os.environ)))
         name = f".ray-{uuid4().hex[:8]}"
         threads = None
         if not self.on_gpus:
             threads = self.resources_per_worker
         trainer = TorchTrainer(
             run_worker,
-            train_loop_config=WorkerArgs(job=self.pickled_job, mailbox=mailbox, threads=threads),
+            train_loop_config=WorkerArgs(mailbox=mailbox, threads=threads),
             torch_config=ClusterAddressTorchConfig(),
             scaling_config=ScalingConfig(
                 num_workers=count, use_gpu=self.on_gpus, resources_per_worker={self.resource: self.resources_per_worker}

@@ -25,7 +25,6 @@ from surefoot.launch.progress import report_progress
 class WorkerArgs(TypedDict):
     """Ray Train's `train_loop_config`, which must be a dict."""
 
-    job: bytes
     mailbox: Any
     threads: int | None
     """None for an equal share of the machine's cores."""
@@ -59,8 +58,9 @@ def run_worker(args: WorkerArgs) -> Any:
     world_size = context.get_world_size()
     report_progress(lambda progress: mailbox.set_progress.remote(rank, progress))
     try:
-        os.environ.update(ray.get(mailbox.variables.remote()))  # Before the Hub's library is imported.
-        job = pickle.loads(args["job"])
+        pickled_job, variables = ray.get(mailbox.job.remote())
+        os.environ.update(variables)  # Before the Hub's library is imported.
+        job = pickle.loads(pickled_job)
         threads = args["threads"] or max(1, (os.cpu_count() or 1) // context.get_local_world_size())
         torch.set_num_threads(threads)
         timeout = timedelta(seconds=max(60, job.config.parallel.timeout))

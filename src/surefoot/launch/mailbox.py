@@ -7,21 +7,24 @@ from surefoot.launch.progress import Progress
 class Mailbox:
     """A Ray actor. It carries stderr and failure reports to the command, and a stop request to the workers.
 
-    It also brings them the command's variables: Ray logs a runtime environment and a `train_loop_config`.
+    It also brings them the job and the command's variables, which may hold secrets. Ray logs a runtime
+    environment and a `train_loop_config`.
     """
 
     def __init__(self) -> None:
         self.environment: dict[str, str] = {}
+        self.pickled_job = b""
         self.text = ""
         self.stopping = False
         self.report_by_rank: dict[int, FailureReport] = {}
         self.progress_by_rank: dict[int, Progress] = {}
 
-    def set_variables(self, variables: dict[str, str]) -> None:
+    def set_job(self, pickled_job: bytes, variables: dict[str, str]) -> None:
+        self.pickled_job = pickled_job
         self.environment = variables
 
-    def variables(self) -> dict[str, str]:
-        return self.environment
+    def job(self) -> tuple[bytes, dict[str, str]]:
+        return self.pickled_job, self.environment
 
     def exchange(self, stopping: bool) -> str:
         """Takes whether the workers should stop, and returns what they have written since the last call."""

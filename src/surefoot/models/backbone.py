@@ -18,7 +18,7 @@ from surefoot.models.active_adapter import using_adapter
 from surefoot.models.dropout import at_positions
 from surefoot.models.fuse import FusedOps, fuse
 from surefoot.models.pass_state import current_state, holding
-from surefoot.models.vision import DecoderInput, VisionEncoder, decoder_of
+from surefoot.models.vision import DecoderInput, VisionEncoder, blocks_of, decoder_of
 from surefoot.ops.attention import AttentionFunction
 from surefoot.ops.head import Softmax
 from surefoot.ops.recurrence import Recurrence
@@ -93,8 +93,7 @@ class Backbone(nn.Module):
     @property
     def blocks(self) -> list[nn.Module]:
         """The decoder's layers."""
-        lists = [child for child in decoder_of(self.lm).modules() if isinstance(child, nn.ModuleList)]
-        return list(max(lists, key=lambda layers: sum(weight.numel() for weight in layers.parameters())))
+        return blocks_of(self.lm)
 
     def place(self, recompute: bool = False, in_fp32: Collection[str] = ()) -> None:
         """`in_fp32` names frozen weights that are not to be rounded to the compute precision."""

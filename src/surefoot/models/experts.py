@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from surefoot.errors import InputError
 from surefoot.models.fuse import compute_dtype
 from surefoot.ops.grouped import LowRank, grouped_product
 from surefoot.parallel.experts import ExpertShard
@@ -33,9 +34,61 @@ def _stacks(module: Any) -> dict[str, Any]:
 
 
 def take_over(decoder: nn.Module, placement: Placement) -> None:
+    """Experts whose own forward pass ours does not repeat keep theirs."""
+    agrees: dict[type, bool] = {}
     for module in decoder.modules():
-        if is_grouped(module):
+        if not is_grouped(module):
+            continue
+        if type(module) not in agrees:
+            agrees[type(module)] = _agrees_with_own_forward(module, placement)
+        if agrees[type(module)]:
             module.forward = partial(_forward, module, placement)
+        elif placement.expert_mesh:
+            raise InputError(
+                f"parallel.experts cannot divide {type(module).__name__}, as it computes in a way of its own."
+            )
+        else:
+            module.forward = partial(_own_forward, module)
+
+
+@torch.no_grad()
+def _agrees_with_own_forward(module: Any, placement: Placement) -> bool:
+    """Compares our forms with transformers' on two random experts, since the loaded ones may be another worker's."""
+    generator = torch.Generator().manual_seed(0)
+
+    def drawn(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, device="cpu") / shape[-1] ** 0.5
+
+    small = copy.copy(module)
+    small._parameters = dict(module._parameters)
+    small._modules = {name: copy.deepcopy(child).float() for name, child in module._modules.items()}
+    small.num_experts = 2
+    updates = {}
+    for name, weight in _stacks(module).items():
+        small._parameters[name] = drawn(2, *weight.shape[1:])
+        if weight.ndim == 3:
+            updates[name] = LowRank(drawn(2, weight.shape[1], 4), drawn(2, 4, weight.shape[2]))
+    width = small.down_proj.shape[2 if module.is_transposed else 1]
+    hidden = drawn(6, width) * width**0.5
+    chosen = torch.tensor([[0, 1], [1, 0]], device="cpu").repeat(3, 1)  # [tokens, k]
+    shares = drawn(6, 2).abs()
+    expected = _own_forward(small, hidden, chosen, shares, updates=updates)
+    results = [_forward(small, placement, hidden, chosen, shares, updates=updates)]
+    if placement.expert_mesh:  # Each row then goes to its expert alone, and is weighted afterwards.
+        rows = hidden.repeat_interleave(2, 0)
+        outputs = _own_forward(small, rows, chosen.view(-1, 1), rows.new_ones(len(rows), 1), updates=updates)
+        results.append(_weighted_sum(outputs.unflatten(0, chosen.shape), shares))
+    return all((result - expected).norm() <= 1e-4 * expected.norm() for result in results)
+
+
+def _own_forward(module: Any, *inputs: Tensor, **options: Any) -> Tensor:
+    """Runs transformers' own code, on weights to which the LoRA updates have been added."""
+    local = copy.copy(module)
+    local._parameters = dict(module._parameters)
+    for name, (left, right) in options.pop("updates", {}).items():
+        weight = local._parameters[name]
+        local._parameters[name] = weight + (left @ right).to(weight.dtype)
+    return type(module).forward(local, *inputs, **options)
 
 
 def _forward(module: Any, placement: Placement, *inputs: Tensor, **options: Any) -> Tensor:

@@ -20,6 +20,8 @@ from surefoot.models.new_tokens import added_token_ids, new_tokens
 from surefoot.models.precision import unrounded_weights
 from surefoot.models.probe import probe
 from surefoot.models.processors import load_image_processor
+from surefoot.models.proof import check_loaded
+from surefoot.models.quantized import scheme_of
 from surefoot.models.spec import ModelSpec
 from surefoot.models.twin_rows import tokens_with_twins
 from surefoot.models.vision import VisionEncoder, tower_of
@@ -41,6 +43,8 @@ class LoadOptions:
     """Tokens in the longest sequence, on which the fast path may depend."""
     written_tokens: tuple[int, ...] = ()
     """Tokens that the policy must be able to write. Its adapter trains the rows of those that have a twin."""
+    four_bit_base: ModelSpec | None = None
+    """The policy's base as `lora.base_bits` rounds it, if that has been written out."""
     as_trained: bool = False
     """Whether a frozen policy is to round where a trained one does, so that it writes the same replies in bf16."""
 
@@ -67,6 +71,8 @@ class ModelLoader:
         self.uses_lora = options.lora.rank > 0 or (options.as_trained and spec.is_own_adapter)
         self.vision = self._vision_encoder(image_processor)
         self.specs: dict[Backbone, ModelSpec] = {}
+        self.proven: list[tuple[Model, ModelSpec]] = []
+        """The roles that must repeat the scores with which they were saved."""
         self.trained_adapters: dict[Backbone, list[str]] = {}
         self.reference_backbone: Backbone | None = None
         """The reference's weights, if they are not the policy's."""
@@ -83,6 +89,8 @@ class ModelLoader:
             lora.check_continues(self.shared.lm, "policy", options.lora, self.spec)
         elif self.spec.adapter and options.trainable:
             log.warning(f"{self.spec.given} is an adapter. With lora.rank=0 it is merged into its base.")
+        if not options.lora.base_bits or scheme_of(self.spec.config):  # Or it is rounded to 4 bits on purpose.
+            self.proven.append((model, self.spec))
         return model
 
     def reference(self, name: str = "reference") -> Model:
@@ -96,8 +104,11 @@ class ModelLoader:
         if spec is self.spec:
             return self.reference("teacher")
         if self._can_share(spec):
-            return self._add_role("teacher", self.shared, spec, scalar_head=False, trained=False)
-        return Model(self._load_backbone(spec, scalar_head=False, trained=False))
+            model = self._add_role("teacher", self.shared, spec, scalar_head=False, trained=False)
+        else:
+            model = Model(self._load_backbone(spec, scalar_head=False, trained=False))
+        self.proven.append((model, spec))
+        return model
 
     def critic(self, start: ModelSpec) -> Model:
         backbone = self._scalar_backbone(start, trained=True)
@@ -107,10 +118,12 @@ class ModelLoader:
         if not is_decoder(spec):
             return Classifier(spec, self.placement)
         backbone = self._scalar_backbone(spec, trained=False)
-        return self._add_role(name, backbone, spec, scalar_head=True, trained=False)
+        model = self._add_role(name, backbone, spec, scalar_head=True, trained=False)
+        self.proven.append((model, spec))
+        return model
 
     def place(self) -> None:
-        """Moves every backbone to its device, shards it, and probes it."""
+        """Moves every backbone to its device, shards it and probes it, and checks each saved model's proof."""
         if self.uses_lora:
             for backbone in self.specs:
                 lora.train_only(backbone.lm, self.trained_adapters.get(backbone, []))
@@ -135,6 +148,8 @@ class ModelLoader:
                 )
             if obstacle:
                 log.warning(f"{spec.given} takes the slower general path, because {obstacle}.")
+        for model, spec in self.proven:
+            check_loaded(model, spec)
 
     def _weights_of_a_run(self) -> set[Tensor]:
         """Returns the policy's weights that a run with these settings trains."""
@@ -153,9 +168,17 @@ class ModelLoader:
 
     def _can_share(self, spec: ModelSpec) -> bool:
         """Whether the policy's base is that of `spec`, with a row for each of its tokens."""
-        if not self.uses_lora or spec.base != self.spec.base:
-            return False
-        return spec is self.spec or new_tokens(spec).keys() <= new_tokens(self.spec).keys()
+        if not self.uses_lora or spec is self.spec:
+            return self.uses_lora
+        base: ModelSpec | None = self.spec
+        if self.options.lora.base_bits and not scheme_of(self.spec.config):
+            base = self.options.four_bit_base
+        return (
+            base is not None
+            and spec.has_base_of(base)
+            and not spec.changes_base
+            and new_tokens(spec).keys() <= new_tokens(self.spec).keys()
+        )
 
     def _scalar_backbone(self, spec: ModelSpec, trained: bool) -> Backbone:
         brings_no_weights = spec.adapter is not None or spec is self.spec

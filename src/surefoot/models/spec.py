@@ -14,6 +14,7 @@ from surefoot.errors import InputError, first_line
 HEAD_FILE = "score.safetensors"
 """The head of a reward model for which transformers has no classifier class."""
 PROOF_FILE = "proof.json"
+_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "astra")
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model")
 
 
@@ -35,6 +36,8 @@ class ModelSpec:
     add_tokens: tuple[str, ...] = ()
     has_own_weights: bool = False
     """Whether its adapter holds whole modules or some tokens' embeddings, besides LoRA's matrices and a head."""
+    changes_base: bool = False
+    """Whether PEFT changes the base's weights when it loads the adapter, as it does for PiSSA."""
 
     @property
     def is_own_adapter(self) -> bool:
@@ -73,6 +76,20 @@ class ModelSpec:
     @property
     def context(self) -> int | None:
         return getattr(self.config.get_text_config(), "max_position_embeddings", None)
+
+    def has_base_of(self, other: "ModelSpec") -> bool:
+        """Each run keeps a copy of a base, so two folders may hold the same one."""
+        if self.base == other.base:
+            return self.revision == other.revision
+        checksums = {sampled_checksum(Path(spec.base)) for spec in (self, other)}
+        return len(checksums) == 1 and 0 not in checksums
+
+    def added_ids(self, tokenizer: Any) -> list[int]:
+        """Returns the ids of `add_tokens`, and of the last tokens if an adapter may have added them."""
+        ids = set(tokenizer.convert_tokens_to_ids(list(self.add_tokens)))
+        if self.has_own_weights:
+            ids.add(len(tokenizer) - 1)
+        return sorted(ids)
 
     def stop_ids(self) -> tuple[int, ...]:
         """Returns the tokens at which transformers' `generate` stops, without loading the model."""
@@ -118,7 +135,7 @@ class ModelSpec:
             if not name_or_path:
                 continue
             if Path(name_or_path).is_dir():
-                parts.append(f"weights {_sampled_checksum(Path(name_or_path)):08x}")
+                parts.append(f"weights {sampled_checksum(Path(name_or_path)):08x}")
             else:
                 parts.append(name_or_path)
         return " + ".join(parts)
@@ -128,7 +145,8 @@ def _is_folder_without_tokenizer(path: Path) -> bool:
     return path.is_dir() and not any((path / name).exists() for name in _TOKENIZER_FILES)
 
 
-def _sampled_checksum(folder: Path) -> int:
+def sampled_checksum(folder: Path) -> int:
+    """Returns 0 for a folder with no weights."""
     checksum = 0
     for path in sorted([*folder.glob("*.safetensors"), *folder.glob("*model*.bin")]):
         with path.open("rb") as file:
@@ -155,7 +173,7 @@ def resolve_model(
     if adapter is not None:
         base = adapter.get("base_model_name_or_path") or ""
         given_base = f"{given} is a LoRA adapter, and its base model {base!r} (see adapter_config.json)"
-        base = _locate(base, given_base)
+        base = _locate(_proven_base(Path(name_or_path), base, given), given_base)
         revision = pinned.get(base) or _base_commit(adapter)
     quantized = None
     try:
@@ -186,9 +204,42 @@ def resolve_model(
     spec = ModelSpec(
         given, base, adapter_path, config, is_classifier, remote_code, quantized, revision, pinned.get(name_or_path)
     )
+    spec = replace(spec, changes_base=_changes_base(adapter))
     if adapter and (adapter.get("trainable_token_indices") or without_heads(adapter.get("modules_to_save"))):
         return replace(spec, has_own_weights=True)
     return spec
+
+
+def adapter_changes_base(name: str, revisions: Sequence[str]) -> bool:
+    with suppress(InputError):  # `resolve_model` says what is wrong.
+        place = _locate(name, name)
+        return _changes_base(_adapter_config(place, name, by_repository(revisions).get(place)))
+    return False
+
+
+def _changes_base(adapter: dict[str, Any] | None) -> bool:
+    return str((adapter or {}).get("init_lora_weights")).lower().startswith(_CHANGE_THE_BASE)
+
+
+def _proven_base(adapter: Path, named: str, given: str) -> str:
+    """Returns the folder with the weights that the adapter was trained on. It may have moved along with the adapter."""
+    fingerprint = ""
+    with suppress(OSError, ValueError, LookupError, TypeError):  # Loading the model reports a damaged proof.
+        fingerprint = json.loads((adapter / PROOF_FILE).read_bytes())["base"] or ""
+    if not fingerprint.startswith("weights ") or is_hub_model(named):
+        return named
+    parts = Path(named).parts
+    nearby = [folder.joinpath(*parts[-count:]) for folder in (adapter, *adapter.parents[:3]) for count in (2, 1, 3)]
+    # A copied run has a base of its own, which comes before that of the original.
+    for folder in (nearby[0], nearby[3], Path(named), *nearby):
+        if f"weights {sampled_checksum(folder):08x}" == fingerprint:
+            return str(folder)
+    if Path(named).is_dir():
+        raise InputError(
+            f"{given} is a LoRA adapter, and {named} no longer holds the base that it was trained on. Put that base "
+            f"back, or give its folder as base_model_name_or_path in {adapter / 'adapter_config.json'}."
+        )
+    return named
 
 
 def without_heads(modules_to_save: Sequence[str] | None) -> list[str]:

@@ -46,6 +46,12 @@ def _wraps_decoder(lm: Any) -> bool:
     return has_tower(lm) or hasattr(lm.config, "text_config")
 
 
+def blocks_of(lm: Any) -> list[nn.Module]:
+    """Returns the decoder's layers."""
+    lists = [child for child in decoder_of(lm).modules() if isinstance(child, nn.ModuleList)]
+    return list(max(lists, key=lambda layers: sum(weight.numel() for weight in layers.parameters())))
+
+
 def decoder_of(lm: Any) -> Any:
     decoder = lm.base_model
     if _wraps_decoder(lm):

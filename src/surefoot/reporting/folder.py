@@ -13,6 +13,7 @@ from typing import Any
 
 from surefoot.config.parse import read_yaml
 from surefoot.config.stored import checkpoints_in
+from surefoot.links import link_or_copy
 from surefoot.reporting.ranking import Ranking
 
 DIAGNOSIS = "stopped/diagnosis.json"
@@ -23,6 +24,13 @@ EVALUATION = "evaluation.json"
 """What `surefoot eval` keeps."""
 FINAL_STEP = "step.txt"
 """In `final/`."""
+_SAVED_FILE = re.compile(
+    r"(model(-\d+(-of-\d+)?)?|adapter_model|score)\.safetensors(\.index\.json)?|__\d+_\d+\.distcp|\.metadata"
+    r"|((adapter|generation|tokenizer|(video_)?(pre)?processor)_)?config\.json|chat_template\.(jinja|json)|tokenizer\.model"
+    r"|(tokenizer|special_tokens_map|added_tokens|vocab|surefoot|proof|manifest)\.json|(merges|vocab|step)\.txt"
+    r"|additional_chat_templates|trainer_state|kept-models"
+)
+"""The files of a model or a checkpoint. One that is left from an earlier save could be read as part of the new one."""
 
 
 @dataclass(frozen=True, init=False)
@@ -154,12 +162,33 @@ def write_atomically(path: Path, lines: Iterable[str]) -> None:
 
 
 def replace_folder(staging: Path, target: Path) -> None:
+    """Puts `staging` in the place of `target`, with whatever the user has put there."""
     old = target.with_name(f".{target.name}.old")
+    if old.exists() and not target.exists():  # An earlier attempt was killed between the two renames.
+        old.rename(target)
     shutil.rmtree(old, ignore_errors=True)
     if target.exists():
+        carry_users_files(target, staging)
         target.rename(old)
     staging.rename(target)
     shutil.rmtree(old, ignore_errors=True)
+
+
+def carry_users_files(source: Path, target: Path) -> None:
+    """Links into `target` all in a saved model's or a checkpoint's folder that surefoot did not write."""
+    for path in source.iterdir():
+        if _SAVED_FILE.fullmatch(path.name):
+            continue
+        copy = target / path.name
+        target.mkdir(exist_ok=True)
+        if path.is_dir() and not path.is_symlink():
+            shutil.copytree(path, copy, symlinks=True, copy_function=link_or_copy, dirs_exist_ok=True)
+            continue
+        copy.unlink(missing_ok=True)
+        if path.is_symlink():
+            copy.symlink_to(path.readlink())
+        else:
+            link_or_copy(path, copy)
 
 
 def samples_file(folder: Path, step: int | None, data: str | None = None) -> Path:

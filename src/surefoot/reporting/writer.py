@@ -35,7 +35,7 @@ from surefoot.reporting.report import write_report
 from surefoot.reporting.row_scores import RowScores, write_row_scores
 from surefoot.reporting.samples import write_samples
 
-_OURS = ("config.yaml", "metrics.jsonl", "eval.jsonl", "checkpoints", "final")
+_OURS = ("config.yaml", "metrics.jsonl", "eval.jsonl", "checkpoints", "final", "final-ema")
 
 
 class _Warnings(logging.Handler):
@@ -143,15 +143,24 @@ class RunWriter:
         """Lists of rows from Python become files, so that config.yaml alone repeats the run."""
 
         held_out = config.eval.model_copy(update={"data": self._save_rows("eval", config.eval.data)})
-        return config.model_copy(update={"data": self._save_rows("train", config.data), "eval": held_out})
+        pretrain = config.pretrain.model_copy(update={"data": self._save_rows("pretrain", config.pretrain.data)})
+        return config.model_copy(
+            update={"data": self._save_rows("train", config.data), "eval": held_out, "pretrain": pretrain}
+        )
 
     def _save_rows(self, part: str, specs: Sequence[DataSpec]) -> list[DataSpec]:
         saved = list(specs)
         for index, spec in enumerate(specs):
+            file = self.path / "rows" / part / f"data{index or ''}.jsonl"
+            source = Path(spec.name).resolve()
             if isinstance(spec.rows, list) and all(isinstance(row, Mapping) for row in spec.rows):
-                file = self.path / "rows" / part / f"data{index or ''}.jsonl"
                 write_rows(file, spec.rows)
                 saved[index] = DataSpec(name=str(file), weight=spec.weight, sample=spec.sample)
+            elif source.match(f"*/rows/{part}/data*.jsonl") and is_run_config(source.parents[2] / "config.yaml"):
+                file = file.with_name(source.name)  # They are another run's, which may be deleted.
+                if source != file.resolve():
+                    write_atomically(file, [source.read_text("utf-8")])
+                saved[index] = spec.model_copy(update={"name": str(file)})
         return saved
 
     def append(self, name: str, record: Mapping[str, Any]) -> None:

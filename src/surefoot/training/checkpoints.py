@@ -19,7 +19,7 @@ from torch import Tensor
 from surefoot.config.stored import MANIFEST, checkpoints_in, run_folder_of
 from surefoot.errors import InputError, RunError, first_line, log
 from surefoot.parallel.world import World
-from surefoot.reporting.folder import replace_folder
+from surefoot.reporting.folder import carry_users_files, replace_folder
 from surefoot.training.checkpoint_index import SafeReader
 
 FORMAT = 1
@@ -114,6 +114,7 @@ class CheckpointManager:
     def _prune(self, trash: Path, spared: Collection[int | None]) -> None:
         for step, path in list(checkpoints_in(self.folder).items())[: -self.keep]:
             if step not in spared:
+                carry_users_files(path, path.with_name(f"left-in-{path.name}"))
                 # Renamed first, so that a kill leaves no half-deleted checkpoint.
                 shutil.rmtree(path.rename(trash))
 

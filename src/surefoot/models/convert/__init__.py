@@ -37,7 +37,7 @@ def converted_folder(
             files = _weight_files(place, revision)
         task = f"Mapping {given} to transformers' {conversion.config.model_type}"
         write = partial(_write, conversion, files)
-        target = _cached_folder(place, source, config, files, task, write, conversion.version)
+        target = cached_folder(place, source, config, files, task, write, conversion.version)
     except Unmappable as reason:
         raise InputError(f"{given} cannot be mapped to one of transformers' classes: {reason}.") from None
     except ImportError as error:
@@ -58,14 +58,14 @@ def dequantized_folder(
         source = _download(place, patterns, revision)
         files = _weight_files(place, revision)
         write = partial(fp8.write_dequantized, config, source, files)
-        return str(_cached_folder(place, source, config, files, f"Dequantising {given}", write))
+        return str(cached_folder(place, source, config, files, f"Dequantising {given}", write))
     except Unmappable as reason:
         raise InputError(f"{given} cannot be dequantised: {reason}. Use the model's bf16 checkpoint.") from None
     except OSError as error:
         raise InputError(f"{given} could not be dequantised into $HF_HOME/surefoot. {first_line(error)}") from None
 
 
-def _cached_folder(
+def cached_folder(
     place: str,
     source: Path,
     config: dict[str, Any],
