@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from surefoot.errors import InputError, RunError
-from surefoot.version import __version__
+from surefoot.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from surefoot.algorithms import Algorithm, Term
@@ -21,7 +21,6 @@ __all__ = [
     "Term",
     "Trainer",
     "Trajectory",
-    "__version__",
     "evaluate",
     "train",
 ]

@@ -37,7 +37,7 @@ def test_a_training_config_repeats_the_runs_evaluation(command, llama, algorithm
     first, last = surefoot.train("job.yaml").evaluations
     expected = {name: pytest.approx(last[name], abs=1e-5) for name in ("score", "prompts", "loss") if name in last}
     status, out, err = command("eval run/config.yaml model=run")
-    assert status == 0 and "on 4 held-out rows of data (eval.holdout=4, seed=0)" in err
+    assert status == 0 and "on 4 held-out rows of data (eval.holdout=4)" in err
     assert ("greedy, 1 per row" in err) == (algorithm == "grpo")
     for result in (json.loads(out), surefoot.evaluate(**settings | {"model": "run"})):
         assert {name: result[name] for name in expected} == expected
@@ -58,6 +58,7 @@ def test_files_of_one_name_get_a_score_each_and_are_one_source(command, llama):
     settings["rewards"] = [{"name": "toy_rewards:scrambled", "sources": ["test"]}]
     alone = {f"{name}/test": surefoot.evaluate(data=f"{name}/test.jsonl", **settings) for name in "ab"}
     assert alone["a/test"]["score"] != alone["b/test"]["score"]
+    assert [result.pop("trained_on") for result in alone.values()] == [0, 0]  # Counted by data set, not by source.
     for data in (["a/test.jsonl", "b/test.jsonl"], "*/test.jsonl"):
         result = surefoot.evaluate(data=data, **settings)
         assert result["sources"] == alone and result["ungraded"] == 0

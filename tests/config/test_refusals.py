@@ -7,7 +7,8 @@ from tiny import rows_for, settings_for
 import surefoot
 from surefoot import InputError
 from surefoot.api import training_config
-from surefoot.config import dump_config, load_config
+from surefoot.config import load_config
+from surefoot.config.parse import dump_settings, shown_settings
 from surefoot.config.presets import PRESETS
 from surefoot.config.request import Request
 from surefoot.importers import import_script
@@ -47,7 +48,7 @@ def test_a_default_or_a_switch_that_is_turned_off_is_not():
 
 @pytest.mark.parametrize("first", PRESETS)
 def test_a_runs_config_serves_any_other_algorithm(first, tmp_path):
-    (tmp_path / "config.yaml").write_text(dump_config(load_config({"algorithm": first})))
+    (tmp_path / "config.yaml").write_text(dump_settings(shown_settings(load_config({"algorithm": first}))))
     for second in PRESETS:
         teacher = "teacher" if second == "distill" else None
         assert checked(second, tmp_path / "config.yaml", teacher=teacher).algorithm == second

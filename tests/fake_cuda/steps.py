@@ -132,6 +132,7 @@ def fake_job(shape, lengths, runs_probes=False, world=lambda: World(DEVICE), **c
     with (
         tempfile.TemporaryDirectory() as folder,
         patch.object(loader, "load_weights", _load_shapes),
+        patch.object(loader, "tokens_with_twins", lambda head, token_ids: []),  # Fake weights have no values.
         patch.object(Placement, "place", _place),
         _passing_probes(runs_probes),
         fake_gpu() as gpu,

@@ -68,12 +68,13 @@ def test_held_out_rows_that_got_worse_come_first_and_changes_are_marked(branched
 
 
 def in_a_browser(page, profile):
-    """Returns the page as it is drawn, and what its console has said."""
+    """Returns the page as it is drawn, and what its console has said. The browser's own pages write there too."""
     quiet = "headless no-sandbox disable-gpu disable-quic no-first-run disable-background-networking disable-sync"
     own = "disable-component-update virtual-time-budget=5000 dump-dom enable-logging=stderr window-size=1300,9000"
     flags = [f"--{name}" for name in f"{quiet} {own}".split()] + [f"--user-data-dir={profile}"]
     done = subprocess.run(["chromium", *flags, page.as_uri()], capture_output=True, text=True, timeout=120, check=True)
-    return done.stdout[: done.stdout.index('<script id="data"')], re.findall(r":CONSOLE.*", done.stderr)
+    console = [line for line in re.findall(r":CONSOLE.*", done.stderr) if "source: chrome://" not in line]
+    return done.stdout[: done.stdout.index('<script id="data"')], console
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="Chromium is not installed")

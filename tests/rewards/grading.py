@@ -22,6 +22,7 @@ def sample(completion, gold=None, prompt="Q", source="", tokens=(), max_tokens=N
 
 
 def grade(pool, samples):
+    samples = list(samples)
     futures = [pool.submit(one) for one in samples]
     in_groups = pool.grade_groups([[one] for one in samples])
     return [future.result(timeout=60) | own for future, (own,) in zip(futures, in_groups, strict=True)]

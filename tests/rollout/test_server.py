@@ -230,7 +230,7 @@ async def test_errors_have_the_apis_own_shapes():
             (ask(client, [{"role": "pilot", "content": "c"}]), 400, "invalid_value", "unknown role 'pilot'"),
             (ask(client, [{"role": "user", "content": [image]}]), 400, "invalid_value", "takes only text"),
             (ask(client, tools=[{"type": "function"}]), 400, "invalid_value", "a tool has no name"),
-            (ask(client.with_options(api_key="other")), 401, "invalid_api_key", "ends with its episode"),
+            (ask(client.with_options(api_key="other")), 401, "invalid_api_key", "an episode under way"),
             (ask(client, extra_headers={"Content-Type": "text/plain"}), 415, None, "application/json"),
             (client.embeddings.create(model="tiny", input="c"), 404, "unknown_url", "POST /v1/chat/completions"),
             (ask(client), 500, None, "Sampling failed: IndexError"),
