@@ -111,6 +111,8 @@ def skip_unless_available(family):
     try:
         VISION_FAMILIES[family]()
     except ImportError as error:
+        if "torchvision" not in str(error).lower():
+            raise
         pytest.skip(str(error).strip().partition(".")[0])
 
 

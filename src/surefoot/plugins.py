@@ -51,11 +51,19 @@ def _run_file(path: Path) -> ModuleType:
     return sys.modules[name]
 
 
+def split_reference(reference: str) -> tuple[str, str]:
+    """Splits `file.py:name` or `module:name` at the colon. The name is empty if there is none."""
+    place, colon, name = reference.rpartition(":")
+    if colon and "/" not in name:
+        return place, name
+    return reference, ""
+
+
 def load_function(reference: str, setting: str) -> Any:
-    place, _, name = reference.rpartition(":")
+    place, name = split_reference(reference)
     if place == FROM_PYTHON:
         raise InputError(f"{setting}: {name} was passed from Python, so it must be passed again, or put in a file.")
-    if not place:
+    if not (place and name):
         raise InputError(f"{setting}={reference} does not name a function. Write it as file.py:name.")
     module = load_module(place, setting)
     if not callable(getattr(module, name, None)):

@@ -64,16 +64,16 @@ def test_the_public_names():
 
 
 def test_what_was_released_stays():
-    """Add new commands and settings to released.json. Nothing in it may be removed or changed."""
-    released, defaults = (
-        json.loads(Path(__file__).with_name("released.json").read_text()),
-        Config().model_dump(mode="json"),
-    )
-    assert released["commands"] == sorted(typer.main.get_command(app).commands)
-    assert released["settings"] == {name: reduce(dict.get, name.split("."), defaults) for name in setting_names()}
-    assert released["functions"] == {
-        name: list(inspect.signature(getattr(surefoot, name)).parameters) for name in ("train", "evaluate")
-    }
+    """released.json is the last release's, and changes only with a release. The changelog must name any break."""
+    released = json.loads(Path(__file__).with_name("released.json").read_text())
+    changelog = (Path(__file__).parents[2] / "CHANGELOG.md").read_text()
+    defaults = Config().model_dump(mode="json")
+    settings = {name: reduce(dict.get, name.split("."), defaults) for name in setting_names()}
+    assert set(released["commands"]) <= set(typer.main.get_command(app).commands)
+    for name, default in released["settings"].items():
+        assert settings.get(name, "removed") == default or f"`{name}" in changelog, name
+    for name, parameters in released["functions"].items():
+        assert list(inspect.signature(getattr(surefoot, name)).parameters)[: len(parameters)] == parameters
     assert {"path", "final", "metrics", "evaluations"} <= set(dir(surefoot.Run(Path())))
 
 

@@ -71,9 +71,9 @@ def test_an_imported_config_is_accepted(tmp_path):
     printed, _ = import_script(tmp_path / "launch.sh")
     settings = yaml.safe_load(printed) | {"model": "model", "data": "train.jsonl"}
     assert training_config(Request.of(None, settings)).critic.lr is None and "critic.lr: 1e-05 is left out" in printed
-    # As the first release printed it.
     (tmp_path / "job.yaml").write_text(printed.replace("critic: {}", "critic: {lr: 0.5}"))
-    assert checked("grpo", tmp_path / "job.yaml").critic.lr == 0.5
+    with pytest.raises(InputError, match=r"critic\.lr=0\.5 would be ignored"):
+        checked("grpo", tmp_path / "job.yaml")
 
 
 def test_an_adapter_that_is_trained_further_cannot_get_other_targets(llama, tmp_path):

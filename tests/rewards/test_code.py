@@ -8,9 +8,9 @@ import pickle
 import random
 import subprocess
 import sys
-import time
 import types
 import zlib
+from unittest.mock import patch
 
 import psutil
 import pytest
@@ -18,7 +18,7 @@ import pytest
 from surefoot.errors import InputError
 from surefoot.groups import Score
 from surefoot.replies import THINK
-from surefoot.rewards.code import check_gold, check_options, grade, is_tests, sandbox, time_needed
+from surefoot.rewards.code import check_gold, check_options, grade, grader, is_tests, sandbox, time_needed
 from surefoot.rewards.code.cases import OutputCase
 from surefoot.rewards.code.gold import read_suite
 from surefoot.rewards.code.solution import extract_code
@@ -175,9 +175,10 @@ def test_timeouts_and_partial_credit():
     assert grade("while True: pass", STDIN, seconds=0.2) == Score(0.0, "timeout", "test 1 of 2: timeout")
     assert grade("print(5)", STDIN, partial=True) == Score(0.5, "ok", "test 1 of 2: wrong answer")
     assert grade("def add(a, b): return 3", HUMANEVAL, partial=True).value == 0.5
-    many, start = {"inputs": [""] * 500, "outputs": ["1"] * 500}, time.monotonic()
-    assert grade("while True: pass", many, partial=True, total_seconds=0.3).status == "timeout"
-    assert time.monotonic() - start < 5
+    many = {"inputs": [""] * 500, "outputs": ["1"] * 500}
+    with patch.object(grader, "_run_case", wraps=grader._run_case) as run_case:
+        assert grade("while True: pass", many, partial=True, total_seconds=0.3).status == "timeout"
+    assert sum(call.args[-1].seconds for call in run_case.call_args_list) <= 0.3
     assert (time_needed(STDIN, seconds=1), time_needed(many), time_needed({"question_id": "a"})) == (32, 140, 140)
 
 

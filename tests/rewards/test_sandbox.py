@@ -124,12 +124,10 @@ def test_memory_is_limited_and_the_limit_cannot_be_raised():
     assert "not allowed to raise maximum limit" in result.stderr
 
 
-@pytest.mark.parametrize("source", ["while True: pass", "import time\ntime.sleep(30)"])
+@pytest.mark.parametrize("source", ["while True: pass", "import time\ntime.sleep(5)\nprint('woke')"])
 def test_time_is_limited(source):
-    start = time.monotonic()
     result = run_python(f"print('begun', flush=True)\n{source}", limits=Limits(seconds=0.3))
     assert (result.status, result.stdout) == ("timeout", "begun\n")
-    assert time.monotonic() - start < 5
 
 
 @pytest.mark.parametrize("stream", ["stdout", "stderr"])

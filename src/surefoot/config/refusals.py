@@ -10,10 +10,8 @@ from surefoot.config.request import Request
 from surefoot.config.schema import Config
 from surefoot.config.stored import is_run_config, stored_run
 from surefoot.errors import InputError
+from surefoot.plugins import split_reference
 from surefoot.redaction import HIDDEN
-
-IMPORTED = "Imported from a launch script"
-"""Starts the comments in what `surefoot import` prints."""
 
 
 def refuse_ignored(config: Config, request: Request) -> None:
@@ -38,7 +36,7 @@ def _has_same_value(config: Config, other: Config, name: str) -> bool:
     value = value_of(config, name)
     if name.endswith(".function") and value and value_of(other, name):
         # A run stores the file's absolute path.
-        return value.rpartition(":")[2] == value_of(other, name).rpartition(":")[2]
+        return split_reference(value)[1] == split_reference(value_of(other, name))[1]
     return bool(value == value_of(other, name))
 
 
@@ -51,17 +49,15 @@ def _inherited_configs(config: Config, request: Request) -> Iterator[Config]:
     resumed = stored_run(config.output)
     if resumed:
         yield load_config(resumed.settings)
-    if _is_generated_file(request) and request.in_file.get("algorithm") == config.algorithm:
+    if _is_a_runs_own_file(request) and request.in_file.get("algorithm") == config.algorithm:
         yield load_config(request.in_file)
 
 
-def _is_generated_file(request: Request) -> bool:
-    """Whether the file is a run's own, or comes from `surefoot import`."""
-    if request.file is None or not request.file.is_file():
+def _is_a_runs_own_file(request: Request) -> bool:
+    file = request.file
+    if file is None or file.name != "config.yaml" or not (file.parent / "metrics.jsonl").exists():
         return False
-    if is_run_config(request.file):
-        return request.file.name == "config.yaml" and (request.file.parent / "metrics.jsonl").exists()
-    return f"# {IMPORTED}".encode() in request.file.read_bytes()
+    return is_run_config(file)
 
 
 def _lists_everything(settings: Mapping[str, Any]) -> bool:

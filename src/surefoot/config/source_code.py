@@ -9,7 +9,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from surefoot.plugins import split_reference
+
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
+
 EVERYTHING = "*"
 
 
@@ -50,10 +53,8 @@ def is_installed(file: str | Path) -> bool:
 
 
 def _statements_behind(reference: str) -> list[ast.stmt]:
-    place, colon, name = reference.rpartition(":")
-    if not colon or "/" in name:
-        place = reference
-        name = EVERYTHING
+    place, name = split_reference(reference)
+    name = name or EVERYTHING
     file: Path | None = Path(place).expanduser()
     if not place.endswith(".py"):
         file = _find_module(place, [])

@@ -7,13 +7,13 @@ import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
-from urllib.request import urlopen
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from surefoot.config.sections import Images
 from surefoot.data.messages import UnusableRow
+from surefoot.web import http_client
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 """Some of PIL's other readers start outside programs."""
@@ -91,8 +91,19 @@ def _path_or_stream(source: Any, settings: Images) -> Any:
         return str(source).removeprefix("file://")
     if not settings.urls:
         raise UnusableRow("its image is a URL, and those are fetched only with images.urls=true")
-    with urlopen(source, timeout=DOWNLOAD_SECONDS) as response:
-        content = response.read(MAX_DOWNLOAD_BYTES + 1)
-    if len(content) > MAX_DOWNLOAD_BYTES:
-        raise UnusableRow(f"its image is a download of more than {MAX_DOWNLOAD_BYTES >> 20} MB")
+    return _download(source)
+
+
+def _download(url: str) -> io.BytesIO:
+    from httpx2 import HTTPError, InvalidURL
+
+    content = bytearray()
+    try:
+        with http_client(DOWNLOAD_SECONDS) as client, client.stream("GET", url, follow_redirects=True) as response:
+            for chunk in response.raise_for_status().iter_bytes():
+                content += chunk
+                if len(content) > MAX_DOWNLOAD_BYTES:
+                    raise UnusableRow(f"its image is a download of more than {MAX_DOWNLOAD_BYTES >> 20} MB")
+    except (HTTPError, InvalidURL) as error:
+        raise OSError(error) from None
     return io.BytesIO(content)

@@ -5,8 +5,10 @@ from typing import Any
 
 import yaml
 
-from surefoot.config.refusals import IMPORTED
 from surefoot.importers.flag_mapper import FlagMapper
+
+IMPORTED = "Imported from a launch script"
+"""Starts the comments in what `surefoot import` prints."""
 
 
 def as_yaml(settings: dict[str, Any], tool_name: str, mapper: FlagMapper) -> str:

@@ -12,6 +12,7 @@ from surefoot.groups import Example, Group
 from surefoot.jobs.loading import WRITTEN_TOKENS
 from surefoot.jobs.setup import JobSetup
 from surefoot.jobs.written_tokens import written_token_ids
+from surefoot.plugins import split_reference
 from surefoot.rewards.names import reward_names
 
 BY_TEXT = "text checksum"
@@ -24,7 +25,7 @@ def identity_of(setup: JobSetup) -> dict[str, Any]:
     inputs = setup.inputs
     return {
         "algorithm": config.algorithm,
-        "algorithm_class": (config.algorithm_class or "").rpartition(":")[2],
+        "algorithm_class": split_reference(config.algorithm_class or "")[1],
         "model": inputs.spec.fingerprint(),
         "data": describe_data(inputs.train),
         "pretrain.data": describe_data(inputs.pretrain),

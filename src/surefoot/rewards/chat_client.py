@@ -2,15 +2,17 @@
 
 import json
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from email.message import Message
 from email.utils import parsedate_to_datetime
-from http.client import HTTPException
-from typing import Any
-from urllib.error import HTTPError
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
-from urllib.request import Request, urlopen
+
+from surefoot.web import http_client
+
+if TYPE_CHECKING:
+    from httpx2 import Response
 
 MAX_WAIT_SECONDS = 30.0
 _BAD_QUESTION = (400, 413, 422)
@@ -52,65 +54,62 @@ class ChatClient:
         return (self.retries + 2) * self.timeout + self.retries * MAX_WAIT_SECONDS
 
     def ask(self, question: str) -> str:
+        import httpx2
+
         attempt = 0
         while True:
             wait = self.backoff * 2**attempt
             try:
-                with urlopen(self._request(question), timeout=self.timeout) as response:
-                    return _text_of(response.read().decode(errors="replace"))
-            except HTTPError as error:
-                body = _body_of(error)
-                if self.sends_temperature and error.code in (400, 422) and "temperature" in body:
+                response = self._post(question)
+            except httpx2.TimeoutException:
+                failure = ChatError(f"did not answer in {self.timeout:g} s", is_timeout=True, is_outage=True)
+            except httpx2.HTTPError as error:
+                failure = ChatError("cannot be reached", f"{self.url}: {error}", is_outage=True)
+            else:
+                status = response.status_code
+                if response.is_success:
+                    return _text_of(response.text)
+                if self.sends_temperature and status in (400, 422) and "temperature" in response.text:
                     self.sends_temperature = False
                     continue
-                failure = ChatError(f"answered HTTP {error.code}", body, is_outage=error.code not in _BAD_QUESTION)
-                if not _may_work_later(error, body):
-                    raise failure from None
-                wait = max(wait, retry_after(error.headers))
-            except (OSError, HTTPException) as error:
-                failure = ChatError("cannot be reached", f"{self.url}: {error}", is_outage=True)
-                if isinstance(getattr(error, "reason", error), TimeoutError):
-                    failure = ChatError(f"did not answer in {self.timeout:g} s", is_timeout=True, is_outage=True)
+                failure = ChatError(f"answered HTTP {status}", response.text, is_outage=status not in _BAD_QUESTION)
+                if not _may_work_later(response):
+                    raise failure
+                wait = max(wait, retry_after(response.headers))
             if attempt == self.retries:
                 raise failure
             attempt += 1
             time.sleep(min(wait, MAX_WAIT_SECONDS))
 
-    def _request(self, question: str) -> Request:
+    def _post(self, question: str) -> "Response":
         body: dict[str, Any] = {"model": self.model, "messages": [{"role": "user", "content": question}]}
         if self.sends_temperature:
             body["temperature"] = 0
         url = urlsplit(self.url)
         path = url.path.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
         address = url._replace(path=path).geturl()
-        request = Request(address, json.dumps(body).encode(), {"Content-Type": "application/json"})
+        headers = {"Content-Type": "application/json"}
         is_azure = bool(url.query) or "/openai/deployments/" in path
         is_token = self.key.startswith("eyJ")  # Entra ID's are JSON web tokens.
         if self.key and is_azure and not is_token:
-            request.add_unredirected_header("api-key", self.key)
+            headers["api-key"] = self.key
         elif self.key:
-            request.add_unredirected_header("Authorization", f"Bearer {self.key}")
-        return request
+            headers["Authorization"] = f"Bearer {self.key}"
+        with http_client(self.timeout) as client:
+            return client.post(address, content=json.dumps(body), headers=headers)
 
 
-def _body_of(error: HTTPError) -> str:
-    try:
-        return error.read().decode(errors="replace")
-    except (OSError, HTTPException):
-        return ""
-
-
-def _may_work_later(error: HTTPError, body: str) -> bool:
-    advice = error.headers.get("x-should-retry")
+def _may_work_later(response: "Response") -> bool:
+    advice = response.headers.get("x-should-retry")
     if advice in ("true", "false"):
         return advice == "true"
-    if "insufficient_quota" in body:  # It comes with 429, like a rate limit.
+    if "insufficient_quota" in response.text:  # It comes with 429, like a rate limit.
         return False
-    return error.code >= 500 or error.code in (408, 409, 429)
+    return response.status_code >= 500 or response.status_code in (408, 409, 429)
 
 
-def retry_after(headers: Message) -> float:
-    """The seconds that the server asks for, or 0."""
+def retry_after(headers: Mapping[str, str]) -> float:
+    """Returns the seconds that the server asks us to wait, or 0."""
     with suppress(ValueError):
         return float(headers.get("retry-after-ms", "")) / 1000
     with suppress(ValueError):

@@ -13,8 +13,8 @@ Arguments = dict[str, Any]
 def native_arguments(sample: Sample) -> Arguments:
     example = sample.example
     return {
-        "reply": sample.reply,  # A column of this name wins.
         **example.row,
+        "reply": sample.reply,
         "completion": sample.completion,
         "prompt": example.prompt,
         "answer": example.gold,

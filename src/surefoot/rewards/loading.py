@@ -15,17 +15,9 @@ from typing import Any
 import cloudpickle
 
 from surefoot.errors import InputError, first_line
-from surefoot.plugins import load_module
+from surefoot.plugins import load_module, split_reference
 
 CONVENTIONAL_NAMES = ("compute_score", "reward_func", "reward")
-
-
-def split_reference(reference: str) -> tuple[str, str]:
-    """The file or module, and the name after the colon, which is empty if there is none."""
-    location, colon, name = reference.rpartition(":")
-    if colon and "/" not in name:
-        return location, name
-    return reference, ""
 
 
 class _Pickler(cloudpickle.Pickler):

@@ -8,12 +8,12 @@ from pydantic import ValidationError
 
 from surefoot.config.specs import RewardSpec
 from surefoot.errors import InputError
-from surefoot.plugins import FROM_PYTHON
+from surefoot.plugins import FROM_PYTHON, split_reference
 from surefoot.rewards.base import Reward
 from surefoot.rewards.builtin import Code, Cosine, Exact, Format, Math, Repetition
 from surefoot.rewards.functions import UserFunction
 from surefoot.rewards.judge import Judge
-from surefoot.rewards.loading import pickle_function, split_reference
+from surefoot.rewards.loading import pickle_function
 from surefoot.rewards.reasoning_gym import ReasoningGym
 
 BUILT_IN: dict[str, type[Math | Code | Exact | Format | Cosine | Repetition | Judge | ReasoningGym]] = {

@@ -144,8 +144,7 @@ class EnvironmentPool:
             answer = call.error or await self._use_tool(session, call, call_seed)
             if isinstance(answer, Failure):
                 episode.tool_failures += 1
-                # The model reads these words, so stored runs go on as they would have only if they stay.
-                answer = self._as_text(answer).replace("The process died", "The reward's process died")
+                answer = self._as_text(answer)
             observations.append(answer)
         return observations
 

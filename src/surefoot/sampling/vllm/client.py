@@ -3,20 +3,15 @@
 import json
 import math
 import os
-import socket
 import time
 from dataclasses import dataclass
-from http.client import HTTPConnection, HTTPException, HTTPResponse
 from pathlib import Path
 from typing import Any
-from urllib.error import HTTPError
-from urllib.request import HTTPHandler, ProxyHandler, Request, build_opener
 
 from surefoot.errors import RunError
+from surefoot.web import http_client
 
 SERVED_NAME = "surefoot"
-UNIX = "unix:"
-"""Starts the URL of a server that listens on a socket file."""
 HEAD_COLUMNS = 16
 KEY_VARIABLE = "VLLM_API_KEY"
 """A server that we start reads the same one."""
@@ -56,58 +51,32 @@ class WeightUpdate:
     """Ids that the server must never draw, where they are too many for each request to name."""
 
 
-class _UnixHandler(HTTPHandler):
-    def __init__(self, path: str) -> None:
-        super().__init__()
-        self.path = path
-
-    def http_open(self, request: Request) -> HTTPResponse:
-        return self.do_open(self._connect, request)
-
-    def _connect(self, host: str, *_: Any, **options: Any) -> HTTPConnection:
-        connection = HTTPConnection(host, **options)
-        connection.sock = socket.socket(socket.AF_UNIX)
-        try:
-            connection.sock.connect(self.path)  # With a timeout set, it would fail at once while the backlog is full.
-        except OSError:
-            connection.close()
-            raise
-        connection.sock.settimeout(options["timeout"])
-        return connection
-
-
 @dataclass(frozen=True)
 class Client:
     url: str
     timeout: float
 
     def call(self, route: str, body: Any = None, timeout: float | None = None) -> Any:
-        """A GET, or with a body a POST."""
-        data = None
-        if body is not None:
-            data = json.dumps(body).encode()
-        base_url = self.url.rstrip("/")
-        handlers: list[Any] = [ProxyHandler({})]
-        if base_url.startswith(UNIX):
-            handlers.append(_UnixHandler(base_url.removeprefix(UNIX)))
-            base_url = "http://localhost"
-        request = Request(base_url + route, data, {"Content-Type": "application/json"})
-        key = os.environ.get(KEY_VARIABLE)
-        if key:
-            request.add_unredirected_header("Authorization", f"Bearer {key}")
+        """Sends a GET, or with a body a POST, and returns the answer of a route that gives JSON."""
+        from httpx2 import HTTPError
+
+        method = "GET" if body is None else "POST"
+        content = None if body is None else json.dumps(body)
+        headers = {"Content-Type": "application/json"}
+        if key := os.environ.get(KEY_VARIABLE):
+            headers["Authorization"] = f"Bearer {key}"
         try:
-            with build_opener(*handlers).open(request, timeout=timeout or self.timeout) as response:
-                content = response.read()
-                if route in _JSON_ROUTES:
-                    return json.loads(content)
-                return None
-        except HTTPError as error:
-            answer = f"{self.url} answered {route} with status {error.code}: {error.read(500).decode(errors='replace')}"
-            if error.code >= 500 or error.code == 429:
-                raise Unreachable(answer) from None
-            raise RunError(f"The vLLM server at {answer}{_HINTS.get(error.code, '')}") from None
-        except (OSError, HTTPException, ValueError) as error:
+            with http_client(timeout or self.timeout, self.url.rstrip("/"), uses_proxies=False) as client:
+                response = client.request(method, route, content=content, headers=headers)
+            if response.is_success:
+                return response.json() if route in _JSON_ROUTES else None
+        except (HTTPError, ValueError) as error:
             raise Unreachable(f"{self.url} does not answer {route} ({error})") from None
+        status = response.status_code
+        answer = f"{self.url} answered {route} with status {status}: {response.text[:500]}"
+        if status >= 500 or status == 429:
+            raise Unreachable(answer)
+        raise RunError(f"The vLLM server at {answer}{_HINTS.get(status, '')}")
 
     def is_healthy(self) -> bool:
         try:

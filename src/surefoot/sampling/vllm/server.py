@@ -15,7 +15,8 @@ from surefoot.config import Config
 from surefoot.config.revisions import by_repository
 from surefoot.errors import InputError, RunError, first_line, log
 from surefoot.processes.guard import Guard
-from surefoot.sampling.vllm.client import SERVED_NAME, UNIX, Client, Unreachable, WeightUpdate
+from surefoot.sampling.vllm.client import SERVED_NAME, Client, Unreachable, WeightUpdate
+from surefoot.web import UNIX
 
 POLL_SECONDS = 0.5
 LOAD_TRIES = 3
