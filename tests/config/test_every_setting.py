@@ -99,7 +99,7 @@ class Lab:
         with ExitStack() as stack:
             patch = stack.enter_context(pytest.MonkeyPatch.context())
             patch.setattr("surefoot.jobs.setup.Graders", self.shared_graders)
-            patch.setattr("surefoot.reporting.writer.write_report", lambda runs: None)
+            patch.setattr("surefoot.reporting.publishing.write_report", lambda runs: None)
             patch.setattr("surefoot.launch.launcher.find_spec", lambda name: None)  # No Ray is asked.
             patch.setattr("torch.cuda.device_count", lambda: 0)
             stack.enter_context(torch.nn.modules.module.register_module_forward_pre_hook(lambda *_: _tick(passes)))
@@ -136,7 +136,7 @@ class Lab:
                 patch.setattr("surefoot.jobs.setup.Graders", self.shared_graders)
             patch.setattr("surefoot.sampling.vllm.engine.ServerProcess", elsewhere)
             patch.setattr("surefoot.training.loop.TrainingLoop.step", elsewhere)
-            patch.setattr("surefoot.reporting.writer.write_report", lambda runs: None)
+            patch.setattr("surefoot.reporting.publishing.write_report", lambda runs: None)
             if case.seen_in.endswith("of_process_group"):
                 patch.setattr("torch.distributed.init_process_group", lambda *_, **__: None)
                 patch.setattr("surefoot.launch.local.run_locally", join_as_a_worker)

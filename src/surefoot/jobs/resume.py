@@ -20,6 +20,7 @@ from surefoot.models.spec import ModelSpec
 from surefoot.parallel.world import World
 from surefoot.reporting.changes import Change
 from surefoot.reporting.folder import Run
+from surefoot.reporting.loggers import Loggers
 from surefoot.reporting.writer import RunWriter
 from surefoot.training.checkpoints import Checkpoint, CheckpointManager, check_same_run
 from surefoot.training.recorder import RunRecorder
@@ -28,7 +29,7 @@ from surefoot.version import __version__
 ENDING = ("eval.metric", "eval.patience")
 
 
-def open_run(setup: JobSetup, writer: RunWriter) -> tuple[JobSetup, RunRecorder]:
+def open_run(setup: JobSetup, writer: RunWriter, loggers: Loggers) -> tuple[JobSetup, RunRecorder]:
     """The setup comes back with the length that the run has, which a branch onto other data moves."""
     world = setup.world
     folder = writer.path
@@ -69,7 +70,7 @@ def open_run(setup: JobSetup, writer: RunWriter) -> tuple[JobSetup, RunRecorder]
         "steps": setup.steps,
         "steps_before_data": setup.steps_before_data,
     }
-    return setup, RunRecorder(setup.config, world, writer, checkpoints, identity, fixed_state, saved, changes)
+    return setup, RunRecorder(setup.config, world, writer, loggers, checkpoints, identity, fixed_state, saved, changes)
 
 
 def _keep_models(setup: JobSetup, folder: Path, is_new: bool) -> None:

@@ -18,19 +18,20 @@ from surefoot.learner.learner import Learner
 from surefoot.learner.microbatches import OutOfMemoryInCollective
 from surefoot.parallel.world import World
 from surefoot.reporting.folder import DIAGNOSIS, read_lines, write_atomically
+from surefoot.reporting.publishing import trackers_and_report
 from surefoot.reporting.writer import RunWriter
 from surefoot.training.checkpoints import CheckpointManager
-from surefoot.training.loop import Callback
 from surefoot.training.recorder import RunRecorder
+from surefoot.training.supervisor import Callback, Supervisor
 
 
 def train(config: Config, world: World, stop_requested: Callable[[], bool], callbacks: Sequence[Callback] = ()) -> None:
     folder = Path(config.output or "").expanduser()
     # How a worker that ran out of memory tells its restarted successors.
     budget_file = folder / f".halved-from-{config.batch.tokens or 'default'}"
-    with RunWriter(config, world) as writer, prepare(config, world) as prepared:
+    with RunWriter(config, world) as writer, trackers_and_report(writer) as loggers, prepare(config, world) as prepared:
         check_metric(prepared)
-        setup, recorder = open_run(prepared, writer)
+        setup, recorder = open_run(prepared, writer, loggers)
         for finding in quick_checks(setup, folder):
             if finding.verdict != "ok":
                 log.warning(f"{finding.name}: {finding.text}")
@@ -43,7 +44,7 @@ def train(config: Config, world: World, stop_requested: Callable[[], bool], call
         log.info(f"{config.algorithm}: {setup.steps} steps on {workers} in {setup.config.precision}, into {folder}")
         loop = build_training_loop(setup, components)
         try:
-            loop.run(recorder, stop_requested, callbacks)
+            Supervisor(loop, recorder, stop_requested, callbacks).run()
         except OutOfMemoryInCollective as error:
             own_file = folder / f"{budget_file.name}.{world.rank}"
             write_atomically(own_file, [str(error.budget)])

@@ -17,8 +17,9 @@ from surefoot.reporting.answers import shown_answers
 from surefoot.reporting.changes import Change
 from surefoot.reporting.comparison import compare_runs
 from surefoot.reporting.entrants import labels_of
+from surefoot.reporting.excerpts import as_text
 from surefoot.reporting.folder import DIAGNOSIS, Run, read_lines, write_atomically
-from surefoot.reporting.rollouts import as_text, shown_rollouts
+from surefoot.reporting.rollouts import shown_rollouts
 from surefoot.reporting.summary import best_in_words, changes_in_figures, main_figures
 
 BINS = 400

@@ -7,12 +7,11 @@ from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
+from surefoot.reporting.excerpts import PROMPTS, as_text
 from surefoot.reporting.folder import step_of
 
 STEPS = 24
-PROMPTS = 4
 SAMPLES = 8
-CHARACTERS = 3000
 TURNS = 24
 TURN_CHARACTERS = 600
 
@@ -91,15 +90,3 @@ def _turn(message: dict[str, Any]) -> dict[str, Any]:
         "reasoning": as_text(message.get("reasoning_content"), TURN_CHARACTERS),
         "text": as_text("\n".join(parts).strip(), TURN_CHARACTERS),
     }
-
-
-def as_text(content: Any, limit: int = CHARACTERS) -> str:
-    """Text or a list of turns, without its middle if it is too long."""
-    if isinstance(content, list):
-        text = "\n".join(f"[{turn['role']}] {turn['content']}" for turn in content)
-    else:
-        text = content or ""
-    if len(text) <= limit:
-        return text
-    half = limit // 2
-    return f"{text[:half]}\n[{len(text) - limit} characters left out]\n{text[-half:]}"

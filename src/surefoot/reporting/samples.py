@@ -14,8 +14,8 @@ from surefoot.groups import Group, Trajectory
 from surefoot.parallel.world import World
 from surefoot.redaction import hide_in_message
 from surefoot.replies import ToolCall
+from surefoot.reporting.excerpts import PROMPTS, as_text
 from surefoot.reporting.folder import as_line, write_atomically
-from surefoot.reporting.rollouts import PROMPTS, as_text
 
 THUMBNAIL_PIXELS = 2**16
 SHOWN_TOKENS = 500

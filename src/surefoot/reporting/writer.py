@@ -14,7 +14,7 @@ from surefoot.config.parse import dump_settings, shown_settings
 from surefoot.config.paths import with_absolute_paths
 from surefoot.config.stored import FIRST_RELEASE, HEADER, is_run_config, stored_run
 from surefoot.data import write_rows
-from surefoot.errors import InputError, first_line, log
+from surefoot.errors import InputError, log
 from surefoot.groups import Group
 from surefoot.parallel.world import World
 from surefoot.redaction import hide_in_message
@@ -30,8 +30,6 @@ from surefoot.reporting.folder import (
     step_of,
     write_atomically,
 )
-from surefoot.reporting.loggers import Loggers
-from surefoot.reporting.report import write_report
 from surefoot.reporting.row_scores import RowScores, write_row_scores
 from surefoot.reporting.samples import write_samples
 
@@ -70,7 +68,6 @@ class RunWriter:
         self.images = config.images
         self.world = world
         self.lock: IO[str] | None = None
-        self.loggers = Loggers()
         self.warnings = _Warnings(logging.WARNING)
         if world.is_main:
             log.addHandler(self.warnings)
@@ -97,16 +94,14 @@ class RunWriter:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: object, ending: BaseException | None, traceback: object) -> None:
-        self.close(ending)
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
-    def close(self, ending: BaseException | None = None) -> None:
-        self.loggers.close(ending)
-        try:
-            if self.warnings.file:  # The run has begun.
-                write_report([self.path])
-        except Exception as error:
-            log.warning(f"report.html could not be written. {first_line(error)}")
+    @property
+    def has_begun(self) -> bool:
+        return self.warnings.file is not None
+
+    def close(self) -> None:
         log.removeHandler(self.warnings)
         self.warnings.file = None
         if self.lock:
@@ -170,10 +165,6 @@ class RunWriter:
             file.write(as_line(record))
             file.flush()
             os.fsync(file.fileno())  # A checkpoint must never be ahead of its metrics.
-        prefix = ""
-        if "data" in record:
-            prefix = f"eval/{record['data']}/"
-        self.loggers.send(record, prefix)
 
     def samples(self, step: int, groups: Sequence[Group], data: str | None = None) -> None:
         if groups:

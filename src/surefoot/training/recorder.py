@@ -19,6 +19,7 @@ from surefoot.parallel.world import World
 from surefoot.redaction import hide_in_message
 from surefoot.reporting.changes import LENGTH, Change, first_step_of_objective
 from surefoot.reporting.folder import BATCH, FINAL_STEP, Run, as_line, replace_folder, write_atomically
+from surefoot.reporting.loggers import Loggers
 from surefoot.reporting.ranking import Ranking, mean_by_step
 from surefoot.reporting.summary import closing_lines, evaluation_line
 from surefoot.reporting.writer import RunWriter
@@ -33,6 +34,7 @@ class RunRecorder:
     config: Config
     world: World
     writer: RunWriter
+    loggers: Loggers
     checkpoints: CheckpointManager
     identity: dict[str, Any]
     """What may never change within the run."""
@@ -61,7 +63,7 @@ class RunRecorder:
             self._log_settings(step)
         self.world.on_main(lambda: self.writer.begin(step))
         if self.world.is_main:
-            self.writer.loggers.start(self.config.loggers, self.writer.path, shown_settings(self.config), step)
+            self.loggers.start(self.config.loggers, self.writer.path, shown_settings(self.config), step)
         self.evaluations = self.world.on_main(lambda: run.evaluations)
         self.recorded_changes = self.world.on_main(lambda: run.changes)
         self.saved_step = step
@@ -98,6 +100,7 @@ class RunRecorder:
     def log_step(self, metrics: Mapping[str, Any], sampled: Sequence[Group]) -> None:
         self.writer.samples(metrics["step"], sampled)
         self.writer.append("metrics.jsonl", metrics)
+        self.loggers.send(metrics)
 
     def log_evaluations(self, step: int, evaluations: Mapping[str, Evaluation]) -> None:
         for name, (metrics, sampled, rows) in evaluations.items():
@@ -105,6 +108,7 @@ class RunRecorder:
             self.writer.samples(step, sampled, name)
             self.writer.row_scores(step, rows, name)
             self.writer.append("eval.jsonl", record)
+            self.loggers.send(record, f"eval/{name}/")
             self.evaluations.append(json.loads(as_line(record)))  # As a resumed run will read it.
             log.info(evaluation_line(record, self.config.eval.metric))
 
