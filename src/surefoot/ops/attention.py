@@ -11,12 +11,12 @@ from surefoot.ops import flex
 from surefoot.ops.tiles import AttentionParams, Tile, attend_in_tiles, plan_tiles
 
 AttentionFunction = Callable[[int, Tensor, Tensor, Tensor, AttentionParams], Tensor]
-"""From (layer, query, key, value, params) to the output. Each tensor is [1, heads, tokens, head size]."""
+"""Maps (layer, query, key, value, params) to the attention output. Each tensor is [1, heads, tokens, head size]."""
 SHORT_SEQUENCE = 512
 
 
 class TreeAttention:
-    """An `AttentionFunction` for one row. Its masks are made once, for all layers."""
+    """An `AttentionFunction` for one packed row. It builds the row's masks once, for all layers."""
 
     def __init__(self, layout: TreeLayout, use_flex: bool = False) -> None:
         self.layout = layout
@@ -24,15 +24,15 @@ class TreeAttention:
         self.longest = int(layout.depth.max()) + 1
         self.tiles: dict[tuple[int | None, bool], list[Tile]] = {}
         self.flex_masks: dict[tuple[int | None, bool], flex.TreeMask] = {}
-        """Both by the window, and whether it is chunked."""
+        """The tiles and the FlexAttention masks are cached by (window, chunked)."""
         self.subtree_end: Tensor | None = None
-        """On the device, once it is needed there."""
+        """The layout's `subtree_end`, copied to the device on first use."""
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
         if params.window and params.window >= self.longest:
             params = params._replace(window=None)
         has_branches = self.longest < len(self.layout)
-        # On a GPU, looking for an overflow would stall every layer, and costs more than allowing for one.
+        # On a GPU, checking for an overflow is a host sync in every layer, which costs more than the safe path.
         if has_branches and (is_gpu(query.device) or not (key.detach().sum() + value.detach().sum()).isfinite()):
             return self._attend_around_overflow(query, key, value, params)
         return self._attend(query, key, value, params)
@@ -49,12 +49,12 @@ class TreeAttention:
         return attend_in_tiles(query, key, value, self.tiles[window, chunked], params)
 
     def _tile_rows(self, device: torch.device) -> int:
-        """Taller tiles make fewer calls, and spend more on keys that are masked."""
+        """Returns the queries per tile. Taller tiles make fewer calls, but spend more on masked keys."""
         rows = tuning_for(device).tile_rows
         return rows // 2 if self.longest <= SHORT_SEQUENCE else rows
 
     def _attend_around_overflow(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
-        """Within a block, a weight of 0 times one branch's NaN would reach the others. Only its subtree gets it."""
+        """Attends so that a non-finite key or value reaches only its subtree, although 0 times NaN is NaN."""
         if self.subtree_end is None:
             self.subtree_end = torch.from_numpy(self.layout.subtree_end).to(query.device, non_blocking=True)
         is_finite = (key.isfinite() & value.isfinite()).all(3).all(1)[0]  # [tokens]

@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 
 LOCK = threading.RLock()
-"""Compiling changes state that all threads share, and a compiled function that is called meanwhile can fail."""
+"""Serialises compiled calls: compiling changes global state, which can break a call in another thread."""
 RECOMPILE_LIMIT = 256
-"""Each width and precision is a variant, and PyTorch's own limit is 8. Past this one, a call raises an error."""
+"""The most compiled variants of a function, one per width and precision. PyTorch's own limit is 8."""
 TYPICAL_TOKENS = 8192
-"""Kernels are laid out for this many, and not for the few of the call that happens to come first."""
+"""The token count that kernels are tuned for, whatever the size of the first call."""
 INDUCTOR_OPTIONS = {
-    # Nothing is chosen by timing it, which would synchronise, and could round otherwise in the next run.
+    # No autotuning: timing would synchronise, and could pick a kernel that rounds differently in the next run.
     "deterministic": True,
     "triton.autotune_pointwise": False,
-    # It compiles again as the number of tokens crosses its thresholds.
+    # This optimisation recompiles whenever the number of tokens crosses one of its thresholds.
     "triton.mix_order_reduction": False,
     # These few kernels are not worth a pool of processes for each worker.
     "compile_threads": 1,
@@ -26,7 +26,7 @@ INDUCTOR_OPTIONS = {
 
 
 def run_per_token(function: Callable[..., Any], per_token: Sequence[Tensor], *others: Any) -> Any:
-    """`function(*per_token, *others)`, compiled and with no gradient. Each of `per_token` is [tokens, ...].
+    """Runs `function(*per_token, *others)` compiled, with no gradient. Each of `per_token` is [tokens, ...].
 
     Callers bring their own backward function. So a pass rounds alike with and without a gradient, and keeps the same
     tensors when it is recomputed.
@@ -49,7 +49,7 @@ def run_per_token(function: Callable[..., Any], per_token: Sequence[Tensor], *ot
 
 
 def mark_dynamic(tensor: Tensor, typical_size: int, dims: Sequence[int] = (0,)) -> Tensor:
-    """Any size from 2 up then takes the same kernel. Sizes that are not marked stay constants."""
+    """Marks `dims` as dynamic, so that one compiled kernel serves every size from 2 up."""
     for dim in dims:
         if tensor.shape[dim] > 1:
             torch._dynamo.mark_dynamic(tensor, dim, hint_override=typical_size)
@@ -57,7 +57,7 @@ def mark_dynamic(tensor: Tensor, typical_size: int, dims: Sequence[int] = (0,)) 
 
 
 def run(function: Callable[..., Any], first: Tensor, *others: Any) -> Any:
-    """`function(first, *others)`, compiled, in the precision of its arguments."""
+    """Runs `function(first, *others)` compiled, with autocast off."""
     # The limit is set at each call, since PyTorch keeps its settings by thread.
     with (
         LOCK,
@@ -69,7 +69,7 @@ def run(function: Callable[..., Any], first: Tensor, *others: Any) -> Any:
 
 @cache
 def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Without `fullgraph`, what cannot be compiled would silently run uncompiled."""
+    """Compiles with `fullgraph`, so that a graph break raises an error and does not silently run eagerly."""
     return torch.compile(function, fullgraph=True, dynamic=False, **_backend())
 
 

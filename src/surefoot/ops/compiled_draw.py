@@ -1,4 +1,4 @@
-"""The draw on a GPU. It reads the logits once, as the head wrote them, and stores no row of log-probs."""
+"""Samples tokens on a GPU with a compiled kernel that reads the raw logits once and stores no row of log-probs."""
 
 import math
 
@@ -15,7 +15,7 @@ from surefoot.ops.head import Softmax
 def compiled_draw(
     logits: Tensor, softmax: Softmax, temperatures: Tensor, seeds: Tensor, positions: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The tokens that `draw` takes from `softmax.logprobs`, and their log-probs."""
+    """Returns the tokens that `draw` would sample from `softmax.logprobs`, and their log-probs."""
     # logits: [rows, vocab], all others and the results: [rows]
     vocab_size = logits.shape[1]
     # The generator stays uncompiled: it needs products that wrap, which a compiler's index arithmetic need not do.

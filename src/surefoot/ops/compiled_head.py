@@ -29,7 +29,7 @@ def banned_mask(softmax: Softmax, vocab_size: int, device: torch.device) -> Tens
 
 
 class Transform(NamedTuple):
-    """From the head's output to the softmax's input."""
+    """The scale, soft cap, temperature and token bans that turn raw logits into the softmax's input."""
 
     scale: float
     softcap: float | None
@@ -51,7 +51,7 @@ class Transform(NamedTuple):
 
 
 def _score(logits: Tensor, targets: Tensor, transform: Transform) -> tuple[Tensor, Tensor, Tensor]:
-    """The targets' log-probs, the entropy and the log-sum-exp, each [rows], from `logits` [rows, vocab]."""
+    """Returns the targets' log-probs, the entropy and the log-sum-exp, each [rows], from `logits` [rows, vocab]."""
     inputs = transform.apply(logits)
     largest = inputs.amax(1)
     shifted = inputs - largest[:, None]
@@ -72,7 +72,7 @@ def _write_grad(
     grad_entropy: Tensor,
     transform: Transform,
 ) -> None:
-    """`logits` is [rows, vocab], and the other tensors [rows, 1]."""
+    """Overwrites `logits` [rows, vocab] with their gradient. The other tensors are [rows, 1]."""
     logprobs = transform.apply(logits) - logsumexp
     probs = logprobs.exp()
     is_target = torch.arange(logits.shape[1], device=logits.device) == targets
@@ -82,7 +82,7 @@ def _write_grad(
 
 
 class _CompiledHead(torch.autograd.Function):
-    """Keeps the logits of the last chunk, often the only one, and makes the others again in the backward pass."""
+    """Scores the LM head in chunks. The backward pass reuses the last chunk's logits and recomputes the others."""
 
     @staticmethod
     def forward(
@@ -139,7 +139,7 @@ class _CompiledHead(torch.autograd.Function):
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """`total` is fp32. Only on a GPU can a product of bf16 factors be added to it with no tensor in between."""
+    """Adds `left @ right` to the fp32 `total` in place. Only a GPU can do so from bf16 factors with no temporary."""
     if left.dtype != total.dtype and is_gpu(total.device):
         torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
     else:

@@ -12,24 +12,24 @@ from surefoot.ops.head import Softmax, VocabBlock, block_logits, chunks, split_v
 from surefoot.ops.truncation import BANNED_LOGIT
 
 STRIP_SHARE = 4
-"""Autograd holds about this many times as much for a strip of logits as the plain head does."""
+"""How many times as much memory autograd holds for a strip of logits as the plain head does, roughly."""
 
 
 class TeacherOutput(NamedTuple):
-    """What a teacher's distributions are made from. None of it has a gradient."""
+    """The inputs from which a teacher's next-token distributions are computed. None has a gradient."""
 
     states: Tensor  # [tokens, teacher's hidden size], or its logits if there is no `weight`
     weight: Tensor | None  # [teacher's vocab, teacher's hidden size]
     bias: Tensor | None
     softmax: Softmax
     divergence: str
-    """`reverse`, `forward` or `js`."""
+    """The kind of divergence: `reverse`, `forward` or `js`."""
     ends: Tensor | None = None  # [end tokens]
-    """Tokens that count as one in both distributions."""
+    """End-of-turn tokens, which count as one token in both distributions."""
 
 
 def with_one_end(logprobs: Tensor, ends: Tensor | None) -> Tensor:
-    """Gives the first of `ends` the probability of them all, in log-probs [tokens, vocab]."""
+    """Moves the probability of all `ends` tokens to the first of them, in log-probs [tokens, vocab]."""
     if ends is None:
         return logprobs
     ending = logprobs[:, ends].logsumexp(1, keepdim=True)  # [tokens, 1]
@@ -37,7 +37,7 @@ def with_one_end(logprobs: Tensor, ends: Tensor | None) -> Tensor:
 
 
 def divergence(student: Tensor, teacher: Tensor, kind: str) -> Tensor:
-    """From log-probs [tokens, vocab] to [tokens].
+    """Returns each token's reverse KL, forward KL or Jensen-Shannon divergence, from log-probs [tokens, vocab].
 
     Parts of the gradient that sum to 0 over the vocabulary are left out, so it is exactly 0 where the two are equal.
     """
@@ -58,7 +58,7 @@ def divergence(student: Tensor, teacher: Tensor, kind: str) -> Tensor:
 def score_against(
     logits: Tensor, targets: Tensor, num_kept: Tensor | None, softmax: Softmax, teacher: TeacherOutput
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The targets' log-probs, the entropy and the divergence, each [tokens], from `logits` [tokens, vocab]."""
+    """Returns the targets' log-probs, the entropy and the divergence, each [tokens], from `logits` [tokens, vocab]."""
     teacher_logits = teacher.states
     if teacher.weight is not None:
         teacher_logits = linear(teacher.states, teacher.weight, teacher.bias)
@@ -107,7 +107,7 @@ class _StripScorer(NamedTuple):
     teacher_blocks: Sequence[VocabBlock]
 
     def strips(self, rows: slice, logits: Sequence[Tensor]) -> Iterator[_Strip]:
-        """Of the chunk `rows`, whose `logits` come in blocks of the vocabulary."""
+        """Yields both models' logits for the chunk `rows`, a few rows at a time. `logits` come in vocabulary blocks."""
         teacher_logits = block_logits(self.teacher.states[rows], self.teacher_blocks) or [self.teacher.states[rows]]
         vocab = sum(block.shape[1] for block in logits)
         height = max(1, tuning_for(self.targets.device).softmax_strip_logits // STRIP_SHARE // vocab)
@@ -127,7 +127,7 @@ class _StripScorer(NamedTuple):
 
 
 class _ChunkedDivergence(torch.autograd.Function):
-    """Both models' logits are made again in the backward pass."""
+    """Computes the divergence in chunks, and recomputes both models' logits in the backward pass."""
 
     @staticmethod
     def forward(

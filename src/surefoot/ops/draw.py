@@ -16,7 +16,7 @@ def derive_seed(*parts: object) -> int:
 
 
 def draw(logprobs: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
-    """One token per row. Even a row that is not finite gives a valid id.
+    """Samples one token per row. Even a row that is not finite gives a valid id.
 
     Gumbel-max picks a block of the vocabulary by its mass, then a token inside it. Rounding flips the result only
     when the two best candidates all but tie, and a row needs a few hundred random numbers instead of one per token.
@@ -42,7 +42,7 @@ def gumbel(seeds: Tensor, positions: Tensor, count: int) -> Tensor:
 
 
 def random_bits(seeds: Tensor | int, counters: Tensor) -> Tensor:
-    """52 for each counter, from SplitMix64. int64 products wrap as its unsigned ones do."""
+    """Returns 52 random bits for each counter, from SplitMix64. int64 products wrap as its unsigned ones do."""
     state = seeds + counters * _signed(0x9E3779B97F4A7C15)
     state = (state ^ _logical_right_shift(state, 30)) * _signed(0xBF58476D1CE4E5B9)
     state = (state ^ _logical_right_shift(state, 27)) * _signed(0x94D049BB133111EB)

@@ -14,28 +14,28 @@ from surefoot.ops.tiles import AttentionParams, reach
 
 BLOCK_SIZE = 128
 MIN_BLOCKS = 2
-"""PyTorch compiles again for a size of 1."""
+"""The fewest blocks that a row is padded to, since PyTorch recompiles for a size of 1."""
 
 
 class TreeMask(NamedTuple):
-    """A layout on the device, padded to whole blocks, in which the kernel checks no bounds."""
+    """A tree's attention mask on the device, padded to whole blocks so that the kernel checks no bounds."""
 
     subtree_end: Tensor  # [padded tokens]
     depth: Tensor  # [padded tokens]
     window: Tensor | None  # []
-    """A tensor, so that one kernel serves every window."""
+    """The sliding window's size, as a tensor so that one kernel serves every window."""
     tables: dict[str, Tensor]  # [blocks] or [blocks, blocks]
     """The blocks to visit, by the names of `BlockMask`'s arguments."""
     chunked: bool = False
 
 
 def supports(query: Tensor) -> bool:
-    """The kernel's products need a head size of 16, and it has no tuned form above 256."""
+    """Whether FlexAttention takes this query: bf16, with a head size from 16 (its least) to 256 (its most tuned)."""
     return query.dtype == torch.bfloat16 and 16 <= query.shape[3] <= 256
 
 
 def block_tables(layout: TreeLayout, window: int | None, chunked: bool = False) -> tuple[np.ndarray, np.ndarray]:
-    """Two tables of [query blocks, key blocks]: where some key may be seen, and where all are seen by all."""
+    """Returns two [query blocks, key blocks] tables: the blocks that may be partly visible, and those fully visible."""
     starts = np.arange(0, len(layout), BLOCK_SIZE)
     query_start = starts[:, None]
     some = (starts <= query_start) & (np.maximum.reduceat(layout.subtree_end, starts) > query_start)
@@ -49,7 +49,7 @@ def block_tables(layout: TreeLayout, window: int | None, chunked: bool = False) 
 
 
 def tree_mask(layout: TreeLayout, window: int | None, device: torch.device, chunked: bool = False) -> TreeMask:
-    """Built from the layout, since `create_block_mask` would evaluate the rule for every query and key."""
+    """Builds the block mask from the layout, since `create_block_mask` would evaluate every query and key."""
     num_blocks = max(MIN_BLOCKS, math.ceil(len(layout) / BLOCK_SIZE))
     layout = layout.padded(num_blocks * BLOCK_SIZE - len(layout))
 
@@ -73,7 +73,7 @@ def tree_mask(layout: TreeLayout, window: int | None, device: torch.device, chun
 
 
 def attend_with_flex(query: Tensor, key: Tensor, value: Tensor, mask: TreeMask, params: AttentionParams) -> Tensor:
-    """Tensors are [1, heads, tokens, head size]. Keys and values may have fewer heads than queries."""
+    """Attends with FlexAttention over [1, heads, tokens, head size]. Keys and values may have fewer heads."""
     num_tokens = query.shape[2]
     padding = len(mask.depth) - num_tokens
     inputs = []
@@ -91,7 +91,7 @@ def attend_with_flex(query: Tensor, key: Tensor, value: Tensor, mask: TreeMask, 
 def _attend(
     query: Tensor, key: Tensor, value: Tensor, mask: TreeMask, scale: float, softcap: float | None, sinks: Tensor | None
 ) -> Tensor:
-    """Tensors are [padded tokens, heads, head size]."""
+    """Calls FlexAttention under the tree mask, on tensors of [padded tokens, heads, head size]."""
     from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
     # Every size is stated in blocks, which tells the compiler that no block is ragged.

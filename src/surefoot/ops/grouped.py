@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.nn.functional import grouped_mm, pad
 
 ALIGN = 8
-"""The kernels need rows of a multiple of 16 bytes."""
+"""The multiple that matrix widths are padded to, since the kernels need rows of a multiple of 16 bytes."""
 
 
 class LowRank(NamedTuple):
@@ -20,7 +20,7 @@ class LowRank(NamedTuple):
 
 
 def grouped_product(rows: Tensor, weights: Tensor, ends: Tensor, update: LowRank | None = None) -> Tensor:
-    """`rows` are sorted by expert, and each expert's stop at its `ends`. `weights` are [experts, inputs, outputs]."""
+    """Multiplies each expert's `rows`, which stop at its `ends`, by its `weights` [experts, inputs, outputs]."""
     output = _product(rows, weights, ends)
     if update is None:
         return output

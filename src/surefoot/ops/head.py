@@ -1,4 +1,4 @@
-"""From hidden states to log-probs and entropy, in chunks, so that memory never grows as tokens x vocabulary."""
+"""Computes log-probs and entropy from hidden states in chunks, so that memory never grows as tokens x vocabulary."""
 
 import math
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from surefoot.ops.truncation import BANNED_LOGIT, kept_tokens, renormalized
 
 @dataclass(frozen=True)
 class Softmax:
-    """The distribution that the head's output stands for. The sampler and the trainer share one."""
+    """The settings that turn logits into a next-token distribution. The sampler and the trainer share them."""
 
     scale: float = 1.0
     softcap: float | None = None
@@ -25,7 +25,7 @@ class Softmax:
     top_p: float = 1.0
 
     def logprobs(self, logits: Tensor, temperatures: Tensor | None = None) -> Tensor:
-        """Before any truncation. `temperatures`, as [rows, 1], stand in place of its own."""
+        """Returns log-probs before top-k and top-p. `temperatures` [rows, 1] override the softmax's own."""
         logits = logits.float()
         temperature = self.temperature if temperatures is None else temperatures
         if self.softcap:
@@ -41,7 +41,7 @@ class Softmax:
         return self.top_k > 0 or self.top_p < 1
 
     def truncated(self, logprobs: Tensor, targets: Tensor, num_kept: Tensor | None) -> Tensor:
-        """Over as many tokens as the sampler kept, if it has said so. The target always stays, for a finite ratio."""
+        """Applies top-k and top-p, or keeps the sampler's `num_kept` tokens. The target stays, for a finite ratio."""
         # logprobs: [tokens, vocab], targets and num_kept: [tokens]
         if not self.truncates:
             return logprobs
@@ -62,7 +62,7 @@ class Softmax:
         return 1 - torch.tanh(logits.float() * (self.scale / (self.softcap or math.inf))) ** 2
 
     def score(self, logits: Tensor, targets: Tensor, num_kept: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The targets' log-probs and the entropy, each [tokens], from `logits` [tokens, vocab]."""
+        """Returns the targets' log-probs and the entropy, each [tokens], from `logits` [tokens, vocab]."""
         logprobs = self.truncated(self.logprobs(logits), targets, num_kept)
         target_logprobs = logprobs.gather(1, targets[:, None])[:, 0]
         entropy = -(logprobs.exp() * logprobs).sum(1)
@@ -70,7 +70,7 @@ class Softmax:
 
 
 def exp(logprobs: Tensor) -> Tensor:
-    """On some CPUs `exp2` is four times as fast as `exp`."""
+    """Exponentiates, through `exp2` on a CPU, where that can be four times as fast."""
     if logprobs.is_cpu:
         return (logprobs * math.log2(math.e)).exp2_()
     return logprobs.exp()
@@ -91,7 +91,7 @@ def score_in_chunks(
 
 
 def chunks(hidden: Tensor, weight: Tensor, copies: int = 1) -> list[slice]:
-    """Rows whose logits are made at once, by `copies` models, in parts of equal size."""
+    """Splits the rows into equal chunks, each small enough for `copies` models to hold its logits at once."""
     num_tokens = len(hidden)
     chunk_bytes = tuning_for(hidden.device).head_chunk_bytes // copies
     max_rows = max(1, chunk_bytes // hidden.element_size() // len(weight))
@@ -100,7 +100,7 @@ def chunks(hidden: Tensor, weight: Tensor, copies: int = 1) -> list[slice]:
 
 
 class VocabBlock(NamedTuple):
-    """A part of the output layer, in the compute precision."""
+    """A slice of the LM head along the vocabulary, in the compute precision."""
 
     columns: slice
     weight: Tensor  # [block, hidden]
@@ -146,7 +146,7 @@ def _score_chunk(
     write_grad: bool,
     output_grads: _OutputGrads | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The targets' log-probs and the entropy of one chunk, whose `logits` come in blocks of the vocabulary.
+    """Returns the targets' log-probs and the entropy of one chunk, whose `logits` come in blocks of the vocabulary.
 
     With `write_grad`, `logits` are overwritten by the gradient of minus the log-probs, without `softmax.slope`. With
     `output_grads` too, it is the gradient of minus the sum of log-probs and entropy, weighted by those.
@@ -181,7 +181,7 @@ def _score_chunk(
 
 
 class _ChunkedHead(torch.autograd.Function):
-    """Keeps the gradient of one chunk, often the only one, and makes the others again in the backward pass."""
+    """Scores the LM head in chunks. The backward pass reuses the last chunk's gradient and recomputes the others."""
 
     @staticmethod
     def forward(
@@ -218,7 +218,7 @@ class _ChunkedHead(torch.autograd.Function):
             row_scale = -ctx.softmax.slope * grad_logprobs[:, None]
         else:
             row_scale = -ctx.softmax.slope * torch.ones_like(grad_logprobs)[:, None]
-            ctx.last_chunk = None  # It lacks the entropy's part.
+            ctx.last_chunk = None  # The saved gradient lacks the entropy's part.
 
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         # A gradient that is already there is added to in place, which spares a second one of that size.

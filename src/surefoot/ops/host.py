@@ -10,9 +10,9 @@ _M_MMAP_THRESHOLD = -3
 
 
 def keep_freed_memory() -> None:
-    """glibc returns freed blocks to the system at once, and each new tensor then pays for its page faults again.
+    """Stops glibc from returning freed blocks to the system, so that new tensors do not pay for page faults again.
 
-    The largest are still returned. Kept, they are soon split by something small and lasting, and the heap grows.
+    The largest blocks are still returned. If kept, they are soon split by small, lasting ones, and the heap grows.
     """
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)

@@ -17,7 +17,7 @@ SAME_INPUT = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
 @contextmanager
 def prepacked(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
-    """Linear layers on a CPU use a copy of their weights in oneDNN's own layout, which spares a repacking per token."""
+    """Runs CPU linear layers from a copy of their weights in oneDNN's layout, which spares a repacking per token."""
     groups = []
     if torch.backends.mkldnn.is_available() and (dtype == torch.float32 or has_bf16(torch.device("cpu"))):
         groups = _linear_groups(model, lambda weight: weight.is_cpu and weight.numel() >= _MIN_WEIGHTS_TO_PACK)
@@ -49,7 +49,7 @@ def _packed_product(layers: list[nn.Linear], dtype: torch.dtype) -> Callable[[Te
 
 
 def merge_in_place(model: nn.Module, movable: Collection[Tensor]) -> None:
-    """Makes the `movable` weights of layers that get the same input views of one, so that updates reach both."""
+    """Fuses linear layers with the same input. Their `movable` weights become views of one, which follows updates."""
     for layers in _linear_groups(model, lambda weight: weight in movable):
         if len(layers) == 1:
             continue
@@ -60,7 +60,7 @@ def merge_in_place(model: nn.Module, movable: Collection[Tensor]) -> None:
 
 
 def joined(weights: list[Tensor]) -> Tensor:
-    """The weights end to end. Each becomes a view of the result."""
+    """Concatenates the weights, and makes each a view of the result."""
     whole = torch.cat([weight.detach() for weight in weights])
     for weight, part in zip(weights, whole.split([len(weight) for weight in weights]), strict=True):
         weight.data = part
@@ -68,7 +68,7 @@ def joined(weights: list[Tensor]) -> Tensor:
 
 
 def _linear_groups(model: nn.Module, is_wanted: Callable[[Tensor], bool]) -> list[list[nn.Linear]]:
-    """The linear layers whose weight is wanted. Those that usually get the same input share a group."""
+    """Returns the linear layers whose weight `is_wanted`, with those that usually get the same input in one group."""
     groups = []
     for parent in model.modules():
         ungrouped = {}
@@ -86,7 +86,7 @@ def _linear_groups(model: nn.Module, is_wanted: Callable[[Tensor], bool]) -> lis
 
 
 def redirect(layers: list[nn.Linear], product: Callable[[Tensor], Tensor]) -> None:
-    """From now on, the layers' outputs are the consecutive parts of `product`'s."""
+    """Replaces the layers' `forward`, so that each returns its slice of `product`'s output."""
     if len(layers) == 1:
         vars(layers[0])["forward"] = product
         return
@@ -96,7 +96,7 @@ def redirect(layers: list[nn.Linear], product: Callable[[Tensor], Tensor]) -> No
 
 
 class _MergedLinear:
-    """One matrix product for several layers. It is computed again whenever the input changes."""
+    """One fused matrix product for several linear layers, which is recomputed whenever the input changes."""
 
     def __init__(self, product: Callable[[Tensor], Tensor], output_sizes: list[int]) -> None:
         self.product = product
@@ -105,7 +105,7 @@ class _MergedLinear:
         self.unread_outputs: dict[int, Tensor] = {}
 
     def forward(self, index: int, inputs: Tensor) -> Tensor:
-        """The output of the layer at `index`."""
+        """Returns the output of the layer at `index`."""
         if inputs is not self.inputs or index not in self.unread_outputs:
             self.inputs = inputs
             self.unread_outputs = dict(enumerate(self.product(inputs).split_with_sizes(self.output_sizes, -1)))

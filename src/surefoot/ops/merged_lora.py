@@ -11,10 +11,10 @@ from surefoot.ops.merged_linear import SAME_INPUT, joined, redirect
 
 
 def merge_lora_in_place(model: nn.Module, adapter: str, shared: Mapping[Tensor, Tensor]) -> None:
-    """The layers then always apply `adapter`. Their weights become views of the merged ones, which so follow updates.
+    """Fuses LoRA layers that get the same input, so that they always apply `adapter`.
 
-    `shared` maps the weights that have no memory of their own to the trainer's frozen ones. Those become the views
-    instead, so that the base is never held twice.
+    Their weights become views of the fused ones, which so follow updates. `shared` maps weights with no memory of their
+    own to the trainer's frozen ones, which become the views instead, so that the base is never held twice.
     """
     for parent in model.modules():
         ungrouped = {}
@@ -71,7 +71,7 @@ def _merged_product(layers: list[Any], adapter: str, shared: Mapping[Tensor, Ten
 
 
 def _block_diagonal(weights: list[Tensor]) -> Tensor:
-    """Each weight becomes a view of its block."""
+    """Returns the weights as one block-diagonal matrix, and makes each a view of its block."""
     whole = torch.block_diag(*(weight.detach() for weight in weights))
     row = 0
     column = 0

@@ -9,10 +9,10 @@ from surefoot.ops.compiled import run_per_token
 
 
 def rms_norm(inputs: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
-    """Computed in fp32, and returned in `dtype`."""
+    """Applies RMSNorm in fp32, and returns the result in `dtype`."""
     inputs = inputs.float()  # [..., hidden]
     weight = weight.float()  # [hidden]
-    if not inputs.is_cpu:  # There PyTorch has a fused kernel.
+    if not inputs.is_cpu:  # On a GPU PyTorch has a fused kernel.
         return torch.rms_norm(inputs, weight.shape, weight, eps).to(dtype)
     if torch.is_grad_enabled():
         return _RmsNorm.apply(inputs, weight, eps, dtype)
@@ -46,7 +46,7 @@ class _RmsNorm(torch.autograd.Function):
 
 
 def compiled_rms_norm(inputs: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
-    """`rms_norm` in one kernel. `torch.rms_norm` has one precision throughout, so it needs a cast on each side."""
+    """Applies RMSNorm in one compiled kernel. `torch.rms_norm` would need a cast on each side."""
     return _CompiledRmsNorm.apply(inputs.reshape(-1, len(weight)), weight, eps, dtype).view(inputs.shape)
 
 

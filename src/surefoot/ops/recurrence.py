@@ -13,29 +13,29 @@ from surefoot.batch import TreeLayout
 from surefoot.device import is_gpu
 
 EMPTY_STATE = 0
-"""The slot of the state before any token, which is all zeros."""
+"""The slot of the all-zero recurrent state, from which every sequence starts."""
 MOST_PADDING = 1.25
-"""A batch of runs may have this many times the tokens that it needs, and `FREE_PADDING` more."""
+"""The most tokens of a padded batch of runs, as a multiple of its real tokens, besides `FREE_PADDING`."""
 FREE_PADDING = 64
 STRIP_BYTES = 2**22
-"""Of the states that a CPU updates at once, so that they stay in its cache between the steps of the update."""
+"""The bytes of states that a CPU updates at once, so that they stay in its cache throughout the update."""
 
 Scan = Callable[..., tuple[Tensor, Tensor]]
-"""From a state [rows, ...] or None, and inputs [rows, tokens, ...], to the output and the last state.
+"""Maps a state [rows, ...] or None, and inputs [rows, tokens, ...], to the output and the last state.
 
 A token whose inputs are all zero must leave the state as it is.
 """
 
 
 class StateCache:
-    """States by slot. Each layer's memory is taken when the layer first writes."""
+    """Recurrent states by slot. Each layer's memory is allocated when the layer first writes."""
 
     def __init__(self) -> None:
         self.num_slots = 0
         self.layers: dict[Hashable, Tensor] = {}  # [slots, ...]
 
     def read(self, layer: Hashable, slots: Tensor) -> Tensor | None:
-        """None if every state is still empty."""
+        """Returns a layer's states at `slots`, or None if the layer has stored none yet."""
         if layer not in self.layers:
             return None
         return self.layers[layer].index_select(0, slots)
@@ -46,7 +46,7 @@ class StateCache:
         self.layers[layer].index_copy_(0, slots, states)
 
     def grow(self, capacity: int) -> None:
-        """To this many slots besides the empty state's. What is stored is kept."""
+        """Grows the cache to `capacity` slots besides the empty state's, and keeps what is stored."""
         self.num_slots = capacity + 1
         for layer, old in self.layers.items():
             self.layers[layer] = old.new_zeros(self.num_slots, *old.shape[1:])
@@ -58,12 +58,12 @@ class StateCache:
 
 
 class _Level(NamedTuple):
-    """The runs that have the same number of runs above them."""
+    """The runs of tokens at one depth of the tree."""
 
     origins: Tensor  # [runs]
-    """Each one's parent among the level above. In the first level, the slot of its stored state."""
+    """Each run's parent in the level above or, in the first level, the slot of its stored state."""
     shapes: list[tuple[int, int]]
-    """Of its batches, as (runs, padded length)."""
+    """The shape of each batch in the level, as (runs, padded length)."""
     saved_runs: Tensor
     saved_slots: Tensor
 
@@ -72,15 +72,15 @@ class _Windows(NamedTuple):
     """A row in which each run stands after the tokens that a convolution sees before it."""
 
     rows: Tensor
-    """Into the roots' stored tokens, followed by the pass's."""
+    """The row's tokens, as indices into the roots' stored tokens followed by the pass's."""
     starts: Tensor  # [tokens]
-    """Where each token's window begins in that row."""
+    """Where each token's window begins in the row."""
     saved: Tensor  # [saves x history]
-    """The tokens that make up each saved state, in that row."""
+    """The tokens that make up each saved state, as indices into the row."""
 
 
 class Recurrence:
-    """How states flow through one pass. A run is a stretch of tokens inside which no state is needed elsewhere."""
+    """Routes recurrent states through one pass, in runs: stretches of tokens that neither branch nor save a state."""
 
     def __init__(
         self,
@@ -89,7 +89,7 @@ class Recurrence:
         cache: StateCache | None = None,
         saves: Mapping[int, int] | None = None,
     ) -> None:
-        """`parents` has the token before each, or ~slot of a stored state. `saves` has a token by slot."""
+        """`parents` holds each token's predecessor, or ~slot of a stored state. `saves` maps slots to tokens."""
         self.parents = parents
         self.device = device
         self.cache = cache
@@ -105,7 +105,7 @@ class Recurrence:
         self.root_slots = self._tensor(~parents[self.roots])
         self.all_saved_slots = self._tensor(self.saved_slots)
         self.windows: dict[int, _Windows] = {}
-        """By the tokens of history."""
+        """The cached convolution windows, by the length of their history."""
         self._plan_levels()
         self.is_decoding = (
             len(self.saved_slots) == len(parents) and (parents[self.saved_tokens] == ~self.saved_slots).all()
@@ -153,11 +153,11 @@ class Recurrence:
             self.levels.append(_Level(self._tensor(origins), shapes, *map(self._tensor, saved)))
         all_rows = np.concatenate(token_rows)
         self.token_rows = self._tensor(all_rows)
-        """The tokens of all batches, end to end. Padding points past the last."""
+        """The token indices of all batches, concatenated. Padding points past the last token."""
         self.output_rows = self._tensor(np.argsort(all_rows, kind="stable")[:num_tokens])
 
     def scan(self, layer: Hashable, function: Scan, inputs: Sequence[Tensor]) -> Tensor:
-        """The inputs and the result are [tokens, ...]."""
+        """Runs the scan `function` along the tree, level by level. The inputs and the result are [tokens, ...]."""
         sizes = [count * length for level in self.levels for count, length in level.shapes]
         parts = []
         for tensor in inputs:
@@ -185,12 +185,12 @@ class Recurrence:
         return torch.cat(outputs).index_select(0, self.output_rows)
 
     def can_step(self, layer: Hashable) -> bool:
-        """A GPU would rather gather the states, and update them all in one kernel."""
+        """Whether a decoding step can update the states in place. A GPU gathers them for one kernel instead."""
         has_states = self.cache is not None and layer in self.cache.layers
         return bool(self.is_decoding) and has_states and not is_gpu(self.device)
 
     def step(self, layer: Hashable, update: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Tensor:
-        """`update` changes states [rows, ...] where they lie, by inputs [rows, ...], and returns the output."""
+        """Decodes one token per row: `update` changes the cached states [rows, ...] in place and returns the output."""
         assert self.cache
         states = self.cache.layers[layer]
         slots = ~self.parents
@@ -203,7 +203,7 @@ class Recurrence:
         return torch.cat(outputs)
 
     def convolve(self, layer: Hashable, inputs: Tensor, weight: Tensor, dilation: int = 1) -> Tensor:
-        """Causal and by channel: `inputs` are [tokens, channels], `weight` is [channels, taps]. The sum is in fp32."""
+        """Convolves `inputs` [tokens, channels] with `weight` [channels, taps], causally, depthwise and in fp32."""
         history = (weight.shape[1] - 1) * dilation
         if history not in self.windows:
             self.windows[history] = self._plan_windows(history)
@@ -239,7 +239,7 @@ class Recurrence:
 
 
 def _batch_shapes(lengths: list[int]) -> list[tuple[int, int]]:
-    """For runs in falling order of length. Single tokens stay apart, since they have a quicker form."""
+    """Batches runs, given longest first, as (runs, padded length). Single tokens stay apart, for their fast path."""
     shapes: list[tuple[int, int]] = []
     needed = 0
     for length in lengths:

@@ -10,19 +10,19 @@ from surefoot.ops.compiled import run_per_token
 
 
 def rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    """Queries and keys are [rows, heads, tokens, head size]. Angles are [rows or 1, tokens, head size], and fixed."""
+    """Applies RoPE to [rows, heads, tokens, head size]. Angles are [rows or 1, tokens, head size], with no gradient."""
     if torch.is_grad_enabled():
         return _Rotary.apply(_rotate_in_halves, query, key, cos, sin)
     return _rotate_in_halves(query, key, cos, sin, backward=False)
 
 
 def compiled_rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    """`rotary` with one pass over each tensor."""
+    """Applies RoPE with a compiled kernel that reads each tensor once."""
     return _Rotary.apply(_rotate_compiled, query, key, cos, sin)
 
 
 def _rotate_in_halves(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> tuple[Tensor, Tensor]:
-    """It makes no tensor but its results."""
+    """Rotates queries and keys half by half, and allocates nothing but the results."""
     if cos.shape[0] > 1:  # One row broadcasts as it is.
         cos = cos[:, None]
         sin = sin[:, None]
@@ -49,7 +49,7 @@ def _rotate_compiled(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, backw
 
 
 def _rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> tuple[Tensor, ...]:
-    """Queries and keys are [tokens, heads, head size], and the angles [tokens, head size]."""
+    """Rotates queries and keys [tokens, heads, head size] by angles [tokens, head size]."""
     signs = torch.arange(-1, 2, 2, device=sin.device)[:, None]  # [2, 1]
     cos = cos.float().unflatten(1, (1, 2, -1))  # [tokens, 1, 2, half]
     sin = sin.float().unflatten(1, (1, 2, -1)) * signs
@@ -63,7 +63,7 @@ def _rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, backward: bool
 
 
 class _Rotary(torch.autograd.Function):
-    """The backward pass is the transposed rotation, so only the angles are kept."""
+    """RoPE that saves only the angles, since its backward pass is the transposed rotation."""
 
     @staticmethod
     def forward(

@@ -30,7 +30,7 @@ class _Swiglu(torch.autograd.Function):
 
 
 def compiled_swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    """`swiglu` in one kernel each way."""
+    """Applies SwiGLU with one compiled kernel for the forward pass and one for the backward pass."""
     width = gate.shape[-1]
     return _CompiledSwiglu.apply(gate.reshape(-1, width), up.reshape(-1, width)).view(gate.shape)
 

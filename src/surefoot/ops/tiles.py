@@ -14,11 +14,11 @@ from torch.nn.functional import pad
 from surefoot.batch import TreeLayout
 
 ALIGN = 32
-"""Key counts are rounded up to this, which suits vector units and keeps the number of distinct products small."""
+"""The multiple that key counts are rounded up to, which suits vector units and keeps matrix shapes few."""
 
 
 class AttentionParams(NamedTuple):
-    """How one layer turns queries and keys into weights."""
+    """One layer's attention settings: its scale, window, soft cap and sinks."""
 
     scale: float
     window: int | None = None
@@ -26,11 +26,11 @@ class AttentionParams(NamedTuple):
     sinks: Tensor | None = None  # [heads]
     """A learned logit per head that takes part in the softmax and has no value."""
     chunked: bool = False
-    """Whether the window stands still: a query then sees only the keys since the last multiple of `window`."""
+    """Whether attention is chunked: a query then sees only the keys since the last multiple of `window`."""
 
 
 def reach(positions: np.ndarray, window: int, chunked: bool) -> np.ndarray | int:
-    """How many keys a query at each position sees, its own among them."""
+    """Returns how many keys a query at each position sees, its own included."""
     if chunked:
         return positions % window + 1
     return window
@@ -38,13 +38,13 @@ def reach(positions: np.ndarray, window: int, chunked: bool) -> np.ndarray | int
 
 class Tile(NamedTuple):
     key_ranges: list[slice]
-    """The keys that any of its queries sees."""
+    """The keys that any of the tile's queries sees."""
     mask: Tensor  # [queries, last keys]
-    """0 or -inf, for the last of those keys. All of its queries see the others."""
+    """The additive mask (0 or -inf) for the tile's last keys. All of its queries see the earlier ones."""
 
 
 def plan_tiles(layout: TreeLayout, rows: int, window: int | None, like: Tensor, chunked: bool = False) -> list[Tile]:
-    """A tile needs its own tokens and the ancestors of its first, since a later one has no other earlier ancestor."""
+    """Splits the queries into tiles. A tile's keys are its own tokens and the ancestors of its first token."""
     num_tokens = len(layout)
     padded = layout.padded(rows + ALIGN)
     subtree_end = padded.subtree_end
@@ -76,7 +76,7 @@ def _as_ranges(indices: np.ndarray) -> list[slice]:
 def attend_in_tiles(
     query: Tensor, key: Tensor, value: Tensor, tiles: Sequence[Tile], params: AttentionParams
 ) -> Tensor:
-    """Tensors are [1, heads, tokens, head size]. Keys and values may have fewer heads than queries."""
+    """Attends tile by tile over [1, heads, tokens, head size]. Keys and values may have fewer heads than queries."""
     _, heads, tokens, head_size = query.shape
     rows = len(tiles[0].mask)
     padding = rows * len(tiles) - tokens
@@ -96,7 +96,7 @@ def attend_in_tiles(
 
 
 def _copies_for_threads(key: Tensor, tile_queries: int) -> int:
-    """A CPU gives each product of a batch to one thread. Where some would idle, two products share a key head."""
+    """Returns how many products share a key head: 2 if CPU threads, which take one product each, would else idle."""
     kv_heads = key.shape[1]
     threads = torch.get_num_threads()
     if key.is_cpu and kv_heads % threads and kv_heads < 2 * threads and tile_queries % (2 * kv_heads) == 0:
@@ -105,7 +105,7 @@ def _copies_for_threads(key: Tensor, tile_queries: int) -> int:
 
 
 def _per_product(kv: Tensor, products: int) -> Tensor:
-    """From [2 x kv heads, tokens, head size] to [2 x products, tokens, head size]."""
+    """Repeats [2 x kv heads, tokens, head size] into [2 x products, tokens, head size]."""
     return kv[:, None].expand(-1, 2 * products // len(kv), -1, -1).flatten(0, 1)
 
 
@@ -114,7 +114,7 @@ class _TileWeights(NamedTuple):
     keys: Tensor  # [products, keys, head size]
     values: Tensor
     tanh: Tensor
-    """Under a soft cap, the tanh inside it."""
+    """The soft cap's tanh, if there is a cap."""
 
 
 def _tile_weights(query: Tensor, kv: Tensor, sinks: Tensor | None, tile: Tile, softcap: float | None) -> _TileWeights:
@@ -133,7 +133,7 @@ def _tile_weights(query: Tensor, kv: Tensor, sinks: Tensor | None, tile: Tile, s
 
 
 class _TiledAttention(torch.autograd.Function):
-    """Keeps no weights: the backward pass makes each tile's again."""
+    """Tiled attention that saves no attention weights, and recomputes each tile's in the backward pass."""
 
     @staticmethod
     def forward(

@@ -7,13 +7,13 @@ from torch import Tensor
 
 BANNED_LOGIT = -1e30  # Finite, so that p * log p is 0 and not NaN.
 PARTIAL_SORTS = (64, 2048)
-"""Most rows are settled by their few likeliest tokens, which are found much sooner than the whole row is sorted."""
+"""The numbers of likeliest tokens to sort in turn. Most rows are settled long before a full sort."""
 
 
 def kept_tokens(
     logprobs: Tensor, top_k: Tensor, top_p: Tensor, partial_sorts: Sequence[int] = PARTIAL_SORTS, most_kept: int = 0
 ) -> Tensor:
-    """A mask: of the `top_k` likeliest tokens, the fewest that hold `top_p` of their mass, and any that tie.
+    """Returns a mask of the fewest tokens that hold `top_p` of the mass of the `top_k` likeliest, and any that tie.
 
     A `top_k` of 0 keeps all. Without `partial_sorts`, nothing is read back from the device. `most_kept`, unless it
     is 0, bounds the `top_k` of every row that is truncated, and no more tokens than that are sorted.
@@ -32,7 +32,7 @@ def renormalized(logprobs: Tensor, is_kept: Tensor) -> Tensor:
 
 
 def _cutoffs(logprobs: Tensor, top_k: Tensor, top_p: Tensor, widths: Sequence[int]) -> Tensor:
-    """Each row's lowest kept log-prob, as [rows, 1]."""
+    """Returns each row's lowest kept log-prob, as [rows, 1]."""
     vocab_size = logprobs.shape[1]
     width = widths[0]
     has_top_k = top_k < vocab_size

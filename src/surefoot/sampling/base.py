@@ -1,4 +1,4 @@
-"""What every engine does: token ids in, token ids and their log-probs out."""
+"""The interface of every sampling engine: token ids in, token ids and their log-probs out."""
 
 import asyncio
 from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
@@ -21,17 +21,17 @@ FinishReason = Literal["stop_token", "stop_string", "length", "nonfinite"]
 @dataclass(frozen=True, slots=True)
 class SamplingParams:
     seed: int
-    """With a token's position, it fixes that token's draw."""
+    """The seed that, with a token's position, fixes that token's draw."""
     max_tokens: int
     temperature: float = 1.0
-    """0 takes the likeliest token, and gives its log-prob at temperature 1."""
+    """The sampling temperature. 0 takes the likeliest token, and gives its log-prob at temperature 1."""
     top_k: int = 0
     top_p: float = 1.0
     stop: tuple[str, ...] = ()
     group: int = 0
-    """Equal for requests that are likely to be alike, such as siblings. It changes speed, never the sample."""
+    """An id shared by requests that are likely to be alike, such as siblings. It changes speed, never the sample."""
     on_tokens: Callable[[list[int]], None] | None = None
-    """Is shown the completion whenever it has grown and has not ended."""
+    """A callback that gets the completion's tokens whenever it has grown and has not ended."""
 
     @property
     def truncates(self) -> bool:
@@ -41,24 +41,24 @@ class SamplingParams:
 @dataclass(frozen=True, slots=True)
 class Generation:
     tokens: np.ndarray
-    """With the stop token, or the token in which a stop string ends."""
+    """The sampled ids, including the stop token or the token in which a stop string ends."""
     logprobs: np.ndarray
     finish_reason: FinishReason
     num_kept: np.ndarray | None = None
-    """Under top-k or top-p, among how many tokens each was drawn, if the engine tells."""
+    """How many tokens top-k or top-p kept at each draw, if the engine reports it."""
     tokens_prefilled: int = 0
-    """Tokens that the engine had to read for it, as opposed to finding them in its cache."""
+    """How many tokens the engine prefilled for this request, not counting prefix cache hits."""
     experts: np.ndarray | None = None  # [tokens, routers, k]
-    """Those that the pass which drew each token used, if they were recorded."""
+    """The experts chosen in the forward pass that sampled each token, if they were recorded."""
 
     def columns(self) -> dict[str, np.ndarray]:
-        """What a trajectory keeps for each of its tokens."""
+        """Returns the per-token arrays that a trajectory stores."""
         columns = {"sampler": self.logprobs, "num_kept": self.num_kept, "experts": self.experts}
         return {name: column for name, column in columns.items() if column is not None}
 
 
 class Engine:
-    """It lives for the run. While it is `serving`, it takes requests at any time, on one event loop."""
+    """A sampling engine that lasts for the run. While `serving`, it takes requests at any time, on one event loop."""
 
     def update_weights(self, model: Model, weight_overrides: Mapping[str, Tensor] | None = None) -> None:
         """Gets ready to sample from the model's weights, or their overrides. All workers call this together."""
@@ -67,15 +67,15 @@ class Engine:
     async def generate(
         self, prompt: np.ndarray, params: SamplingParams, images: Sequence[ImageSpan] = ()
     ) -> Generation:
-        """One completion, without the model's banned ids. It needs no other worker."""
+        """Samples one completion, never with the model's banned ids. It needs no other worker."""
         raise NotImplementedError
 
     def sleep(self) -> None:
-        """Gives its memory back to the trainer, until the next weights come. All workers call this together."""
+        """Frees the engine's memory for the trainer until the next weight update. All workers call this together."""
         raise NotImplementedError
 
     def close(self) -> None:
-        """Ends what it started."""
+        """Stops any processes and threads that the engine started."""
 
     @contextmanager
     def serving(self, model: Model, weight_overrides: Mapping[str, Tensor] | None = None) -> Iterator[None]:
@@ -85,7 +85,7 @@ class Engine:
 
 
 def run_to_completion(coroutine: Coroutine[Any, Any, T]) -> T:
-    """In this thread, unless it already runs an event loop, as a notebook's does."""
+    """Runs a coroutine in this thread, or in a new one if this thread has a running event loop, as in a notebook."""
     try:
         asyncio.get_running_loop()
     except RuntimeError:

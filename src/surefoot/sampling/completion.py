@@ -10,7 +10,7 @@ from surefoot.sampling.base import FinishReason, Generation, SamplingParams
 
 @dataclass(frozen=True)
 class StopRules:
-    """What the model's tokenizer and template say about ending."""
+    """The stop token ids, and the decoder with which stop strings are found."""
 
     token_ids: frozenset[int]
     decode: Callable[[list[int]], str]
@@ -33,7 +33,7 @@ class Completion:
         num_kept: Sequence[int] = (),
         experts: np.ndarray | None = None,
     ) -> None:
-        """Takes draws up to the one that ends it."""
+        """Appends sampled tokens, up to the one that ends the completion."""
         old_length = len(self.tokens)
         for token, logprob in zip(tokens, logprobs, strict=True):
             is_finite = logprob > -1e29
@@ -62,7 +62,7 @@ class Completion:
         start = max(0, old_length - max(len(stop.encode()) for stop in self.params.stop))
         length = len(self.tokens)
         if self.finish_reason == "stop_token":
-            length -= 1  # It is no part of the text.
+            length -= 1  # The stop token is not part of the text.
 
         def has_stop_string(end: int) -> bool:
             return end_of_stop_string(self.rules.decode(self.tokens[start:end]), self.params.stop) is not None
@@ -86,5 +86,5 @@ class Completion:
 
 
 def end_of_stop_string(text: str, stops: Sequence[str]) -> int | None:
-    """Where the first of them to be complete ends."""
+    """Returns the index in `text` at which a stop string is first complete, or None."""
     return min((text.index(stop) + len(stop) for stop in stops if stop in text), default=None)

@@ -1,4 +1,4 @@
-"""What the engines that run in the training process share: they take steps between the event loop's other work."""
+"""The base of the engines that run in the training process, and step between the event loop's other work."""
 
 import asyncio
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from surefoot.sampling.base import Engine, Generation, SamplingParams
 from surefoot.sampling.completion import Completion, StopRules
 
 _LOOP_TURNS = 8
-"""A result passes through a few futures before it leads to the next request, and each takes one turn of the loop."""
+"""Event loop turns to yield before a step, so that a result can pass through its futures to the next request."""
 
 
 @dataclass(eq=False)
@@ -21,7 +21,7 @@ class Request:
     images: Sequence[ImageSpan]
     completion: Completion
     future: asyncio.Future[Generation]
-    """Cancelled if its caller has given up."""
+    """The request's result, which is cancelled if the caller has given up."""
 
     @property
     def params(self) -> SamplingParams:
@@ -32,7 +32,7 @@ class Request:
 
 
 class InProcessEngine(Engine):
-    """Steps run in the loop's own thread. Requests that are made together are so always batched together."""
+    """An engine that steps in the event loop's thread, so requests made together are always batched together."""
 
     def __init__(self, stop_rules: StopRules) -> None:
         self.stop_rules = stop_rules
@@ -43,7 +43,7 @@ class InProcessEngine(Engine):
         raise NotImplementedError
 
     def step(self) -> None:
-        """Brings some requests closer to their end, and drops those that are cancelled."""
+        """Advances some of the requests, and drops the cancelled ones."""
         raise NotImplementedError
 
     async def generate(

@@ -1,4 +1,4 @@
-"""From logits to tokens, with each row under the parameters of its own request."""
+"""Samples tokens from logits, each row under the parameters of its own request."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -16,7 +16,7 @@ from surefoot.sampling.base import SamplingParams
 
 
 class RowParams(NamedTuple):
-    """Each is [rows]."""
+    """The sampling parameters of a batch, each as a tensor of [rows]."""
 
     seeds: Tensor
     temperatures: Tensor
@@ -38,7 +38,7 @@ class RowParams(NamedTuple):
 
 
 class SamplerFeatures(NamedTuple):
-    """Work that is done only if some row asks for it."""
+    """The optional sampling steps that some row of a batch asks for."""
 
     greedy: bool
     truncation: bool
@@ -55,7 +55,7 @@ class SamplerFeatures(NamedTuple):
 
 
 class Drawn(NamedTuple):
-    """Each is [rows]."""
+    """The sampled tokens, their log-probs and how many tokens were kept, each [rows]."""
 
     tokens: Tensor
     logprobs: Tensor
@@ -63,7 +63,7 @@ class Drawn(NamedTuple):
 
 
 def sample(logits: Tensor, softmax: Softmax, params: RowParams, positions: Tensor, features: SamplerFeatures) -> Drawn:
-    """`logits` are [rows, vocab]. `positions` count each row's earlier draws."""
+    """Samples one token per row of `logits` [rows, vocab]. `positions` count each row's earlier draws."""
     strip_rows = max(1, tuning_for(logits.device).softmax_strip_logits // logits.shape[1])
     strips = []
     for start in range(0, len(logits), strip_rows):
@@ -75,7 +75,7 @@ def sample(logits: Tensor, softmax: Softmax, params: RowParams, positions: Tenso
 def compiled_sample(
     logits: Tensor, softmax: Softmax, params: RowParams, positions: Tensor, features: SamplerFeatures
 ) -> Drawn:
-    """Equals `sample`, on which it falls back for rows that need all of their log-probs."""
+    """Samples with the compiled kernel, and falls back on `sample` if any row is greedy or truncated."""
     if features.greedy or features.truncation:
         return sample(logits, softmax, params, positions, features)
     tokens, logprobs = compiled_draw(logits, softmax, params.temperatures, params.seeds, positions)

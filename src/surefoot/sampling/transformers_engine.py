@@ -28,7 +28,7 @@ class TransformersEngine(InProcessEngine):
     def __init__(self, stop_rules: StopRules) -> None:
         super().__init__(stop_rules)
         self.waiting: dict[tuple[Any, ...], list[Request]] = {}
-        """By prompt."""
+        """The waiting requests, grouped by prompt."""
         self.gathered_weights = ExitStack()
 
     def update_weights(self, model: Model, weight_overrides: Mapping[str, Tensor] | None = None) -> None:

@@ -1,29 +1,29 @@
-"""The memory that holds keys and values. A page, or slot, holds one token, so sequences can part anywhere."""
+"""The paged KV cache. A page, or slot, holds one token, so sequences can diverge at any position."""
 
 import torch
 from torch import Tensor
 
 SPARE_SLOT = 0
-"""It belongs to no sequence. Padding is written to it and read from it, and never counts."""
+"""The KV cache slot that belongs to no sequence. Padding is written to it and read from it."""
 
 
 class KVCache:
-    """Each layer's memory is taken when the layer first writes."""
+    """Keys and values by slot. Each layer's memory is allocated when the layer first writes."""
 
     def __init__(self, num_layers: int, device: torch.device) -> None:
         self.num_slots = 0
         self.layers: dict[int, tuple[Tensor, Tensor]] = {}  # Keys and values: [slots, kv heads, head size]
         self.addresses = torch.zeros(num_layers, 2, dtype=torch.int64, device=device)
-        """Kernels look the memory up here, so a CUDA graph stays valid when it is released and taken again."""
+        """Each layer's key and value pointers. Kernels read them here, so CUDA graphs survive a reallocation."""
 
     def layer(self, index: int, key: Tensor) -> tuple[Tensor, Tensor]:
-        """The keys and values of a layer whose new keys are like `key`, [1, kv heads, tokens, head size]."""
+        """Returns a layer's keys and values, first allocated to match `key` [1, kv heads, tokens, head size]."""
         if index not in self.layers:
             self._allocate(index, key[0].transpose(0, 1))
         return self.layers[index]
 
     def grow(self, capacity: int) -> None:
-        """To this many slots besides the spare one. What is stored is kept."""
+        """Grows the cache to `capacity` slots besides the spare one, and keeps what is stored."""
         self.num_slots = capacity + 1
         for index in self.layers:
             old = self.layers[index]

@@ -66,7 +66,7 @@ def segment_kernel(
     HAS_SOFTCAP: tl.constexpr,
     IN_FP32: tl.constexpr,
 ) -> None:
-    """One segment under one key head. Its rows are the segment's queries times the heads that share that one."""
+    """Computes one segment's attention for one key head. Its rows are the queries times that key's query heads."""
     kv_head = tl.program_id(0) % KV_HEADS
     segment = segments + tl.program_id(0) // KV_HEADS * 5
     num_queries = tl.load(segment + 1)
@@ -138,7 +138,7 @@ def merge_kernel(
     BLOCK_SIZE: tl.constexpr,
     HAS_SINKS: tl.constexpr,
 ) -> None:
-    """The softmax over all of one token's segments, for some of its heads."""
+    """Merges one token's partial attention results over all of its segments, for a block of heads."""
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
     is_head = head < HEADS
@@ -164,7 +164,7 @@ def merge_kernel(
 
 
 def segment_options(query: Tensor, kv_heads: int, max_queries: int, has_softcap: bool) -> dict[str, Any]:
-    """Block sizes that keep `segment_kernel` within the 99 KB of shared memory that every recent GPU has."""
+    """Returns block sizes that keep `segment_kernel` within the 99 KB of shared memory that every recent GPU has."""
     _, heads, head_size = query.shape
     group = heads // kv_heads
     block_size = max(16, triton.next_power_of_2(head_size))
@@ -192,7 +192,7 @@ def segment_options(query: Tensor, kv_heads: int, max_queries: int, has_softcap:
 
 
 def _dense_heads(tensor: Tensor) -> Tensor:
-    """From [1, heads, tokens, head size] to [tokens, heads, head size], of which only tokens may lie apart."""
+    """Returns [1, heads, tokens, head size] as [tokens, heads, head size], with each token's heads contiguous."""
     tensor = tensor[0].transpose(0, 1)
     if tensor[0].is_contiguous():
         return tensor
@@ -215,7 +215,7 @@ def paged_attention(
     sinks: Tensor | None,
     chunked: bool = False,
 ) -> Tensor:
-    """Stores the keys and values in the memory at `addresses`, and returns [tokens, heads, head size]."""
+    """Stores the keys and values in the cache at `addresses`, and returns attention as [tokens, heads, head size]."""
     segments, partial_queries, slots, partial_starts, partials_by_token = tables
     query, key, value = map(_dense_heads, (query, key, value))
     tokens, heads, head_size = query.shape

@@ -16,17 +16,17 @@ from surefoot.ops.tiles import AttentionParams, reach
 _HIDDEN = -1e30  # Finite, so that a query which sees nothing of a segment gives it no weight, and not NaN.
 _LOG2_E = math.log2(math.e)  # On some CPUs `exp2` is several times as fast as `exp`.
 _ALIGN = 16
-"""Key counts are rounded up to this, which keeps the number of distinct products small."""
+"""The multiple that key counts are rounded up to, which keeps the number of distinct matrix shapes small."""
 
 # Costs are in products of one query with one key.
 _GATHER_COST = 2
 _MAX_PADDING_COST = 2048
-"""About what the calls for one more batch cost."""
+"""The most padding that a batch may take on, which is about what the calls for one more batch cost."""
 _MAX_BATCH_COST = 2**16
 
 
 class _SegmentBatch(NamedTuple):
-    """Segments that are padded to one size. Its products are over [segments x kv heads]."""
+    """Segments that are padded to one size, for a batched product over [segments x kv heads]."""
 
     size: int
     query_rows: Tensor  # [segments x kv heads x queries], into [tokens x kv heads]
@@ -43,7 +43,7 @@ class _Plan(NamedTuple):
 
 
 class PlainPagedAttention:
-    """An `AttentionFunction` for one pass. It stores the new keys and values, and then attends."""
+    """An `AttentionFunction` for one pass, which stores the new keys and values in the cache and then attends."""
 
     def __init__(self, cache: KVCache, spans: Sequence[Span]) -> None:
         self.cache = cache
@@ -54,7 +54,7 @@ class PlainPagedAttention:
         positions = [np.arange(len(span.slots) - len(span.queries), len(span.slots)) for span in spans]
         self.positions = np.concatenate(positions)  # [tokens]
         self.plans: dict[tuple[int, int | None, bool], _Plan] = {}
-        """By the number of key heads, the window, and whether that is chunked."""
+        """The cached plans, by (kv heads, window, chunked)."""
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
         _, kv_heads, tokens, head_size = key.shape
@@ -132,7 +132,7 @@ def _padded_keys(segment: Segment) -> int:
 
 
 def _batched(segments: Sequence[Segment]) -> list[list[Segment]]:
-    """Segments of about one size go together, as long as padding them costs less than another batch."""
+    """Batches segments of about one size, as long as padding them costs less than another batch."""
     batches: list[list[Segment]] = []
     most_queries = most_keys = useful_cost = 0
     for segment in sorted(segments, key=lambda segment: (-len(segment.queries), -len(segment.slots))):
@@ -153,13 +153,13 @@ def _batched(segments: Sequence[Segment]) -> list[list[Segment]]:
 
 
 class _Partial(NamedTuple):
-    """Attention over one segment's keys alone. Its rows are [segments x kv heads x queries]."""
+    """The partial attention over one segment's keys, with rows of [segments x kv heads x queries]."""
 
     output: Tensor  # [rows, heads per kv head, head size], not yet divided by `total`
     highest: Tensor  # [rows, heads per kv head]
-    """The highest logit, in bits."""
+    """The highest logit, in base 2."""
     total: Tensor  # [rows, heads per kv head]
-    """The sum of the weights, where the highest is 1."""
+    """The sum of the softmax's weights, scaled so that the highest is 1."""
 
 
 def _attend(batch: _SegmentBatch, queries: Tensor, keys: Tensor, values: Tensor, params: AttentionParams) -> _Partial:
@@ -180,7 +180,7 @@ def _attend(batch: _SegmentBatch, queries: Tensor, keys: Tensor, values: Tensor,
 
 
 def _merge(partials: Sequence[_Partial], plan: _Plan, sinks: Tensor | None, kv_heads: int) -> Tensor:
-    """The softmax over all of each query's segments, as [tokens x kv heads, heads per kv head, head size]."""
+    """Merges each query's partial results into its output, as [tokens x kv heads, heads per kv head, head size]."""
     rows = plan.partial_rows.view(-1)
     by_query = []  # Each is [tokens x kv heads, most segments, heads per kv head, ...].
     for parts in zip(*partials, strict=True):

@@ -9,36 +9,36 @@ import numpy as np
 from surefoot.groups import common_prefix_len
 
 MIN_SHARED_KEYS = 32
-"""A shorter run saves less than one more segment costs, and is left to the segments below it."""
+"""The shortest shared prefix that gets its own segment. A shorter one saves less than a segment costs."""
 
 
 class Span(NamedTuple):
-    """One sequence's part of a pass."""
+    """One sequence's part of a forward pass."""
 
     queries: range
-    """Its tokens' places in the pass."""
+    """The indices of the sequence's tokens in the pass."""
     slots: np.ndarray
-    """Where the key of each of its positions lies, up to that of its last query."""
+    """The cache slot of each position of the sequence, up to its last query."""
 
 
 class Segment(NamedTuple):
-    """Consecutive keys, with queries that all have them in their own sequence. Positions say which they see."""
+    """Consecutive keys, with queries whose sequences all contain them. Positions decide which keys a query sees."""
 
     queries: Sequence[int]
     slots: np.ndarray
     start: int
-    """The position of its first key."""
+    """The position of the segment's first key."""
 
 
 def plan_segments(spans: Sequence[Span], max_queries: int) -> list[Segment]:
-    """Each query meets each key of its sequence in exactly one segment."""
+    """Splits the spans into segments, so that each query meets each key of its sequence in exactly one."""
     segments = []
     short_spans = []
     for span in spans:
         if len(span.queries) < max_queries:
             short_spans.append(span)
             continue
-        # It fills segments by itself, so it gains nothing from sharing.
+        # A long span fills segments by itself, so it gains nothing from sharing.
         for first in range(0, len(span.queries), max_queries):
             later_queries = max(0, len(span.queries) - first - max_queries)
             slots = span.slots[: len(span.slots) - later_queries]
@@ -50,7 +50,7 @@ def plan_segments(spans: Sequence[Span], max_queries: int) -> list[Segment]:
 
 
 def _tree_segments(spans: list[Span]) -> Iterator[Segment]:
-    """One segment for each edge of the tree that the spans' slots form."""
+    """Yields one segment for each edge of the prefix tree that the spans' slots form."""
     spans = sorted(spans, key=lambda span: span.slots.tobytes())
     shared = np.array([common_prefix_len(left.slots, right.slots) for left, right in pairwise(spans)])
     subtrees = []  # The spans from `first` up to `stop`, whose keys before `start` are already in segments.

@@ -14,11 +14,11 @@ from surefoot.ops.tiles import AttentionParams
 
 MIN_SPLIT_KEYS = 256
 MAX_SPLITS = 256
-"""Long segments are cut into up to this many more, so that a few sequences still occupy the whole GPU."""
+"""The most extra pieces that long segments are split into, so that a few sequences still fill the GPU."""
 
 
 class SegmentTables(NamedTuple):
-    """A partial is one query's attention over one segment."""
+    """A pass's segments as integer tables. A partial is one query's attention over one segment."""
 
     segments: np.ndarray  # [segments, 5]
     """First partial, number of queries, first index into `slots`, number of keys, position of the first key."""
@@ -29,7 +29,7 @@ class SegmentTables(NamedTuple):
 
 
 def queries_per_segment(group: int, head_bytes: int, is_prefill: bool) -> int:
-    """`group` query heads share a key head, and each is a row in the kernel. Wide heads leave room for fewer."""
+    """Returns the most queries in a segment. Each takes `group` rows of the kernel, and wide heads allow fewer rows."""
     rows = min(128, 2**15 // (1 << (head_bytes - 1).bit_length()))
     if not is_prefill:
         rows = min(rows, 64, 8 * group)  # Most segments then have one query, and the other rows are idle.
@@ -37,13 +37,13 @@ def queries_per_segment(group: int, head_bytes: int, is_prefill: bool) -> int:
 
 
 def table_sizes(tokens: int, cache_slots: int) -> list[int]:
-    """Lengths that hold the `SegmentTables` of a decoding pass whose queries have about four segments each."""
+    """Returns the lengths of `SegmentTables` that hold a decoding pass with about four segments per query."""
     partials = 4 * tokens + min(tokens, 8) * MAX_SPLITS
     return [2 * tokens + MAX_SPLITS, partials, 2 * cache_slots, tokens + 1, partials]
 
 
 def segment_tables(spans: Sequence[Span], num_tokens: int, max_queries: int) -> SegmentTables:
-    """Tokens past those of the spans are padding, and attend to nothing."""
+    """Builds the kernels' tables for the spans. Tokens past the spans are padding, and attend to nothing."""
     segments = plan_segments(spans, max_queries)
     split_keys = max(MIN_SPLIT_KEYS, math.ceil(sum(len(segment.slots) for segment in segments) / MAX_SPLITS))
     rows = []
@@ -52,7 +52,7 @@ def segment_tables(spans: Sequence[Span], num_tokens: int, max_queries: int) -> 
     first_slot = 0
     for queries, slots, start in segments:
         if slot_runs and _begins_with(slots, slot_runs[-1]):
-            slot_runs[-1] = slots  # The next queries of the same keys, or of those and more.
+            slot_runs[-1] = slots  # This segment extends the last run of slots.
         else:
             if slot_runs:
                 first_slot += len(slot_runs[-1])
@@ -74,13 +74,13 @@ def _begins_with(slots: np.ndarray, prefix: np.ndarray) -> bool:
 
 @dataclass
 class TritonPagedAttention:
-    """An `AttentionFunction`. All that changes between steps is in its tensors, and it reads nothing back."""
+    """Paged attention in Triton, safe for CUDA graphs: it reads only its own tensors, and needs no host sync."""
 
     cache: KVCache
     positions: Tensor  # [tokens]
     new_slots: Tensor  # [tokens]
     tables: list[Tensor]
-    """A `SegmentTables`, on the device."""
+    """The pass's `SegmentTables`, on the device."""
     max_queries: int
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:

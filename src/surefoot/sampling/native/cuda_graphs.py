@@ -11,7 +11,7 @@ from surefoot.errors import first_line, log
 
 
 def bucket_for(tokens: int) -> int:
-    """The size of the graph that serves a pass. From 32 tokens on, at most a fifth of it is padding."""
+    """Returns the size of the CUDA graph for a pass. From 32 tokens on, at most a fifth of it is padding."""
     power = 1 << (tokens - 1).bit_length()
     if power <= 32:
         return power
@@ -19,10 +19,10 @@ def bucket_for(tokens: int) -> int:
 
 
 class CudaGraphRunner:
-    """Each graph is captured when it is first needed, and kept for the run. All share one pool of memory."""
+    """Captures each CUDA graph when it is first needed, and keeps it for the run. All share one memory pool."""
 
     def __init__(self, device: torch.device, may_fall_back: bool = True) -> None:
-        """Without `may_fall_back`, a failed capture raises its error."""
+        """If `may_fall_back` is false, a failed capture raises its error instead of running eagerly."""
         self.may_fall_back = may_fall_back
         self.can_capture = True
         self.stream = sampling_stream(device)
@@ -30,7 +30,7 @@ class CudaGraphRunner:
         self.graphs: dict[Hashable, Any] = {}
 
     def run(self, key: Hashable, step: Callable[[], None]) -> None:
-        """`step` reads and writes only memory that lasts, and gives the same result if it is run twice."""
+        """Replays `step` from its graph, capturing it if need be. It must be idempotent and use only static buffers."""
         if key not in self.graphs and self.can_capture:
             self._add(key, step)
         if key in self.graphs:
@@ -56,7 +56,7 @@ class CudaGraphRunner:
     def _capture(self, step: Callable[[], None]) -> Any:
         empty_cache()  # The pool cannot use the allocator's idle blocks, and none can be freed during a capture.
         graph = torch.cuda.CUDAGraph()
-        # With a lag, the trainer's thread goes on meanwhile.
+        # In asynchronous training, the trainer's thread goes on meanwhile.
         graph.capture_begin(self.pool, capture_error_mode="thread_local")
         try:
             step()

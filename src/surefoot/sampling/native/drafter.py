@@ -20,7 +20,7 @@ _SEPARATOR = np.array([-1])
 class _Guess(NamedTuple):
     token: int
     matched: int
-    """How many tokens before it are the same as where it was found."""
+    """The length of the n-gram match that the guess came from."""
 
 
 @dataclass
@@ -36,7 +36,7 @@ class Drafter:
         self.tokens_per_weight_read = tokens_per_weight_read
         self.groups: dict[int, _Siblings] = {}
         self.guesses: dict[Sequence, list[_Guess]] = {}
-        # By the length of the match. They begin as if a few guesses had been made, of which longer matches won more.
+        # Acceptance counts by match length. They start from a prior under which longer matches are right more often.
         self.tried = np.full(LONGEST_MATCH + 1, 4.0)
         self.right = np.linspace(0.5, 3.0, LONGEST_MATCH + 1)
 
@@ -52,11 +52,11 @@ class Drafter:
             del self.groups[sequence.params.group]
 
     def pays_for(self, rows: int) -> bool:
-        """With more rows, a drafted token costs nearly as much as one that is sure to count."""
+        """Whether drafting pays at this batch size. In a large batch, a drafted token costs nearly as much as any."""
         return self.most_tokens > 0 and rows <= self.tokens_per_weight_read
 
     def propose(self, sequence: Sequence, rows: int) -> tuple[int, ...]:
-        """As many tokens as are likely enough to be kept to be worth their part of a pass over `rows` sequences."""
+        """Drafts as many tokens as are likely enough to be accepted to pay for their part of a pass over `rows`."""
         least_chance = rows / (rows + self.tokens_per_weight_read)
         text = self._text_for(sequence)
         places, matched = _longest_matches(text, sequence.keys[-LONGEST_MATCH:])
@@ -83,7 +83,7 @@ class Drafter:
             self.right[guess.matched] += guess.token == token
 
     def _text_for(self, sequence: Sequence) -> np.ndarray:
-        """Its own tokens, and then each sibling's completion with the end of its prompt."""
+        """Returns the tokens to search: the sequence's own, then each sibling's prompt ending and completion."""
         parts = [np.repeat(_SEPARATOR, LONGEST_MATCH), sequence.keys, _SEPARATOR]
         for sibling in self.groups[sequence.params.group].sequences:
             if sibling is not sequence:
@@ -92,7 +92,7 @@ class Drafter:
 
 
 def _longest_matches(text: np.ndarray, suffix: np.ndarray) -> tuple[np.ndarray, int]:
-    """The places in `text` that follow the longest end of `suffix` that anything follows, and that end's length."""
+    """Finds the longest end of `suffix` that `text` continues. Returns the indices that follow it, and its length."""
     places = np.flatnonzero((text[:-1] == suffix[-1]) & (text[1:] >= 0)) + 1
     matched = 1
     while matched < len(suffix):

@@ -23,7 +23,7 @@ from surefoot.sampling.native.weights import ServedWeights
 
 LEAST_STATE_SHARE = 0.25
 ADMISSION_LOOKS = 4
-"""A pass with a prefill has no graph, and so takes as long as several decoding steps that have one."""
+"""Host syncs for which new requests may wait. A prefill has no CUDA graph, so it costs several decoding steps."""
 
 
 def limits_for(backbone: Backbone, cache_bytes: float, token_budget: int, longest: int = 1) -> Limits:
@@ -31,14 +31,14 @@ def limits_for(backbone: Backbone, cache_bytes: float, token_budget: int, longes
     slot_bytes = 2 * cached_width(backbone.text_config) * backbone.placement.dtype.itemsize
     prefill_tokens = min(token_budget, tuning.max_prefill_tokens)
     if backbone.state_bytes:
-        # States get their part of what a longest sequence takes. Most are shorter, so that part has a floor.
+        # Recurrent states get their share of the longest sequence's memory, with a floor since most are shorter.
         share = max(LEAST_STATE_SHARE, backbone.state_bytes / (backbone.state_bytes + longest * slot_bytes))
         state_slots = max(2, min(2 * tuning.max_decode_rows, int(share * cache_bytes // backbone.state_bytes)))
         cache_slots = max(1, int((cache_bytes - state_slots * backbone.state_bytes) // slot_bytes))
         rows = min(tuning.max_decode_rows, state_slots - 1)
         return Limits(cache_slots, rows, prefill_tokens, state_slots=state_slots)
     cache_slots = int(cache_bytes // slot_bytes)
-    # Only the kernels take their positions from the device.
+    # Only the paged kernels read positions on the device, as multi-step decoding needs.
     decode_steps = tuning.decode_steps if backbone.capabilities.paged_kernels else 1
     admission_steps = 0
     if backbone.capabilities.cuda_graphs:
@@ -48,11 +48,11 @@ def limits_for(backbone: Backbone, cache_bytes: float, token_budget: int, longes
 
 @dataclass
 class EngineStats:
-    """Since the weights were last updated."""
+    """Counts of passes and drafts since the weights were last updated."""
 
     passes: int = 0
     drafting_rows: int = 0
-    """Sequences, summed over the passes in which they had a draft."""
+    """The number of sequences with a draft, summed over passes."""
     drafted: int = 0
     accepted: int = 0
 
@@ -70,11 +70,11 @@ class NativeEngine(InProcessEngine):
         self.weights: ServedWeights | None = None
         self.image_numbers: dict[Any, int] = {}
         self.image_sources: list[Any] = []
-        """Held, so that no other image can take the identity of one that is cached."""
+        """The cached images' sources, kept alive so that no other image can reuse their identity."""
         self.stats = EngineStats()
 
     def update_weights(self, model: Model, weight_overrides: Mapping[str, Tensor] | None = None) -> None:
-        """It serves one model for good. All that it learns while serving is forgotten, as a resumed run would."""
+        """Loads new weights of the same model, and resets the cache and the drafter, as in a resumed run."""
         tuning = tuning_for(model.backbone.device)
         if self.weights is None:
             self.weights = ServedWeights(model.backbone, model.adapter)
@@ -147,7 +147,7 @@ class NativeEngine(InProcessEngine):
                 self.stats.accepted += max(0, len(draws.sequence) - old_length - 1)
 
     def _shrink(self, failed: Pass, failure: str) -> None:
-        """Until the next weights come. What has been drawn is kept."""
+        """Halves the engine's limits after running out of memory, until the next weight update. Sampled tokens stay."""
         limits = self.scheduler.limits
         longest = max(sequence.max_slots for sequence in self.scheduler.running)
         if failed.num_tokens == 1 and len(self.scheduler.running) == 1 and limits.cache_slots <= longest:
@@ -162,7 +162,7 @@ class NativeEngine(InProcessEngine):
         self.restart(replace(limits, cache_slots=cache_slots, rows=rows, prefill_tokens=prefill_tokens))
 
     def restart(self, limits: Limits) -> None:
-        """Goes on from an empty cache."""
+        """Empties the KV cache, and goes on under `limits`."""
         self.scheduler.restart(limits)
         self.runner.release()
         empty_cache()

@@ -16,13 +16,13 @@ from surefoot.sampling.native.sequence import Chunk, Pass
 
 
 class TokenArrays(NamedTuple):
-    """Each is [steps, tokens], with padding that writes to the spare slot."""
+    """A pass's positions and slots, each [steps, tokens], with padding that writes to the spare slot."""
 
     positions: np.ndarray
     rotary_positions: np.ndarray
     new_slots: np.ndarray
     draw_positions: np.ndarray
-    """The place in its completion of the token that follows."""
+    """The index, in its completion, of the token that is sampled next."""
 
 
 def token_arrays(scheduled: Pass, num_tokens: int) -> TokenArrays:
@@ -34,7 +34,7 @@ def token_arrays(scheduled: Pass, num_tokens: int) -> TokenArrays:
     for sequence, start, count, _ in scheduled.chunks:
         rows = slice(first, first + count)
         wanted = start + steps + np.arange(count)
-        # A sequence that reaches its limit between two looks stays at its last position, and stores nothing more.
+        # A sequence that hits its limit between host syncs stays at its last position, and stores nothing more.
         own = np.minimum(wanted, sequence.max_slots - 1)
         positions[:, rows] = own
         rotary_positions[:, rows] = own + sequence.position_offset
@@ -45,7 +45,7 @@ def token_arrays(scheduled: Pass, num_tokens: int) -> TokenArrays:
 
 
 def spans_of(scheduled: Pass) -> list[Span]:
-    """With the slots of all of its steps."""
+    """Returns each chunk's `Span`, with the slots for all steps of the pass."""
     spans = []
     first = 0
     for sequence, start, count, _ in scheduled.chunks:
@@ -55,7 +55,7 @@ def spans_of(scheduled: Pass) -> list[Span]:
 
 
 def state_parents(scheduled: Pass) -> np.ndarray:
-    """As a `Recurrence` takes them."""
+    """Returns each token's predecessor in the pass, or ~slot of a stored state, as `Recurrence` takes them."""
     parents = np.arange(scheduled.num_tokens) - 1
     lengths = np.array([chunk.length for chunk in scheduled.chunks])
     parents[np.cumsum(lengths) - lengths] = scheduled.state_origins
@@ -73,7 +73,7 @@ def token_ids(chunks: SequenceOf[Chunk]) -> list[int]:
 
 
 class DrawRows(NamedTuple):
-    """One entry for each token that a step draws."""
+    """The row, position and sampling parameters of each token that a step draws."""
 
     rows: list[int]
     positions: list[int]
@@ -91,7 +91,7 @@ def draw_rows(scheduled: Pass) -> DrawRows:
 
 
 def with_images(backbone: Backbone, scheduled: Pass, text: DecoderInput) -> DecoderInput:
-    """Lays the images of the prompts that are being prefilled into a pass, and notes how they move later positions."""
+    """Embeds a pass with the images of the prompts being prefilled, and records how they shift later positions."""
     inputs, positions = backbone.embed(text.inputs, text.positions)
     first = 0
     for sequence, start, count, _ in scheduled.chunks:

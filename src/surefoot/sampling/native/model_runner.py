@@ -35,7 +35,7 @@ class ModelRunner:
         self.graphs: CudaGraphRunner | None = None
 
     def use_graphs(self, max_tokens: int, cache_slots: int, may_fall_back: bool = True) -> None:
-        """For decoding passes of up to `max_tokens`."""
+        """Turns on CUDA graphs for decoding passes of up to `max_tokens`."""
         self.graphs = CudaGraphRunner(self.backbone.device, may_fall_back)
         self.buffers = StepBuffers.static(bucket_for(max_tokens), cache_slots, self.backbone.device)
         self.expert_buffers = self._expert_buffers(bucket_for(max_tokens))
@@ -61,7 +61,7 @@ class ModelRunner:
     def _forward(
         self, inputs: DecoderInput, attention: AttentionFunction, recurrence: Recurrence | None = None
     ) -> list[Tensor]:
-        """The hidden states, [tokens, hidden size], and for replay also the experts, [tokens, routers, k]."""
+        """Returns the hidden states [tokens, hidden size] and, for routing replay, the experts [tokens, routers, k]."""
         if not self.model.replays_experts:
             return [self.backbone.forward_packed(inputs, attention, recurrence).states]
         routing = Routing()
@@ -112,7 +112,7 @@ class ModelRunner:
         return (*drawn, *(chosen[places] for chosen in experts))
 
     def _decode_on_device(self, scheduled: Pass) -> tuple[Tensor, ...]:
-        """All of its steps, with nothing sent to the device or read back between them. Rows that end run on."""
+        """Runs all decoding steps of a pass with no host sync between them. Rows that end keep running."""
         device = self.backbone.device
         size = scheduled.num_tokens
         if self.graphs:

@@ -12,40 +12,40 @@ from surefoot.ops.paged.cache import SPARE_SLOT
 
 @dataclass(eq=False, slots=True)
 class Node:
-    """A run of tokens that follows its parent's."""
+    """A node of the radix tree: a run of tokens that follows its parent's."""
 
     tokens: np.ndarray
     slots: np.ndarray
     parent: "Node | None" = None
     children: dict[int, "Node"] = field(default_factory=dict)
-    """By their first token."""
+    """The child nodes, by their first token."""
     users: int = 0
-    """Running sequences that pass through it."""
+    """How many running sequences pass through the node."""
 
     def path(self) -> Iterator["Node"]:
-        """Itself and its ancestors, without the root."""
+        """Yields this node and its ancestors, without the root."""
         node = self
         while node.parent:
             yield node
             node = node.parent
 
     def prefix_slots(self) -> np.ndarray:
-        """Those of all tokens from the root to its end."""
+        """Returns the slots of all tokens from the root to the end of this node."""
         runs = [node.slots for node in self.path()]
         return np.concatenate([self.slots[:0], *reversed(runs)])
 
 
 class PrefixCache:
-    """What no sequence uses stays until its slots are needed. The least recently used goes first."""
+    """A radix tree of cached prefixes. Unused ones stay until their slots are needed, and are evicted in LRU order."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.root = Node(np.empty(0, np.int64), np.empty(0, np.int64))
         self.high_water = SPARE_SLOT
-        """No slot above it has been handed out yet."""
+        """The highest slot that has been handed out."""
         self._freed: list[int] = []
         self._unused: OrderedDict[Node, None] = OrderedDict()
-        """Oldest first. A node is used whenever a child is, so it comes after all of them."""
+        """Evictable nodes, oldest first. A node is used whenever a child is, so it comes after its children."""
         self._num_unused_slots = 0
 
     @property
@@ -57,7 +57,7 @@ class PrefixCache:
         return self._num_free + self._num_unused_slots
 
     def allocate(self, count: int) -> np.ndarray:
-        """At most what is `available`."""
+        """Returns `count` slots, evicting unused prefixes if need be. `count` must not exceed `available`."""
         while self._num_free < count:
             self._evict(count - self._num_free)
         left = max(0, len(self._freed) - count)
@@ -71,7 +71,7 @@ class PrefixCache:
         self._freed += slots.tolist()
 
     def acquire(self, tokens: np.ndarray) -> Node:
-        """The end of their longest cached prefix, which stays until it is released."""
+        """Pins the longest cached prefix of `tokens` until it is released, and returns its last node."""
         node = self.root
         matched = 0
         while matched < len(tokens) and int(tokens[matched]) in node.children:
@@ -103,7 +103,7 @@ class PrefixCache:
                 self._num_unused_slots += len(node.slots)
 
     def _evict(self, wanted: int) -> None:
-        """Takes from the end of the oldest leaf."""
+        """Frees up to `wanted` slots from the end of the least recently used leaf."""
         leaf = next(iter(self._unused))
         kept = max(0, len(leaf.slots) - wanted)
         self.free(leaf.slots[kept:])

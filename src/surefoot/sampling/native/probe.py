@@ -1,4 +1,4 @@
-"""Tries the engine's GPU forms against their plain ones, with the model at hand."""
+"""Checks the engine's GPU kernels and CUDA graphs against their reference versions, on the run's own model."""
 
 import asyncio
 import gc
@@ -25,7 +25,7 @@ from surefoot.sampling.sampler import RowParams, SamplerFeatures, compiled_sampl
 
 
 def probe_engine(model: Model) -> None:
-    """Adds what it finds to the backbone's capabilities. All workers call this together."""
+    """Records which sampling kernels work in the backbone's capabilities. All workers call this together."""
     backbone = model.backbone
     has_draw = is_usable("The compiled draw", lambda: draws_agree(model))
     with model.unsharded() as unsharded:
@@ -39,7 +39,7 @@ def probe_engine(model: Model) -> None:
 
 
 def draws_agree(model: Model) -> bool:
-    """On random logits over the model's vocabulary."""
+    """Whether the compiled sampler matches the eager one, on random logits over the model's vocabulary."""
     backbone = model.backbone
     params = [SamplingParams(seed, max_tokens=1, temperature=0.5 + seed / 16) for seed in range(16)]
     shape = (len(params), backbone.lm.get_output_embeddings().out_features)
@@ -55,7 +55,7 @@ def draws_agree(model: Model) -> bool:
 
 @torch.no_grad()
 def kernels_agree(model: Model) -> bool:
-    """On every layer's own inputs: a prompt with a branch, and then a token after each. It must be unsharded."""
+    """Whether Triton's paged attention matches the plain one in each layer of an unsharded model, on a small tree."""
     backbone = model.backbone
     runner = ModelRunner(model)
     plain_cache = KVCache(len(runner.cache.addresses), backbone.device)

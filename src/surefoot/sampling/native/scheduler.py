@@ -12,32 +12,32 @@ from surefoot.sampling.native.sequence import Chunk, Draws, Pass, PassResult, Se
 from surefoot.sampling.native.state_slots import StateSlots
 
 SLOTS_AT_ONCE = 16
-"""A sequence takes its slots in runs, so that its keys lie together in memory."""
+"""How many slots a sequence takes at a time, so that its keys lie together in memory."""
 HEADROOM = 256
-"""A sequence joins only if all that run could then grow by this much. Short completions are so never pre-empted."""
+"""The tokens that every sequence must have room to grow by before one more joins. Short ones are never pre-empted."""
 ADMISSION_SHARE = 1 / 8
-"""Once this share of the running sequences has ended or arrived, a prefill is worth its pass at once."""
+"""The share of the running sequences that must have ended or arrived for a prefill to run at once."""
 
 
 @dataclass(frozen=True)
 class Limits:
-    """They change speed and memory, never a sample."""
+    """The scheduler's size limits. They change speed and memory, never a sample."""
 
     cache_slots: int
     rows: int
-    """Sequences that run at once."""
+    """The most sequences that run at once."""
     prefill_tokens: int
-    """In one pass."""
+    """The most tokens that one pass prefills."""
     decode_steps: int = 1
-    """Tokens that are drawn between two looks at which sequences have ended."""
+    """How many tokens are decoded between two host syncs, at which finished sequences are found."""
     admission_steps: int = 0
-    """For this many decoding steps after a prefill, a few waiting sequences are held back to join together."""
+    """How many decoding steps after a prefill a few waiting sequences may be held back, to join together."""
     state_slots: int = 0
-    """For a model with recurrent layers. There must be more than `rows`."""
+    """The slots for recurrent states, if the model has such layers. There must be more than `rows`."""
 
 
 class Scheduler:
-    """First come, first served. When the cache is full, the newest sequence waits, and is later prefilled again."""
+    """Schedules first come, first served. If the cache is full, the newest sequence is pre-empted and recomputed."""
 
     def __init__(self, limits: Limits, drafter: Drafter) -> None:
         self.limits = limits
@@ -46,13 +46,13 @@ class Scheduler:
         self.states = StateSlots(limits.state_slots)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
-        """Oldest first."""
+        """The running sequences, oldest first."""
         self.preemptions = 0
         self.steps_since_prefill = 0
         self.turnover = 0
-        """Sequences that have ended or arrived since the last prefill."""
+        """How many sequences have ended or arrived since the last prefill."""
         self.steps_since_draft = 0
-        """Of those in which drafting was tried."""
+        """The decoding steps since the last draft, counting only those in which drafting was tried."""
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
@@ -67,7 +67,7 @@ class Scheduler:
             self.drafter.remove(self.waiting.popleft())
 
     def schedule(self) -> Pass:
-        """It is empty only if the next sequence is too long for the whole cache, or none is left."""
+        """Returns the next pass, which is empty only if no sequence is left or the next is too long for the cache."""
         while not self._reserve_for_decoding():
             self.preemptions += 1
             newest = self.running[-1]
@@ -100,7 +100,7 @@ class Scheduler:
             self.steps_since_draft = 0
             return 1
         steps = min(self.limits.decode_steps, max(draws.sequence.tokens_left for draws in scheduled.draws))
-        if may_draft:  # Only a look can draft, so looks grow rare only as drafts keep failing to turn up.
+        if may_draft:  # Drafting needs a host sync, so syncs grow rare only as drafts keep failing to turn up.
             steps = min(steps, 1 + self.steps_since_draft // 2)
             self.steps_since_draft += steps
         return steps
@@ -125,7 +125,7 @@ class Scheduler:
         return slots
 
     def _schedule_prefills(self, scheduled: Pass) -> None:
-        rows_by_slot: dict[int, int] = {}  # Of what this pass writes.
+        rows_by_slot: dict[int, int] = {}  # The row of each slot that this pass writes.
         if self.running and not self.running[-1].is_decoding:  # Only the newest can be part way through its prompt.
             sequence = self.running[-1]
             self._acquire_prefix(sequence)
@@ -152,7 +152,7 @@ class Scheduler:
         return has_batch or self.steps_since_prefill >= self.limits.admission_steps
 
     def _acquire_prefix(self, sequence: Sequence) -> None:
-        """For a sequence that has no slots of its own."""
+        """Pins the longest cached prefix for a sequence that has no slots of its own."""
         node = self.cache.acquire(sequence.keys)
         if sequence.node:
             self.cache.release(sequence.node)
@@ -161,7 +161,7 @@ class Scheduler:
         sequence.num_cached = sequence.num_computed = len(sequence.slots)
 
     def _prefill(self, sequence: Sequence, scheduled: Pass, rows_by_slot: dict[int, int]) -> bool:
-        """Schedules as much of what is not cached as fits. Returns whether that was all."""
+        """Schedules as many of the sequence's uncached tokens as fit. Returns whether that was all."""
         is_cached = sequence.num_cached == len(sequence)
         if not (is_cached and int(sequence.slots[-1]) in rows_by_slot):
             fed = self._tokens_to_feed(sequence, self.limits.prefill_tokens - scheduled.num_tokens, rows_by_slot)
@@ -191,7 +191,7 @@ class Scheduler:
         assert sequence.node
         cached = sequence.num_cached
         if fed.stop > cached:
-            # They enter the cache at once, so that later sequences in this very pass share them.
+            # The tokens enter the prefix cache at once, so that later sequences in this pass share them.
             slots = self._allocate(fed.stop - cached)
             sequence.node = self.cache.extend(sequence.node, sequence.keys[cached : fed.stop], slots)
             sequence.slots = np.concatenate([sequence.slots, slots])
@@ -203,7 +203,7 @@ class Scheduler:
         if not self.limits.state_slots:
             return
         scheduled.state_origins.append(self._state_origin(sequence, fed.start, rows_by_slot))
-        # States are kept where it left the cached tokens, and where its siblings or its own next chunk will start.
+        # Snapshot the state where the prompt leaves the cached prefix, and where siblings or the next chunk start.
         for length in (cached, min(fed.stop, len(sequence) - 1)):
             if fed.start <= length <= fed.stop and length and int(sequence.slots[length - 1]) in rows_by_slot:
                 token_slot = int(sequence.slots[length - 1])
@@ -220,7 +220,7 @@ class Scheduler:
         return ~self.states.after(token_slot)
 
     def advance(self, draws: Draws, drawn: PassResult) -> None:
-        """Gives a sequence what was drawn for it. A draw counts only if all drafted tokens before it were right."""
+        """Appends a pass's sampled tokens to a sequence, up to the first that differs from the draft."""
         sequence = draws.sequence
         tokens = drawn.tokens
         count = len(tokens)
@@ -242,7 +242,7 @@ class Scheduler:
         self._release_slots(sequence)
 
     def _release_slots(self, sequence: Sequence) -> None:
-        """What it has computed stays in the cache, for its next turn or for when it runs again."""
+        """Releases a sequence's slots. Its computed tokens stay in the prefix cache, for its next turn or a retry."""
         assert sequence.node
         computed = max(sequence.num_computed, sequence.num_cached)
         node = self.cache.acquire(sequence.keys[:computed])

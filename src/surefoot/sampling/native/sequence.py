@@ -10,7 +10,7 @@ from surefoot.sampling.native.prefix_cache import Node
 
 
 class PassResult(NamedTuple):
-    """Each is over the pass's draws, and within a draw over its steps."""
+    """What a pass sampled. Each list is ordered by draw, and within a draw by step."""
 
     tokens: list[int]
     logprobs: list[float]
@@ -30,21 +30,21 @@ class Sequence:
         self.completion = request.completion
         self.params = request.params
         self.keys = prompt_keys
-        """Its tokens so far, as the cache knows them: the placeholders of different images differ."""
+        """The tokens so far as prefix cache keys, in which the placeholders of different images differ."""
         self.node: Node | None = None
-        """While it runs, the end of the prefix that it has in the cache. Later slots are its own."""
+        """The last node of the running sequence's cached prefix. Later slots are the sequence's own."""
         self.num_cached = 0
         self.slots = np.empty(0, np.int64)
-        """By position, with some reserved for tokens to come."""
+        """The cache slot of each position, with some reserved for tokens to come."""
         self.num_computed = 0
-        """Tokens whose keys and values are in their slots."""
+        """How many tokens have their keys and values in the cache."""
         self.state_slot: int | None = None
-        """While it decodes, where its recurrent layers' state lies."""
+        """The slot of the sequence's recurrent state, while it decodes."""
         self.state_length = 0
-        """The tokens that have gone into that state."""
+        """How many tokens have gone into the recurrent state."""
         self.is_decoding = False
         self.position_offset = 0
-        """Below 0 where an image takes fewer positions than tokens."""
+        """The rotary position minus the token index. It is negative if an image takes fewer positions than tokens."""
         self.tokens_prefilled = 0
 
     def __len__(self) -> int:
@@ -60,7 +60,7 @@ class Sequence:
 
     @property
     def max_slots(self) -> int:
-        """Its last token is drawn and never fed."""
+        """The most cache slots that the sequence can need. Its last token is sampled and never fed."""
         return len(self.request.prompt) + self.params.max_tokens - 1
 
     def extend(self, drawn: PassResult) -> None:
@@ -78,11 +78,11 @@ class Chunk(NamedTuple):
     start: int
     length: int
     draft: tuple[int, ...] = ()
-    """Its last tokens, where they are guesses."""
+    """The chunk's last tokens, if they are speculative."""
 
 
 class Draws(NamedTuple):
-    """The places in a pass whose outputs give a sequence's next token, and the token after each that is drafted."""
+    """The rows of a pass whose outputs give a sequence's next token, and the token after each drafted one."""
 
     sequence: Sequence
     rows: range
@@ -96,14 +96,14 @@ class Pass:
     num_tokens: int = 0
     has_prefill: bool = False
     steps: int = 1
-    """If more, each chunk is one token, and what is drawn is fed again on the device."""
+    """The decoding steps in the pass. If over 1, each chunk is one token, and samples are fed back on the device."""
     state_origins: list[int] = field(default_factory=list)
-    """With recurrent layers, what each chunk goes on from: a place in this pass, or ~slot of a stored state."""
+    """The recurrent state that each chunk starts from: a row of this pass, or ~slot of a stored state."""
     state_saves: dict[int, int] = field(default_factory=dict)
-    """By slot, the place in this pass whose state is to be stored there."""
+    """Maps each state slot to the row of this pass whose state is to be stored there."""
 
     def add(self, chunk: Chunk) -> range:
-        """Returns its places."""
+        """Appends a chunk, and returns its rows in the pass."""
         self.chunks.append(chunk)
         self.num_tokens += chunk.length
         return range(self.num_tokens - chunk.length, self.num_tokens)

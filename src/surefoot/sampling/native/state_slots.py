@@ -9,7 +9,7 @@ from surefoot.ops.recurrence import EMPTY_STATE
 
 
 class StateSlots:
-    """A decoding sequence owns one. The others hold snapshots, of which the least recently used goes first.
+    """Allocates slots for recurrent states: one per decoding sequence, and the rest for snapshots in LRU order.
 
     A snapshot is known by the cache slot of the last token that went into it, so it is shared as that token is.
     """
@@ -37,7 +37,7 @@ class StateSlots:
         self._snapshots[token_slot] = slot
 
     def forget(self, token_slots: np.ndarray) -> None:
-        """For cache slots that are about to hold other tokens."""
+        """Drops the snapshots taken at cache slots that are about to hold other tokens."""
         for token_slot in token_slots.tolist():
             if token_slot in self._snapshots:
                 self.free(self._snapshots.pop(token_slot))
@@ -47,7 +47,7 @@ class StateSlots:
         return self._snapshots[token_slot]
 
     def known_length(self, token_slots: np.ndarray, in_this_pass: Container[int]) -> int:
-        """Of the longest prefix whose state is at hand."""
+        """Returns the length of the longest prefix whose state is in a snapshot or is computed in this pass."""
         slots = token_slots.tolist()
         for length in range(len(slots), 0, -1):
             if slots[length - 1] in in_this_pass or slots[length - 1] in self._snapshots:

@@ -18,12 +18,12 @@ class StepBuffers(NamedTuple):
     token_arrays: Tensor  # [4, tokens], one step of a `TokenArrays`
     params: RowParams
     tables: list[Tensor]
-    """A `SegmentTables`."""
+    """The pass's `SegmentTables`, on the device."""
     drawn: Drawn
 
     @classmethod
     def static(cls, tokens: int, cache_slots: int, device: torch.device) -> "StepBuffers":
-        """Made once. The graph of each size uses their `first` parts."""
+        """Allocates the buffers that all CUDA graphs share. The graph of each size uses their `first` parts."""
         return cls._zeros(tokens, table_sizes(tokens, cache_slots), device)
 
     @classmethod
@@ -45,7 +45,7 @@ class StepBuffers(NamedTuple):
         return StepBuffers(self.token_ids[rows], self.token_arrays[:, rows], self.params.at(rows), tables, drawn)
 
     def holds(self, tokens: int, tables: SegmentTables) -> bool:
-        """Very deep trees of shared prefixes need larger tables. Their passes run without a graph."""
+        """Whether a pass fits in these buffers. Very deep trees of shared prefixes do not, and run without a graph."""
         if tokens > len(self.token_ids):
             return False
         return all(len(table) <= size for table, size in zip(tables, self._sizes_for(tokens), strict=True))

@@ -16,10 +16,10 @@ from surefoot.parallel.shard import full_tensor
 
 
 class ServedWeights:
-    """On a GPU each keeps its address for the whole run, as CUDA graphs need. On a CPU they go after each use."""
+    """The sampler's weights. On a GPU they keep their addresses, for CUDA graphs. On a CPU they are freed after use."""
 
     def __init__(self, source: Backbone, adapter: str | None) -> None:
-        """Only passes with `adapter` may use them."""
+        """The weights may be used only in passes that apply `adapter`."""
         self.source = source
         self.backbone = source.weightless_copy()
         self.backbone.capabilities = source.capabilities
@@ -47,7 +47,7 @@ class ServedWeights:
                 self.copies[name].data = torch.empty(weight.shape, dtype=dtype, device=source.device)
 
     def _untie_head(self) -> None:
-        """Autocast would otherwise round the whole table again for each token."""
+        """Gives a tied head its own copy in the compute precision, which autocast would else cast for each token."""
         head = self.backbone.lm.get_output_embeddings()
         dtype = self.source.placement.dtype
         if head.weight in set(self.copies.values()) and head.weight.dtype != dtype:
@@ -66,7 +66,7 @@ class ServedWeights:
         merge_lora_in_place(self.backbone.lm, adapter, shared)
 
     def load(self, overrides: Mapping[str, Tensor]) -> None:
-        """All workers call this together."""
+        """Copies in the trainer's current weights, or their overrides. All workers call this together."""
         source = self.source
         gathered_dtype = source.placement.dtype if source.sharded else None
         experts = expert_weights(self.backbone)

@@ -34,7 +34,7 @@ from surefoot.sampling.vllm.weights import write_update
 MAX_CONCURRENT_REQUESTS = 512
 MAX_ATTEMPTS = 5
 CHECK_SECONDS = 1.0
-"""No server can die and be back, with other weights, in this time."""
+"""How long a check of a server's weights stays valid. No server can die and restart in this time."""
 
 
 class VllmEngine(Engine):
@@ -66,10 +66,10 @@ class VllmEngine(Engine):
         self.checked_at: dict[Client, float] = {}
         """When each server was last seen to hold the weights."""
         self.last_prompt: tuple[tuple[Any, ...], dict[str, Any]] = ((), {})
-        """With its part of a request. Siblings come one after another, and their images are encoded once."""
+        """The last prompt's key and request body, so that consecutive siblings encode their images once."""
 
     def _start_on_every_machine(self, longest: int) -> list[str]:
-        """Returns the URLs of the servers that this worker uses."""
+        """Starts each machine's servers, and returns the URLs of those that this worker uses."""
         hostname = ""  # Servers that the user has started are shared by all workers.
         if not self.config.vllm.urls:
             hostname = socket.gethostname()
@@ -190,7 +190,7 @@ class VllmEngine(Engine):
         return client.call("/inference/v1/generate", body)
 
     def _wait_for_weights(self, client: Client, cancelled: threading.Event) -> None:
-        """A server that has been restarted holds the model that the run began with."""
+        """Waits until the server holds the current weights. A restarted one holds those that the run began with."""
         deadline = time.monotonic() + client.timeout
         while not cancelled.is_set():
             for supervisor in self.keepers:
@@ -215,7 +215,7 @@ class VllmEngine(Engine):
 def gpu_sets(
     visible: Sequence[str], used: Sequence[int], gpus_per_worker: int, tensor_parallel: int
 ) -> list[list[str]]:
-    """The GPUs of each server on a machine whose workers have the `used` ones of those that are `visible`."""
+    """Returns the GPUs of each server on a machine, given the `visible` ones and those `used` by the trainer."""
     if gpus_per_worker:
         unused = [gpu for index, gpu in enumerate(visible) if index not in used]
         gpus = unused[: gpus_per_worker * len(used)]

@@ -16,18 +16,18 @@ from surefoot.sampling.completion import Completion
 from surefoot.sampling.vllm.client import Unreachable
 
 MAX_BIASED_IDS = 1024
-"""vLLM's limit for one request."""
+"""vLLM's limit on the `logit_bias` entries of one request."""
 
 
 def masked_ids(model: Model) -> tuple[int, ...]:
-    """The ids that must not be drawn, if they are more than a request can ban."""
+    """Returns the banned ids if there are too many for a request's `logit_bias`, and else none."""
     if model.banned is None or len(model.banned) <= MAX_BIASED_IDS:
         return ()
     return tuple(model.banned.tolist())
 
 
 def prompt_body(model: Model, prompt: np.ndarray, images: Sequence[ImageSpan]) -> dict[str, Any]:
-    """The part of a request that siblings have in common."""
+    """Returns the prompt's part of a request body, which siblings have in common."""
     token_ids, parts = _prompt_with_images(model, prompt, images)
     return {"token_ids": token_ids, "content_parts": parts or None, "return_token_ids": bool(parts)}
 
@@ -57,7 +57,7 @@ def sampling_body(model: Model, params: SamplingParams, stop_ids: frozenset[int]
 def _prompt_with_images(
     model: Model, prompt: np.ndarray, images: Sequence[ImageSpan]
 ) -> tuple[list[int], list[dict[str, str]]]:
-    """Each image's tokens are replaced by its tag, which vLLM expands itself."""
+    """Returns the prompt with each image's tokens replaced by its tag, which vLLM expands, and the images as PNG."""
     token_ids = prompt.tolist()
     parts: list[dict[str, str]] = []
     for image in reversed(images):
@@ -87,7 +87,7 @@ def parse_response(
     tokens = (choice["token_ids"] or [])[: len(logprobs)]
     completion.extend(tokens, logprobs[: len(tokens)])
     if not completion.finish_reason and tokens and choice.get("stop_reason") in completion.params.stop:
-        completion.finish_reason = "stop_string"  # It sees a first space that decoding from here drops.
+        completion.finish_reason = "stop_string"  # vLLM sees a leading space that our decoding drops.
     if not completion.finish_reason:
         raise Unreachable(f"it ended a completion early ({choice['finish_reason']})")
     details = (response.get("usage") or {}).get("prompt_tokens_details") or {}

@@ -21,7 +21,7 @@ from surefoot.web import UNIX
 POLL_SECONDS = 0.5
 LOAD_TRIES = 3
 UNWELL_SECONDS = 60.0
-"""When its engine dies, a server can stay on, waiting for requests that will never end. After this it is killed."""
+"""How long a server may be unhealthy before it is killed. It can hang on after its engine has died."""
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
 
@@ -66,7 +66,7 @@ def server_command(
 
 
 def _max_lora_rank(rank: int) -> int:
-    """The smallest of vLLM's ranks that is large enough, or else `rank` itself."""
+    """Returns the smallest of vLLM's LoRA ranks that is large enough, or else `rank` itself."""
     for supported in _LORA_RANKS:
         if supported >= rank:
             return supported
@@ -74,7 +74,7 @@ def _max_lora_rank(rank: int) -> int:
 
 
 def _server_environment(gpus: Sequence[str]) -> dict[str, str]:
-    """This process's environment without its place in the training job, and with the plugin on the path."""
+    """Returns this process's environment without torchrun's variables, and with the plugin on the path."""
     dropped = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_", "TORCHELASTIC_", "PYTHONPATH")
     environment = {name: value for name, value in os.environ.items() if not name.startswith(dropped)}
     environment |= {
@@ -93,7 +93,7 @@ class ServerProcess:
     """A vLLM server that we started, in a process group that ends when we do, even by SIGKILL."""
 
     def __init__(self, command: Sequence[str], gpus: Sequence[str], log_file: Path, scratch: Path) -> None:
-        """Only its owner may open the folder `scratch`, which is removed when the group ends."""
+        """`scratch` must be a folder that only its owner can open. It is removed when the process group ends."""
         self.scratch = scratch
         # vLLM's key does not guard the routes that replace its weights, so it gets no port at all.
         address = scratch / f"{log_file.stem}.sock"
@@ -127,7 +127,7 @@ class ServerProcess:
         self.process.wait()
 
     def last_logged_error(self) -> str:
-        """The log's last error, or else its last line."""
+        """Returns the last error in the server's log, or else its last line."""
         lines = self.log_file.read_text(errors="replace").splitlines()[-200:] or [""]
         errors = [line for line in lines if "Error" in line and "root cause above" not in line]
         return f"{(errors or lines)[-1][-400:]} (see {self.log_file})"
@@ -171,7 +171,7 @@ class ServerSupervisor:
                 self.client.load(update)
 
     def sleep(self) -> None:
-        """Afterwards its GPU memory is the trainer's."""
+        """Puts the server to sleep, which frees its GPU memory for the trainer."""
         with self.lock:
             self.is_asleep = True
             self._switch("/sleep?level=1", "go to sleep", "It needs room for its weights in the host's memory.")
@@ -189,7 +189,7 @@ class ServerSupervisor:
             if self.client.is_healthy():
                 raise RunError(f"vLLM is running, and cannot {action}: {error} {advice}") from None
             log.warning(f"vLLM failed to {action}: {error}")
-            if self.process:  # What is left of it may hold memory. The thread starts another when it is needed.
+            if self.process:  # The failed server may hold memory. The watcher thread restarts it when needed.
                 self.process.stop()
 
     def _watch(self) -> None:

@@ -1,4 +1,4 @@
-"""A teacher behind a vLLM server. It gives the log-probs of tokens that it is sent, through routes that any has."""
+"""A teacher behind any vLLM server, which scores the tokens that it is sent through the standard routes."""
 
 import time
 from collections.abc import Sequence
@@ -30,10 +30,10 @@ class ServedTeacher:
             raise InputError(f"{self.given}: {error}. Start it with `vllm serve MODEL`, or give a model.") from None
         self.name: str = served["id"]
         self.ends: frozenset[int] = frozenset()
-        """Tokens that count as one: where any of them stands, the log-prob is that of them all."""
+        """End-of-turn tokens that count as one: each gets the log-prob of them all."""
         self.context: int | None = None
         if served.get("max_model_len"):
-            self.context = served["max_model_len"] - 1  # It insists on room for one new token.
+            self.context = served["max_model_len"] - 1  # vLLM needs room for one new token.
 
     def end_of_turn(self, tokenizer: Any) -> int | None:
         """Returns the special token that follows an answer under the server's chat template, if it has a template."""
@@ -50,7 +50,7 @@ class ServedTeacher:
         return next((token for token in closing if token in specials and tokenizer.decode([token]).strip()), None)
 
     def first_other_token(self, tokenizer: Any) -> tuple[int, str] | None:
-        """The first id that the server reads as other text than `tokenizer` does, with that text."""
+        """Returns the first id that the server decodes differently from `tokenizer`, with the server's text."""
         for start in range(0, len(tokenizer), TOKENS_PER_COMPARISON):
             if found := self._first_other(tokenizer, range(len(tokenizer))[start : start + TOKENS_PER_COMPARISON]):
                 return found
@@ -62,7 +62,7 @@ class ServedTeacher:
         except RunError:
             if not self.client.is_healthy():
                 raise
-            text = ""  # It refuses an id that it does not have.
+            text = ""  # The server refuses an id that it does not have.
         if text == tokenizer.decode(list(ids)):
             return None
         if len(ids) == 1:
@@ -71,7 +71,7 @@ class ServedTeacher:
         return self._first_other(tokenizer, ids[:half]) or self._first_other(tokenizer, ids[half:])
 
     def add_column(self, groups: Sequence[Group], name: str) -> list[Group]:
-        """Each worker asks for the groups that it holds."""
+        """Adds the teacher's log-probs as a column. Each worker requests those of the groups that it holds."""
         pool = ThreadPoolExecutor(CONCURRENT_REQUESTS)
         try:
             futures = {}

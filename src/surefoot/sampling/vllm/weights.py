@@ -16,11 +16,11 @@ from surefoot.sampling.vllm.protocol import masked_ids
 
 PART_BYTES = 2**29
 _TAKE_FUSED_ADAPTERS = ("gpt_oss", "qwen3_vl_moe", "qwen3_5_moe")
-"""For other families, vLLM expects an adapter for each expert by itself."""
+"""The model families whose fused expert LoRA vLLM loads. For others it expects an adapter per expert."""
 
 
 def check_adapter(model: Model) -> None:
-    """Refuses one that vLLM would refuse at the first update."""
+    """Refuses a LoRA adapter that vLLM would refuse at the first weight update."""
     lm = model.backbone.lm
     if not model.adapter or lm.config.model_type.startswith(_TAKE_FUSED_ADAPTERS):
         return
@@ -34,7 +34,7 @@ def check_adapter(model: Model) -> None:
 def write_update(
     model: Model, weight_overrides: Mapping[str, Tensor], base: str, version: str, folder: Path | None
 ) -> WeightUpdate:
-    """All workers call this together. Those with no `folder` only give their shards."""
+    """Writes the weights for vLLM. All workers call this together, and those with no `folder` only send shards."""
     backbone = model.backbone
     current = model.trained_weights() if model.adapter else backbone.weights
     weights = {**current, **weight_overrides}
@@ -67,7 +67,7 @@ def write_update(
 
 
 def _head_name(model: Model) -> str:
-    """A tied head is stored under the embedding's name."""
+    """Returns the name of the LM head's weight, which is the embedding's name if the two are tied."""
     lm = model.backbone.lm
     names = []
     for layer in (lm.get_output_embeddings(), lm.get_input_embeddings()):

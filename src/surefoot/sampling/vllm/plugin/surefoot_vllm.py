@@ -26,16 +26,16 @@ class FileEngine(WeightTransferEngine):
     update_info_cls = Part
 
     def init_transfer_engine(self, init_info: Any) -> None:
-        """Files need no connection."""
+        """Does nothing, since files need no connection."""
 
     def shutdown(self) -> None:
-        """Nor is there one to close."""
+        """Does nothing, since there is no connection to close."""
 
     def start_weight_update(self) -> None:
         initialize_layerwise_reload(self.model)
 
     def update_weights(self, update_info: dict[str, Any]) -> None:
-        self.receive_weights(self.parse_update_info(update_info))  # vLLM's own goes on to wait for an accelerator.
+        self.receive_weights(self.parse_update_info(update_info))  # vLLM's version also waits for an accelerator.
 
     def receive_weights(self, update_info: Part) -> None:
         self.model.load_weights(load_file(update_info.path, str(self.device)).items())
@@ -59,7 +59,7 @@ class Extension:
         return head.quant_method.apply(head, one_hot)[:, :rows].double().sum().item()
 
     def surefoot_mask(self, ids: str) -> None:
-        """From now on no request draws these ids, which are given as JSON."""
+        """Bans these token ids, given as JSON, for all later requests."""
         model = self.model_runner.get_model()
         masked = torch.tensor(json.loads(ids), device=self.device)
 
@@ -73,7 +73,7 @@ class Extension:
 
 
 def _head(model: Any) -> Any:
-    """The output head, or the embedding if the model has no head of its own."""
+    """Returns the output head, or the embedding if the model has no head of its own."""
     embeddings = [module for module in model.modules() if isinstance(module, VocabParallelEmbedding)]
     for module in embeddings:
         if isinstance(module, ParallelLMHead):
