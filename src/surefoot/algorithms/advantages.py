@@ -1,4 +1,4 @@
-"""From rewards to advantages, as free functions on arrays."""
+"""Functions on arrays that turn rewards into advantages."""
 
 import math
 from collections.abc import Sequence
@@ -41,9 +41,9 @@ def relative_to_group(rewards: np.ndarray, settings: Advantage) -> np.ndarray:
 def relative_per_reward(
     trajectories: Sequence[Trajectory], shaped: np.ndarray, weights: Sequence[float], settings: Advantage
 ) -> np.ndarray:
-    """GDPO. What shaping has added to the total counts as one more reward.
+    """Computes GDPO's advantages, with each reward normalised in its group. Shaping counts as one more reward.
 
-    `weights` are those of the first scores. An environment's or an agent's follows them, with a weight of 1.
+    `weights` belong to the first scores. An environment's or an agent's score follows them, with a weight of 1.
     """
     penalties = shaped - [trajectory.reward or 0.0 for trajectory in trajectories]
     penalties[[trajectory.failure is not None for trajectory in trajectories]] = penalties.min()
@@ -57,7 +57,7 @@ def relative_per_reward(
 
 
 def discounted_sums(terms: np.ndarray, factor: float) -> np.ndarray:
-    """sums[t] = terms[t] + factor * sums[t + 1], by doubling the reach of each sum."""
+    """Returns sums[t] = terms[t] + factor * sums[t + 1], in a logarithmic number of vector steps."""
     sums = terms.astype(np.float64)
     reach = 1
     while reach < len(sums):
@@ -97,6 +97,6 @@ def whiten(groups: Sequence[Group]) -> list[Group]:
 
 
 def has_signal(trajectory: Trajectory) -> bool:
-    """Whether any of its advantages is not 0."""
+    """Whether any of the trajectory's advantages is not 0."""
     stats = trajectory.summary.advantage
     return stats is not None and (stats.low != 0 or stats.high != 0)

@@ -20,23 +20,23 @@ class Term:
     """One part of an update's objective: `weight` x (`loss` summed over `groups`) / `count`."""
 
     name: str
-    """The metric under which it is logged."""
+    """The name of the metric under which the term's loss is logged."""
     role: str
-    """The model that it trains: `policy`, `critic`, or `student`, which is the policy scored against a teacher."""
+    """The model that the term trains: `policy`, `critic`, or `student` (the policy, scored against a teacher)."""
     groups: Sequence[Group]
     count: float
-    """Taken over all of `groups`, so that micro-batches and workers do not change the result."""
+    """The loss's divisor, counted over all of `groups` so that micro-batches and workers do not change the result."""
     loss: Callable[[Batch, Scores], Loss]
     """Gives a micro-batch's summed loss, and metrics with one number per token or pair."""
     weight: float = 1.0
-    """0 only measures."""
+    """The term's weight in the objective. With 0, the term is measured and not trained."""
     paired: bool = False
     """Whether the loss compares siblings, which then meet in one micro-batch as `batch.pairs`.
 
     It must be a sum over those pairs, since a reply comes once for each of its pairs if its group is too large.
     """
     hits: bool = False
-    """Score whether each target is the likeliest token, in place of its log-prob."""
+    """Whether the scores say if each target is the likeliest token, in place of its log-prob."""
     per_token: bool = False
     """Whether the loss looks at each token alone, so that the parts of a large tree need not be scored twice."""
 
@@ -52,12 +52,12 @@ class Algorithm:
     def __init__(self, config: Config) -> None:
         self.config = config
         self.columns: dict[str, str] = {}
-        """The frozen columns that it needs, each with the role that scores it."""
+        """The columns that the algorithm needs without a gradient, each mapped to the role that scores it."""
         self.state: dict[str, float] = {}
-        """What its controllers remember. Saved in checkpoints, and recorded with each step."""
+        """The state of the adaptive KL and entropy controllers. It is saved in checkpoints and logged each step."""
 
     def add_columns(self, groups: list[Group], forward: Forward) -> list[Group]:
-        """The first thing that is done with a step's groups."""
+        """Adds the log-prob and value columns to a step's groups, before anything else is done with them."""
         return forward(groups, self.columns)
 
     def advantages(self, groups: list[Group], step: int) -> tuple[list[Group], dict[str, float]]:
@@ -68,15 +68,15 @@ class Algorithm:
         return groups, {}
 
     def normalize(self, groups: list[Group]) -> tuple[list[Group], dict[str, float]]:
-        """Follows `advantages`, once each trajectory's `summary` describes its advantages on every worker."""
+        """Normalises advantages over the whole step. By then every worker has each trajectory's `summary`."""
         return groups, {}
 
     def terms(self, groups: Sequence[Group], step: int) -> list[Term]:
-        """The objective of one update."""
+        """Returns the terms of one update's objective."""
         raise NotImplementedError
 
     def evaluation_terms(self, groups: Sequence[Group]) -> list[Term]:
-        """Terms that measure `accuracy` on held-out replies."""
+        """Returns the terms that measure `accuracy` on held-out replies."""
         return self.terms(groups, 0)
 
     def should_stop_updates(self, metrics: Mapping[str, float]) -> bool:
@@ -84,4 +84,4 @@ class Algorithm:
         return False
 
     def observe(self, metrics: Mapping[str, float]) -> None:
-        """Moves the controllers after a step."""
+        """Updates the adaptive controllers from a step's metrics."""

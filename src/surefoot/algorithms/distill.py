@@ -12,11 +12,11 @@ from surefoot.config import Config
 from surefoot.groups import Group, trajectories_of
 
 ENDING_STUDENT = "ending_student"
-"""The role of the policy with all end tokens counted as one. It exists if the teacher ends with another token."""
+"""The role of the policy with all end tokens counted as one, for a teacher that ends with another token."""
 
 
 class DistillReplies(Algorithm):
-    """On given replies alone."""
+    """Off-policy distillation, which minimises the divergence from the teacher on the data's replies."""
 
     encoding = "demonstration"
 
@@ -25,7 +25,7 @@ class DistillReplies(Algorithm):
 
 
 class DistillSamples(PolicyGradient):
-    """A policy gradient with the divergence added. Without rewards every advantage is 0, and only that is left."""
+    """On-policy distillation: a policy gradient plus the divergence, which is all that is left without rewards."""
 
     ends_differ = False
     """Whether the teacher ends a turn with another token than the student. It is set once the models are known."""
@@ -50,7 +50,7 @@ class DistillSamples(PolicyGradient):
     def normalize(self, groups: list[Group]) -> tuple[list[Group], dict[str, float]]:
         sampled, given = _split(groups)
         sampled, counts = super().normalize(sampled)
-        # The teacher has something to say about every completion.
+        # The teacher gives a gradient on every completion, whatever its advantage.
         return sampled + given, counts | {"signal": counts["completions"]}
 
     def terms(self, groups: Sequence[Group], step: int) -> list[Term]:
@@ -83,7 +83,7 @@ class DistillSamples(PolicyGradient):
 
 
 def held_out_term(groups: Sequence[Group], algorithm: Algorithm, forward: Forward) -> Term:
-    """Measures `teacher_kl` on sampled groups: by the whole distribution, unless a server is the teacher."""
+    """Returns a term that measures `teacher_kl` on samples: over the vocabulary, or by token for a served teacher."""
     if algorithm.config.is_teacher_served:
         ends_differ = isinstance(algorithm, DistillSamples) and algorithm.ends_differ
         scored = _with_teacher_column(groups, forward, ends_differ)
@@ -92,7 +92,7 @@ def held_out_term(groups: Sequence[Group], algorithm: Algorithm, forward: Forwar
 
 
 def _divergence(batch: Batch, scores: Scores) -> Tensor:
-    """[loss tokens]. From the sampled token alone it is an estimate, and has no gradient."""
+    """Returns each loss token's divergence from the teacher, or its sampled-token estimate, which has no gradient."""
     if scores.divergence is not None:
         return scores.divergence
     own = batch.columns.get("old", scores.values.detach())
@@ -120,7 +120,7 @@ def _with_teacher_column(groups: Sequence[Group], forward: Forward, ends_differ:
 
 
 def _split(groups: Sequence[Group]) -> tuple[list[Group], list[Group]]:
-    """Those that the student sampled, and those whose replies came with the data."""
+    """Splits the groups into those that the student sampled and those whose replies came with the data."""
     sampled = []
     given = []
     for group in groups:

@@ -21,7 +21,7 @@ class Kto(Algorithm):
         self.columns = {"reference": "reference"}
 
     def add_columns(self, groups: list[Group], forward: Forward) -> list[Group]:
-        """The reference point is that of the whole step, so that no plan can change it."""
+        """Adds the reference's log-probs and KTO's KL baseline, which is estimated over the whole step."""
         log_ratios = []
         for trajectory in trajectories_of(forward(self._mismatched(groups), {"old": "policy", **self.columns})):
             log_ratios.append(float((trajectory.columns["old"] - trajectory.columns["reference"]).sum()))
@@ -30,7 +30,7 @@ class Kto(Algorithm):
         return map_trajectories(scored, lambda trajectory: _with_constant(trajectory, "kl", kl))
 
     def _mismatched(self, groups: Sequence[Group]) -> list[Group]:
-        """Each prompt with a reply of the row before it."""
+        """Pairs each prompt with a reply of the row before it, for the KL estimate."""
         mismatched = []
         for index, group in enumerate(groups):
             reply = groups[index - 1].trajectories[0]
@@ -47,7 +47,7 @@ class Kto(Algorithm):
         return [Term("loss", "policy", labelled, sum(len(group.trajectories) for group in groups), self.loss)]
 
     def loss(self, batch: Batch, scores: Scores) -> Loss:
-        """Every tensor is [replies]."""
+        """Returns KTO's summed loss, and metrics with one number per reply."""
         settings = self.config.loss
         first_tokens = batch.lengths.cumsum(0) - batch.lengths
         is_wanted = batch.columns["is_wanted"][first_tokens] > 0

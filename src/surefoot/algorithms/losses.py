@@ -6,7 +6,7 @@ from torch import Tensor
 from surefoot.batch import Batch
 
 LARGEST_LOG_RATIO = 20.0
-"""Log-ratios are clamped to this before `exp`, so that the loss and its gradient stay finite."""
+"""The bound to which log-ratios are clamped before `exp`, so that the loss and its gradient stay finite."""
 
 
 def ratio_of(log_ratio: Tensor) -> Tensor:
@@ -22,7 +22,7 @@ def cispo(ratio: Tensor, advantages: Tensor, logprobs: Tensor, high: float) -> T
 
 
 def dppo(ratio: Tensor, advantages: Tensor, moved: Tensor, low: float, high: float) -> Tensor:
-    """A token gives no gradient once its probability has `moved` too far in its advantage's direction."""
+    """Returns DPPO's loss, which masks a token once its probability has `moved` too far the advantage's way."""
     is_masked = torch.where(advantages > 0, moved > high, moved < -low)
     return -ratio * advantages * ~is_masked
 
@@ -37,7 +37,7 @@ def clipped_value(values: Tensor, old: Tensor, targets: Tensor, clip: float) -> 
 
 
 def load_balancing(batch: Batch, router_probs: Tensor, experts_per_token: int) -> Tensor:
-    """Switch Transformer's loss for each trajectory, with its own experts' loads, so that no plan can change it."""
+    """Returns Switch Transformer's balancing loss per trajectory, so that micro-batching cannot change it."""
     num_experts = router_probs.shape[2]  # `router_probs` is [loss tokens, layers, experts].
     is_chosen = torch.zeros_like(router_probs).scatter(2, router_probs.topk(experts_per_token).indices, 1.0)
     loads = batch.sum_by_completion(is_chosen)  # [trajectories, layers, experts]

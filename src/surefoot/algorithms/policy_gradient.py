@@ -128,7 +128,7 @@ class PolicyGradient(Algorithm):
         return terms
 
     def _count(self, groups: Sequence[Group], step: int) -> int:
-        """What the summed loss is divided by."""
+        """Returns the divisor of the summed loss under `loss.average`."""
         lengths = [trajectory.num_loss_tokens for trajectory in trajectories_of(groups)]
         counts = {"tokens": sum(lengths), "limit": len(lengths) * self.config.max_tokens_at(step)}
         return counts.get(self.config.loss.average, len(lengths))
@@ -142,7 +142,7 @@ class PolicyGradient(Algorithm):
         return bool(kl_in_loss or has_entropy_bonus or self.loss_function or self.config.loss.router)
 
     def _policy_loss(self, batch: Batch, scores: Scores) -> Loss:
-        """Every tensor is [loss tokens]."""
+        """Returns the summed policy loss with its importance weights, KL penalty and entropy bonus, and its metrics."""
         settings = self.config.loss
         logprobs = scores.values
         old = batch.columns.get("old", logprobs.detach())

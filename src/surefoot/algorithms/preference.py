@@ -14,7 +14,7 @@ from surefoot.groups import Group
 
 
 def is_ranked_right(margin: Tensor) -> Tensor:
-    """Before any training the margins are rounding noise, and count as ties."""
+    """Returns 1 for a positive margin, 0 for a negative one, and 0.5 for a tie within rounding noise."""
     return (margin > 1e-5).float() + (margin.abs() <= 1e-5) / 2
 
 
@@ -31,7 +31,7 @@ class BradleyTerry(Algorithm):
         better, worse = self.rewards(batch, scores)[batch.pairs.T]
         margin = better - worse
         metrics = {"accuracy": is_ranked_right(margin), "margin": margin, "chosen": better, "rejected": worse}
-        if "margin" in batch.columns:  # The row's own. A reward model has one loss token for each reply.
+        if "margin" in batch.columns:  # The margin from the data. A reward model has one loss token per reply.
             margin = margin - batch.columns["margin"][batch.pairs[:, 0]]  # [pairs]
         return self.pair_loss(margin).sum(), metrics
 
@@ -43,7 +43,7 @@ class BradleyTerry(Algorithm):
 
 
 class Dpo(BradleyTerry):
-    """Bradley-Terry on the reward that a policy implies."""
+    """DPO, IPO and SimPO: a Bradley-Terry style loss on the reward that the policy implies."""
 
     encoding = "preference"
 
@@ -67,7 +67,7 @@ class Dpo(BradleyTerry):
 
 
 class Orpo(BradleyTerry):
-    """SFT on the better reply, and Bradley-Terry on the log-odds of each reply's mean log-prob."""
+    """ORPO: SFT on the better reply, plus Bradley-Terry on the log-odds of each reply's mean log-prob."""
 
     encoding = "preference"
 

@@ -21,7 +21,7 @@ class Sft(Algorithm):
 
 
 def _with_token_losses(term: Term) -> Term:
-    """From which each row's own loss is found. A subclass may have another loss."""
+    """Makes the SFT term report per-token losses, which give each row's loss. A subclass's own loss is left alone."""
     if term.loss is _likelihood:
         return replace(term, loss=_likelihood_by_token)
     return term

@@ -1,4 +1,4 @@
-"""Log-likelihood with a weight for each token, which is all that a loop of the user's own asks of the learner."""
+"""Log-likelihood with a weight for each token, which is the loss of user-written training loops."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,11 +13,11 @@ from surefoot.errors import InputError
 from surefoot.groups import Group
 
 Key = tuple[int, int]
-"""(group, sibling)"""
+"""Identifies a trajectory as (group index, sibling index)."""
 
 
 def as_token_weights(groups: Sequence[Group], advantages: Sequence[Sequence[Any]]) -> dict[Key, np.ndarray]:
-    """From a number for each trajectory, or one for each of its loss tokens."""
+    """Returns each trajectory's per-token weights, given one advantage per trajectory or per loss token."""
     sizes = [len(group.trajectories) for group in groups]
     try:
         given = [len(siblings) for siblings in advantages]
@@ -44,9 +44,9 @@ def as_token_weights(groups: Sequence[Group], advantages: Sequence[Sequence[Any]
 def weighted_likelihood_terms(
     groups: Sequence[Group], weights: dict[Key, np.ndarray] | None, count: float
 ) -> list[tuple[Term, list[Key]]]:
-    """Each with the trajectories in it. Those that would give no gradient are in none. None is a weight of 1.
+    """Returns the loss terms, each with the keys of its trajectories. Those whose weights are all 0 are left out.
 
-    Sampled tokens are scored as they were drawn, and supplied ones without the sampler's temperature.
+    If `weights` is None, all are 1. Only sampled tokens are scored under the sampler's temperature.
     """
     terms = []
     for role, is_sampled in (("policy", True), ("untempered", False)):

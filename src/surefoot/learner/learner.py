@@ -23,7 +23,7 @@ from surefoot.parallel.shard import local_tensor
 
 @dataclass(frozen=True)
 class ForwardBackwardResult:
-    """The same on every worker."""
+    """The metrics and token counts of a forward-backward call, which are the same on every worker."""
 
     metrics: dict[str, float]
     """Each term's loss by its name, and the means of its metrics."""
@@ -38,7 +38,7 @@ class ServedRole(Protocol):
 
 
 class Learner:
-    """All workers call each method together, with the same groups."""
+    """Runs the models' passes and optimizer steps. All workers call each method together, with the same groups."""
 
     def __init__(
         self,
@@ -59,9 +59,9 @@ class Learner:
         if ema_decay:
             self.ema = {name: weight.detach().clone() for name, weight in self.policy_weights.items()}
         self.served: dict[str, ServedRole] = {}
-        """Roles that a server scores."""
+        """The roles that a remote server scores."""
         self.starting_roles = [role for role in models if role == "reference"]
-        """Frozen roles that are the policy as it began, and see what it sees."""
+        """The frozen roles that have the policy's initial weights, and get the same input as the policy."""
         self._roles_with_gradients: set[str] = set()
 
     @property
@@ -113,13 +113,13 @@ class Learner:
         return _combined(self.world.all_gather_object(totals)[:: self.world.cp_size])
 
     def _optimizer_of(self, role: str) -> str:
-        """A role without one is another view of the policy's weights."""
+        """Returns the role whose optimizer trains `role`. A role without one shares the policy's weights."""
         if role in self.optimizers:
             return role
         return "policy"
 
     def optim_step(self, lr_scale: float = 1.0) -> dict[str, float]:
-        """Returns the gradient norm of each role that has one. If any is not finite, no weight is changed."""
+        """Steps the optimizers, and returns each role's gradient norm. If any is not finite, no weight changes."""
         norms = {}
         for role, optimizer in self.optimizers.items():
             if role in self._roles_with_gradients:
@@ -148,7 +148,7 @@ class Learner:
         return f"The {role}'s output on {group.example.where} is not finite. {layer}"
 
     def tensors(self) -> dict[str, Tensor]:
-        """All that a checkpoint holds, as views that loading fills in place."""
+        """Returns the weights, optimizer state and EMA for a checkpoint, as views that loading fills in place."""
         tensors = {f"policy/average/{name}": average for name, average in self.ema.items()}
         for role, optimizer in self.optimizers.items():
             for name, weight in optimizer.weights.items():
@@ -158,7 +158,7 @@ class Learner:
         return tensors
 
     def state_dict(self) -> dict[str, int]:
-        """The updates that each optimizer has made."""
+        """Returns how many updates each optimizer has made."""
         return {role: optimizer.updates for role, optimizer in self.optimizers.items()}
 
     def load_state_dict(self, updates: Mapping[str, int]) -> None:

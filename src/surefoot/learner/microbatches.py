@@ -23,7 +23,7 @@ R = TypeVar("R")
 
 
 class OutOfMemoryInCollective(RuntimeError):
-    """The other workers are waiting inside a collective, so only a restart can go on, with this smaller budget."""
+    """An out-of-memory error while other workers wait in a collective. The run must restart with a smaller budget."""
 
     def __init__(self, budget: int, cause: str) -> None:
         super().__init__(f"it ran out of memory ({cause}); batch.tokens is halved to {budget}")
@@ -32,7 +32,7 @@ class OutOfMemoryInCollective(RuntimeError):
 
 @dataclass(frozen=True)
 class MicrobatchSchedule:
-    """One model's work on some groups. This worker holds the tokens of its own part."""
+    """The plan of one model's micro-batches over some groups. This worker holds the tokens of its own part."""
 
     groups: Sequence[Group]
     plan: Plan
@@ -46,26 +46,26 @@ class MicrobatchSchedule:
 
     @property
     def num_passes(self) -> int:
-        """This worker's forward passes, dummies included."""
+        """The number of forward passes on this worker, dummies included."""
         counts = [sum(map(num_passes, micro_batches)) for micro_batches in self.plan]
         if self.lockstep:
             return max(counts)
         return counts[self.world.dp_rank]
 
     def dummy_inputs(self) -> Iterator[ModelInput]:
-        """What this worker runs after its batches, so as to join the collectives of the others' passes."""
+        """Yields the dummy inputs that this worker runs after its batches, to join the others' collectives."""
         for _ in range(self.num_passes - sum(map(num_passes, self.plan[self.world.dp_rank]))):
             yield dummy_input(self.world.device)
 
     def split_only(self) -> "MicrobatchSchedule":
-        """The micro-batches that take several forward passes."""
+        """Returns the schedule with only the micro-batches that take several forward passes."""
         plan = []
         for micro_batches in self.plan:
             plan.append([micro_batch for micro_batch in micro_batches if num_passes(micro_batch) > 1])
         return replace(self, plan=plan)
 
     def forward(self, model: Model, hits: bool = False, router: bool = False) -> Iterator[tuple[Batch, Scores]]:
-        """Each batch with its scores, which have no gradient."""
+        """Yields each batch with its scores, computed without a gradient."""
         for batch in self.batches():
             with torch.no_grad():
                 parts = [model.score(model_input, hits, router) for model_input in batch.inputs]
@@ -80,14 +80,14 @@ class MicrobatchSchedule:
 class MicrobatchRunner:
     world: World
     budget: int
-    """Tokens in one forward pass on one worker."""
+    """The most tokens in one forward pass on one worker."""
     longest: int
-    """Tokens of the longest sequence or pair. No smaller budget saves memory."""
+    """The length of the longest sequence or pair. No smaller budget saves memory."""
     lockstep: bool
     """Whether passes contain collectives, under sharding or sequence parallelism."""
 
     def schedule(self, groups: Sequence[Group], packed: bool, paired: bool = False) -> MicrobatchSchedule:
-        """All workers call this together, and each receives the trajectories that it is to run."""
+        """Plans the micro-batches, and fetches this worker's trajectories. All workers call this together."""
         world = self.world
         plan = plan_micro_batches(
             [GroupShape.of(group) for group in groups],

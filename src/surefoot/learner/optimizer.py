@@ -15,7 +15,7 @@ from surefoot.parallel.world import World
 
 
 def lr_scale_at(settings: Optim, step: int, steps: int) -> float:
-    """The share of the learning rate at `step`, counted from 1. By default it is never 0, which would waste a step."""
+    """Returns the learning rate's multiplier at `step`, counted from 1. By default it is never 0."""
     warmup = settings.warmup
     if warmup < 1:
         warmup = math.ceil(warmup * steps)
@@ -95,7 +95,7 @@ class Optimizer:
             weight.grad = None
 
     def _gradients(self) -> list[Tensor]:
-        """This worker's shard of each gradient, with zeros for a weight that has none."""
+        """Returns this worker's shard of each gradient, with zeros for a weight that has none."""
         gradients = []
         for weight in self.weights.values():
             if weight.grad is None:
@@ -163,7 +163,7 @@ class Optimizer:
         )
 
     def _adafactor(self, lr: float) -> None:
-        """With a given learning rate and no momentum. The libraries' versions do not work on sharded weights."""
+        """Takes an Adafactor step with a given rate and no momentum. Library versions fail on sharded weights."""
         one_minus_beta2 = (self.updates + 1) ** -0.8
         for name, weight in self.weights.items():
             gradient = full_tensor(weight.grad)

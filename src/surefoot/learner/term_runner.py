@@ -20,20 +20,20 @@ from surefoot.models.model import Model
 
 @dataclass
 class Totals:
-    """What one worker's passes have added up."""
+    """The losses, metrics and token counts that one worker's passes have added up."""
 
     sums: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     counts: Counter[str] = field(default_factory=Counter)
     tokens_computed: int = 0
     tokens_flat: int = 0
     expert_tokens: np.ndarray | int = 0  # [routers, experts]
-    """The policy's loss tokens that went to each."""
+    """How many of the policy's loss tokens were routed to each expert."""
     nonfinite: tuple[str, Group] | None = None
     """A role, and a group with one trajectory for which its scores were not finite."""
 
 
 class _Tally(NamedTuple):
-    """One batch's numbers. They stay on the device until the term ends, so that no pass waits for them."""
+    """One batch's loss and metrics. They stay on the device until the term ends, to avoid host syncs."""
 
     keys: tuple[tuple[int, int], ...]
     metric_names: list[str]
@@ -48,9 +48,9 @@ class TermRunner:
     schedule: MicrobatchSchedule
     totals: Totals
     unmoved_from: Collection[str]
-    """The frozen roles whose weights the model still has."""
+    """The frozen roles whose weights the model still equals."""
     sync_every_pass: bool
-    """If not, sharded gradients are reduced once, in the term's last backward pass."""
+    """Whether sharded gradients are reduced in every backward pass, and not only in the term's last."""
     backward_passes: int = 0
     unread: list[_Tally] = field(default_factory=list)
     expert_tokens: Tensor | int = 0
@@ -97,7 +97,7 @@ class TermRunner:
         return list(torch.autograd.grad(self._objective(batch, scores), leaves, allow_unused=True))
 
     def _objective(self, batch: Batch, scores: Scores) -> Tensor:
-        """This batch's part of the weighted loss. Its metrics are kept for the totals."""
+        """Returns this batch's part of the weighted loss, and records its metrics for the totals."""
         term = self.term
         if self.unmoved_from and not term.hits:
             batch = _with_own_log_probs(batch, scores.values.detach(), self.unmoved_from)
@@ -135,7 +135,7 @@ class TermRunner:
             self.totals.expert_tokens += np.array(self.expert_tokens.tolist())
 
     def _router_loss(self, batch: Batch, router_probs: Tensor) -> tuple[Tensor, float]:
-        """The load-balancing loss of each trajectory, or of each pair, and how many of those the whole term has."""
+        """Returns the load-balancing loss of each trajectory or pair, and how many of those the whole term has."""
         losses = load_balancing(batch, router_probs, self.model.experts_per_token)  # [trajectories]
         if self.term.paired:
             return losses[batch.pairs].mean(1), self.term.count
@@ -166,7 +166,7 @@ def _differentiable(scores: Scores) -> list[Tensor]:
 
 
 def _vjp_surrogate(scores: Scores, grads: list[Tensor | None], model_input: ModelInput) -> Tensor:
-    """A sum whose gradient by this pass's scores is its part of `grads`."""
+    """Returns a scalar whose gradient by this pass's scores is their part of `grads`."""
     objective = 0 * scores.values.sum()
     for score, grad in zip(_differentiable(scores), grads, strict=True):
         if grad is not None:
@@ -175,9 +175,9 @@ def _vjp_surrogate(scores: Scores, grads: list[Tensor | None], model_input: Mode
 
 
 def _with_own_log_probs(batch: Batch, log_probs: Tensor, roles: Collection[str]) -> Batch:
-    """For a policy that still equals those roles. Their columns came from other micro-batches, and round otherwise.
+    """Replaces the `old` log-probs, and those of `roles` that the policy still equals, by the policy's own.
 
-    Adam would blow that difference up into a full step.
+    Those columns came from other micro-batches and round differently, which Adam would blow up into a full step.
     """
     columns = dict(batch.columns)
     for name in (*roles, "old"):

@@ -1,1 +1,1 @@
-"""From groups to micro-batches: which worker runs what, and how its tokens are laid out."""
+"""Turns groups into micro-batches: which worker runs what, and how its tokens are laid out."""

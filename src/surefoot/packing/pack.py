@@ -19,12 +19,12 @@ class _Branch(NamedTuple):
     """One root-to-leaf sequence, with the loss tokens that no earlier branch of its trajectory has."""
 
     sequence: TokenSequence
-    """Without its last token, which is only ever predicted."""
+    """The branch's tokens without the last, which is only ever predicted."""
     logit_positions: np.ndarray
-    """The positions in `sequence` whose outputs predict those tokens."""
+    """The positions in `sequence` whose outputs predict the branch's loss tokens."""
     targets: np.ndarray
     batch_indices: np.ndarray
-    """Their places among the batch's loss tokens."""
+    """The indices of the targets among the batch's loss tokens."""
     num_flat_tokens: int
 
 
@@ -76,14 +76,14 @@ def pack(groups: Sequence[Group], micro_batch: MicroBatch, device: torch.device,
 
 
 def pack_sequences(sequences: Sequence[TokenSequence], device: torch.device) -> ModelInput:
-    """A forward pass that predicts no target."""
+    """Packs sequences into the input of a forward pass that predicts no target."""
     nothing = np.empty(0, np.int64)
     branches = [_Branch(sequence, nothing, nothing, nothing, len(sequence.tokens)) for sequence in sequences]
     return _model_input(branches, device)
 
 
 def dummy_input(device: torch.device) -> ModelInput:
-    """What a worker that is short of work runs, so as to join the others' collectives."""
+    """Returns a one-token input, which a worker that is short of work runs to join the others' collectives."""
     return pack_sequences([TokenSequence(np.zeros(1, np.int64))], device)
 
 

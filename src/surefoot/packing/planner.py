@@ -24,12 +24,12 @@ class WorkItem(NamedTuple):
     siblings: tuple[int, ...]
     num_tokens: int
     leaves_per_pass: tuple[int, ...] = ()
-    """For an item that is too large for one forward pass: how many of its leaves, in order, each pass takes."""
+    """How many leaves each forward pass takes, in order, if the item is too large for one pass."""
 
 
 MicroBatch = list[WorkItem]
 Plan = list[list[MicroBatch]]
-"""The micro-batches of each data-parallel rank."""
+"""A step's plan: the micro-batches of each data-parallel rank."""
 
 
 def num_passes(micro_batch: MicroBatch) -> int:
@@ -73,7 +73,7 @@ class _Sizer(NamedTuple):
     packed: bool
 
     def added_by(self, leaf: Leaf, prompt_len: int) -> int:
-        """Tokens that a leaf adds to a pass that holds the leaf before it."""
+        """Returns how many tokens a leaf adds to a pass that holds the leaf before it."""
         if self.packed:
             return leaf.length - leaf.shared
         return prompt_len + leaf.length
@@ -84,7 +84,7 @@ class _Sizer(NamedTuple):
         return shape.prompt_len + own if self.packed else own
 
     def item(self, index: int, shape: GroupShape, siblings: tuple[int, ...], budget: int) -> WorkItem:
-        """A tree that is over the budget is split between leaves, and each pass repeats what its leaves share."""
+        """Builds a work item. A tree that is over the budget is split into passes, which repeat their shared prefix."""
         size = self.size(shape, siblings)
         if size <= budget:
             return WorkItem(index, siblings, size)
@@ -126,7 +126,7 @@ def _pairs(shape: GroupShape, limit: int, sizer: _Sizer) -> Iterator[tuple[int, 
 
 
 def _balance(items: list[WorkItem], workers: int) -> list[list[WorkItem]]:
-    """The largest item first, each to the worker with the fewest tokens."""
+    """Assigns the items, largest first, each to the worker with the fewest tokens."""
     assigned: list[list[WorkItem]] = [[] for _ in range(workers)]
     loads = [(0, worker) for worker in range(workers)]
     for item in sorted(items, key=lambda item: -item.num_tokens):
@@ -137,7 +137,7 @@ def _balance(items: list[WorkItem], workers: int) -> list[list[WorkItem]]:
 
 
 def _fill(items: list[WorkItem], budget: int) -> list[MicroBatch]:
-    """Each item into the emptiest micro-batch, or into a new one if it does not fit there."""
+    """Puts each item into the emptiest micro-batch, or into a new one if it does not fit there."""
     micro_batches: list[MicroBatch] = []
     loads: list[tuple[int, int]] = []
     for item in items:

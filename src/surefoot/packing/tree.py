@@ -30,7 +30,7 @@ class PrefixTree(NamedTuple):
 
 
 def build_prefix_tree(sequences: Sequence[TokenSequence]) -> PrefixTree:
-    """Whatever two sequences begin with, be it a system prompt, a question or earlier turns, is held once."""
+    """Merges sequences into a tree that holds each shared prefix once, be it a system prompt or earlier turns."""
     image_numbers: dict[Any, int] = {}
     keys = [merge_key(sequence, image_numbers) for sequence in sequences]
     most = sum(len(key) for key in keys)
@@ -60,7 +60,7 @@ def build_prefix_tree(sequences: Sequence[TokenSequence]) -> PrefixTree:
 
 
 def shared_prompt_len(prompts: Sequence[HasPrompt]) -> int:
-    """Tokens that all prompts begin with, such as a system prompt. Each keeps its images and its last token."""
+    """Returns the length of all prompts' shared prefix, which excludes every prompt's images and last token."""
     if not prompts:
         return 0
     shared = len(prompts[0].prompt)
@@ -71,7 +71,7 @@ def shared_prompt_len(prompts: Sequence[HasPrompt]) -> int:
 
 
 def merge_key(sequence: TokenSequence, image_numbers: dict[Any, int]) -> np.ndarray:
-    """Its token ids, except that the placeholders of different images differ. New images are added to the numbers."""
+    """Returns the token ids with distinct placeholders for each image, and adds new images to `image_numbers`."""
     key = sequence.tokens.astype(np.int64)
     for image in sequence.images:
         number = image_numbers.setdefault(image.identity, len(image_numbers) + 1)

@@ -8,12 +8,12 @@ from torch import Tensor
 
 
 def all_to_all(rows: Tensor, group: Any, sent: list[int] | None = None, received: list[int] | None = None) -> Tensor:
-    """Over the first dimension: in equal parts, or with these numbers of rows for each worker."""
+    """Exchanges rows between all workers: in equal parts, or in the numbers given by `sent` and `received`."""
     return _AllToAll.apply(rows, group, sent, received)
 
 
 def all_gather(rows: Tensor, group: Any, dtype: torch.dtype) -> Tensor:
-    """All workers' rows end to end. They travel in `dtype`, and their gradients are summed in their own."""
+    """Concatenates all workers' rows. They are sent in `dtype`, and their gradients are summed in their own dtype."""
     return _AllGather.apply(rows, group, dtype)
 
 

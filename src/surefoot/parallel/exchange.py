@@ -15,12 +15,12 @@ from surefoot.parallel.world import World
 
 T = TypeVar("T")
 Key = tuple[int, int]
-"""(group, sibling)"""
+"""Identifies a trajectory as (group index, sibling index)."""
 _NO_TOKENS = np.empty(0, np.int32)
 
 
 def stub(trajectory: Trajectory) -> Trajectory:
-    """All of a trajectory that does not grow with its length."""
+    """Returns a trajectory without its tokens or anything else that grows with its length."""
     return Trajectory(
         _NO_TOKENS,
         _NO_TOKENS,
@@ -44,7 +44,7 @@ def is_held(world: World, group: Group) -> bool:
 def assemble_groups(
     world: World, prompts: Sequence[Group], samples: int, sampled: Mapping[Key, Trajectory]
 ) -> list[Group]:
-    """From each worker's `local_range` of all samples. A group is owned by the worker that has its first sibling.
+    """Gathers each worker's `local_range` of samples into groups, each owned by the worker with its first sibling.
 
     The groups of other owners have no trajectories until `share_stubs`.
     """
@@ -60,7 +60,7 @@ def assemble_groups(
 
 
 def send_to_owners(world: World, groups: Sequence[Group], values: Mapping[Key, T]) -> dict[Key, T]:
-    """Each worker gives the values that it has made, and gets those of the groups that it holds."""
+    """Sends each per-trajectory value to the worker that holds its group, and returns those that arrive here."""
     if all(group.owner is None for group in groups):
         parts = world.all_gather_object(dict(values))
     else:
@@ -77,7 +77,7 @@ def send_to_owners(world: World, groups: Sequence[Group], values: Mapping[Key, T
 
 
 def share_stubs(world: World, groups: Sequence[Group]) -> list[Group]:
-    """Tells the others what each owner has made of its groups."""
+    """Sends stubs of each owner's trajectories to all other workers, and returns the updated groups."""
     if all(group.owner is None for group in groups):
         return list(groups)
     owned = {}
@@ -88,7 +88,7 @@ def share_stubs(world: World, groups: Sequence[Group]) -> list[Group]:
 
 
 def share_new_groups(world: World, owned: Mapping[int, Group]) -> dict[int, Group]:
-    """All workers' numbered groups, in order: this one's in full, and the others' with stubs."""
+    """Returns all workers' numbered groups in order: this worker's in full, and the others' with stubs."""
     stubs = {index: group.with_trajectories(map(stub, group.trajectories)) for index, group in owned.items()}
     groups: dict[int, Group] = {}
     for part in world.all_gather_object(stubs):
@@ -117,7 +117,7 @@ def _with_others_trajectories(
 
 
 def fetch(world: World, groups: Sequence[Group], wanted: Sequence[Collection[Key]]) -> list[Group]:
-    """The groups, with the tokens of `wanted[world.rank]`. Every worker passes the wishes of all."""
+    """Returns the groups with the tokens of `wanted[world.rank]` filled in. Every worker passes the same `wanted`."""
     if all(group.owner is None for group in groups):
         return list(groups)
     outgoing: list[dict[Key, Trajectory]] = [{} for _ in range(world.size)]

@@ -26,12 +26,12 @@ class ExpertShard:
         self.replicas = expert_mesh.get_group("replica")
         self.num_experts = num_experts
         self.stored = math.ceil(num_experts / expert_mesh.size())
-        """Experts that each worker stores. The last may have fewer, or none."""
+        """How many experts each worker stores. The last worker may have fewer, or none."""
         self.num_local = self.stored * self.replicas.size()
-        """Experts that each worker runs, with padding."""
+        """How many experts each worker runs, padding included."""
 
     def local_weights(self, sharded: Any, dtype: torch.dtype) -> Tensor:
-        """[local experts, ...], from a sharded weight."""
+        """Gathers the weights of this worker's experts, [local experts, ...], from a sharded weight."""
         rows = sharded.to_local()
         if len(rows) < self.stored:
             rows = pad(rows, (0, 0) * (rows.ndim - 1) + (0, self.stored - len(rows)))
@@ -40,13 +40,13 @@ class ExpertShard:
         return all_gather(rows, self.replicas, dtype)
 
     def local_rows(self, whole: Tensor) -> Tensor:
-        """[local experts, ...], from [experts, ...]."""
+        """Selects this worker's experts, [local experts, ...], from an unsharded tensor of [experts, ...]."""
         local = torch.arange(self.num_local, device=whole.device)
         ranks = local // self.stored * self.peers.size() + self.peers.rank()
         return whole[(ranks * self.stored + local % self.stored).clamp(max=self.num_experts - 1)]
 
     def run(self, experts: Callable[[Tensor, Tensor], Tensor], hidden: Tensor, chosen: Tensor) -> Tensor:
-        """Each token's output from each of its experts, [tokens, k, width]. `experts` takes rows and local ids."""
+        """Dispatches tokens to their experts, and returns [tokens, k, width]. `experts` takes rows and local ids."""
         # hidden: [tokens, width], chosen: [tokens, k]
         num_peers = self.peers.size()
         ranks = chosen.flatten() // self.stored
@@ -67,5 +67,5 @@ class ExpertShard:
         return outputs[order.argsort()].unflatten(0, chosen.shape)
 
     def _rows_by_peer(self, sent: Tensor, received: Tensor) -> list[list[int]]:
-        """The host waits for these."""
+        """Returns how many rows are sent to and received from each peer. This is a host sync."""
         return torch.stack([sent, received]).unflatten(1, (-1, self.num_local)).sum(2).tolist()

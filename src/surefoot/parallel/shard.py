@@ -17,11 +17,11 @@ from surefoot.parallel.world import World
 class Placement:
     world: World
     dtype: torch.dtype = torch.float32
-    """Of the computation and of frozen weights. Trained weights are fp32."""
+    """The precision of the computation and of frozen weights. Trained weights are fp32."""
     shard: str = "none"
     offload: bool = False
     expert_mesh: DeviceMesh | None = None
-    """With it, a sharded model's experts stay divided while they run."""
+    """The mesh for expert parallelism, under which a sharded model's experts stay divided while they run."""
 
     def shards(self, model: nn.Module) -> bool:
         trained = any(weight.requires_grad for weight in model.parameters())
@@ -34,7 +34,7 @@ class Placement:
         in_fp32: Collection[str] = (),
         experts: Collection[str] = (),
     ) -> None:
-        """Goes block by block. Weights arrive memory-mapped, so a worker holds only one whole block at a time."""
+        """Moves, casts and shards the weights block by block, so that a worker holds one whole block at a time."""
         sharded = self.shards(model)
         divided = set()
         if sharded and self.expert_mesh:
@@ -49,7 +49,7 @@ class Placement:
                 self._shard(unit, divided)
 
     def _divide(self, model: nn.Module, name: str) -> nn.Parameter:
-        """Shards a weight as FSDP would, which is then told to leave it alone."""
+        """Shards an expert weight by rows as FSDP would, so that FSDP can be told to ignore it."""
         from torch.distributed.tensor import DTensor, Shard
 
         weight = model.get_parameter(name)
@@ -85,14 +85,14 @@ def is_sharded(tensor: Tensor) -> bool:
 
 
 def local_tensor(tensor: Any) -> Tensor:
-    """This worker's part of a tensor, as a view."""
+    """Returns this worker's shard of a tensor, as a view."""
     if is_sharded(tensor):
         return tensor.detach().to_local()
     return tensor.detach()
 
 
 def full_tensor(tensor: Any, dtype: torch.dtype | None = None) -> Tensor:
-    """All of a tensor. Every worker must ask for a sharded one at the same time."""
+    """Returns the whole tensor, gathering it if it is sharded. All workers must then call this together."""
     tensor = tensor.detach().to(dtype or tensor.dtype)
     if is_sharded(tensor):
         return tensor.to(tensor.device_mesh.device_type).full_tensor()
@@ -100,7 +100,7 @@ def full_tensor(tensor: Any, dtype: torch.dtype | None = None) -> Tensor:
 
 
 def shard_like(full: Tensor, sharded: Any) -> Tensor:
-    """The rows of `full` that this worker holds of `sharded`, a tensor of the same shape."""
+    """Returns the rows of `full` that this worker holds of `sharded`, a tensor of the same shape."""
     if not is_sharded(sharded):
         return full
     return own_rows(full, sharded.device_mesh).to(local_tensor(sharded).device)

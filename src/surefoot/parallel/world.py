@@ -22,7 +22,7 @@ class World:
     rank: int = 0
     size: int = 1
     mesh: DeviceMesh | None = None
-    """All workers, over which weights are sharded. None without a process group."""
+    """The mesh of all workers, over which weights are sharded. None without a process group."""
     cp_mesh: DeviceMesh | None = None
     """The workers that share this one's micro-batches under context (sequence) parallelism, if there are others."""
 
@@ -38,7 +38,7 @@ class World:
         return cls(device, dist.get_rank(), size, mesh, cp_mesh)
 
     def expert_mesh(self, asked: int, timeout: float) -> DeviceMesh | None:
-        """All workers as (`replica`, `ep`). Tokens are exchanged along `ep`. All workers call this together."""
+        """Builds the (`replica`, `ep`) mesh, whose `ep` axis exchanges tokens. All workers call this together."""
         size = group_size(self.size, asked)
         if size == 1:
             return None
@@ -70,7 +70,7 @@ class World:
         return self.rank // self.cp_size
 
     def all_gather_object(self, item: T) -> list[T]:
-        """Every worker's item, in rank order, on every worker."""
+        """Returns every worker's item, in rank order, on every worker."""
         items = [item] * self.size
         if self.size > 1:
             dist.all_gather_object(items, item)
@@ -107,11 +107,11 @@ class World:
         return any(self.all_gather_object(flag))
 
     def local_range(self, count: int) -> range:
-        """This worker's part of `count` items."""
+        """Returns this worker's part of `count` items."""
         return range(self.rank * count // self.size, (self.rank + 1) * count // self.size)
 
     def rank_of(self, item: int, count: int) -> int:
-        """The worker whose `local_range` of `count` items has this one."""
+        """Returns the rank whose `local_range` of `count` items holds `item`."""
         return ((item + 1) * self.size - 1) // count
 
     def on_all(self, action: Callable[[], T]) -> list[T]:
@@ -133,7 +133,7 @@ class World:
 
 
 def group_size(workers: int, asked: int) -> int:
-    """The smallest number that divides the workers and is at least the one asked for, so that none is left idle."""
+    """Returns the smallest divisor of `workers` that is at least `asked`, so that no worker is left idle."""
     for size in range(asked, workers):
         if workers % size == 0:
             return size
@@ -141,7 +141,7 @@ def group_size(workers: int, asked: int) -> int:
 
 
 def check_collectives(world: World) -> None:
-    """Broken peer-to-peer copies deliver wrong numbers without an error, so each kind of transfer is tried first."""
+    """Checks each collective on known values, since broken peer-to-peer copies give wrong numbers and no error."""
     if world.size == 1:
         return
     count = world.size * (2**18 // world.size + 1)
