@@ -22,7 +22,7 @@ _OVERRULED_COLUMNS = {
     "completion": (*COMPLETION_COLUMNS, "answers", "chosen"),
     "response": ("completion", "output", "answers", "chosen"),
 }
-"""The columns that are no longer looked at once the user has said where a role is."""
+"""For each role that the user maps, the columns that are then ignored."""
 ROLES = (
     *_OVERRULED_COLUMNS,
     "chosen",
@@ -43,11 +43,11 @@ _ALIASES = {
     "system_prompt": "system",
 }
 COLUMN_NAMES = frozenset({*ROLES, *PROMPT_COLUMNS, *COMPLETION_COLUMNS, *_ALIASES, "q", "answers", "solution"})
-"""A table's header is known by these."""
+"""The known column names, by which a table's header row is recognised."""
 
 
 class Ambiguous(Exception):
-    """The row can be read in two ways, and only the user knows which is meant."""
+    """Raised when a row can be read in two ways, and only the user knows which is meant."""
 
 
 def check_roles(columns: Mapping[str, str]) -> None:
@@ -62,7 +62,7 @@ def check_roles(columns: Mapping[str, str]) -> None:
 
 @lru_cache(maxsize=256)
 def column_roles(keys: tuple[Any, ...], mapping: tuple[tuple[str, str], ...]) -> list[tuple[str, Any]]:
-    """(role, column) for a row with these columns. Of two columns for one role, the later wins unless it is blank."""
+    """Returns (role, column) pairs for these columns. Of two for one role, the later wins unless it is blank."""
     by_name = {column_key(key): key for key in keys}
     mapped = {}
     overruled = set()
@@ -110,7 +110,7 @@ def has_completion(fields: Fields) -> bool:
 
 
 def field_for_role(fields: Fields, role: str, names: tuple[str, ...]) -> Any:
-    """The value of `role`, or else of the columns in `names`, which must then agree. None if there is none."""
+    """Returns the value of `role`, or else of the columns in `names`, which must agree, or else None."""
     if role in fields:
         return fields[role]
     found = [name for name in names if name in fields]

@@ -20,7 +20,7 @@ def make_reply(content: Content, score: float = 0.0) -> Reply:
 
 
 def completion_replies(fields: Fields, purpose: Purpose | None) -> list[Reply]:
-    """The replies in a completion column: one, a ranked list, or a scored list."""
+    """Returns the replies in a completion column: one, a ranked list, or a scored list."""
     try:
         value = field_for_role(fields, "completion", (*COMPLETION_COLUMNS, "answers"))
     except Ambiguous:
@@ -68,7 +68,7 @@ def _scored_reply(item: dict[str, Any]) -> Reply:
 def read_pair(
     fields: Fields, prompt: Content | None, last_reply: list[Reply], purpose: Purpose | None, images: list[Any]
 ) -> tuple[Content | None, list[Reply]]:
-    """The prompt, and the chosen and rejected replies. The prompt is taken from the two sides if they repeat it."""
+    """Returns a pair's prompt and its chosen and rejected replies. A prompt that both sides repeat is split off."""
     sides: list[Content] = []
     if "chosen" in fields:
         # Both sides repeat the prompt's images, so they are collected once at most.
@@ -106,7 +106,7 @@ def read_pair(
 
 
 def _shared_turn_count(chosen: list[Message], rejected: list[Message]) -> int:
-    """How many leading turns are the same and are followed, on both sides, by the assistant."""
+    """Counts the leading turns that both sides share, up to where the assistant replies on both."""
     shared = 0
     for index in range(1, min(len(chosen), len(rejected))):
         if chosen[index - 1] != rejected[index - 1]:
@@ -120,7 +120,7 @@ def _shared_turn_count(chosen: list[Message], rejected: list[Message]) -> int:
 
 
 def _shared_prefix_length(chosen: str, rejected: str) -> int:
-    """The length of the common start, cut before a space or, in scripts without spaces, after any character."""
+    """Returns the shared prefix's length, cut before a space or, in scripts without spaces, after any character."""
     last = min(len(chosen), len(rejected)) - 1
     first_difference = 0
     while first_difference < last and chosen[first_difference] == rejected[first_difference]:

@@ -73,7 +73,7 @@ def load_data(
     revisions: Sequence[str] = (),
     task: Task = NO_TASK,
 ) -> DataSet:
-    """Without a purpose, everything that was understood is kept."""
+    """Reads a data set into examples that suit `purpose`. With None, it keeps every row that was understood."""
     check_roles(columns)
     dataset = DataSet(data_name(spec), spec.weight)
     all_rows = read_rows(spec, {name: name for name in (*columns.values(), *task.columns)}, revisions)
@@ -92,7 +92,7 @@ def _add_file(
 ) -> None:
     count_before = len(dataset.examples)
     seen: dict[str, Any] = {}  # Every column of the file, in order.
-    first_problem = ""  # Of the first row that a `columns` setting might repair.
+    first_problem = ""  # The problem of the first row that a `columns` setting might repair.
     suggested_settings = ""
     for file, line, row in rows:
         dataset.rows_read += 1
@@ -136,7 +136,7 @@ def _format_names(names: Iterable[Any]) -> str:
 
 
 def describe(example: Example) -> dict[str, Any]:
-    """What was understood, ready for JSON. Parts that the row does not have are left out."""
+    """Returns the parsed parts of an example, ready for JSON. Parts that the row does not have are left out."""
     parts = {
         "replies": [{"content": reply.content, "score": reply.score} for reply in example.replies] or None,
         "gold": example.gold,

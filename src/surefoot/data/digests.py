@@ -6,7 +6,7 @@ from typing import Any
 
 
 def plain(value: Any) -> Any:
-    """Keeps what is the same in a list from Python and in any kind of file."""
+    """Converts a value to plain JSON types that are the same whether it came from Python or from any kind of file."""
     if isinstance(value, str | int | float):
         return value
     if hasattr(value, "tolist"):

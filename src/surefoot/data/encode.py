@@ -1,4 +1,4 @@
-"""From examples to groups of tokens. Nothing is tokenised again after this."""
+"""Tokenises examples into groups. Nothing is tokenised again after this."""
 
 from collections.abc import Collection, Sequence
 from contextlib import suppress
@@ -26,7 +26,7 @@ from surefoot.errors import InputError, log
 from surefoot.groups import Example, Group, ImageSpan, Message, Reply, Trajectory
 
 LONGEST_SWITCH = 40
-"""Characters in a column that is passed to the chat template as a variable."""
+"""The most characters in a column that is passed to the chat template as a variable."""
 TOKEN_COLUMNS = frozenset(
     [
         "input_ids",
@@ -39,7 +39,7 @@ TOKEN_COLUMNS = frozenset(
         "rejected_input_ids",
     ]
 )
-"""TRL trains on these in place of the text, or masks the text with them."""
+"""The pre-tokenised columns that TRL trains on in place of the text, or masks the text with."""
 
 
 class MaskedSequence(NamedTuple):
@@ -48,13 +48,13 @@ class MaskedSequence(NamedTuple):
 
 
 class Deferred(NamedTuple):
-    """What is known at the start of a data set whose rows are tokenised on demand."""
+    """The facts known at the start about a data set whose rows are tokenised on demand."""
 
     examples: list[Example]
     groups: list[Group]
-    """Those that had to be tokenised."""
+    """The rows that had to be tokenised at the start."""
     most_tokens: int
-    """No other row has more."""
+    """An upper bound on the tokens of every other row."""
 
 
 @dataclass
@@ -63,7 +63,7 @@ class EncodedDataset:
     weight: float
     groups: Sequence[Group]
     skipped: int = 0
-    """Rows that could not be used."""
+    """How many rows could not be used."""
     deferred: Deferred | None = None
 
     @property
@@ -74,14 +74,14 @@ class EncodedDataset:
 
     @property
     def known_groups(self) -> Sequence[Group]:
-        """All that are long or have images are among them."""
+        """The groups that were tokenised at the start, which include all that are long or have images."""
         if self.deferred:
             return self.deferred.groups
         return self.groups
 
     @property
     def longest_prompt(self) -> int:
-        """In tokens. No prompt has more."""
+        """An upper bound on the tokens in any prompt."""
         longest = max(len(group.prompt) for group in self.known_groups)
         if self.deferred:
             return max(longest, self.deferred.most_tokens)
@@ -92,25 +92,25 @@ class EncodedDataset:
 class Encoder:
     template: Template
     vocabulary: int
-    """Rows of the model's embedding."""
+    """The number of rows in the model's embedding."""
     limit: int | None = None
     prompt_limit: int | None = None
     trained: str = "replies"
-    """`loss.tokens`."""
+    """Which tokens are trained, as set by `loss.tokens`."""
     cut: int = 0
     described: tuple[Example | None, list[ImageSpan]] = (None, [])
     rendered: list[str] | None = None
-    """While a row is encoded: the texts that it has given."""
+    """The texts that have been rendered from the row that is being encoded."""
     filled_fields: set[str] = field(default_factory=set)
     """The text template's fields for which some row has a column."""
     has_begun: bool = False
-    """Whether the rows belong to a stored run, which goes on with what it was once allowed to begin with."""
+    """Whether the run is resumed. Its rows then skip the checks that only a new run must pass."""
     has_named_margin: bool = False
 
     def encode_all(
         self, data: DataSet, kind: str, skipped_limit: float, unseen: UnseenText | None = None, hint: str | None = None
     ) -> list[Group]:
-        """`kind` names the method below that encodes each row. Rows that cannot be used are counted and named."""
+        """Encodes each row with the method that `kind` names. Rows that cannot be used are skipped and reported."""
         groups = []
         self.cut = 0
         self.find_filled_fields(data)
@@ -136,7 +136,7 @@ class Encoder:
         unseen: UnseenText | None = None,
         hint: str | None = None,
     ) -> Group:
-        """Raises UnusableRow."""
+        """Encodes one row with the method that `kind` names, or raises UnusableRow."""
         if example.images and not self.template.image_processor:
             raise UnusableRow("it has images, which this model cannot take; see docs/models.md")
         if not self.has_begun:
@@ -154,7 +154,7 @@ class Encoder:
         return group
 
     def _check_keeps_meaning(self, example: Example) -> None:
-        """Stops at a row that would be trained as something other than it says."""
+        """Raises InputError for a row that would be trained as something other than it says."""
         processor = self.template.image_processor
         if example.images and processor and processor.flaw:
             raise InputError(f"{example.where} has an image, but {processor.flaw}")
@@ -181,7 +181,7 @@ class Encoder:
         return _beside(encode(example), encode(with_hint(example, column)))
 
     def images(self, example: Example) -> list[ImageSpan]:
-        """A row's images are read once, however many sequences it gives."""
+        """Returns the token spans of a row's images, which are read once however many sequences the row gives."""
         if self.described[0] is not example:
             spans = []
             if processor := self.template.image_processor:
@@ -192,7 +192,7 @@ class Encoder:
         return self.described[1]
 
     def template_for(self, example: Example) -> Template:
-        """With the row's own switches, and the columns that a text template names."""
+        """Returns the chat template with the row's own variables, and the columns that a text template names."""
         variables: dict[str, Any] = {}
         for name, value in example.row.items():
             is_switch = isinstance(value, bool | int) or (isinstance(value, str) and 0 < len(value) <= LONGEST_SWITCH)
@@ -208,7 +208,7 @@ class Encoder:
         return self.template.with_variables(variables)
 
     def task(self, example: Example) -> Group:
-        """For an agent, whose prompts are known only once it has made its calls."""
+        """Encodes an agent's task with an empty prompt, since its prompts are known only once it makes its calls."""
         return Group(example, np.empty(0, np.int32))
 
     def prompt(self, example: Example) -> Group:
@@ -242,7 +242,7 @@ class Encoder:
         return self._group(example, [[self._whole_conversation(example, messages)]])
 
     def _whole_conversation(self, example: Example, messages: list[Message]) -> MaskedSequence:
-        """As the template writes it once it is finished, with whatever follows the last turn."""
+        """Tokenises a finished conversation as the template writes it, with whatever follows the last turn."""
         tokens = self._tokens(self.template_for(example).writer.conversation(messages, example.tools), example)
         image_tokens = {token for image in self.images(example) for token in image.tokens.tolist()}
         loss_mask = [token not in image_tokens for token in tokens]
@@ -254,13 +254,13 @@ class Encoder:
         return self._truncate(tokens, loss_mask)
 
     def prompt_and_reply(self, example: Example) -> Group:
-        """For distillation, where a step decides which of the two it uses."""
+        """Encodes both the prompt and the demonstration, for distillation, where a step picks one of the two."""
         if example.prompt is None:
             raise UnusableRow("it has no prompt to sample from")
         return replace(self.prompt(example), given=self.demonstration(example))
 
     def replies(self, example: Example) -> Group:
-        """For a loop of the user's own: whatever replies the row has."""
+        """Encodes whatever replies the row has, for a user-written training loop."""
         if not example.replies:
             raise UnusableRow("it has no reply")
         if len(example.replies) == 1:
@@ -268,25 +268,25 @@ class Encoder:
         return self.rating(example)
 
     def preference(self, example: Example) -> Group:
-        """For DPO: the likelihood of each reply."""
+        """Encodes ranked replies for DPO, which scores the likelihood of each."""
         if "margin" in example.row and not self.has_named_margin:
             self.has_named_margin = True
             log.warning(f"{example.file}: only algorithm=reward reads `margin`, as in TRL. For DPO, see loss.margin.")
         return self._ranked(example, [self._scored(example, reply) for reply in example.replies])
 
     def rating(self, example: Example) -> Group:
-        """For KTO: the likelihood of each reply, which keeps its label as its reward."""
+        """Encodes labelled replies for KTO, each with its label as its reward."""
         replies = [self._scored(example, reply) for reply in example.replies]
         return self._group(example, replies, [reply.score for reply in example.replies])
 
     def comparison(self, example: Example) -> Group:
-        """For reward models: one score after each reply."""
+        """Encodes ranked replies for a reward model, which gives one score after each."""
         margin = np.array([margin_of(example)])  # [1]
         group = self._ranked(example, [[self.scored_sequence(example, reply)] for reply in example.replies])
         return group.with_trajectories(each.with_columns(margin=margin) for each in group.trajectories)
 
     def scored_sequence(self, example: Example, reply: Reply, sampled: Collection[str] = ()) -> MaskedSequence:
-        """The score is read at the text's last token, as the value before one more that is never fed.
+        """Tokenises a reply for a reward model. A dummy loss token at the end puts the score on the last real token.
 
         transformers' classifiers skip a pad token at the end, so a template's last token is left out if it is one.
         `sampled` are special tokens that the policy wrote as such, and which the reply's text therefore stands for.
@@ -309,7 +309,7 @@ class Encoder:
         return self.template.tokens(text, self.images(example))
 
     def _plain_text(self, text: str, example: Example) -> list[int]:
-        """Between one start token and one end token, whether or not the text has its own."""
+        """Tokenises plain text between one start token and one end token, whether or not the text has its own."""
         tokenizer = self.template.tokenizer
         if not self.template.writer.is_formatted(text):
             text = self.template.control.in_messages.marked(text)
@@ -322,7 +322,7 @@ class Encoder:
         return tokens
 
     def _turns(self, example: Example, reply: Reply, history: bool) -> list[MaskedSequence]:
-        """Each turn after the prefix that it sees in use. That is one sequence, unless the template rewrites turns."""
+        """Tokenises each trained turn after its context at inference: one sequence, unless turns are rewritten."""
         messages = _conversation(example, reply)
         reply_start = len(messages_of(example)) - example.prefilled
         renderer = self.template.writer.renderer
@@ -345,7 +345,7 @@ class Encoder:
         return [self._truncate(*sequence) for sequence in sequences]
 
     def _turn(self, example: Example, messages: list[Message], is_prefilled: bool) -> tuple[list[int], list[int]]:
-        """The tokens that the model sees before the last message, and those that it writes."""
+        """Returns the tokens that the model sees before the last message, and those that it writes."""
         writer = self.template_for(example).writer
         before, written = writer.turn(messages[:-1], messages[-1], example.tools)
         if is_prefilled:
@@ -384,11 +384,11 @@ class Encoder:
         if not kept:
             raise UnusableRow(f"no reply token is within its first {self.limit} tokens (limits.tokens)")
         if self.prompt_limit and example.prompt:
-            self.prompt(example)  # Refuses a long one.
+            self.prompt(example)  # Refuses a prompt that is too long.
         return share_prompt(example, kept)
 
     def _trimmed(self, example: Example, sequence: MaskedSequence, score: float) -> Trajectory:
-        """Up to its last trained token, so that a limit which falls inside an image leaves none of it."""
+        """Builds a trajectory that ends at the last trained token, so that no part of a cut image is left."""
         end = len(sequence.loss_mask) - sequence.loss_mask[::-1].index(True)
         ids = self.checked(sequence.tokens[:end])
         loss_mask = np.array([False, *sequence.loss_mask[1:end]])
@@ -423,7 +423,7 @@ def _token_column(example: Example) -> str | None:
 
 
 def _beside(group: Group, hinted: Group) -> Group:
-    """`group`, with the prompt of its `hinted` twin."""
+    """Returns `group` with the prompt of its `hinted` version attached, for the teacher."""
     for own, teachers in zip(group.trajectories, hinted.trajectories, strict=True):
         if not np.array_equal(own.tokens, teachers.tokens):
             raise UnusableRow("with the hint, its reply is cut (limits.tokens) or written otherwise")
@@ -434,7 +434,7 @@ def _beside(group: Group, hinted: Group) -> Group:
 
 
 def messages_of(example: Example) -> list[Message]:
-    """The prompt's turns. Images that have no tags go before the first user turn."""
+    """Returns the prompt as chat messages. Images that have no tags go at the start of the first user turn."""
     prompt = example.prompt or ""
     if isinstance(prompt, str):
         prompt = [{"role": "user", "content": prompt}]
@@ -467,7 +467,7 @@ def _conversation(example: Example, reply: Reply) -> list[Message]:
 
 
 def _as_switch(value: bool | int | str) -> bool | int | str:
-    """A table's cells are all text."""
+    """Turns the text "true" or "false" into a bool, since a table's cells are all text."""
     if isinstance(value, str) and value.strip().lower() in ("true", "false"):
         return value.strip().lower() == "true"
     return value

@@ -1,4 +1,4 @@
-"""From a data setting to its raw rows: finds the files or the Hub data set, and picks the reader for each."""
+"""Reads a data setting's raw rows: it finds the files or the Hub data set, and picks the reader for each."""
 
 import base64
 import difflib
@@ -28,11 +28,11 @@ _OTHER_FILE = re.compile(r"\.(txt|gz|xlsx?|zip|arrow|ya?ml)$", re.IGNORECASE)
 _SPLIT = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev)(?![a-z])")
 
 Row = tuple[str, int, dict[str, Any]]
-"""The file, the line and the columns."""
+"""A raw row, as (file, line, columns)."""
 
 
 def read_rows(spec: DataSpec, columns: Mapping[str, str] | None = None, revisions: Sequence[str] = ()) -> Iterator[Row]:
-    """The column mapping only helps to find a table's header."""
+    """Yields the raw rows of a data set. `columns` only helps to find a table's header."""
     names = COLUMN_NAMES | {column_key(name) for name in (columns or {}).values()}
     rows = _all_rows(spec, names, by_repository(revisions).get(DATASETS + spec.name))
     if spec.sample:
@@ -41,7 +41,7 @@ def read_rows(spec: DataSpec, columns: Mapping[str, str] | None = None, revision
 
 
 def _sample(rows: list[Row], count: int, name: str) -> Iterator[Row]:
-    """The same rows under every `seed`, in their own order."""
+    """Picks `count` random rows, in their original order. They are the same whatever the run's `seed`."""
     if count > len(rows):
         log.warning(f"{name} has {len(rows)} rows, fewer than its sample of {count}. A weight repeats rows: name@2.")
     chosen = random.Random(0).sample(range(len(rows)), min(count, len(rows)))
@@ -75,7 +75,7 @@ def data_name(spec: DataSpec) -> str:
 
 
 def write_rows(path: str | os.PathLike[str], rows: Iterable[Mapping[str, Any]]) -> None:
-    """JSON Lines, gzipped if the name ends in .gz."""
+    """Writes rows as JSON Lines, gzipped if the name ends in .gz."""
     path = Path(path).expanduser()
     opener: Any = open
     if path.suffix == ".gz":
@@ -129,7 +129,7 @@ def _is_saved_dataset(path: Path) -> bool:
 
 
 def is_hub_name(name: str) -> bool:
-    """Only owner/name is sent to the Hub, and only if nothing about it looks like a path."""
+    """Whether a name is a Hub data set: it has the form owner/name, and nothing about it looks like a path."""
     is_file_name = _DATA_FILE.search(name) or _OTHER_FILE.search(name)
     return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)) and not is_file_name and not Path(name).parent.exists()
 
@@ -211,7 +211,7 @@ def _load_dataset(spec: DataSpec, path: Path, revision: str | None) -> Any:
 
 
 def _python_rows(rows: Any, spec: DataSpec) -> NumberedRows:
-    """The rows of a list, a data frame, an Arrow table, a `datasets.Dataset`, or a dict of splits or of columns."""
+    """Numbers the rows of a list, a data frame, an Arrow table, a `Dataset`, or a dict of splits or of columns."""
     if isinstance(rows, Mapping) and all(isinstance(cells, list) for cells in rows.values()):
         if len({len(cells) for cells in rows.values()}) > 1:
             raise InputError(f"{spec.name}: the columns differ in length. Pass a list with one dict per row.")

@@ -11,7 +11,7 @@ _LAST_LINE_ANSWER = re.compile(r"####[ \t]*([^\s#][^\n#]{0,200})\Z")
 
 
 def read_gold(fields: Fields, replies: list[Reply]) -> Any:
-    """Looks in the gold columns, then in `label`, and last takes the first of `replies`."""
+    """Returns a row's gold answer: from the gold columns, else from `label`, else the first of `replies`."""
     gold = fields.get("answer")
     if gold is None and "reward_model" in fields:
         grading = chat.structure(fields["reward_model"], "reward_model")

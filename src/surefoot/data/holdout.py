@@ -21,22 +21,22 @@ from surefoot.groups import Example
 
 NO_KEYS = np.empty(0, np.uint64)
 IMAGE_BYTES = 2**15
-"""An image is known by its size, and by this many bytes from each end."""
+"""How many bytes from each end of an image are hashed, along with its size."""
 ROWS_PER_PROMPT = 10
-"""With this many rows to a prompt, and a task that lies outside the prompt, rows are told apart by all they hold."""
+"""From this many rows per prompt, if the task lies outside the prompt, whole rows are hashed."""
 
 
 @dataclass(frozen=True)
 class PromptKeys:
-    """Gives rows that ask the same thing the same number, whatever their shape, spacing and system message."""
+    """Hashes rows so that those with the same prompt get the same key, whatever their shape or system message."""
 
     columns: tuple[str, ...] = ()
-    """The columns that the setting `prompt` names. Its own words do not count, so a later stage may reword it."""
+    """The columns that the setting `prompt` names. Only they are hashed, so a later stage may reword the rest."""
     by_row: bool = False
 
     @classmethod
     def fitting(cls, sets: Sequence[DataSet], task: Task, is_interactive: bool) -> Self:
-        """The task may lie in the system message, or in columns that an environment or an agent reads."""
+        """Chooses to hash prompts, or whole rows if the task lies in the system message or in other columns."""
         keys = cls(tuple(sorted(map(column_key, task.columns))))
         examples = [example for data in sets for example in data.examples]
         if not is_interactive and len(set(map(_system_message, examples))) < 2:
@@ -48,7 +48,7 @@ class PromptKeys:
         return cls(keys.columns, by_row)
 
     def of(self, examples: Sequence[Example]) -> np.ndarray:
-        """Stored runs hold these numbers, so they must not change."""
+        """Returns each example's 64-bit key. Stored runs hold these keys, so the hash must not change."""
         return np.frombuffer(b"".join(map(self._digest, examples)), "<u8")  # [rows]
 
     def _digest(self, example: Example) -> bytes:

@@ -22,7 +22,7 @@ class ImageProcessor:
         self.flaw = flaw
         """Why the model would not see images as it should, with the fix. Empty if it would."""
         self.tag: str = str(processor.image_token)
-        """What a chat template writes for an image."""
+        """The placeholder that a chat template writes for an image."""
         self._tokens: dict[Any, np.ndarray] = {}
 
     def describe(self, source: Any) -> ImageSpan:
@@ -37,7 +37,7 @@ class ImageProcessor:
         return ImageSpan(source, self._tokens[layout])
 
     def _layout(self, size: tuple[int, int]) -> Any:
-        """Equal for sizes that get the same tokens. Running the processor on each size would be slow."""
+        """Returns a key that is equal for image sizes with the same tokens, to spare a processor run for each size."""
         image_processor = self.processor.image_processor
         width, height = size
         patches = image_processor.get_number_of_image_patches(height, width, {})
@@ -65,7 +65,7 @@ class ImageProcessor:
 
 
 def locate(tokens: np.ndarray, spans: Sequence[ImageSpan]) -> tuple[ImageSpan, ...]:
-    """Those of the images that the sequence holds whole, each with its start."""
+    """Finds the images that `tokens` hold whole, and returns their spans with the start filled in."""
     token_bytes = 4
     haystack = tokens.astype(np.int32).tobytes()
     found = []

@@ -18,7 +18,7 @@ _JSON = json.JSONDecoder(object_pairs_hook=lambda pairs: {sys.intern(key): value
 
 
 class JsonReader:
-    """The items of a JSON array, or a series of values, one at a time and with their line numbers."""
+    """Streams the items of a JSON array, or a series of JSON values, with their line numbers."""
 
     def __init__(self, pieces: Iterator[str], file: str) -> None:
         self.pieces = pieces
@@ -95,7 +95,7 @@ class JsonReader:
 
 
 def unwrap_rows(values: NumberedRows) -> NumberedRows:
-    """A file that is one object, such as {"data": [...]}, stands for the rows inside."""
+    """Returns the rows inside a file that is one object, such as {"data": [...]}, or else the values themselves."""
     head = list(islice(values, 2))
     if len(head) == 1:
         _, wrapper = head[0]

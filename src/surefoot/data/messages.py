@@ -27,7 +27,7 @@ _SERIALIZED_TURNS = re.compile(r"""\[\s*\{\s*["'](role|content|from|value)["']\s
 
 
 class UnusableRow(Exception):
-    """The row cannot be used. The reason is the same for all rows with this fault, so that they are counted as one."""
+    """Raised for a row that cannot be used. All rows with one fault give the same reason, to be counted together."""
 
     def __init__(self, reason: str, *roles: str) -> None:
         super().__init__(reason)
@@ -71,7 +71,7 @@ def _with_arguments_as_text(value: Any) -> Any:
 
 
 def structure(value: Any, what: str) -> Any:
-    """A list or dict, which a table's cell holds as JSON or as Python prints it."""
+    """Returns a cell as a list or dict, parsing it if it is JSON text or a Python literal."""
     if not isinstance(value, str):
         return without_nulls(value)
     for parse in (json.loads, ast.literal_eval):
@@ -101,7 +101,7 @@ def as_text(value: Any, what: str) -> str:
 
 
 def as_prompt_text(value: Any) -> str:
-    """A column as it is added to a prompt: a list has one item a line."""
+    """Formats a column's value as text for a prompt. A list gets one item per line."""
     value = without_nulls(value)
     if isinstance(value, list):
         return "\n".join(map(as_prompt_text, value))
@@ -137,7 +137,7 @@ def text_or_turns(value: Any, what: str, images: list[Any]) -> str | list[Messag
 
 
 def turns(value: Any, images: list[Any]) -> list[Message]:
-    """The conversation as chat messages. Images that are given inside the turns are added to `images`."""
+    """Parses a conversation into chat messages. Images that are given inside the turns are added to `images`."""
     result: list[Message] = []
     for item in as_list(structure(value, "the conversation")):
         turn = _parse_turn(item, images)
@@ -276,7 +276,7 @@ def history_turns(value: Any, images: list[Any]) -> list[Message]:
 
 
 def transcript_turns(text: str) -> list[Message] | None:
-    """The turns of a "Human: ... Assistant: ..." transcript; None for any other text."""
+    """Parses a "Human: ... Assistant: ..." transcript into turns. Returns None for any other text."""
     before, *parts = _TRANSCRIPT_TURN.split(text)
     if before or parts[:1] != ["Human"] or "Assistant" not in parts[::2]:
         return None

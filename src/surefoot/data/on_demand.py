@@ -19,11 +19,11 @@ from surefoot.errors import InputError
 from surefoot.groups import Group
 
 LARGE = 5000
-"""A data set with more rows is tokenised on demand."""
+"""The number of rows above which a data set is tokenised on demand."""
 FIRST_ROWS = 1000
-"""These are tokenised at the start in any case, for the run's estimates."""
+"""How many leading rows are always tokenised at the start, for the run's estimates."""
 SHORT = 1024
-"""Tokens. Planning for a sequence of this length costs nothing, even if there is none."""
+"""A sequence length, in tokens, that costs nothing to plan for, even if no row is that long."""
 ROWS_PER_BATCH = 2000
 
 
@@ -48,7 +48,7 @@ class GroupsOnDemand(Sequence[Group]):
         return self.known[places]
 
     def _encode(self, index: int) -> Group:
-        """A template may refuse a row for what it says. That cannot be foreseen, and the next row takes its place."""
+        """Encodes the row at `index`. If the chat template refuses its content, the next row takes its place."""
         for place in range(index, index + len(self)):
             example = self.data.examples[place % len(self)]
             try:
@@ -67,7 +67,7 @@ class GroupsOnDemand(Sequence[Group]):
 def encode_on_demand(
     encoder: Encoder, data: DataSet, kind: str, skipped_limit: float, unseen: UnseenText | None, room: int | None
 ) -> EncodedDataset:
-    """`room` is the most tokens of a row that fit one pass, if there is a limit."""
+    """Encodes the rows that may be skipped, cut or longest, and defers the rest. `room` is a pass's token limit."""
     examples = data.examples
     encoder.find_filled_fields(data)
     bounds = TokenBounds(encoder, kind)

@@ -1,4 +1,4 @@
-"""Turns a row's whole sequences into a group, in which what they begin with is stored once."""
+"""Turns a row's whole sequences into a group, which stores their shared prefix once."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,7 +9,7 @@ from surefoot.groups import Example, Fork, Group, Trajectory, common_prefix_len
 
 
 def share_prompt(example: Example, replies: Sequence[Sequence[Trajectory]]) -> Group:
-    """Each reply's sequences become one trajectory. The prompt is what all have in common before any is trained."""
+    """Builds a group with one trajectory per reply. Its prompt is the shared prefix before any trained token."""
     first = replies[0][0]
     prompt_len = len(first.tokens)
     for sequences in replies:
@@ -22,7 +22,7 @@ def share_prompt(example: Example, replies: Sequence[Sequence[Trajectory]]) -> G
 
 
 def merge_sequences(sequences: Sequence[Trajectory], prompt_len: int) -> Trajectory:
-    """A template that rewrites earlier turns gives several sequences. Each forks where it leaves those before it."""
+    """Merges a reply's sequences into a prefix tree. There are several if the template rewrites earlier turns."""
     first = sequences[0]
     tree = replace(
         first,
@@ -58,7 +58,7 @@ def _with_branch(tree: Trajectory, sequence: Trajectory, prompt_len: int) -> Tra
 
 
 def _shared_part(tree: Trajectory, path: np.ndarray, tokens: np.ndarray, loss_mask: np.ndarray) -> np.ndarray:
-    """The start of `path` that a new branch can use. A token that both would train must be stored twice."""
+    """Returns the prefix of `path` that a new branch can share. A token that both would train is stored twice."""
     count = common_prefix_len(tree.tokens[path], tokens[:-1])
     trained_twice = tree.loss_mask[path[:count]] & loss_mask[:count]
     if trained_twice.any():

@@ -18,7 +18,7 @@ MANY_BYTES = 2_000_000
 
 
 def announce_large_data(specs: Sequence[DataSpec]) -> None:
-    """Loading the libraries takes seconds, and reading takes more. This comes before both."""
+    """Logs that large data is about to be read, before the slow imports and the reading itself."""
     for spec in specs:
         if isinstance(spec.rows, Sized) and len(spec.rows) > MANY_ROWS:
             log.info(f"Starting, with {len(spec.rows):,} rows to read.")
@@ -34,7 +34,7 @@ def _bytes_in(name: str) -> int:
 
 
 def with_progress(rows: Iterable[T], name: str, done: str, total: int | None = None) -> Iterator[T]:
-    """Work that takes under `SECONDS` says nothing. After that the lines come further and further apart."""
+    """Yields the rows, and logs progress once `SECONDS` have passed, at growing intervals."""
     started = time.monotonic()
     due = started + SECONDS
     for count, row in enumerate(rows):

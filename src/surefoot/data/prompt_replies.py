@@ -18,7 +18,7 @@ class PromptAndReplies(NamedTuple):
 
 
 def read_exchange(fields: Fields, purpose: Purpose | None, images: list[Any]) -> PromptAndReplies:
-    """Images that are given inside the turns are added to `images`."""
+    """Splits a row into its prompt and replies. Images that are given inside the turns are added to `images`."""
     if "loss_mask" in fields and purpose != "prompts":
         messages = _masked_messages(fields)
         if messages:
@@ -130,7 +130,7 @@ def _split_last_reply(
 
 
 def _masked_messages(fields: Fields) -> list[Any]:
-    """A row's `loss_mask` has one mark for each of its messages, or for each of the assistant's."""
+    """Returns the messages marked by the row's `loss_mask`, which covers all messages or only the assistant's."""
     mask = chat.as_list(chat.structure(fields["loss_mask"], "loss_mask"))
     messages = chat.as_list(chat.structure(fields.get("messages", []), "the conversation"))
     marked = []

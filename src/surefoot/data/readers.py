@@ -103,7 +103,7 @@ class _PlainUnpickler(pickle.Unpickler):
 
 
 class _BoundedReader:
-    """The unpickler reads a string in one piece, so one that no row may hold is refused unread."""
+    """A stream for the unpickler that refuses any single read larger than a row may be."""
 
     def __init__(self, stream: Any) -> None:
         self.stream = stream
@@ -124,7 +124,7 @@ class _BoundedReader:
 
 
 def _check_pickle_size(stream: Any, file: str) -> None:
-    """A pickle is loaded whole, and its rows then need as much again."""
+    """Refuses a pickle over half the free memory, since it is loaded whole and its rows need as much again."""
     most_bytes = psutil.virtual_memory().available // 2
     stream.seek(most_bytes)  # gzip unpacks what it passes over, and keeps none of it.
     if stream.read(1):

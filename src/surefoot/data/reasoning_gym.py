@@ -14,7 +14,7 @@ from surefoot.processes.seeding import seed_global_generators
 from surefoot.processes.worker import Failure
 
 SPLIT_SEEDS = {"train": 0, "validation": 2**29, "test": 2**30}
-"""Row i is drawn with `seed + i`, so only distant seeds give other rows."""
+"""The seed offset of each split. Row i is drawn with `seed + i`, so the offsets are far apart."""
 ROWS_PER_REQUEST = 50
 REQUEST_SECONDS = 600.0
 MEMORY_GB = 8.0
@@ -25,7 +25,7 @@ def task_of(spec: DataSpec) -> str:
 
 
 def generate_rows(spec: DataSpec) -> list[dict[str, Any]]:
-    """In a process of its own: some tasks print, draw from the global `random`, or depend on the hash seed."""
+    """Generates a task's rows in a subprocess, since some tasks print, use the global `random` or the hash seed."""
     split = spec.split or "train"
     if split not in SPLIT_SEEDS or spec.subset:
         raise InputError(f"{spec.name} has no subsets, and the splits {', '.join(SPLIT_SEEDS)}. Choose one of those.")

@@ -94,7 +94,7 @@ def _with_null_arguments(fields: Fields, file: str) -> Fields:
 
 
 def _task(fields: Fields, row: Mapping[str, Any], file: str, line: int, name: str) -> Example:
-    """The agent writes its own prompts. What looks like one is kept for the rewards and the report."""
+    """Builds an agent's example. The agent writes its own prompts, so the row's only serves rewards and reports."""
     try:
         exchange = read_exchange(fields, "prompts", [])
     except (UnusableRow, Ambiguous):
@@ -113,7 +113,7 @@ def _task(fields: Fields, row: Mapping[str, Any], file: str, line: int, name: st
 def example_for_grading(
     row: Mapping[str, Any], file: str, line: int, columns: Mapping[str, str], task: Task = NO_TASK
 ) -> Example:
-    """The prompt and gold answer of a row whose response is to be graded, and so is never taken for the gold."""
+    """Builds an example with the prompt and gold of a row to be graded. Its response is never taken for the gold."""
     check_roles(columns)
     fields = row_fields(row, columns)
     if "response" in fields:
@@ -142,7 +142,7 @@ def example_for_grading(
 
 
 def roles_by_column(row: Mapping[str, Any], columns: Mapping[str, str]) -> dict[Any, str]:
-    """Each column's role. One with no role keeps its name, and one that a `columns` setting overrules is left out."""
+    """Maps each column to its role, or to its name if it has none. Columns that `columns` overrules are left out."""
     pairs = column_roles(tuple(row), tuple(columns.items()))
     return {key: role for role, key in reversed(pairs)}
 
@@ -157,7 +157,7 @@ def _template_variables(fields: Fields) -> dict[str, Any] | None:
 
 
 def _worked_answer(fields: Fields) -> list[Reply]:
-    """The solution or answer as the reply, for a row that has no other."""
+    """Returns the solution or answer column as the reply, for a row that has no other."""
     names = ["solution", "canonical_solution"]
     if "test_list" in fields:
         names.append("code")
@@ -169,7 +169,7 @@ def _worked_answer(fields: Fields) -> list[Reply]:
 
 
 def _rated(fields: Fields, replies: list[Reply]) -> list[Reply]:
-    """With a score of 1 if wanted, and 0 if not. A pair gives one of each."""
+    """Returns the replies with a score of 1 if wanted, and 0 if not. A preference pair gives one of each."""
     if len(replies) > 1 and replies[0].score != replies[-1].score:
         return [Reply(replies[0].content, 1.0), Reply(replies[-1].content, 0.0)]
     if len(replies) != 1 or is_blank(replies[0].content):
@@ -181,7 +181,7 @@ def _rated(fields: Fields, replies: list[Reply]) -> list[Reply]:
 
 
 def _apply_label(fields: Fields, replies: list[Reply], purpose: Purpose | None) -> list[Reply]:
-    """Unpaired preference rows say in `label` whether their one reply is good."""
+    """Applies the `label` of an unpaired preference row, which says whether its one reply is good."""
     is_unpaired = len(replies) == 1 and has_completion(fields)
     if not is_unpaired or purpose == "preferences":
         return replies
@@ -222,7 +222,7 @@ def _images(value: Any, file: str) -> tuple[Any, ...]:
 
 
 def _image(item: Any, file: str) -> Any:
-    """A path, a URL, bytes, or an image object from Python."""
+    """Returns an image's source as an absolute path, a URL, bytes, or an image object from Python."""
     if isinstance(item, dict):
         if isinstance(item.get("bytes"), str):
             try:

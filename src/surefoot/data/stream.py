@@ -29,7 +29,7 @@ class Stream:
         return math.ceil(sum(self.counts) / self.size)
 
     def next_batch(self) -> dict[int, Group]:
-        """The next batch, by position in the stream. The last of an epoch may be short, so that no row is left out."""
+        """Returns the next groups by stream position. An epoch's last batch may be short, so that no row is lost."""
         epoch, start = divmod(self.position, sum(self.counts))
         if self._epoch != epoch:
             self._epoch_rows = self._order(epoch)
@@ -40,7 +40,7 @@ class Stream:
         return batch
 
     def _order(self, epoch: int) -> np.ndarray:
-        """[rows, 2]: the number of each row's set, and its place there."""
+        """Returns an epoch's rows in training order, as [rows, 2]: the data set's index, and the row's index in it."""
         parts = []
         for number, (groups, count) in enumerate(zip(self.sets, self.counts, strict=True)):
             cycle = self._permutation(len(groups), 0)

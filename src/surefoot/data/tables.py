@@ -56,7 +56,7 @@ def read_table(lines: Iterator[str], file: str, suffix: str, names: Collection[s
 
 
 def _delimiter_score(sample: list[str], delimiter: str, names: Collection[str]) -> tuple[int, float]:
-    """How well a delimiter explains the lines: by the column names it finds, then by rows of one width."""
+    """Scores a delimiter by the known column names that it finds, then by the share of rows with one width."""
     records = [cells for cells in csv.reader(sample, delimiter=delimiter) if cells] or [[]]
     known_names = max(_count_names(cells, names) for cells in records[:10])
     width, count = Counter(map(len, records)).most_common(1)[0]
@@ -70,7 +70,7 @@ def _count_names(cells: list[str], names: Collection[str]) -> int:
 
 
 def _is_quoted(sample: list[str]) -> bool:
-    """Tab-separated files often have no quoting, and then a cell may begin with a quotation mark of its own."""
+    """Whether a TSV sample parses with quoting. Many have none, and then a cell may begin with a quotation mark."""
     with suppress(csv.Error):
         # The extra line closes a cell that the end of the sample cut.
         return bool(list(csv.reader([*sample, '"\n'], delimiter="\t", strict=True)))
@@ -98,7 +98,7 @@ def _records(reader: Any, file: str) -> Iterator[tuple[int, list[str]]]:
 
 
 def _find_header(head: list[list[str]], names: Collection[str]) -> tuple[list[str], int]:
-    """The column names, or their numbers from 1 if there is no header, and the index of the first row of data."""
+    """Returns the column names (numbers from 1 if there is no header) and the index of the first row of data."""
     filled = [_count_filled(cells) for cells in head]
     # Titles and notes above the table fill one cell, or fewer than most rows do.
     usual_width = max(min(2, max(filled)), median_low(filled))

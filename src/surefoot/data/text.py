@@ -11,7 +11,7 @@ from surefoot.errors import InputError, log
 ROW_LIMIT = 64 * 2**20
 """Most characters in one row. Files are read in pieces, so a longer row is refused before it fills the memory."""
 NumberedRows = Iterator[tuple[int, Any]]
-"""Each row with the number of the line that it starts on."""
+"""An iterator of rows, each with the number of the line that it starts on."""
 
 PIECE_BYTES = 2**20
 
@@ -21,12 +21,12 @@ def too_large(file: str, line: int) -> InputError:
 
 
 def column_key(name: object) -> str:
-    """Column names match whatever their letter case and spacing."""
+    """Normalises a column name, so that names match whatever their letter case and spacing."""
     return re.sub(r"[\s-]+", "_", str(name).strip().lower())
 
 
 def decode_pieces(read: Callable[[int], bytes], file: str, encoding: str | None = None) -> Iterator[str]:
-    """Yields the text in pieces, with every line ending as \\n. The first that is not ASCII settles the encoding."""
+    """Yields the text in pieces, with every line ending as \\n. The first non-ASCII piece settles the encoding."""
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
     decoder = None
     line = 1

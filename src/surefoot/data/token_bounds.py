@@ -1,4 +1,4 @@
-"""The most tokens that a row can have, found without the chat template.
+"""Finds an upper bound on a row's tokens without running the chat template on it.
 
 Rows with the same roles, columns and switches have one shape. The template is run once for each shape, with a letter
 for every text. If that works, a row needs at most those tokens and its texts' own.
@@ -16,7 +16,7 @@ from surefoot.data.messages import Content, UnusableRow
 from surefoot.groups import Example, Group
 
 SEAM_TOKENS = 4
-"""What a text may gain at its two ends, where it meets the template's."""
+"""The most tokens that a text may gain at its two ends, where it meets the template's text."""
 _TEXT_KEYS = ("content", "reasoning_content")
 _PLAIN_KEYS = {"role", "train", *_TEXT_KEYS}
 
@@ -26,28 +26,28 @@ def tokens_in(group: Group) -> int:
 
 
 class TokenBounds:
-    """A bound is infinite for a row that must be tokenised to be known."""
+    """Computes upper bounds on rows' token counts. A bound is infinite for a row that must be tokenised."""
 
     def __init__(self, encoder: Encoder, kind: str) -> None:
         self.encoder = encoder
         self.kind = kind
         self.template = encoder.template
         self.frames: dict[Hashable, float | None] = {}
-        """The template's own tokens, by shape. None while only one row has had it."""
+        """How many tokens the template itself adds, by row shape. None while only one row has had the shape."""
         self.switches: dict[tuple[Any, ...], list[Any]] = {}
-        """By a row's columns: those that the template reads."""
+        """For each tuple of column names, those that the template reads."""
         added = self.template.tokenizer.get_added_vocab()
         self.unembedded = [token for token, index in added.items() if index >= encoder.vocabulary]
 
     def by_bytes(self, example: Example) -> float:
-        """No token is shorter than a byte."""
+        """Bounds a row's tokens by its length in bytes, since no token is shorter than a byte."""
         texts = _texts(example)
         if self._is_doubtful(example, texts):
             return math.inf
         return self._frame(example) + len("".join(texts).encode()) + SEAM_TOKENS * len(texts)
 
     def by_tokens(self, examples: Sequence[Example]) -> list[float]:
-        """Slower and closer, for rows whose bound by bytes is finite."""
+        """Returns tighter bounds by tokenising the bare texts, for rows whose bound by bytes is finite."""
         by_row = [_texts(example) for example in examples]
         all_texts = [text for texts in by_row for text in texts]
         if not all_texts:
@@ -59,7 +59,7 @@ class TokenBounds:
         bounds = []
         for example, texts in zip(examples, by_row, strict=True):
             bound = self._frame(example) + sum(islice(lengths, len(texts))) + SEAM_TOKENS * len(texts)
-            if any(map(self.template.control.in_tool_text.occur_in, texts)):  # As text, a token takes several.
+            if any(map(self.template.control.in_tool_text.occur_in, texts)):  # Escaped, it takes more tokens.
                 bound = math.inf
             bounds.append(bound)
         return bounds

@@ -15,7 +15,7 @@ from surefoot.errors import log
 from surefoot.groups import Example
 
 PROSE_WORDS = 3
-"""In a column that has no role, shorter text is taken for a label."""
+"""The fewest words that count as prose. In a column with no role, shorter text is taken for a label."""
 
 _CONVERSATION = {"prompt", "question", "problem", "query", "instruction", "messages", "system", "history", "tools"}
 _SPOKEN = _CONVERSATION | {"text", "input", "suffix", "context", "choices", "options", "passage", "hint"}
@@ -47,7 +47,7 @@ class _Rendered:
         return _words(self.text)
 
     def has_words_of(self, text: str) -> bool:
-        """In order, since a template may trim text, escape it, or put its markers inside."""
+        """Whether the words of `text` were rendered in order. A template may trim, escape or split the text."""
         pieces = _MARKUP.split(text)
         if all(piece.strip() in self.text for piece in pieces):
             return True
@@ -56,7 +56,7 @@ class _Rendered:
 
 
 class UnseenText:
-    """Counts, by data set and by place in the row, so that each kind of loss is named once."""
+    """Counts the text that rendering drops, by data set and by place in the row, and warns once of each."""
 
     def __init__(self, columns: Mapping[str, str], read_by_rewards: Collection[str] = ()) -> None:
         self.columns = columns
@@ -64,10 +64,10 @@ class UnseenText:
         self.dropped: dict[tuple[str, str], _DroppedText] = {}
         self.named: set[tuple[str, str]] = set()
         self.is_partial = False
-        """Whether some rows are looked at only later, when they are first used."""
+        """Whether some rows are checked only later, when they are first used."""
 
     def add(self, data_name: str, example: Example, texts: Sequence[str], purpose: Purpose | None) -> None:
-        """`texts` is all that was rendered from the row."""
+        """Records the row's text that is missing from `texts`, which is all that was rendered from the row."""
         if purpose in ("prompts", None):
             texts = [*texts, *texts_in(example.gold)]
         rendered = _Rendered(texts)
@@ -103,7 +103,7 @@ class UnseenText:
 
 
 def columns_beside_the_prompt(sets: Sequence[DataSet]) -> set[str]:
-    """The columns whose text may be meant for a reward or an environment alone."""
+    """Returns the columns outside the conversation, whose text may be meant for a reward or an environment alone."""
     columns = {column for data in sets for example in data.examples for column in example.row}
     return {column for column in columns if isinstance(column, str) and column_key(column) not in _CONVERSATION}
 
@@ -119,7 +119,7 @@ def texts_in(value: Any) -> Iterator[str]:
 
 
 def _missing(value: Any, place: str, rendered: _Rendered, is_spoken: bool) -> Iterator[tuple[str, str]]:
-    """Each text inside `value` that was not rendered, with its place. Unless `is_spoken`, labels do not count."""
+    """Yields (place, text) for each text in `value` that was not rendered. Labels count only if `is_spoken`."""
     if isinstance(value, str):
         yield from _missing_text(value, place, rendered, is_spoken)
     elif isinstance(value, Mapping):

@@ -11,9 +11,9 @@ from surefoot.reporting.row_scores import RowScores, read_row_scores
 from surefoot.reporting.summary import comparable_evaluations
 
 ROWS = 12
-"""Shown of those that got worse, of those that got better, and of the rest."""
+"""How many rows are shown of each kind: worse, better and unchanged."""
 SAME = 1e-4
-"""A smaller change is rounding."""
+"""The largest change in a row's score that counts as rounding."""
 
 
 class _RowChange(NamedTuple):
@@ -33,7 +33,7 @@ class _RowChange(NamedTuple):
 
 
 def shown_answers(run: Run) -> list[dict[str, Any]]:
-    """One entry for each data set that has been evaluated twice."""
+    """Returns the report's before-and-after rows for each data set that has been evaluated at least twice."""
     shown = []
     for data, evaluations in comparable_evaluations(run).items():
         steps = [evaluations[0]["step"], evaluations[-1]["step"]]
@@ -54,7 +54,7 @@ def _deciding_figure(rows: Sequence[RowScores], metric: str) -> str:
 
 
 def _changes(before: Sequence[RowScores], after: Sequence[RowScores], figure: str) -> list[_RowChange]:
-    """The largest first."""
+    """Returns the change in `figure` of each row that both evaluations have, largest first."""
     earlier = {row.key: index for index, row in enumerate(before) if figure in row.figures}
     changes = []
     for index, row in enumerate(after):

@@ -15,13 +15,13 @@ _OBJECTIVE = "rewards environment agent tools loss.* shaping.* rollout.temperatu
 @dataclass(frozen=True)
 class Change:
     step: int
-    """The first step that has it."""
+    """The first step that ran with the change."""
     name: str
-    """A setting, or words such as "the code of the reward brief"."""
+    """What changed: a setting's name, or words such as "the code of the reward brief"."""
     old: Any
     new: Any
     affects_scores: bool
-    """Whether evaluations before and after it measure different things."""
+    """Whether evaluations before and after the change measure different things."""
 
     @property
     def text(self) -> str:
@@ -45,7 +45,7 @@ def _shown(value: Any) -> str:
 
 
 def first_step_of_objective(recorded: Sequence[Mapping[str, Any]]) -> int:
-    """Losses and rewards before this step were on another scale."""
+    """Returns the step at which the objective last changed. Earlier losses and rewards were on another scale."""
     first = 0
     for change in recorded:
         if " " in change["name"] or change["name"] in settings_matching(_OBJECTIVE):

@@ -19,10 +19,10 @@ NOTE = (
 )
 _NOT_SHOWN = ("output", "resume_from", "date")
 _SUPPLIED = {"sft": "token accuracy", "reward": "accuracy", "dpo": "accuracy", "kto": "accuracy"}
-"""The algorithms that sample nothing, and what their score is."""
+"""Maps each algorithm that samples nothing to the name of its score."""
 
 Row = list[str]
-"""A title, and a cell for each run."""
+"""A row of the table: a title, and a cell for each run."""
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ def _changed(first: Entrant, second: Entrant) -> list[str]:
 
 
 def _shortened(values: Sequence[str]) -> list[str]:
-    """Long values lose their start, as far as the others share it, and then their middle."""
+    """Shortens long values to fit a cell, by dropping their shared prefix and then their middle."""
     half = CELL_CHARACTERS // 2
     shared = len(os.path.commonprefix(list(values)))  # noqa: RUF071  They are any text.
     cells = []
@@ -129,7 +129,7 @@ def _differences(
 def _difference(
     entrants: Sequence[Entrant], evaluations: Sequence[dict[str, Scored]], index: int, data: str, figure: str
 ) -> str:
-    """From the first run that has measured the same thing on some of the same rows, in a data set of any name."""
+    """Formats a run's paired difference from the first run that measured the same figure on some of its rows."""
     if data not in evaluations[index]:
         return ""
     own = evaluations[index][data]
@@ -156,7 +156,7 @@ def _difference(
 
 def _depends_on(figure: str, digested: str) -> bool:
     """Tells whether a figure measures something else once this code or model has changed."""
-    if digested.endswith(".function"):  # It shapes only the update.
+    if digested.endswith(".function"):  # Such a function changes only the update.
         return False
     if digested == "the teacher":
         return figure == "teacher_kl"
@@ -166,7 +166,7 @@ def _depends_on(figure: str, digested: str) -> bool:
 
 
 def _meaning(entrant: Entrant, figure: str) -> list[str]:
-    """The settings on which it depends what the figure measures."""
+    """Returns the values of the settings that decide what a figure measures."""
     settings = entrant.settings
     if settings["algorithm"] in _SUPPLIED:
         names = ["algorithm", "algorithm_class"]

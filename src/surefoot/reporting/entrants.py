@@ -1,4 +1,4 @@
-"""What is compared: a run, or the folder of a `surefoot eval`."""
+"""Reads the entrants of a comparison: training runs, and output folders of `surefoot eval`."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -28,18 +28,18 @@ class Scored(NamedTuple):
 class Entrant:
     label: str
     facts: dict[str, str]
-    """What there is to say of it besides settings and scores."""
+    """Other facts to show besides settings and scores, such as the run's state and best step."""
     stored_settings: Mapping[str, Any]
     metric: str
     best: dict[str, Scored]
-    """By data set."""
+    """The evaluation at the best step, by data set."""
     last: dict[str, Scored]
     digests: Mapping[str, Mapping[str, str]]
-    """The digests of its code and reward models, as far as they are known, by what each is of."""
+    """The known digests of the run's code and reward models, keyed by what was hashed."""
 
     @cached_property
     def settings(self) -> dict[str, str]:
-        """Its settings as text, by their dotted names."""
+        """The run's settings as text, by their dotted names."""
         return _as_text(hide_secrets(self.stored_settings))
 
     @cached_property
@@ -85,7 +85,7 @@ def _of_run(run: Run, label: str) -> Entrant:
 
 
 def _digests(run: Run) -> dict[str, dict[str, str]]:
-    """Returns the digests in its newest checkpoint, with the changes that have been made since."""
+    """Returns the digests in a run's newest checkpoint, with the changes that have been made since."""
     if not run.checkpoints:
         return {}
     step = max(run.checkpoints)
@@ -106,7 +106,7 @@ def _scored_at(run: Run, step: int | None) -> dict[str, Scored]:
 
 
 def _as_text(settings: Mapping[str, Any]) -> dict[str, str]:
-    """A setting that did not exist when the run was made has its default."""
+    """Returns every setting as text by its dotted name. One that is newer than the run gets its default."""
     defaults = Config().model_dump(mode="json")
     texts = {}
     for name in setting_names():
@@ -130,7 +130,7 @@ def _value_text(value: Any) -> str:
 
 
 def _item_text(item: Any) -> str:
-    """A reward or a data set goes by its name, and by what else it has been given."""
+    """Formats a list item as text. A reward or a data set shows its name and its other given fields."""
     if not isinstance(item, dict):
         return _value_text(item)
     parts = [str(item.get("name"))]

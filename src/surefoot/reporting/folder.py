@@ -21,16 +21,16 @@ BATCH = "stopped/batch.jsonl"
 CHANGES = "changes.jsonl"
 ORIGIN = "origin.json"
 EVALUATION = "evaluation.json"
-"""What `surefoot eval` keeps."""
+"""The file in which `surefoot eval` stores its results."""
 FINAL_STEP = "step.txt"
-"""In `final/`."""
+"""The file in `final/` that records the model's step."""
 _SAVED_FILE = re.compile(
     r"(model(-\d+(-of-\d+)?)?|adapter_model|score)\.safetensors(\.index\.json)?|__\d+_\d+\.distcp|\.metadata"
     r"|((adapter|generation|tokenizer|(video_)?(pre)?processor)_)?config\.json|chat_template\.(jinja|json)|tokenizer\.model"
     r"|(tokenizer|special_tokens_map|added_tokens|vocab|surefoot|proof|manifest)\.json|(merges|vocab|step)\.txt"
     r"|additional_chat_templates|trainer_state|kept-models"
 )
-"""The files of a model or a checkpoint. One that is left from an earlier save could be read as part of the new one."""
+"""Matches the files of a model or a checkpoint. A leftover from an earlier save could corrupt a new one."""
 
 
 @dataclass(frozen=True, init=False)
@@ -44,7 +44,7 @@ class Run:
 
     @property
     def final(self) -> Path:
-        """The trained model or adapter."""
+        """The folder of the trained model or adapter."""
         return self.path / "final"
 
     @property
@@ -63,29 +63,29 @@ class Run:
 
     @property
     def best(self) -> Path | None:
-        """The best checkpoint by `eval.metric`, which will do wherever a model is asked for. None if none is scored."""
+        """The best checkpoint by `eval.metric`, usable wherever a model is asked for. None if none is scored."""
         if self.best_step is None:
             return None
         return self.checkpoints[self.best_step]
 
     @property
     def best_step(self) -> int | None:
-        """The step of `best`."""
+        """The step of the best checkpoint, or None if none is scored."""
         return self.ranking.best(among=self.checkpoints)
 
     @property
     def ranking(self) -> Ranking:
-        """Its evaluations in the order of `eval.metric`."""
+        """The run's evaluations, ranked by `eval.metric`."""
         return Ranking.of(self.evaluations, self.changes, self.metric)
 
     @property
     def metric(self) -> str:
-        """Its `eval.metric`."""
+        """The run's `eval.metric` setting."""
         return self.settings.get("eval", {}).get("metric", "score")
 
     @property
     def settings(self) -> dict[str, Any]:
-        """What `config.yaml` holds."""
+        """The run's settings, from `config.yaml`."""
         file = self.path / "config.yaml"
         if not file.is_file():
             return {}
@@ -93,12 +93,12 @@ class Run:
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
-        """One record per step."""
+        """The training metrics, with one record per step."""
         return read_lines(self.path / "metrics.jsonl")
 
     @property
     def evaluations(self) -> list[dict[str, Any]]:
-        """One record per evaluation and data set."""
+        """The evaluation results, with one record per evaluation and data set."""
         return read_lines(self.path / "eval.jsonl")
 
     @property
@@ -108,12 +108,12 @@ class Run:
 
     @property
     def origin(self) -> dict[str, Any] | None:
-        """For a run that began with `resume_from`: the other `run`, and its `step`."""
+        """The `run` and `step` that this run branched from with `resume_from`, or None."""
         return next(iter(read_lines(self.path / ORIGIN)), None)
 
     @property
     def state(self) -> str:
-        """Whether it is finished, stopped or not finished, in words."""
+        """The run's state in words: finished, stopped or not finished."""
         final_step = self.final_step
         reached = max([len(self.metrics), *(change["step"] for change in self.changes)])
         is_stopped = (self.path / DIAGNOSIS).exists()
@@ -130,12 +130,12 @@ class Run:
 
 @lru_cache(maxsize=16)
 def _parsed(file: Path, content: bytes) -> dict[str, Any]:
-    """Once for each `content`, since YAML is slow to read."""
+    """Parses a YAML file once for each `content`, since YAML is slow to read."""
     return read_yaml(file)
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
-    """A last line that a kill cut short is left out."""
+    """Reads a JSON Lines file, if it exists. A last line that a kill cut short is left out."""
     if not path.exists():
         return []
     complete_lines = path.read_bytes().split(b"\n")[:-1]
@@ -162,7 +162,7 @@ def write_atomically(path: Path, lines: Iterable[str]) -> None:
 
 
 def replace_folder(staging: Path, target: Path) -> None:
-    """Puts `staging` in the place of `target`, with whatever the user has put there."""
+    """Replaces the folder `target` with `staging`, and keeps any files that the user has put there."""
     old = target.with_name(f".{target.name}.old")
     if old.exists() and not target.exists():  # An earlier attempt was killed between the two renames.
         old.rename(target)
@@ -175,7 +175,7 @@ def replace_folder(staging: Path, target: Path) -> None:
 
 
 def carry_users_files(source: Path, target: Path) -> None:
-    """Links into `target` all in a saved model's or a checkpoint's folder that surefoot did not write."""
+    """Links into `target` everything in a saved model's or a checkpoint's folder that surefoot did not write."""
     for path in source.iterdir():
         if _SAVED_FILE.fullmatch(path.name):
             continue
@@ -205,7 +205,7 @@ def scores_file(folder: Path, step: int | None, data: str) -> Path:
 
 
 def step_of(file: Path) -> int | None:
-    """That of a file of samples or scores, if a run wrote it."""
+    """Returns the step in the name of a samples or scores file, or None if it has none."""
     number = re.search(r"-(\d{6,})$", file.stem)
     if number is None:
         return None

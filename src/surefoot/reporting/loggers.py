@@ -31,7 +31,7 @@ def _on_ending(report: Callable[[Ending], object]) -> Iterator[None]:
 
 
 def _run_id(folder: Path) -> str:
-    """The same after a resume, and another for a new run in the same place."""
+    """Returns the run's tracker id, which stays the same after a resume and differs for a new run in its folder."""
     file = folder / ".tracker-id"
     if not file.exists():
         write_atomically(file, [uuid4().hex])
@@ -65,10 +65,10 @@ def _wandb(folder: Path, settings: dict[str, Any], done: int) -> Iterator[Send]:
         dir=folder,
         config=settings,
         resume="allow",
-        settings=wandb.Settings(console="off", x_disable_meta=True),  # That holds the command line, with any key.
+        settings=wandb.Settings(console="off", x_disable_meta=True),  # Metadata would expose keys in argv.
     )
     with _on_ending(lambda ending: run.finish(exit_code=int(ending != "finished"))):
-        run.define_metric("*", step_metric="step")  # Its own counter cannot go back to a checkpoint.
+        run.define_metric("*", step_metric="step")  # wandb's own step cannot rewind on a resume.
         yield lambda numbers, step: run.log(numbers | {"step": step})
 
 
@@ -105,7 +105,7 @@ def _swanlab(folder: Path, settings: dict[str, Any], done: int) -> Iterator[Send
     import swanlab
 
     project = environ.get("SWANLAB_PROJ_NAME", "surefoot")
-    own = swanlab.Settings(probe={"runtime": False})  # That holds the command line, with any key.
+    own = swanlab.Settings(probe={"runtime": False})  # The probe would expose keys on the command line.
     swanlab.init(
         project=project, experiment_name=folder.name, config=settings, logdir=str(folder / "swanlab"), settings=own
     )
@@ -154,7 +154,7 @@ class Loggers:
                 tracker.send(numbers, record["step"])
 
     def close(self, error: BaseException | None = None) -> None:
-        """`error` is what has ended the run. Each tracker sees it as if it had been raised inside its `with`."""
+        """Closes each tracker. Each sees `error`, which ended the run, as if it was raised inside its `with`."""
         for name in list(self.open):
             with self._guard(name):
                 self.open.pop(name).close(error)

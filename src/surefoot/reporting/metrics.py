@@ -43,7 +43,7 @@ def rollout_metrics(groups: Sequence[Group], labels: Labels | None = None) -> di
 
 
 def failure_counts(trajectories: Sequence[Trajectory]) -> dict[str, int]:
-    """Counts as failed also an answer that ran too long in its grader, which has scored it as wrong."""
+    """Counts failed and excused trajectories. An answer that timed out in its grader also counts as failed."""
     failed = 0
     for trajectory in trajectories:
         ran_too_long = any(each.status == "timeout" and not each.has_failed for each in trajectory.scores.values())
@@ -73,7 +73,7 @@ def _reward_series(groups: Sequence[Group], labels: Labels) -> dict[str, list[fl
 
 
 def deciding_reward(completion: Trajectory) -> str | None:
-    """The first reward that applies is taken to be the one for correctness."""
+    """Returns the name of the reward that decides correctness, which is the first that applies."""
     return next(iter(completion.reward_values), None)
 
 
@@ -83,17 +83,17 @@ def is_solved(completion: Trajectory) -> bool:
 
 
 def pass_at(k: int, samples: int, solved: int) -> float:
-    """The unbiased estimate of the chance that one of k samples is right."""
+    """Returns the unbiased estimate of the chance that one of k samples is right."""
     return 1 - math.comb(samples - solved, k) / math.comb(samples, k)
 
 
 def pass_sizes(samples: int) -> list[int]:
-    """The k of each pass@k that is reported."""
+    """Returns the k of each reported pass@k: the powers of two, and `samples` itself."""
     return sorted({samples, *(2**power for power in range(samples.bit_length()))})
 
 
 def evaluation_metrics(groups: Sequence[Group]) -> dict[str, Any]:
-    """Means over prompts with their standard errors; per source too, if there are several."""
+    """Returns the means over prompts with their standard errors, and per source too if there are several."""
     labels = file_labels(group.example for group in groups)
     by_source: defaultdict[str, list[Group]] = defaultdict(list)
     for group in groups:

@@ -9,11 +9,11 @@ Record = Mapping[str, Any]
 
 LOWER_IS_BETTER = ("loss", "teacher_kl", "truncated")
 ROUNDING = 1e-6
-"""A smaller relative gain may come from the number of workers alone."""
+"""The smallest relative gain that counts. A smaller one may come from the number of workers alone."""
 
 
 def figures_of(evaluation: Record) -> dict[str, float]:
-    """The numbers in a line of eval.jsonl that say how good the model is, as `eval.metric` names them."""
+    """Returns the quality metrics in a line of eval.jsonl, by the names that `eval.metric` uses."""
     figures = {name: evaluation.get(name) for name in ("score", "loss", "teacher_kl")}
     for name, mean in evaluation.get("rewards", {}).items():
         figures[f"reward/{name}"] = mean
@@ -24,7 +24,7 @@ def figures_of(evaluation: Record) -> dict[str, float]:
 
 
 def sign_of(figure: str) -> int:
-    """1 if more is better, and -1 if less is. A data set's name may stand before the figure's."""
+    """Returns 1 if more of a figure is better, and -1 if less is. Its name may begin with a data set's."""
     *owner, name = figure.split("/")
     if name in LOWER_IS_BETTER and owner[-1:] != ["reward"]:
         return -1
@@ -32,12 +32,12 @@ def sign_of(figure: str) -> int:
 
 
 def first_comparable_step(changes: Sequence[Record]) -> int:
-    """Evaluations before this step measured something else."""
+    """Returns the step of the last change that affects scores. Earlier evaluations measured something else."""
     return max((change["step"] for change in changes if change["affects_scores"]), default=0)
 
 
 def mean_by_step(evaluations: Sequence[Record], metric: str) -> dict[int, float]:
-    """Over the data sets, unless the metric names one, as `test/loss` does."""
+    """Returns the metric by step, averaged over the data sets unless it names one, as `test/loss` does."""
     found: dict[int, list[float]] = {}
     for evaluation in evaluations:
         for name, value in figures_of(evaluation).items():
@@ -47,7 +47,7 @@ def mean_by_step(evaluations: Sequence[Record], metric: str) -> dict[int, float]
 
 
 def is_sound(evaluation: Record, others: Sequence[Record] = ()) -> bool:
-    """Tells whether its scores say how good the model is, and are counted as those of `others` are."""
+    """Whether an evaluation's scores reflect the model's quality, and count failures as those of `others` do."""
     if "failed" not in evaluation:  # Before version 0.2.0, failed attempts were left out of the score.
         return not (evaluation.get("ungraded") and any("failed" in other for other in others))
     return not evaluation["excused"]
@@ -60,12 +60,12 @@ def _has_only_failures(evaluation: Record) -> bool:
 @dataclass(frozen=True)
 class Ranking:
     merits: dict[int, float]
-    """By step, in order. More is better."""
+    """The metric at each step, in order, signed so that more is better."""
     losses: dict[int, float]
     last_change: int
-    """The first step that had today's settings."""
+    """The first step that ran with the current settings."""
     start: float | None = None
-    """The merit of step 0, which no checkpoint holds."""
+    """The signed metric at step 0, which no checkpoint holds."""
 
     @classmethod
     def of(cls, evaluations: Sequence[Record], changes: Sequence[Record], metric: str) -> Self:
@@ -80,7 +80,7 @@ class Ranking:
         merits = {step: sign_of(metric) * value for step, value in values.items()}
         lowest = min(merits.values(), default=0.0)
         for evaluation in comparable:
-            if lowest < 0 and _has_only_failures(evaluation):  # It scores 0, which would beat the others.
+            if lowest < 0 and _has_only_failures(evaluation):  # Its score of 0 would beat the others.
                 merits[evaluation["step"]] = lowest - 1
         start = merits.pop(0, None)
         return cls(merits, losses, max((change["step"] for change in changes), default=0), start)
@@ -91,13 +91,13 @@ class Ranking:
         return self.start is not None and bool(self.merits) and max(self.merits.values()) <= self.start
 
     def best(self, among: Collection[int] | None = None) -> int | None:
-        """A tie goes to the lower loss, and then to the later step."""
+        """Returns the best step. A tie goes to the lower loss, and then to the later step."""
         steps = [step for step in self.merits if among is None or step in among]
         return max(steps, key=lambda step: (self.merits[step], -self.losses.get(step, 0.0), step), default=None)
 
     @property
     def evaluations_without_gain(self) -> int:
-        """Since the last one that beat all before it, or since the last change."""
+        """How many evaluations have passed since the last new best, or since the last change of settings."""
         count = 0
         record = None
         for step, merit in self.merits.items():

@@ -52,12 +52,12 @@ def write_report(runs: Sequence[Path], target: Path | None = None) -> Path:
 
 
 def _script_data(value: Any) -> str:
-    """With no "<", nothing in it can end its script element."""
+    """Returns JSON with "<" escaped, so that nothing in it can end its script element."""
     return json.dumps(value).replace("<", "\\u003c")
 
 
 def _describe(run: Run, label: str) -> dict[str, Any]:
-    """One run, as report.js reads it."""
+    """Returns one run's data, as report.js reads it."""
     metrics = run.metrics
     held_out = _series(_held_out_lines(run))
     series = held_out | _series(metrics)
@@ -88,7 +88,7 @@ def _describe(run: Run, label: str) -> dict[str, Any]:
 
 
 def _marks(run: Run) -> list[dict[str, Any]]:
-    """The steps after which the run branched or was changed, each with what happened."""
+    """Returns the steps after which the run branched or was changed, each with what happened."""
     texts = defaultdict(list)
     if run.origin:
         texts[run.origin["step"]].append(f"branched from {run.origin['run']}")
@@ -112,7 +112,7 @@ def _held_out_lines(run: Run) -> list[dict[str, Any]]:
 
 
 def _series(lines: Iterable[Mapping[str, Any]]) -> dict[str, Points]:
-    """The (step, value) points of each number."""
+    """Returns the (step, value) points of each metric."""
     series = defaultdict(list)
     for line in lines:
         for name, value in line.items():

@@ -17,17 +17,17 @@ from surefoot.reporting.folder import as_line, read_lines, write_atomically
 class Measure(NamedTuple):
     mean: float
     weight: float = 1.0
-    """The tokens or pairs that it is the mean of."""
+    """How many tokens or pairs the mean was taken over."""
 
 
 @dataclass
 class RowScores:
     key: str
-    """The same for this row in any run, file or format of the prompt."""
+    """The row's identity, which is the same in any run, file or prompt format."""
     row: str
     figures: dict[str, Measure]
     shown: dict[str, Any] = field(default_factory=dict)
-    """For the report, where nothing was sampled: the prompt, and the supplied replies."""
+    """The prompt and the supplied replies, which the report shows if nothing was sampled."""
 
 
 class Difference(NamedTuple):
@@ -65,7 +65,7 @@ def read_row_scores(path: Path) -> list[RowScores]:
 
 
 def standard_error(rows: Sequence[RowScores], figure: str) -> float | None:
-    """Of the figure's mean, with rows as the independent draws."""
+    """Returns the standard error of a figure's mean, with rows as the independent draws."""
     measures = [row.figures[figure] for row in rows if figure in row.figures]
     if not measures:
         return None
@@ -73,7 +73,7 @@ def standard_error(rows: Sequence[RowScores], figure: str) -> float | None:
 
 
 def paired_difference(before: Sequence[RowScores], after: Sequence[RowScores], figure: str) -> Difference | None:
-    """`after` less `before`, on the rows that both have. How hard each row is cancels, and leaves less noise."""
+    """Returns `after` minus `before` on the rows that both have, so that each row's difficulty cancels."""
     earlier = {row.key: row.figures[figure] for row in before if figure in row.figures}
     shared = [row for row in after if figure in row.figures and row.key in earlier]
     if not shared:
@@ -89,7 +89,7 @@ def _mean(measures: Sequence[Measure]) -> float:
 
 
 def _influences(measures: Sequence[Measure]) -> list[float]:
-    """How far each row pulls the weighted mean. With equal weights, their spread is the usual s / sqrt(n)."""
+    """Returns each row's influence on the weighted mean. With equal weights, their spread is s / sqrt(n)."""
     overall = _mean(measures)
     total_weight = math.fsum(weight for _, weight in measures)
     return [(mean - overall) * weight / total_weight for mean, weight in measures]

@@ -22,7 +22,7 @@ SHOWN_TOKENS = 500
 
 
 def write_samples(path: Path, step: int, groups: Sequence[Group], settings: Images, world: World) -> None:
-    """All workers call this. Each writes the groups that it owns, and the first joins the parts in order."""
+    """Writes a step's samples. All workers call this: each writes its own groups, and the first joins the parts."""
 
     def own_lines() -> Iterator[str]:
         for index, group in enumerate(groups):
@@ -83,7 +83,7 @@ def _describe(trajectory: Trajectory) -> dict[str, Any]:
 
 
 def supplied_text(group: Group, misses: Collection[int] | None, decode: Callable[[list[int]], str]) -> dict[str, Any]:
-    """A row's prompt and replies. With `misses`, its trained tokens as runs of (text, whether they were missed)."""
+    """Returns a row's prompt and replies for display. With `misses`, its trained tokens as (text, missed) runs."""
     example = group.example
     shown: dict[str, Any] = {"prompt": as_text(example.prompt)}
     if misses is None:
@@ -109,7 +109,7 @@ def _describe_call(call: ToolCall) -> dict[str, Any]:
 
 
 def _thumbnails(sources: Sequence[Any], folder: Path, settings: Images) -> list[str]:
-    """For the report, which shows only a step's first prompts."""
+    """Saves thumbnails of the images for the report, and returns their file names."""
     names = []
     for source in sources:
         with suppress(UnusableRow):

@@ -8,7 +8,7 @@ from pathlib import Path
 from surefoot.groups import Example
 
 Labels = Mapping[tuple[str, str], str]
-"""By (source, file)."""
+"""Maps (source, file) to a label that tells the file from others of the same name."""
 
 
 def file_labels(examples: Iterable[Example]) -> Labels:
@@ -33,7 +33,7 @@ def file_labels(examples: Iterable[Example]) -> Labels:
 
 
 def _named_after(source: str, file: str) -> Path | None:
-    """The file or folder that gave the source its name. The shards in one folder stay together."""
+    """Returns the file or folder that gave the source its name. The shards in one folder stay together."""
     path = Path(os.path.abspath(file))
     if Path(path.name.removesuffix(".gz")).stem == source:
         return path

@@ -14,7 +14,7 @@ WINDOW = 10
 
 
 def main_figures(evaluation: Mapping[str, Any], metric: str = "score") -> dict[str, float]:
-    """Those that are shown everywhere. The others are in eval.jsonl."""
+    """Returns an evaluation's headline metrics. The others appear only in eval.jsonl."""
     figures = {}
     for name, value in figures_of(evaluation).items():
         is_chosen = name == metric or metric.endswith(f"/{name}")
@@ -25,14 +25,14 @@ def main_figures(evaluation: Mapping[str, Any], metric: str = "score") -> dict[s
 
 
 def repeats_the_score(evaluation: Mapping[str, Any], figure: str) -> bool:
-    """So it is with a run's only reward, at a weight of 1."""
+    """Whether a figure is the run's only reward and equals the score, as it does at a weight of 1."""
     figures = figures_of(evaluation)
     rewards = [name for name in figures if name.startswith("reward/")]
     return rewards == [figure] and math.isclose(figures[figure], figures.get("score", math.nan))
 
 
 def with_error(evaluation: Mapping[str, Any], figure: str) -> str:
-    """Empty if the evaluation lacks the figure."""
+    """Formats a figure with its standard error, or returns "" if the evaluation lacks the figure."""
     value = figures_of(evaluation).get(figure)
     if value is None:
         return ""
@@ -91,7 +91,7 @@ def best_in_words(run: Run, name: str) -> str | None:
 
 
 def comparable_evaluations(run: Run) -> dict[str, list[dict[str, Any]]]:
-    """By data set: those that measured what the last one did."""
+    """Returns, by data set, the evaluations since the last change that affects scores."""
     first_step = first_comparable_step(run.changes)
     by_data: dict[str, list[dict[str, Any]]] = {}
     for evaluation in run.evaluations:
@@ -152,7 +152,7 @@ def _overfitting(run: Run) -> Iterator[str]:
 
 
 def _change_in_training(metrics: Sequence[Mapping[str, Any]]) -> Iterator[str]:
-    """Without held-out rows, the first steps are compared with the last."""
+    """Describes how a training metric moved from the first steps to the last, for a run with no held-out rows."""
     for name in ("teacher_kl", "reward", "loss"):
         values = [line[name] for line in metrics if line.get(name) is not None]
         count = min(WINDOW, len(values) // 2)

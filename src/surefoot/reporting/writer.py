@@ -1,4 +1,4 @@
-"""Who may write to a run folder, and what they write."""
+"""Locks a run folder, and writes its settings, metrics, samples and report."""
 
 import fcntl
 import logging
@@ -61,7 +61,7 @@ class _Warnings(logging.Handler):
 
 
 class RunWriter:
-    """Every worker has one. Only the first writes anything but samples."""
+    """Writes a run's folder. Every worker has one, but only the first writes anything other than samples."""
 
     def __init__(self, config: Config, world: World) -> None:
         self.path = Path(config.output or "").expanduser()
@@ -135,7 +135,7 @@ class RunWriter:
                 path.unlink()
 
     def _with_rows_saved(self, config: Config) -> Config:
-        """Lists of rows from Python become files, so that config.yaml alone repeats the run."""
+        """Saves rows from Python as files, and returns a config that names them and so can repeat the run."""
 
         held_out = config.eval.model_copy(update={"data": self._save_rows("eval", config.eval.data)})
         pretrain = config.pretrain.model_copy(update={"data": self._save_rows("pretrain", config.pretrain.data)})
@@ -152,7 +152,7 @@ class RunWriter:
                 write_rows(file, spec.rows)
                 saved[index] = DataSpec(name=str(file), weight=spec.weight, sample=spec.sample)
             elif source.match(f"*/rows/{part}/data*.jsonl") and is_run_config(source.parents[2] / "config.yaml"):
-                file = file.with_name(source.name)  # They are another run's, which may be deleted.
+                file = file.with_name(source.name)  # Copied, since the other run may be deleted.
                 if source != file.resolve():
                     write_atomically(file, [source.read_text("utf-8")])
                 saved[index] = spec.model_copy(update={"name": str(file)})
