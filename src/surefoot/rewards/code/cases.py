@@ -16,7 +16,7 @@ _NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
 
 @dataclass(frozen=True)
 class OutputCase:
-    """The solution is a script, judged by what it prints."""
+    """A test that runs the solution as a script, and judges what it prints."""
 
     stdin: str
     stdout: str
@@ -29,11 +29,11 @@ class OutputCase:
 @dataclass(frozen=True)
 class Expected:
     values: tuple[Any, ...]
-    """Any one of them will do."""
+    """The accepted values, of which any one passes."""
     compare: str = "=="
-    """`==`, `is`, or `json` for a value that lost its tuples and key types in a JSON file."""
+    """How values are compared: `==`, `is`, or `json` for one that lost its tuples and key types in a JSON file."""
     required: bool = True
-    """False inside a loop or a branch, which may never run."""
+    """Whether the value must be reported. It need not be inside a loop or a branch, which may never run."""
 
     def accepts(self, got: Any, tolerance: float) -> bool:
         if self.compare == "json":
@@ -45,7 +45,7 @@ class Expected:
 
 @dataclass(frozen=True)
 class ValueCase:
-    """The solution is a module. `source` runs after it and hands values to `__report__(key, value)`."""
+    """A test whose `source` runs after the solution's module, and hands values to `__report__(key, value)`."""
 
     source: str
     expected: Mapping[int, Expected] = field(default_factory=dict)
@@ -117,7 +117,7 @@ class _AssertRewriter(ast.NodeTransformer):
 
 
 def _split_assertion(test: ast.expr) -> tuple[ast.expr, Any, str]:
-    """The expression to send to the sandbox, the value to keep, and how to compare them."""
+    """Splits an assertion into the expression to run in the sandbox, the expected value, and the comparison."""
     if isinstance(test, ast.Compare) and len(test.ops) == 1 and isinstance(test.ops[0], ast.Eq | ast.Is):
         compare = "is" if isinstance(test.ops[0], ast.Is) else "=="
         for observed, literal in ((test.left, test.comparators[0]), (test.comparators[0], test.left)):

@@ -59,7 +59,7 @@ def _restrict_files(readable: list[str]) -> None:
 
 
 def _drop_capabilities() -> None:
-    """Root could raise its limits again. It may still pass through folders of other owners to reach Python."""
+    """Drops root's capabilities, with which it could raise its limits, except the one it needs to reach Python."""
     header = struct.pack("Ii", 0x20080522, 0)
     capabilities = ctypes.create_string_buffer(24)
     _call_libc("capget", header, capabilities)
@@ -71,7 +71,7 @@ def confine(request: dict) -> None:
     """Puts this process under the limits and the isolation that `sandbox.confinement` describes."""
     if sys.platform == "linux":
         _call_libc("prctl", _PR_SET_PDEATHSIG, _SIGKILL, 0, 0, 0)
-    if os.getppid() != request["parent"]:  # It died before the line above.
+    if os.getppid() != request["parent"]:  # The parent died before the line above.
         os._exit(1)
     _libc.signal(_SIGXFSZ, None)  # Python ignores this signal; it must end a program that prints too much.
     for name, limit in request["limits"].items():

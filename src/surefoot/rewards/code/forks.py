@@ -25,7 +25,7 @@ _START = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve;
 
 
 class Outcome(NamedTuple):
-    """What came of one call."""
+    """The outcome of one sandboxed call."""
 
     status: str
     """`ok`, `raised`, `timeout`, `failed` if the process gave no result, or `broken` if the call never began."""

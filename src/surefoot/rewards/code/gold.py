@@ -23,7 +23,7 @@ _KEYS = ("inputs", "assert_case", "test_code", "question_id", "public_test_cases
 class Suite:
     cases: list[OutputCase | ValueCase]
     prefix: str = ""
-    """Runs before the solution."""
+    """Code that runs before the solution."""
     prompt: str = ""
     """The start of a function, which the solution may continue or replace."""
 
@@ -39,7 +39,7 @@ def is_tests(gold: Any) -> bool:
 
 
 def file_id(gold: Any) -> str | None:
-    """The name of the file that holds the tests, if the gold does not hold them itself."""
+    """Returns the name of the file that holds the tests, if the gold does not hold them itself."""
     fields = _fields(gold)
     if [key for key in _KEYS if key in fields] != ["question_id"]:
         return None
@@ -161,7 +161,7 @@ def _stream_text(value: Any) -> str:
 
 
 def _check_cases(test_code: str, entry_point: str) -> list[ValueCase]:
-    """One test per assert where `check` is only a list of them, and otherwise one test in all."""
+    """Builds one test per assert if `check` is only a list of asserts, and otherwise a single test."""
     statements = ast.parse(test_code).body
     # The entry point is looked up first, because the tests may define the same name.
     start = ast.parse(f"__candidate__ = __entry__({entry_point!r})").body
@@ -212,7 +212,7 @@ class _Record(dict):
 
 
 class _PlainUnpickler(pickle.Unpickler):
-    """Imports and calls nothing that the file names."""
+    """An unpickler that reads plain data, and never imports or calls what the file names."""
 
     def find_class(self, module: str, name: str) -> Any:
         if name in ("CodeGenerationProblem", "Test"):

@@ -33,11 +33,11 @@ class Options(Limits):
 
 
 class _BrokenTests(Exception):
-    """The tests' own imports or helpers fail."""
+    """Raised when the tests' own imports or helpers fail."""
 
 
 def grade(completion: str, gold: Any, **options: Any) -> Score:
-    """1 if the code passes every test and 0 if not, or with `partial` the fraction passed. See `Options`."""
+    """Scores 1 if the code passes every test and 0 if not, or with `partial` the fraction passed. See `Options`."""
     settings = _read_options(options)
     try:
         suite = read_suite(gold, settings.tests_dir)
@@ -62,7 +62,7 @@ def grade(completion: str, gold: Any, **options: Any) -> Score:
 
 
 def check_gold(gold: Any, **options: Any) -> str | None:
-    """Why the tests cannot be read, or None. A file of tests is opened only if `tests_dir` is given."""
+    """Returns why the tests cannot be read, or None. A file of tests is opened only if `tests_dir` is given."""
     try:
         if file_id(gold) is None or "tests_dir" in options:
             read_suite(gold, options.get("tests_dir"))
@@ -90,7 +90,7 @@ def check_options(**options: Any) -> None:
 
 
 def time_needed(gold: Any, **options: Any) -> float:
-    """An upper bound, in seconds, on one call of `grade`. It does not open files of tests."""
+    """Returns an upper bound, in seconds, on one call of `grade`. It does not open files of tests."""
     settings = _read_options(options)
     try:
         running = len(read_suite(gold).cases) * (settings.seconds + START_SECONDS)
@@ -112,7 +112,7 @@ def _read_options(options: dict[str, Any]) -> Options:
 
 
 def _check_option(name: str, value: Any) -> tuple[bool, str]:
-    """Whether the value is valid, and what a valid one is, in words."""
+    """Returns whether an option's value is valid, and a description of the valid values."""
     is_number = type(value) in (int, float) and 0 <= value < 2**31
     is_whole = is_number and isinstance(value, int)
     if name == "memory_mb":
@@ -165,7 +165,7 @@ def _run_suite(sources: list[str], suite: Suite, settings: Options) -> Score:
 
 
 def _run_case(sources: list[str], case: OutputCase | ValueCase, suite: Suite, settings: Options) -> str | None:
-    """Why the test failed, or None."""
+    """Runs one test, and returns why it failed, or None if it passed."""
     if isinstance(case, OutputCase):
         return _run_output_case([suite.prefix, *sources], case, settings)
     return _run_value_case(sources, case, suite, settings)

@@ -23,7 +23,7 @@ _named_classes: list[type] = []
 
 
 def encode(value: object) -> object:
-    """JSON that keeps Python's types apart and leaves behind any `__eq__` of the solution's own."""
+    """Encodes a value as JSON that keeps Python's types apart and drops any `__eq__` of the solution's own."""
     if value is None or isinstance(value, bool | float | str):
         return value
     if isinstance(value, int):
@@ -69,7 +69,7 @@ def _plain(value: object) -> object:
 
 
 def _equal(left: object, right: object) -> bool:
-    """`==` for a test whose expected value is computed. An object never equals plain data."""
+    """Compares two values for a test whose expected value is computed. An object never equals plain data."""
     plain = []
     for value in (left, right):
         try:
@@ -121,7 +121,7 @@ def _is_trusted(kind: type) -> bool:
 
 
 def _operand(value: object) -> object:
-    """Returns what stands for a value in one of the test's operators, so that no class of the solution judges it."""
+    """Returns a stand-in for an operand in a test, so that no class of the solution can decide the result."""
     kind = type(value)
     if not kind.__flags__ & _HEAP_TYPE:
         return value
@@ -145,7 +145,7 @@ def _equals_anything(value: object) -> bool:
 
 
 def _deep_operand(value: object) -> object:
-    """Does as `_operand` does, and also to the items of a collection, which a comparison goes on to compare."""
+    """Applies `_operand` to a value and, recursively, to the items of a collection."""
     value = _operand(value)
     if type(value) in _SCALARS:
         return value
@@ -169,7 +169,7 @@ def _deep_operand(value: object) -> object:
 
 
 def _container(value: object) -> object:
-    """Returns what stands for the right side of `in`. A set or a dict is not searched, so it is not walked either."""
+    """Returns a stand-in for the right side of `in`. Sets and dicts look items up by hash, and stay as they are."""
     if type(value) in (set, frozenset, dict):
         return value
     if hasattr(value, "__next__"):

@@ -31,7 +31,7 @@ class Scope(NamedTuple):
 
 
 class Names(NamedTuple):
-    """Where a test's names come from. Those in neither `subjects` nor `shared` are its own."""
+    """The origins of a test's names. Those in neither `subjects` nor `shared` are the test's own."""
 
     subjects: list[str]
     """The names under test, which only the solution may define."""
@@ -56,7 +56,7 @@ def scope_of(source: str) -> Scope:
 
 
 def divide_names(test: str, given: tuple[str, ...], entry: Collection[str]) -> Names:
-    """`given` is the data's code that runs before the solution, and `entry` the names that the data says are tested."""
+    """Sorts a test's names by origin. `given` is the data's own code, and `entry` the names that it says are tested."""
     tree = ast.parse(test)
     imports, from_solution = _imports(tree)
     free = (scope_of(test).free - _helpers(given)) | (scope_of(test).free & set(entry))
@@ -94,7 +94,7 @@ def reconcile(tests: list[Names]) -> list[Names]:
 
 
 def prelude(source: str) -> str:
-    """Contest sites import common names in advance. Importing only those that are mentioned keeps the start quick."""
+    """Returns the imports that contest sites make in advance, limited for speed to the names that `source` mentions."""
     imports = _import_lines()
     mentioned = set(re.findall(r"(?<![\w.])\w+", source))
     lines = [imports[name] for name in sorted(imports.keys() & mentioned)]

@@ -28,7 +28,7 @@ _COMMAND = [sys.executable, "-SsPB", "-Xutf8", os.path.join(os.path.dirname(__fi
 
 
 class SandboxError(RuntimeError):
-    """The sandbox could not be set up, and the source did not run."""
+    """Raised when the sandbox could not be set up, so that the source did not run."""
 
 
 @dataclass(frozen=True)
@@ -45,11 +45,11 @@ class Result:
     stdout: str
     stderr: str
     exit_code: int
-    """Negative for a signal."""
+    """The exit code, which is negative if a signal ended the process."""
 
 
 def run_python(source: str, stdin: str = "", limits: Limits | None = None) -> Result:
-    """Run `source` as a script. It is dead when this returns, and dies with the caller."""
+    """Runs `source` as a sandboxed script. Its process is dead when this returns, and dies with the caller."""
     limits = limits or Limits()
     with ExitStack() as stack:
         request = stack.enter_context(_anonymous_file(marshal.dumps(confinement(limits) | {"source": source})))
@@ -135,7 +135,7 @@ def _filter() -> bytes:
 
 @cache
 def _paths() -> dict[str, list[str]]:
-    """Where Python and its libraries are. `.pth` files are not followed: they lead to the user's own projects."""
+    """Returns the paths that the sandbox may read. `.pth` files are not followed: they lead to the user's projects."""
     packages = site.getsitepackages()
     python = [sysconfig.get_path("stdlib"), os.path.join(sys.base_prefix, "lib"), *packages]
     system = ["/lib", "/lib64", "/usr/lib", "/usr/lib64", "/etc/ld.so.cache", "/dev/urandom"]
@@ -143,7 +143,7 @@ def _paths() -> dict[str, list[str]]:
 
 
 def _anonymous_file(data: bytes) -> IO[bytes]:
-    """Unlike a pipe, a file cannot block, RLIMIT_FSIZE bounds it, and `os.fstat(0).st_size` works on it."""
+    """Returns a nameless file that holds `data`. Unlike a pipe, it cannot block, and RLIMIT_FSIZE and `fstat` apply."""
     file = _empty_anonymous_file()
     file.write(data)
     file.seek(0)

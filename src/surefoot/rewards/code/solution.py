@@ -109,7 +109,7 @@ def _fenced_blocks(text: str) -> list[_Block]:
 
 
 def solution_sources(code: str, prompt: str) -> list[str]:
-    """The sources to run, in order. An indented solution continues the prompt; a whole one follows its helpers."""
+    """Returns the sources to run, in order. An indented solution continues the prompt; a whole one follows it."""
     if _parses(code):
         return [prompt_as_code(prompt), code]
     continued = f"{prompt.rstrip()}\n{code}"
@@ -127,7 +127,7 @@ def prompt_as_code(prompt: str) -> str:
 
 
 def as_script(code: str) -> str:
-    """APPS and LiveCodeBench run a script as a function's body, so their solutions may `return` at the top level."""
+    """Wraps a script that has a top-level `return` in a function, as APPS and LiveCodeBench run it."""
     if _parses(code, flags=0) or not _parses(code):
         return code
     wrapper: Any = ast.parse("def __script__(): pass\n__script__()")

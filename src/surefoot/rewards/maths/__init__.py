@@ -21,7 +21,7 @@ _TRUNCATED_LATEX = re.compile(
 
 
 def grade(completion: str, gold: Any) -> Score:
-    """1 if the final answer is right and 0 if it is wrong or missing. No value if the gold cannot be read."""
+    """Scores 1 if the final answer is right and 0 if it is wrong or missing. An unreadable gold gives no value."""
     reason = check_gold(gold)
     if reason:
         return Score(None, "error", reason, excused=True)
@@ -37,7 +37,7 @@ def grade(completion: str, gold: Any) -> Score:
 
 
 def check_gold(gold: Any) -> str | None:
-    """Why nothing can be graded against this gold answer, or None if it is usable."""
+    """Returns why nothing can be graded against this gold answer, or None if it is usable."""
     if isinstance(gold, Mapping) and gold and not golds.unwrap(gold):
         return golds.UNREADABLE
     problems = [_gold_problem(answer) for answer in _accepted_answers(gold) or [""]]

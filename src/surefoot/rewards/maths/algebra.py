@@ -36,7 +36,7 @@ warnings.filterwarnings("ignore", module=r"(sympy|mpmath|math_verify|latex2sympy
 
 
 def _time_limited(compare: Callable[..., bool]) -> Callable[..., bool]:
-    """Whatever SymPy raises means "different". Running out of time raises TimeoutError."""
+    """Gives a comparison a cache and a CPU time limit. A timeout raises TimeoutError, and any other error is False."""
 
     def expire(*_: object) -> None:
         raise TimeoutException  # A BaseException, so it passes through the libraries' own handlers.
@@ -197,7 +197,7 @@ def _evaluate(node: Any) -> Any:
 
 
 def _remainder(count: Any) -> Any:
-    """The part of a huge exponent or factorial that is multiplied out, so that 2*2^n meets 2^(n+1)."""
+    """Returns the part of a huge exponent or factorial that is multiplied out, so that 2*2^n matches 2^(n+1)."""
     return (count + 498) % 997 - 498
 
 
@@ -226,7 +226,7 @@ def _power(base: Any, exponent: Any) -> Any:
 
 
 def _relation_chain(text: str) -> list[Any]:
-    """A chain such as "1 < x < 2", one relation at a time. Empty if the text is no relation."""
+    """Splits a chain such as "1 < x < 2" into its relations. Returns none if the text is not a relation."""
     sides = split(text, _RELATION)
     if len(sides) == 1 or bracketed(sides[-1]) or re.search(r"\\(?:cup|setminus|mathbb)", text):
         return []

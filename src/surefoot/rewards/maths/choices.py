@@ -24,7 +24,7 @@ _IS_DISMISSED = r"(?!\)? (?:is|are|was|does|would|fails|can))"
 
 class Choice(NamedTuple):
     letter: str
-    """In upper case. It is empty if several options are named."""
+    """The option's letter in upper case, or empty if several options are named."""
     text: str
 
 

@@ -62,7 +62,7 @@ def _is_among(gold: str, answers: list[str]) -> bool:
 
 
 def _algebra() -> ModuleType:
-    from surefoot.rewards.maths import algebra  # Takes a second, which plain numbers never pay.
+    from surefoot.rewards.maths import algebra  # Imported late, as it takes a second.
 
     return algebra
 
@@ -74,7 +74,7 @@ def _compact(text: str) -> str:
 
 
 def _items(text: str) -> list[str]:
-    """The members of a list or set, with `\\pm` expanded and "k=3,4" read as "k=3", "k=4"."""
+    """Returns the members of a list or set, with `\\pm` expanded and "k=3,4" read as "k=3", "k=4"."""
     items = []
     prefix = ""  # The latest left side, such as "k=".
     parts = split(text, ",")
@@ -102,7 +102,7 @@ def _items(text: str) -> list[str]:
 
 
 def _expand_signs(item: str) -> list[str]:
-    """Both readings of an item that has `\\pm` or `\\mp`; otherwise the item alone."""
+    """Returns both readings of an item that has `\\pm` or `\\mp`, and otherwise the item alone."""
     if not re.search(r"\\(?:pm|mp)(?![a-z])", item):
         return [item]
     readings = []
@@ -124,7 +124,7 @@ def _is_point(items: list[str]) -> bool:
 
 
 def _coordinates(items: list[str]) -> list[str]:
-    """The entries of a lone tuple, and otherwise the items themselves."""
+    """Returns the entries of a lone tuple, and otherwise the items themselves."""
     if len(items) == 1:
         collection = bracketed(split(items[0], "=")[-1])
         if collection and collection.brackets == "()":
@@ -197,9 +197,9 @@ def _same_value(gold: str, answer: str) -> bool:
 
 class _ClockTime(NamedTuple):
     minutes: int
-    """Since midnight."""
+    """The minutes since midnight."""
     written_minutes: int
-    """The same from the hour and minutes as written, ignoring a.m. and p.m."""
+    """The minutes since midnight as written, ignoring a.m. and p.m."""
     has_am_pm: bool
 
 
@@ -220,7 +220,7 @@ def _clock_time(text: str) -> _ClockTime | None:
 
 
 def _same_quantity(gold_text: str, answer_text: str) -> bool:
-    """A unit may be left out, but two units must agree."""
+    """Whether two values with units are equal. A unit may be left out, but two units must agree."""
     gold = quantity(gold_text)
     answer = quantity(answer_text)
     if gold.nouns and answer.nouns and not gold.nouns & answer.nouns:
@@ -273,7 +273,7 @@ def _latex_fraction(number: Fraction) -> str:
 
 
 def _rounding_tolerance(text: str) -> Fraction:
-    """A decimal given to six places and five significant digits may stand for any value that rounds to it."""
+    """Returns half the last place of a decimal with at least six places and five significant digits, or else 0."""
     match = re.fullmatch(r"-?(\d*)\.(\d{5,}[1-9])0*", text)
     if not match:
         return Fraction(0)

@@ -51,7 +51,7 @@ class _Value(NamedTuple):
 
 
 def final_answer(text: str) -> str:
-    """The answer as a reply wrote it, or an empty string. `text` has no reasoning."""
+    """Returns the final answer as a reply wrote it, or an empty string. `text` must not hold the reasoning."""
     text = answer_element(text)
     marked = marked_answer(text)
     if marked is not None:
@@ -67,7 +67,7 @@ def answer_element(text: str) -> str:
 
 
 def marked_answer(text: str) -> str | None:
-    """What is boxed, or follows `####`. None if there is neither."""
+    """Returns the answer that is boxed or follows `####`, or None if there is neither."""
     starts = list(_BOX.finditer(text))[-50:]
     if not starts:
         return _answer_after_hashes(text)
@@ -103,14 +103,14 @@ def _answer_after_hashes(text: str) -> str | None:
 
 
 def _strip_decoration(prose: str) -> str:
-    """Without emphasis, emoji or GSM8K's <<sums>>. An exclamation mark that ends a line is not a factorial."""
+    """Removes emphasis, emoji and GSM8K's <<sums>>. An exclamation mark that ends a line becomes a full stop."""
     prose = re.sub(r"(?<!\S)\*([^*\s]{1,40})\*", r"\1", to_half_width(prose).replace("**", "").replace("`", ""))
     prose = re.sub(r"<<[^<>]{1,80}>>|[\u2700-\u27bf\U0001f300-\U0001faff]", "", prose)
     return re.sub(r"!$", ".", prose, flags=re.M)
 
 
 def _with_variable(text: str, start: int, value: str) -> str:
-    """The value as "x=value" if "x =" stands just before `start`."""
+    """Returns the value as "x=value" if "x =" stands just before `start`."""
     name = re.search(r"(?:^|[$(]|[,a-z] )([a-z]) ?= ?$", text[max(0, start - 8) : start])
     if name:
         return f"{name[1]}={value}"
@@ -118,7 +118,7 @@ def _with_variable(text: str, start: int, value: str) -> str:
 
 
 def _read_box(text: str, start: int, stop: int) -> tuple[str, int]:
-    """A box's contents and where it ends. One that never closes is empty."""
+    """Returns a box's contents and where it ends. A box that never closes is empty."""
     if not text.startswith("{", start):
         bare = re.match(r"[^\s$]*", text[start:stop])
         if not bare:
@@ -136,7 +136,7 @@ def _read_box(text: str, start: int, stop: int) -> tuple[str, int]:
 
 
 def _unmarked_answer(text: str) -> str:
-    """The value that follows the last "the answer is", or else the last value."""
+    """Returns the value that follows the last "the answer is", or else the last value."""
     statements = list(_STATEMENT.finditer(text))
     tail = text[-_WINDOW:]
     if statements:
@@ -157,7 +157,7 @@ def _unmarked_answer(text: str) -> str:
 
 
 def _stated_answer(text: str, statement: re.Match[str]) -> str | None:
-    """The answer in the sentence that `statement` opens, or None if that sentence does not settle it."""
+    """Returns the answer in the sentence that `statement` opens, or None if that sentence does not settle it."""
     following = _join_display_maths(text[statement.end() :][:_WINDOW])
     sentence = re.split(r"\.\s|\n", following)[0]
     # A bare "Answer:" often opens the working instead of closing it.
@@ -195,7 +195,7 @@ def _is_bare_answer(sentence: str) -> bool:
 
 
 def _find_values(text: str) -> list[_Value]:
-    """Each number or formula with its position. Neighbours such as "9 or 10" stay together."""
+    """Returns each number or formula with its position. Neighbours such as "9 or 10" stay together."""
     values: list[_Value] = []
     previous_end = 0
     previous_is_result = False

@@ -66,14 +66,14 @@ _THOUSANDS = re.compile(r"(?<![\d,.])[1-9]\d{0,2}(?:(?:,\d{3})+|(?: \d{3})+)(?!,
 
 
 def to_half_width(text: str) -> str:
-    """Full-width digits, letters and punctuation as ASCII."""
+    """Converts full-width digits, letters and punctuation to ASCII."""
     if text.isascii():
         return text
     return text.translate(_HALF_WIDTH)
 
 
 def normalize(text: str) -> str:
-    """One spelling for each symbol, without delimiters or decoration."""
+    """Rewrites an answer with one spelling for each symbol, and without delimiters or decoration."""
     if text.isascii() and text.isdigit():
         return text
     text = " ".join(to_half_width(text).translate(_SYMBOLS).split()).rstrip(".")
@@ -86,7 +86,7 @@ def normalize(text: str) -> str:
 
 
 def plain_number(text: str) -> Fraction | None:
-    """The exact value of an integer, a decimal, a repeating decimal or a fraction."""
+    """Returns the exact value of an integer, a decimal, a repeating decimal or a fraction, or else None."""
     if text.startswith("-"):
         sign = -1
         text = text[1:].lstrip()
@@ -129,12 +129,12 @@ class Bracketed(NamedTuple):
     """A set, tuple, interval or matrix."""
 
     brackets: str
-    """The opening and the closing one, such as "{}" or "(]"."""
+    """The opening and the closing bracket, such as "{}" or "(]"."""
     entries: list[str]
 
 
 def bracketed(text: str) -> Bracketed | None:
-    """None unless all of the text is one set, tuple, interval or matrix."""
+    """Parses text that is wholly one set, tuple, interval or matrix. Returns None for anything else."""
     matrix = re.fullmatch(r"[(\[]? ?\\begin\{(?:[pb]?matrix\}|array\}\{\w+\})(.*)\\end\{\w+\} ?[)\]]?", text)
     if matrix:
         return _matrix(matrix[1])
@@ -155,7 +155,7 @@ def bracketed(text: str) -> Bracketed | None:
 
 
 def _matrix(body: str) -> Bracketed | None:
-    """A matrix as a tuple of its rows."""
+    """Parses a matrix's body into a tuple of its rows."""
     if "\\begin" in body:
         return None
     rows = []

@@ -19,7 +19,7 @@ _CHINESE = re.compile(
 
 
 def in_digits(text: str) -> str:
-    """The text in digits if all of it is a number in words, and otherwise unchanged."""
+    """Returns the text in digits if all of it is a number in words, and otherwise unchanged."""
     words = re.split("[- ]", text.removeprefix(r"\text{").removesuffix("}").strip().lower())
     if all(word in _ENGLISH for word in words):
         numbers = [_ENGLISH[word] for word in words]

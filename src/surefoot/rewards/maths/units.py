@@ -29,7 +29,7 @@ _UNIT_TABLE = {
 
 class _Unit(NamedTuple):
     dimension: str
-    """Empty for a multiplier such as "million"."""
+    """What the unit measures, such as "length". It is empty for a multiplier such as "million"."""
     size: Fraction
 
 
@@ -44,7 +44,7 @@ def _units_by_name() -> dict[str, _Unit]:
 
 
 def _name_pattern(name: str) -> str:
-    """An English name may be plural, and must end its word."""
+    """Returns the regex for a unit's name. An English name may be plural, and must end its word."""
     if name.isascii() and name != "%":
         return rf"{name}(?:e?s)?(?![a-z])"
     return name
@@ -87,7 +87,7 @@ def _with_unit(value: str, unit_text: str) -> Quantity:
     size = Fraction(1)
     dimensions: Counter[str] = Counter()
     nouns = set()
-    sign = 1  # Of the exponents: -1 after "per".
+    sign = 1  # The exponents' sign: -1 after "per".
     next_power = 1  # From "square" or "cubic".
     word_pattern = rf"({UNIT_WORD}|[a-z]+|[一-鿿/])(?: *\^ ?(-?\d))?"
     for word, exponent in re.findall(word_pattern, unit_text.replace("mph", "mi/h").replace("每", "/")):
@@ -109,7 +109,7 @@ def _with_unit(value: str, unit_text: str) -> Quantity:
 
 
 def _compound(text: str) -> Quantity | None:
-    """An amount in falling units of one kind, such as "1 hour 30 minutes", counted in the smallest."""
+    """Parses an amount in falling units of one kind, such as "1 hour 30 minutes", into the smallest unit."""
     texts = re.split(r"(?<=[a-z}一-鿿]) ?(?=\d)", text)
     if not 1 < len(texts) < 4 or not all(re.match(r"\d{1,9}(?![\d.])", part) for part in texts):
         return None
