@@ -19,7 +19,7 @@ TOOLS = {"verl": verl, "ms-swift": swift, "TRL": trl, "LLM-Tuning": llm_tuning, 
 
 class ImportedScript(NamedTuple):
     config: str
-    """As YAML, whose comments account for every flag."""
+    """The config as YAML, whose comments account for every flag."""
     warnings: list[str]
 
 
@@ -43,7 +43,7 @@ def import_script(
     tool_name, command = found[0]
     mapper = TOOLS[tool_name].convert(command, path)
     mapper.close()
-    if mapper.settings.get("optim.warmup"):  # As in all of these tools.
+    if mapper.settings.get("optim.warmup"):  # All of these tools warm up from 0.
         mapper.settings["optim.warmup_from_zero"] = True
     mapper.warnings += script.guesses
     mapper.warnings += _unknown_words(command)
@@ -59,12 +59,12 @@ def import_script(
 def _script_for_config(
     path: Path, method: str | None, environment: Mapping[str, str], arguments: Sequence[str]
 ) -> Script:
-    """The command with which its tool would run the file."""
+    """Returns a script with the command by which the config file's own tool would run it."""
     settings = read_config(path)
     guesses = []
     if "actor_rollout_ref" in settings:
         words = ["python", "-m", "verl.trainer.main_ppo", f"--config-name={path}"]
-    elif "model_name_or_path" in settings and "stage" not in settings:  # The second is LLaMA-Factory's.
+    elif "model_name_or_path" in settings and "stage" not in settings:  # `stage` marks LLaMA-Factory's.
         if not method:
             method = trl.method_of(settings, path)
             guesses.append(f"TRL's YAML names no method. This is read as `trl {method}`; --method gives another.")
@@ -77,7 +77,7 @@ def _script_for_config(
 
 
 def _unknown_words(command: Command) -> list[str]:
-    """A word that is nothing but an unknown value, and follows no option, may stand for any flags."""
+    """Returns a warning for each word that has an unknown value and follows no option, as it may hide flags."""
     warnings = []
     for before, word in zip(command.words, command.words[1:], strict=False):
         if word and not is_known(word[0]) and "/" not in word and not before.startswith("-"):

@@ -59,7 +59,7 @@ def check_aliases(text: str, name: str) -> None:
 
 
 def adapter_rank(folder: str) -> int | None:
-    """None if no adapter is there."""
+    """Returns the LoRA rank of the adapter in `folder`, or None if no adapter is there."""
     try:
         return json.loads(Path(folder, "adapter_config.json").expanduser().read_bytes())["r"]
     except (OSError, ValueError, KeyError):
@@ -67,7 +67,7 @@ def adapter_rank(folder: str) -> int | None:
 
 
 def find_beside(name: str, script: Path) -> Path | None:
-    """A file that a script names: from here, or from the script's folder or one above it."""
+    """Finds a file that a script names, from the working folder, the script's folder or one above it."""
     for folder in (Path(), *script.absolute().parents):
         path = folder / os.path.expanduser(name)
         if os.path.isfile(path):  # Unlike Path's, these never raise on an odd name.

@@ -40,9 +40,9 @@ class FlagMapper:
         self.settings: dict[str, Any] = {}
         self.warnings: list[str] = []
         self.differences: list[str] = []
-        """What the tool does unasked, and surefoot does not."""
+        """Notes on what the other tool does by default and surefoot does not."""
         self.entries: dict[str, list[tuple[str, str]]] = {"Mapped": [], "Not needed": [], "Unsupported": []}
-        """Under each heading, (flag with its value, note)."""
+        """The ledger's entries under each heading, as (flag with its value, note)."""
         self.flags = dict(flags)
         """The flags that are not yet accounted for."""
         self.unknown = {flag: _as_text(value) for flag, value in flags.items() if not _has_known_value(value)}
@@ -53,7 +53,7 @@ class FlagMapper:
         return self.given.get(flag, default)
 
     def first_given(self, *flags: str) -> str:
-        """Of a flag's spellings, the first that has a value, or else the first."""
+        """Returns the first of a flag's spellings that has a value, or else the first of them all."""
         for flag in flags:
             if flag in self.given or flag in self.unknown:
                 return flag
@@ -77,7 +77,7 @@ class FlagMapper:
         return value
 
     def path(self, flag: str) -> Any:
-        """The value of a flag that no run can do without. What only a shell could tell stays in it as written."""
+        """Returns the value of a required path flag. Parts that only a shell could expand stay as written."""
         if flag not in self.unknown:
             return self.get(flag)
         text = self.unknown.pop(flag)
@@ -96,7 +96,7 @@ class FlagMapper:
         self.entries[heading].append((f"{flag}={value}", note))
 
     def set(self, setting: str, value: Any, *flags: str, how: str = "") -> None:
-        """`flags` are those that the value was worked out from."""
+        """Sets a setting, and records `flags` as mapped to it."""
         self.settings[setting] = value
         note = f"{setting}={value}"
         if how:
@@ -119,7 +119,7 @@ class FlagMapper:
         self.copy(settings)
 
     def copy_positive(self, settings: Mapping[str, str]) -> None:
-        """For flags that -1 or 0 switches off."""
+        """Copies each flag with a positive value to its setting, and records one with -1 or 0 as switched off."""
         for flag, setting in settings.items():
             if self.number(flag, 0) > 0:
                 self.copy({flag: setting})
@@ -132,7 +132,7 @@ class FlagMapper:
             self.unsupported(flag, f"the values that can be mapped are {', '.join(map(str, choices))}")
 
     def choose_method(self, flag: str, choices: Choices, default: Any) -> None:
-        """As `choose`, for a flag that says what is trained, and so may not be passed over."""
+        """Applies the settings for a flag that selects the training method, and refuses a value with no mapping."""
         self._require_known(flag, "the method")
         if not self._apply_choice(flag, choices, default):
             refuse(f"{flag}={self.get(flag, default)}", f"It has {', '.join(map(str, choices))}.")
@@ -143,7 +143,7 @@ class FlagMapper:
             raise InputError(f"{flag}={as_written(text)} decides {what}, and {_why_unknown(text)}")
 
     def refuse_changed(self, neutral: Mapping[str, Any]) -> None:
-        """For flags that change what is learned and have no counterpart. `neutral` has the values that do nothing."""
+        """Refuses each flag that has no counterpart, unless it has the value in `neutral`, which changes nothing."""
         for flag, value in neutral.items():
             self._require_known(flag, "what is learned")
             if flag in self.given and self.given[flag] != value:
@@ -151,7 +151,7 @@ class FlagMapper:
         self.neutral(neutral)
 
     def apply(self, flag: str, settings: Mapping[str, Any]) -> None:
-        """`settings` are what the flag stands for."""
+        """Applies the `settings` that a flag stands for, and records the flag."""
         self.settings |= settings
         if flag not in self.given:
             return
@@ -201,7 +201,7 @@ class FlagMapper:
             self.not_needed({flag: "progress is always shown"})
 
     def workers(self, *flags: str) -> int:
-        """The product of those flags that are given, or else what the script's variables say."""
+        """Sets and returns the number of GPUs: the product of the given flags, or else what the variables say."""
         count = 1
         for flag in flags:
             count *= self.count(flag, 1)
@@ -214,7 +214,7 @@ class FlagMapper:
         return count or 1
 
     def close(self) -> None:
-        """Accounts for the flags that are left."""
+        """Records every flag that is still unaccounted for as unsupported or not needed."""
         for flag, value in list(self.flags.items()):
             if flag in self.unknown:
                 self.unsupported(flag, _why_unknown(self.unknown[flag]))
@@ -249,7 +249,7 @@ def _why_unknown(text: str) -> str:
 
 
 def _gpu_count(variables: Mapping[str, str]) -> int:
-    """How many GPUs the script's variables ask for, or 0 if they do not say."""
+    """Returns how many GPUs the script's variables ask for, or 0 if they do not say."""
     per_node = variables.get("NPROC_PER_NODE", "")
     nodes = variables.get("NNODES", "")
     if per_node.isdecimal():

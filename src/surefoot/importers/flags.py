@@ -16,7 +16,7 @@ _CONSTANTS = {"true": True, "false": False, "null": None, "none": None}
 
 
 def read_options(words: Sequence[str]) -> dict[str, Any]:
-    """argparse's `--name value ...`, `--name=value` and a bare `--name`."""
+    """Parses argparse's `--name value ...`, `--name=value` and a bare `--name` into flags."""
     texts: dict[str, list[str]] = {}
     open_flag = None  # The flag that the next words are values of.
     for word in words:
@@ -44,7 +44,7 @@ def read_options(words: Sequence[str]) -> dict[str, Any]:
 
 
 def read_overrides(words: Sequence[str]) -> dict[str, Any]:
-    """Hydra's `section.name=value`, with or without `+`."""
+    """Parses Hydra's `section.name=value` overrides, with or without `+`, into flags."""
     flags = {}
     for word in words:
         override = _OVERRIDE.fullmatch(word)
@@ -64,7 +64,7 @@ def flattened(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def typed(value: Any) -> Any:
-    """A value from YAML, which reads 1e-6 as text."""
+    """Parses the numbers and constants that YAML leaves as text, such as 1e-6, throughout a value."""
     if isinstance(value, list):
         return [typed(item) for item in value]
     if isinstance(value, dict):

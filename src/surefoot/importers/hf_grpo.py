@@ -46,7 +46,7 @@ def convert_sampling(mapper: FlagMapper) -> None:
 
 
 def convert_batch(mapper: FlagMapper, per_pass: int, default_samples: int) -> None:
-    """`per_pass` is the completions of one pass, over all GPUs."""
+    """Maps GRPO's batch flags to prompts, samples and updates. `per_pass` is one pass's completions on all GPUs."""
     accumulation = mapper.count(ACCUMULATION_FLAG, 1)
     per_update = per_pass * accumulation
     per_rollout = mapper.count("generation_batch_size", per_pass * mapper.count("steps_per_generation", accumulation))
@@ -82,7 +82,7 @@ def convert_clipping(mapper: FlagMapper) -> None:
 
 
 def convert_importance(mapper: FlagMapper, mode_flag: str, default: str, low: float, high: float) -> None:
-    """A mode is a level and what happens outside the bounds, as in `sequence_mask`."""
+    """Maps an importance sampling mode, such as `sequence_mask`, to a level and a cap or a band."""
     level, _, action = str(mapper.get(mode_flag, default)).partition("_")
     settings: dict[str, Any] = {"loss.importance": level, "loss.importance_cap": high}
     if action == "mask":
@@ -91,7 +91,7 @@ def convert_importance(mapper: FlagMapper, mode_flag: str, default: str, low: fl
 
 
 def set_rewards(mapper: FlagMapper, rewards: Sequence[Mapping[str, Any] | None], *flags: str) -> None:
-    """A reward that is left out is None, so that `reward_weights` still lines up."""
+    """Sets `rewards` with their weights. A reward that is left out is None, so that `reward_weights` lines up."""
     weights = as_list(mapper.get("reward_weights", [])) + [1] * len(rewards)
     items: list[Any] = []
     for reward, weight in zip(rewards, weights, strict=False):
@@ -114,7 +114,7 @@ def refuse_reward(name: str, advice: str) -> NoReturn:
 
 
 def convert_divergence(mapper: FlagMapper, default_beta: float) -> None:
-    """GKD's beta mixes the forward KL, at 0, with the reverse, at 1."""
+    """Maps GKD's beta to a divergence: the forward KL at 0, Jensen-Shannon at 0.5 and the reverse KL at 1."""
     divergences = {0: "forward", 0.5: "js", 1: "reverse"}
     choices = {beta: {"distill.divergence": name} for beta, name in divergences.items()}
     mapper.choose_method("beta", choices, default_beta)

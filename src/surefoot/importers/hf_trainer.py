@@ -103,7 +103,7 @@ NOT_NEEDED = {
 
 
 def convert_training_arguments(mapper: FlagMapper, schedule: str, beta2: float) -> None:
-    """`schedule` and `beta2` are the tool's defaults. The tool's other defaults are set by then."""
+    """Maps the `TrainingArguments` flags. `schedule` and `beta2` are the tool's defaults; its others must be set."""
     mapper.settings = DEFAULTS | mapper.settings
     if mapper.get("packing"):
         raise InputError(
@@ -149,7 +149,7 @@ def _convert_interval(mapper: FlagMapper, strategy_flag: str, steps_flag: str, s
 
 
 def convert_lora_options(mapper: FlagMapper) -> None:
-    """Dropout is carried over only for SFT. The other methods compare log-probs, which it would disturb."""
+    """Maps rsLoRA and LoRA's dropout. Only SFT keeps dropout, which would disturb the other methods' log-probs."""
     settings = mapper.settings
     if mapper.get("use_rslora"):
         alpha = settings["lora.alpha"] * math.sqrt(settings["lora.rank"])
@@ -173,7 +173,7 @@ def convert_row_batch(mapper: FlagMapper, rows_per_pass: int, default_accumulati
 
 
 def count_steps_as_rollouts(mapper: FlagMapper) -> None:
-    """Their steps are optimizer updates, and one of ours may hold several."""
+    """Converts step counts from the tool's optimizer updates to rollouts, each of which may hold several."""
     settings = mapper.settings
     updates = settings.get("batch.updates", 1) * settings.get("batch.epochs", 1)
     for name in ("steps", "optim.warmup", "checkpoint.every", "eval.every"):
@@ -229,7 +229,7 @@ def zero_settings(stage: Any, offloads: bool) -> dict[str, Any]:
 
 
 def settings_in_name(name: str) -> dict[str, Any]:
-    """For the configs that come with the tools, such as zero3_offload and fsdp2."""
+    """Infers sharding settings from the name of a stock config, such as zero3_offload or fsdp2."""
     stage = re.search(r"(?:zero|ds_z)_?([0-3])", Path(name).name)
     if stage:
         return zero_settings(int(stage[1]), "offload" in name)

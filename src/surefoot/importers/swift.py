@@ -46,7 +46,7 @@ def recognises(command: Command) -> bool:
 
 
 def subcommand_for(settings: Mapping[str, Any]) -> str:
-    """The one that takes a YAML file with these settings."""
+    """Returns the ms-swift subcommand that takes a YAML file with these settings."""
     if settings.keys() & {"rlhf_type", "reward_funcs", "beta", "ref_model", "rpo_alpha"}:
         return "rlhf"
     return "sft"
@@ -165,7 +165,7 @@ def _text_of(value: Any, script: Path) -> str:
 
 
 def _data_specs(item: str) -> list[Any]:
-    """Reads `[hf::]name[:subset/subset][#rows]`."""
+    """Parses ms-swift's `[hf::]name[:subset/subset][#rows]` into data specs."""
     parts = re.fullmatch(r"(?i)(?:(?:hf|ms)::)?(.+?)(?::([\w/. -]+))?(?:#(\d+))?", item)
     if Path(item).exists() or not parts or parts[1] == item:
         return [item]

@@ -47,7 +47,7 @@ def recognises(command: Command) -> bool:
 
 
 def method_of(settings: Mapping[str, Any], file: Path) -> str:
-    """By the keys of a YAML file, and by its name and that of its output."""
+    """Guesses which TRL method a YAML file is for, from its keys, its path and its output's name."""
     candidates = (*METHODS, *_OTHER_METHODS)
     telling = [methods for keys, methods in _TELLING_KEYS if settings.keys() & set(keys.split())]
     if telling:
@@ -63,7 +63,7 @@ def method_of(settings: Mapping[str, Any], file: Path) -> str:
 
 
 def _find_method(words: list[str]) -> tuple[int, str] | None:
-    """Where the program's name ends, and its method."""
+    """Finds a TRL command in the words, and returns the index at which its name ends, and its method."""
     takes_config = any(word.startswith("--config") and not word.startswith("--config_") for word in words)
     names_data = any(word.startswith("--dataset_name") for word in words)
     for position, word in enumerate(words):

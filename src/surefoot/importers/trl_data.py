@@ -42,7 +42,7 @@ def _spec(name: str, subset: Any, split: Any) -> Any:
 
 
 def _has_train_files(folder: Path) -> bool:
-    """Without any, `datasets` takes all of a folder for the train split."""
+    """Whether a folder has files named for the train split. If not, `datasets` takes all of it for that split."""
     return folder.is_dir() and any(re.search(r"(?<![a-z])train(?![a-z])", path.name) for path in folder.glob("**/*"))
 
 
@@ -72,7 +72,7 @@ def _convert_mixture(mapper: FlagMapper) -> None:
 
 
 def _convert_template(mapper: FlagMapper) -> None:
-    """TRL puts the chat template around lists of messages only, and surefoot also around a prompt that is text."""
+    """Turns the chat template off for plain-text prompts, since TRL applies it only to lists of messages."""
     row = _first_local_row(mapper.settings.get("data"))
     if row is None:
         mapper.warnings.append(
@@ -89,5 +89,5 @@ def _first_local_row(data: Any) -> dict[str, Any] | None:
                 _, _, row = next(read_rows(spec))
                 return row
     except InputError:
-        pass  # Training will say what is wrong with it.
+        pass  # Training will report the data's fault.
     return None

@@ -31,7 +31,7 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
 
 
 def calculate(expression: str, value_of: Callable[[str], str]) -> int | None:
-    """None if it cannot be told. `value_of` gives a variable's text."""
+    """Evaluates shell arithmetic, or returns None if it cannot. `value_of` gives a variable's text."""
     expression = re.sub(r"^([^?:]+)\?([^?:]+):([^?:]+)$", r"(\2) if (\1) else (\3)", " ".join(expression.split()))
     expression = expression.replace("&&", " and ").replace("||", " or ")
     if "#" in expression:  # A base, which Python would take for a comment.

@@ -15,11 +15,11 @@ _NUMBER_TESTS = {
     "-ge": operator.ge,
 }
 _CONNECTIVES = ((("||", "-o"), True), (("&&", "-a"), False))
-"""From the loosest, each with the answer of one side that decides the whole."""
+"""The shell's connectives, loosest first, each with the answer of one side that decides the whole."""
 
 
 def decide(words: Sequence[str], is_here: Callable[[str], object]) -> bool | None:
-    """`words` are those between the brackets. A file that is not here may be where the script runs."""
+    """Evaluates the words between a test's brackets, or returns None. A file that is missing here is undecided."""
     for connectives, decisive in _CONNECTIVES:
         position = _find_outside_parentheses(words, connectives)
         if position:

@@ -20,7 +20,7 @@ from surefoot.importers.shell.words import Budget, Expander, TooLarge, Variables
 
 STATEMENT_COST = 500
 _SETS_UP_A_SHELL = re.compile(r"(^|/)(activate|conda\.sh|\.?bashrc|\.\w*profile|\.zshrc)$")
-"""These files belong to the user's own environment, which is not read."""
+"""Matches the shell start-up files of the user's own environment, which are not read."""
 _ASSIGNED_IN_ARITHMETIC = re.compile(r"\b\w++(?=\s*(?:[-+*/%]?=(?!=)|\+\+|--))|(?<=\+\+|--)\w+")
 Status = bool | None
 """Whether a command succeeds. None if only running it could tell."""
@@ -64,7 +64,7 @@ def read_script(text: str, path: Path, environment: Mapping[str, str], arguments
 
 
 def _readable_statements(tree: Node, path: Path, script: Script) -> list[Node]:
-    """The grammar lacks some of bash. A short statement that it cannot read is passed over, unless it has flags."""
+    """Returns the statements that parse. Short ones that do not are skipped, unless they have flags."""
     statements = tree.children
     if tree.is_error:
         statements = [tree]
@@ -86,7 +86,7 @@ def _readable_statements(tree: Node, path: Path, script: Script) -> list[Node]:
 
 
 class _Return(Exception):
-    """Leaves a function."""
+    """Raised by the shell's `return`, to leave a function or a sourced file."""
 
 
 class _Interpreter:
@@ -100,7 +100,7 @@ class _Interpreter:
         self.path = path
         self.expander = Expander(variables, budget, self._note_default, self._output_of)
         self.printed: list[str] | None = []
-        """The lines of its output, or None once a program has added to them."""
+        """The lines that the script has printed, or None once an external program has added to them."""
         self.call_depth = 0
 
     def run(self, node: Node) -> Status:
@@ -168,7 +168,7 @@ class _Interpreter:
         self.script.guesses.append(f"Line {line_of(condition)}: {source_of(condition)[:80]} is taken {outcome}.")
 
     def _forget(self, names: Sequence[str], statement: Node) -> None:
-        """For a statement that sets variables in a way that is not followed, so that no earlier value is used."""
+        """Marks as unknown the variables that a statement sets in a way that is not followed."""
         for name in filter(str.isidentifier, names):
             self.variables[name] = [computed(source_of(statement))]
 
@@ -190,7 +190,7 @@ class _Interpreter:
         self.budget.spend(sum(len(item) + 1 for item in variables[name]))
 
     def _redirected(self, node: Node) -> Status:
-        """The grammar takes the arguments that follow a redirection for more of its targets."""
+        """Runs a redirected command, with the later arguments that the grammar mistakes for redirection targets."""
         body = node.child_by_field_name("body")
         if body is None:
             return True
@@ -319,14 +319,14 @@ class _Interpreter:
         return words
 
     def _condition(self, nodes: Sequence[Node]) -> Status:
-        """A program that is asked whether it succeeds prints nothing that matters."""
+        """Runs the commands of a condition, discards what they print, and returns their status."""
         printed = self.printed
         status = self._run_all(nodes)
         self.printed = printed
         return status
 
     def _list(self, node: Node) -> Status:
-        """`a && b` or `a || b`. What cannot be decided is taken to fail, and still gives None."""
+        """Runs an and-list or an or-list. A left side that cannot be decided is taken to fail, and gives None."""
         left, connective, right = (child for child in node.children if child.type != "comment")
         status = self._condition([left])
         if connective.type == "||":
@@ -346,7 +346,7 @@ class _Interpreter:
         return status
 
     def _if(self, children: Sequence[Node]) -> Status:
-        """`children` are those of an `if`, or those of an `elif` and the clauses after it."""
+        """Runs an `if`, given its children, or those of an `elif` and the clauses after it."""
         then = [child.type for child in children].index("then")
         condition = [child for child in children[:then] if child.is_named]
         clauses = [child for child in children[then:] if child.type in ("elif_clause", "else_clause")]

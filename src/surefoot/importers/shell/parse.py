@@ -1,4 +1,4 @@
-"""From a script's text to tree-sitter's syntax tree."""
+"""Parses a script's text into tree-sitter's syntax tree."""
 
 import re
 
@@ -6,9 +6,9 @@ import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
 _ARITHMETIC_IN_DEFAULT = re.compile(r"""(\$\{\w+:?[-=][^"'{}$\n]*)(\$\(\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)\))""")
-"""As in `${A:-$((B * 2))}`, which the grammar reads as a command unless it is quoted."""
+"""Matches `${A:-$((B * 2))}`, which the grammar reads as a command unless it is quoted."""
 _LIST_AS_DEFAULT = re.compile(r"(\$\{\w+:?[-=])\[")
-"""As in `${A:-['x']}`, which the grammar reads only if the bracket is escaped."""
+"""Matches `${A:-['x']}`, which the grammar reads only if the bracket is escaped."""
 _COMMENT_IN_COMMAND = re.compile(r"`\s*#[^`\n]*`")
 
 

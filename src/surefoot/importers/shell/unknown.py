@@ -8,12 +8,12 @@ _UNSET_VARIABLE = re.compile(rf"{_UNSET}\$\{{(\w+)\}}")
 
 
 def computed(source: str) -> str:
-    """Stands for what a program would print. It stays one word."""
+    """Returns a one-word placeholder for what a program would print."""
     return _COMPUTED + re.sub(r"\s+", "\xa0", source)
 
 
 def unset(name: str) -> str:
-    """Stands for a variable that the script expects from its environment."""
+    """Returns a placeholder for a variable that the script expects from its environment."""
     return f"{_UNSET}${{{name}}}"
 
 
@@ -26,7 +26,7 @@ def unset_names(text: str) -> list[str]:
 
 
 def in_empty_environment(text: str) -> str:
-    """What conditions and defaults see."""
+    """Removes the placeholders of unset variables, which conditions and defaults see as empty."""
     return _UNSET_VARIABLE.sub("", text)
 
 

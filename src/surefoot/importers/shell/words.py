@@ -14,16 +14,16 @@ from surefoot.importers.shell.unknown import computed, in_empty_environment, is_
 MAX_WORD_LENGTH = 2**20
 MAX_WORK = 2**24
 _BREAK = "\ufdd2"
-"""Where one word becomes several."""
+"""The marker at which one word splits into several."""
 _CHANGES_OF_CASE = {",,": str.lower, "^^": str.upper}
 _LONGEST_TRIMMED = 4096
 
 Variables = dict[str, list[str]]
-"""A plain variable is an array of one item. The arguments are under `@`."""
+"""Shell variables by name, each as an array, with one item if it is plain. The arguments are under `@`."""
 
 
 class TooLarge(Exception):
-    """The script's loops, calls or values grow beyond those of any launch script."""
+    """Raised when a script's loops, calls or values grow beyond those of any launch script."""
 
 
 @dataclass
@@ -43,12 +43,12 @@ class Expander:
     variables: Variables
     budget: Budget
     on_default: Callable[[str], None]
-    """Is told of each variable that is read while it is not set."""
+    """A callback that gets the name of each variable that is read while it is not set."""
     output_of: Callable[[Node], str]
-    """What the commands in a substitution print."""
+    """A function that returns what the commands in a substitution print."""
 
     def words(self, nodes: Sequence[Node]) -> list[str]:
-        """As a command's arguments, or an array's items."""
+        """Expands nodes with word splitting, as for a command's arguments or an array's items."""
         words = []
         for node in nodes:
             text = self._expand(node, splits=True)
@@ -60,13 +60,13 @@ class Expander:
         return words
 
     def text(self, node: Node | None) -> str:
-        """As the value in an assignment, which is never split."""
+        """Expands a node without word splitting, as for the value in an assignment."""
         if node is None:
             return ""
         return self._expand(node, splits=False).replace(_BREAK, " ")
 
     def number(self, node: Node) -> int | None:
-        """Of `$(( ))` or `(( ))`."""
+        """Evaluates `$(( ))` or `(( ))`, or returns None if its value cannot be told."""
         expression = re.sub(r"^\$?\(\(|\)\)$|^\$\[|\]$", "", self._with_values(node).strip())
         return calculate(expression, self._value_of)
 
@@ -116,7 +116,7 @@ class Expander:
         return _join(node, start, end, lambda child: self._expand(child, splits))
 
     def _parameter(self, node: Node) -> str:
-        """`$NAME`, or `${NAME}` with any operator."""
+        """Expands `$NAME`, or `${NAME}` with any operator."""
         if not node.named_children:
             return computed(source_of(node))
         reference = node.named_children[0]
@@ -175,7 +175,7 @@ class Expander:
         return default
 
     def _items(self, reference: Node) -> list[str] | None:
-        """None if it is not set."""
+        """Returns the items that a variable reference selects, or None if it is not set."""
         name = source_of(reference)
         index = "0"
         if reference.type == "subscript":
@@ -203,7 +203,7 @@ class Expander:
 
 
 def _join(node: Node, start: int, end: int, expand: Callable[[Node], str]) -> str:
-    """The node's text from byte `start` to `end`, with each named child expanded."""
+    """Returns the node's text from byte `start` to `end`, with each named child expanded."""
     source = node.text or b""
     text = ""
     position = start
@@ -239,7 +239,7 @@ def _or_unset(value: str | None, name: str) -> str:
 
 
 def _edit(value: str, operator: str, operand: str) -> str | None:
-    """Changes of case, trimming by a pattern, and replacing plain text. None for any other operator."""
+    """Applies a change of case, a trim by pattern or a plain replacement. Returns None for any other operator."""
     if len(value) + len(operand) > _LONGEST_TRIMMED:
         return None
     if operator in _CHANGES_OF_CASE:

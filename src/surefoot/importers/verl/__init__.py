@@ -41,7 +41,7 @@ def convert(command: Command, script: Path) -> FlagMapper:
 
 
 def _config_file(options: dict[str, Any], script: Path) -> dict[str, Any] | None:
-    """The flags in a Hydra config of the user's own. None if there is one, and it is not here."""
+    """Returns the flags in the user's own Hydra config, or None if the script names one that is missing."""
     if "config_name" not in options:
         return {}
     name = Path(str(options.get("config_path", "")), str(options["config_name"]))

@@ -32,7 +32,7 @@ NOT_NEEDED = {
 
 
 def convert_model(mapper: FlagMapper, model: str) -> None:
-    """`model` is the prefix of its flags."""
+    """Maps verl's model and LoRA flags, which have the prefix `model`."""
     mapper.settings |= {"batch.recompute": True}
     mapper.copy_paths({f"{model}.partial_pretrain": "model", f"{model}.path": "model"})
     mapper.copy(
@@ -57,7 +57,7 @@ def convert_model(mapper: FlagMapper, model: str) -> None:
 
 
 def _convert_lora(mapper: FlagMapper, sizes: str, modules: str, default_alpha: int) -> None:
-    """`sizes` and `modules` are the prefixes of their flags."""
+    """Maps LoRA's rank and alpha, which have the prefix `sizes`, and its targets, with the prefix `modules`."""
     mapper.settings["lora.alpha"] = default_alpha
     mapper.copy({f"{sizes}rank": "lora.rank", f"{sizes}alpha": "lora.alpha"})
     targets = as_list(mapper.get(f"{modules}target_modules", "all-linear"))
@@ -69,7 +69,7 @@ def _convert_lora(mapper: FlagMapper, sizes: str, modules: str, default_alpha: i
 
 
 def convert_optimizer(mapper: FlagMapper, optim: str, default_lr: float) -> None:
-    """`optim` is the prefix of its flags."""
+    """Maps verl's optimizer and schedule flags, which have the prefix `optim`."""
     mapper.settings |= {"optim.lr": default_lr, "optim.weight_decay": 0.01}
     mapper.copy({f"{optim}.{name}": f"optim.{name}" for name in ("lr", "weight_decay", "betas", "eps")})
     if _runs_on_megatron(mapper):  # FSDP decays every tensor.
@@ -125,7 +125,7 @@ def convert_trainer(mapper: FlagMapper, default_epochs: int) -> None:
 
 
 def convert_sharding(mapper: FlagMapper, owner: str) -> None:
-    """`owner` is the prefix of the trained model's flags, with its dot."""
+    """Maps verl's offloading and parallelism flags. `owner` is the trained model's prefix, with its dot."""
     own = [flag for flag in mapper.given if flag.startswith(owner)]
     offloads = [flag for flag in own if re.search(r"\.((param|grad|optimizer|cpu)_offload|offload_policy)$", flag)]
     mapper.set("parallel.shard", "full")

@@ -136,7 +136,7 @@ def _convert_importance(mapper: FlagMapper) -> None:
     mapper.settings["loss.importance"] = "none"
     levels = {level: {"loss.importance": level} for level in ("token", "sequence")}
     mapper.choose(f"{CORRECTION}.rollout_is", levels)
-    if mapper.number(f"{ACTOR}.tis_imp_ratio_cap", -1) > 0:  # Its earlier name.
+    if mapper.number(f"{ACTOR}.tis_imp_ratio_cap", -1) > 0:  # The flag's earlier name.
         mapper.settings["loss.importance"] = "token"
     mapper.copy_positive({f"{ACTOR}.tis_imp_ratio_cap": "loss.importance_cap"})
 

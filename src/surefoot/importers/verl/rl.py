@@ -99,7 +99,7 @@ def _convert_batches(mapper: FlagMapper) -> None:
 
 
 def _convert_evaluation(mapper: FlagMapper) -> None:
-    """verl's is greedy unless it is given a temperature, also with several samples."""
+    """Maps verl's validation sampling, which is greedy unless it is given a temperature, even with several samples."""
     flag = f"{ROLLOUT}.val_kwargs.do_sample"
     if mapper.get(flag) is False or f"{ROLLOUT}.val_kwargs.n" in mapper.given:
         mapper.settings.setdefault("eval.temperature", 0)
