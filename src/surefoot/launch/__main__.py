@@ -1,4 +1,4 @@
-"""The process of one local worker. It finds its job in a folder, and leaves its result or report there."""
+"""The entry point of a local worker process. It reads its job from a folder, and writes its outcome there."""
 
 import os
 import pickle
@@ -22,7 +22,7 @@ def _exit_with_parent(parent_pid: int) -> None:
 
 
 def _leave(file: Path, item: object) -> None:
-    """For the command to read, whole or not at all."""
+    """Pickles `item` to `file` atomically, for the parent process to read."""
     draft = file.with_suffix(".draft")
     draft.write_bytes(pickle.dumps(item))
     draft.replace(file)

@@ -31,7 +31,7 @@ from surefoot.launch.variables import variables_for_workers
 
 PING_SECONDS = 20
 RELEASE_SECONDS = 3.0
-"""Ray takes a moment to free what a job that has just ended held."""
+"""How long to wait for Ray to free the resources of a job that has just ended."""
 
 
 def run_on_cluster(job: Job, stop: StopSignal) -> Any:
@@ -94,7 +94,7 @@ class _WorkerGroup:
             self.resource = "GPU"
         sizes = {node: int(resources.get(self.resource, 0)) for node, resources in nodes.items()}
         self.free = _free_by_node(self.resource, sizes)
-        """As the run began. Later, its own workers hold some."""
+        """Each node's free GPUs or CPUs when the run began, before its own workers took any."""
         self.busy = sum(sizes.values()) - sum(self.free.values())
         node_sizes = [size for size in self.free.values() if size]
 
@@ -121,7 +121,7 @@ class _WorkerGroup:
         )
 
     def _capacity(self) -> int:
-        """Workers that fit the machines which answer now. Ray itself takes a while to give one up."""
+        """Returns how many workers fit on the nodes that answer a ping. Ray is slow to notice a dead node."""
         self.folder.mkdir(parents=True, exist_ok=True)
         marker = self.folder / f".shared-{uuid4().hex}"
         marker.touch()

@@ -27,7 +27,7 @@ class WorkerArgs(TypedDict):
 
     mailbox: Any
     threads: int | None
-    """None for an equal share of the machine's cores."""
+    """The worker's CPU threads, or None for an equal share of the machine's cores."""
 
 
 class _MailboxWriter(io.TextIOBase):
@@ -44,7 +44,7 @@ class _VisibleGpus(Backend):
 
 
 class ClusterAddressTorchConfig(TorchConfig):
-    """Ray's store listens on every interface. Ours listens on the address that the cluster uses."""
+    """A `TorchConfig` that skips Ray's store, which listens on every interface. Ours uses the cluster's address."""
 
     @property
     def backend_cls(self) -> type:

@@ -11,7 +11,7 @@ from surefoot.errors import RESUMES, STOPPED, InputError, RunError, first_line, 
 from surefoot.launch.progress import Progress
 
 GRACE_SECONDS = 3.0
-"""After one worker has failed, the time that the others get to say what they saw."""
+"""How long the other workers get to report, after one has failed."""
 
 Kind = Literal["input", "run", "stopped", "bug", "memory", "device", "timeout", "contact"]
 _ERROR_PATTERNS: dict[Kind, str] = {
@@ -34,12 +34,12 @@ _MEMORY_ADVICE = (
     "optim.name=adafactor or parallel.offload=true, and check that no other process uses the device."
 )
 WAITED_SHARE = 0.8
-"""A worker that ends after this share of the timeout in one collective is taken to have timed out."""
+"""The share of the timeout after which a worker that dies in one collective is taken to have timed out."""
 
 
 @dataclass(frozen=True)
 class FailureReport:
-    """Why one worker ended."""
+    """A worker's report of why it ended."""
 
     kind: Kind
     message: str
@@ -67,7 +67,7 @@ class FailureReport:
 
 
 def _advice_on_memory(error: BaseException) -> str | None:
-    """For the kinds of shortage that a restart would only meet again."""
+    """Returns advice for an out-of-memory error, which a restart would only meet again, or None for other errors."""
     from surefoot.device import is_out_of_memory  # It imports torch, which a worker does only once it can be stopped.
 
     if re.search(_SHARED_MEMORY, str(error)):
@@ -80,12 +80,12 @@ def _advice_on_memory(error: BaseException) -> str | None:
 
 
 class WorkersLost(Exception):
-    """The workers ended for a reason that a restart may cure."""
+    """Raised when the workers ended for a reason that a restart may cure."""
 
     def __init__(self, cause: str, uses_restart: bool = True) -> None:
         super().__init__(cause)
         self.uses_restart = uses_restart
-        """Whether it counts against `parallel.restarts`."""
+        """Whether the restart counts against `parallel.restarts`."""
 
 
 class _WorkerReport(NamedTuple):
@@ -108,7 +108,7 @@ def _furthest_behind(ranks: Sequence[int], progress: Mapping[int, Progress]) -> 
 
 
 def _died_waiting(rank: int, behind: Sequence[int], progress: Mapping[int, Progress], timeout: float) -> bool:
-    """When a collective times out, NCCL's watchdog aborts the workers that are in it, and they leave no report."""
+    """Whether a worker died waiting in a collective, where NCCL's watchdog aborts it with no report."""
     if rank not in progress or progress[rank].idle_seconds < WAITED_SHARE * timeout:
         return False
     return bool(behind) and rank not in _furthest_behind([rank, *behind], progress)
@@ -122,7 +122,7 @@ def diagnose(
     otherwise: str = "",
     progress: Mapping[int, Progress] | None = None,
 ) -> Exception:
-    """Of the workers that left no report, `dead` says how some ended, and the `silent` ones were still running."""
+    """Returns the root cause of a failed run. Of workers with no report, `dead` ones ended and `silent` ones ran on."""
     cause = _earliest(reports, "input", "run") or _earliest(reports, "stopped")
     if cause:
         if cause.kind == "input":

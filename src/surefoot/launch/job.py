@@ -1,4 +1,4 @@
-"""What is handed to workers, and how they are asked to stop."""
+"""The job that is handed to workers, and the signals that ask them to stop."""
 
 import os
 import select
@@ -21,10 +21,10 @@ STDERR = 2
 @dataclass(frozen=True)
 class Job:
     kind: Literal["train", "evaluate", "sample", "check", "replay"]
-    """A function of the `jobs` package."""
+    """The name of the function in the `jobs` package to run."""
     config: Config
     options: dict[str, Any] = field(default_factory=dict)
-    """That function's keywords."""
+    """The keyword arguments for the job's function."""
 
     def pickled(self) -> bytes:
         try:
@@ -41,7 +41,7 @@ def is_under_torchrun() -> bool:
 
 
 def is_main_thread() -> bool:
-    """Only that thread may set signal handlers."""
+    """Whether this is the main thread, the only one that may set signal handlers."""
     return threading.current_thread() is threading.main_thread()
 
 
@@ -62,7 +62,7 @@ class StopSignal:
         self.requested = False
         self.is_read = False
         self.is_detached = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-        """As under `nohup`."""
+        """Whether SIGHUP was ignored at the start, as under `nohup`."""
         self.previous_handlers: dict[int, Any] = {}
 
     def __call__(self) -> bool:

@@ -96,7 +96,7 @@ def _start(folder: Path, count: int) -> list[Popen[Any]]:
 
 
 def _wait(processes: list[Popen[Any]], stop: StopSignal) -> list[int | None]:
-    """Exit codes, with None for a worker that had to be ended. None is running afterwards."""
+    """Waits for the workers, and returns their exit codes. A worker that had to be killed gets None."""
     deadline = float("inf")
     forwarded = False
     try:

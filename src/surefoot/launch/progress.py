@@ -10,13 +10,13 @@ INTERVAL_SECONDS = 1.0
 
 class Progress(NamedTuple):
     collectives: int
-    """How many it has entered. All workers enter the same ones in the same order."""
+    """How many collectives the worker has entered. All workers enter the same ones in the same order."""
     idle_seconds: float
-    """Since it entered the last."""
+    """The time since the worker entered its last collective."""
 
 
 def collectives_entered() -> int:
-    """In every process group and on every backend, so FSDP's count too."""
+    """Counts the collectives that this process has entered, in every process group and backend, FSDP's included."""
     from torch.distributed.distributed_c10d import _world
 
     count = 0

@@ -10,7 +10,7 @@ _BY_LOGGER = {"wandb": "WANDB_*", "mlflow": "MLFLOW_*", "swanlab": "SWANLAB_*"}
 
 
 def variables_for_workers(config: Config, environment: Mapping[str, str]) -> dict[str, str]:
-    """Only those of the services that the run uses."""
+    """Returns the environment variables to forward to workers: only those of services that the run uses."""
     patterns = [*_ALWAYS, *config.turns.env]
     patterns += [_BY_LOGGER[name] for name in config.loggers if name in _BY_LOGGER]
     if config.rollout.engine == "vllm" or config.is_teacher_served:

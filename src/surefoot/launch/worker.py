@@ -45,7 +45,7 @@ def run_alone(job: Job, stop_requested: Callable[[], bool]) -> Any:
 
 
 def run_in_group(job: Job, stop_requested: Callable[[], bool], rendezvous: str) -> Any:
-    """Reads its place from RANK, LOCAL_RANK and WORLD_SIZE, as torchrun sets them."""
+    """Joins the process group and runs the job. It reads RANK, LOCAL_RANK and WORLD_SIZE, as torchrun sets them."""
     device = select_device(job.config.device, int(os.environ["LOCAL_RANK"]))
     rank = int(os.environ["RANK"])
     size = int(os.environ["WORLD_SIZE"])
@@ -53,7 +53,7 @@ def run_in_group(job: Job, stop_requested: Callable[[], bool], rendezvous: str) 
 
 
 def own_world(config: Config) -> World:
-    """For a script that is itself the worker: alone, or as one of those that torchrun has started."""
+    """Builds the `World` of a script that is itself a worker, either alone or under torchrun."""
     size = 1
     if is_under_torchrun():
         size = int(os.environ["WORLD_SIZE"])

@@ -8,20 +8,20 @@ from surefoot.jobs.memory import sampler, trainer
 from surefoot.jobs.memory.sizes import ModelSizes, Workload
 
 SLACK = 1.1
-"""For what allocators cannot reuse."""
+"""The factor by which estimates are raised, for memory that allocators cannot reuse."""
 
 
 class Phases(NamedTuple):
-    """Bytes by use, without the sampler's allowance."""
+    """The bytes held in each phase of a run, by use, without the sampler's allowance."""
 
     resident: dict[str, float]
-    """Held for the whole run."""
+    """The bytes that are held for the whole run."""
     training: dict[str, float]
     sampling: dict[str, float]
 
 
 def phases(config: Config, sizes: ModelSizes, workload: Workload, sync_every_pass: bool = True) -> Phases:
-    """`config` has its precision and shard mode decided."""
+    """Estimates the bytes held in each phase. `config` must have its precision and shard mode decided."""
     resident = trainer.resident_bytes(config, sizes, workload) | sampler.resident_bytes(config, sizes, workload)
     training = trainer.training_bytes(config, sizes, workload)
     if not sync_every_pass:
@@ -44,7 +44,7 @@ def samples_during_updates(config: Config, workload: Workload) -> bool:
 def estimate(
     config: Config, sizes: ModelSizes, workload: Workload, allowed: float | None = None, sync_every_pass: bool = True
 ) -> dict[str, float]:
-    """Bytes at the peak, by use. `allowed` is the sampler's allowance, by default the least that will do."""
+    """Returns the peak bytes by use. `allowed` is the sampler's allowance, by default the least that will do."""
     if allowed is None:
         allowed = sampler.allowance(config, sizes, workload).least
     resident, training, sampling = phases(config, sizes, workload, sync_every_pass)

@@ -12,7 +12,7 @@ USABLE = 0.9
 """The share of free memory that is given out. The rest is for what the estimate misses."""
 MOST_TOKENS = 2**15
 EFFICIENT_TOKENS = 2**13
-"""Passes of this length keep a GPU busy, so further memory does more good elsewhere."""
+"""A pass length that keeps a GPU busy. Beyond it, memory does more good elsewhere."""
 TOKEN_STEP = 1024
 VLLM_SHARE_OF_OWN_GPU = 0.9
 VLLM_SHARE_OF_HOST = 0.4
@@ -20,24 +20,24 @@ VLLM_SHARE_OF_HOST = 0.4
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    """The same on every worker."""
+    """The division of a device's memory between the trainer and the sampler, which is the same on every worker."""
 
     token_budget: int
-    """Tokens in one of the trainer's forward passes."""
+    """The most tokens in one of the trainer's forward passes."""
     sync_every_pass: bool
     """Whether sharded gradients are reduced after each pass, for lack of room to keep them whole."""
     cache_bytes: int
-    """For the native engine's keys and values."""
+    """The bytes for the native engine's KV cache."""
     vllm_share: float
-    """Of each device that vLLM runs on."""
+    """vLLM's share of each device that it runs on, as in its `gpu_memory_utilization`."""
     peak: dict[str, float]
     """The estimated bytes by use, if every part keeps to the plan."""
 
 
 def plan_memory(config: Config, sizes: ModelSizes, workload: Workload, free: float) -> MemoryPlan:
-    """`workload.tokens` are those of a whole update, and `free` is in bytes, before any weight is loaded.
+    """Divides `free` bytes, measured before any weight is loaded, between the trainer's passes and the sampler.
 
-    A setting that is given is kept, and so is the least that a part can run with, even if the peak is then too high.
+    `workload.tokens` are a whole update's. Given settings and each part's minimum are kept even if they do not fit.
     """
     planner = _Planner(config, sizes, workload, USABLE * free)
     budget = planner.token_budget(sync_every_pass=True)
@@ -58,7 +58,7 @@ def plan_memory(config: Config, sizes: ModelSizes, workload: Workload, free: flo
 
 
 def least_tokens(config: Config, workload: Workload) -> int:
-    """The smallest budget that the settings allow."""
+    """Returns the smallest token budget that the settings allow."""
     return config.batch.tokens or math.ceil(workload.longest / min(config.parallel.sequence, workload.workers))
 
 
@@ -81,16 +81,16 @@ class _Planner:
 
     @property
     def _most_tokens(self) -> int:
-        """Updates vary, so a pass may have twice the usual one's tokens. More would keep memory from the sampler."""
+        """The largest useful token budget: about twice the usual update's tokens, since updates vary."""
         return max(EFFICIENT_TOKENS, TOKEN_STEP * math.ceil(2 * self.workload.tokens / TOKEN_STEP))
 
     def _phases(self, budget: int, sync_every_pass: bool) -> Phases:
-        """At the worst: a full pass that follows another."""
+        """Estimates each phase's bytes in the worst case, which is a full pass that follows another."""
         full_pass = replace(self.workload, tokens=min(budget, self._most_tokens), accumulates=True)
         return phases(self.config, self.sizes, full_pass, sync_every_pass)
 
     def token_budget(self, sync_every_pass: bool) -> int:
-        """The largest that fits. With a lag, one past `EFFICIENT_TOKENS` gets only what the sampler has no use for."""
+        """Returns the largest token budget that fits. With a lag, the sampler comes first past `EFFICIENT_TOKENS`."""
         config = self.config
         least = least_tokens(config, self.workload)
         if config.batch.tokens:
@@ -108,7 +108,7 @@ class _Planner:
         return least
 
     def keeps_whole_gradients(self, budget: int) -> bool:
-        """They spare a reduction after each pass, and are kept unless that would make the passes short."""
+        """Whether to keep unsharded gradients, which spares a reduction per pass but must not make passes short."""
         if self.config.parallel.offload:
             return False
         smaller = self.token_budget(sync_every_pass=False)
@@ -116,7 +116,7 @@ class _Planner:
         return smaller >= min(budget, EFFICIENT_TOKENS) and self._update_fits(smaller, False, least)
 
     def _update_fits(self, budget: int, sync_every_pass: bool, allowed: float) -> bool:
-        """With a lag, beside a sampler that has an allowance of `allowed` bytes."""
+        """Whether an update fits in memory. With a lag, it must fit beside a sampler allowance of `allowed` bytes."""
         resident, training, sampling = self._phases(budget, sync_every_pass)
         needed = total(resident) + total(training)
         if samples_during_updates(self.config, self.workload):

@@ -15,7 +15,7 @@ GPUS_IN_A_MACHINE = 8
 
 
 def advice(config: Config, sizes: ModelSizes, workload: Workload) -> str:
-    """A sentence with the first settings that fit. Those that alter the result are tried last."""
+    """Returns a sentence with the first settings that fit in memory. Those that alter the result are tried last."""
     settings = config.model_dump()
     changes: dict[str, Any] = {}
     for step in _remedies(config, sizes, workload):

@@ -10,23 +10,23 @@ from surefoot.jobs.memory.sizes import ModelSizes, Workload, element_size, train
 from surefoot.jobs.memory.trainer import inference_bytes, trained_models
 
 BYTES_PER_LOGIT = 12
-"""In the strip of logits that is being sampled."""
+"""The working bytes for each logit in the strip that is being sampled."""
 BYTES_PER_TRUNCATED_LOGIT = 20
 VLLM_PREFILL_TOKENS = 8192
 VLLM_BYTES_PER_LOGIT = 40
 VLLM_PROCESS_BYTES = 2e9
-"""Its libraries and CUDA graphs, which stay while it sleeps."""
+"""The bytes of vLLM's libraries and CUDA graphs, which stay while it sleeps."""
 VLLM_DECODE_ROWS = 1024
-"""It sets aside room to sample this many rows, whatever it is asked for."""
+"""The number of rows that vLLM sets aside room to sample, whatever it is asked for."""
 
 
 class Allowance(NamedTuple):
-    """In bytes. Both are the same where a setting has decided."""
+    """The range of bytes that the sampler can use. Both ends are equal if a setting has fixed it."""
 
     least: float
-    """With this, one longest sequence runs at a time."""
+    """The bytes with which one longest sequence runs at a time."""
     most: float
-    """More would not be used."""
+    """The bytes beyond which more would not be used."""
 
 
 def vllm_shares_gpu(config: Config, workload: Workload) -> bool:
@@ -62,14 +62,14 @@ def _decode_rows(workload: Workload) -> int:
 
 
 def _sequence_bytes(config: Config, sizes: ModelSizes, workload: Workload) -> int:
-    """The keys and values of the longest sequence."""
+    """Returns the bytes of KV cache and recurrent state for the longest sequence."""
     tokens = workload.prompt + max(config.longest_completion, config.eval.max_tokens or 0)
     keys_and_values = tokens * 2 * sizes.layers * sizes.key_width * element_size(config)
-    return keys_and_values + 2 * sizes.state_bytes  # Its own state, and one for others to go on from.
+    return keys_and_values + 2 * sizes.state_bytes  # The sequence's own state, and one snapshot.
 
 
 def resident_bytes(config: Config, sizes: ModelSizes, workload: Workload) -> dict[str, float]:
-    """What is held for the whole run, also during updates."""
+    """Returns the bytes that the sampler holds for the whole run, also during updates."""
     if vllm_shares_gpu(config, workload):
         return {"vLLM's process": VLLM_PROCESS_BYTES}
     if _samples_in_process(config) and _keeps_weights(config, workload):
@@ -81,12 +81,12 @@ def resident_bytes(config: Config, sizes: ModelSizes, workload: Workload) -> dic
 
 
 def _keeps_weights(config: Config, workload: Workload) -> bool:
-    """CUDA graphs need their tensors to stay where they are."""
+    """Whether the sampler's copy of the weights stays allocated between rollouts, as CUDA graphs need."""
     return workload.on_gpu and config.rollout.engine != "transformers"
 
 
 def sampling_bytes(config: Config, sizes: ModelSizes, workload: Workload) -> dict[str, float]:
-    """What is held only while sampling, besides the allowance."""
+    """Returns the bytes that are held only while sampling, besides the allowance."""
     if not _samples_in_process(config):
         return {}
     # A sequence that was pre-empted is prefilled with all that it has drawn.
@@ -99,7 +99,7 @@ def sampling_bytes(config: Config, sizes: ModelSizes, workload: Workload) -> dic
 
 
 def allowance_bytes(config: Config, sizes: ModelSizes, workload: Workload, allowed: float) -> dict[str, float]:
-    """What an allowance of `allowed` bytes adds while sampling."""
+    """Returns the bytes, by use, that an allowance of `allowed` adds while sampling."""
     if vllm_shares_gpu(config, workload):
         return {"vLLM": max(0, allowed - VLLM_PROCESS_BYTES)}
     if not _samples_in_process(config):
@@ -111,7 +111,7 @@ def allowance_bytes(config: Config, sizes: ModelSizes, workload: Workload, allow
 
 
 def _logit_bytes(config: Config, sizes: ModelSizes, workload: Workload) -> float:
-    """For one draw of every row."""
+    """Returns the bytes of logits and temporaries for sampling one token in every row."""
     logits = _decode_rows(workload) * sizes.vocabulary
     per_logit = BYTES_PER_LOGIT
     if truncates(config):

@@ -34,26 +34,26 @@ class ModelSizes:
     width: int
     vocabulary: int
     key_width: int
-    """Of one layer's keys, for one token."""
+    """The width of one layer's keys, for one token."""
     linear_widths: int
-    """The inputs and outputs of one layer's matrices, summed, for one token."""
+    """The input and output widths of one layer's matrices, summed, for one token."""
     unrounded: int = 0
-    """The decoder's weights outside its linear layers: embeddings and norms, mostly."""
+    """The number of decoder weights outside linear layers, which are mostly embeddings and norms."""
     experts: int = 0
-    """The weights of fused experts, which cannot be held in 4 bits."""
+    """The number of weights in fused experts, which cannot be held in 4 bits."""
     untied_head: int = 0
-    """The output layer's weights, unless they are the embeddings'."""
+    """The number of weights in the LM head, or 0 if it is tied to the embeddings."""
     state_bytes: int = 0
-    """Of one sequence, in the layers that have a state."""
+    """The bytes of one sequence's recurrent state, over all layers that have one."""
     query_width: int = 0
     routed_width: int = 0
-    """What one token sends to its experts, summed over the layers."""
+    """The width of what one token sends to its experts, summed over the layers."""
     by_name: tuple[tuple[str, int], ...] = ()
-    """The size of each weight. A tied one has both of its names."""
+    """The number of elements in each weight, by name. A tied weight appears under both of its names."""
 
     @classmethod
     def of(cls, spec: ModelSpec) -> "ModelSizes":
-        """Where layers differ, the widths are their mean."""
+        """Measures a model on a meta-device copy. Where layers differ, the widths are their mean."""
         lm = skeleton_of(spec)
         config = decoder_of(lm).config
         layers = layer_configs(config)
@@ -98,21 +98,21 @@ class Workload:
     """One worker's device and work."""
 
     device: str
-    """The type of its device."""
+    """The device's type, such as `cuda` or `cpu`."""
     device_bytes: float
     workers: int
     tokens: int
-    """In its largest forward pass."""
+    """The tokens in the worker's largest forward pass."""
     longest: int
-    """Tokens of the longest sequence or pair, which must fit one pass."""
+    """The length of the longest sequence or pair, which must fit one pass."""
     prompt: int = 0
-    """Tokens of the longest prompt."""
+    """The length of the longest prompt."""
     sampled_rows: int = 1
-    """The completions that it is asked for at once, in a step or an evaluation."""
+    """How many completions the worker samples at once, in a step or an evaluation."""
     scorer_weights: Sequence[int] = ()
-    """The weights of each reward model, and of a teacher, that does not share the policy's base."""
+    """The number of weights in each reward model or teacher that does not share the policy's base."""
     trains: bool = True
-    """False if it only evaluates."""
+    """Whether the worker trains, and does not only evaluate."""
     accumulates: bool = True
     """Whether an update takes several passes, so that a pass begins with the gradients of those before it."""
 
@@ -125,12 +125,12 @@ class Workload:
         return tuning_for(torch.device(self.device))
 
     def in_passes_of(self, budget: int) -> "Workload":
-        """From a workload whose `tokens` are a whole update's."""
+        """Splits a workload whose `tokens` are a whole update's into passes of at most `budget` tokens."""
         return replace(self, tokens=min(self.tokens, budget), accumulates=self.tokens > budget)
 
 
 def element_size(config: Config) -> int:
-    """Bytes of a number in the compute precision."""
+    """Returns the bytes of one number in the compute precision."""
     if config.precision == "bf16":
         return 2
     return 4
@@ -141,7 +141,7 @@ def expert_workers(config: Config, workload: Workload) -> int:
 
 
 def truncates(config: Config) -> bool:
-    """Top-k and top-p sort the logits, in the sampler and in the trainer."""
+    """Whether sampling uses top-k or top-p, which sort the logits in the sampler and in the trainer."""
     return config.online and (config.rollout.top_k > 0 or config.rollout.top_p < 1)
 
 
@@ -152,7 +152,7 @@ def frozen_tower_weights(config: Config, sizes: ModelSizes) -> int:
 
 
 def trained_weights(config: Config, sizes: ModelSizes) -> int:
-    """Of one trained model."""
+    """Returns the number of trainable weights in one trained model."""
     if config.lora.rank:
         whole = [f".{module}." for module in config.lora.modules_to_save]
         in_full = sum(size for name, size in sizes.by_name if any(module in f".{name}" for module in whole))

@@ -6,7 +6,7 @@ from surefoot.parallel.world import group_size
 
 
 def bytes_sent(config: Config, sizes: ModelSizes, workload: Workload) -> dict[str, float]:
-    """By use, if gradients are reduced after the pass, and all experts get equal loads."""
+    """Returns the bytes sent per pass, by use, if gradients are reduced after it and experts get equal loads."""
     size = element_size(config)
     workers = workload.workers
     trained = trained_weights(config, sizes)
@@ -17,12 +17,12 @@ def bytes_sent(config: Config, sizes: ModelSizes, workload: Workload) -> dict[st
     divided = 0
     if peers > 1:
         divided = sizes.experts
-    pooled = divided / peers * _to_others(workers // peers)  # Experts that those at one place in their groups gather.
+    pooled = divided / peers * _to_others(workers // peers)  # Experts gathered from the other replicas.
     gathers = 1 + (config.parallel.shard == "full")
     gradients = trained * _to_others(workers)
     if not config.lora.rank:
         gradients += pooled - divided * _to_others(workers)
-    # Each way out has its way back, and the backward pass repeats both.
+    # Tokens go to their experts and back, and the backward pass repeats both trips.
     routed = 2 * sizes.routed_width * _to_others(peers)
     sharing = group_size(workers, config.parallel.sequence)
     attended = 2 * sizes.layers * (sizes.query_width + sizes.key_width) * _to_others(sharing)

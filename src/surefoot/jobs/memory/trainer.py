@@ -15,9 +15,9 @@ from surefoot.jobs.memory.sizes import (
 )
 
 BACKWARD_LAYERS = 0.4
-"""The gradients that pass through a layer, as a share of what it keeps."""
+"""The memory of a layer's backward temporaries, as a share of the activations that it saves."""
 BYTES_PER_LOGIT = 12
-"""In the strip of logits that is going through the softmax."""
+"""The working bytes for each logit in the strip that is going through the softmax."""
 BYTES_PER_TRUNCATED_LOGIT = 32
 
 
@@ -26,7 +26,7 @@ def _is_offloaded(config: Config, workload: Workload) -> bool:
 
 
 def _local_share(config: Config, workload: Workload) -> float:
-    """The share of a sharded tensor that lies on one worker's device."""
+    """Returns the share of a sharded tensor that lies on one worker's device."""
     if _is_offloaded(config, workload):
         return 0
     if config.parallel.shard == "none":
@@ -45,7 +45,7 @@ def trained_models(config: Config) -> int:
 
 
 def resident_bytes(config: Config, sizes: ModelSizes, workload: Workload) -> dict[str, float]:
-    """What is held during both training and sampling."""
+    """Returns the bytes of weights and optimizer state, which are held during both training and sampling."""
     share = _local_share(config, workload)
     if not workload.trains:
         frozen = (sizes.weights + sum(workload.scorer_weights)) * element_size(config)
@@ -55,7 +55,7 @@ def resident_bytes(config: Config, sizes: ModelSizes, workload: Workload) -> dic
 
     copies_per_model = 1
     if config.optim.name == "adamw":
-        copies_per_model += 2  # Its two moments.
+        copies_per_model += 2  # Adam's two moments.
     fp32_copies = trained_models(config) * copies_per_model + config.rollout.lag
     if config.optim.ema:
         fp32_copies += 1
@@ -70,7 +70,7 @@ def resident_bytes(config: Config, sizes: ModelSizes, workload: Workload) -> dic
 
 
 def _frozen_part_bytes(config: Config, sizes: ModelSizes) -> float:
-    """The frozen weights of the trained models: the base under LoRA, or else the vision tower."""
+    """Returns the bytes of the trained models' frozen weights: the base under LoRA, or else the vision tower."""
     size = element_size(config)
     if not config.lora.rank:
         return trained_models(config) * frozen_tower_weights(config, sizes) * size
@@ -80,18 +80,18 @@ def _frozen_part_bytes(config: Config, sizes: ModelSizes) -> float:
 
 
 def _frozen_model_bytes(config: Config, sizes: ModelSizes, workload: Workload) -> int:
-    """The reward models and the reference model, where they do not share the policy's base."""
+    """Returns the bytes of the reward models and the reference model that do not share the policy's base."""
     size = element_size(config)
     total = sum(workload.scorer_weights) * size
     if _has_role(config, "reference") and not config.lora.rank:
         total += sizes.weights * size
         if config.parallel.shard == "none":
-            total += sizes.unrounded * (4 - size)  # It holds these in fp32, as the policy does.
+            total += sizes.unrounded * (4 - size)  # The reference holds these in fp32, like the policy.
     return total
 
 
 def training_bytes(config: Config, sizes: ModelSizes, workload: Workload) -> dict[str, float]:
-    """What an update adds, at its peak."""
+    """Returns the bytes that an update adds at its peak, by use."""
     if not workload.trains:
         return {"activations": inference_bytes(config, sizes, workload.tokens)}
     if workload.on_gpu and _local_share(config, workload) == 1:
@@ -112,7 +112,7 @@ def training_bytes(config: Config, sizes: ModelSizes, workload: Workload) -> dic
 
 
 def _moments_of_a_pass(config: Config, sizes: ModelSizes, workload: Workload) -> Iterator[dict[str, float]]:
-    """Where the peak may lie. The backward pass frees activations and cast weights as it makes gradients."""
+    """Yields each candidate peak of an unsharded pass. The backward pass frees activations as it makes gradients."""
     gradients = 4 * trained_models(config) * trained_weights(config, sizes)
     earlier_gradients = gradients
     if not (workload.accumulates or config.pretrain.data):
@@ -121,7 +121,7 @@ def _moments_of_a_pass(config: Config, sizes: ModelSizes, workload: Workload) ->
     head = _head_bytes(config, sizes, workload)
     working_copy = _working_copy_bytes(config, sizes, workload)
 
-    # The turn from the forward to the backward pass, and then the last layer's backward pass.
+    # The LM head at the end of the forward pass, and then the last layer's backward pass.
     kept, last_layer = _activation_bytes(config, sizes, workload)
     yield {"gradients": earlier_gradients, "activations": kept, "head": head, "working copy": working_copy}
     if config.batch.recompute:  # Autocast holds its casts until the forward pass ends, and the graph keeps none.
@@ -136,14 +136,14 @@ def _moments_of_a_pass(config: Config, sizes: ModelSizes, workload: Workload) ->
 
 
 def _moments_of_a_sharded_pass(config: Config, sizes: ModelSizes, workload: Workload) -> Iterator[dict[str, float]]:
-    """The turn to the backward pass, the last layer's backward pass, and the reduction of the embeddings' gradient."""
+    """Yields a sharded pass's candidate peaks: the LM head, the last layer's backward, the embeddings' reduction."""
     size = element_size(config)
     gradients = 4 * trained_models(config) * trained_weights(config, sizes) * _local_share(config, workload)
     earlier_gradients = gradients if workload.accumulates or config.pretrain.data else 0
     embeddings = sizes.vocabulary * sizes.width + sizes.untied_head
     peers = expert_workers(config, workload)
     block = (sizes.weights - embeddings - sizes.experts * (1 - 1 / peers)) / sizes.layers
-    gathered = size * (embeddings + 2 * block)  # With the next block's, which is on its way.
+    gathered = size * (embeddings + 2 * block)  # This block and the prefetched next one.
     if config.parallel.shard == "optimizer":
         gathered = size * (embeddings + sizes.layers * block)
     elif peers > 1 and not config.batch.recompute:  # Each layer's experts stay for its backward pass.
@@ -161,7 +161,7 @@ def _moments_of_a_sharded_pass(config: Config, sizes: ModelSizes, workload: Work
 
 
 def _activation_bytes(config: Config, sizes: ModelSizes, workload: Workload) -> tuple[float, float]:
-    """At the end of the forward pass, and during the last layer's backward pass."""
+    """Returns the activation bytes at the end of the forward pass, and during the last layer's backward pass."""
     layer = _layer_bytes(config, sizes, workload)
     if config.batch.recompute:
         kept = _layer_input_bytes(config, sizes, workload)
@@ -170,7 +170,7 @@ def _activation_bytes(config: Config, sizes: ModelSizes, workload: Workload) -> 
 
 
 def _layer_bytes(config: Config, sizes: ModelSizes, workload: Workload) -> float:
-    """What one layer keeps for its backward pass."""
+    """Returns the bytes that one layer saves for its backward pass."""
     per_token: float = sizes.linear_widths * element_size(config)
     if workload.on_gpu:
         if expert_workers(config, workload) > 1:  # Routed tokens are held as they were sent, and as they arrived.
@@ -184,7 +184,7 @@ def _layer_bytes(config: Config, sizes: ModelSizes, workload: Workload) -> float
 
 
 def _layer_input_bytes(config: Config, sizes: ModelSizes, workload: Workload) -> float:
-    """Of all layers. They have the embeddings' precision, which is fp32 where those are trained and not sharded."""
+    """Returns the bytes of all layers' checkpointed inputs, which are fp32 if embeddings are trained and unsharded."""
     size = 4
     if workload.on_gpu and (config.lora.rank or _local_share(config, workload) < 1):
         size = element_size(config)
@@ -205,13 +205,13 @@ def _head_bytes(config: Config, sizes: ModelSizes, workload: Workload) -> int:
     if config.lora.rank:
         return chunk + strip
     head_weights = sizes.vocabulary * sizes.width
-    if workload.on_gpu:  # Its fp32 gradient, and one copy in bf16.
+    if workload.on_gpu:  # The head's fp32 gradient, and one copy of its weights in bf16.
         return chunk + strip + 6 * head_weights
     return chunk + strip + 2 * head_weights
 
 
 def _working_copy_bytes(config: Config, sizes: ModelSizes, workload: Workload) -> float:
-    """The weights as a forward pass uses them: cast to the compute precision, or gathered from their shards."""
+    """Returns the bytes of the weights that a forward pass casts to the compute precision or gathers from shards."""
     size = element_size(config)
     if _local_share(config, workload) == 1:
         if config.precision == "bf16":
@@ -225,12 +225,12 @@ def _working_copy_bytes(config: Config, sizes: ModelSizes, workload: Workload) -
 
 
 def inference_bytes(config: Config, sizes: ModelSizes, tokens: int) -> float:
-    """A pass without gradients holds one layer's activations at a time."""
+    """Returns the activation bytes of a pass without gradients, which holds one layer's at a time."""
     return tokens * sizes.linear_widths * element_size(config)
 
 
 def unsharded_gradient_bytes(config: Config, sizes: ModelSizes, workload: Workload) -> dict[str, float]:
-    """What a sharded worker adds by keeping whole fp32 gradients between its passes."""
+    """Returns the bytes that a sharded worker adds by keeping whole fp32 gradients between its passes."""
     if not workload.trains or _local_share(config, workload) == 1:
         return {}
     return {"unsharded gradients": 4 * trained_weights(config, sizes)}

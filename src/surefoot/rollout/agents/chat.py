@@ -1,4 +1,4 @@
-"""The calls of one episode. What is drawn depends on what a call says, and never on when it arrives."""
+"""Answers the calls of one episode. What is sampled depends on a call's content, never on when it arrives."""
 
 import asyncio
 import time
@@ -30,20 +30,20 @@ class EpisodeChat(Chat):
         self.max_calls = max_calls
         self.asked: list[tuple[ChatRequest, asyncio.Future[Call]]] = []
         self.failure: BaseException | None = None
-        """The engine's, which ends the run and not only the episode."""
+        """An error from the engine, which ends the run and not only the episode."""
         self.reached_limit = False
         self._times_asked: Counter[int] = Counter()
         self._unanswered = 0
         self._last_answer_at = 0.0
 
     def last_active(self) -> float:
-        """Time that the agent spends waiting for the model does not count against it."""
+        """Returns when the episode last waited for the model, so that waiting does not count against its timeout."""
         if self._unanswered:
             return time.monotonic()
         return self._last_answer_at
 
     def start(self, request: ChatRequest, is_retry: bool, listener: ProgressListener | None) -> asyncio.Future[Call]:
-        """A call runs to its end even if the client leaves, and a stream gets it whole, so timing decides nothing."""
+        """Starts a call that finishes even if the client leaves. Streams get it whole, so timing decides nothing."""
         if is_retry:  # The client's own timeout has passed.
             for earlier, answer in reversed(self.asked):
                 if earlier == request:
@@ -79,7 +79,7 @@ class EpisodeChat(Chat):
         return replace(self.params, seed=derive_seed(self.params.seed, prompt_key, self._times_asked[prompt_key]))
 
     async def calls(self) -> list[Call]:
-        """In the order in which they were made."""
+        """Waits for all of the episode's calls, and returns them in the order in which they were made."""
         return await asyncio.gather(*[answer for _, answer in self.asked])
 
     def cancel(self) -> None:

@@ -9,7 +9,7 @@ from surefoot.data.shapes import roles_by_column
 from surefoot.data.text import column_key
 
 _ANSWERS = {"answer", "answers", "ground_truth", "gold", "solution", "canonical_solution", "reward_model"}
-"""These are also withheld inside a column, where verl's and reasoning-gym's rows repeat them."""
+"""The answer columns, also withheld inside other columns, where verl's and reasoning-gym's rows repeat them."""
 _TESTS = {"tests", "test", "test_list", "challenge_test_list", "input_output"}
 _REPLIES = {"completion", "response", "output", "chosen", "label"}
 

@@ -25,14 +25,14 @@ from surefoot.rollout.server.chat import Call, Notices
 from surefoot.sampling.base import Engine, SamplingParams, run_to_completion
 
 MODEL_NAME = "policy"
-"""Frameworks read meaning into real models' names, such as a provider before a slash."""
+"""The model name that agents get. Frameworks read meaning into real names, such as a provider before a slash."""
 _DESCRIPTORS = 4
-"""For an episode: its process, and a few connections."""
+"""The file descriptors that an episode needs, for its process and a few connections."""
 _POLL_SECONDS = 0.25
 
 
 class AgentPool:
-    """It lives for the run."""
+    """The pool of processes that play an agent's episodes, which lasts for the whole run."""
 
     def __init__(self, config: Config, encoder: Encoder, cores: int) -> None:
         self.encoder = encoder
@@ -59,7 +59,7 @@ class AgentPool:
 
     @asynccontextmanager
     async def loop(self, engine: Engine, graders: Graders, cancelled: threading.Event) -> AsyncIterator["AgentLoop"]:
-        """The server runs while a step's episodes do."""
+        """Runs the OpenAI-compatible server during a step, and yields the loop that plays its episodes."""
         from surefoot.rollout.server.app import ChatApi, listen, running
 
         chats: dict[str, EpisodeChat] = {}
@@ -75,10 +75,10 @@ class AgentLoop:
     cancelled: threading.Event
     base_url: str
     chats: dict[str, EpisodeChat]
-    """By key."""
+    """The chats of the running episodes, by API key."""
 
     async def run(self, group: Group, params: SamplingParams) -> Trajectory:
-        """The seed in `params` is that of the episode, and the length limit that of each call."""
+        """Plays and grades one episode. `params` has the episode's seed, and the length limit of each call."""
         pool = self.pool
         template = pool.encoder.template_for(group.example)
         chat = EpisodeChat(self.engine, pool.encoder, template, pool.notices, params, pool.turns.most)
@@ -95,7 +95,7 @@ class AgentLoop:
         if not calls and not isinstance(result, Failure):
             result = Failure("It got no reply from the model: give base_url and api_key to its client")
         if isinstance(result, Failure):
-            is_excused = not calls and not chat.reached_limit  # The model has had no say.
+            is_excused = not calls and not chat.reached_limit  # The model played no part.
             return replace(trajectory, scores={AGENT: replace(self._failed(result), excused=is_excused)})
         return await self._graded(group.example, trajectory, result, calls, params.max_tokens)
 

@@ -11,10 +11,10 @@ _QUOTED_CHARACTERS = 40
 
 
 def transcript(calls: Sequence[Call]) -> tuple[Message, ...]:
-    """Each message once, branch after branch. The first message of a call that forks says why, under `fork`."""
+    """Lists each message of an episode once, branch by branch. A fork's first message says why, under `fork`."""
     branches: list[list[Message]] = []
     branch_ending_in: dict[bytes, list[Message]] = {}
-    holders: dict[bytes, tuple[int, Conversation]] = {}  # The latest call that has each beginning, with its reply.
+    holders: dict[bytes, tuple[int, Conversation]] = {}  # The latest call with each prefix, and its reply.
     for number, call in enumerate(calls, 1):
         for choice, reply in enumerate(call.replies):
             conversation = call.conversation.followed_by(reply)
@@ -39,7 +39,7 @@ def transcript(calls: Sequence[Call]) -> tuple[Message, ...]:
 
 
 def _why_it_forks(conversation: Conversation, shared: int, earlier_number: int, earlier: Conversation) -> str:
-    """The two have their first `shared` messages in common."""
+    """Explains why a call forks from an earlier one, with which it shares its first `shared` messages."""
     messages = conversation.messages
     other = f"call {earlier_number}"
     if shared == len(messages):

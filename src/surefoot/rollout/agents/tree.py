@@ -13,7 +13,7 @@ from surefoot.rollout.server.chat import Call
 
 
 def trajectory_of(calls: Sequence[Call]) -> Trajectory:
-    """With the prompts inside it. Its tokens do not depend on the order of `calls`."""
+    """Merges an episode's calls, prompts included, into one trajectory whose tokens do not depend on their order."""
     if not calls:
         return Trajectory(np.empty(0, np.int32), np.empty(0, bool))
     sampled = [(call.prompt.tokens, choice.generation) for call in calls for choice in call.choices]
@@ -43,7 +43,7 @@ def trajectory_of(calls: Sequence[Call]) -> Trajectory:
 
 
 def with_shared_prompts(world: World, groups: Sequence[Group]) -> list[Group]:
-    """What all of a row's episodes begin with becomes its prompt, which the planner then counts once."""
+    """Moves the shared prefix of each group's episodes into its prompt, which the planner then counts once."""
     owned = {index: _with_shared_prompt(group) for index, group in enumerate(groups) if group.trajectories}
     shared = list(groups)
     for prompts in world.all_gather_object({index: group.prompt for index, group in owned.items()}):

@@ -1,4 +1,4 @@
-"""The user's agent, as the process of an episode holds it."""
+"""Loads and runs the user's agent inside an episode's process."""
 
 import inspect
 import json
@@ -57,7 +57,7 @@ class AgentWorker:
             raise InputError("agent: it must take the parameters base_url and api_key, and give them to its client.")
 
     def check_columns(self, columns: Collection[str]) -> str | None:
-        """Why no row could be played, if none could."""
+        """Returns an error message if the agent has a required parameter that no column can fill, or else None."""
         for name, parameter in self.parameters.items():
             if parameter.default is parameter.empty and name not in (*columns, *Endpoint._fields, "row"):
                 return (
@@ -67,7 +67,7 @@ class AgentWorker:
         return None
 
     def play(self, example: Example, endpoint: Endpoint, seed: int) -> str | float | Failure:
-        """The text that the rewards are to grade, or the reward itself."""
+        """Runs the agent on one row, and returns the text for the rewards to grade, the reward itself, or a failure."""
         seed_global_generators(seed)
         if self.command:
             return self._run_command(example, endpoint)
@@ -105,7 +105,7 @@ class AgentWorker:
         return self._checked(result)
 
     def _checked(self, result: Any) -> str | float | Failure:
-        """With `rewards`, any result is an answer for them to grade, except for `{"score": x}`."""
+        """Validates an agent's result as a score or, with `rewards`, as text to grade unless it is `{"score": x}`."""
         is_score = isinstance(result, Mapping) and "score" in result
         if is_score:
             result = result["score"]
@@ -125,7 +125,7 @@ class AgentWorker:
 
 
 def columns_of(example: Example) -> dict[str, Any]:
-    """By name, as a reward function gets them."""
+    """Returns an example's columns by name, with its prompt and answer, as a reward function gets them."""
     columns = {**example.row, "prompt": example.prompt, "answer": example.gold}
     return {name: value for name, value in columns.items() if isinstance(name, str) and value is not None}
 

@@ -1,1 +1,1 @@
-"""An OpenAI-compatible server on the engine. Agents are trained through it, and `surefoot serve` is it."""
+"""An OpenAI-compatible server on the engine, used both to train agents and by `surefoot serve`."""

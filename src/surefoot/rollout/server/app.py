@@ -1,4 +1,4 @@
-"""The HTTP side. It runs on the engine's event loop, between the engine's steps."""
+"""The HTTP routes of the OpenAI-compatible server, which run on the engine's event loop between its steps."""
 
 import asyncio
 import json
@@ -23,7 +23,7 @@ HOST = "127.0.0.1"
 MAX_REQUEST_BYTES = 8 * 2**20
 _BACKLOG = 4096
 _KEEP_ALIVE_SECONDS = 24 * 3600
-"""Longer than any client's, so that no connection is closed while a request is on its way."""
+"""The keep-alive timeout. It outlasts any client's, so that no connection closes under a request."""
 
 
 class ChatApi:
@@ -64,7 +64,7 @@ class ChatApi:
         return _json(body)
 
     def _start(self, http: Request, request: ChatRequest, listener: ProgressListener | None) -> asyncio.Future[Call]:
-        """The key is looked up again, since its episode may have ended while the body came."""
+        """Starts sampling a request. Its key is looked up again, since its episode may have ended meanwhile."""
         is_retry = http.headers.get("x-stainless-retry-count", "0") != "0"
         return self._chat(http).start(request, is_retry, listener)
 
@@ -95,7 +95,7 @@ class ChatApi:
 
 
 def _json(body: Json, status: int = 200) -> Response:
-    """In ASCII, since a model can write an escape for half of a character. No error here goes away on a retry."""
+    """Returns a JSON response that asks for no retry. It is ASCII, since a model can write a lone surrogate."""
     return Response(json.dumps(body), status, {"x-should-retry": "false"}, "application/json")
 
 
@@ -124,12 +124,12 @@ async def _error_response(http: Request, error: Exception) -> Response:
 
 class _Server(uvicorn.Server):
     def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
-        """They are the run's to handle."""
+        """Installs no signal handlers, since the run has its own."""
         return nullcontext()
 
 
 def listen(port: int = 0) -> socket.socket:
-    """0 takes any free port."""
+    """Opens a listening socket on loopback. Port 0 takes any free port."""
     try:
         return socket.create_server((HOST, port), backlog=_BACKLOG)
     except OSError as error:
@@ -138,7 +138,7 @@ def listen(port: int = 0) -> socket.socket:
 
 @asynccontextmanager
 async def running(api: ChatApi, listener: socket.socket) -> AsyncIterator[str]:
-    """Gives the base URL. The socket is closed at the end."""
+    """Serves the API on `listener`, and yields its base URL. The socket is closed at the end."""
     config = uvicorn.Config(
         api.app(),
         lifespan="off",

@@ -22,12 +22,12 @@ from surefoot.sampling.base import Engine, SamplingParams
 _MOST_NOTICES = 64
 
 ProgressListener = Callable[[int, Json], None]
-"""Is given a choice's index, and the settled part of its message."""
+"""A callback that gets a choice's index, and the part of its message that can no longer change."""
 
 
 @dataclass(frozen=True)
 class Call:
-    """A request with its answer."""
+    """A chat request with its prompt tokens and its sampled choices."""
 
     conversation: Conversation
     prompt: Prompt
@@ -42,7 +42,7 @@ class Call:
 
 @dataclass
 class Notices:
-    """What requests have asked for and not got. Each is said once."""
+    """Warns once of each request parameter that the server ignores."""
 
     said: set[str] = field(default_factory=set)
 
@@ -53,7 +53,7 @@ class Notices:
 
 
 class Chat:
-    """The calls that are made with one key. Subclasses say how their tokens are drawn."""
+    """Answers the chat requests that are made with one API key. Subclasses choose the sampling parameters."""
 
     def __init__(
         self, engine: Engine, encoder: Encoder, template: Template, history: History, notices: Notices
@@ -65,11 +65,11 @@ class Chat:
         self.notices = notices
 
     def sampling_params(self, request: ChatRequest, prompt: Prompt) -> SamplingParams:
-        """Before the request's own length limit and stop strings."""
+        """Returns the sampling parameters for a request, before its own length limit and stop strings are applied."""
         raise NotImplementedError
 
     def start(self, request: ChatRequest, is_retry: bool, listener: ProgressListener | None) -> asyncio.Future[Call]:
-        """Raises an ApiError before anything is sampled. The caller cancels the result if its client goes away."""
+        """Validates a request, or raises ApiError, and starts sampling. The caller cancels it if the client leaves."""
         conversation = Conversation.of(request, self.template)
         template = self.template.with_variables(conversation.variables)
         prompt = self.history.prompt(conversation, template)

@@ -31,7 +31,7 @@ class ChunkStream:
         self.id = _new_id()
         self.settled: dict[int, Json] = {}
         self.sent: defaultdict[tuple[int, str], str] = defaultdict(str)
-        """By choice and field."""
+        """The text that has been streamed so far, by (choice, field)."""
         self.has_news = asyncio.Event()
 
     def on_progress(self, index: int, settled: Json) -> None:

@@ -18,7 +18,7 @@ class Conversation:
     messages: list[Message]
     tools: Tools
     variables: Json
-    """For the chat template."""
+    """The variables that are passed to the chat template."""
 
     @classmethod
     def of(cls, request: ChatRequest, template: Template) -> "Conversation":
@@ -35,7 +35,7 @@ class Conversation:
 
     @cached_property
     def digests(self) -> list[bytes]:
-        """One for each message. Two are equal if the conversations say the same up to and with that message."""
+        """A hash of each prefix of the conversation, which is equal for conversations that say the same up to there."""
         running = hashlib.blake2b(_encoded([self.tools, self.variables]), digest_size=16)
         digests = []
         for message in self.messages:
@@ -55,7 +55,7 @@ def read_message(message: Json) -> Message:
 
 
 def meaning(message: Message) -> Json:
-    """Without what clients change when they send a reply back: ids, the spacing of JSON and outer white space."""
+    """Returns a message without what clients change when they resend it: ids, JSON spacing and outer white space."""
     if message["role"] != "assistant":
         return {"role": message["role"], "text": message["content"]}
     return {

@@ -12,15 +12,15 @@ from surefoot.rollout.server.conversation import Conversation
 from surefoot.rollout.server.protocol import ApiError, context_is_full
 
 _MOST_CHARACTERS_PER_TOKEN = 32
-"""On average. Longer text is refused before it is tokenised."""
+"""A generous bound on the mean characters per token. Longer text is refused before it is tokenised."""
 
 
 class Prompt(NamedTuple):
     tokens: np.ndarray
     reasoning: tuple[str, ...] = ()
-    """That of the earlier replies whose ids it keeps."""
+    """The reasoning of the earlier replies whose token ids the prompt reuses."""
     continues: bool = False
-    """Whether it keeps the ids of the conversation's last reply."""
+    """Whether the prompt reuses the token ids of the conversation's last reply."""
 
 
 class Remembered(NamedTuple):
@@ -28,13 +28,13 @@ class Remembered(NamedTuple):
 
     tokens: np.ndarray
     rest: str
-    """The reply's text after those tokens, where a stop string begins inside one."""
+    """The reply's text after the kept tokens, if a stop string begins inside a token."""
     reasoning: tuple[str, ...]
 
 
 class History:
     def __init__(self, context: int, most_tokens: float = float("inf")) -> None:
-        """Beyond `most_tokens`, the oldest calls are forgotten, and their replies are tokenised like any text."""
+        """Beyond `most_tokens` remembered tokens, the oldest calls are forgotten and their replies are retokenised."""
         self.context = context
         self.most_tokens = most_tokens
         self.calls: OrderedDict[bytes, Remembered] = OrderedDict()
@@ -65,7 +65,7 @@ class History:
         return prompt
 
     def _continued(self, conversation: Conversation, template: Template, text: str) -> Prompt | None:
-        """From the latest reply that stands in the conversation as it was given."""
+        """Builds the prompt from the token ids of the latest remembered reply that is unchanged, or returns None."""
         messages = conversation.messages
         replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
         for index in reversed(replies):

@@ -35,7 +35,7 @@ class ApiError(Exception):
 
 
 def context_is_full(limit: int, found: str) -> ApiError:
-    """Frameworks recognise this error by its code, or by its first words."""
+    """Returns OpenAI's context length error, which frameworks recognise by its code or by its first words."""
     message = (
         f"This model's maximum context length is {limit} tokens. The messages have {found} tokens, which leaves no "
         "room for a reply. Shorten them, or raise limits.tokens if the model allows."
@@ -86,7 +86,7 @@ class ChatRequest(BaseModel):
         return variables
 
     def unsupported(self) -> list[str]:
-        """The parameters that ask for something which the engine cannot do."""
+        """Returns the names of the parameters that ask for something which the engine cannot do."""
         names = []
         if self.tool_choice not in (None, "auto", "none"):
             names.append("tool_choice")

@@ -17,12 +17,12 @@ from surefoot.sampling.base import Generation, SamplingParams
 class Choice(NamedTuple):
     generation: Generation
     message: Json
-    """As the client gets it."""
+    """The assistant message as the client gets it."""
     finish_reason: FinishReason
     kept_tokens: np.ndarray | None
     """The ids that lie wholly within the reply's text. None if the client is not given all that they say."""
     rest: str = ""
-    """The text after them."""
+    """The reply's text after the kept tokens."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class ReplyReader:
     template: Template
     prompt_end: str
     tools: Tools
-    """None if no calls are looked for."""
+    """The tools whose calls are parsed, or None if no calls are looked for."""
     parallel_calls: bool
 
     def choice(self, generation: Generation, params: SamplingParams) -> Choice:
@@ -61,7 +61,7 @@ class ReplyReader:
         return Choice(generation, _message(reply, params.seed), finish_reason, kept_tokens, rest)
 
     def settled(self, tokens: list[int], params: SamplingParams) -> Json:
-        """Of a reply that is under way, the text that no later token can turn into a marker, a stop or a call."""
+        """Returns the text of an unfinished reply that no later token can turn into a marker, a stop or a tool call."""
         reply = self._parsed(self.template.decode(tokens).rstrip("\ufffd"), None)
         markers = [*params.stop, *self.template.writer.answer_wrapping]
         if form := self.template.writer.reasoning:

@@ -17,7 +17,7 @@ _NEED_STATE = ("previous_response_id", "conversation", "prompt", "background")
 
 
 class ResponsesRequest(BaseModel):
-    """Parameters that are not named here mean what they do in a chat request."""
+    """A request to the Responses API. Parameters that are not named here mean what they do in a chat request."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -126,7 +126,7 @@ def _output_items(message: Json) -> Iterator[Json]:
 
 
 def response_events(body: Json) -> str:
-    """A finished response as a stream."""
+    """Formats a finished response as a stream of server-sent events."""
     events: list[tuple[str, Json]] = [("created", {"response": body | {"status": "in_progress", "output": []}})]
     for index, item in enumerate(body["output"]):
         events += [(kind, {"output_index": index, **fields}) for kind, fields in _item_events(item)]

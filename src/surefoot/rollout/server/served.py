@@ -23,7 +23,7 @@ class ServedChat(Chat):
         self.task = task
 
     def start(self, request: ChatRequest, is_retry: bool, listener: ProgressListener | None) -> asyncio.Future[Call]:
-        """A request with no system message gets the one that the model was trained with."""
+        """Starts sampling a request, after adding the model's training system message if the request has none."""
         has_system = any(message.get("role") in ("system", "developer") for message in request.messages)
         if self.task.system and not has_system:
             messages = [{"role": "system", "content": self.task.system}, *request.messages]
