@@ -159,11 +159,22 @@ def export(
     to: Annotated[Path, typer.Option(metavar="DIR", help="A new folder.")],
     merge: Annotated[bool, typer.Option("--merge", help="Fold a LoRA adapter into its base.")] = False,
     best: Annotated[bool, typer.Option("--best", help="The run's best checkpoint, and not its newest.")] = False,
+    dtype: Annotated[
+        str | None,
+        typer.Option(metavar="bf16|fp16|fp32", help="Default: the base's, unless that rounds the training away."),
+    ] = None,
+    gguf: Annotated[
+        str | None, typer.Option(metavar="TYPE", help="Merge, and add a GGUF file of a type such as f16 or q8_0.")
+    ] = None,
+    push: Annotated[
+        str | None, typer.Option(metavar="OWNER/NAME", help="Upload the folder to a private repository on the Hub.")
+    ] = None,
+    public: Annotated[bool, typer.Option("--public", help="With --push: a public repository.")] = False,
 ) -> None:
-    """Write a checkpoint as a plain transformers or PEFT folder."""
+    """Write a checkpoint as a plain transformers or PEFT folder, with a model card and Ollama's Modelfile."""
     from surefoot.jobs import export as export_job
 
-    export_job.export(run, to, merge, best)
+    export_job.export(run, to, merge, best, dtype=dtype, gguf=gguf, push=push, public=public)
     print(to)
 
 

@@ -1,73 +1,142 @@
-"""Writes a run's checkpoint, or an adapter, as a folder that plain transformers or PEFT loads."""
+"""`surefoot export`: takes a saved model to a finished draft folder, and then publishes that."""
 
-import shutil
-import tempfile
-from contextlib import suppress
+import hashlib
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
-from surefoot.config.stored import MANIFEST
-from surefoot.data.task import TASK_FILE
-from surefoot.data.template import Template
-from surefoot.errors import InputError, log
+import torch
+
+from surefoot.config.stored import MANIFEST, checkpoints_in, is_run_config, run_folder_of
+from surefoot.errors import InputError, RunError, first_line, log
 from surefoot.jobs.checkpoint_models import write_checkpoint
-from surefoot.models.processors import save_processor
-from surefoot.models.save import drop_invalid_sampling_defaults, save_generation_config
-from surefoot.models.spec import HEAD_FILE, ModelSpec, resolve_model
-from surefoot.models.weights import load_weights, silence_transformers
-from surefoot.reporting.folder import Run
+from surefoot.models.base_files import read_json
+from surefoot.models.save import with_os_errors
+from surefoot.models.spec import is_hub_model, resolve_model
+from surefoot.models.weights import silence_transformers
+from surefoot.parallel.world import World
+from surefoot.reporting.folder import FINAL_STEP, Run
+from surefoot.reporting.summary import best_in_words
+from surefoot.shipping import staging
+from surefoot.shipping.draft import Order, write_draft
+from surefoot.shipping.gguf import Converter
+from surefoot.shipping.hub import Repository
+from surefoot.shipping.training_record import TRAINING_RECORD, record_of
+from surefoot.shipping.weights import DTYPES
+from surefoot.training.checkpoints import open_checkpoint
+
+_UNSENT = ".not-uploaded"
+"""It marks an export whose upload has not ended, and says by a digest which export that is."""
 
 
-def export(source: Path, target: Path, merge: bool, best: bool = False) -> None:
+def export(
+    source: Path,
+    target: Path,
+    merge: bool,
+    best: bool = False,
+    *,
+    dtype: str | None = None,
+    gguf: str | None = None,
+    push: str | None = None,
+    public: bool = False,
+) -> None:
     """`source` is a run's folder (its newest or best checkpoint), one checkpoint, or a model's or adapter's folder."""
     silence_transformers()
     if not source.is_dir():
         raise InputError(f"There is no folder {source}. Give a run's folder, or one of its checkpoints.")
+    if dtype is not None and dtype not in DTYPES:
+        raise InputError(f"--dtype {dtype} is not one of {', '.join(DTYPES)}.")
+    if public and push is None:
+        raise InputError("--public says how to upload, so it needs --push OWNER/NAME.")
+    converter = None if gguf is None else Converter.find(gguf)
+    repository = None if push is None else Repository(push, public)
+    folder = target.resolve()
+    order = Order(push or folder.name, merge or bool(converter), dtype, converter)
+    with _ending_in_words(f"Nothing was written to {target}."):
+        source = _chosen(source, best)
+        digest = hashlib.sha256(os.fsencode(repr((source, order)))).hexdigest()
+        is_written = bool(repository) and (folder / _UNSENT).is_file() and (folder / _UNSENT).read_text() == digest
+        if not is_written:
+            _write(source, folder, order, repository, digest)
+    if repository:
+        with _ending_in_words(f"{target} is complete, and the same command uploads it."):
+            if is_written:
+                repository.open()
+            repository.upload(folder)
+            (folder / _UNSENT).unlink()
+
+
+def _write(source: Path, target: Path, order: Order, repository: Repository | None, digest: str) -> None:
+    staging.remove_leftovers(target)
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"--to {target} exists and is not empty. Choose a new folder.")
+    with staging.scratch_for(target) as scratch:
+        saved = source
+        if (source / MANIFEST).exists():
+            saved = scratch / "saved"
+            write_checkpoint(source, saved)
+        spec = resolve_model(str(saved), "RUN")
+        if order.converter and spec.is_classifier:
+            raise InputError(f"{source} is {spec.kind}, whose head a GGUF would not hold. Leave --gguf out.")
+        if repository and spec.adapter and not order.merge and not is_hub_model(spec.base):
+            raise InputError(f"The base of this adapter is {spec.base}, which nobody on the Hub has. Add --merge.")
+        if repository:
+            repository.open()
+        draft = write_draft(spec, order, _training_record(source), scratch)
+        if repository:
+            (draft / _UNSENT).write_text(digest)
+        staging.publish(draft, target)
+
+
+@contextmanager
+def _ending_in_words(state: str) -> Iterator[None]:
+    """Turns a full disk or a request to stop into a message, which ends with `state`."""
+    try:
+        with staging.interruptible(), with_os_errors():
+            yield
+    except KeyboardInterrupt:
+        raise RunError(f"Stopped on request. {state}") from None
+    except OSError as error:
+        raise RunError(f"The export failed ({first_line(error)}). {state}") from None
+    except RunError as error:
+        raise RunError(f"{error} {state}") from None
+
+
+def _chosen(source: Path, best: bool) -> Path:
+    """Returns the checkpoint, or the model's own folder."""
     if best:
         source = _best_checkpoint(source)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".export-") as scratch:
-        draft = Path(scratch) / "model"
-        if (source / MANIFEST).exists() or any(source.glob("checkpoints/step-*")):
-            write_checkpoint(source, draft)
-        else:
-            found = resolve_model(str(source), "RUN")
-            shutil.copytree(found.adapter or found.base, draft)
-        spec = resolve_model(str(draft), "RUN")
-        if merge and spec.adapter:
-            draft = Path(scratch) / "merged"
-            _write_merged(spec, draft)
-        draft.replace(target)
+    if (source / MANIFEST).exists() or checkpoints_in(source / "checkpoints"):
+        return open_checkpoint(source, World(torch.device("cpu"))).path
+    if (source / "final").is_dir():
+        source = source / "final"
+    return source.resolve()
 
 
 def _best_checkpoint(folder: Path) -> Path:
     run = Run(folder)
     if not run.checkpoints:
         raise InputError(f"--best needs a run's folder, and {folder} has no checkpoints/.")
+    verdict = best_in_words(run, str(run.best))
     if run.best is None:
-        raise InputError(
-            f"No checkpoint of {folder} has been scored, so none is the best. Leave --best out for the newest, or "
-            "train with eval.holdout and eval.every."
-        )
-    log.info(f"The best checkpoint by {run.metric} is {run.best}")
+        problem = verdict or f"No checkpoint of {folder} has been scored, so none is the best."
+        raise InputError(f"{problem} Leave --best out for the newest, or train with eval.holdout and eval.every.")
+    if run.ranking.has_not_improved:
+        log.warning(f"{verdict} The best of them is {run.best}")
+    else:
+        log.info(verdict)
     return run.best
 
 
-def _write_merged(spec: ModelSpec, target: Path) -> None:
-    lm = load_weights(spec, classifier=spec.is_classifier, merge=True)
-    tokenizer = spec.load_tokenizer()
-    if spec.is_classifier:
-        lm.config.pad_token_id = tokenizer.pad_token_id
-    drop_invalid_sampling_defaults(lm)
-    lm.save_pretrained(target)
-    tokenizer.save_pretrained(target)
-    adapter = Path(spec.adapter or "")
-    has_stop_ids = (adapter / "generation_config.json").exists()
-    if not spec.is_classifier and not has_stop_ids and tokenizer.chat_template:
-        with suppress(InputError):  # A broken template shows no end of a turn, and is no reason not to merge.
-            save_generation_config(lm, Template(tokenizer), target)
-    if spec.has_tower:
-        save_processor(spec, None, target)
-    for file in [*adapter.glob("*processor_config.json"), *adapter.glob(HEAD_FILE), *adapter.glob(TASK_FILE)]:
-        shutil.copyfile(file, target / file.name)
+def _training_record(source: Path) -> dict[str, Any]:
+    run = Run(run_folder_of(source))
+    if run.path == source or not is_run_config(run.path / "config.yaml"):
+        return read_json(source / TRAINING_RECORD)
+    step = run.final_step
+    if (source / MANIFEST).exists():
+        step = int(source.name.removeprefix("step-"))
+    elif (source / FINAL_STEP).is_file():
+        step = int((source / FINAL_STEP).read_text())
+    return record_of(run, step, is_averaged=source.name == "final-ema")

@@ -5,15 +5,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from surefoot.config import Config
+from surefoot.config.revisions import by_repository
 from surefoot.config.stored import run_folder_of, stored_run
 from surefoot.data.encode import Encoder
-from surefoot.data.task import NO_TASK, Task
+from surefoot.data.task import NO_TASK, TASK_FILE, Task
 from surefoot.data.template import Template
 from surefoot.errors import log
+from surefoot.models.base_files import find_file
 from surefoot.models.loader import LoadOptions
 from surefoot.models.new_tokens import rows_needed
 from surefoot.models.processors import load_image_processor
-from surefoot.models.spec import ModelSpec
+from surefoot.models.spec import ModelSpec, is_hub_model
 
 WRITTEN_TOKENS = "lora.written_tokens"
 """The key of `LoadOptions.written_tokens` in a run's identity. A checkpoint without it has none."""
@@ -59,14 +61,17 @@ def _has_begun(config: Config) -> bool:
 
 
 def task_for(config: Config, model: str) -> Task:
-    """What the settings leave open is taken from the folder `model`."""
+    """What the settings leave open is taken from `model`, a folder or a name on the Hub."""
     if config.agent:
         return NO_TASK
     folder = Path(model).expanduser()
     if (folder / "final").is_dir():
         folder = folder / "final"
     task = NO_TASK
-    if model:
+    if is_hub_model(model):
+        if file := find_file(model, TASK_FILE, by_repository(config.revisions).get(model)):
+            task = Task.saved_in(file.parent)
+    elif model:
         task = Task.saved_in(folder)
     if config.prompt is not None:
         task = replace(task, prompt=config.prompt, is_prompt_saved=False)

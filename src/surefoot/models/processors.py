@@ -1,20 +1,19 @@
 """Loads and saves a vision-language model's processor without its video part, which would need torchvision."""
 
 import json
-import shutil
 from pathlib import Path
 from typing import Any
 
 from surefoot.config.sections import Images
 from surefoot.data.image_processor import ImageProcessor
 from surefoot.errors import InputError, first_line
+from surefoot.models.base_files import find_file, read_json, write_json
 from surefoot.models.spec import ModelSpec
 
 FAMILIES = ("idefics3", "ovis2", "ovis2_5", "qwen2_5_vl", "glm4v")
 """Their images reach the decoder as embeddings and positions alone, and the tests hold them to transformers."""
 _PROCESSOR_FILE = "processor_config.json"
 _IMAGE_PROCESSOR_FILE = "preprocessor_config.json"
-_FILES = (_PROCESSOR_FILE, _IMAGE_PROCESSOR_FILE, "video_preprocessor_config.json")
 
 
 def load_image_processor(spec: ModelSpec, tokenizer: Any, settings: Images) -> ImageProcessor | None:
@@ -26,7 +25,8 @@ def load_image_processor(spec: ModelSpec, tokenizer: Any, settings: Images) -> I
         return None
     name_or_path = spec.base
     revision = spec.revision
-    if spec.adapter and _find_file(spec.adapter, _IMAGE_PROCESSOR_FILE, spec.adapter_revision):
+    files = (_IMAGE_PROCESSOR_FILE, _PROCESSOR_FILE)
+    if spec.adapter and any(find_file(spec.adapter, name, spec.adapter_revision) for name in files):
         name_or_path = spec.adapter
         revision = spec.adapter_revision
     processor_class = PROCESSOR_MAPPING[type(spec.config)]
@@ -55,28 +55,15 @@ def load_image_processor(spec: ModelSpec, tokenizer: Any, settings: Images) -> I
     return ImageProcessor(processor, settings, flaw)
 
 
-def save_processor(spec: ModelSpec, image_processor: ImageProcessor | None, target: Path) -> None:
-    """The base's own files, with the image settings that the run used."""
-    for name in _FILES:
-        source = _find_file(spec.base, name, spec.revision)
-        if source:
-            shutil.copyfile(source, target / name)
-    if not image_processor:
+def save_processor(image_processor: ImageProcessor, target: Path) -> None:
+    """Writes the run's image settings over the base's, which `target` already holds, if they differ."""
+    live = image_processor.processor.image_processor
+    settings = json.loads(live.to_json_string())
+    combined = read_json(target / _PROCESSOR_FILE)
+    original = combined.get("image_processor") or read_json(target / _IMAGE_PROCESSOR_FILE)
+    if original and json.loads(type(live).from_pretrained(target).to_json_string()) == settings:
         return
-    (saved,) = image_processor.processor.image_processor.save_pretrained(target)
-    combined = target / _PROCESSOR_FILE
-    if not combined.exists():
-        return
-    settings = json.loads(combined.read_bytes())
-    if "image_processor" in settings:
-        settings["image_processor"] = json.loads(Path(saved).read_bytes())
-        combined.write_text(json.dumps(settings))
-
-
-def _find_file(name_or_path: str, name: str, revision: str | None) -> str | None:
-    from transformers.utils import cached_file
-
-    try:
-        return cached_file(name_or_path, name, revision=revision)
-    except OSError:
-        return None
+    settings |= {key: original[key] for key in ("image_processor_type", "processor_class") if key in original}
+    write_json(target / _IMAGE_PROCESSOR_FILE, settings)
+    if "image_processor" in combined:
+        write_json(target / _PROCESSOR_FILE, combined | {"image_processor": settings})

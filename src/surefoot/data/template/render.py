@@ -118,7 +118,7 @@ class Renderer:
         if self.style.alternates and not self.style.writes_results:
             messages = _with_results_joined(messages)
         messages = [self._adapted(message) for message in messages]
-        messages = [message | {"content": self._content(message["content"])} for message in messages]
+        messages = [message | {"content": self.content(message["content"])} for message in messages]
         try:
             source = _with_prelude(self.tokenizer.get_chat_template(tools=tools), self.date, self.style.null_content)
             text = self.tokenizer.apply_chat_template(
@@ -171,7 +171,8 @@ class Renderer:
             message["content"] = None
         return message | {"tool_calls": calls}
 
-    def _content(self, text: str | None) -> str | list[dict[str, str]] | None:
+    def content(self, text: str | None) -> str | list[dict[str, str]] | None:
+        """Returns a message's text in the form that the template takes."""
         if text is None:
             return None
         if not self.takes_parts:

@@ -17,6 +17,7 @@ from surefoot.data.template import discover, from_text
 from surefoot.data.template.arrange import with_call_ids
 from surefoot.data.template.calls import CallParser, ResponseTemplateCalls, choose_call_parser
 from surefoot.data.template.control import find_control_tokens
+from surefoot.data.template.defaults import Source, with_defaults, without_defaults
 from surefoot.data.template.discover import ANSWER, ASSISTANT, CALL, QUESTION, USER, VALUE, calling, offering, puzzled
 from surefoot.data.template.render import IMAGE, Renderer, Tools
 from surefoot.data.template.spelling import MARK, MarkedTextTokenizer, Spellings
@@ -69,6 +70,7 @@ class Template:
             tokenizer.chat_template = from_text.as_jinja(
                 text, "".join(tokenizer.convert_ids_to_tokens(self.bos)), closes
             )
+        tokenizer.chat_template = without_defaults(tokenizer.chat_template)
         self.source = str(tokenizer.chat_template)
         self.fields = from_text.fields_of(self.source)
         """The columns that a text template names."""
@@ -107,6 +109,10 @@ class Template:
     def reads(self, name: str) -> bool:
         """Whether a variable of this name can be passed, and the template mentions it."""
         return name in self._words and not self.is_reserved(name)
+
+    def for_other_programs(self, system: str | None) -> Source:
+        """Returns the chat template to save, in which `system` and the run's variables are the defaults."""
+        return with_defaults(self.tokenizer.chat_template, self.writer.renderer, system)
 
     def with_variables(self, variables: Mapping[str, Any]) -> "Template":
         """The template as one row switches it."""

@@ -1,0 +1,81 @@
+"""Reads and writes the weight files of a whole model."""
+
+import pickle
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from surefoot.models.base_files import read_json, write_json
+
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+
+
+def files_in(folder: Path) -> list[Path]:
+    """Returns the weight files that transformers would load, with their index last if they have one."""
+    for single in (SINGLE, "pytorch_model.bin"):
+        if (folder / single).is_file():
+            return [folder / single]
+        index = folder / f"{single}.index.json"
+        if index.is_file():
+            names = sorted(set(read_json(index)["weight_map"].values()))
+            return [*(folder / name for name in names), index]
+    return []
+
+
+def mapped_tensors(folder: Path) -> dict[str, Tensor]:
+    """Returns the folder's tensors, memory-mapped. It has none if its files cannot be read in that way."""
+    with suppress(FileNotFoundError, SafetensorError, pickle.UnpicklingError, RuntimeError):
+        tensors = {}
+        for file in files_in(folder):
+            if file.suffix == ".safetensors":
+                tensors |= load_file(file)
+            elif file.suffix == ".bin":
+                tensors |= torch.load(file, "cpu", weights_only=True, mmap=True)
+        return tensors
+    return {}
+
+
+def write_part(tensors: Mapping[str, Tensor], folder: Path) -> None:
+    """Adds a file of weights. `join_parts` follows the last."""
+    folder.mkdir(parents=True, exist_ok=True)
+    number = len(list(folder.glob("model-part-*")))
+    save_file(dict(tensors), folder / f"model-part-{number:05}.safetensors", {"format": "pt"})
+
+
+def join_parts(folder: Path) -> None:
+    """Names the parts, and any files that transformers wrote, as the shards of one model, and writes their index."""
+    parts = sorted(folder.glob("model*.safetensors"))
+    if len(parts) == 1:
+        parts[0].rename(folder / SINGLE)
+        return
+    weight_map: dict[str, str] = {}
+    total_size = 0
+    for number, part in enumerate(parts, 1):
+        shard = part.rename(folder / f"model-{number:05}-of-{len(parts):05}.safetensors")
+        tensors = load_file(shard)
+        weight_map |= dict.fromkeys(tensors, shard.name)
+        total_size += sum(tensor.nbytes for tensor in tensors.values())
+    write_json(folder / INDEX, {"metadata": {"total_size": total_size}, "weight_map": weight_map})
+
+
+def unused_tensors(lm: Any, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Returns the tensors of a base that `lm` has no place for, such as Qwen3.5's layers that draft tokens."""
+    from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+    conversions = getattr(lm, "_weight_conversions", None) or ()
+    renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
+    converters = [each for each in conversions if isinstance(each, WeightConverter)]
+    own = dict.fromkeys(lm.state_dict(), True)
+    unused = {}
+    for name, tensor in stored.items():
+        loaded_as = rename_source_key(name, renamings, converters, lm.base_model_prefix, own)[0]
+        if name not in own and loaded_as not in own:
+            unused[name] = tensor
+    return unused
