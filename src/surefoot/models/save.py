@@ -132,8 +132,7 @@ def save_whole(lm: Any, tensors: dict[str, Tensor] | None, spec: ModelSpec, base
     # A classifier is another architecture, and a quantised base's extra tensors are its scales.
     is_like_base = lm.get_output_embeddings() is not None and not quantized.scheme_of(spec.config)
     if is_like_base and (unused := weight_files.unused_tensors(lm, stored)):
-        copies = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in unused.items()}
-        weight_files.write_part(copies, target)  # They may have shared memory, which safetensors refuses.
+        weight_files.add_tensors(unused, target)
     weight_files.join_parts(target)
     base_record.measure(lm, spec, stored, weight_files.mapped_tensors(target)).save(target)
 

@@ -15,6 +15,7 @@ from surefoot.models.base_files import read_json, write_json
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+_SMALL_BYTES = 2**31
 
 
 def files_in(folder: Path) -> list[Path]:
@@ -32,7 +33,7 @@ def files_in(folder: Path) -> list[Path]:
 def mapped_tensors(folder: Path) -> dict[str, Tensor]:
     """Returns the folder's tensors, memory-mapped. It has none if its files cannot be read in that way."""
     with suppress(FileNotFoundError, SafetensorError, pickle.UnpicklingError, RuntimeError):
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for file in files_in(folder):
             if file.suffix == ".safetensors":
                 tensors |= load_file(file)
@@ -47,6 +48,18 @@ def write_part(tensors: Mapping[str, Tensor], folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     number = len(list(folder.glob("model-part-*")))
     save_file(dict(tensors), folder / f"model-part-{number:05}.safetensors", {"format": "pt"})
+
+
+def add_tensors(tensors: Mapping[str, Tensor], folder: Path) -> None:
+    """Adds tensors to those that transformers has written. A small model stays in one file."""
+    # They may share memory, which safetensors refuses.
+    copies = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
+    single = folder / SINGLE
+    if single.is_file() and single.stat().st_size < _SMALL_BYTES:
+        write_part(load_file(single) | copies, folder)
+        single.unlink()
+    else:
+        write_part(copies, folder)
 
 
 def join_parts(folder: Path) -> None:

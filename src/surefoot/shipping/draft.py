@@ -67,7 +67,7 @@ def write_draft(spec: ModelSpec, order: Order, training: Mapping[str, Any], scra
     if not spec.adapter and not spec.is_classifier:
         write_modelfile(draft, f"./{gguf}" if gguf else ".", template, saved_template, task.system)
     if order.converter:
-        order.converter.convert(draft, order.name, spec.has_tower)
+        order.converter.convert(draft, order.name, spec.has_tower, _own_end_id(template))
     follow_umask(draft)
     return draft
 
@@ -100,6 +100,12 @@ def _templates_of(spec: ModelSpec) -> tuple[Template | None, Any]:
         if saved:
             return Template(tokenizer, image_processor=image_processor), saved
     return None, saved
+
+
+def _own_end_id(template: Template | None) -> int | None:
+    if template and template.end and template.end != template.tokenizer.eos_token:
+        return template.tokenizer.convert_tokens_to_ids(template.end)
+    return None
 
 
 def _drop_local_paths(folder: Path) -> None:

@@ -54,8 +54,8 @@ class Converter:
     def file_name(self) -> str:
         return f"model-{self.kind}.gguf"
 
-    def convert(self, folder: Path, name: str, has_tower: bool) -> None:
-        """Adds the file to the model's folder. `name` is the model's name inside it."""
+    def convert(self, folder: Path, name: str, has_tower: bool, end_id: int | None = None) -> None:
+        """Adds the file to the model's folder. `end_id` is the token that ends a turn, if it is not the eos token."""
         command = [*self.command, str(folder), f"--model-name={name}"]
         file = folder / self.file_name
         log.info(f"Writing {file.name} with {self.command[-1]}")
@@ -65,6 +65,8 @@ class Converter:
             _run([self.quantizer, str(unquantized), str(file), self.kind], "llama-quantize")
         else:
             _run([*command, "--outtype", self.kind, "--outfile", str(file)], _SCRIPT)
+        if end_id is not None:
+            self._name_end_of_turn(file, end_id)
         if has_tower:
             tower = folder / "mmproj-model-f16.gguf"
             try:
@@ -72,6 +74,17 @@ class Converter:
             except RunError as error:
                 tower.unlink(missing_ok=True)
                 log.warning(f"The GGUF takes text only, as the vision tower was not converted. {error}")
+
+    def _name_end_of_turn(self, file: Path, end_id: int) -> None:
+        """The converter reads no generation config, and llama.cpp knows only the usual end tokens by their names."""
+        python, script = self.command
+        editor = Path(script).parent / "gguf-py" / "gguf" / "scripts" / "gguf_new_metadata.py"
+        if editor.is_file():
+            edited = file.with_name("edited.gguf")
+            _run(
+                [python, str(editor), "--special-token-by-id", "eot", str(end_id), str(file), str(edited)], editor.name
+            )
+            edited.replace(file)
 
 
 def _run(command: list[str], program: str) -> None:

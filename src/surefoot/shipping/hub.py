@@ -10,7 +10,7 @@ from surefoot.errors import InputError, RunError, first_line, log
 _DECIDE_THE_MODEL = (
     "adapter_config.json adapter_model.* model*.safetensors* config.json generation_config.json score.safetensors "
     "chat_template.* tokenizer.* added_tokens.json special_tokens_map.json surefoot.json proof.json base_model.json "
-    "training.json Modelfile"
+    "training_record.json Modelfile"
 )
 """Left over from an earlier upload, one of these would be loaded with the new files, or in their place."""
 

@@ -10,7 +10,7 @@ from surefoot.redaction import hide_in_message
 from surefoot.reporting.folder import Run
 from surefoot.reporting.summary import caveats_of, comparable_evaluations, main_figures, with_error
 
-TRAINING_RECORD = "training.json"
+TRAINING_RECORD = "training_record.json"
 """It stays in an export, so that an export of that one has the same card."""
 _SETTINGS = ("optim.lr", "lora.rank", "lora.base_bits", "batch.prompts", "seed", "precision")
 _CODE = ("algorithm_class", "environment", "teacher")
@@ -34,7 +34,7 @@ def record_of(run: Run, step: int | None, is_averaged: bool) -> dict[str, Any]:
         section, _, name = key.rpartition(".")
         facts[key] = (settings.get(section, {}) if section else settings).get(name)
     facts = {key: value for key, value in facts.items() if value or (key == "seed" and value == 0)}
-    record = {"step": step, "is_averaged": is_averaged, "settings": facts, "scores": []}
+    record: dict[str, Any] = {"step": step, "is_averaged": is_averaged, "settings": facts, "scores": []}
     if not is_averaged:
         record |= {"scores": _scores(run, step), "has_not_improved": run.ranking.has_not_improved}
     return record
