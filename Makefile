@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: install demo test test-all test-vllm test-agents test-trl test-manual test-gpu gpu-report performance lint docs
+.PHONY: install demo test test-all test-vllm test-agents test-trl test-manual test-ship test-floors test-gpu gpu-report performance lint docs
 
 install: .venv/installed
 
@@ -33,6 +33,19 @@ test-manual: .venv/installed-dev
 	$(INSTALL) langgraph langchain-openai
 	SUREFOOT_TEST_MANUAL=1 $(BIN)/pytest -s tests/test_manual.py
 
+# The tutorial's model in transformers 4 and 5, llama-server and Ollama. Both programs are on PATH, and LLAMA_CPP is
+# llama.cpp's source folder. OLD_PYTHON is the Python of an environment with transformers 4.57, which is otherwise made.
+test-ship: .venv/installed-dev $(if $(OLD_PYTHON),,build/transformers-4/installed)
+	SUREFOOT_TEST_SHIP=$(or $(OLD_PYTHON),$(abspath build/transformers-4/bin/python)) $(BIN)/pytest -s tests/shipping/test_other_readers.py
+
+# On the oldest version of each dependency that pyproject.toml allows. TESTS picks some tests.
+FLOORS ?= build/floors
+test-floors:
+	$(PYTHON) -m venv $(FLOORS)
+	sed -n '/^dependencies/,/^]/s/^ *"\([^">]*\)>=\([^",]*\).*/\1==\2/p' pyproject.toml > $(FLOORS)/pins.txt
+	$(FLOORS)/bin/pip install --quiet --disable-pip-version-check -c $(FLOORS)/pins.txt -e . hypothesis openai pytest
+	$(FLOORS)/bin/pytest $(TESTS)
+
 test-gpu: .venv/installed-dev
 	HF_HUB_OFFLINE=1 $(BIN)/pytest tests/test_gpu.py
 
@@ -62,4 +75,11 @@ lint: .venv/installed-dev
 
 .venv/installed-dev: .venv/installed
 	$(INSTALL) -e '.[dev]'
+	touch $@
+
+# It finds torch in .venv, so that there is no second copy.
+build/transformers-4/installed: | .venv/installed
+	$(BIN)/python -m venv $(@D)
+	realpath $(BIN)/../lib/python*/site-packages > $$(echo $(@D)/lib/python*/site-packages)/shared.pth
+	$(@D)/bin/pip install --quiet --disable-pip-version-check --no-warn-conflicts 'transformers==4.57.*'
 	touch $@
