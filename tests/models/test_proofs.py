@@ -82,11 +82,13 @@ def test_each_use_gives_the_runs_last_score(runs, way, tmp_path):
     before, expected = (line["loss"] for line in run.evaluations)
     assert abs(expected - before) > 0.05
     export(run.path, tmp_path / "merged", merge=True)
+    export(run.path, tmp_path / "exported", merge=False)
     rank = 2 * (run.final / "adapter_config.json").exists()
     losses = {
         "final/, plainly": plain_loss(run.final, run.path),
         "a checkpoint": loss_of(run.checkpoints[2], tmp_path),
         "a merge, plainly": plain_loss(tmp_path / "merged", run.path),
+        "an export, plainly": plain_loss(tmp_path / "exported", run.path),
         "a merge": loss_of(tmp_path / "merged", tmp_path),
         "eval": loss_of(run.path, tmp_path),
         "the next stage": first_loss(run.path, lora={"rank": rank}),
@@ -148,6 +150,31 @@ def test_a_reward_model_and_a_teacher_are_checked_too(llama, tmp_path, rank):
             trainer_for(llama, lora={"rank": rank}, **{role: run.path}),
         ):
             pass
+
+
+@pytest.mark.parametrize("bits", [None, 4])
+def test_an_exported_adapter_outlives_its_runs_and_may_be_moved(tmp_path, bits):
+    first = sft(save_model(tmp_path / "base", **SIZES), tmp_path / "runs" / "first")
+    second = sft(first.path, tmp_path / "runs" / "second", lora={"rank": 2, "base_bits": bits})
+    expected = pytest.approx(second.evaluations[-1]["loss"], abs=2e-4)
+    export(second.path, tmp_path / "adapter", merge=False)
+    shutil.rmtree(tmp_path / "runs")
+    assert plain_loss(tmp_path / "adapter", tmp_path / "base") == expected
+    export((tmp_path / "adapter").rename(tmp_path / "moved"), tmp_path / "merged", merge=True)
+    assert plain_loss(tmp_path / "merged", tmp_path / "base") == expected
+    assert (
+        load_file(tmp_path / "merged/model.safetensors").keys() == load_file(tmp_path / "base/model.safetensors").keys()
+    )
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+def test_export_checks_what_it_has_written(runs, dtype, tmp_path, monkeypatch):
+    export(runs("lora").path, tmp_path / "right", merge=True, dtype=dtype)
+    assert loss_of(tmp_path / "right", tmp_path) == pytest.approx(runs("lora").evaluations[-1]["loss"], abs=0.02)
+    monkeypatch.setattr("peft.tuners.lora.Linear.get_delta_weight", lambda layer, name: 0 * layer.weight)
+    with pytest.raises(InputError, match=r"The export of .* is not the model that was trained"):
+        export(runs("lora").path, tmp_path / "wrong", merge=True, dtype=dtype)
+    assert not (tmp_path / "wrong").exists()
 
 
 def test_an_adapter_refuses_another_base(tmp_path):

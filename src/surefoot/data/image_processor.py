@@ -39,6 +39,8 @@ class ImageProcessor:
     def _layout(self, size: tuple[int, int]) -> Any:
         """Returns a key that is equal for image sizes with the same tokens, to spare a processor run for each size."""
         image_processor = self.processor.image_processor
+        if not hasattr(image_processor, "get_number_of_image_patches"):  # Ovis2's, in transformers 5.19 and before.
+            return size
         width, height = size
         patches = image_processor.get_number_of_image_patches(height, width, {})
         if isinstance(patches, tuple) or hasattr(image_processor, "merge_size") or patches == 1:

@@ -117,6 +117,6 @@ def save_proven(
     """Writes a model with the task that it was trained on, and with its proof. All workers call this."""
     world = model.backbone.placement.world
     proof = prove(model, weights, spec, template.tokenizer)
-    save_model(model, weights, template, spec, target)
+    save_model(model, weights, template, spec, target, system=task.system)
     world.on_main(lambda: task.save(target))
     world.on_main(lambda: proof.save(target))

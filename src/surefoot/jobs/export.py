@@ -4,6 +4,7 @@ import hashlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ from surefoot.config.stored import MANIFEST, checkpoints_in, is_run_config, run_
 from surefoot.errors import InputError, RunError, first_line, log
 from surefoot.jobs.checkpoint_models import write_checkpoint
 from surefoot.models.base_files import read_json
+from surefoot.models.kept import bring_base
+from surefoot.models.plain_check import check_plainly
 from surefoot.models.save import with_os_errors
 from surefoot.models.spec import is_hub_model, resolve_model
 from surefoot.models.weights import silence_transformers
@@ -85,9 +88,18 @@ def _write(source: Path, target: Path, order: Order, repository: Repository | No
         if repository:
             repository.open()
         draft = write_draft(spec, order, _training_record(source), scratch)
+        _check(draft, source, order)
+        if spec.adapter and not order.merge:
+            bring_base(draft, spec.base, target)
         if repository:
             (draft / _UNSENT).write_text(digest)
         staging.publish(draft, target)
+
+
+def _check(draft: Path, source: Path, order: Order) -> None:
+    written = replace(resolve_model(str(draft), "RUN"), given=f"The export of {source}")
+    is_rounded = order.dtype in ("bf16", "fp16") or (not written.adapter and written.config.dtype != torch.float32)
+    check_plainly(written, is_rounded)
 
 
 @contextmanager

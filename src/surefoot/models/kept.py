@@ -10,6 +10,7 @@ from typing import Any
 
 from surefoot.links import link_or_copy
 from surefoot.models import quantized
+from surefoot.models.base_record import BaseRecord, base_name
 from surefoot.models.spec import PROOF_FILE, ModelSpec
 from surefoot.models.weights import load_weights
 from surefoot.parallel.shard import Placement
@@ -32,6 +33,13 @@ def keep(spec: ModelSpec, folder: Path, name: str) -> ModelSpec:
             point_at(folder / name, base)
         spec = replace(spec, adapter=str(folder / name))
     return spec
+
+
+def bring_base(adapter: Path, base: str, destination: Path) -> None:
+    """Puts a base that a run could take away inside the adapter's folder, which is about to move to `destination`."""
+    if _is_a_result(base):
+        copy_model(Path(base), adapter / KEPT / "base")
+        point_at(adapter, destination / KEPT / "base")
 
 
 def _is_a_result(place: str) -> bool:
@@ -74,6 +82,7 @@ def write_base(lm: Any, spec: ModelSpec, target: Path) -> None:
         is_about_weights = file.name in ("config.json", PROOF_FILE) or file.name.endswith((*_WEIGHTS, ".index.json"))
         if file.is_file() and not is_about_weights:
             shutil.copyfile(file, target / file.name)
+    replace(BaseRecord.saved_in(source), name=base_name(spec)).save(target)
 
 
 def write_once(target: Path, write: Callable[[Path], None]) -> None:

@@ -27,8 +27,8 @@ FINAL_STEP = "step.txt"
 _SAVED_FILE = re.compile(
     r"(model(-\d+(-of-\d+)?)?|adapter_model|score)\.safetensors(\.index\.json)?|__\d+_\d+\.distcp|\.metadata"
     r"|((adapter|generation|tokenizer|(video_)?(pre)?processor)_)?config\.json|chat_template\.(jinja|json)|tokenizer\.model"
-    r"|(tokenizer|special_tokens_map|added_tokens|vocab|surefoot|proof|manifest)\.json|(merges|vocab|step)\.txt"
-    r"|additional_chat_templates|trainer_state|kept-models"
+    r"|(tokenizer|special_tokens_map|added_tokens|vocab|tekken|surefoot|proof|base_model|manifest)\.json"
+    r"|(merges|vocab|step)\.txt|additional_chat_templates|trainer_state|kept-models"
 )
 """Matches the files of a model or a checkpoint. A leftover from an earlier save could corrupt a new one."""
 

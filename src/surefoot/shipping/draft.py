@@ -16,7 +16,7 @@ from surefoot.models.base_files import CONFIG, GENERATION_CONFIG, copy_files, re
 from surefoot.models.base_record import BASE_RECORD
 from surefoot.models.processors import load_image_processor
 from surefoot.models.save import follow_umask, save_generation_config, save_whole
-from surefoot.models.spec import HEAD_FILE, ModelSpec, resolve_model
+from surefoot.models.spec import HEAD_FILE, PROOF_FILE, ModelSpec, resolve_model
 from surefoot.models.tokenizer_files import save_tokenizer, write_chat_template
 from surefoot.models.weights import load_weights
 from surefoot.shipping.card import Card
@@ -25,7 +25,7 @@ from surefoot.shipping.modelfile import write_modelfile
 from surefoot.shipping.training_record import TRAINING_RECORD
 from surefoot.shipping.weights import copy_adapter, copy_whole
 
-_OWN_FILES = (HEAD_FILE, TASK_FILE, "proof.json")
+_OWN_FILES = (HEAD_FILE, TASK_FILE, PROOF_FILE)
 """They hold for an adapter and for its merge alike."""
 
 
