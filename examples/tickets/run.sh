@@ -25,6 +25,6 @@ import sys
 from transformers import pipeline
 
 ticket = "Order 512: The toaster smells burnt. The lamp is fine. Can you swap it?"
-messages = [{"role": "system", "content": "Fill in the ticket."}, {"role": "user", "content": ticket}]
+messages = [{"role": "user", "content": ticket}]
 print(pipeline("text-generation", sys.argv[1])(messages, do_sample=False)[0]["generated_text"][-1]["content"])
 END
