@@ -16,7 +16,7 @@ from surefoot.data.messages import UnusableRow
 from surefoot.web import http_client
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
-"""Some of PIL's other readers start outside programs."""
+"""The image formats that are opened. Some of PIL's other readers start outside programs."""
 MAX_DOWNLOAD_BYTES = 2**26
 DOWNLOAD_SECONDS = 30
 _ORIENTATION = 0x0112
@@ -24,7 +24,7 @@ _SIDEWAYS = (5, 6, 7, 8)
 
 
 def measure(source: Any, settings: Images) -> tuple[int, int]:
-    """The size that `load` will give. It finds a damaged file, and keeps no pixels."""
+    """Returns the size that `load` will give an image. It detects a damaged file, and keeps no pixels."""
     with _open_image(source, settings) as image:
         size = image.size
         if image is not source and image.format == "JPEG":

@@ -45,11 +45,11 @@ class Task:
 
     @cached_property
     def columns(self) -> list[str]:
-        """Those that `prompt` names, in its order."""
+        """The columns that `prompt` names, in its order."""
         return list(dict.fromkeys(filter(None, _PIECE.findall(self.prompt or ""))))
 
     def fill(self, texts: Mapping[str, str]) -> str:
-        """`prompt`, with a text for each of its columns. Braces in those stay as they are."""
+        """Returns `prompt` filled with a text for each of its columns. Braces in those texts stay as they are."""
         prompt = self.prompt or ""
 
         def filled(piece: re.Match[str]) -> str:
@@ -62,7 +62,7 @@ class Task:
         return _PIECE.sub(filled, prompt)
 
     def with_prompt(self, fields: Fields, row: Mapping[str, Any]) -> Fields:
-        """The row's fields, with the format's text in place of any prompt of its own."""
+        """Returns the row's fields, with the filled `prompt` format in place of any prompt of its own."""
         cells = self._cells(row)
         if cells is None or _conversation_column(cells, fields):
             return fields
@@ -73,7 +73,7 @@ class Task:
         return kept | {"prompt": self.fill(texts)}
 
     def finish(self, prompt: Content | None, fields: Fields, row: Mapping[str, Any]) -> Content | None:
-        """A format that names a conversation shapes its last user turn. The system message comes before all."""
+        """Adds the system message, and applies a format that names a conversation to its last user turn."""
         cells = self._cells(row)
         if cells and isinstance(prompt, list) and (column := _conversation_column(cells, fields)):
             texts = {name: chat.as_prompt_text(cell) for name, cell in cells.items() if name != column}
@@ -90,7 +90,7 @@ class Task:
         return [{"role": "system", "content": self.system}, *prompt]
 
     def _cells(self, row: Mapping[str, Any]) -> dict[str, Any] | None:
-        """None if the format does not apply to the row."""
+        """Returns the row's values for the columns that `prompt` names, or None if the format does not apply."""
         if not self.prompt:
             return None
         by_key = {column_key(name): value for name, value in row.items()}

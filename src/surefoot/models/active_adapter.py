@@ -20,7 +20,7 @@ def current_adapter() -> str | None:
 
 
 def using_adapter(adapter: str | None) -> AbstractContextManager[None]:
-    """With None, the base model runs."""
+    """Returns a context in which LoRA layers use `adapter`. With None, the base model runs."""
     return holding({_ADAPTER: adapter})
 
 
@@ -45,7 +45,7 @@ def follow_passes(lm: nn.Module) -> None:
 
 
 def _run_with_adapted_parameters(wrapper: Any, *inputs: Any, **options: Any) -> Any:
-    """For fused experts. peft's own form changes the module during the call, and keeps a cache that threads share."""
+    """Runs fused experts with the pass's adapter. peft's own forward mutates the module, and is not thread-safe."""
     adapter = current_adapter()
     base = wrapper.get_base_layer()
     wrappers = []
@@ -57,7 +57,7 @@ def _run_with_adapted_parameters(wrapper: Any, *inputs: Any, **options: Any) -> 
         return base(*inputs, **options, updates={each.parameter_name: _update(each, adapter) for each in wrappers})
     adapted = copy.copy(base)
     adapted._parameters = dict(base._parameters)
-    if isinstance(base.forward, partial):  # One of ours, which is bound to its module.
+    if isinstance(base.forward, partial):  # Our patched forward is bound to the original module.
         adapted.forward = partial(base.forward.func, adapted, *base.forward.args[1:])
     for each in wrappers:
         adapted._parameters[each.parameter_name] = each.get_param() + each.get_delta_weight(adapter)
@@ -65,7 +65,7 @@ def _run_with_adapted_parameters(wrapper: Any, *inputs: Any, **options: Any) -> 
 
 
 def _update(wrapper: Any, adapter: str | None) -> LowRank:
-    """The factors of peft's `get_delta_weight`."""
+    """Returns the low-rank factors of peft's `get_delta_weight`."""
     first = wrapper.lora_A[adapter].weight.unflatten(0, (wrapper.num_experts, -1))  # [experts, rank, in]
     second = wrapper.lora_B[adapter].weight.unflatten(1, (-1, wrapper.num_experts))  # [out, rank, experts]
     update = LowRank(second.permute(2, 0, 1) * wrapper.scaling[adapter], first)

@@ -21,7 +21,7 @@ TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
 
 
 def stored_key(name: str, adapter: str) -> str:
-    """A weight's key in the file, which does not name its adapter."""
+    """Returns a weight's key in an adapter file, which leaves out the adapter's name."""
     name = re.sub(rf"(\.base_layer)?\.{WHOLE}\.{adapter}\.", ".", name)
     name = re.sub(rf"(\.base_layer)?\.{ROWS}\.{adapter}\.weight$", TOKEN_ROWS, name)
     return PREFIX + re.sub(rf"(\.lora_\w+)\.{adapter}(?=\.|$)", r"\1", name)
@@ -74,14 +74,14 @@ def _add_text_only_names(lm: Any, config: Any, tensors: dict[str, Tensor]) -> No
 
 
 def _within_decoder(target: str, decoder: str) -> str:
-    """peft may have cut the start off a target's name."""
+    """Returns a target's name relative to the decoder. peft may already have cut off part of that prefix."""
     while decoder and not target.startswith(decoder):
         decoder = decoder.partition(".")[2]
     return target.removeprefix(decoder)
 
 
 def _decoder_prefixes(lm: Any) -> tuple[str, str] | None:
-    """What the decoder's names begin with in `lm` and in its text-only class, if those differ."""
+    """Returns the prefix of the decoder's weight names in `lm` and in its text-only class, if those differ."""
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
     text_only_class = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(lm.config), None)
@@ -110,7 +110,7 @@ def read_weights(spec: ModelSpec) -> dict[str, Tensor]:
 
 
 def read_for(lm: Any, spec: ModelSpec) -> tuple[Any, dict[str, Tensor]]:
-    """The adapter's config and weights, under the names of `lm`, though they may be those of its text-only class."""
+    """Reads an adapter's config and weights under the names of `lm`, even if saved from its text-only class."""
     from peft import PeftConfig
 
     config = PeftConfig.from_pretrained(spec.adapter, revision=spec.adapter_revision)
@@ -161,7 +161,7 @@ def merge(lm: Any, spec: ModelSpec) -> Any:
 
 
 def _untie(lm: Any) -> None:
-    """An adapter on the embedding leaves the output layer as it was, so the two can no longer share a matrix."""
+    """Unties the head from the embeddings, since merging an adapter into one must leave the other as it was."""
     output = lm.get_output_embeddings()
     if output is None:
         return

@@ -46,7 +46,7 @@ def _attention(
 
 
 def _temperature_correction(module: Any, positions: Tensor) -> Tensor:
-    """Llama 4 has scaled each query by its place in the row, where its position in its own sequence should count."""
+    """Returns the factor that corrects Llama 4's query scale from the place in the row to the sequence position."""
     places = torch.arange(len(positions), device=positions.device)
     steps = ((torch.stack([positions, places]).float() + 1) / module.floor_scale).floor()
     wanted, applied = 1 + module.attn_scale * steps.log1p()
@@ -54,7 +54,7 @@ def _temperature_correction(module: Any, positions: Tensor) -> Tensor:
 
 
 def _window(module: Any, options: dict[str, Any]) -> int | None:
-    """Some families state their window only in the mask, which is not built for us."""
+    """Returns a layer's sliding window. Some families state it only in the mask, which is not built for us."""
     if "sliding_window" in options and getattr(getattr(module, "config", None), "is_heterogeneous", False):
         return options["sliding_window"]  # Spares making a layer's config at every call.
     config = layer_config(getattr(module, "config", None), module.layer_idx)
@@ -66,7 +66,7 @@ def _window(module: Any, options: dict[str, Any]) -> int | None:
 
 
 def obstacle(config: Any, longest: int) -> str | None:
-    """Why sequences of up to `longest` tokens cannot be packed, as far as the config tells."""
+    """Returns why sequences of up to `longest` tokens cannot be packed, if the config shows a reason."""
     if others := set(getattr(config, "layer_types", None) or ()) - ATTENDING_LAYERS - OTHER_LAYERS:
         return f"it has {' and '.join(sorted(others))} layers"
     threshold = length_threshold(config)

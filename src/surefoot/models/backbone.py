@@ -47,7 +47,7 @@ class Capabilities:
     """What the probe has found that a backbone can do."""
 
     packing_obstacle: str | None = "it has not been probed"
-    """Why it cannot take the fast path, if it cannot."""
+    """Why the backbone cannot run packed sequences (the fast path), or None if it can."""
     plain_head: bool = False
     """Whether the logits are `softmax()` of the output layer, so that they can be made in chunks."""
     routing: bool = False
@@ -75,7 +75,7 @@ class Backbone(nn.Module):
         self.text_config = decoder_of(lm).config
         self.default_attention = self.text_config._attn_implementation
         self.state_bytes = recurrent.state_bytes(decoder_of(lm))
-        """Of one sequence, in the layers that have a state."""
+        """The bytes of recurrent state that one sequence takes, over all layers."""
         self.num_experts = routing.num_experts(decoder_of(lm))
         self.num_routers = 0
         self.capabilities = Capabilities()
@@ -84,7 +84,7 @@ class Backbone(nn.Module):
         """The stored weights. FSDP swaps others into the modules while they run."""
         self.sharded = False
         self._shells: list[Backbone] = []
-        """Copies without weights, which `unsharded` fills."""
+        """Copies of the modules without weights, which `unsharded` fills."""
 
     @property
     def device(self) -> torch.device:
@@ -92,11 +92,10 @@ class Backbone(nn.Module):
 
     @property
     def blocks(self) -> list[nn.Module]:
-        """The decoder's layers."""
         return blocks_of(self.lm)
 
     def place(self, recompute: bool = False, in_fp32: Collection[str] = ()) -> None:
-        """`in_fp32` names frozen weights that are not to be rounded to the compute precision."""
+        """Patches the modules, and moves or shards the weights. `in_fp32` names frozen ones that are not rounded."""
         fuse(decoder_of(self.lm), self.fused_ops)
         recurrent.follow_trees(decoder_of(self.lm))
         experts.take_over(decoder_of(self.lm), self.placement)
@@ -120,7 +119,7 @@ class Backbone(nn.Module):
         self.weights = dict(self.named_parameters())
 
     def weightless_copy(self) -> "Backbone":
-        """The same modules, to be filled by `set_weight`."""
+        """Returns a copy of the modules without weights, to be filled by `set_weight`."""
         if self._shells:  # FSDP's modules cannot be copied, so a sharded backbone has made one beforehand.
             return self._shells[0].weightless_copy()
         same: dict[int, Any] = {id(self.placement): self.placement, id(self.vision): self.vision, id(self._shells): []}
@@ -129,13 +128,13 @@ class Backbone(nn.Module):
         return copy.deepcopy(self, same)
 
     def forward(self, work: Callable[[], T], adapter: str | None = None, autocast: bool = True) -> T:
-        """Whatever reads the weights runs through here, since FSDP gathers them around this call."""
+        """Runs `work` with `adapter`. Whatever reads the weights goes through here, so that FSDP gathers them."""
         autocast = autocast and self.placement.dtype == torch.bfloat16
         with using_adapter(adapter), torch.autocast(self.device.type, torch.bfloat16, enabled=autocast):
             return work()
 
     def drop_gathered(self) -> None:
-        """FSDP keeps gathered weights after a forward pass that has no backward pass, even once the shards change.
+        """Frees gathered weights, which FSDP keeps after a forward-only pass, even once the shards change.
 
         Do not name this `reshard`. FSDP would hide it with its own method, which leaves out the blocks.
         """
@@ -143,7 +142,7 @@ class Backbone(nn.Module):
             module.reshard()
 
     def set_gradient_sync(self, enabled: bool) -> None:
-        """Whether the next backward pass reduces sharded gradients. Until one does, they add up unsharded."""
+        """Sets whether the next backward pass reduces sharded gradients. Until one does, they add up unsharded."""
         for module in self._fsdp_units():
             module.set_requires_gradient_sync(enabled, recurse=False)
 
@@ -154,7 +153,7 @@ class Backbone(nn.Module):
 
     @contextmanager
     def unsharded(self, weight_overrides: Mapping[str, Tensor] | None = None) -> Iterator["Backbone"]:
-        """The weights, or their overrides, usable without the other workers. All must enter together."""
+        """Yields a backbone with full weights, or their overrides, that needs no other worker. All enter together."""
         if not self.sharded and not weight_overrides:
             yield self
             return
@@ -171,7 +170,7 @@ class Backbone(nn.Module):
             shell.drop_weights()
 
     def set_weight(self, name: str, weight: Tensor, dtype: torch.dtype | None) -> None:
-        """Shares the memory of `weight`, unless it has to be gathered or cast."""
+        """Sets a parameter to `weight`, sharing its memory unless it has to be gathered or cast."""
         if weight.is_floating_point():
             self.get_parameter(name).data = full_tensor(weight, dtype)
         else:  # A 4-bit weight carries its own scales, and never changes.
@@ -189,12 +188,12 @@ class Backbone(nn.Module):
         return Softmax(scale, getattr(config, "final_logit_softcapping", None), temperature, banned)
 
     def with_default_attention(self) -> Any:
-        """The model as transformers runs it."""
+        """Switches back to transformers' own attention, and returns the model."""
         self.text_config._attn_implementation = self.default_attention
         return self.lm
 
     def embed(self, tokens: Tensor, positions: Tensor, images: Sequence[PackedImage] = ()) -> DecoderInput:
-        """What the decoder is fed for these tokens."""
+        """Returns the decoder's input for these tokens, with any images embedded."""
         if self.vision is None:
             return DecoderInput(tokens, positions)
         return self.vision.embed(self.lm, tokens, positions, images)
@@ -207,7 +206,7 @@ class Backbone(nn.Module):
     def forward_packed(
         self, row: DecoderInput, attend: AttentionFunction, recurrence: Recurrence | None = None, router: bool = False
     ) -> DecoderOutput:
-        """The fast path: one row of tokens, through our own attention. Layers with a state need a `recurrence`."""
+        """Runs one packed row through the decoder with our attention. Layers with a state need a `recurrence`."""
         self.text_config._attn_implementation = attention.NAME
         options: dict[str, Any] = {"surefoot_attend": attend, "surefoot_positions": row.positions}
         if recurrence:
@@ -219,7 +218,7 @@ class Backbone(nn.Module):
         return self.run_decoder(row.inputs[None], router, position_ids=position_ids, **options)
 
     def run_decoder(self, inputs: Tensor, router: bool, logits: bool = False, **options: Any) -> DecoderOutput:
-        """`inputs` are ids as [rows, tokens], or embeddings. The output has the rows end to end."""
+        """Runs the decoder on ids, [rows, tokens], or embeddings. The output has the rows end to end."""
         if inputs.is_floating_point():
             options["inputs_embeds"] = inputs
         else:

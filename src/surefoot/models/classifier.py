@@ -12,7 +12,7 @@ from surefoot.parallel.shard import Placement
 
 
 def is_decoder(spec: ModelSpec) -> bool:
-    """Whether the score is one linear function of the last token's hidden state."""
+    """Returns whether a reward model's score is one linear function of the last token's hidden state."""
     from transformers.models.auto.modeling_auto import (
         MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
         MODEL_FOR_MASKED_LM_MAPPING_NAMES,
@@ -32,7 +32,7 @@ class Classifier:
 
     @torch.no_grad()
     def scores(self, sequences: Sequence[np.ndarray], budget: int, label: int) -> list[float]:
-        """The one logit, or the log-odds of `label`. Only equal lengths share a batch, so nothing is padded."""
+        """Returns each sequence's logit, or log-odds of `label`. Batches hold equal lengths, so nothing is padded."""
         by_length = defaultdict(list)
         for index, sequence in enumerate(sequences):
             by_length[len(sequence)].append(index)
@@ -52,7 +52,7 @@ class Classifier:
 
 
 def _log_odds(logits: torch.Tensor, label: int) -> torch.Tensor:
-    """From [batch, labels] to [batch]. A single logit is returned as it is."""
+    """Returns the log-odds of `label`, from [batch, labels] to [batch]. A single logit is returned as it is."""
     num_labels = logits.shape[1]
     other_labels = [other for other in range(num_labels) if other != label % num_labels]
     if not other_labels:

@@ -12,15 +12,15 @@ from surefoot.models.pass_state import holding, pass_variable
 from surefoot.ops.draw import derive_seed, random_bits
 
 DRAWS = 2**20
-"""Made once for each update. A token's mask is a window of them."""
+"""The number of random draws made for each update. A token's mask is a window of them."""
 
 
 @dataclass(frozen=True)
 class _Masks:
     scales: Tensor  # [DRAWS]
-    """0 for a dropped input, and for a kept one what makes up for the others."""
+    """The factor for each draw: 0 for a dropped input, and 1 / (1 - rate) for a kept one."""
     positions: Tensor | None = None  # [tokens]
-    """Those of the pass under way."""
+    """The token positions of the current pass."""
 
 
 _MASKS = pass_variable("dropout masks")
@@ -28,7 +28,7 @@ _MASKS = pass_variable("dropout masks")
 
 @contextmanager
 def lora_dropout(rate: float, seed: int, device: torch.device) -> Iterator[None]:
-    """For the passes of one update."""
+    """Enables LoRA dropout for the passes of one update, with masks drawn from `seed`."""
     masks = None
     if rate:
         is_kept = torch.rand(DRAWS, generator=torch.Generator().manual_seed(seed), device="cpu") >= rate
@@ -39,7 +39,7 @@ def lora_dropout(rate: float, seed: int, device: torch.device) -> Iterator[None]
 
 @contextmanager
 def at_positions(inputs: Tensor, position_ids: Tensor | None) -> Iterator[None]:
-    """For one run of the decoder. `inputs` are [rows, tokens, ...], and `position_ids` are [..., rows, tokens]."""
+    """Gives dropout one decoder run's `position_ids`, [..., rows, tokens]. `inputs` are [rows, tokens, ...]."""
     masks = _MASKS.get()
     if masks:
         rows, tokens = inputs.shape[:2]
@@ -65,7 +65,7 @@ class _Dropout(nn.Module):
 
 
 def add_dropout(lm: Any, adapter: str) -> None:
-    """Not to the head, nor to routed experts, which do not see all of a pass's tokens."""
+    """Adds dropout to an adapter's layers, except the head and routed experts, which see only some of the tokens."""
     for name, layer in lm.named_modules():
         is_spared = layer is lm.get_output_embeddings() or "experts" in name.split(".")
         if adapter in getattr(layer, "lora_dropout", ()) and not is_spared:

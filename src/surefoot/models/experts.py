@@ -16,12 +16,12 @@ from surefoot.parallel.shard import Placement, is_sharded
 
 
 def is_grouped(module: nn.Module) -> bool:
-    """Whether it follows transformers' interface for experts, whose flags describe all that it computes."""
+    """Returns whether a module follows transformers' experts interface, whose flags describe all that it computes."""
     return hasattr(module, "_apply_gate") and hasattr(module, "is_transposed")
 
 
 def expert_weights(model: nn.Module) -> dict[str, nn.Parameter]:
-    """Those that have a row for each expert of such a module."""
+    """Returns the stacked weights of grouped experts, which have a row for each expert, by name."""
     weights: dict[str, nn.Parameter] = {}
     for prefix, module in model.named_modules():
         if is_grouped(module):
@@ -34,7 +34,7 @@ def _stacks(module: Any) -> dict[str, Any]:
 
 
 def take_over(decoder: nn.Module, placement: Placement) -> None:
-    """Experts whose own forward pass ours does not repeat keep theirs."""
+    """Replaces the forward pass of each grouped experts module with ours, unless the two compute differently."""
     agrees: dict[type, bool] = {}
     for module in decoder.modules():
         if not is_grouped(module):
@@ -147,5 +147,5 @@ def _run(module: Any, updates: dict[str, LowRank], hidden: Tensor, chosen: Tenso
 
 
 def _weighted_sum(outputs: Tensor, shares: Tensor) -> Tensor:
-    """[tokens, k, width] and [tokens, k] to [tokens, width]."""
+    """Sums each token's expert outputs, [tokens, k, width], weighted by `shares`, [tokens, k]."""
     return (outputs * shares[..., None]).sum(1)

@@ -39,7 +39,7 @@ def compute_dtype(tensor: Tensor) -> torch.dtype:
 
 
 def fuse(decoder: nn.Module, ops: FusedOps) -> None:
-    """Norms and rotary angles also come in the compute precision, where transformers' own leave fp32 to be cast."""
+    """Patches in our norms, rotary encoding and SwiGLU. They output the compute precision, not fp32 to be cast."""
     offsets: dict[tuple[type, float], int | None] = {}
     rotary_forwards: dict[type, Callable[..., Any] | None] = {}
     for module in decoder.modules():
@@ -67,7 +67,7 @@ def fuse(decoder: nn.Module, ops: FusedOps) -> None:
 
 
 def _weight_offset(module: Any, eps: float) -> int | None:
-    """0 if the module scales by its weight, 1 if by one more, as Gemma's does, and None if it does something else."""
+    """Returns what a norm adds to its weight: 0, or 1 as in Gemma, or None if it is no plain RMSNorm."""
     size = module.weight.numel()
     weight = torch.linspace(0.5, 2, size, device="cpu")
     inputs = torch.linspace(-1, 2, size, device="cpu") * eps**0.5
@@ -90,7 +90,7 @@ def _norm(module: Any, ops: FusedOps, eps: float, offset: int, inputs: Tensor) -
 
 
 def _is_swiglu(module: Any) -> bool:
-    """Runs it with stand-ins for its three projections, on numbers large enough to meet any clamp."""
+    """Returns whether a module is a plain SwiGLU MLP, by running it on numbers large enough to meet any clamp."""
     stand_ins = {"gate_proj": torch.neg, "up_proj": torch.fliplr, "down_proj": torch.asinh}
     if module._modules.keys() != {*stand_ins, "act_fn"} or len(inspect.signature(module.forward).parameters) > 1:
         return False
@@ -111,7 +111,7 @@ def _mlp(module: Any, ops: FusedOps, inputs: Tensor) -> Tensor:
 
 
 def _with_fused_rotary(forward: Any, ops: FusedOps) -> Callable[..., Any] | None:
-    """A copy of a class's `forward` that finds our rotary encoding under transformers' name, if that is the same."""
+    """Returns a copy of a class's `forward` that calls our rotary encoding, or None if its own differs."""
     original = globals_used(forward).get(ROTARY_NAME)
     if original is None or not _is_plain_rotary(original):
         return None
@@ -119,7 +119,7 @@ def _with_fused_rotary(forward: Any, ops: FusedOps) -> Callable[..., Any] | None
 
 
 def _is_plain_rotary(original: Callable[..., Any]) -> bool:
-    """Some families pair neighbours, turn the other way, or take angles for half a head."""
+    """Returns whether a family's rotary function equals ours. Some pair neighbours, or turn the other way."""
     generator = torch.Generator().manual_seed(0)
     shapes = [(2, 4, 3, 8), (2, 2, 3, 8), (2, 3, 8), (2, 3, 8)]
     arguments = [torch.randn(shape, generator=generator, device="cpu") for shape in shapes]
@@ -132,7 +132,7 @@ def _is_plain_rotary(original: Callable[..., Any]) -> bool:
 
 
 def _rotary(original: Callable[..., Any], ops: FusedOps, *arguments: Any, **options: Any) -> Any:
-    """Any call unlike the one that was compared, such as for a part of each head, goes to the original."""
+    """Applies our rotary encoding, or the original for any call unlike the one compared, such as a partial one."""
     if options or len(arguments) != 4:
         return original(*arguments, **options)
     query, key, cos, sin = arguments

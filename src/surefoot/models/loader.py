@@ -40,9 +40,9 @@ class LoadOptions:
     images: Images = field(default_factory=Images)
     recompute: bool = False
     longest: int = 0
-    """Tokens in the longest sequence, on which the fast path may depend."""
+    """The length of the longest sequence, on which the fast path may depend."""
     written_tokens: tuple[int, ...] = ()
-    """Tokens that the policy must be able to write. Its adapter trains the rows of those that have a twin."""
+    """Tokens that the policy must be able to write. Its adapter trains those whose head row nearly equals another."""
     four_bit_base: ModelSpec | None = None
     """The policy's base as `lora.base_bits` rounds it, if that has been written out."""
     as_trained: bool = False
@@ -50,7 +50,7 @@ class LoadOptions:
 
 
 def load_model(spec: ModelSpec, placement: Placement, options: LoadOptions | None = None) -> Model:
-    """One model, ready to run."""
+    """Loads one model, ready to run."""
     options = options or LoadOptions(scalar_head=spec.is_classifier)
     tokenizer = spec.load_tokenizer()
     loader = ModelLoader(spec, placement, options, load_image_processor(spec, tokenizer, options.images))
@@ -60,7 +60,7 @@ def load_model(spec: ModelSpec, placement: Placement, options: LoadOptions | Non
 
 
 class ModelLoader:
-    """Ask for each role, the policy first, and then `place` them all."""
+    """Loads the models of a run's roles. Ask for each role, the policy first, and then `place` them all."""
 
     def __init__(
         self, spec: ModelSpec, placement: Placement, options: LoadOptions, image_processor: ImageProcessor | None
@@ -94,7 +94,7 @@ class ModelLoader:
         return model
 
     def reference(self, name: str = "reference") -> Model:
-        """The policy as the run began: under LoRA a frozen copy of its adapter, or none if that was new."""
+        """Returns the policy as the run began: under LoRA a frozen copy of its adapter, or none if that was new."""
         if not self.uses_lora and self.reference_backbone is None:
             self.reference_backbone = self._load_backbone(self.spec, scalar_head=False, trained=False)
         backbone = self.reference_backbone or self.shared
@@ -167,7 +167,7 @@ class ModelLoader:
         return VisionEncoder(image_processor, frozen=not self.options.images.train_tower)
 
     def _can_share(self, spec: ModelSpec) -> bool:
-        """Whether the policy's base is that of `spec`, with a row for each of its tokens."""
+        """Returns whether `spec` can run on the policy's LoRA base: the same weights, with a row for each token."""
         if not self.uses_lora or spec is self.spec:
             return self.uses_lora
         base: ModelSpec | None = self.spec
@@ -262,7 +262,7 @@ class ModelLoader:
 
 
 def _head_weight(role: str, backbone: Backbone, spec: ModelSpec) -> Tensor | None:
-    """None for a new head."""
+    """Returns the saved weight of a role's scalar head, or None if it starts with a new one."""
     weight = None
     if hasattr(backbone.lm, "score"):
         weight = backbone.lm.score.weight
@@ -280,7 +280,7 @@ def _head_weight(role: str, backbone: Backbone, spec: ModelSpec) -> Tensor | Non
 
 
 def banned_token_ids(backbone: Backbone, tokenizer_size: int) -> Tensor | None:
-    """Output rows that no text decodes from, and placeholders that stand for an input."""
+    """Returns the ids never to sample: rows that no text decodes from, and placeholders that stand for an input."""
     rows = backbone.lm.get_output_embeddings().weight.shape[0]
     config = backbone.lm.config
     banned = set(range(tokenizer_size, rows))

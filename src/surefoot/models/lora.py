@@ -21,7 +21,7 @@ _MATRICES = ("lora_A.weight", "lora_B.weight", "lora_embedding_A", "lora_embeddi
 
 
 def add_new(lm: Any, name: str, settings: Lora, excluded: Sequence[str] = (), token_ids: Sequence[int] = ()) -> None:
-    """The modules inside those that are `excluded` get no LoRA. The embeddings of `token_ids` are trained too."""
+    """Adds a new LoRA adapter outside the `excluded` modules. It also trains the embeddings of `token_ids`."""
     from peft import LoraConfig
     from transformers.pytorch_utils import Conv1D
 
@@ -53,7 +53,7 @@ def add_new(lm: Any, name: str, settings: Lora, excluded: Sequence[str] = (), to
 
 
 def _targets(lm: Any, names: Sequence[str]) -> str | list[str]:
-    """PEFT knows `all-linear` only when it stands alone."""
+    """Returns PEFT's `target_modules`, expanding `all-linear`, which PEFT knows only when it stands alone."""
     from transformers.pytorch_utils import Conv1D
 
     others = [name for name in names if name != ALL_LINEAR]
@@ -71,7 +71,7 @@ def _targets(lm: Any, names: Sequence[str]) -> str | list[str]:
 
 
 def _expert_matrices(lm: Any, names: Sequence[str]) -> list[str] | None:
-    """They are no modules, so PEFT takes them by the names of their parameters."""
+    """Returns PEFT's `target_parameters` for fused experts, which are parameters and not modules."""
     if EXPERTS not in names:
         return None
     stacks = [name.replace(".base_layer", "") for name, weight in expert_weights(lm).items() if weight.ndim == 3]
@@ -81,7 +81,7 @@ def _expert_matrices(lm: Any, names: Sequence[str]) -> list[str] | None:
 
 
 def _add_own_weights(lm: Any, name: str, whole: Sequence[str], token_ids: Sequence[int]) -> None:
-    """The adapter's config gets them too, under PEFT's names."""
+    """Adds whole modules and token rows to an adapter, and records them in its config under PEFT's names."""
     config = lm.peft_config[name]
     whole_modules = modules_named(lm, whole)
     for module_name, module in whole_modules.items():
@@ -108,7 +108,7 @@ def _add_own_weights(lm: Any, name: str, whole: Sequence[str], token_ids: Sequen
 
 
 def _token_layers(lm: Any) -> dict[str, Any]:
-    """The embeddings and the head, by the last part of their names."""
+    """Returns the embeddings and the head, by the last part of their names."""
     wanted = (lm.get_input_embeddings(), lm.get_output_embeddings())
     return {name.rpartition(".")[2]: module for name, module in lm.named_modules() if module in wanted}
 
@@ -137,7 +137,7 @@ def trained_token_layers(lm: Any, settings: Lora, spec: ModelSpec) -> TrainedTok
 
 
 def _unsupported_layers(lm: Any) -> dict[str, str]:
-    """Layers that are `nn.Linear`, but whose adapter would fail or be bypassed, each with the reason."""
+    """Returns the `nn.Linear` layers whose adapter would fail or be bypassed, each with the reason."""
     unsupported = {}
     for name, module in lm.named_modules():
         if isinstance(module, nn.Linear) and "Router" in type(module).__name__:
@@ -148,7 +148,7 @@ def _unsupported_layers(lm: Any) -> dict[str, str]:
 
 
 def add_saved(lm: Any, name: str, spec: ModelSpec, token_ids: Sequence[int] = ()) -> None:
-    """It also gets the embeddings of those `token_ids` that it lacks."""
+    """Loads a saved adapter into the model, and adds embeddings for those `token_ids` that it lacks."""
     config, weights = adapter_files.read_for(lm, spec)
     weights.pop(adapter_files.HEAD, None)
     whole = without_heads(config.modules_to_save)
@@ -188,7 +188,7 @@ def add_saved(lm: Any, name: str, spec: ModelSpec, token_ids: Sequence[int] = ()
 
 
 def _saved_token_ids(config: Any) -> list[int] | None:
-    """None if the embeddings and the head have different ones."""
+    """Returns the tokens whose rows a saved adapter trains, or None if embeddings and head have different ones."""
     indices = getattr(config, "trainable_token_indices", None) or []
     if not isinstance(indices, dict):
         return indices
@@ -246,7 +246,7 @@ def train_only(lm: Any, names: list[str]) -> None:
 
 
 def _inject(lm: Any, name: str, config: Any, as_written: bool = False) -> None:
-    """If `as_written`, the config already names fused experts by their parameters."""
+    """Injects an adapter with fp32 weights. If `as_written`, the config already names fused experts' parameters."""
     import warnings
 
     from peft import inject_adapter_in_model

@@ -37,7 +37,7 @@ class _LocalOutput(NamedTuple):
     output: DecoderOutput
     is_local: Tensor | slice = slice(None)  # [loss tokens]
     gather: Callable[[Tensor], Tensor] = _unchanged
-    """From a value for each of its targets to one for each of all."""
+    """Gathers the values for this worker's targets into values for all targets."""
     experts: Tensor | None = None  # [its targets, routers, k]
 
 
@@ -55,20 +55,20 @@ class Model:
     banned: Tensor | None = None
     """Token ids that are never drawn."""
     router_weight: float = 0.0
-    """Of the load-balancing loss of a mixture of experts."""
+    """The weight of the load-balancing loss of a mixture of experts."""
     replays_experts: bool = False
-    """Whether its sampler records the experts of each token, and it uses those."""
+    """Whether the sampler records each token's experts, and training passes replay them."""
     as_sampled: bool = False
     """Whether it scores each token as a sampler saw it. That matters where LongRoPE changes as a sequence grows."""
     teacher: "Model | None" = None
-    """Makes it a student, whose scores hold its `divergence` from that model."""
+    """The model to distil from. With one, this model's scores include its `divergence` from it."""
     divergence: str = "reverse"
     ends: Tensor | None = None  # [end tokens]
     """Tokens that count as one: a target among them gets the log-prob of them all."""
 
     @property
     def is_packed(self) -> bool:
-        """Whether it takes the fast path."""
+        """Whether the model runs packed sequences, which is the fast path."""
         return self.backbone.capabilities.packing
 
     @property
@@ -77,7 +77,7 @@ class Model:
 
     @property
     def softmax_of_own_logits(self) -> Softmax:
-        """For the logits that transformers returns, which are already scaled and capped."""
+        """The softmax for the logits that transformers returns, which are already scaled and capped."""
         return replace(self.softmax, scale=1.0, softcap=None)
 
     @property
@@ -102,11 +102,11 @@ class Model:
             yield replace(self, backbone=backbone)
 
     def run(self, work: Callable[[], T]) -> T:
-        """One pass of `work` over the backbone, with this role's adapter."""
+        """Runs `work` as one pass over the backbone, with this role's adapter."""
         return self.backbone(work, self.adapter)
 
     def score(self, model_input: ModelInput, hits: bool = False, router: bool = False) -> Scores:
-        """With `hits`, the values are 1 where the target is the likeliest token and 0 elsewhere."""
+        """Scores the targets in one forward pass. With `hits`, a value is 1 where the target is likeliest, else 0."""
         teacher = None
         if self.teacher:
             teacher = self.teacher._teach(model_input.hinted or model_input, self.divergence)
@@ -225,7 +225,7 @@ class Model:
 
 
 def _outlasting(weight: Tensor | None, backbone: Backbone) -> Tensor | None:
-    """For use after its pass, when FSDP has freed what it gathered."""
+    """Returns a detached weight that stays valid after its pass, when FSDP has freed what it gathered."""
     if weight is None:
         return None
     if backbone.sharded:

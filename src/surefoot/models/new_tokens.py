@@ -9,7 +9,7 @@ from surefoot.models.spec import ModelSpec
 
 
 def new_tokens(spec: ModelSpec) -> dict[int, list[int]]:
-    """By id: the tokens into which the base's tokenizer splits each."""
+    """Maps the id of each token that the base lacks to the pieces that the base's tokenizer splits it into."""
     if not spec.may_grow:
         return {}
     known = replace(spec, adapter=None, add_tokens=()).load_tokenizer()
@@ -22,20 +22,20 @@ def new_tokens(spec: ModelSpec) -> dict[int, list[int]]:
 
 
 def added_token_ids(spec: ModelSpec) -> list[int]:
-    """Those of `add_tokens`, whether they are new or not."""
+    """Returns the ids of `add_tokens`, whether they are new or not."""
     if not spec.add_tokens:
         return []
     return sorted(set(spec.load_tokenizer().convert_tokens_to_ids(list(spec.add_tokens))))
 
 
 def rows_needed(spec: ModelSpec) -> int:
-    """In the embeddings, for those tokens. 0 if there are none."""
+    """Returns how many embedding rows the new and added tokens need, or 0 if there are none."""
     return max([*new_tokens(spec), *added_token_ids(spec)], default=-1) + 1
 
 
 @torch.no_grad()
 def add_embeddings(lm: Any, spec: ModelSpec) -> None:
-    """Each new token begins as the mean of its pieces, which is the same on every worker."""
+    """Adds rows for new tokens. Each begins as the mean of its pieces, which is the same on every worker."""
     pieces = new_tokens(spec)
     size = rows_needed(spec)
     old_size = lm.get_input_embeddings().weight.shape[0]

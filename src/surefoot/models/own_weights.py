@@ -21,12 +21,12 @@ ROWS = "own_rows"
 
 
 def unwrapped(layer: Any) -> Any:
-    """The layer itself, if LoRA has wrapped it."""
+    """Returns the base layer inside a LoRA wrapper, or the layer itself if it has none."""
     return getattr(layer, "base_layer", layer)
 
 
 def modules_named(lm: nn.Module, names: Sequence[str]) -> dict[str, nn.Module]:
-    """Those whose full name ends in one of `names`, as PEFT finds them."""
+    """Returns the modules whose full name ends in one of `names`, as PEFT finds them."""
     endings = tuple(f".{name}" for name in names)
     return {name: module for name, module in lm.named_modules() if f".{name}".endswith(endings)}
 
@@ -79,7 +79,7 @@ class _Rows(nn.Module):
 
 
 def add_rows(layers: Sequence[Any], ids: Sequence[int], adapter: str) -> None:
-    """Gives the adapter a copy of those rows. Several `layers` are tied, and share it."""
+    """Gives the adapter a trainable copy of the rows `ids`. Several `layers` are tied, and share it."""
     rows = _Rows(layers[0].weight, ids)
     for layer in layers:
         if ROWS not in layer._modules:
@@ -120,7 +120,7 @@ def _score_rows(layer: Any, inputs: tuple[Tensor], logits: Tensor) -> Tensor:
 
 
 def head_product(head: Any, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Arguments with which `linear` gives what `head(hidden)` gives in the pass under way."""
+    """Returns the arguments with which `linear` equals `head(hidden)` under the current pass's adapter."""
     adapter = current_adapter()
     layer = unwrapped(head)
     weight = layer.weight  # [vocabulary, hidden size]

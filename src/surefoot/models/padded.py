@@ -14,7 +14,7 @@ from surefoot.models.backbone import Backbone, DecoderOutput
 def forward_padded(
     backbone: Backbone, model_input: ModelInput, router: bool, logits: bool, as_sampled: bool
 ) -> DecoderOutput:
-    """The outputs that predict the targets.
+    """Runs the sequences as a padded batch, and returns the outputs that predict the targets.
 
     If `as_sampled`, a token's output is what it was when the token was the last, before the sequence grew.
     """
@@ -39,7 +39,7 @@ def forward_rows(
     router: bool = False,
     logits: bool = False,
 ) -> DecoderOutput:
-    """The output for each cell of [sequences x longest], where each sequence is padded on the right."""
+    """Runs the sequences padded on the right, and returns the output for each cell of [sequences x longest]."""
     rows = [torch.as_tensor(sequence, device=backbone.device) for sequence in sequences]
     indices = pad_sequence(rows, batch_first=True, padding_value=-1)  # [sequences, longest]
     is_token = indices >= 0

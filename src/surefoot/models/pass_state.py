@@ -1,4 +1,4 @@
-"""What belongs to the pass under way and to no module, such as its adapter. It holds for one thread alone."""
+"""Holds the thread-local state that belongs to the current pass and to no module, such as its adapter."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -9,14 +9,14 @@ _VARIABLES: list[ContextVar[Any]] = []
 
 
 def pass_variable(name: str) -> ContextVar[Any]:
-    """It is None outside a pass that sets it."""
+    """Registers a context variable for per-pass state, which is None outside a pass that sets it."""
     variable: ContextVar[Any] = ContextVar(name, default=None)
     _VARIABLES.append(variable)
     return variable
 
 
 def current_state() -> dict[ContextVar[Any], Any]:
-    """Not the whole context: with transformers' own variables, a recomputed layer's outputs would be kept."""
+    """Returns our per-pass variables. Copying transformers' too would keep a recomputed layer's outputs alive."""
     return {variable: variable.get() for variable in _VARIABLES}
 
 

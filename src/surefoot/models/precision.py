@@ -26,7 +26,7 @@ def unrounded_weights(model: nn.Module, trained: set[torch.Tensor] | None = None
 
 @contextmanager
 def in_float32(model: nn.Module, blocks: Sequence[nn.Module]) -> Iterator[None]:
-    """The model computes from fp32 copies of its weights, of which one block's exist at a time."""
+    """Makes the model compute from fp32 copies of its weights, of which one block's exist at a time."""
     in_blocks = {module for block in blocks for module in block.modules()}
     with ExitStack() as whole_pass, ExitStack() as one_block:
 

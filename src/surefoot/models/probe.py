@@ -31,12 +31,12 @@ from surefoot.packing.tree import TokenSequence
 PROMPT_LEN = 5
 REPLY_LEN = 4
 TOLERANCE = 2e-4
-"""Of a relative difference in fp32. In bf16, rounding alone can exceed what a wrong window changes."""
+"""The largest relative difference allowed, in fp32. In bf16, rounding can exceed what a wrong window changes."""
 
 
 @torch.no_grad()
 def probe(backbone: Backbone, longest: int) -> Capabilities:
-    """For sequences of up to `longest` tokens. All workers call this together."""
+    """Finds what a backbone can do on sequences of up to `longest` tokens. All workers call this together."""
     world = backbone.placement.world
     # Sharded workers must stay in step, so the first one's verdict holds for all.
     plain_head = world.all_gather_object(_has_plain_head(backbone))[0]
@@ -81,7 +81,7 @@ def choose_kernels(backbone: Backbone, capabilities: Capabilities) -> Capabiliti
 
 
 def is_usable(form: str, equals_plain_form: Callable[[], bool]) -> bool:
-    """Whether a GPU form may be used. If not, the run goes on with the plain one and says so."""
+    """Returns whether a GPU kernel equals its plain form, and warns if not, as the run then uses the plain one."""
     try:
         if equals_plain_form():
             return True
@@ -93,7 +93,7 @@ def is_usable(form: str, equals_plain_form: Callable[[], bool]) -> bool:
 
 
 def probe_input(backbone: Backbone, first_reply: int = 0) -> ModelInput:
-    """A prompt with two replies. `first_reply` changes the one that comes first in the row, and no other."""
+    """Returns a test input of a prompt with two replies. `first_reply` varies only the first in the row."""
     vocabulary = backbone.lm.get_input_embeddings().weight.shape[0] * 7 // 8
 
     def tokens(seed: int, count: int) -> np.ndarray:
@@ -117,7 +117,7 @@ def _in_float32(backbone: Backbone, work: Callable[[], Tensor]) -> Tensor:
 
 
 def _differs(got: Tensor, expected: Tensor, tolerance: float = TOLERANCE) -> bool:
-    """NaN is no difference: a model that overflows is diagnosed later, on the user's own rows."""
+    """Returns whether the mean relative error is too large. NaN is not: overflow is diagnosed later, on real rows."""
     return bool(((got - expected).norm(dim=-1) / expected.norm(dim=-1)).mean() > tolerance)
 
 

@@ -24,12 +24,12 @@ from surefoot.ops.tiles import AttentionParams
 from surefoot.packing.tree import TokenSequence, build_prefix_tree
 
 TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 0.03}
-"""Of a relative difference, by the run's precision."""
+"""The largest relative difference allowed, by the run's precision."""
 
 
 @dataclass(frozen=True)
 class Twins:
-    """The two forms of one of `FusedOps`. The first two arguments of each have a gradient."""
+    """The plain and compiled forms of one of `FusedOps`. The first two arguments of each have a gradient."""
 
     label: str
     plain: Callable[..., Any]
@@ -45,7 +45,7 @@ FUSED_OPS = {
 
 @dataclass
 class Calls:
-    """The arguments of one call of each kind to an operation."""
+    """The recorded arguments of an operation, with one call for each distinct signature."""
 
     by_signature: dict[tuple[Any, ...], tuple[Any, ...]] = field(default_factory=dict)
 
@@ -63,11 +63,11 @@ def _signature(argument: Any) -> Any:
 
 
 def record_calls(backbone: Backbone, given: ModelInput, packing: bool, plain_head: bool) -> dict[str, Calls]:
-    """What one pass asks of attention and of each of `FUSED_OPS`. All workers call this together."""
+    """Records the calls that one pass makes to attention and to `FUSED_OPS`. All workers call this together."""
     calls = {name: Calls() for name in ("attention", *FUSED_OPS)}
 
     def recorded(name: str, *arguments: Any) -> Any:
-        # Sharded weights are freed after their layer, so only a likeness is kept.
+        # Sharded weights are freed after their layer, so only shapes and dtypes are kept.
         calls[name].add(*map(_likeness, arguments))
         return FUSED_OPS[name].plain(*arguments)
 
@@ -110,7 +110,7 @@ def fused_op_agrees(twins: Twins, calls: Calls, precision: torch.dtype) -> bool:
 
 
 def head_agrees(backbone: Backbone) -> bool:
-    """The kernels see only the logits, so a narrow layer over the whole vocabulary stands in for the model's."""
+    """Returns whether the compiled head equals the plain one. It sees only logits, so a narrow layer stands in."""
     vocab_size = backbone.lm.get_output_embeddings().out_features
     precision = backbone.placement.dtype
     generator = torch.Generator().manual_seed(0)
@@ -123,7 +123,7 @@ def head_agrees(backbone: Backbone) -> bool:
 
 
 def flex_agrees(calls: Calls) -> bool:
-    """On a tree that has full, partial and empty blocks."""
+    """Returns whether FlexAttention equals plain attention, on a tree with full, partial and empty blocks."""
     sequences = []
     for number, (shared, own) in enumerate([(300, 30), (300, 150), (140, 7), (0, 90)], 1):
         sequences.append(TokenSequence(np.repeat([0, number], [shared, own])))
@@ -164,7 +164,7 @@ def _random(shape: Sequence[int], like: Tensor, generator: torch.Generator) -> T
 def _agree(
     fast: Callable[..., Any], plain: Callable[..., Any], arguments: list[Any], num_leaves: int, precision: torch.dtype
 ) -> bool:
-    """In their outputs, and in the gradients of their first arguments."""
+    """Returns whether two functions agree in their outputs and in the gradients of their first arguments."""
     leaves = [argument.requires_grad_() for argument in arguments[:num_leaves]]
 
     def results(function: Callable[..., Any]) -> list[Tensor]:

@@ -14,7 +14,7 @@ _REMEDY = "Use the model's bf16 checkpoint, with lora.rank=16 lora.base_bits=4 i
 
 
 def scheme_of(config: Any) -> str | None:
-    """The `quant_method` of a model's config, if it is quantised."""
+    """Returns the `quant_method` of a model's config, if it is quantised."""
     settings = getattr(config, "quantization_config", None)
     settings = settings or getattr(config.get_text_config(), "quantization_config", None)
     if not settings:
@@ -27,7 +27,7 @@ def scheme_of(config: Any) -> str | None:
 
 
 def dequantizing_options(config: Any, given: str) -> dict[str, Any]:
-    """For `from_pretrained`. FP8 never gets here, since `convert.fp8` has dequantised it."""
+    """Returns the `from_pretrained` keywords that dequantise a model. `convert.fp8` has already handled FP8."""
     from transformers import Mxfp4Config
 
     scheme = scheme_of(config)
@@ -41,7 +41,7 @@ def dequantizing_options(config: Any, given: str) -> dict[str, Any]:
 
 
 def check_no_scale_is_left(unread: Iterable[str], given: str) -> None:
-    """Weights that were read without their scales would be off by orders of magnitude."""
+    """Refuses a checkpoint with unread quantisation scales, without which its weights would be far off."""
     for name in sorted(unread):
         if name.endswith(_QUANTIZED_SUFFIXES):
             raise InputError(
@@ -60,14 +60,14 @@ def four_bit_options(placement: Placement) -> dict[str, Any]:
 
 
 def keep_four_bit_layout(lm: Any) -> None:
-    """On a CPU with bf16, bitsandbytes repacks a weight at its first pass without gradients, and it then gives none."""
+    """Stops bitsandbytes from repacking weights on a bf16 CPU, after which they would pass no gradients."""
     for module in lm.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False
 
 
 def unquantized_experts(skeleton: Any, bytes_per_weight: int, given: str) -> str | None:
-    """bitsandbytes quantises linear layers alone, and most of a mixture of experts is none. Says so, if it is one."""
+    """Returns a message if the model has fused experts, which bitsandbytes cannot quantise, or else None."""
     experts = fused_expert_weights(skeleton)
     if not experts:
         return None

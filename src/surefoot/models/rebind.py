@@ -8,7 +8,7 @@ from typing import Any
 
 
 def globals_used(forward: Any) -> dict[str, Any]:
-    """What a method takes from its file, by name."""
+    """Returns the globals that a method uses, by name."""
     inner = inspect.unwrap(forward)
     if not isinstance(inner, FunctionType):
         return {}
@@ -16,12 +16,12 @@ def globals_used(forward: Any) -> dict[str, Any]:
 
 
 def rebound(forward: Any, replacements: dict[str, Any]) -> Callable[..., Any] | None:
-    """A copy of a method that finds these in place of its file's own. None if a decorator hides its function."""
+    """Returns a copy of a method with some globals replaced, or None if a decorator hides its function."""
     return _with_globals(forward, inspect.unwrap(forward).__globals__ | replacements)
 
 
 def _with_globals(function: Any, names: dict[str, Any]) -> Callable[..., Any] | None:
-    """A copy of a function, and of its decorators, with other globals."""
+    """Returns a copy of a function, and of its decorators, with other globals."""
     if not isinstance(function, FunctionType):
         return None
     closure = function.__closure__ or ()

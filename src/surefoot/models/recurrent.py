@@ -20,7 +20,7 @@ from surefoot.ops.delta_rule import delta_rule_step
 from surefoot.ops.recurrence import Recurrence, Scan
 
 KEYWORD = "surefoot_recurrence"
-"""Under this a pass's `Recurrence` travels through the decoder."""
+"""The keyword argument that carries a pass's `Recurrence` through the decoder."""
 CONVOLUTION = "causal_conv1d_forward"
 DELTA_RULE = "torch_chunk_gated_delta_rule"
 MAMBA2 = "mamba2_scan_forward"
@@ -29,12 +29,12 @@ CPU_DELTA_CHUNK = 64
 
 
 def mixers_of(decoder: nn.Module) -> list[Any]:
-    """Its modules that have a state. Each kind begins with a convolution."""
+    """Returns the decoder's modules that have a recurrent state. Each kind begins with a convolution."""
     return [module for module in decoder.modules() if CONVOLUTION in globals_used(type(module).forward)]
 
 
 def state_bytes(decoder: nn.Module) -> int:
-    """Of one sequence, in fp32."""
+    """Returns the bytes of recurrent state that one sequence takes, in fp32."""
     count = 0
     for mixer in mixers_of(decoder):
         for layer in mixer.modules():
@@ -162,12 +162,12 @@ def _mamba2(
 
 
 def _chunk_size(length: int, most: int) -> int:
-    """A short run would be padded to a whole chunk."""
+    """Returns a scan's chunk size, which is smaller for a short run, so that little of it is padding."""
     return min(most, max(MIN_CHUNK, 1 << (length - 1).bit_length()))
 
 
 def _recomputed(scan: Scan) -> Scan:
-    """transformers' plain forms would keep several times as much as all the rest of the layer."""
+    """Wraps a scan in activation checkpointing. transformers' plain forms would keep most of a layer's memory."""
     if not torch.is_grad_enabled():
         return scan
     return partial(checkpoint, scan, use_reentrant=False, preserve_rng_state=False)

@@ -8,7 +8,7 @@ from surefoot.parallel.shard import is_sharded, local_tensor, shard_like
 
 
 def equals_reference(policy: Model, reference: Model) -> bool:
-    """In the precision in which the reference holds them. All workers call this together."""
+    """Returns whether the policy equals its reference, in the latter's precision. All workers call this together."""
     same = True
     for name, weight in policy.trained_weights().items():
         if not _is_unchanged(name, weight, policy, reference):

@@ -8,13 +8,13 @@ from torch import Tensor, nn
 
 
 def _parameter_sets(config: Any) -> list[dict[str, Any]]:
-    """One for the model, or one for each type of layer."""
+    """Returns a config's RoPE parameters: one set for the model, or one for each type of layer."""
     rope = getattr(config, "rope_parameters", None) or {}
     return [rope, *(inner for inner in rope.values() if isinstance(inner, dict))]
 
 
 def long_rope_threshold(config: Any) -> int | None:
-    """A longer sequence gets LongRoPE's long factors, at all of its positions."""
+    """Returns the length above which a whole sequence gets LongRoPE's long factors, or None without LongRoPE."""
     for rope in _parameter_sets(config):
         if rope.get("rope_type") == "longrope":
             return rope.get("original_max_position_embeddings") or config.max_position_embeddings
@@ -22,7 +22,7 @@ def long_rope_threshold(config: Any) -> int | None:
 
 
 def length_threshold(config: Any) -> int | None:
-    """The longest sequence whose position encoding does not depend on its length, if there is a longest."""
+    """Returns the length above which the position encoding depends on a sequence's length, or None."""
     for rope in _parameter_sets(config):
         if rope.get("rope_type") == "dynamic":
             return config.max_position_embeddings
@@ -30,7 +30,7 @@ def length_threshold(config: Any) -> int | None:
 
 
 def encode_rows_apart(decoder: nn.Module) -> None:
-    """transformers picks the frequencies from a batch's longest row. After this, each row picks its own."""
+    """Makes each row pick its own RoPE frequencies, which transformers picks from a batch's longest row."""
     for module in decoder.modules():
         if type(module).__name__.endswith("RotaryEmbedding"):
             module.forward = partial(_row_by_row, module)

@@ -12,7 +12,7 @@ from surefoot.models.shapes import experts_per_token, fused_expert_weights, laye
 
 
 def router_weight(backbone: Backbone, weight: float, given: str) -> float:
-    """The weight to train with. One that could not take effect is refused. All workers call this together."""
+    """Returns the load-balancing loss's weight, refusing one with no effect. All workers call this together."""
     if not weight:
         return 0.0
     config = backbone.text_config

@@ -20,16 +20,16 @@ _ROUTING = pass_variable("routing")
 
 
 class Routing:
-    """Of one pass."""
+    """The experts that the routers choose in one pass, and any that are replayed in their place."""
 
     def __init__(self, tokens: Tensor | None = None, replayed: Tensor | None = None) -> None:
-        """At the places `tokens`, the experts in `replayed`, [places, routers, k], are used."""
+        """Replays the experts in `replayed`, [places, routers, k], at the places `tokens`, if those are given."""
         self.tokens = tokens
         self.replayed = replayed
         self.own_choices: dict[int, Tensor] = {}  # [tokens, k], by router
 
     def chosen(self) -> Tensor:
-        """What the routers chose, or would have: [tokens, routers, k]."""
+        """Returns the experts that the routers chose, or would have without replay: [tokens, routers, k]."""
         return torch.stack([self.own_choices[router] for router in sorted(self.own_choices)], 1)
 
     def choose(self, router: int, own: Tensor) -> Tensor:
@@ -47,14 +47,14 @@ def using_routing(routing: Routing | None) -> AbstractContextManager[None]:
 
 
 def num_experts(decoder: nn.Module) -> int:
-    """Of each layer that has fused experts, or 0."""
+    """Returns the number of experts in each layer that has fused experts, or 0."""
     return max(
         (getattr(module, "num_experts", 0) for module in decoder.modules() if is_fused_experts(module)), default=0
     )
 
 
 def watch_routers(decoder: Any) -> int:
-    """Returns how many there are."""
+    """Patches the routers to record and replay their choices, and returns how many there are."""
     experts = num_experts(decoder)
     if not experts:
         return 0
@@ -83,7 +83,7 @@ class _TopK(TorchFunctionMode):
         super().__init__()
         self.choose = choose
         self.sizes = sizes
-        """The experts, and how many of them a token takes. A top-k of other sizes picks groups of experts."""
+        """The number of experts, and how many a token takes. A top-k of other sizes picks groups of experts."""
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})

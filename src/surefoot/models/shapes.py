@@ -6,7 +6,7 @@ from torch import nn
 
 ATTENDING_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "hybrid"}
 OTHER_LAYERS = {"linear_attention", "conv", "moe", "mlp"}
-"""With those, the `layer_types` that the fast path knows."""
+"""The `layer_types` without attention that the fast path knows."""
 
 
 def layer_kind(config: Any, layer: int) -> str | None:
@@ -27,18 +27,18 @@ def layer_configs(config: Any) -> list[Any]:
 
 
 def cached_width(config: Any) -> int:
-    """Of one token's keys in all layers that attend."""
+    """Returns the width of one token's keys, summed over all attention layers."""
     layers = enumerate(layer_configs(config))
     return sum(key_width(layer) for index, layer in layers if layer_kind(config, index) not in OTHER_LAYERS)
 
 
 def query_width(layer: Any) -> int:
-    """Of one token's queries, given one layer's config."""
+    """Returns the width of one token's queries, given one layer's config."""
     return getattr(layer, "num_attention_heads", 1) * head_size(layer)
 
 
 def key_width(layer: Any) -> int:
-    """Of one token's keys, given one layer's config."""
+    """Returns the width of one token's keys, given one layer's config."""
     heads = getattr(layer, "num_key_value_heads", None) or getattr(layer, "num_attention_heads", 1)
     return heads * head_size(layer)
 
@@ -50,7 +50,7 @@ def head_size(layer: Any) -> int:
 
 
 def experts_per_token(layer: Any) -> int:
-    """0 if the config names no such number."""
+    """Returns how many experts each token is routed to, or 0 if the config names no such number."""
     return getattr(layer, "num_experts_per_tok", None) or getattr(layer, "top_k_experts", None) or 0
 
 
@@ -59,7 +59,7 @@ def is_fused_experts(module: nn.Module) -> bool:
 
 
 def fused_expert_weights(lm: nn.Module) -> int:
-    """How many weights lie in stacks of experts' matrices, [experts, rows, columns], and so in no linear layer."""
+    """Counts the weights in stacks of experts' matrices, [experts, rows, columns], which are in no linear layer."""
     count = 0
     for module in lm.modules():
         if is_fused_experts(module):

@@ -21,9 +21,9 @@ _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.json", "vo
 @dataclass(frozen=True)
 class ModelSpec:
     given: str
-    """As the user wrote it, with the setting: `model=runs/sft`."""
+    """The setting and value as the user wrote them, such as `model=runs/sft`."""
     base: str
-    """Where the full weights are."""
+    """The folder or Hub name of the full weights."""
     adapter: str | None
     config: Any
     is_classifier: bool
@@ -31,7 +31,7 @@ class ModelSpec:
     quantized: str | None = None
     """The checkpoint of which `base` is a dequantised copy."""
     revision: str | None = None
-    """Of `base`, if that is on the Hub."""
+    """The revision of `base`, if that is on the Hub."""
     adapter_revision: str | None = None
     add_tokens: tuple[str, ...] = ()
     has_own_weights: bool = False
@@ -78,7 +78,7 @@ class ModelSpec:
         return getattr(self.config.get_text_config(), "max_position_embeddings", None)
 
     def has_base_of(self, other: "ModelSpec") -> bool:
-        """Each run keeps a copy of a base, so two folders may hold the same one."""
+        """Returns whether two specs have the same base weights. Each run keeps a copy, so their folders may differ."""
         if self.base == other.base:
             return self.revision == other.revision
         checksums = {sampled_checksum(Path(spec.base)) for spec in (self, other)}
@@ -129,7 +129,7 @@ class ModelSpec:
         raise InputError(f"{self.given} has no tokenizer. Save one there with tokenizer.save_pretrained(folder).")
 
     def fingerprint(self) -> str:
-        """Tells whether a resumed run has the same weights, wherever they now lie. Reads a few samples of them."""
+        """Returns an identifier of the weights that does not depend on their folder. Reads a few samples of them."""
         parts = []
         for name_or_path in (self.quantized or self.base, self.adapter):
             if not name_or_path:
@@ -146,7 +146,7 @@ def _is_folder_without_tokenizer(path: Path) -> bool:
 
 
 def sampled_checksum(folder: Path) -> int:
-    """Returns 0 for a folder with no weights."""
+    """Returns a checksum of a few samples of each weight file in a folder, or 0 if it has none."""
     checksum = 0
     for path in sorted([*folder.glob("*.safetensors"), *folder.glob("*model*.bin")]):
         with path.open("rb") as file:
@@ -159,7 +159,7 @@ def sampled_checksum(folder: Path) -> int:
 def resolve_model(
     name: str, setting: str = "model", remote_code: bool = False, weights: bool = True, revisions: Sequence[str] = ()
 ) -> ModelSpec:
-    """Without `weights`, none are fetched or mapped, and the folder may have none."""
+    """Describes the model that a name or folder holds. Without `weights`, none are needed, fetched or converted."""
     from transformers import AutoConfig, PreTrainedConfig
 
     from surefoot.models.convert import converted_folder, dequantized_folder, fp8
@@ -243,7 +243,7 @@ def _proven_base(adapter: Path, named: str, given: str) -> str:
 
 
 def without_heads(modules_to_save: Sequence[str] | None) -> list[str]:
-    """PEFT lists a classifier's head among them, under both of its usual names."""
+    """Returns `modules_to_save` without a classifier's head, which PEFT lists under both of its usual names."""
     return [name for name in modules_to_save or () if name not in ("score", "classifier")]
 
 
@@ -264,7 +264,7 @@ class HubBase(NamedTuple):
 
 
 def hub_base_of(name: str, revision: str | None) -> HubBase | None:
-    """The base of an adapter, if it is on the Hub."""
+    """Returns the base of an adapter, if it is on the Hub."""
     try:
         adapter = _adapter_config(_locate(name, name), name, revision) or {}
     except InputError:
@@ -276,7 +276,7 @@ def hub_base_of(name: str, revision: str | None) -> HubBase | None:
 
 
 def _base_commit(adapter: dict[str, Any]) -> str | None:
-    """Some tools write their own name under `revision`."""
+    """Returns the base's commit in an adapter's config, if any. Some tools write their own name under `revision`."""
     if is_commit(adapter.get("revision")):
         return adapter["revision"]
     return None

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 TWIN_DISTANCE = 0.1
-"""As a share of a typical row's distance from the mean. `<|im_end|>` has 0.02 in SmolLM2, and 0.2 in its Instruct."""
+"""The distance within which rows count as equal, as a share of a typical row's distance from the mean."""
 ROWS_AT_ONCE = 8192
 
 

@@ -20,7 +20,7 @@ class DecoderInput(NamedTuple):
     """What a decoder is fed, with tokens along the first dimension."""
 
     inputs: Tensor
-    """Ids, or embeddings."""
+    """Token ids, or embeddings if the model takes images."""
     positions: Tensor
     """One number per token, or three where positions are multimodal."""
 
@@ -29,7 +29,7 @@ class _ImageFeatures(NamedTuple):
     """An image's tokens as the decoder gets them."""
 
     indices: Tensor  # [features]
-    """Which of its tokens are replaced. The others are ordinary ones."""
+    """The indices of the image's tokens that its features replace. The others are ordinary tokens."""
     embeddings: Tensor  # [features, hidden size]
     positions: Tensor | None  # [tokens, 3]
 
@@ -47,7 +47,6 @@ def _wraps_decoder(lm: Any) -> bool:
 
 
 def blocks_of(lm: Any) -> list[nn.Module]:
-    """Returns the decoder's layers."""
     lists = [child for child in decoder_of(lm).modules() if isinstance(child, nn.ModuleList)]
     return list(max(lists, key=lambda layers: sum(weight.numel() for weight in layers.parameters())))
 
@@ -62,7 +61,7 @@ def decoder_of(lm: Any) -> Any:
 
 
 def tower_of(lm: Any) -> Iterator[tuple[str, nn.Module]]:
-    """All that lies before the decoder, by name: the image and audio encoders and their projections."""
+    """Yields the modules before the decoder, by name: the image and audio encoders and their projections."""
     decoder = decoder_of(lm)
     if not _wraps_decoder(lm):
         return
@@ -74,7 +73,7 @@ def tower_of(lm: Any) -> Iterator[tuple[str, nn.Module]]:
 
 class VisionEncoder:
     def __init__(self, image_processor: ImageProcessor, frozen: bool) -> None:
-        """A frozen tower's results are kept, and roles that have the same tower share one `VisionEncoder`."""
+        """Caches the tower's results if it is `frozen`. Roles that have the same tower share one `VisionEncoder`."""
         self.image_processor = image_processor
         self.frozen = frozen
         self.cache: dict[Any, _ImageFeatures] = {}

@@ -22,7 +22,7 @@ from surefoot.parallel.shard import Placement, own_rows
 
 
 def silence_transformers() -> None:
-    """Its reports of missing weights and its progress bars would repeat on each worker; we say what matters."""
+    """Turns off transformers' loading reports and progress bars, which would repeat on each worker."""
     from transformers.utils import logging
 
     logging.set_verbosity_error()
@@ -32,7 +32,7 @@ def silence_transformers() -> None:
 
 
 def load_weights(spec: ModelSpec, *, classifier: bool, merge: bool, four_bit: Placement | None = None) -> Any:
-    """The transformers model, memory-mapped in its stored precision. With `merge`, an adapter is folded in."""
+    """Loads the transformers model, memory-mapped in its stored precision. With `merge`, an adapter is folded in."""
     classifier = classifier and not spec.needs_own_head
     under_adapters = not merge
     merge = merge and spec.adapter is not None
@@ -63,7 +63,7 @@ def load_weights(spec: ModelSpec, *, classifier: bool, merge: bool, four_bit: Pl
 
 @contextmanager
 def keeping_own_experts(placement: Placement) -> Iterator[None]:
-    """For a model that will be sharded. Of each layer's experts that is loaded meanwhile, only this worker's are kept.
+    """Keeps only this worker's shard of each layer's experts, while a model that will be sharded loads.
 
     transformers stacks experts that are stored one by one, so they are not memory-mapped as other weights are.
     """
@@ -79,7 +79,7 @@ def keeping_own_experts(placement: Placement) -> Iterator[None]:
 
 
 def _loading_options(spec: ModelSpec, classifier: bool, merge: bool, four_bit: Placement | None) -> dict[str, Any]:
-    """Keywords for `from_pretrained`."""
+    """Returns the keywords for `from_pretrained`."""
     options: dict[str, Any] = {"dtype": "auto"}
     if merge:
         options["dtype"] = torch.float32
@@ -94,7 +94,7 @@ def _loading_options(spec: ModelSpec, classifier: bool, merge: bool, four_bit: P
 
 
 def _check_missing_weights(lm: Any, spec: ModelSpec, missing: Collection[str], classifier: bool) -> None:
-    """Only the head of a new classifier may be missing."""
+    """Refuses a checkpoint with missing weights, except for the head of a new classifier."""
     in_body = missing
     if classifier:
         in_body = [key for key in missing if key.startswith(f"{lm.base_model_prefix}.")]
@@ -108,7 +108,7 @@ def _check_missing_weights(lm: Any, spec: ModelSpec, missing: Collection[str], c
 
 
 def _generation_config(spec: ModelSpec) -> Any:
-    """The adapter's generation config, which has the stop tokens that it was trained with."""
+    """Reads the adapter's generation config, which has the stop tokens that it was trained with."""
     from transformers import GenerationConfig
 
     try:
@@ -118,7 +118,7 @@ def _generation_config(spec: ModelSpec) -> Any:
 
 
 def skeleton_of(spec: ModelSpec) -> Any:
-    """The language model with shapes in place of weights."""
+    """Returns a meta-device copy of the language model, which has shapes but no weights."""
     try:
         with torch.device("meta"):
             return auto_class(spec).from_config(copy.deepcopy(spec.config), trust_remote_code=spec.remote_code)
@@ -137,7 +137,7 @@ def auto_class(spec: ModelSpec, classifier: bool = False) -> Any:
 
 
 def saved_head(spec: ModelSpec) -> Tensor | None:
-    """The scalar head that is not among the base's weights."""
+    """Returns the scalar head that is saved apart from the base's weights, if there is one."""
     from safetensors.torch import load_file
 
     file = Path(spec.adapter or spec.base, HEAD_FILE)
@@ -156,7 +156,7 @@ def missing_head_error(spec: ModelSpec) -> InputError:
 
 
 def add_head(backbone: Backbone, name: str, weight: Tensor | None, trained: bool) -> None:
-    """A scalar head. A new one starts at zero, so that its first scores are all zero."""
+    """Adds a scalar head to a backbone. A new one starts at zero, so that its first scores are all zero."""
     head = nn.Linear(backbone.text_config.hidden_size, 1, bias=False, device="meta")
     if weight is None:
         weight = torch.zeros(head.weight.shape, device="cpu")  # [1, hidden]

@@ -11,11 +11,11 @@ from surefoot.groups import Message
 @dataclass
 class _Call:
     turn: int
-    """The index of the message that makes it."""
+    """The index of the message that makes the call."""
     given_id: str | None
     call: Message
     result: int | None = None
-    """The index of the message that answers it."""
+    """The index of the message that answers the call."""
 
 
 def with_call_ids(messages: list[Message], any_call_id: bool) -> list[Message]:
@@ -52,7 +52,7 @@ def _as_id(value: object) -> str | None:
 
 
 def _match_results(messages: list[Message], calls: list[_Call]) -> None:
-    """Matches by id first, then by the tool's name, and what is left by order. Only an id reaches an earlier turn."""
+    """Matches results to calls by id, then by the tool's name, then by order. Only an id reaches an earlier turn."""
 
     def by_id(result: Message, call: _Call, turn: int) -> bool:
         return call.given_id is not None and call.given_id == _as_id(result.get("tool_call_id"))
@@ -84,7 +84,7 @@ def _match_results(messages: list[Message], calls: list[_Call]) -> None:
 
 
 def _results_of(calls: list[_Call], messages: list[Message]) -> list[Message]:
-    """A call without a result gets an empty one if a later call has one, which would otherwise pass for its own."""
+    """Returns the calls' results in order. A gap gets an empty one, or a later result would pass for that call's."""
     answered = max((place for place, call in enumerate(calls, 1) if call.result is not None), default=0)
     results = []
     for call in calls[:answered]:

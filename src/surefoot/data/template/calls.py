@@ -26,7 +26,7 @@ _PLAIN_CALL = ToolCall("get_time", {})
 
 class CallParser(Protocol):
     def parse(self, text: str, tools: Tools) -> tuple[str, list[ToolCall]]:
-        """The text outside the calls, and the calls. `text` has no reasoning."""
+        """Splits a reply, which has no reasoning, into the text outside the tool calls and the calls."""
 
 
 @dataclass(frozen=True)

@@ -13,13 +13,13 @@ from surefoot.errors import InputError
 from surefoot.replies import THINK
 
 _WORD_IN_A_SENTENCE = re.compile(r"(?<=[a-z,]) \S+")
-"""A token that stands there is only mentioned, as in "Answer <yes> or <no>."."""
+"""Matches a word inside a sentence. A token there is only mentioned, as in "Answer <yes> or <no>."."""
 
 
 def find_control_tokens(
     writer: TurnWriter, source: str, specials: Collection[str], stops: Collection[str]
 ) -> ControlTokens:
-    """`stops` are the tokens at which the sampler stops. Any token that is not found here is a word like any other."""
+    """Finds the tokens that give a conversation its structure. `stops` are those at which the sampler stops."""
     renderer = writer.renderer
     tokenizer = renderer.tokenizer
     specials = [token for token in specials if not token[0].isalnum()]  # An added word is no marker.

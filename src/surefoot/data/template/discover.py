@@ -36,13 +36,13 @@ class Ending:
     opens_next_turn: bool = False
 
     def apply(self, text: str) -> str:
-        """From the text that the template gives for a last turn to what the model writes."""
+        """Turns the template's text for a last turn into what the model writes, up to its stop token."""
         text = text.removesuffix(self.trailer)
         return text if text.endswith(self.token) else text + self.gap + self.token
 
 
 def calling(*calls: ToolCall) -> Message:
-    """An assistant's turn that makes these calls."""
+    """Returns an assistant's turn that makes these calls."""
     written = []
     for call in calls:
         written.append(
@@ -52,7 +52,7 @@ def calling(*calls: ToolCall) -> Message:
 
 
 def offering(*calls: ToolCall) -> list[dict[str, Any]]:
-    """Schemas of the tools that these calls use."""
+    """Returns schemas of the tools that these calls use."""
     types = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
     tools = []
     for call in calls:
@@ -71,7 +71,7 @@ def puzzled(what: str, text: str) -> InputError:
 
 
 def try_render(renderer: Renderer, messages: list[Message], tools: Tools = None, ask: bool = False) -> str:
-    """Empty if the template refuses the conversation."""
+    """Renders a conversation, or returns "" if the template refuses it."""
     try:
         return renderer.render(messages, tools, ask)
     except UnusableRow:
@@ -162,7 +162,7 @@ def find_call_ending(renderer: Renderer, specials: Sequence[str], answer_ending:
 
 
 def find_history_ending(renderer: Renderer, specials: Sequence[str], reasoning: ReasoningFormat | None) -> str:
-    """The token after an earlier turn. A model may stop with it too, unless it also stands inside a turn."""
+    """Returns the token after an earlier turn, at which a model may stop too, or "" if it also occurs inside turns."""
     following = try_render(renderer, [USER, ASSISTANT, USER]).partition(ANSWER)[2]
     closing = try_render(renderer, [USER, ASSISTANT]).partition(ANSWER)[2]
     token = _first_special(following, specials)
@@ -177,7 +177,7 @@ def _first_special(text: str, specials: Sequence[str]) -> str | None:
 
 
 def _next_header(following: str, trailer: str, specials: Sequence[str]) -> Ending | None:
-    """In templates that close no turn, the model stops by writing the token that opens the next one."""
+    """Returns the ending for a template that closes no turn, where the model stops by opening the next one."""
     token = _first_special(following, specials)
     if token is None or not following.lstrip().startswith(token):
         return None
@@ -227,14 +227,14 @@ def _reasoning_from_field(renderer: Renderer, prompt: str, head: str) -> Reasoni
 
 
 def _last_marker(text: str) -> str:
-    """From the last tag on, or else the last line."""
+    """Returns the text from its last tag on, or only its last line if that is shorter."""
     tags = list(TAG.finditer(text))
     line_start = text.rstrip().rfind("\n") + 1
     return text[max(line_start, tags[-1].start() if tags else 0) :]
 
 
 def _reasoning_from_tags(renderer: Renderer, source: str, prompt: str, head: str) -> ReasoningFormat | None:
-    """For templates that take reasoning inside the content: they write an empty block, or cut at its closing tag."""
+    """Finds reasoning tags in the content, from a template that writes an empty block or cuts at the closing tag."""
     for closing in dict.fromkeys(TAG.findall(source)):
         opening = closing.replace("/", "", 1)
         if opening == closing:
@@ -264,10 +264,10 @@ def _with_usual_spacing(opening: str, closing: str) -> ReasoningFormat:
 
 @dataclass(frozen=True)
 class Headers:
-    """What tells text that has already been through the template."""
+    """The markers that identify text that has already been through the chat template."""
 
     starts: tuple[str, ...]
-    """What a conversation may begin with."""
+    """The strings that a rendered conversation may begin with."""
     after_question: str
     has_tags: bool
 

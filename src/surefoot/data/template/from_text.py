@@ -13,7 +13,7 @@ _FIELD_IN_JINJA = re.compile(rf'{COLUMNS_VARIABLE}\|default\({{}}\)\)\.get\("([\
 
 
 def as_jinja(text: str, bos: str, closes: bool) -> str:
-    """Unless it `closes`, the template puts no end token after a reply."""
+    """Converts the `template` setting to Jinja. Unless it `closes`, it puts no end token after a reply."""
     opening, rest = text.split("{prompt}", 1)
     between, after = rest.split("{response}", 1)
     # The space before a reply belongs to its first token, so the prompt must not end in it.
@@ -33,12 +33,12 @@ def as_jinja(text: str, bos: str, closes: bool) -> str:
 
 
 def fields_of(source: str) -> list[str]:
-    """The column names that a template from `as_jinja` asks for."""
+    """Returns the column names that a template from `as_jinja` asks for."""
     return _FIELD_IN_JINJA.findall(source)
 
 
 def _expression(text: str) -> str:
-    """A name in braces stays as it is unless a column has that name, since `\\boxed{x}` is ordinary text."""
+    """Converts text to a Jinja expression. A name in braces that is no column stays, as in `\\boxed{x}`."""
     terms = []
     for index, piece in enumerate(_FIELD.split(text)):
         if index % 2:

@@ -12,7 +12,7 @@ from surefoot.data.template.render import Tools
 from surefoot.replies import ToolCall
 
 WriteCalls = Callable[..., str]
-"""From calls to the text that the model would write for them."""
+"""A function from tool calls to the text that the model would write for them."""
 
 _DECODER = json.JSONDecoder(strict=False)
 _BARE = re.compile(r'\s*(?:\[TOOL_CALLS\]|<\|python_tag\|>)?\s*(?=\[?\s*\{\s*"name"\s*:)')
@@ -25,7 +25,7 @@ def malformed(reason: str) -> ToolCall:
 
 @dataclass(frozen=True)
 class JsonCalls:
-    """Each call is an object with its name and its arguments. Several may stand in a list."""
+    """Parses tool calls that are JSON objects with a name and arguments. Several may stand in a list."""
 
     open: str = "<tool_call>"
     close: str = "</tool_call>"
@@ -33,7 +33,7 @@ class JsonCalls:
     arguments_key: str = "arguments"
 
     def parse(self, text: str, tools: Tools) -> tuple[str, list[ToolCall]]:
-        """The text before the calls, and the calls. Hermes tags and a turn of bare JSON are read for any template."""
+        """Returns the text before the calls, and the calls. Hermes tags and bare JSON are read for any template."""
         if self.open and self.open in text:
             return text.partition(self.open)[0], list(self._tagged_calls(text))
         if JsonCalls.open in text:
@@ -73,12 +73,12 @@ class JsonCalls:
 
 @dataclass(frozen=True)
 class NamedJsonCalls:
-    """The name follows a marker, and the arguments are the next JSON object."""
+    """Parses tool calls whose name follows a marker, and whose arguments are the next JSON object."""
 
     first: str
-    """Before the first call's name."""
+    """The marker before the first call's name."""
     each: str
-    """Before every call's name."""
+    """The marker before every call's name."""
 
     def parse(self, text: str, tools: Tools) -> tuple[str, list[ToolCall]]:
         marker = self.each if self.first not in text and TAG.search(self.each) else self.first

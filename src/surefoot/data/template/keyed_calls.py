@@ -15,7 +15,7 @@ from surefoot.data.template.render import Tools
 from surefoot.replies import ToolCall
 
 MOST_TRIES = 1000
-"""Places at which a value may end that are tried, since each try reads the value again."""
+"""The most places at which a value may end that are tried, since each try reads the value again."""
 _NAME = r"[\w.\-/]+"
 _KEY = r"""[^\s<>=:,(){}\[\]"'][^\n<>=:,(){}\[\]"']{0,200}?"""
 _JSON_TYPES = {
@@ -50,7 +50,7 @@ class KeyedCalls:
     example: str
 
     def parse(self, text: str, tools: Tools) -> tuple[str, list[ToolCall]]:
-        """The text before the calls, and the calls."""
+        """Returns the text before the calls, and the calls."""
         tag = TAG.match(self.start)
         trigger = tag[0] if tag else self.start
         schemas = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in tools or ()}
@@ -84,7 +84,7 @@ class KeyedCalls:
                 return position
 
     def _read_value(self, text: str, position: int, schema: Any) -> tuple[Any, re.Match[str]]:
-        """A value may hold its own delimiter, so it ends at the first one before which it is well-formed."""
+        """Reads a value up to the first delimiter before which it is well-formed, as it may hold that delimiter."""
         for kind in dict.fromkeys((self.strings, self.others)):
             opening = re.compile(_before_value(kind.after_key)).match(text, position)
             if opening is None:
@@ -106,7 +106,7 @@ class KeyedCalls:
         return text
 
     def _by_schema(self, text: str, schema: Any) -> Any:
-        """Without quotes only the tool's schema tells the number 7 from the text "7"."""
+        """Decodes an unquoted value by the tool's schema, which alone tells the number 7 from the text "7"."""
         allowed = _types_of(schema)
         with suppress(ValueError):
             value = self._literal(text)
@@ -152,12 +152,12 @@ def _expect(pattern: str, text: str, position: int) -> re.Match[str]:
 
 
 def _loose(delimiter: str) -> str:
-    """A pattern in which any white space will do for the delimiter's own."""
+    """Returns a pattern for a delimiter that accepts any white space in place of its own."""
     return r"\s*".join(map(re.escape, re.split(r"\s+", delimiter)))
 
 
 def _before_value(delimiter: str) -> str:
-    """White space beside a value is part of it, except what the template itself writes there."""
+    """Returns the pattern before a value, which leaves it any white space that the template did not write."""
     body = delimiter.rstrip()
     return f"{_loose(body)}(?:{re.escape(delimiter[len(body) :])})?"
 
@@ -183,7 +183,7 @@ def _types_of(schema: Any) -> set[str]:
 
 def learn_keyed_calls(write: WriteCalls, parallel: bool) -> KeyedCalls | None:
     def between(values: list[Any]) -> tuple[list[str], Delimiters] | None:
-        """The texts around the name, keys and values of a call with these values."""
+        """Returns the texts around the name, keys and values of a call with these values."""
         call = ToolCall("zqfirst", dict(zip(("zqa", "zqb"), values, strict=False)))
         marks = [call.name]
         for key, value in call.arguments.items():

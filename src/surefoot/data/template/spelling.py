@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Any
 
 MARK = "\ufdd1"
-"""Unicode keeps this character for programs' own use."""
+"""The character that breaks up a control token's spelling. Unicode keeps it for programs' own use."""
 
 
 class Spellings:

@@ -38,10 +38,10 @@ class TurnWriter:
     """Text that the template puts around every answer, inside the turn."""
     headers: Headers
     bos: str
-    """What every conversation starts with."""
+    """The BOS token that every conversation starts with, or "" if there is none."""
     writes_answers: bool
     hides_calls: bool
-    """It offers tools in its own words, but never shows how the model calls one."""
+    """Whether the template offers tools in its own words, but never shows how the model calls one."""
 
     @classmethod
     def discover(cls, renderer: Renderer, source: str, specials: Sequence[str]) -> "TurnWriter":
@@ -78,7 +78,7 @@ class TurnWriter:
         )
 
     def prompt(self, messages: list[Message], tools: Tools) -> str:
-        """What the model sees before it writes. Text that has been through the template is used as it is."""
+        """Returns the generation prompt. Text that has been through the template is used as it is."""
         if self.is_templated(messages, tools):
             text = messages[0]["content"].replace(IMAGE, self.renderer.image_tag)
             return text if text.lstrip().startswith(self.bos) else self.bos + text
@@ -89,7 +89,7 @@ class TurnWriter:
         return self.renderer.render(self._in_own_form(messages), tools, ask=True)
 
     def is_formatted(self, text: str) -> bool:
-        """Whether text that no template will frame has a frame of its own, whose control tokens are then meant."""
+        """Returns whether raw text has chat formatting of its own, so that its control tokens are meant as such."""
         start = text.lstrip()
         if start.startswith(self.headers.starts) or discover.TAG.match(start):
             return True
@@ -111,7 +111,7 @@ class TurnWriter:
         return self.renderer.control.in_messages.occur_in(prompt) and self.is_formatted(prompt)
 
     def conversation(self, messages: list[Message], tools: Tools) -> str:
-        """A finished conversation, as a reward model reads it."""
+        """Renders a finished conversation, as a reward model reads it."""
         self._check_writes(messages)
         if len(messages) == 2 and self.is_templated(messages[:1], tools):
             closing = self.renderer.render([USER, ASSISTANT]).partition(ANSWER)[2]
@@ -119,7 +119,7 @@ class TurnWriter:
         return self.renderer.render(self._in_own_form(messages), tools)
 
     def turn(self, history: list[Message], message: Message, tools: Tools) -> tuple[str, str]:
-        """What the model sees before `message`, and what it should then write, up to its stop token."""
+        """Returns the prompt before `message`, and the text that the model should then write, up to its stop token."""
         self._check_writes([message])
         before = self.prompt(history, tools)
         if self.is_templated(history, tools):
@@ -141,14 +141,14 @@ class TurnWriter:
         return before, self._composed(before, message, tools)
 
     def prefilled(self, history: list[Message], message: Message, tools: Tools) -> str:
-        """The prompt for a model that is to go on from the middle of `message`."""
+        """Returns the prompt for a model that is to go on from the middle of `message`."""
         before, written = self.turn(history, message | {"content": message["content"] + ANSWER}, tools)
         if ANSWER not in written:
             raise UnusableRow("the chat template leaves out its prefilled reply")
         return before + written.rpartition(ANSWER)[0]
 
     def own_words(self, message: Message, tools: Tools) -> str:
-        """A turn without reasoning as the template writes it, without its header and its stop token."""
+        """Renders a turn that has no reasoning, without its header and its stop token."""
         head = self.renderer.render([USER, ASSISTANT], tools).partition(ANSWER)[0]
         if self.reasoning:
             head = head.removesuffix(self.reasoning.answer_open)
@@ -184,7 +184,7 @@ class TurnWriter:
         return control.in_raw_replies.marked(control.without_own_end(content))
 
     def _in_own_form(self, messages: list[Message]) -> list[Message]:
-        """Reasoning in `<think>` tags moves to its field, where the template has other markers for it."""
+        """Moves reasoning in `<think>` tags to `reasoning_content`, if the template has other markers for it."""
         if self.reasoning is None or self.reasoning.close.strip() == THINK.close:
             return messages
         converted = []
@@ -196,7 +196,7 @@ class TurnWriter:
         return converted
 
     def _has_right_reasoning(self, before: str, written: str, message: Message) -> bool:
-        """Whether the turn's reasoning is there if it has any, is opened once, and is closed."""
+        """Returns whether the turn's reasoning is there if it has any, is opened once, and is closed."""
         form = self.reasoning or THINK
         if form.is_open(before) and (
             form.close.strip() not in written or written.lstrip().startswith(form.open.strip())
@@ -210,7 +210,7 @@ class TurnWriter:
         return not wanted or bool(form.parse(written, before).reasoning)
 
     def _split_reasoning(self, message: Message) -> tuple[str, Message]:
-        """The reasoning up to its closing marker, with the row's own spacing if it has any, and the rest."""
+        """Splits a message into its reasoning, up to the closing marker and with the row's spacing, and the rest."""
         form = self.reasoning or THINK
         bare = {key: value for key, value in message.items() if key != "reasoning_content"}
         inline = re.match(rf"(.*{re.escape(form.close.strip())}\s*)(.*)", message["content"], re.DOTALL)

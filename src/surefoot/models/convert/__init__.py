@@ -25,7 +25,7 @@ def _converter(config: dict[str, Any]) -> Callable[[dict[str, Any], Path], Conve
 def converted_folder(
     place: str, config: dict[str, Any], given: str, weights: bool = True, revision: str | None = None
 ) -> str:
-    """A folder that transformers can load: a converted copy, or `place` itself if it needs no conversion."""
+    """Returns a folder that transformers can load: a converted copy, or `place` itself if it needs no conversion."""
     convert = _converter(config)
     if convert is None:
         return place
@@ -50,7 +50,7 @@ def converted_folder(
 def dequantized_folder(
     place: str, config: dict[str, Any], given: str, remote_code: bool, revision: str | None = None
 ) -> str:
-    """A copy of an FP8 checkpoint with plain weights."""
+    """Returns the folder of a cached copy of an FP8 checkpoint with plain weights."""
     patterns = list(_SMALL_FILES)
     if remote_code:
         patterns.append("*.py")
@@ -74,7 +74,7 @@ def cached_folder(
     write: Callable[[Path], None],
     version: int = 1,
 ) -> Path:
-    """The folder that `write` fills, unless it did so before for the same files."""
+    """Returns a cache folder that `write` fills, unless it did so before for the same files."""
     from filelock import FileLock
     from huggingface_hub import constants
 

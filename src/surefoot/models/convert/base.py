@@ -25,12 +25,12 @@ class Conversion:
     config: Any
     tokenizer: Any
     tensors: Callable[[str, Tensor], NamedTensors]
-    """From one original tensor to the native ones that it holds."""
+    """Maps one original tensor to the named transformers tensors that it holds."""
     extras: Sequence[Any] = ()
-    """Anything else that has `save_pretrained`."""
+    """Other objects to save with `save_pretrained`, such as an image processor."""
     files: Mapping[str, Any] = field(default_factory=dict)
     version: int = 1
-    """It rises when the mapping changes, so that no older copy is taken from the cache."""
+    """The mapping's version. Raise it when the mapping changes, so that no older copy is taken from the cache."""
 
 
 def renamed(name: str, rules: Mapping[str, str]) -> str:

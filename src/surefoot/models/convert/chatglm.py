@@ -63,7 +63,7 @@ def _is_chatglm3(original: dict[str, Any], source: Path) -> bool:
 
 
 def _rope_parameters(original: dict[str, Any], is_chatglm3: bool) -> dict[str, Any]:
-    """For long contexts, ChatGLM3 raises the base and ChatGLM2 divides the positions."""
+    """Returns the RoPE parameters. For long contexts, ChatGLM3 raises the base and ChatGLM2 divides the positions."""
     rope: dict[str, Any] = {"rope_type": "default", "rope_theta": 10_000.0}
     ratio = float(original.get("rope_ratio", 1))
     if ratio != 1:

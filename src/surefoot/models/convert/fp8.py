@@ -17,7 +17,7 @@ from torch import Tensor
 from surefoot.models.convert.base import NamedTensors, Unmappable, write_weights
 
 _WEIGHT_SCALES = ("_scale_inv", "_scale")
-"""What follows a weight's name in its scale's. Both multiply the weight."""
+"""The suffixes that turn a weight's name into its scale's. Both kinds multiply the weight."""
 _ACTIVATION_SCALES = ("activation_scale", "input_scale", "input_scale_ub", ".k_scale", ".v_scale", ".kv_scale")
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz)
 
@@ -34,7 +34,7 @@ def is_fp8(config: Mapping[str, Any]) -> bool:
 
 
 def write_dequantized(config: Mapping[str, Any], source: Path, files: Sequence[Path], target: Path) -> None:
-    """The same model in its config's dtype, with the small files of `source`."""
+    """Writes the model dequantised to its config's dtype, with the small files of `source`."""
     target.mkdir()
     for file in source.iterdir():
         if file.suffix in (".json", ".model", ".txt", ".jinja", ".py") and not file.name.endswith(".index.json"):
@@ -79,7 +79,7 @@ def _block_size(settings: Mapping[str, Any]) -> Sequence[int] | None:
 
 
 def _read_scales(files: Sequence[Path]) -> dict[str, Tensor]:
-    """The scales by the name of their weight, which may lie in another file."""
+    """Returns the scales by the name of their weight, which may lie in another file."""
     names = set()
     scales = {}
     for file in files:
@@ -95,7 +95,7 @@ def _read_scales(files: Sequence[Path]) -> dict[str, Tensor]:
 
 
 def _per_element(name: str, scale: Tensor, shape: torch.Size, block: Sequence[int] | None) -> Tensor:
-    """The scale in a shape that broadcasts to the weight's, [..., rows, columns]."""
+    """Returns the scale in a shape that broadcasts to the weight's, [..., rows, columns]."""
     if scale.dtype == torch.uint8:  # The exponent alone, as E8M0.
         scale = (scale.float() - 127).exp2()
     scale = scale.float()

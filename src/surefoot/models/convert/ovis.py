@@ -46,7 +46,7 @@ class _TextParts(NamedTuple):
 
 
 def _text_parts(original: dict[str, Any], source: Path, markers: list[str], **named_tokens: str) -> _TextParts:
-    """The language model's config, and its tokenizer with `markers` added."""
+    """Returns the language model's config, and its tokenizer with `markers` added."""
     from transformers import AutoConfig, AutoTokenizer
 
     fields = dict(original["llm_config"])
@@ -105,7 +105,7 @@ def ovis2(original: dict[str, Any], source: Path) -> Conversion:
 
 
 def ovis2_5(original: dict[str, Any], source: Path) -> Conversion:
-    """transformers renames these weights itself, but reads neither the config nor the processor."""
+    """Converts an Ovis2.5 checkpoint's config and processor. transformers renames its weights itself."""
     from transformers import Ovis2_5Config, Ovis2_5ImageProcessorPil
 
     tower = original["vit_config"]

@@ -1,4 +1,4 @@
-"""A SentencePiece BPE model as a transformers tokenizer with the same ids."""
+"""Converts a SentencePiece BPE model to a transformers tokenizer with the same ids."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,7 +15,7 @@ _TEST_TEXTS = ("Hello, world!", " two  spaces\n\n\tand 1234.5", "你好，世界
 
 
 def tokenizer_from(file: Path, specials: Sequence[str] = (), prefix: Sequence[str] = (), **options: Any) -> Any:
-    """`specials` get the ids after the model's own, if they are new. `prefix` goes before every text."""
+    """Converts a SentencePiece model. New `specials` get the ids after its own, and `prefix` starts every text."""
     from sentencepiece import SentencePieceProcessor, sentencepiece_model_pb2
     from tokenizers import processors
     from transformers import PreTrainedTokenizerFast
@@ -41,7 +41,7 @@ def tokenizer_from(file: Path, specials: Sequence[str] = (), prefix: Sequence[st
 
 
 def _build_backend(model: Any) -> Any:
-    """The model as a `tokenizers.Tokenizer`, without special tokens."""
+    """Builds a `tokenizers.Tokenizer` from a SentencePiece model, without special tokens."""
     from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
     vocabulary = {entry.piece: token_id for token_id, entry in enumerate(model.pieces)}
@@ -70,7 +70,7 @@ def _pieces_of_type(model: Any, *types: int) -> list[str]:
 
 
 def _merges(model: Any, vocabulary: dict[str, int]) -> list[tuple[str, str]]:
-    """Best first: SentencePiece joins the two neighbours whose union has the best score."""
+    """Returns the BPE merges, best first: SentencePiece joins the two neighbours whose union has the best score."""
     normal = [entry for entry in model.pieces if entry.type == _NORMAL]
     merges = []
     for entry in sorted(normal, key=lambda entry: -entry.score):
@@ -98,5 +98,5 @@ def _normalizer(spec: Any) -> Any:
 
 
 def _escape(piece: str) -> str:
-    """A regular expression that matches the piece literally."""
+    """Returns a regular expression that matches the piece literally."""
     return "".join(f"\\x{{{ord(character):x}}}" for character in piece)
