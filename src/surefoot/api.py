@@ -109,7 +109,7 @@ def run_evaluation(request: Request) -> dict[str, Any]:
 
 
 def run_sampling(request: Request) -> list[dict[str, Any]]:
-    """As `run_evaluation` samples, but it needs no rewards."""
+    """Samples completions as `run_evaluation` does, but without needing rewards."""
     request = with_run_date(request)
     given = load_config(request.settings)
     _require(given, "model")

@@ -27,7 +27,7 @@ class TreeLayout:
         return len(self.depth)
 
     def padded(self, count: int) -> "TreeLayout":
-        """With `count` more tokens, each a sequence of its own."""
+        """Returns the layout with `count` more tokens, each a sequence of its own."""
         padding = np.arange(len(self), len(self) + count)
         subtree_end = np.concatenate([self.subtree_end, padding + 1])
         return TreeLayout(subtree_end, np.concatenate([self.depth, np.zeros_like(padding)]))
@@ -49,7 +49,7 @@ class ModelInput:
     positions: Tensor  # [tokens]
     layout: TreeLayout
     num_flat_tokens: int
-    """The tokens that it would have with each sequence, or each of an agent's calls, alone."""
+    """The token count without prefix sharing: with each sequence, or each of an agent's calls, on its own."""
     images: tuple[PackedImage, ...]
     logit_indices: Tensor  # [loss tokens]
     """The place in `tokens` whose output predicts each target."""
@@ -61,24 +61,24 @@ class ModelInput:
     sequence_ids: Tensor  # [loss tokens]
     """The sequence that each target was taken from."""
     num_kept: Tensor | None = None  # [loss tokens]
-    """Under top-k or top-p, among how many tokens the sampler drew each target, if it has said so."""
+    """The size of the top-k or top-p set that each target was drawn from, if the sampler reported it."""
     experts: Tensor | None = None  # [loss tokens, routers, k]
-    """Those that the sampler used at each of `logit_indices`, if it has said so."""
+    """The experts that the sampler routed to at each of `logit_indices`, if it reported them."""
     hinted: "ModelInput | None" = None
-    """The same targets after the prompts that a teacher is shown, if those are others."""
+    """The same targets after the teacher's prompts, if those differ from the student's."""
 
 
 class Scores(NamedTuple):
     values: Tensor  # [loss tokens]
     """The log-prob from a language model, or the output of a scalar head."""
     entropy: Tensor  # [loss tokens]
-    """Zero from a scalar head."""
+    """The entropy of the next-token distribution, or zero from a scalar head."""
     router_probs: Tensor | None = None  # [loss tokens, layers, experts]
-    """From a mixture of experts, when its load-balancing loss is on."""
+    """The router probabilities of a mixture of experts, when its load-balancing loss is on."""
     divergence: Tensor | None = None  # [loss tokens]
-    """From a student: how far its whole distribution is from its teacher's."""
+    """The divergence of a student's whole distribution from its teacher's."""
     experts: Tensor | None = None  # [loss tokens, routers, k]
-    """From a mixture of experts: those that its routers chose, or would have without replay."""
+    """The experts that the routers chose, or would have chosen without routing replay."""
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Scores":
         return self._replace(**{name: change(score) for name, score in self._asdict().items() if score is not None})
@@ -102,15 +102,15 @@ class Batch:
     """Each trajectory's (group, sibling)."""
 
     def sum_by_completion(self, per_token: Tensor) -> Tensor:
-        """[loss tokens, ...] to [trajectories, ...]."""
+        """Sums per-token values within each trajectory: [loss tokens, ...] to [trajectories, ...]."""
         zeros = per_token.new_zeros(len(self.lengths), *per_token.shape[1:])
-        # Each adds in a fixed order on the one device, and in any order on the other.
+        # index_put is deterministic only on a GPU, and index_add only on a CPU.
         if is_gpu(per_token.device):
             return zeros.index_put((self.segment_ids,), per_token, accumulate=True)
         return zeros.index_add(0, self.segment_ids, per_token)
 
     def part(self, model_input: ModelInput) -> "Batch":
-        """Only the loss tokens of one of its forward passes. `lengths` still counts whole trajectories."""
+        """Narrows the batch to the loss tokens of one forward pass. `lengths` still counts whole trajectories."""
         if len(self.inputs) == 1:
             return self
         indices = model_input.batch_indices
@@ -123,7 +123,7 @@ class Batch:
         )
 
     def join(self, parts: Sequence[Scores]) -> Scores:
-        """From the scores of each of its forward passes to those of the batch."""
+        """Merges the scores of the batch's forward passes, in the order of its loss tokens."""
         if len(parts) == 1:
             return parts[0]
         order = torch.cat([model_input.batch_indices for model_input in self.inputs]).argsort()

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def gc_paused() -> Iterator[None]:
-    """They make millions of lasting objects, which the garbage collector would walk again and again."""
+    """Pauses the garbage collector, which would otherwise rescan millions of new, long-lived objects."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

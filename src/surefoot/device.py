@@ -17,15 +17,15 @@ class Tuning:
     tile_rows: int
     """Queries in one tile of attention, for long sequences."""
     head_chunk_bytes: int
-    """The logits that are made at once."""
+    """The most bytes of logits that are computed at once."""
     softmax_strip_logits: int
     """A chunk goes through the fp32 softmax in strips, which on a CPU stay in the cache."""
     head_block_columns: int | None
     """On a CPU the vocabulary is held in blocks, since each very large tensor costs fresh pages from the system."""
     max_decode_rows: int
-    """More rows are no faster, and each holds a vocabulary of logits."""
+    """The most sequences in one decode step. More are no faster, and each holds a vocabulary of logits."""
     decode_steps: int
-    """Tokens that are drawn between two looks at which rows have ended. A GPU would stand idle during each look."""
+    """The decode steps between two host syncs, which check what has finished and leave a GPU idle."""
     max_prefill_tokens: int
     tokens_per_weight_read: int
     """About how many more tokens a decoding pass computes in the time that reading the weights takes."""
@@ -34,13 +34,13 @@ class Tuning:
     static_sampler_memory: bool
     """Whether the engine keeps its weights for the run, and takes its whole cache at once."""
     sampler_partial_sorts: tuple[int, ...]
-    """For top-k and top-p. To know whether one was enough, the host must wait for the device."""
+    """The partial sort sizes to try for top-k and top-p. Checking whether one was enough costs a host sync."""
     kv_cache_bytes: int | None
-    """None for what the memory plan leaves."""
+    """The size of the KV cache, or None for what the memory plan leaves."""
     token_budget: int | None
-    """None for what the free memory holds. On a CPU, longer passes are little faster."""
+    """The most tokens in a pass, or None for what free memory holds. On a CPU, longer passes are little faster."""
     process_bytes: float
-    """The libraries themselves."""
+    """The memory that a process takes for the libraries themselves."""
 
 
 TUNING = {
@@ -92,7 +92,7 @@ def gpu_count() -> int:
 
 
 def select_device(setting: str, local_rank: int) -> torch.device:
-    """This worker's device under the setting `device`, made the current one."""
+    """Returns this worker's device under the `device` setting, and makes it the current one."""
     if setting == "cpu" or not gpu_count():
         return torch.device("cpu")
     torch.cuda.set_device(local_rank)
@@ -113,7 +113,7 @@ def has_bf16(device: torch.device) -> bool:
 
 
 def has_fast_bf16(device: torch.device) -> bool:
-    """Whether products are faster in bf16 than in fp32."""
+    """Returns whether matrix products are faster in bf16 than in fp32."""
     features = torch.cpu.get_capabilities()
     is_recent_xeon = features.get("cpu_name", "").startswith("Intel") and features.get("avx512_fp16")
     if is_recent_xeon and not is_gpu(device):
@@ -149,7 +149,7 @@ _OUT_OF_MEMORY = re.compile(
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Only PyTorch's own allocator has a type for it. Libraries that allocate beside it say so in their messages."""
+    """Returns whether an error means out of memory. Only PyTorch's allocator has a type, so messages count too."""
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return True
     is_ours = type(error).__module__.startswith("surefoot.")  # A diagnosis may quote such a message.
@@ -163,12 +163,12 @@ def synchronize(device: torch.device) -> None:
 
 @cache
 def sampling_stream(device: torch.device) -> "torch.cuda.Stream":
-    """Made once. PyTorch hands out a few streams in turn, so a new one each time would soon be one of NCCL's."""
+    """Returns the one CUDA stream for sampling. PyTorch reuses a few, so a new one each time would soon be NCCL's."""
     return torch.cuda.Stream(device, priority=-1)
 
 
 def use_sampling_stream(device: torch.device) -> None:
-    """Lets this thread's kernels overlap those of the others."""
+    """Moves this thread to the sampling stream, so that its kernels overlap those of other threads."""
     if is_gpu(device):
         torch.cuda.set_device(device)
         torch.cuda.set_stream(sampling_stream(device))

@@ -23,7 +23,7 @@ class Stopped(RunError):
 
 
 class Diagnosis(RunError):
-    """All workers found it in one step's batch, so that step can be replayed."""
+    """A failure that all workers found in one step's batch, so that the step can be replayed."""
 
 
 class Overflow(Diagnosis):
@@ -43,7 +43,7 @@ def import_extra(module: str, extra: str, setting: str) -> Any:
 
 
 def first_line(error: BaseException) -> str:
-    """A library's exception, short enough to quote inside one of our messages."""
+    """Returns an exception's type and first line, short enough to quote inside one of our messages."""
     lines = str(error).strip().splitlines()
     if not lines:
         return type(error).__name__

@@ -19,7 +19,7 @@ Message = dict[str, Any]
 
 
 Failure = Literal["failed", "excused"]
-"""An excused failure is known to be no fault of the reply."""
+"""The kind of a failed attempt. An excused failure is known to be no fault of the reply."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +29,7 @@ class Reply:
     content: str | list[Message]
     """One assistant turn as text, or the turns that follow the prompt."""
     score: float = 0.0
-    """Higher is better; equal scores are a tie."""
+    """The reply's preference score. Higher is better, and equal scores are a tie."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,9 +37,9 @@ class Example:
     """One row of a data set as it was understood, before any tokenizer."""
 
     prompt: str | list[Message] | None
-    """None for plain text, which is then the only reply."""
+    """The prompt, as text or turns. It is None for a row of plain text, which is then the only reply."""
     replies: tuple[Reply, ...] = ()
-    """Best first."""
+    """The replies that the row supplies, best first."""
     gold: Any = None
     """What a grader checks against: an answer, accepted answers, or tests."""
     row: Mapping[str, Any] = field(default_factory=dict)
@@ -48,7 +48,7 @@ class Example:
     """The name that metrics are grouped by: the row's `data_source`, or else the data set's name."""
     file: str = ""
     line: int = 0
-    """From 1: the line of a text file, or the row number of any other."""
+    """The line in a text file, or the row number in any other, counted from 1."""
     tools: list[dict[str, Any]] | None = None
     images: tuple[Any, ...] = ()
     train_history: bool = False
@@ -89,13 +89,13 @@ class ImageSpan:
 
     source: Any
     tokens: ndarray
-    """The placeholders and markers that stand for it."""
+    """The placeholder and marker tokens that stand for the image."""
     start: int = 0
-    """Counted from the start of the prompt, through the trajectory's `tokens`."""
+    """The image's offset, counted from the start of the prompt through the trajectory's `tokens`."""
 
     @property
     def identity(self) -> Any:
-        """Equal for spans of the same image."""
+        """A key that is equal for spans of the same image."""
         if isinstance(self.source, str | bytes):
             return self.source
         return id(self.source)
@@ -106,7 +106,7 @@ class Fork(NamedTuple):
 
     start: int
     parent: int
-    """-1 for the prompt's last token."""
+    """The index of the token that the branch follows, or -1 for the prompt's last token."""
 
 
 class Leaf(NamedTuple):
@@ -114,7 +114,7 @@ class Leaf(NamedTuple):
 
     length: int
     shared: int = 0
-    """Tokens that it has in common with the leaf before it."""
+    """The length of the prefix that this leaf shares with the leaf before it."""
 
 
 class ColumnStats(NamedTuple):
@@ -130,7 +130,7 @@ class TrajectorySummary(NamedTuple):
     leaves: tuple[Leaf, ...]
     num_loss_tokens: int
     num_turns: int
-    """The model's turns, or 0 for a single reply."""
+    """The number of the model's turns, or 0 for a single reply."""
     is_empty: bool
     advantage: ColumnStats | None
     forked_calls: int | None = None
@@ -144,44 +144,44 @@ class Trajectory:
     """
 
     tokens: ndarray  # [tokens]
-    """In the order in which they were written. An agent's branches are sorted, since their order may be chance."""
+    """The token ids in the order of writing. An agent's branches are sorted, since their order may be chance."""
     loss_mask: ndarray  # [tokens]
     """Which tokens carry loss. User turns and tool output do not."""
     stop: Literal["end", "length", "nonfinite"] = "end"
     """Whether it ended by itself, reached the length limit, or overflowed."""
     text: str = ""
-    """What was sampled in its last turn."""
+    """The sampled text of the last turn."""
     reward: float | None = None
     """The weighted sum of `scores`, what a failed attempt is worth, or a supplied reply's score. None leaves it out."""
     scores: Mapping[str, Score] = field(default_factory=dict)
-    """By the reward's name."""
+    """Each reward's score, by the reward's name."""
     columns: Mapping[str, ndarray] = field(default_factory=dict)
     """One number per loss token: `sampler`, `old` and `reference` log-probs, `num_kept` under top-k or top-p,
     `value`, `advantage` and `target`."""
     images: tuple[ImageSpan, ...] = ()
     turns: tuple[Message, ...] = ()
-    """If it has several: what the model wrote and what it was told, as text."""
+    """The text of a multi-turn episode: what the model wrote and what it was told."""
     messages: tuple[Message, ...] = ()
-    """With tools or an environment: its turns, with the reasoning and the calls parsed out of the text."""
+    """The turns of an episode with tools or an environment, with reasoning and calls parsed out of the text."""
     reply: ParsedReply | None = None
-    """Its `text`, parsed."""
+    """The last turn's `text`, parsed into reasoning, answer and tool calls."""
     forks: tuple[Fork, ...] = ()
     tokens_prefilled: int = 0
-    """What the engine had to read for it, as opposed to finding in its cache."""
+    """The number of tokens that the engine prefilled for this trajectory, not counting prefix cache hits."""
     tool_failures: int = 0
-    """Calls whose process crashed, or ran out of time or memory."""
+    """The number of tool calls whose process crashed, or ran out of time or memory."""
     observations_cut: int = 0
-    """Observations that lost their middle to `turns.observation_tokens`."""
+    """The number of observations that lost their middle to `turns.observation_tokens`."""
     call_lengths: tuple[int, ...] = ()
-    """For an agent: the loss tokens of each reply that it was given, in the order of `tokens`."""
+    """The number of loss tokens in each reply that an agent was given, in the order of `tokens`."""
     forked_calls: int | None = None
-    """For an agent: its calls, besides the first, whose history did not continue an earlier call."""
+    """The number of an agent's calls, besides the first, whose history did not continue an earlier call."""
     failure: Failure | None = None
-    """Set if the attempt has crashed, timed out or met a limit before it was graded."""
+    """The kind of failure, if the attempt crashed, timed out or met a limit before it was graded."""
     stand_ins: Mapping[str, float] = field(default_factory=dict)
     """By the reward's name, the values that count in place of those in `scores` after a failure."""
     stub_summary: TrajectorySummary | None = None
-    """Set in place of tokens, columns and text on the workers that do not hold them."""
+    """The summary that replaces tokens, columns and text on the workers that do not hold them."""
 
     @property
     def reward_values(self) -> dict[str, float]:
@@ -207,7 +207,7 @@ class Trajectory:
 
     @property
     def leaves(self) -> tuple[Leaf, ...]:
-        """In the order of `paths`."""
+        """The length and shared prefix length of each root-to-leaf sequence, in the order of `paths`."""
         if self.stub_summary:
             return self.stub_summary.leaves
         if not self.forks:
@@ -219,7 +219,7 @@ class Trajectory:
         return tuple(leaves)
 
     def paths(self) -> list[ndarray]:
-        """Each root-to-leaf sequence as indices into `tokens`, in depth-first order."""
+        """Returns each root-to-leaf sequence as indices into `tokens`, in depth-first order."""
         import numpy as np
 
         if not self.forks:
@@ -239,7 +239,7 @@ class Trajectory:
         return sorted(leaves, key=lambda path: path.astype(">i8").tobytes())
 
     def images_along(self, path: ndarray, prompt_len: int) -> list[ImageSpan]:
-        """The images on one of its `paths`, each with its start in that sequence."""
+        """Returns the images on one of its `paths`, each with its start in that sequence."""
         found = []
         for image in self.images:
             depth = int(path.searchsorted(image.start - prompt_len))
@@ -272,20 +272,20 @@ class Group:
     prompt: ndarray  # [tokens]
     """The token ids that all of its trajectories begin with."""
     trajectories: tuple[Trajectory, ...] = ()
-    """Its samples, or its supplied replies."""
+    """The prompt's sampled trajectories, or its supplied replies."""
     images: tuple[ImageSpan, ...] = ()
-    """Those in the prompt."""
+    """The images in the prompt."""
     environment_state: bytes | None = None
     """The environment's reset that each of its episodes starts from, pickled."""
     owner: int | None = None
     """The rank that holds its trajectories' tokens, or None if every worker does."""
     hinted: Group | None = None
-    """Its prompt as a teacher is shown it, if that is another."""
+    """The prompt as the teacher is shown it, if that differs from the student's."""
     given: Group | None = None
     """The row with its own reply, where distillation may train on that in place of samples."""
 
     def with_trajectories(self, trajectories: Iterable[Trajectory]) -> Group:
-        """The same row with other trajectories."""
+        """Returns a copy of the group with other trajectories."""
         return replace(self, trajectories=tuple(trajectories))
 
     def as_teacher_sees(self) -> Group:
@@ -313,7 +313,7 @@ def trajectories_of(groups: Sequence[Group]) -> Iterator[Trajectory]:
 
 
 def filter_trajectories(groups: Sequence[Group], keep: Callable[[Trajectory], bool]) -> list[Group]:
-    """The groups with only the trajectories to keep, and without those that have none left."""
+    """Returns the groups with only the trajectories that `keep` accepts, and drops groups that have none left."""
     filtered = [group.with_trajectories(filter(keep, group.trajectories)) for group in groups]
     return [group for group in filtered if group.trajectories]
 

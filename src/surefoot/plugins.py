@@ -11,7 +11,7 @@ from typing import Any
 from surefoot.errors import InputError, first_line
 
 FROM_PYTHON = "<python>"
-"""Starts the name of rows or a function that were passed as objects, and so have no path."""
+"""The prefix in the name of rows or a function that were passed as objects, and so have no path."""
 COMMAND = "cmd:"
 MCP = "mcp:"
 GYMNASIUM = "gymnasium:"

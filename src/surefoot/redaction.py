@@ -7,7 +7,7 @@ from typing import Any
 
 HIDDEN = "<hidden>"
 SHORTEST_KNOWN = 8
-"""A secret of this length is also hidden where nothing names it. A shorter one may be an ordinary word."""
+"""The shortest secret that is also hidden where nothing names it. A shorter one may be an ordinary word."""
 _USERS_TEXT = ("prompt", "system", "template", "chat_template_kwargs", "columns", "add_tokens", "stop", "pattern")
 """These settings hold words for a model, so they are kept as they are."""
 _SECRET_NAME = re.compile(
@@ -43,7 +43,7 @@ def hide_secrets(value: Any, name: str = "") -> Any:
 
 
 def hide_in_message(text: str) -> str:
-    """Also hides the secrets that any settings have held, wherever they stand."""
+    """Hides the secrets in a message, including any that settings have held, wherever they stand."""
     text = _hide_in_text(text)
     for secret in sorted(_known, key=len, reverse=True):
         text = text.replace(secret, HIDDEN)

@@ -29,14 +29,14 @@ class ReasoningFormat:
     open: str
     close: str
     answer_open: str = ""
-    """Marks the answer, in formats that have a channel for it."""
+    """The marker that starts the answer, in formats that have a channel for it."""
 
     def is_open(self, prompt: str) -> bool:
-        """Whether the model's reply starts inside its reasoning."""
+        """Returns whether the prompt leaves the reasoning open, so that the reply starts inside it."""
         return prompt.rstrip().endswith(self.open.strip())
 
     def is_closed(self, prompt: str) -> bool:
-        """Whether the prompt has already ended the reasoning, as it does when thinking is switched off."""
+        """Returns whether the prompt has already ended the reasoning, as it does when thinking is switched off."""
         return prompt.rstrip().endswith((self.answer_open or self.close).strip())
 
     def occurs_in(self, text: str) -> bool:
@@ -44,7 +44,7 @@ class ReasoningFormat:
         return any(marker and marker in text for marker in markers)
 
     def parse(self, text: str, prompt: str = "") -> ParsedReply:
-        """Splits at the last closing marker, so that a model which thinks again is graded on what follows."""
+        """Splits reasoning from answer at the last closing marker, since a model may think more than once."""
         opening = self.open.strip()
         closing = self.close.strip()
         if self.is_open(prompt):
@@ -68,7 +68,7 @@ HARMONY = ReasoningFormat("<|channel|>analysis<|message|>", "<|end|><|start|>ass
 
 
 def parse_without_template(text: str) -> ParsedReply:
-    """For saved responses, whose prompt is unknown. A closing tag alone shows that the prompt opened the reasoning."""
+    """Parses a saved response whose prompt is unknown. A lone closing tag means the prompt opened the reasoning."""
     if HARMONY.occurs_in(text):
         return HARMONY.parse(text.removesuffix("<|return|>"))
     if THINK.close in text and THINK.open not in text:

@@ -31,7 +31,7 @@ from surefoot.training.health import NONFINITE_PATIENCE, HealthMonitor
 
 Rows = Iterable[Mapping[str, Any] | str]
 LogProbs = list[list[Tensor]]
-"""By group and trajectory, one for each trained token."""
+"""Log-probs by group and trajectory, with one value for each trained token."""
 
 _SETTINGS = (
     "model columns template chat_template_kwargs date rewards tools environment agent steps seed device precision "
@@ -80,7 +80,7 @@ class Trainer:
         self.close()
 
     def close(self) -> None:
-        """Ends the processes that it has started."""
+        """Ends the processes that the trainer has started."""
         self._resources.close()
 
     @property
@@ -95,7 +95,7 @@ class Trainer:
 
     @property
     def is_main(self) -> bool:
-        """True in one of the processes, which is the one to print."""
+        """Whether this is the main process, which is the one that should print."""
         return self._setup.world.is_main
 
     def encode(self, rows: Rows) -> list[Group]:
@@ -125,7 +125,7 @@ class Trainer:
         return groups
 
     def log_probs(self, groups: Sequence[Group], reference: bool = False) -> LogProbs:
-        """The trained tokens' log-probs, as a tensor for each group and trajectory, without a gradient.
+        """Returns the trained tokens' log-probs, as a tensor for each group and trajectory, without a gradient.
 
         A sampled token is scored under the distribution that it was drawn from.
         """
@@ -214,7 +214,7 @@ class Trainer:
         save_trainer(self._setup, self._learner, Path(folder).expanduser(), self.step, state)
 
     def load(self, folder: str | PathLike[str]) -> None:
-        """Goes on from what `save` wrote, on any number of workers. `model` must be the one that it began with."""
+        """Restores what `save` wrote, on any number of workers. `model` must be the one that it began with."""
         saved = load_trainer(self._setup, self._learner, Path(folder).expanduser())
         self.step = saved.step
         self._times_sampled = saved.state["times_sampled"]
@@ -234,7 +234,7 @@ class Trainer:
         return encode_rows(self.config, self._setup.inputs, DataSpec(name=FROM_PYTHON, weight=1.0, rows=records), kind)
 
     def _differentiated(self, loss: Callable[[LogProbs], Tensor], groups: Sequence[Group]) -> tuple[float, LogProbs]:
-        """Its value, and the advantages that have its gradient. So it sees all groups, whatever the plan."""
+        """Returns a custom loss over all groups at once, and per-token advantages that give the same gradient."""
         log_probs = [[each.requires_grad_() for each in siblings] for siblings in self.log_probs(groups)]
         with torch.enable_grad():
             value = loss(log_probs)
@@ -260,8 +260,8 @@ def _trainer_config(settings: dict[str, Any], reference: bool) -> Config:
         raise InputError(f"optim.schedule={config.optim.schedule} needs the run's length. Give steps too.")
     if 0 < config.optim.warmup < 1 and not config.steps:
         raise InputError(f"optim.warmup={config.optim.warmup} is a share of the run's length. Give steps too.")
-    if config.rollout.engine != "vllm":  # It hands weights over in that folder.
+    if config.rollout.engine != "vllm":  # Only vLLM needs the folder, to sync weights through.
         config = config.model_copy(update={"output": None})
-    if reference:  # The KL term is what asks for one.
+    if reference:  # A reference model is built only for a KL term.
         config = config.model_copy(update={"loss": config.loss.model_copy(update={"kl": 1.0})})
     return config

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from httpx2 import Client
 
 UNIX = "unix:"
-"""Starts the URL of a server that listens on a socket file."""
+"""The prefix in the URL of a server that listens on a Unix socket."""
 
 
 def http_client(timeout: float, base_url: str = "", uses_proxies: bool = True) -> "Client":

@@ -1,3 +1,5 @@
+"""The training methods: how each turns groups into advantages and loss terms."""
+
 from surefoot.algorithms.base import Algorithm, Term
 from surefoot.algorithms.distill import DistillReplies, DistillSamples
 from surefoot.algorithms.kto import Kto

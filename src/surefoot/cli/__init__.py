@@ -1,0 +1,1 @@
+"""The `surefoot` command and its subcommands."""

@@ -29,7 +29,7 @@ def run_chat(model: str, settings: dict[str, Any]) -> None:
 
 
 def _question(task: Task, line: str) -> str:
-    """`line` is the first column of the task's prompt. Each other one is asked for."""
+    """Builds the user's turn, with `line` as the first column of the task's prompt. It asks for each other one."""
     if not task.columns:
         return line
     first, *others = task.columns
@@ -48,7 +48,7 @@ def _read_line(column: str) -> str | None:
 
 
 def _exchange(chat: Chat, earlier: list[Json], question: Json) -> list[Json]:
-    """The question with its reply, or nothing if that was refused or stopped with Ctrl-C."""
+    """Prints the reply to a question and returns both, or nothing if it was refused or stopped with Ctrl-C."""
     printer = _ReplyPrinter()
 
     async def ask() -> Json:
@@ -69,7 +69,7 @@ def _exchange(chat: Chat, earlier: list[Json], question: Json) -> list[Json]:
 
 
 class _ReplyPrinter:
-    """The answer goes to stdout, and the reasoning to stderr."""
+    """Streams a reply as it grows: the answer to stdout, and the reasoning to stderr."""
 
     def __init__(self) -> None:
         self.shown = {"reasoning_content": "", "content": ""}

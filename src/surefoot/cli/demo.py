@@ -32,7 +32,7 @@ def run_demo(changes: dict[str, Any]) -> None:
 
 
 def demo_settings(changes: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """Writes the problems into `folder`, unless a run there has its own."""
+    """Returns the demo's settings, and writes its problems into `folder` unless a run there has its own."""
     train_file = folder / "problems" / "train.jsonl"
     held_out_file = folder / "problems" / "held-out.jsonl"
     problems = make_problems(load_config(changes).seed, TRAINING_PROBLEMS, HELD_OUT_PROBLEMS)
@@ -76,7 +76,7 @@ def _summary(run: Run) -> str:
 
 
 def _counts(sample: dict[str, Any]) -> bool:
-    """Not by its reward, which the user may have changed or given no weight."""
+    """Returns whether a sample ended with the right answer. Its reward is not used, as the user may have changed it."""
     return sample["stop"] == "end" and last_number(sample["completion"]) == sample["answer"]
 
 

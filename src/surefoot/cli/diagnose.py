@@ -18,7 +18,7 @@ from surefoot.reporting.folder import DIAGNOSIS
 
 
 def run_check(request: Request, devices: int | None, gigabytes: float | None, should_print: bool) -> None:
-    """With neither a model nor data, it checks the demo."""
+    """Runs `surefoot check`, and raises its first failure. With neither a model nor data, it checks the demo."""
     settings = request.settings
     if gigabytes is not None:
         from surefoot.jobs.check_fit import check_fit

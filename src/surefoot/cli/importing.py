@@ -1,4 +1,4 @@
-"""`surefoot import`."""
+"""`surefoot import`: turns another tool's launch script into a config, and prints it without secrets."""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -35,7 +35,7 @@ class _Equation(NamedTuple):
 
 
 def make_problems(seed: int, train: int, held_out: int) -> Problems:
-    """No sum behind a held-out problem is trained on, in any wording or with its numbers swapped."""
+    """Generates the demo's problems. No held-out sum is trained on, in any wording or with its numbers swapped."""
     rng = random.Random(seed)
     train_equations = {}
     held_out_equations = {}

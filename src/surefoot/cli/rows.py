@@ -112,7 +112,7 @@ def _with_tokens(config: Config, data: DataSet, unseen: UnseenText) -> Iterator[
 
 
 def _masked_sequences(group: Group) -> list[list[tuple[int, bool]]]:
-    """Each root-to-leaf sequence as (token, is trained). A shared token counts in the first that has it."""
+    """Returns each root-to-leaf sequence as (token, is trained). A shared token counts in the first that has it."""
     prompt = [(token, False) for token in group.prompt.tolist()]
     sequences = []
     for trajectory in group.trajectories:
@@ -157,7 +157,7 @@ def graded_rows(file: str, words: Sequence[str]) -> Iterator[dict[str, Any]]:
 
 
 def _parsed_by_template(config: Config, samples: list[Sample]) -> list[Sample]:
-    """Each response as if the model had written it after its generation prompt."""
+    """Parses each response as if the model had written it after its generation prompt."""
     encoder = _load_encoder(config, [sample.example for sample in samples])
     tools = describe_tools(config.tools, config.turns.env).schemas
     parsed = []

@@ -9,7 +9,7 @@ from surefoot.errors import InputError
 
 
 def with_inherited_settings(request: Request) -> Request:
-    """Without a `model`, the given settings are changes to those of the old run."""
+    """Fills in the settings of the run that `resume_from` names, unless a `model` is given."""
     given = request.settings
     if not given.get("resume_from"):
         return request

@@ -10,7 +10,7 @@ from surefoot.errors import InputError
 
 
 def repeats_a_run(config: Config, request: Request) -> bool:
-    """Whether `data` is training data, with held-out rows to score. One that is given beside a file is scored."""
+    """Returns whether to score a run's held-out rows. If `data` overrides the file, that is scored instead."""
     if not config.data or not (config.eval.data or config.eval.holdout):
         return False
     if "data" not in request.beside:
@@ -56,7 +56,7 @@ def evaluation_config(config: Config, request: Request, has_reference: bool) -> 
 
 
 def reference_of(config: Config, request: Request) -> str | None:
-    """The model that a DPO or KTO run began with, which its evaluations compare the policy with."""
+    """Returns the model that a DPO or KTO run began with, which its evaluations compare the policy with."""
     if config.algorithm not in ("dpo", "kto") or not repeats_a_run(config, request):
         return None
     if request.in_file.get("model"):
@@ -68,7 +68,7 @@ def reference_of(config: Config, request: Request) -> str | None:
 
 
 def _run_of_model(config: Config) -> StoredRun | None:
-    """The run of this algorithm whose result `model` is."""
+    """Returns the run that produced `model`, if it used the same algorithm."""
     run = stored_run(run_folder_of(config.model))
     if run and run.settings.get("algorithm") == config.algorithm:
         return run
@@ -76,7 +76,7 @@ def _run_of_model(config: Config) -> StoredRun | None:
 
 
 def with_run_date(request: Request) -> Request:
-    """A run's config.yaml stands for the day on which the run began, even if it does not name it."""
+    """Sets `date` to the day on which the run began, if the request's file is a run's config.yaml."""
     if request.file is None or not is_run_config(request.file):
         return request
     return Request(request.beside, request.file, request.in_file | {"date": read_run_config(request.file).date})

@@ -15,16 +15,16 @@ _FUNCTIONS = ("loss.function", "advantage.function")
 @dataclass(frozen=True)
 class Rule:
     patterns: str
-    """Of the settings that do nothing, with spaces between them."""
+    """Space-separated patterns for the settings that have no effect."""
     reason: str
     fix: str | None = None
-    """None if they are harmless: the result is right without them."""
+    """The advice to give the user, or None if the result is right without the settings."""
     switch: str | None = None
-    """The setting that has turned them off. Whoever gives it that value gets what they asked for."""
+    """The setting that disables these. If the user set it explicitly, ignoring them is no error."""
 
 
 def inert_settings(config: Config) -> dict[str, Rule]:
-    """The settings whose value cannot matter, whatever it is."""
+    """Returns the settings whose value cannot matter, whatever it is."""
     found: dict[str, Rule] = {}
     for rule in _rules(config):
         for name in settings_matching(rule.patterns):
@@ -35,7 +35,7 @@ def inert_settings(config: Config) -> dict[str, Rule]:
 
 
 def ignored_settings(config: Config) -> dict[str, Rule]:
-    """Those of the inert settings that were given a value of their own."""
+    """Returns the settings that have no effect but were changed from their defaults."""
     usual = Config.model_validate(PRESETS[config.algorithm])
     ignored = {}
     for name, rule in inert_settings(config).items():
@@ -45,7 +45,7 @@ def ignored_settings(config: Config) -> dict[str, Rule]:
 
 
 def _under_own_class(reference: str, inert: dict[str, Rule]) -> dict[str, Rule]:
-    """The class may read any setting, even in ways that its source does not show. So only a function is refused."""
+    """Adapts the rules to a custom algorithm class. It may read any setting, so only unused functions are refused."""
     mentioned = mentioned_settings(reference, [*inert, *_FUNCTIONS])
     found = {}
     for name, rule in inert.items():
@@ -59,7 +59,7 @@ def _under_own_class(reference: str, inert: dict[str, Rule]) -> dict[str, Rule]:
 
 
 def _rules(config: Config) -> Iterator[Rule]:
-    """Of several that name a setting, the first counts."""
+    """Yields the rules on which settings have no effect. If several name a setting, the first counts."""
     yield from _distillation_rules(config)
     if config.online:
         yield from _advantage_rules(config)

@@ -21,13 +21,13 @@ from surefoot.config.source_code import is_installed
 _VALUES = (str, bytes, Number, range, date, timedelta, PurePath, type(None))
 _RECORDS = (SimpleNamespace, argparse.Namespace, BaseModel)
 _FILLER = {"NOP", "EXTENDED_ARG", "PUSH_NULL", "RESUME", "PRECALL", "COPY_FREE_VARS"}
-"""These depend on line breaks, or on whether an import was in the same notebook cell."""
+"""Opcodes that are not hashed: they depend on line breaks, or on whether an import was in the same notebook cell."""
 _LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
 _MISSING = object()
 
 
 def object_digest(value: Any) -> str:
-    """The same in any process of one Python version, wherever the code was written and however it was copied."""
+    """Hashes an object's code and values. The hash is stable across files and processes of one Python version."""
     walker = _Walker()
     try:
         walker.add(value)
@@ -136,7 +136,7 @@ class _Walker:
 
 
 def _part_used(value: Any, following: Sequence[dis.Instruction]) -> Any:
-    """Of `args.bonus` or `options["bonus"]` only that entry counts, since another may hold the number of steps."""
+    """Returns only the entry that code such as `args.bonus` reads, since another may hold the number of steps."""
     if len(following) < 2:
         return value
     key = following[0].argval
@@ -153,7 +153,7 @@ def _part_used(value: Any, following: Sequence[dis.Instruction]) -> Any:
 
 
 def _parts_of(value: Any) -> Any:
-    """What an object consists of. One of a library, such as a client or a lock, counts only by its type."""
+    """Returns the parts of an object to hash. A library's object, such as a client or lock, counts only by type."""
     kind = type(value)
     if isinstance(value, partial):
         return value.func, value.args, value.keywords

@@ -1,4 +1,4 @@
-"""From a YAML file, `key=value` words or Python keywords to a checked `Config`, and back to YAML."""
+"""Parses a YAML file, `key=value` words or Python keywords into a checked `Config`, and writes it as YAML."""
 
 import difflib
 import fnmatch
@@ -31,7 +31,7 @@ def starts_with_file(words: Sequence[str]) -> bool:
 
 
 def read_settings(words: Sequence[str], takes_file: bool = True) -> dict[str, Any]:
-    """The settings in a command line: an optional YAML file, then `key=value` words that override it."""
+    """Reads the settings in a command line: an optional YAML file, then `key=value` words that override it."""
     settings: dict[str, Any] = {}
     for index, word in enumerate(words):
         key, equals, text = word.partition("=")
@@ -66,7 +66,7 @@ def _parse_value(key: str, text: str) -> Any:
 
 
 def _with_line_breaks(value: Any) -> Any:
-    """A shell passes `\\n` on as two characters."""
+    """Turns each literal `\\n` into a line break, since a shell passes it on as two characters."""
     if isinstance(value, list):
         return list(map(_with_line_breaks, value))
     if isinstance(value, str):
@@ -91,7 +91,7 @@ def _parse_text(key: str, text: str) -> Any:
 
 
 def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """`base` with `changes` laid over it, section by section. Keys may be dotted."""
+    """Returns `base` with `changes` laid over it, section by section. Keys may be dotted."""
     merged = dict(base)
     for dotted, value in changes.items():
         key, _, rest = str(dotted).partition(".")
@@ -133,7 +133,7 @@ def setting_names(model: type[BaseModel] = Config, prefix: str = "") -> list[str
 
 @cache
 def settings_matching(patterns: str) -> tuple[str, ...]:
-    """`patterns` has names such as `loss.kl` and `critic.*`, with spaces between them."""
+    """Returns the names of the settings that match space-separated patterns such as `loss.kl` and `critic.*`."""
     names = setting_names()
     matching = []
     for pattern in patterns.split():
@@ -148,7 +148,7 @@ def value_of(config: Config, name: str) -> Any:
 
 
 def _explain(problem: Mapping[str, Any]) -> str:
-    """One of pydantic's validation errors, as a message for the user."""
+    """Turns one of pydantic's validation errors into a message for the user."""
     key = ".".join(map(str, problem["loc"]))
     value = hide_secrets(problem["input"], key)
     reason = problem["msg"].removeprefix("Value error, ")

@@ -13,7 +13,7 @@ S = TypeVar("S", bound=Section)
 
 
 def with_absolute_paths(config: Config) -> Config:
-    """Names that are no file here, such as Hub names, stay as they are."""
+    """Makes the config's paths absolute. Names that are no file here, such as Hub names, stay as they are."""
 
     def absolute_specs(specs: list[DataSpec]) -> list[DataSpec]:
         return [_replace(spec, name=_absolute(spec.name)) for spec in specs]

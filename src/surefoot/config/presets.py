@@ -3,7 +3,7 @@
 from typing import Any
 
 AGENT_PRESET: dict[str, Any] = {"turns": {"most": 256, "timeout": 300}, "limits": {"tokens": 32768}}
-"""An agent has limits of its own. These only end one that has run away."""
+"""The defaults for runs with an agent. It has limits of its own, so these only end one that has run away."""
 PRESETS: dict[str, dict[str, Any]] = {
     "sft": {"optim": {"lr": 2e-5}},
     "reward": {"optim": {"lr": 2e-5}},

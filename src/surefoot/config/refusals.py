@@ -41,7 +41,7 @@ def _has_same_value(config: Config, other: Config, name: str) -> bool:
 
 
 def _inherited_configs(config: Config, request: Request) -> Iterator[Config]:
-    """Configs whose values may be in this one although nobody has asked for them now."""
+    """Yields the configs that this one may have inherited values from, without the user asking for them."""
     yield Config()
     if _lists_everything(request.settings):
         for preset in PRESETS.values():
@@ -61,7 +61,7 @@ def _is_a_runs_own_file(request: Request) -> bool:
 
 
 def _lists_everything(settings: Mapping[str, Any]) -> bool:
-    """As a run's config.yaml does, where a preset's values look like the user's."""
+    """Returns whether every section is given, as in a run's config.yaml, where presets look like the user's values."""
     return all(name.partition(".")[0] in settings for name in setting_names() if "." in name)
 
 
@@ -76,7 +76,7 @@ def _is_switched_off(rule: Rule, request: Request) -> bool:
 
 
 def refuse_others(config: Config, presets: Mapping[str, Any], taken: str, user: str) -> None:
-    """For what reads only the settings that match `taken`. Any other must be as it is with `presets` alone."""
+    """Refuses each setting outside the patterns in `taken` whose value differs from the one under `presets`."""
     usual = load_config({**presets, "output": f"runs/{config.algorithm}"})
     for name in setting_names():
         is_changed = value_of(config, name) != value_of(usual, name)

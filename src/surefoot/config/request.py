@@ -13,7 +13,7 @@ from surefoot.config.stored import is_run_config
 @dataclass(frozen=True)
 class Request:
     beside: dict[str, Any]
-    """Keywords, or `key=value` words. They override the file."""
+    """The overrides of the file, given as keywords or `key=value` words."""
     file: Path | None = None
     in_file: dict[str, Any] = field(default_factory=dict)
 
@@ -35,7 +35,7 @@ class Request:
 
 
 def in_its_own_folder(file: Path, settings: dict[str, Any]) -> dict[str, Any]:
-    """A run's config.yaml stands for the run that it lies in, also once that has been copied or moved."""
+    """Points the paths in a run's config.yaml to the folder that it lies in now, in case the run was moved."""
     folder = Path(os.path.abspath(file.parent))
     written_in = str(settings.get("output"))
     is_in_a_run = file.name == "config.yaml" and is_run_config(file) and (folder / "metrics.jsonl").exists()

@@ -30,7 +30,7 @@ def _text_as_list(value: Any) -> Any:
 
 
 def _minus_one_as_zero(value: Any) -> Any:
-    """vLLM and verl write -1 for no limit."""
+    """Reads -1, which vLLM and verl write for no limit, as 0."""
     if value in (-1, "-1"):
         return 0
     return value

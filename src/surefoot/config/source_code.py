@@ -17,7 +17,7 @@ EVERYTHING = "*"
 
 
 def source_digest(reference: str) -> str | None:
-    """The same wherever the file lies, whatever its comments and unrelated functions. None if it cannot be read."""
+    """Hashes the source behind a reference, ignoring its path, comments and unrelated code. None if unreadable."""
     statements = _statements_behind(reference)
     if not statements:
         return None
@@ -25,7 +25,7 @@ def source_digest(reference: str) -> str | None:
 
 
 def mentioned_settings(reference: str, settings: Iterable[str]) -> set[str]:
-    """Those that the code may read. If it cannot be found, that is all of them."""
+    """Returns the settings that the referenced code may read, or all of them if the code cannot be found."""
     statements = _statements_behind(reference)
     if not statements:
         return set(settings)
@@ -44,7 +44,7 @@ def mentioned_settings(reference: str, settings: Iterable[str]) -> set[str]:
 
 
 def is_installed(file: str | Path) -> bool:
-    """Whether the file belongs to Python, to a package that was installed, or to surefoot."""
+    """Returns whether the file belongs to Python, to a package that was installed, or to surefoot."""
     path = Path(file).resolve()
     if "site-packages" in path.parts or "dist-packages" in path.parts:
         return True
@@ -96,14 +96,14 @@ class _Reader:
         self.used: set[ast.stmt] = set()
 
     def statements(self) -> list[ast.stmt]:
-        """Definitions are sorted by name, as their order means nothing."""
+        """Returns the statements that are used, with definitions sorted by name, as their order means nothing."""
         found: list[ast.stmt] = []
         for body in self.bodies.values():
             found += [statement for statement in body if statement in self.used]
         return sorted(found, key=lambda statement: getattr(statement, "name", ""))
 
     def follow(self, file: Path, name: str) -> None:
-        """`name` may be dotted, as in `helpers.clean`."""
+        """Collects the statements that a name in `file` depends on. The name may be dotted, as in `helpers.clean`."""
         if (file, name) in self.followed:
             return
         self.followed.add((file, name))
@@ -143,7 +143,7 @@ class _Reader:
             self._follow_into(file, target, level)
 
     def _follow_into(self, file: Path, target: str, level: int) -> None:
-        """The longest start of `target` that is a module is the file, and the rest is the name in it."""
+        """Follows a dotted name into another file: its longest prefix that is a module is the file."""
         parts = target.split(".")
         for length in range(len(parts), -1, -1):
             found = None
@@ -158,7 +158,7 @@ class _Reader:
 
 
 def _parse(file: Path) -> list[ast.stmt]:
-    """Top-level statements, without docstrings and the block that only runs in a script."""
+    """Returns a file's top-level statements, without docstrings and the block that only runs in a script."""
     try:
         tree = ast.parse(file.read_bytes())
     except (OSError, SyntaxError, ValueError):
@@ -174,7 +174,7 @@ def _parse(file: Path) -> list[ast.stmt]:
 
 
 def _names_in(node: ast.AST, local_names: frozenset[str] = frozenset()) -> Iterator[str]:
-    """The dotted names that the code uses, but for the variables of its functions."""
+    """Yields the dotted names that the code uses, except the local variables of its functions."""
     dotted = _dotted(node)
     if dotted:
         if dotted.partition(".")[0] not in local_names:
@@ -217,7 +217,7 @@ def _dotted(node: ast.AST) -> str | None:
 
 
 def _affected_by(statement: ast.stmt) -> set[str]:
-    """The names that a top-level statement binds, or whose objects it may change."""
+    """Returns the names that a top-level statement binds, or whose objects it may change."""
     if isinstance(statement, Definition):
         names = {statement.name} | _declared_global(statement)
         for decorator in statement.decorator_list:

@@ -37,7 +37,7 @@ class DataSpec(Section):
     sample: int | None = Field(default=None, gt=0)
     """Use only this many of the rows, drawn at random."""
     options: dict[str, Any] = Field(default_factory=dict)
-    """Those of a reasoning-gym task."""
+    """The options of a reasoning-gym task."""
     encoding: Annotated[str, AfterValidator(_text_encoding)] | None = None
     """The encoding of its text files, such as `cp1251`. It is detected unless it is given."""
     default_splits: tuple[str, ...] = Field(default=(), exclude=True, repr=False)
@@ -51,7 +51,7 @@ class RewardSpec(Section):
     """A built-in reward, `file.py:name`, `module:name`, or a reward model's folder or Hub name."""
     weight: float = 1.0
     sources: list[str] = Field(default_factory=list)
-    """Grade only rows of these sources; empty means all."""
+    """The data sources whose rows this reward grades. Empty means all."""
     options: dict[str, Any] = Field(default_factory=dict)
     per_group: bool = False
     """Call the function once for each prompt, with lists that hold all of its completions."""
@@ -60,7 +60,7 @@ class RewardSpec(Section):
 
 
 def _as_list(value: Any) -> Sequence[Any]:
-    """A list or tuple as it is, and anything else as a list of one."""
+    """Returns a list or tuple as it is, and anything else as a list of one."""
     if isinstance(value, list | tuple):
         return value
     return [value]
@@ -129,7 +129,7 @@ def _code_name(code: Any) -> str:
 
 
 def _parse_scalars(value: Any) -> Any:
-    """On a command line every value arrives as text. Text that is no number, boolean or null stays as it is."""
+    """Parses numbers, booleans and null out of text, as a command line gives them. Other text stays as it is."""
     if isinstance(value, dict):
         return {name: _parse_scalars(item) for name, item in value.items()}
     if isinstance(value, str) and re.fullmatch(r"(?i)true|false|yes|no|on|off|null|-?\d+(\.\d+)?(e[-+]\d+)?", value):
@@ -140,7 +140,7 @@ def _parse_scalars(value: Any) -> Any:
 Options = Annotated[dict[str, Any], AfterValidator(_parse_scalars)]
 """Keywords for code that is not ours."""
 Code = Annotated[str | Callable[..., Any], PlainSerializer(_code_name, when_used="json")]
-"""`file.py:name`, or the function or class itself."""
+"""The user's code, as `file.py:name` or as the function or class itself."""
 CodeList = Annotated[list[Code], BeforeValidator(_as_list)]
 DataList = Annotated[list[DataSpec], BeforeValidator(_data_specs)]
 RewardList = Annotated[list[RewardSpec], BeforeValidator(_reward_specs)]

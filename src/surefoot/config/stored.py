@@ -10,20 +10,20 @@ from surefoot.config.parse import load_config, read_yaml
 HEADER = "# Every setting of this surefoot run. `surefoot train config.yaml` repeats or resumes it.\n"
 MANIFEST = "manifest.json"
 FIRST_RELEASE = "# It began under surefoot 0.1.0.\n"
-"""Follows the header once such a run has been resumed."""
+"""The line that follows the header once a run of release 0.1.0 has been resumed."""
 
 
 @dataclass(frozen=True)
 class StoredRun:
     settings: dict[str, Any]
-    """As its config.yaml has them."""
+    """The settings in the run's config.yaml."""
     date: datetime.date
-    """The day on which it began, as far as that is known."""
+    """The day on which the run began, as far as that is known."""
     is_from_first_release: bool
 
 
 def is_run_config(file: Path) -> bool:
-    """Whether a run wrote this file."""
+    """Returns whether a run wrote this file."""
     return file.is_file() and file.read_bytes().startswith(HEADER[:36].encode())
 
 
@@ -35,13 +35,13 @@ def read_run_config(file: Path) -> StoredRun:
 
 
 def checkpoints_in(folder: Path) -> dict[int, Path]:
-    """By step, oldest first."""
+    """Returns the checkpoints in a folder by step, oldest first."""
     found = {int(path.name[5:]): path for path in folder.glob("step-*") if path.name[5:].isdigit()}
     return dict(sorted(found.items()))
 
 
 def run_folder_of(name: str | Path) -> Path:
-    """The run that a checkpoint or a result lies in, or else the folder itself."""
+    """Returns the run that a checkpoint or a result lies in, or else the folder itself."""
     path = Path(name).expanduser().resolve()
     if path.parent.name == "checkpoints" and path.name.startswith("step-"):
         return path.parent.parent
@@ -51,7 +51,7 @@ def run_folder_of(name: str | Path) -> Path:
 
 
 def stored_run(output: str | Path | None) -> StoredRun | None:
-    """None unless the folder holds something to go on from. A run that has saved nothing begins anew."""
+    """Returns the run in a folder, or None if it has saved nothing to resume from."""
     folder = Path(output or "").expanduser()
     try:
         has_begun = any(folder.glob("checkpoints/step-*")) or (folder / "final").is_dir()

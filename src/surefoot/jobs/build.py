@@ -48,12 +48,12 @@ from surefoot.training.loop import TrainingLoop
 from surefoot.training.sources import DatasetSource, LaggedRolloutSource, RolloutSource, StepSource
 
 RESET_TOKENS = 4096
-"""What an environment's `reset` is taken to add to a prompt at most, if `limits.prompt_tokens` is not set."""
+"""The most tokens that an environment's `reset` is assumed to add to a prompt, without `limits.prompt_tokens`."""
 
 
 @dataclass(frozen=True)
 class Components:
-    """What holds weights. Training and evaluation both need it."""
+    """The objects that hold weights. Training and evaluation both need them."""
 
     learner: Learner
     rollouts: RolloutRunner
@@ -129,7 +129,7 @@ def _placement(config: Config, world: World) -> Placement:
 def _load_models(
     setup: JobSetup, placement: Placement, trains: bool
 ) -> tuple[dict[str, Model], dict[str, Model | Classifier]]:
-    """The models by role, and the reward models by name."""
+    """Loads and returns the models by role, and the reward models by name."""
     config = setup.config
     inputs = setup.inputs
     roles: Collection[str] = ()
@@ -185,7 +185,7 @@ def _load_models(
 
 
 def _teacher_and_student(teacher: Model, policy: Model, config: Config, tokenizer_size: int) -> dict[str, Model]:
-    """Neither has any probability on ids that no text decodes from. The teacher's distribution is never truncated."""
+    """Returns the teacher and student roles, with undecodable ids banned. The teacher has no top-k or top-p."""
     teacher = replace(teacher, top_k=0, top_p=1.0, banned=banned_token_ids(teacher.backbone, tokenizer_size))
     banned = banned_token_ids(policy.backbone, tokenizer_size)
     # For the divergence, the teacher's logits are cut or padded to the student's width.
@@ -207,7 +207,7 @@ def _with_one_ending(models: Mapping[str, Model], end_ids: Collection[int], devi
 
 
 def _critic_start(reward_models: Mapping[str, ModelSpec], tokenizer: Any) -> ModelSpec | None:
-    """The first reward model that reads the policy's tokens."""
+    """Returns the first reward model with the policy's vocabulary, to initialise the critic from."""
     for spec in reward_models.values():
         if is_decoder(spec) and spec.load_tokenizer().get_vocab() == tokenizer.get_vocab():
             log.info(f"The critic starts from {spec.given}.")
@@ -222,7 +222,7 @@ def _longest_sequence(setup: JobSetup) -> int:
 
 
 def _longest_sampled(setup: JobSetup) -> int:
-    """Evaluation may sample further than training does, and an environment may add to a prompt."""
+    """Returns the most tokens in a sampled sequence, counting evaluation and what an environment adds to a prompt."""
     config = setup.config
     inputs = setup.inputs
     if config.agent or not (inputs.train or inputs.held_out):

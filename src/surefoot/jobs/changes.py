@@ -45,7 +45,7 @@ def changes_since(saved: Checkpoint, definition: Definition, setup: JobSetup, fo
 def definition_at(saved: Checkpoint, setup: JobSetup, folder: Path) -> Definition:
     if "definition" in saved.state:
         stored = saved.state["definition"]
-        return Definition(hide_secrets(stored["settings"]), stored["contents"])  # Older checkpoints hold them.
+        return Definition(hide_secrets(stored["settings"]), stored["contents"])  # Older checkpoints hold secrets.
     if setup.stored is None:
         return Definition({})
     # The first release kept only config.yaml. An attempt that saved nothing may have rewritten it since.
@@ -67,7 +67,7 @@ def _affects_scores(name: str, config: Config) -> bool:
 
 
 def check_steps_remain(saved: Checkpoint, changes: Sequence[Change], setup: JobSetup, folder: Path) -> None:
-    """With no step left to take, the stored model would be passed off as the result of these settings."""
+    """Refuses changed settings when no step is left, as the stored model would be passed off as their result."""
     if saved.step > setup.steps:
         raise InputError(
             f"output={folder} has already done {saved.step} steps, more than the {setup.steps} asked for now. Set "
@@ -94,7 +94,7 @@ def check_steps_remain(saved: Checkpoint, changes: Sequence[Change], setup: JobS
 
 
 def _length_is_true(saved: Checkpoint, setup: JobSetup, folder: Path) -> bool:
-    """Whether the steps so far are those of a run that was meant to end here. A falling learning rate knows its end."""
+    """Returns whether the steps so far had the learning rates of a run that was meant to end here."""
     if setup.config.optim.schedule == "constant" and not 0 < setup.config.optim.warmup < 1:
         return True
     if "steps" in saved.state:

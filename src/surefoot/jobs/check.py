@@ -26,7 +26,7 @@ from surefoot.rollout.runner import RolloutRequest
 
 PROMPTS = 8
 NEW_TOKENS = 256
-"""How much is tried."""
+"""The most tokens per completion in the trial step."""
 FORKS_SHOWN = 12
 
 
@@ -137,7 +137,7 @@ def _with_small_steps(setup: JobSetup) -> Config:
 
 
 def _with_varied_rewards(groups: Sequence[Group]) -> list[Group]:
-    """So that there is a backward pass to try."""
+    """Gives siblings alternating rewards, so that there is a backward pass to try."""
     varied = []
     for group in groups:
         trajectories = []

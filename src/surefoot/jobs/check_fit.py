@@ -12,7 +12,7 @@ from surefoot.models.spec import resolve_model
 
 
 def check_fit(config: Config, devices: int, gigabytes: float) -> list[Finding]:
-    """It reads no weights and no data."""
+    """Estimates whether a run fits in the devices' memory, without reading weights or data."""
     config, sizes, workload = planned(config, devices, gigabytes)
     text = f"{sizes.weights / 1e9:.2f} billion weights; taking sequences of up to {workload.longest} tokens"
     findings = [Finding("model", "ok", text)]
@@ -27,7 +27,7 @@ def check_fit(config: Config, devices: int, gigabytes: float) -> list[Finding]:
 
 
 def planned(config: Config, devices: int, gigabytes: float) -> tuple[Config, ModelSizes, Workload]:
-    """What an estimate starts from."""
+    """Returns the resolved config, the model's sizes and the workload, from which memory is estimated."""
     spec = resolve_model(
         model_folder(config.model), remote_code=config.remote_code, revisions=config.revisions, weights=False
     )
@@ -43,7 +43,7 @@ def _longest_prompt(config: Config) -> int:
 
 
 def _longest_sequence(config: Config) -> int:
-    """Or pair, where both sides must meet in one pass."""
+    """Returns the tokens in the longest sequence, or in the longest pair where both must be in one pass."""
     if config.online:
         return config.limits.tokens or _longest_prompt(config) + config.longest_completion
     longest = config.limits.tokens or 2048
@@ -53,7 +53,7 @@ def _longest_sequence(config: Config) -> int:
 
 
 def _workload(config: Config, sizes: ModelSizes, workers: int, device_bytes: float) -> Workload:
-    """With the shortest passes that the settings allow."""
+    """Returns one worker's workload, with the shortest passes that the settings allow."""
     device = "cuda"
     if config.device == "cpu":
         device = "cpu"
@@ -62,7 +62,7 @@ def _workload(config: Config, sizes: ModelSizes, workers: int, device_bytes: flo
     for reward in config.rewards:
         is_model = reward.function is None and ":" not in reward.name and "/" in reward.name
         if is_model and not config.lora.rank:
-            scorer_weights = [sizes.weights]  # Taken to be one, as large as the policy.
+            scorer_weights = [sizes.weights]  # Assumes one reward model, as large as the policy.
     if config.teacher and config.teacher != "self" and not config.is_teacher_served:
         teacher = resolve_model(config.teacher, "teacher", config.remote_code, weights=False)
         scorer_weights.append(ModelSizes.of(teacher).weights)

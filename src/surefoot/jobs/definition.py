@@ -29,9 +29,9 @@ LEAVE_THE_RESULT = (
     "rollout.cache_gb rollout.speculate vllm.* parallel.* checkpoint.* grading.workers turns.concurrency "
     "eval.filter_to resume_from"
 )
-"""Any other setting counts, also one that is added later."""
+"""The settings that do not affect a run's result. Any other counts, also one that is added later."""
 KNOWN_BY_CONTENT = "model teacher data pretrain.data revisions"
-"""These may move. A run's identity or definition holds what is in them, and it keeps its revisions."""
+"""The settings that are compared by content and not by name, since their files may move."""
 HELD_OUT = "the held-out data"
 _SCRIPTS = (".py", ".js", ".mjs", ".cjs", ".ts", ".sh", ".rb")
 _CODE_SETTINGS = ("algorithm_class", "environment", "agent", "advantage.function", "loss.function")
@@ -40,7 +40,7 @@ _CODE_SETTINGS = ("algorithm_class", "environment", "agent", "advantage.function
 @dataclass(frozen=True)
 class Definition:
     settings: dict[str, Any]
-    """By dotted name, as JSON, without paths."""
+    """The settings by dotted name, as JSON values without paths."""
     contents: dict[str, dict[str, str]] = field(default_factory=dict)
     """Digests of code, weights and rows, each by the way in which it was taken. Empty where they are not known."""
 
@@ -108,7 +108,7 @@ def _code_name(code: Any) -> str:
 
 
 def _code_digests(code: Any) -> dict[str, str]:
-    """Bytecode differs between Python versions, and so does the form in which source is compared."""
+    """Returns digests of the user's code, keyed by method and Python version, since they differ between versions."""
     if isinstance(code, str) and code.startswith(COMMAND):
         scripts = [Path(word) for word in shlex.split(code.removeprefix(COMMAND)) if word.endswith(_SCRIPTS)]
         content = b"".join(script.read_bytes() for script in scripts if os.path.isfile(script))
@@ -130,7 +130,7 @@ def _code_digests(code: Any) -> dict[str, str]:
 
 
 def _rows_digest(sets: Sequence[EncodedDataset], config: Config) -> str:
-    """Of what the rows say, not of their tokens, so that it outlasts a change in how they are encoded."""
+    """Hashes the rows' content and not their tokens, so that the digest outlasts a change in their encoding."""
     digest = hashlib.blake2b(digest_size=6)
     for data in sets:
         for example in data.examples:

@@ -78,7 +78,7 @@ def _keep(config: Config, world: World, evaluations: Mapping[str, Evaluation], s
 
 
 def _claim_folder(output: Path, names: Collection[str]) -> Path:
-    """`output` for the first evaluation, and a numbered folder in it for each later one."""
+    """Claims a folder for the results: `output` for the first evaluation, and a numbered one in it after that."""
     folder = output
     number = 1
     while True:
@@ -107,7 +107,7 @@ def _announce(setup: JobSetup) -> None:
 
 
 def _add_reference(setup: JobSetup, reference: str) -> None:
-    """Before the policy is loaded, so that the two are never in memory together."""
+    """Adds reference log-probs to the held-out rows. It runs before the policy loads, so both are never in memory."""
     for run in (setup.config.model, setup.given.output):
         reference = KeptModels.of(setup.given.model_copy(update={"output": run})).find(MODEL, reference)
     spec = resolve_model(

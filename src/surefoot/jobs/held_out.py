@@ -52,7 +52,7 @@ def _gap_in(data: EncodedDataset, setup: JobSetup) -> GradingGap | None:
 
 
 def check_metric(setup: JobSetup) -> None:
-    """Whether the evaluations will have the figure that is to rank them."""
+    """Refuses an `eval.metric` that the run's evaluations will not report."""
     config = setup.config
     figures = ["score"]
     if config.online:

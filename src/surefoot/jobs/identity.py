@@ -17,7 +17,7 @@ from surefoot.rewards.names import reward_names
 
 BY_TEXT = "text checksum"
 TOKENISED_ROWS = 64
-"""A large data set is known by its text, and by the tokens of this many rows, which stand for the template."""
+"""The number of rows whose tokens are hashed, to cover the template, when a large data set is hashed by text."""
 
 
 def identity_of(setup: JobSetup) -> dict[str, Any]:
@@ -82,7 +82,7 @@ def _images(example: Example) -> Iterator[bytes]:
 
 
 def _contents(group: Group) -> Iterator[bytes]:
-    """Stored checkpoints hold the checksum of exactly these bytes, in this order."""
+    """Yields the bytes of a group to hash. Stored checkpoints depend on exactly these bytes, in this order."""
     yield group.prompt.tobytes() + repr(group.example.gold).encode()
     yield from _images(group.example)
     for trajectory in group.trajectories:

@@ -23,7 +23,7 @@ from surefoot.reporting.row_scores import read_row_scores, row_keys
 
 RECORD = "trained-prompts.npz"
 EPOCHS_TRACED = 10
-"""A data set with a weight below 1 takes several epochs to show all its rows."""
+"""The most epochs to trace. A data set with a weight below 1 takes several to show all its rows."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Lineage:
         return not (run / RECORD).is_file() and stored_run(run) is not None
 
     def presumed_trained(self, config: Config, sets: Sequence[DataSet], keys: Sequence[np.ndarray]) -> np.ndarray:
-        """A run with no record is taken to have trained on all rows of its data but those that it held out."""
+        """Guesses the prompt keys that a run with no record trained on: all of its data that it did not hold out."""
         run = Run(run_folder_of(self.source))
         amount = run.settings["eval"]["holdout"]
         files = {spec["name"] for spec in run.settings["data"]}
@@ -97,7 +97,7 @@ def first_positions_of(sets: Sequence[EncodedDataset], config: Config) -> np.nda
 
 
 def write_record(folder: Path, inherited: np.ndarray, keys: np.ndarray, positions: np.ndarray) -> None:
-    """`positions` has the place in the run's stream at which each of `keys` first comes."""
+    """Writes the record of trained prompts. `positions` has the place in the stream where each key first comes."""
     with (folder / RECORD).open("wb") as file:
         before_the_run = np.full(len(inherited), -1)
         np.savez(file, keys=np.concatenate([inherited, keys]), positions=np.concatenate([before_the_run, positions]))

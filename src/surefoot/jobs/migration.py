@@ -29,7 +29,7 @@ from surefoot.training.checkpoints import Checkpoint, CheckpointManager
 
 
 def with_todays_checksums(saved: Checkpoint, identity: Mapping[str, Any], setup: JobSetup) -> Checkpoint:
-    """Where the checkpoint's own stand for the same rows."""
+    """Returns the checkpoint with current data checksums in place of older ones that stand for the same rows."""
     inputs = setup.inputs
     accepted = {}
     for key, sets in (("data", inputs.train), ("pretrain.data", inputs.pretrain)):
@@ -43,7 +43,7 @@ def with_todays_checksums(saved: Checkpoint, identity: Mapping[str, Any], setup:
 
 
 def _accept_reencoded_data(saved: Checkpoint, identity: Mapping[str, Any], setup: JobSetup) -> Checkpoint:
-    """The checkpoint with today's checksums, where those may differ by a correction alone."""
+    """Returns the checkpoint with current data checksums, where a corrected encoding may explain the difference."""
     if "version" in saved.state:  # Only later releases write it.
         return saved
     accepted = {}
@@ -64,7 +64,7 @@ def _accept_reencoded_data(saved: Checkpoint, identity: Mapping[str, Any], setup
 
 
 def _has_same_rows(saved: Checkpoint, key: str, sets: Sequence[EncodedDataset]) -> bool:
-    """Their number may differ only by rows that one of the two releases skips."""
+    """Returns whether the row count is the checkpoint's, apart from rows that one of the two releases skips."""
     count = int(saved.identity[key].split()[0])
     usable = sum(len(data.groups) for data in sets)
     warnings = read_lines(saved.path.parent.parent / "warnings.jsonl")
@@ -112,7 +112,7 @@ def _all_messages(example: Example) -> list[Message]:
 
 
 def _later_release_differs(count: int, sets: Sequence[EncodedDataset], setup: JobSetup) -> bool:
-    """Whether a row is one that every release before 0.2.0 encoded otherwise, or used although it is now skipped."""
+    """Returns whether releases before 0.2.0 encoded some row differently, or used one that is now skipped."""
     style = setup.inputs.encoder.template.writer.renderer.style
     may_skip_more = setup.config.algorithm == "reward" or not style.parallel_calls
     if may_skip_more and count > sum(len(data.groups) for data in sets):

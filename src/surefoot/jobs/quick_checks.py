@@ -16,7 +16,7 @@ from surefoot.rewards.code import is_tests
 from surefoot.rewards.golds import unwrap
 
 GOLDS = 20
-"""Rows of each data set whose gold answers are tried."""
+"""The number of rows in each data set whose gold answers are tried."""
 
 
 def quick_checks(setup: JobSetup, output: Path) -> Iterator[Finding]:
@@ -37,7 +37,7 @@ def quick_checks(setup: JobSetup, output: Path) -> Iterator[Finding]:
 
 
 def _ignored_settings(setup: JobSetup) -> Iterator[Finding]:
-    """Those that were not refused: they are harmless, or the run has had them since it began."""
+    """Warns of ignored settings that were not refused, being harmless or in the run since it began."""
     config = setup.config
     by_reason: dict[str, list[str]] = {}
     for name, rule in ignored_settings(config).items():
@@ -52,7 +52,7 @@ def _ignored_settings(setup: JobSetup) -> Iterator[Finding]:
 
 
 def _gold_answers(setup: JobSetup, reward: str) -> Iterator[Finding]:
-    """A built-in grader must accept the gold answer itself. A user's function may want more, such as a format."""
+    """Checks that a built-in grader accepts the gold answers as replies. A user's function may want more."""
     graded = []
     for data in setup.inputs.train:
         for group in data.groups[:GOLDS]:

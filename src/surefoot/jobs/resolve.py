@@ -27,7 +27,7 @@ def with_date(config: Config, stored: StoredRun | None, world: World) -> Config:
 
 
 def with_episode_limits(config: Config, stored: StoredRun | None) -> Config:
-    """Unless `rollout.max_tokens` is given, its default bounds each turn, and an episode has room for all its turns."""
+    """Sizes `rollout.max_tokens` for all of an episode's turns, unless it is given. Its default bounds each turn."""
     turns = config.turns
     is_given = "max_tokens" in config.rollout.model_fields_set or config.rollout.stages
     if is_given or not (config.online and (config.tools or config.environment)):
@@ -86,7 +86,7 @@ def _router_weight(config: Config, stored: StoredRun | None, spec: ModelSpec) ->
 
 
 def check_lora_targets(config: Config, stored: StoredRun | None, spec: ModelSpec) -> None:
-    """An adapter that is trained further keeps the modules that it began with."""
+    """Refuses `lora.targets` that differ from those of the adapter being continued. A resumed run only warns."""
     file = Path(spec.adapter or "", "adapter_config.json")
     if not (spec.adapter and config.lora.rank and config.lora.targets and file.is_file()):
         return
@@ -106,7 +106,7 @@ def check_lora_targets(config: Config, stored: StoredRun | None, spec: ModelSpec
 
 
 def check_vllm_can_load(config: Config, spec: ModelSpec) -> None:
-    """Its server starts from the base, and is then sent either plain LoRA matrices or weights of the same shapes."""
+    """Refuses added tokens and whole modules under vLLM, which syncs only plain LoRA or same-shaped weights."""
     if config.rollout.engine != "vllm" or not config.online:
         return
     if spec.may_grow or (config.lora.rank and config.lora.modules_to_save):
@@ -117,7 +117,7 @@ def check_vllm_can_load(config: Config, spec: ModelSpec) -> None:
 
 
 def check_four_bit_base(config: Config, stored: StoredRun | None, spec: ModelSpec) -> None:
-    """A run that has begun with its experts unquantised goes on so."""
+    """Refuses a 4-bit base whose fused experts would stay unquantised. A resumed run only warns."""
     if not config.lora.base_bits:
         return
     problem = unquantized_experts(skeleton_of(spec), 4 if config.precision == "fp32" else 2, spec.given)

@@ -30,7 +30,7 @@ ENDING = ("eval.metric", "eval.patience")
 
 
 def open_run(setup: JobSetup, writer: RunWriter, loggers: Loggers) -> tuple[JobSetup, RunRecorder]:
-    """The setup comes back with the length that the run has, which a branch onto other data moves."""
+    """Opens the run folder, and returns its recorder and the setup with the run's length, which a branch may move."""
     world = setup.world
     folder = writer.path
     identity = identity_of(setup)
@@ -98,7 +98,7 @@ def _keep_models(setup: JobSetup, folder: Path, is_new: bool) -> None:
 
 
 def find_branch_point(setup: JobSetup, identity: dict[str, Any], folder: Path) -> Checkpoint | None:
-    """None without `resume_from`, and once the new run has a checkpoint of its own."""
+    """Returns the checkpoint to branch from, or None without `resume_from` or once the run has its own."""
     resume_from = setup.config.resume_from
     if not resume_from:
         return None

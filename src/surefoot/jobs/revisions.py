@@ -43,7 +43,7 @@ def _commits(config: Config, stored: StoredRun | None) -> list[str]:
 class _Pins:
     asked: dict[str, str]
     kept: dict[str, str]
-    """Those of the run that is resumed."""
+    """The commits that the resumed run was pinned to."""
     commits: dict[str, str] = field(default_factory=dict)
     named: set[str] = field(default_factory=set)
 
@@ -59,7 +59,7 @@ class _Pins:
 
 
 def _commit_of(repository: str, revision: str | None) -> str | None:
-    """Offline, the cache answers. None if nobody does: loading it will then say why."""
+    """Resolves a revision to a commit, from the cache if offline. None if that fails: loading will say why."""
     from huggingface_hub import HfApi, errors, is_offline_mode
 
     kind = "model"

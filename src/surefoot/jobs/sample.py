@@ -11,7 +11,7 @@ from surefoot.parallel.world import World
 
 
 def sample(config: Config, world: World) -> list[dict[str, Any]]:
-    """A record for each completion: its row, with the response."""
+    """Samples completions, and returns a record for each: its row, with the response."""
     with (
         tempfile.TemporaryDirectory() as scratch,
         prepare(config, world, None if config.vllm.urls else scratch, trains=False) as setup,

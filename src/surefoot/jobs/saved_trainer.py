@@ -23,7 +23,7 @@ STATE = "trainer_state"
 
 
 def save_trainer(setup: JobSetup, learner: Learner, folder: Path, step: int, state: dict[str, Any]) -> None:
-    """The folder is replaced only once the new one is whole."""
+    """Saves a trainer's model and state, replacing the folder only once the new one is whole."""
     world = setup.world
     folder = folder.resolve()
     staging = folder.with_name(f".{folder.name}.partial")
@@ -47,7 +47,7 @@ def save_trainer(setup: JobSetup, learner: Learner, folder: Path, step: int, sta
 
 
 def _keep_base(setup: JobSetup, folder: Path) -> ModelSpec:
-    """The base that an earlier save has kept is linked again, since the original may have changed."""
+    """Keeps a copy of the LoRA base in `folder`, reusing an earlier save's, since the original may have changed."""
     spec = setup.inputs.spec
     earlier = setup.inputs.kept_spec
     if earlier and Path(earlier.base).is_dir():

@@ -49,7 +49,7 @@ from surefoot.rollout.reward_model import resolve_reward_model
 from surefoot.sampling.vllm.teacher import ServedTeacher
 
 UNKNOWN_PROMPT_TOKENS = 1024
-"""What memory is planned for, where the prompts come from an agent, a server's clients or the user's own loop."""
+"""The prompt length that memory is planned for, where prompts come from an agent, clients or the user's loop."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class JobSetup:
     """Checked input, with no weights loaded yet."""
 
     config: Config
-    """With `precision`, `parallel.shard`, `date` and `loss.router` decided."""
+    """The config, with `precision`, `parallel.shard`, `date` and `loss.router` resolved."""
     world: World
     algorithm: Algorithm
     graders: Graders
@@ -65,9 +65,9 @@ class JobSetup:
     reward_models: dict[str, ModelSpec]
     environments: EnvironmentPool | None
     resources: ExitStack
-    """Closed when the job ends."""
+    """The resources to close when the job ends."""
     given: Config
-    """Before anything was decided."""
+    """The config as the user gave it, before anything was resolved."""
     stored: StoredRun | None
     """The run in `output`, if this resumes one, or else the one in `resume_from`."""
     trains: bool = True
@@ -75,7 +75,7 @@ class JobSetup:
     agent: AgentPool | None = None
     teacher: ModelSpec | ServedTeacher | None = None
     steps_before_data: int = 0
-    """Those that a branch had behind it when it changed its data. `epochs` count from there."""
+    """The steps that a branch had done when it changed its data. `epochs` count from there."""
 
     @cached_property
     def steps(self) -> int:
@@ -89,7 +89,7 @@ class JobSetup:
 
     @cached_property
     def memory_plan(self) -> MemoryPlan:
-        """All workers ask together, while their devices' memory is still free."""
+        """The plan for each device's memory. All workers first read it together, while that memory is still free."""
         world = self.world
         if device.is_gpu(world.device):
             free = min(world.all_gather_object(device.free_memory(world.device)))
@@ -130,7 +130,7 @@ class JobSetup:
         )
 
     def _update_tokens(self) -> int:
-        """One worker's part of an update, in which the opening that all prompts share counts once."""
+        """Estimates one worker's tokens in an update, counting the prompts' shared prefix once."""
         config = self.config
         inputs = self.inputs
         groups = [group for data in inputs.train or inputs.held_out for group in data.groups[:1000]]
@@ -166,7 +166,7 @@ class JobSetup:
 
 @contextmanager
 def prepare(config: Config, world: World, scratch: str | None = None, trains: bool = True) -> Iterator[JobSetup]:
-    """With `scratch`, whatever is written goes there in place of `output`."""
+    """Checks all input and yields the job's setup. With `scratch`, files are written there in place of `output`."""
     silence_transformers()
     refuse_hidden(config)
     given = config

@@ -51,7 +51,7 @@ def _load(config: Config, specs: Sequence[DataSpec], purpose: Purpose, task: Tas
 
 
 def _check_columns_exist(columns: Mapping[str, str], sets: Sequence[DataSet]) -> None:
-    """A misspelt name would leave its role to whichever column looks like it."""
+    """Refuses a `columns` entry that names no column. Otherwise a misspelt name would fall back to a guess."""
     if not columns:
         return
     names = dict.fromkeys(name for data in sets for example in data.examples for name in example.row)

@@ -21,7 +21,7 @@ _SAME_FAMILY = "Distillation compares them token by token. Take a teacher of the
 def resolve_teacher(
     config: Config, inputs: Inputs, world: World, folder_of: Callable[[str], str]
 ) -> ModelSpec | ServedTeacher | None:
-    """It is the student's own spec for `self`, and for the model that the student begins as."""
+    """Finds and checks the teacher. For `self` or the student's starting model, returns the student's own spec."""
     if not config.teacher:
         return None
     if config.teacher in ("self", config.model):
@@ -67,7 +67,7 @@ def _other_stops(spec: ModelSpec, tokenizer: Any, inputs: Inputs) -> frozenset[i
 
 
 def _is_same_model(first: ModelSpec, second: ModelSpec) -> bool:
-    """By its name, or as a copy of its folder."""
+    """Returns whether two specs name the same model, or identical copies of its folder."""
     return _is_same_folder(first.base, second.base) and _is_same_folder(first.adapter, second.adapter)
 
 
@@ -97,7 +97,7 @@ def _vocabulary_error(given: str, index: int, teachers: str | None, students: st
 
 
 def _check_images(spec: ModelSpec, tokenizer: Any, config: Config, inputs: Inputs) -> None:
-    """The teacher is fed the placeholders that the student's processor has written."""
+    """Refuses a teacher whose image tokens differ from the student's, since it is fed the student's."""
     groups = (group for data in (*inputs.train, *inputs.held_out) for group in data.known_groups)
     group = next((group for group in groups if group.images), None)
     if group is None:
@@ -111,7 +111,7 @@ def _check_images(spec: ModelSpec, tokenizer: Any, config: Config, inputs: Input
 
 
 def longest_hint(inputs: Inputs) -> int:
-    """In tokens."""
+    """Returns the most tokens that a hint adds to a teacher's prompt."""
     lengths = [0]
     for data in (*inputs.train, *inputs.held_out):
         lengths += [len(group.hinted.prompt) - len(group.prompt) for group in data.known_groups if group.hinted]
@@ -119,7 +119,7 @@ def longest_hint(inputs: Inputs) -> int:
 
 
 def check_teacher_context(teacher: ModelSpec | ServedTeacher, longest: int, hint: int) -> None:
-    """`longest` is the student's longest sequence, and `hint` what the teacher may be shown besides."""
+    """Refuses a teacher whose context cannot hold the student's `longest` sequence plus `hint` tokens."""
     if teacher.context and longest + hint > teacher.context:
         raise InputError(
             f"The teacher reads up to {teacher.context} tokens, and would be given up to {longest + hint}. Set "

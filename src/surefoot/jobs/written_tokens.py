@@ -13,7 +13,7 @@ from surefoot.jobs.setup import JobSetup
 
 
 def written_token_ids(setup: JobSetup) -> list[int]:
-    """A stored run keeps those that it began with, since they decide which tensors it has."""
+    """Returns the special tokens that a LoRA policy must write. A stored run keeps its own, which fix its tensors."""
     config = setup.config
     inputs = setup.inputs
     if not (setup.trains and config.lora.rank) or config.algorithm == "reward":

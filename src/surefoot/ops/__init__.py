@@ -1,0 +1,1 @@
+"""Tensor operations and their kernels: attention, the chunked head, sampling, norms and recurrences."""

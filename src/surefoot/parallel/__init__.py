@@ -1,0 +1,1 @@
+"""Communication between workers: collectives, sharding, and sequence and expert parallelism."""

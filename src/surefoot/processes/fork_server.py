@@ -22,16 +22,16 @@ from surefoot.processes.session_worker import serve_session
 from surefoot.processes.usage import process_tree
 
 GRACE_SECONDS = 5.0
-"""For a process that was interrupted to close what it holds, before it is killed."""
+"""The time that an interrupted process gets to close what it holds, before it is killed."""
 _PR_SET_CHILD_SUBREAPER = 36
 
 
 class Unforkable(NamedTuple):
-    """Loading left something that forks would lose or share."""
+    """A report that loading the user's code left a thread or open file, which forks would lose or share."""
 
     what: str
     libraries: list[str]
-    """The installed modules that it imported."""
+    """The installed modules that loading imported."""
 
 
 class Started(NamedTuple):
@@ -49,7 +49,7 @@ class Exited(NamedTuple):
 
 class ForkService:
     def __init__(self, pickled_service: bytes, libraries: Sequence[str] = (), preloads: bool = True) -> None:
-        """Unless it `preloads` the service, only `libraries` are imported here, and each session loads the rest."""
+        """Without `preloads`, the server imports only `libraries`, and each session loads the service itself."""
         self.pickled_service = pickled_service
         self.libraries = libraries
         self.preloads = preloads
@@ -79,7 +79,7 @@ class ForkService:
         return self.service
 
     def serve(self) -> None:
-        """Each message is the socket of a new session. When the trainer ends, even by SIGKILL, so does every one."""
+        """Forks a session for each socket that arrives. When the trainer ends, even by SIGKILL, so do they all."""
         control = worker.connection_to_pool()
         os.setpgid(0, 0)  # The guard would kill us before the sessions have closed.
         CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # What a session leaves running becomes our child.

@@ -31,7 +31,7 @@ POLL_SECONDS = 0.05
 
 
 class WorkerProcess:
-    """One process, in a group of its own."""
+    """A child process that answers requests, in a process group of its own."""
 
     def __init__(self, closing: threading.Event) -> None:
         self.closing = closing
@@ -87,7 +87,7 @@ class WorkerProcess:
         return f"exit status {code}"
 
     def memory(self, with_children: bool = False) -> int:
-        """Resident bytes of the largest process. A limit on address space would break torch and threads."""
+        """Returns the largest process's resident bytes. A limit on address space would break torch and threads."""
         processes = [self.watched]
         if with_children:
             processes += self._children()

@@ -7,7 +7,7 @@ from typing import Any
 
 
 def seed_global_generators(seed: int) -> None:
-    """Those of `random`, and of NumPy and torch once imported."""
+    """Seeds `random`, and NumPy and torch if they are imported."""
     random.seed(seed)
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed(seed % 2**32)
@@ -23,7 +23,7 @@ def find_generators(values: Iterable[Any]) -> list[Any]:
 
 
 def seed_generators(generators: Iterable[Any]) -> None:
-    """From the state of `random`, which stays as it is."""
+    """Seeds the given generators from the state of `random`, which stays as it is."""
     seeds = random.Random()
     seeds.setstate(random.getstate())
     for generator in generators:

@@ -24,7 +24,7 @@ from surefoot.processes.worker import Failure
 
 
 def start_fork_server(pickled_service: bytes, closing: threading.Event) -> WorkerProcess:
-    """Blocks until the service is loaded. Raises a Failure if it cannot be."""
+    """Starts a fork server and waits until it has loaded the service. Raises a Failure if it cannot."""
     service = ForkService(pickled_service)
     while True:
         server = WorkerProcess(closing)
@@ -92,7 +92,7 @@ class SessionProcess:
         loop = asyncio.get_running_loop()
         self.pid: int | None = None
         self.exited: asyncio.Future[str] = loop.create_future()
-        """With how it ended."""
+        """Resolves to a description of how the process ended."""
         self.memory_limit = float("inf")
         self._answer: asyncio.Future[Any] = loop.create_future()
         self._on_close_failure = on_close_failure
@@ -110,7 +110,7 @@ class SessionProcess:
         self._reading = asyncio.create_task(self._read(reader))
 
     def resident_bytes(self) -> int:
-        """A fork has not yet touched the libraries that it shares, so its server's count too."""
+        """Returns the resident bytes of the process or its server, if more: a new fork has not touched shared pages."""
         return max(usage.resident_bytes(self.pid or self._server_pid), usage.resident_bytes(self._server_pid))
 
     def send(self, request: bytes) -> None:
@@ -125,7 +125,7 @@ class SessionProcess:
         on_idle: Callable[[], None] | None = None,
         last_active: Callable[[], float] | None = None,
     ) -> Any:
-        """Raises a Failure if the process can no longer be used. `on_idle` is told when it first stops computing."""
+        """Waits for the answer, or raises a Failure if the process is lost. Calls `on_idle` when it first idles."""
         deadline = time.monotonic() + seconds
         poll = 0.002
         while True:
@@ -154,7 +154,7 @@ class SessionProcess:
                 poll = slowest_poll
 
     def end(self, seconds: float = GRACE_SECONDS, interrupts: bool = False) -> asyncio.Task[None]:
-        """It has this long to close its service. Only the first call counts."""
+        """Ends the process, allowing it `seconds` to close its service. Only the first call counts."""
         if self._ending is None:
             self._ending = asyncio.create_task(self._end(seconds, interrupts))
         return self._ending
@@ -182,7 +182,7 @@ class SessionProcess:
                 for descendant in self._descendants.values():
                     with suppress(psutil.Error):
                         descendant.kill()
-            await asyncio.wait([self._reading], timeout=0.1)  # For its last words. A fork of it may hold the socket.
+            await asyncio.wait([self._reading], timeout=0.1)  # Read its last message. A fork may hold the socket.
         self._writer.transport.abort()
 
     def _signal(self, number: int) -> None:
@@ -195,7 +195,7 @@ class SessionProcess:
             kill_all([self.pid], number)
 
     def _tree(self) -> list[int]:
-        """Its descendants are remembered, since one that has left its group cannot be found once it has ended."""
+        """Returns the pids of the process tree, and remembers descendants, which cannot be found once orphaned."""
         assert self.pid
         tree = usage.process_tree(self.pid)
         if tree[1:]:

@@ -19,7 +19,7 @@ from typing import Any, NoReturn
 from surefoot.processes.worker import Failure, describe_error
 
 HEADER = struct.Struct("!Q")
-"""The length of the pickle that follows."""
+"""A message's header, which holds the length of the pickle that follows."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class CloseFailure:
 
 
 class _Interrupted(KeyboardInterrupt):
-    """Event loops and `except Exception` let this kind through."""
+    """Raised on SIGTERM. It is a KeyboardInterrupt, which event loops and `except Exception` let through."""
 
 
 class _EventLoop:
@@ -91,7 +91,7 @@ def framed(pickled: bytes) -> bytes:
 
 
 def serve_session(connection: socket.socket, get_service: Callable[[], Any]) -> NoReturn:
-    """Until the connection closes or SIGTERM comes. The first answer says that the service is loaded."""
+    """Loads the service, says so, and answers calls until the connection closes or SIGTERM comes."""
     pid = os.getpid()
     service: Any = None
     atexit._clear()  # What the fork server registered is not ours to clean up.
@@ -150,7 +150,7 @@ def _interrupt(*_: object) -> None:
 
 
 def _exit() -> NoReturn:
-    """Python's own shutdown would touch, and so copy, every page that is shared with the fork server."""
+    """Flushes and exits without Python's shutdown, which would copy every page shared with the fork server."""
     try:
         atexit._run_exitfuncs()
         # What the fork server made is frozen, and is not among these objects.

@@ -19,7 +19,7 @@ T = TypeVar("T")
 SPARE_MEMORY = 2**30
 """With less than this left, a new session waits for another to end."""
 POLLS_PER_SECOND = 500
-"""Of all waiting calls' memory together."""
+"""The total rate at which the memory of all waiting calls is polled."""
 
 
 class SessionPool:
@@ -62,7 +62,7 @@ class SessionPool:
         return None
 
     def session(self) -> "Session":
-        """For `async with`, on any event loop. It costs nothing until its first call."""
+        """Returns a session for `async with`, on any event loop. It costs nothing until its first call."""
         return Session(self)
 
     def close(self) -> None:
@@ -103,7 +103,7 @@ class SessionPool:
             return self._server
 
     async def _take_core(self, session: "Session") -> None:
-        """New sessions come in one by one, so that each sees the memory that those before it have taken."""
+        """Waits for a core. New sessions are admitted one by one, so each sees the memory that others took."""
         if session in self._live:
             await self._cores.acquire()
             return
@@ -150,7 +150,7 @@ class Session:
         process: str = "",
         last_active: Callable[[], float] | None = None,
     ) -> Any:
-        """What the service's method returns, or a Failure. Time spent waiting for a place or a core does not count.
+        """Returns the result of a method of the service, or a Failure. Waiting for a place or core is not timed.
 
         Calls that name the same `process` share it. After a `fatal` failure or a cancellation it has ended, and the
         next call gets a new one. The timeout begins again at each later `time.monotonic()` that `last_active` gives.

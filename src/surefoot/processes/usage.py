@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 
 SPARE_DESCRIPTORS = 192
-"""For the rest of the trainer: graders, the run folder, other workers."""
+"""The file descriptors kept for the rest of the trainer: graders, the run folder, other workers."""
 _LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
 _CGROUP = Path("/sys/fs/cgroup")
 _CGROUP_MEMORY = (
@@ -18,7 +18,7 @@ _CGROUP_MEMORY = (
 
 
 def process_tree(pid: int) -> list[int]:
-    """A process and its descendants. psutil reads every process on the machine, so it is only the fallback."""
+    """Returns the pids of a process and its descendants. psutil reads every process, so it is only the fallback."""
     tree = [pid]
     if not _LISTS_CHILDREN:
         with suppress(psutil.Error):
@@ -31,7 +31,7 @@ def process_tree(pid: int) -> list[int]:
 
 
 def is_computing(pids: list[int]) -> bool:
-    """Whether a thread of one of them wants a core or the disk, as opposed to sleeping or waiting for an answer."""
+    """Returns whether any thread of these processes wants a core or the disk, as opposed to sleeping."""
     for pid in pids:
         for thread in _threads(pid):
             if _read(f"{thread}/stat").rpartition(") ")[2].startswith(("R", "D")):
@@ -47,7 +47,7 @@ def resident_bytes(pid: int) -> int:
 
 
 def available_memory() -> int:
-    """On the machine, or under the container's limit if that is less."""
+    """Returns the bytes available on the machine, or under the container's limit if that is less."""
     available = psutil.virtual_memory().available
     for limit, usage, statistics, reclaimable in _CGROUP_MEMORY:
         with suppress(ValueError, KeyError):  # There is no such file, or no limit.
@@ -58,7 +58,7 @@ def available_memory() -> int:
 
 
 def room_for(wanted: int, descriptors_each: int) -> int:
-    """For how many of `wanted` there are descriptors and processes. Raises the soft limit on descriptors to fit."""
+    """Returns how many of `wanted` sessions fit the descriptor and process limits, raising the former if it can."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     taken = len(os.listdir("/proc/self/fd")) + SPARE_DESCRIPTORS
     needed = taken + wanted * descriptors_each
@@ -84,7 +84,7 @@ def _threads(pid: int) -> list[str]:
 
 
 def _read(path: str | Path) -> str:
-    """Empty if the process has ended."""
+    """Returns the text of a /proc or cgroup file, or "" if it is gone, as when its process has ended."""
     try:
         with open(path, "rb", buffering=0) as file:
             return file.read().decode(errors="replace")

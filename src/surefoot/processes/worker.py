@@ -54,13 +54,13 @@ def extend_timeout(seconds: float) -> None:
 
 
 def connection_to_pool() -> Connection:
-    """For a call that takes over the conversation."""
+    """Returns this process's connection to the pool, for a call that takes over the messaging."""
     assert _connection
     return _connection
 
 
 def describe_error(error: BaseException) -> str:
-    """The error, and the last line of the user's own code on the way to it."""
+    """Describes the error, and the last line of the user's own code on the way to it."""
     if isinstance(error, InputError):
         return str(error)
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
@@ -70,7 +70,7 @@ def describe_error(error: BaseException) -> str:
 
 
 def serve(descriptor: int) -> None:
-    """The first message is the service. Each later one is a method's name and its arguments."""
+    """Loads the service in the first message, and answers each later one: a method's name and its arguments."""
     global _connection
     os.set_inheritable(descriptor, False)
     with suppress(OSError):  # If the machine runs out of memory first, the kernel should pick us, not the trainer.

@@ -21,15 +21,15 @@ class Sample:
     turns: tuple[Message, ...] = ()
     """All of the completion's turns, with what tools or the environment answered."""
     parsed: ParsedReply | None = None
-    """`completion` as the model's chat template reads it."""
+    """The completion, parsed according to the model's chat template."""
     messages: tuple[Message, ...] = ()
-    """With tools or an environment: `turns`, with the reasoning and the calls parsed out of the text."""
+    """The turns of an episode with tools or an environment, with reasoning and calls parsed out of the text."""
     whole_text: str = ""
-    """With several turns: all that follows the prompt, without special tokens."""
+    """All text after the prompt in a multi-turn episode, without special tokens."""
 
     @classmethod
     def of(cls, example: Example, trajectory: Trajectory, max_tokens: int) -> "Sample":
-        """With the tokens that the model wrote, and no others."""
+        """Builds a sample from a trajectory, with only the tokens that the model wrote."""
         tokens = tuple(trajectory.tokens[trajectory.loss_mask].tolist())
         finished = trajectory.stop == "end"
         return cls(example, trajectory.text, tokens, finished, max_tokens, None, trajectory.turns, trajectory.reply)
@@ -40,7 +40,7 @@ class Sample:
 
 
 class Reward:
-    """Made in the training process and copied to each reward process, where all but `when_killed` is called."""
+    """The base class of rewards. Each is copied to the reward processes, where all but `when_killed` is called."""
 
     reads_gold: ClassVar[bool] = False
 
@@ -54,23 +54,23 @@ class Reward:
         raise NotImplementedError
 
     def grade_group(self, samples: Sequence[Sample]) -> list[Score]:
-        """For a reward that sees all of a prompt's completions at once."""
+        """Scores all of a prompt's completions at once."""
         raise NotImplementedError
 
     def time_needed(self, sample: Sample) -> float:
-        """Seconds to allow, where that is more than `grading.timeout`."""
+        """Returns the seconds to allow for a sample, which count only if they exceed `grading.timeout`."""
         return 0.0
 
     def when_killed(self, sample: Sample) -> float | None:
-        """The value of a sample that ran out of time. None blames the grader, not the answer."""
+        """Returns the value of a sample that ran out of time. None blames the grader, not the answer."""
         return None
 
     def check_gold(self, gold: Any) -> str | None:
-        """Why the gold answer cannot be read, if it cannot."""
+        """Returns why the gold answer cannot be read, or None if it can."""
         return None
 
     def columns_read(self, columns: Collection[str]) -> set[str]:
-        """Those of the data's columns that it asks for by name."""
+        """Returns the data's columns that this reward asks for by name."""
         return set()
 
     def check_columns(self, columns: Collection[str], has_gold: bool) -> None:
@@ -78,7 +78,7 @@ class Reward:
 
 
 def prompt_text(example: Example) -> str:
-    """The text of the prompt's turns, without any template."""
+    """Returns the text of the prompt's turns, without any template."""
     if not isinstance(example.prompt, list):
         return example.prompt or ""
     texts = []

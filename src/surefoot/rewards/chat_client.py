@@ -23,11 +23,11 @@ _UNFINISHED = {
     "error": "ended in an error",
     "abort": "was aborted",
 }
-"""By `finish_reason`. The last two are OpenRouter's and vLLM's."""
+"""What went wrong, by `finish_reason`. The last two are OpenRouter's and vLLM's."""
 
 
 class ChatError(Exception):
-    """There is no whole reply. `kind` goes on from the server's name, and `quote` is what the server said."""
+    """The server gave no whole reply. `kind` continues a sentence about the server, and `quote` is what it said."""
 
     def __init__(self, kind: str, quote: str = "", is_timeout: bool = False, is_outage: bool = False) -> None:
         super().__init__(kind)
@@ -47,7 +47,7 @@ class ChatClient:
     retries: int
     backoff: float
     sends_temperature: bool = True
-    """Until the model refuses it, as reasoning models do."""
+    """Whether requests include a temperature. They do until the model refuses it, as reasoning models do."""
 
     @property
     def longest_wait(self) -> float:

@@ -46,7 +46,7 @@ def _verl_batch_arguments(sample: Sample) -> Arguments:
 
 
 def _easy_r1_arguments(sample: Sample) -> Arguments:
-    """EasyR1's releases have had each of these names."""
+    """Returns a sample's arguments for an EasyR1 reward, under each name that its releases have used."""
     given = _verl_arguments(sample)
     response = given["solution_str"]
     ground_truth = given["ground_truth"]

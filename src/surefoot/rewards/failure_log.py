@@ -16,7 +16,7 @@ SAMPLES_IN_A_ROW = 8
 
 
 def has_broken_reward(scores_per_sample: Iterable[Mapping[str, Score]]) -> bool:
-    """Whether some reward has failed on every sample that it was given."""
+    """Returns whether some reward has failed on every sample that it was given."""
     failed = set()
     worked = set()
     for scores in scores_per_sample:

@@ -71,7 +71,7 @@ class UserFunction(Reward):
             )
 
     def columns_read(self, columns: Collection[str]) -> set[str]:
-        """Its parameters, and the names that its code looks up among its other keywords."""
+        """Returns the columns that the function names as parameters, or looks up in its `**kwargs`."""
         code = getattr(self.function, "__code__", None) or getattr(type(self.function).__call__, "__code__", None)
         literals = []
         if code and self.takes_kwargs:
@@ -124,7 +124,7 @@ class UserFunction(Reward):
         return result
 
     def _missing(self, offered: Arguments) -> list[str]:
-        """The required parameters that neither the sample nor an option fills."""
+        """Returns the required parameters that neither the sample nor an option fills."""
         missing = []
         for name, parameter in self.parameters.items():
             is_required = parameter.default is parameter.empty and name not in self.options
@@ -157,7 +157,7 @@ def _to_score(result: Any, batched: bool) -> Score:
 
 
 def _as_score(result: Any) -> Score:
-    """A number, a dict or a `Score` as a `Score` whose fields are not yet checked."""
+    """Converts a number, a dict or a `Score` to a `Score` whose fields are not yet checked."""
     if isinstance(result, Mapping):
         for key in ("score", "rewards", "overall"):
             if key in result:

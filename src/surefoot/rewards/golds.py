@@ -12,7 +12,7 @@ UNREADABLE = f"the gold answer is an object with none of the keys {', '.join(_AN
 
 
 def unwrap(gold: Any) -> list[Any]:
-    """Lists are flattened, and objects give their answers. An object that has none gives nothing."""
+    """Returns the answers in a gold value, flattening lists and reading the answer keys of objects."""
     if hasattr(gold, "tolist"):  # NumPy values, from data frames.
         gold = gold.tolist()
     if isinstance(gold, list | tuple):
@@ -34,7 +34,7 @@ def unwrap(gold: Any) -> list[Any]:
 
 
 def in_json(gold: Any) -> list[Any]:
-    """The answers in a JSON object or list of strings, as tables and verl's rows hold them."""
+    """Returns the answers in a JSON object or list of strings, as tables and verl's rows hold them."""
     if isinstance(gold, str) and gold.lstrip().startswith(('["', '{"')):
         with suppress(ValueError, RecursionError):
             return unwrap(json.loads(gold))

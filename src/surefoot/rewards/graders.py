@@ -21,7 +21,7 @@ GOLDS_PER_REQUEST = 100
 
 
 def _make_pools(rewards: Mapping[str, Reward], settings: Grading, processes: int) -> dict[str, ProcessPool]:
-    """The pool of each reward, by its name. All but the judges share one."""
+    """Returns a process pool for each reward, by name. All but the judges share one."""
     pools = {}
     others = {}
     for name, reward in rewards.items():
@@ -38,7 +38,7 @@ def _make_pools(rewards: Mapping[str, Reward], settings: Grading, processes: int
 
 
 def _light(sample: Sample) -> Sample:
-    """Without what no reward reads."""
+    """Returns the sample without images and supplied replies, which no reward reads."""
     return replace(sample, example=replace(sample.example, images=(), replies=()))
 
 
@@ -124,7 +124,7 @@ class Graders:
     def _without_culprits(
         self, name: str, groups: Sequence[Sequence[Sample]], scores: list[list[Score]]
     ) -> list[list[Score]]:
-        """Where a call has failed, each sample is tried alone, and those that pass are graded together again."""
+        """Regrades each failed group without the samples that also fail when graded alone."""
         failed = [at for at, own in enumerate(scores) if len(own) > 1 and all(score.has_failed for score in own)]
         alone = iter(self._grade_together(name, [[sample] for at in failed for sample in groups[at]]))
         passed = {}
@@ -166,7 +166,7 @@ class Graders:
         return [(example, unreadable[id(example)]) for example in examples if id(example) in unreadable]
 
     def columns_read(self, columns: Collection[str]) -> set[str]:
-        """Those of `columns` that some reward asks for by name."""
+        """Returns the columns that some reward asks for by name."""
         read: set[str] = set()
         for name, pool in self._pools.items():
             answer = pool.submit("columns_read", name, columns).result()
@@ -175,7 +175,7 @@ class Graders:
         return read
 
     def applicable(self, examples: Sequence[Example]) -> dict[str, list[bool]]:
-        """For each reward, whether it can grade each row, as far as that is known without a completion."""
+        """Returns for each reward whether it can grade each row, as far as that is known without a completion."""
         found = {}
         for name, reward in self._rewards.items():
             rows = self._covered_rows(name, examples)
@@ -238,7 +238,7 @@ class Graders:
             raise InputError(f"rewards: {name}: {failure.detail}")
 
     def _check_golds(self, name: str, rows: Sequence[Example]) -> list[str | None]:
-        """As `RewardService.check_golds`, reading each distinct gold once."""
+        """Returns the verdict of `RewardService.check_golds` for each row, reading each distinct gold once."""
         keys = [(repr(row.gold), row.row.get("ability") == "code") for row in rows]
         distinct = dict(zip(keys, rows, strict=True))
         golds = [(row.gold, row.row.get("ability")) for row in distinct.values()]

@@ -47,7 +47,7 @@ def pickle_function(function: Callable[..., Any], name: str) -> bytes:
 
 
 def _can_be_imported(module: ModuleType) -> bool:
-    """Not so for a module that was loaded from a path, as test runners and plugin systems do."""
+    """Returns whether a module can be imported by name. One that a test runner loaded from a path cannot."""
     file = getattr(module, "__file__", None)
     if file is None:
         return module.__name__ in sys.builtin_module_names
@@ -57,7 +57,7 @@ def _can_be_imported(module: ModuleType) -> bool:
 
 
 def find_function(reference: str) -> Any:
-    """The function or class that `file.py`, `file.py:name` or `module:name` means."""
+    """Returns the function or class that `file.py`, `file.py:name` or `module:name` means."""
     location, name = split_reference(reference)
     if "swift" not in sys.modules and importlib.util.find_spec("swift") is None:
         sys.meta_path.append(_SwiftStubImporter())
@@ -81,7 +81,7 @@ def find_function(reference: str) -> Any:
 
 
 def _candidate_rewards(module: ModuleType, registered: dict[str, Any]) -> dict[str, Any]:
-    """The rewards that the module defines and registers with ms-swift, or else all that it defines."""
+    """Returns the rewards that the module defines and registers with ms-swift, or else all that it defines."""
 
     def is_defined_here(name: str, value: Any) -> bool:
         return not name.startswith("_") and getattr(value, "__module__", "") == module.__name__
@@ -131,7 +131,7 @@ class _SwiftStubImporter:
 
     @staticmethod
     def _placeholder(name: str) -> type:
-        """Can be imported, subclassed and used as an annotation, but not called."""
+        """Returns a stub class that can be imported, subclassed and used as an annotation, but not called."""
 
         def refuse(*_: Any, **__: Any) -> None:
             raise ImportError(f"{name} needs ms-swift itself. Install it: pip install ms-swift")

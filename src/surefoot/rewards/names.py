@@ -30,7 +30,7 @@ OTHER_TOOLS_NAMES = {"accuracy": "math"}
 
 
 def is_function(spec: RewardSpec) -> bool:
-    """False for a reward model."""
+    """Returns whether a reward is a function, as opposed to a reward model. Refuses an unknown name."""
     if spec.per_group and (spec.name in BUILT_IN or not (spec.function or split_reference(spec.name)[1])):
         raise InputError(f"rewards: per_group is for a function of your own, as file.py:name, and not for {spec.name}.")
     if spec.function is not None or spec.name in BUILT_IN:
@@ -69,7 +69,7 @@ def reward_names(specs: Sequence[RewardSpec]) -> list[str]:
 
 
 def make_reward(spec: RewardSpec) -> Reward:
-    """Imports nothing of the user's: that happens in a reward process."""
+    """Builds the reward for a spec. The user's code is imported only later, in a reward process."""
     if spec.function is not None:
         return UserFunction(pickle_function(spec.function, spec.name), spec.options, spec.per_group)
     if spec.name not in BUILT_IN:

@@ -10,7 +10,7 @@ from surefoot.groups import Failure, Group, Score, Trajectory, map_trajectories,
 AGENT = "agent"
 """The name of the score that holds an agent's own reward, or why its episode failed."""
 LARGEST_REWARD = 1e15
-"""A reward's square must still be finite in fp32, where gradients' norms are taken."""
+"""The largest reward allowed. Its square must be finite in fp32, where gradient norms are taken."""
 
 
 def within_range(score: Score) -> Score:

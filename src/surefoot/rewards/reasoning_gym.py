@@ -119,7 +119,7 @@ def _metadata(example: Example) -> dict[str, Any]:
 
 
 def _final_answer(text: str) -> str:
-    """The scorers want the answer alone: what is in the last <answer> tags, or else the last box, or else all."""
+    """Extracts the answer for a scorer: the last <answer> tags, or else the last box, or else all of the text."""
     tagged = _library().utils.extract_answer(text)
     if tagged is not None:
         return tagged

@@ -26,9 +26,9 @@ from surefoot.rollout.tools import Toolset
 from surefoot.sampling.base import run_to_completion
 
 MAX_CALLS = 16
-"""In one turn. Later ones are not run."""
+"""The most tool calls in one turn. Later ones are not run."""
 TOOLS = "tools"
-"""They have a process apart from the environment's, which so outlives a tool that crashes."""
+"""The name of the tools' process. It is not the environment's, which therefore survives a tool's crash."""
 
 
 class EnvironmentPool:
@@ -49,7 +49,7 @@ class EnvironmentPool:
             raise
 
     def reset(self, prompts: Mapping[Any, Group], world: World) -> dict[Any, Group]:
-        """Once per prompt, so that its siblings start alike. What `reset` returns is added to the prompt."""
+        """Resets the environment once per prompt, so siblings start alike, and adds the observation to the prompt."""
         if not self.config.environment:
             return dict(prompts)
         labelled = list(prompts.items())
@@ -111,7 +111,7 @@ class EnvironmentPool:
         return ()
 
     def _as_message(self, turn: Trajectory, calls: Sequence[ToolCall]) -> Message:
-        """TRL parses a reply only where there are tools, and keeps a malformed call as text."""
+        """Converts a turn to a chat message. As in TRL, it is parsed only with tools, and a bad call stays text."""
         message: Message = {"role": "assistant", "content": turn.text}
         if not (self.config.tools and turn.reply) or any(call.error for call in calls):
             return message
@@ -124,7 +124,7 @@ class EnvironmentPool:
         return message
 
     async def _begin(self, episode: Episode, session: Session) -> bool:
-        """Returns whether the episode has its environment."""
+        """Starts the episode's environment from its prompt's reset, and returns whether that worked."""
         assert episode.group.environment_state
         start = pickle.loads(episode.group.environment_state)
         if isinstance(start, Failure):
@@ -173,7 +173,7 @@ class EnvironmentPool:
         return True
 
     def _apply_step(self, episode: Episode, outcome: Outcome | Failure) -> bool:
-        """Returns whether the environment goes on."""
+        """Adds an environment step's reward or failure to the episode, and returns whether the environment goes on."""
         if isinstance(outcome, Failure):
             episode.score = self._failed(outcome)
             return False
@@ -187,7 +187,7 @@ class EnvironmentPool:
         return Score(None, "timeout" if failure.timed_out else "error", detail, excused=not failure.began)
 
     def _between_turns(self, episode: Episode) -> tuple[np.ndarray, bool]:
-        """The tokens up to the model's next turn, and whether their first stands in place of its stop token."""
+        """Returns the tokens up to the model's next turn, and whether the first replaces its stop token."""
         example = episode.group.example
         template = self.encoder.template_for(example)
         tokens = template.tokens(template.between_turns(episode.outline, example.tools))

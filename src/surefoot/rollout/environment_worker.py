@@ -27,7 +27,7 @@ class Start(NamedTuple):
     observation: str
     seed: int
     copy: bytes | None
-    """The environment after it, if that can be pickled."""
+    """The pickled environment after the reset, or None if it cannot be pickled."""
     has_close: bool
 
 
@@ -75,7 +75,7 @@ class EnvironmentWorker:
             seed_generators(self.generators)
 
     async def connect(self, name: str) -> None:
-        """To the MCP server that has this tool."""
+        """Connects to the MCP server that has this tool."""
         assert self.connections
         await self.connections.connect(self.servers[name])
 
@@ -103,7 +103,7 @@ class EnvironmentWorker:
         return Start(observation, seed, copy, _has_close(self.environment))
 
     def begin(self, row: Mapping[str, Any], start: Start) -> None:
-        """Copies of an environment that has `close` would share what it closes, so such a one is reset again."""
+        """Restores an episode's environment from its copy. One with `close` is reset anew, to share no resources."""
         if start.copy is None or start.has_close:
             observation = self._reset(row, start.seed)
             if observation == start.observation:
@@ -170,7 +170,7 @@ def _has_close(environment: Any) -> bool:
 
 
 def _values_around(definitions: Sequence[Any]) -> Iterator[Any]:
-    """The globals that these functions and classes see, and the classes' attributes."""
+    """Yields the globals that these functions and classes see, and the classes' attributes."""
     for definition in definitions:
         for function in (definition, getattr(definition, "reset", None), getattr(definition, "step", None)):
             yield from getattr(inspect.unwrap(function), "__globals__", {}).values()  # type: ignore[arg-type]
@@ -186,7 +186,7 @@ def _describe_invalid_arguments(error: ValidationError) -> str:
 
 
 def _as_text(observation: Any) -> str:
-    """Text, a number, or plain data as JSON. The printed form of any other object would teach the model nothing."""
+    """Converts an observation to text, with plain data as JSON. Refuses an object that has no readable form."""
     if observation is None or isinstance(observation, str):
         return observation or ""
     try:

@@ -11,12 +11,12 @@ from surefoot.ops.draw import derive_seed
 
 @dataclass
 class Episode:
-    """With no tools and no environment, it has one turn."""
+    """The state of a trajectory while it is sampled. With no tools and no environment, it has one turn."""
 
     group: Group
     seed: int
     max_tokens: int
-    """For all turns and observations."""
+    """The token budget for all turns and observations together."""
     parts: list[Trajectory] = field(default_factory=list)
     """The model's turns, and the observations between them."""
     replaced_stops: set[int] = field(default_factory=set)
@@ -27,17 +27,17 @@ class Episode:
     tool_failures: int = 0
     observations_cut: int = 0
     score: Score | None = None
-    """What the environment has given so far."""
+    """The environment's total reward so far, or its failure."""
     truncated: bool = False
     ends_in_stop_token: bool = False
-    """Whether the model's last turn does."""
+    """Whether the model's last turn ends in a stop token."""
 
     @property
     def tokens_left(self) -> int:
         return self.max_tokens - sum(len(part.tokens) for part in self.parts)
 
     def context(self) -> np.ndarray:
-        """What the model sees next."""
+        """Returns the tokens that the model sees before its next turn."""
         pieces = [self.group.prompt]
         for index, part in enumerate(self.parts):
             if index in self.replaced_stops:
@@ -48,13 +48,13 @@ class Episode:
 
     @property
     def turn_seed(self) -> int:
-        """Of the model's next turn."""
+        """The sampling seed of the model's next turn."""
         if not self.parts:
             return self.seed
         return derive_seed(self.seed, len(self.parts))
 
     def trajectory(self) -> Trajectory:
-        """Its text is the last turn, so that no reward can mistake a tool's output for the answer."""
+        """Joins the parts into a trajectory. Its text is the last turn, so tool output never passes for the answer."""
         last = self.parts[-1]
         scores = {}
         if self.score is not None:

@@ -1,4 +1,4 @@
-"""Where environments that are written for Gymnasium differ from ours."""
+"""Adapts environments that are written for Gymnasium to our interface."""
 
 import inspect
 import re
@@ -10,7 +10,7 @@ from surefoot.plugins import GYMNASIUM
 
 
 class RegisteredEnvironment:
-    """Makes the environment that has this id."""
+    """A factory for the environment that Gymnasium has registered under an id."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -33,13 +33,13 @@ class RegisteredEnvironment:
 
 
 def follows_gymnasium(environment: Any) -> bool:
-    """Whether it has `reset(*, seed, options)` in place of `reset(row)`."""
+    """Returns whether an environment has `reset(*, seed, options)` in place of `reset(row)`."""
     first = next(iter(inspect.signature(environment.reset).parameters.values()), None)
     return first is not None and (first.name in ("seed", "options") or first.kind is first.VAR_KEYWORD)
 
 
 def numbered_actions(environment: Any) -> range | None:
-    """Those of a Discrete space."""
+    """Returns the actions of an environment's Discrete space, or None if it has none."""
     gymnasium = sys.modules.get("gymnasium")
     space: Any = getattr(environment, "action_space", None)
     if gymnasium and isinstance(space, gymnasium.spaces.Discrete) and follows_gymnasium(environment):

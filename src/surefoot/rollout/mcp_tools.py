@@ -14,11 +14,11 @@ from surefoot.plugins import MCP
 from surefoot.processes.plain_environment import plain_environment
 
 CONNECT_SECONDS = 120.0
-"""Commands such as `npx` and `uvx` first download the server."""
+"""The time allowed for connecting to a server. Commands such as `npx` and `uvx` first download it."""
 
 
 def list_tools(server: str, variables: Sequence[str]) -> list[dict[str, Any]]:
-    """The name, description and parameters of each tool that `mcp:COMMAND` or `mcp:URL` has."""
+    """Returns the name, description and parameters of each tool that `mcp:COMMAND` or `mcp:URL` has."""
     client = _client(server, variables)
     try:
         with ThreadPoolExecutor(1) as thread:  # Ours may already run an event loop, as a notebook's does.
@@ -46,7 +46,7 @@ async def _list(client: Any) -> list[Any]:
 
 
 class McpConnections:
-    """One episode's. A server that is given as a command runs once for each, so that none sees another's state."""
+    """One episode's MCP connections. A server given as a command runs once per episode, so no state is shared."""
 
     def __init__(self, variables: Sequence[str]) -> None:
         self.variables = variables
@@ -99,7 +99,7 @@ def _client(server: str, variables: Sequence[str]) -> Any:
 
 
 def _as_text(block: Any) -> str:
-    """Observations are text, so an image or a sound is only named."""
+    """Converts a block of a tool's result to text. An image or a sound is only named."""
     resource = getattr(block, "resource", block)
     if hasattr(resource, "text"):
         return resource.text

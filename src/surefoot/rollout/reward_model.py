@@ -25,7 +25,7 @@ from surefoot.parallel.exchange import Key
 
 
 def _label_ids(spec: ModelSpec) -> dict[str, int]:
-    """A config that was given only `id2label` has no `label2id`, or one with the default names."""
+    """Returns each label's index. A config that was given only `id2label` has no usable `label2id`."""
     return (spec.config.label2id or {}) | {label: index for index, label in spec.config.id2label.items()}
 
 
@@ -88,7 +88,7 @@ class RewardModel:
         self.encoder = Encoder(template, spec.config.get_text_config().vocab_size)
 
     def score(self, groups: Sequence[Group]) -> dict[Key, Score]:
-        """Of the trajectories that this worker holds. All workers call this together."""
+        """Scores the trajectories that this worker holds. All workers call this together."""
         if isinstance(self.model, Model) and any(group.example.images for group in groups):
             groups = exchange.replicate(self.runner.world, groups)  # So that no image is sent.
         scores = {}
@@ -144,7 +144,7 @@ class RewardModel:
         return dict(zip(sequences, classifier.scores(tokens, self.runner.budget, self.label), strict=True))
 
     def _read_head(self, model: Model, groups: Sequence[Group], sequences: dict[Key, Trajectory]) -> dict[Key, float]:
-        """Siblings share what their texts begin with, as in any other pass."""
+        """Returns the scalar head's score for each sequence. Siblings share their common prefix, as in any pass."""
         keys_by_group: dict[int, list[Key]] = {}
         for key in sequences:
             keys_by_group.setdefault(key[0], []).append(key)

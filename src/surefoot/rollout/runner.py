@@ -31,7 +31,7 @@ from surefoot.sampling.base import Engine, SamplingParams, run_to_completion
 @dataclass(frozen=True)
 class RolloutRequest:
     prompts: Mapping[Any, Group]
-    """Keyed by what fixes their randomness."""
+    """The prompts to sample, each under the key that its seeds are derived from."""
     samples: int
     max_tokens: int
     greedy: bool = False
@@ -58,7 +58,7 @@ class RolloutRunner:
     cancelled: threading.Event = field(default_factory=threading.Event)
 
     def run(self, model: Model, request: RolloutRequest, weights: Mapping[str, Tensor] | None = None) -> list[Group]:
-        """`weights` are used in place of the model's own of the same names."""
+        """Samples and grades a group for each prompt. `weights` replace the model's own of the same names."""
         request = self.reset_environments(request)
         with self.engine.serving(model, weights):
             sampled = self.generate_and_grade(model, request)
@@ -70,11 +70,11 @@ class RolloutRunner:
         return replace(request, prompts=self.environments.reset(request.prompts, self.world))
 
     def generate_and_grade(self, model: Model, request: RolloutRequest) -> dict[Key, Trajectory]:
-        """This worker's share, graded by the reward functions. It needs no other worker, so a thread may do it."""
+        """Samples this worker's share and applies the reward functions. With no collectives, a thread may run it."""
         return run_to_completion(self._run_episodes(model, request))
 
     async def _run_episodes(self, model: Model, request: RolloutRequest) -> dict[Key, Trajectory]:
-        """No episode waits for another."""
+        """Runs this worker's episodes concurrently, so that none waits for another."""
         params = SamplingParams(0, request.max_tokens, model.temperature, model.top_k, model.top_p, request.stop)
         if request.greedy:
             params = replace(params, temperature=0.0, top_k=0, top_p=1.0)
@@ -109,7 +109,7 @@ class RolloutRunner:
         return groups
 
     def _grade_groups(self, groups: Sequence[Group], max_tokens: int) -> list[Group]:
-        """A trajectory that has already failed takes no part in its siblings' scores."""
+        """Adds the scores of per-group rewards, leaving out trajectories that have already failed."""
         places = []
         samples = []
         for group in groups:

@@ -15,7 +15,7 @@ from surefoot.rollout import mcp_tools
 @dataclass(frozen=True)
 class Toolset:
     schemas: list[dict[str, Any]]
-    """As chat templates take them."""
+    """The tools' JSON schemas, as chat templates take them."""
     servers: dict[str, str]
     """The `mcp:` setting behind each tool that has one, by the tool's name."""
 
@@ -51,7 +51,7 @@ def find_functions(given: Sequence[Any]) -> dict[str, Callable[..., Any]]:
 
 
 def describe_tools(given: Sequence[Any], variables: Sequence[str] = ()) -> Toolset:
-    """Connects to each MCP server. `variables` names the environment variables that a command also gets."""
+    """Collects the tools' schemas, asking each MCP server. `variables` names the env vars that its command gets."""
     functions = []
     servers: dict[str, str] = {}
     for tool in given:
@@ -81,7 +81,7 @@ def _describe_function(tool: Callable[..., Any]) -> dict[str, Any]:
 
 
 def _trimmed(schema: dict[str, Any]) -> dict[str, Any]:
-    """Without what would only cost tokens."""
+    """Returns a parameter schema without titles and other keys that would only cost tokens."""
     for parameter in schema.setdefault("properties", {}).values():
         if isinstance(parameter, dict):
             parameter.pop("title", None)

@@ -36,7 +36,7 @@ class TurnLoop:
     cancelled: threading.Event
 
     async def run(self, group: Group, params: SamplingParams) -> Trajectory:
-        """The seed and the length limit in `params` are those of the whole episode."""
+        """Plays and grades one episode. The seed and the length limit in `params` are those of the whole episode."""
         episode = Episode(group, params.seed, params.max_tokens)
         if self.context:
             episode.max_tokens = min(params.max_tokens, self.context - len(group.prompt))

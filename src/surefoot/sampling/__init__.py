@@ -1,0 +1,1 @@
+"""The engines that generate completions, behind one interface: native, transformers and vLLM."""

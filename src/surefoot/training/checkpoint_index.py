@@ -35,7 +35,7 @@ class SafeReader(dcp.FileSystemReader):
 
 
 class _IndexUnpickler(pickle.Unpickler):
-    """Every supported Python reads what any of them wrote."""
+    """Unpickles a checkpoint's index from any supported Python version, allowing only known classes."""
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("builtins", "getattr"):  # How early releases of Python 3.11 pickle an enum's member.

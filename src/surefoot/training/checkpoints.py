@@ -43,7 +43,7 @@ class CheckpointManager:
     keep: int = 2
 
     def save(self, saved: Checkpoint, tensors: Mapping[str, Tensor], spared: Collection[int | None] = ()) -> None:
-        """The folder gets its name only when it is whole. Then all go but the newest `keep` and the `spared` steps."""
+        """Saves a checkpoint atomically, and then deletes all but the newest `keep` and the `spared` steps."""
         staging = self.folder / ".partial"
         self.world.on_main(lambda: shutil.rmtree(staging, ignore_errors=True))
         try:
@@ -70,7 +70,7 @@ class CheckpointManager:
             ) from None
 
     def copy(self, source: Path, saved: Checkpoint) -> None:
-        """Another run's tensors, under a manifest of this run's. One worker calls this."""
+        """Copies another run's checkpoint tensors under a manifest of this run's. One worker calls this."""
         staging = self.folder / ".partial"
         shutil.rmtree(staging, ignore_errors=True)
         manifest = _read_manifest(source)
@@ -84,14 +84,14 @@ class CheckpointManager:
             shutil.rmtree(staging, ignore_errors=True)
 
     def steps(self) -> list[int]:
-        """Oldest first."""
+        """Returns the steps that have a checkpoint, oldest first."""
         return self.world.on_main(lambda: list(checkpoints_in(self.folder)))
 
     def path_of(self, step: int) -> Path:
         return self.folder / f"step-{step:06d}"
 
     def _files_of_rank(self, names: list[str]) -> list[str]:
-        """The files that this worker checks."""
+        """Returns the files that this worker checks."""
         return names[self.world.rank :: self.world.size]
 
     def _local_checksums(self, folder: Path, names: list[str]) -> dict[str, int]:
@@ -119,7 +119,7 @@ class CheckpointManager:
                 shutil.rmtree(path.rename(trash))
 
     def newest(self) -> Checkpoint | None:
-        """The newest checkpoint that is whole. Damaged ones that are newer are moved out of the way."""
+        """Returns the newest checkpoint that is whole. Damaged ones that are newer are moved out of the way."""
         paths = [self.path_of(step) for step in reversed(self.steps())]
         for index, path in enumerate(paths):
             saved = self.verify(path)
@@ -156,7 +156,7 @@ class CheckpointManager:
 
 
 def open_checkpoint(path: Path, world: World) -> Checkpoint:
-    """That checkpoint, or a run's newest that is whole. It changes nothing in the run."""
+    """Returns the checkpoint at `path`, or the newest whole one of the run there, without changing the run."""
     path = path.resolve()
     run = run_folder_of(path)
     checkpoints = CheckpointManager(run / "checkpoints", world)
@@ -176,7 +176,7 @@ def open_checkpoint(path: Path, world: World) -> Checkpoint:
 
 
 def differences(saved: Checkpoint, identity: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
-    """The old and the new value of each part of the identity that has changed."""
+    """Returns the old and the new value of each part of the identity that has changed."""
     found = {}
     for key, old in (_BEFORE_THEY_EXISTED | saved.identity).items():
         new = identity.get(key, old)
@@ -197,7 +197,7 @@ def check_same_run(saved: Checkpoint, identity: Mapping[str, Any]) -> None:
 
 
 def _read_manifest(path: Path) -> dict[str, Any] | None:
-    """None if it is missing or damaged."""
+    """Returns a checkpoint's manifest, or None if it is missing or damaged."""
     try:
         manifest = json.loads((path / MANIFEST).read_bytes())
         version = manifest.pop("format")

@@ -9,9 +9,9 @@ from typing import Any
 from surefoot.config import Config
 
 RECENT = 5
-"""Steps. One odd batch among them is no divergence."""
+"""The number of recent steps that are judged together. One odd batch among them is no divergence."""
 WINDOW_TOKENS = 256
-"""A mean loss over fewer tokens says more about the rows than about the model."""
+"""The fewest tokens in a mean loss. With fewer, it says more about the rows than about the model."""
 NATS_PER_TOKEN = 3.0
 """A preferred reply that has lost this much is one that the model would never write."""
 REWARD_STEPS = 8
@@ -19,7 +19,7 @@ FALLEN_STEPS = 3
 
 
 class DivergenceDetector:
-    """It knows only the metrics, so a resumed run rebuilds it from metrics.jsonl."""
+    """Detects divergence from the metrics alone, so that a resumed run can rebuild it from metrics.jsonl."""
 
     def __init__(self, config: Config, vocabulary: int, reply_tokens: float) -> None:
         self.config = config
@@ -31,7 +31,7 @@ class DivergenceDetector:
         self.window: list[tuple[float, int]] = []
 
     def observe(self, metrics: Mapping[str, Any]) -> str | None:
-        """The evidence, if the run has diverged by this step."""
+        """Takes one step's metrics, and returns the evidence if the run has diverged by then."""
         if metrics.get("skipped") == "nonfinite":
             return None
         for name in ("loss", "pretrain_loss", "value_loss", "chosen", "entropy", "reward", "teacher_kl"):
@@ -63,7 +63,7 @@ class DivergenceDetector:
         return self._risen_past(name, max(self.chance, self.first[name] + 2))
 
     def _loss_stays_high(self, metrics: Mapping[str, Any]) -> str | None:
-        """A ruined language model may settle well below chance, by learning how frequent each token is."""
+        """Reports a loss that stays far above its lowest. A ruined model may still beat chance on token frequencies."""
         self.window.append((metrics["loss"], metrics.get("trained_tokens", 1)))
         losses, tokens = zip(*self.window, strict=True)
         if sum(tokens) >= WINDOW_TOKENS:
@@ -82,7 +82,7 @@ class DivergenceDetector:
         return self._risen_past(name, first + 2 * max(1, abs(first)))
 
     def _chosen_collapsed(self) -> str | None:
-        """DPO's loss can fall to 0 while both replies become impossible."""
+        """Reports a collapse of the chosen log-probs. DPO's loss can fall to 0 while both replies become impossible."""
         if self.config.algorithm != "dpo" or self.config.algorithm_class or "chosen" not in self.first:
             return None
         lost = (self.first["chosen"] - fmean(self._recent("chosen"))) / self.config.loss.beta

@@ -18,14 +18,14 @@ from surefoot.rollout.runner import RolloutRequest, RolloutRunner
 from surefoot.training.row_tally import RowTally
 
 SHOWN_ROWS = 200
-"""Of each data set with supplied replies, the rows whose text is kept for the report."""
+"""The number of rows whose text is kept for the report, in each data set with supplied replies."""
 
 
 class Evaluation(NamedTuple):
     metrics: dict[str, Any]
-    """With `score`."""
+    """The evaluation's metrics, which always include `score`."""
     sampled: list[Group]
-    """Empty where the rows supply the replies."""
+    """The sampled groups. There are none where the rows supply the replies."""
     rows: list[RowScores]
 
 
@@ -37,7 +37,7 @@ class Evaluator:
     rollouts: RolloutRunner
     datasets: Sequence[EncodedDataset]
     rows_trained_on: Mapping[str, int]
-    """By data set, the rows that are in the training data too."""
+    """The number of rows in each data set that are in the training data too."""
 
     def run(self) -> dict[str, Evaluation]:
         """Returns an evaluation for each data set, by its name."""
@@ -126,14 +126,14 @@ def _standard_errors(rows: Sequence[RowScores]) -> dict[str, float]:
 
 
 def divergence_metrics(divergence: float | None, config: Config) -> dict[str, Any]:
-    """Without rewards, the best checkpoint is the one nearest to the teacher."""
+    """Returns the `teacher_kl` metric. Without rewards, its negative is also the score that ranks checkpoints."""
     if divergence is None or config.has_rewards:
         return {"teacher_kl": divergence}
     return {"teacher_kl": divergence, "score": -divergence, "score_stderr": None}
 
 
 def evaluation_temperature(config: Config) -> float:
-    """0 is greedy."""
+    """Returns the sampling temperature for evaluations, where 0 is greedy."""
     if config.eval.temperature is not None:
         return config.eval.temperature
     if config.eval.samples > 1:

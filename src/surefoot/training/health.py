@@ -1,4 +1,4 @@
-"""Looks at each update and step, and stops a run that cannot succeed, with the reason."""
+"""Checks each update and step, and stops a run that cannot succeed, with the reason."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from surefoot.training.symptoms import symptoms
 
 NONFINITE_PATIENCE = 3
 LARGEST_GAP = {"fp32": 0.005, "bf16": 0.3}
-"""Mean log-prob gaps per token that rounding does not explain."""
+"""The largest mean log-prob gap per token that rounding explains, by precision."""
 
 
 class HealthMonitor:
@@ -28,9 +28,9 @@ class HealthMonitor:
             "advice": [],
             "diverged_at": None,
         }
-        """Saved in checkpoints. `idle` and `nonfinite` count steps in a row."""
+        """The monitor's state, which checkpoints hold. `idle` and `nonfinite` count steps in a row."""
         self.overflow = ""
-        """Why the last update that was not finite was so."""
+        """The explanation of the last update that was not finite."""
 
     def report_nonfinite(self, step: int, explanation: str) -> None:
         self.overflow = explanation
@@ -66,7 +66,7 @@ class HealthMonitor:
             self._warn_once("divergence", metrics["step"], f"Training has diverged: {evidence}", advice)
 
     def spoiled_from(self, step: int) -> int | None:
-        """After `step`: the first step whose weights may be spoiled, if any may be."""
+        """Returns the first step up to `step` whose weights may be spoiled, or None."""
         suspects = []
         if self.state["nonfinite"]:
             suspects.append(step - self.state["nonfinite"])
@@ -93,7 +93,7 @@ class HealthMonitor:
                 self.divergence.observe(metrics)
 
     def diagnosis(self, metrics: Mapping[str, Any], last: bool = False) -> str | None:
-        """Why the run should stop now, if it should."""
+        """Returns why the run should stop now, or None."""
         if last and self.state["nonfinite"] and not self.state["updated"]:
             return f"The run made no update, because its steps were not finite. {self.overflow}"
         if self.state["nonfinite"] >= NONFINITE_PATIENCE:

@@ -12,13 +12,13 @@ from surefoot.parallel.shard import local_tensor
 
 PROMPTS = 4
 TOKENS_PER_PROMPT = 32
-"""Enough for a mean that a few roundings do not decide."""
+"""The tokens to compare per prompt: enough for a mean that a few roundings do not decide."""
 
 
 def engine_gap(
     groups: Sequence[Group], step: int, policy: Model, past: Mapping[str, Tensor], runner: MicrobatchRunner
 ) -> float | None:
-    """The mean log-prob gap between the sampler and the trainer with the `past` weights, on a few completions."""
+    """Returns the mean log-prob gap between the sampler and the trainer with the `past` weights, on a few samples."""
     chosen = _choose_samples(groups, step, max(PROMPTS, runner.world.size))
     if not chosen:
         return None
@@ -37,7 +37,7 @@ def engine_gap(
 
 
 def _choose_samples(groups: Sequence[Group], step: int, prompts: int) -> list[Group]:
-    """Other places in the batch at each step, since each may have gone to another server."""
+    """Picks a few completions from other batch positions at each step, since each may come from another server."""
     usable = filter_trajectories(groups, lambda trajectory: trajectory.stop != "nonfinite")
     chosen = []
     for offset in range(min(prompts, len(usable))):

@@ -29,7 +29,7 @@ from surefoot.training.evaluation import Evaluation
 
 @dataclass
 class RunRecorder:
-    """All workers call each method together."""
+    """Writes a run's metrics, evaluations and checkpoints. All workers call each method together."""
 
     config: Config
     world: World
@@ -43,11 +43,11 @@ class RunRecorder:
     saved: Checkpoint | None
     """The checkpoint to resume from."""
     changes: Sequence[Change]
-    """Since that checkpoint."""
+    """The changes to the run since the checkpoint that it resumes from."""
     evaluations: list[dict[str, Any]] = field(default_factory=list)
     recorded_changes: list[dict[str, Any]] = field(default_factory=list)
     saved_step: int = 0
-    """That of the newest checkpoint."""
+    """The step of the newest checkpoint."""
     saved_at: float = field(default_factory=time.monotonic)
 
     def begin(self, step: int, steps: int) -> None:
@@ -76,7 +76,7 @@ class RunRecorder:
             log.info(f"final/ holds step {run.final_step} until the run has ended again.")
 
     def _is_finished(self, step: int) -> bool:
-        """Not so if a longer run was begun from it, and is now called off or cut short."""
+        """Returns whether the run is finished. It is not if an extension of it is now called off or cut short."""
         run = Run(self.writer.path)
         if any(change["step"] > step for change in run.changes):
             return False
@@ -92,7 +92,7 @@ class RunRecorder:
                 log.warning(change.message)
 
     def comparable_metrics(self) -> list[dict[str, Any]]:
-        """Those of the earlier steps that had today's objective."""
+        """Returns the metrics since the objective last changed."""
         run = Run(self.writer.path)
         first_step = self.world.on_main(lambda: first_step_of_objective(run.changes))
         return [line for line in self.world.on_main(lambda: run.metrics) if line["step"] >= first_step]
@@ -118,7 +118,7 @@ class RunRecorder:
                 log.info(line)
 
     def log_diagnosis(self, step: int, message: str, positions: Mapping[str, int], batch: Sequence[Group]) -> RunError:
-        """Returns the error with which the run ends."""
+        """Writes a diagnosis and its batch to the run folder, and returns the error with which the run ends."""
         self.writer.diagnosis({"step": step, "message": hide_in_message(message), **positions}, batch)
         folder = self.writer.path
         return RunError(f"{message}\nThe batch is in {folder / BATCH}. To run it again: surefoot replay {folder}")
@@ -138,7 +138,7 @@ class RunRecorder:
         return patience is not None and self.ranking.evaluations_without_gain >= patience
 
     def is_checkpoint_due(self, step: int, step_seconds: float) -> bool:
-        """Also if another step as long as this one would pass `checkpoint.minutes`."""
+        """Returns whether to save: on schedule, at a new best, or if another step would pass `checkpoint.minutes`."""
         settings = self.config.checkpoint
         if _is_due(step, settings.every) or (self.has_evaluated(step) and self.ranking.best() == step):
             return True
@@ -149,7 +149,7 @@ class RunRecorder:
     def save_checkpoint(
         self, step: int, state: dict[str, Any], tensors: Mapping[str, Tensor], spoiled_from: int | None = None
     ) -> None:
-        """The best checkpoint stays, and so does the newest from before the weights may have been spoiled."""
+        """Saves a checkpoint, sparing the best one and the newest from before the weights may have been spoiled."""
         earlier = self.checkpoints.steps()
         if spoiled_from is None and self.world.any(not _are_finite(tensors)):
             spoiled_from = step
@@ -163,7 +163,7 @@ class RunRecorder:
         self.saved_at = time.monotonic()
 
     def publish(self, name: str, write: Callable[[Path], None]) -> None:
-        """The folder `name` appears only once `write` has filled it."""
+        """Creates the folder `name` in the run atomically: it appears only once `write` has filled it."""
         staging = self.writer.path / f".{name}.partial"
         self.world.on_main(lambda: shutil.rmtree(staging, ignore_errors=True))
         try:

@@ -15,12 +15,12 @@ from surefoot.parallel.world import World
 from surefoot.reporting.row_scores import Measure
 
 _FIGURES = {"accuracy": "score", "token_loss": "loss", "teacher_kl": "teacher_kl", "margin": "margin"}
-"""By the name of a term's metric."""
+"""The per-row figure that each metric of a loss term is reported as."""
 
 
 @dataclass
 class RowTally:
-    """Rows are known by their index in the evaluation. A pass that is run twice, or by two workers, counts once."""
+    """Accumulates an evaluation's metrics by row index. A pass that is run twice, or by two workers, counts once."""
 
     indices: dict[int, int]
     """Each row's index, by the `id` of its example on this worker."""

@@ -26,7 +26,7 @@ from surefoot.training.lag_check import engine_gap
 @dataclass
 class StepData:
     groups: list[Group]
-    """To train on."""
+    """The groups to train on."""
     metrics: dict[str, Any]
     sampled: list[Group] = field(default_factory=list)
     """All that was sampled, dropped groups included."""
@@ -36,7 +36,7 @@ class StepSource:
     def __init__(self, stream: Stream) -> None:
         self.stream = stream
         self.version = 0
-        """Counts the changes to its tensors."""
+        """A counter of the changes to the source's tensors."""
 
     def next_step(self, step: int) -> StepData:
         raise NotImplementedError
@@ -45,7 +45,7 @@ class StepSource:
         """Begins any work for the step after `step`, once this one's samples have been accepted."""
 
     def tensors(self) -> dict[str, Tensor]:
-        """What a checkpoint must hold besides the stream's position."""
+        """Returns the tensors that a checkpoint must hold besides the stream's position."""
         return {}
 
     def wait_until_idle(self) -> None:
@@ -95,7 +95,7 @@ class RolloutSource(StepSource):
         return StepData(kept + given, metrics, sampled)
 
     def _num_sampled(self, rows: Mapping[int, Group]) -> int:
-        """Distillation may take the given replies of the others."""
+        """Returns how many of a step's rows are sampled. Distillation may take the given replies of the others."""
         if self.config.teacher:
             return max(1, round(self.config.distill.sampled * len(rows)))
         return len(rows)
@@ -142,7 +142,7 @@ class LaggedRolloutSource(RolloutSource):
         self.steps = steps
         self.weights = policy.trained_weights()
         self.past_weights: list[dict[str, Tensor]] = []
-        """Oldest first."""
+        """The policy's weights from the last `rollout.lag` steps, oldest first."""
         for _ in range(config.rollout.lag):
             self.past_weights.append({name: weight.detach().clone() for name, weight in self.weights.items()})
         self.prefetch: _Prefetch | None = None
@@ -206,7 +206,7 @@ def _has_constant_reward(group: Group) -> bool:
 
 
 def _with_neutral_rewards(group: Group) -> Group:
-    """Where no reward applies to a row, its completions still learn from the teacher."""
+    """Gives a reward of 0 where no reward applies to a row, so that its completions still learn from the teacher."""
     if any(trajectory.reward is not None and not trajectory.failure for trajectory in group.trajectories):
         return group
     trajectories = []

@@ -1,4 +1,4 @@
-"""Every stop that can be seen coming saves the last good state first."""
+"""Saves the last good state before every stop that can be foreseen."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,7 +16,7 @@ from surefoot.training.recorder import RunRecorder
 
 @dataclass(frozen=True)
 class GoodState:
-    """It can be saved for as long as no tensor has changed."""
+    """The loop's state after a good step. It can be saved for as long as no tensor has changed."""
 
     step: int
     state: dict[str, Any]
@@ -26,24 +26,24 @@ class GoodState:
 
 @dataclass
 class StopGuard:
-    """All workers call each method together."""
+    """Saves the last good state before a run stops. All workers call each method together."""
 
     recorder: RunRecorder
     stop_requested: Callable[[], bool]
     tensors: Callable[[], Mapping[str, Tensor]]
     version: Callable[[], object]
-    """Of the tensors."""
+    """Returns a value that changes whenever the tensors do."""
     good: GoodState | None = None
     is_reward_broken: bool = False
-    """Then the steps since the last checkpoint are to be taken again after the repair, and none of them is saved."""
+    """Whether a reward failed on every sample. Nothing is saved meanwhile, so those steps rerun after the repair."""
     was_requested: bool | None = None
-    """When it was last asked. Until then a signal stops the run at once."""
+    """Whether a stop was requested at the last check. Before the first check, a signal stops the run at once."""
 
     def mark(self, step: int, state: dict[str, Any], spoiled_from: int | None) -> None:
         self.good = GoodState(step, copy.deepcopy(state), spoiled_from, self.version())
 
     def defer_signals(self) -> None:
-        """From here on there is a step to lose, so a signal waits until it is saved."""
+        """Makes signals wait for a save from now on, since there is a step to lose."""
         if self.was_requested is None:
             self.is_stop_requested()
 
@@ -52,7 +52,7 @@ class StopGuard:
         return self.was_requested
 
     def check_undisturbed(self) -> None:
-        """After sampling. A signal that came meanwhile may have hit graders and tools too, so nothing of it is kept."""
+        """Stops without keeping the samples if a signal came during sampling, as it may have hit graders and tools."""
         if self.was_requested is False and self.is_stop_requested():
             self.stop()
 
@@ -71,7 +71,7 @@ class StopGuard:
             self.recorder.save_checkpoint(good.step, good.state, self.tensors(), good.spoiled_from)
 
     def save_if_finite(self) -> None:
-        """A run should not resume from weights on which its last step overflowed."""
+        """Saves the last good state unless its step overflowed, since a run should not resume from such weights."""
         if self.good and not self.good.state["watch"]["nonfinite"]:
             self.save()
 

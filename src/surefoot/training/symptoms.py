@@ -12,13 +12,13 @@ GAP_FLOOR = {"fp32": 5e-4, "bf16": 0.05}
 class Symptom(NamedTuple):
     name: str
     steps: int
-    """The steps in a row that it must last."""
+    """The number of steps in a row that the symptom must last before it is reported."""
     cause: str
     advice: str
 
 
 def symptoms(metrics: Mapping[str, Any], first: Mapping[str, float], config: Config) -> Iterator[Symptom]:
-    """Those that one step's `metrics` show. `first` has each metric's first value in the run."""
+    """Yields the symptoms that one step's `metrics` show. `first` has each metric's first value in the run."""
     if metrics.get("signal") == 0:
         cause = "Each prompt's completions all get the same reward, so there is no reward signal and nothing is learned"
         yield Symptom("signal", IN_A_ROW, cause, "Read samples/, and try the reward with `surefoot grade`.")
@@ -45,7 +45,7 @@ def symptoms(metrics: Mapping[str, Any], first: Mapping[str, float], config: Con
 
     gap_name = "logprob_gap"
     if config.rollout.lag:
-        gap_name = "engine_gap"  # The other includes the updates in between.
+        gap_name = "engine_gap"  # logprob_gap includes the updates in between.
     gap = metrics.get(gap_name) or 0.0
     if gap > max(GAP_FLOOR[config.precision], 3 * first.get(gap_name, 0)):
         cause = f"The log-prob gap between sampler and trainer has grown from {first[gap_name]:.2g} to {gap:.2g}"

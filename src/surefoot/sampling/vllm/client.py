@@ -14,7 +14,7 @@ from surefoot.web import http_client
 SERVED_NAME = "surefoot"
 HEAD_COLUMNS = 16
 KEY_VARIABLE = "VLLM_API_KEY"
-"""A server that we start reads the same one."""
+"""The environment variable with the server's API key. A server that we start reads the same one."""
 RESET_WAITS = (0.1, 0.5, 2.0)
 _HINTS = {
     401: f" Set {KEY_VARIABLE} to the server's key.",
@@ -31,7 +31,7 @@ _JSON_ROUTES = (
     "/reset_prefix_cache",
     "/reset_prefix_cache?reset_running_requests=true",
 )
-"""An answer to these that is not whole JSON was cut off by the server's death."""
+"""The routes that answer in JSON. An answer that is not whole JSON was cut off by the server's death."""
 
 
 class Unreachable(Exception):
@@ -98,7 +98,7 @@ class Client:
         return self.call("/weight_info")["weight_version"] == update.version
 
     def load(self, update: WeightUpdate) -> None:
-        """The version is set last, so that `has_weights` is true only of weights that were verified."""
+        """Syncs weights or an adapter to the server. The version is set last, once the weights are verified."""
         if update.masked_ids:
             self.call("/collective_rpc", {"method": "surefoot_mask", "args": [json.dumps(update.masked_ids)]})
         if update.adapter:
@@ -119,7 +119,7 @@ class Client:
             raise RunError(f"The vLLM server at {self.url} accepted new weights, and does not hold them.")
 
     def _reset_caches(self) -> None:
-        """vLLM keeps its prefix cache while any request holds a block, such as one that was given up."""
+        """Clears the encoder and prefix caches, with retries: vLLM refuses while any request holds a block."""
         self.call("/reset_encoder_cache", {})
         route = "/reset_prefix_cache"
         for wait in RESET_WAITS:
