@@ -20,7 +20,7 @@ from surefoot.data.template import Template
 from surefoot.data.token_bounds import TokenBounds, tokens_in
 from surefoot.groups import Example, Reply
 from surefoot.rollout.server.conversation import Conversation
-from surefoot.rollout.server.history import History, Remembered
+from surefoot.rollout.server.history import CachedCall, History
 from surefoot.rollout.server.protocol import ChatRequest
 from surefoot.rollout.server.responses import ResponsesRequest
 
@@ -145,7 +145,7 @@ def test_a_system_message_after_a_remembered_reply_is_shown(public_data, name):
     history = History(10**5)
     reply = template.writer.turn([QUESTION], ANSWER, None)[1].removesuffix(template.end)
     tokens = requested(template, [QUESTION], tools=None) + template.tokens(reply)
-    history.remember(Conversation([QUESTION, ANSWER], None, {}), Remembered(tokens, "", ()))
+    history.remember(Conversation([QUESTION, ANSWER], None, {}), CachedCall(tokens, "", ()))
     assert requested(template, [QUESTION, ANSWER, QUESTION], history, None)[: len(tokens)] == tokens
     messages = [QUESTION, ANSWER, turn("system", "Be brief."), QUESTION]
     assert "Be brief." in template.decode(requested(template, messages, history, None))

@@ -48,7 +48,7 @@ class Lengths:
     """Of the made-up rows, in tokens."""
 
     rows: int = 2
-    opening: int = 4
+    shared_prefix: int = 4
     """What all prompts begin with."""
     prompt: int = 6
     reply: int = 8
@@ -58,21 +58,21 @@ LORA = {"lora.rank": 16}
 TOP_P = {"rollout.top_p": 0.9}
 RECOMPUTE = {"batch.recompute": True}
 SFT = {"algorithm": "sft"}
-CHATS = Lengths(rows=4, opening=16, prompt=500, reply=1500)
-LONG_CHATS = Lengths(rows=4, opening=16, prompt=1000, reply=7000)
-REASONING = Lengths(rows=1, opening=16, prompt=200, reply=1000)
-MANY_PROMPTS = Lengths(rows=128, opening=16, prompt=200, reply=4000)
-SHARED_OPENING = Lengths(rows=32, opening=4000, prompt=30, reply=12)
-"""With 8 samples, that is 256 short replies under one long opening."""
+CHATS = Lengths(rows=4, shared_prefix=16, prompt=500, reply=1500)
+LONG_CHATS = Lengths(rows=4, shared_prefix=16, prompt=1000, reply=7000)
+REASONING = Lengths(rows=1, shared_prefix=16, prompt=200, reply=1000)
+MANY_PROMPTS = Lengths(rows=128, shared_prefix=16, prompt=200, reply=4000)
+SHARED_PREFIX = Lengths(rows=32, shared_prefix=4000, prompt=30, reply=12)
+"""With 8 samples, that is 256 short replies under one long shared prefix."""
 
 UPDATES = {
     "7B SFT, full": (QWEN2_7B, CHATS, SFT),
     "7B SFT, full, recomputed": (QWEN2_7B, LONG_CHATS, SFT | RECOMPUTE),
     "7B SFT, LoRA": (QWEN2_7B, CHATS, SFT | LORA),
     "7B SFT, LoRA, recomputed": (QWEN2_7B, LONG_CHATS, SFT | LORA | RECOMPUTE),
-    "7B GRPO, full, shared opening": (QWEN2_7B, SHARED_OPENING, {}),
-    "7B GRPO, LoRA, shared opening": (QWEN2_7B, SHARED_OPENING, LORA),
-    "7B GRPO, LoRA, shared opening, recomputed": (QWEN2_7B, SHARED_OPENING, LORA | RECOMPUTE),
+    "7B GRPO, full, shared opening": (QWEN2_7B, SHARED_PREFIX, {}),
+    "7B GRPO, LoRA, shared opening": (QWEN2_7B, SHARED_PREFIX, LORA),
+    "7B GRPO, LoRA, shared opening, recomputed": (QWEN2_7B, SHARED_PREFIX, LORA | RECOMPUTE),
     "8B GRPO, full, two passes": (QWEN3_8B, REASONING, {"batch.tokens": 4300}),
     "8B GRPO, LoRA": (QWEN3_8B, REASONING, LORA),
     "8B GRPO, LoRA, top-p": (QWEN3_8B, REASONING, LORA | TOP_P),
@@ -82,7 +82,7 @@ UPDATES = {
     "8B reward model, full, Adafactor": (QWEN3_8B, REASONING, {"algorithm": "reward", "optim.name": "adafactor"}),
 }
 SAMPLING = {
-    "7B sampling, LoRA, shared opening, top-p": (QWEN2_7B, SHARED_OPENING, LORA | TOP_P),
+    "7B sampling, LoRA, shared opening, top-p": (QWEN2_7B, SHARED_PREFIX, LORA | TOP_P),
     "8B sampling, LoRA, 1,024 rows": (QWEN3_8B, MANY_PROMPTS, LORA),
     "8B sampling, full, Adafactor, 1,024 rows": (QWEN3_8B, MANY_PROMPTS, {"optim.name": "adafactor"}),
     "4B sampling, full, tied head, 1,024 rows": (QWEN3_4B, MANY_PROMPTS, {"optim.name": "adafactor"}),
@@ -90,7 +90,7 @@ SAMPLING = {
 
 
 def of_32k(rows):
-    return Lengths(rows=rows, opening=16, prompt=1000, reply=2**15 - 1024)
+    return Lengths(rows=rows, shared_prefix=16, prompt=1000, reply=2**15 - 1024)
 
 
 CLUSTERS = {

@@ -74,7 +74,7 @@ def _fake_workers(workers, sent):
 def trace_rank(shape, lengths, workers, **changes):
     """An SFT step with one sequence for each worker, beside what `surefoot check --devices` says of it."""
     sent = Counter()
-    tokens = lengths.opening + lengths.prompt + lengths.reply + 8  # With the template's.
+    tokens = lengths.shared_prefix + lengths.prompt + lengths.reply + 8  # With the template's.
     sequence = changes.get("parallel.sequence", 1)
     changes |= {"algorithm": "sft", "limits.tokens": tokens, "batch.tokens": tokens // sequence}
     with (

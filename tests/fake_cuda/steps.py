@@ -72,10 +72,10 @@ def _rows(algorithm, lengths):
     def text(tokens):
         return "".join(rng.choice(list("cdefghijklmnopqrstuvw"), tokens))
 
-    opening = text(lengths.opening)
+    prefix = text(lengths.shared_prefix)
     rows = []
     for _ in range(lengths.rows):
-        row = {"prompt": opening + text(lengths.prompt)}
+        row = {"prompt": prefix + text(lengths.prompt)}
         if algorithm == "sft":
             row["completion"] = text(lengths.reply)
         if algorithm in ("dpo", "reward"):

@@ -107,13 +107,13 @@ def test_a_server_that_dies_is_started_again_with_the_newest_weights(llama, tmp_
     settings = as_python(tmp_path, f'shift 3; exec {sys.executable} {Path(__file__).with_name("stand_in.py")} "$@"')
     with trainer_for(llama, rows=2, parallel={"restarts": 1, "timeout": 120}, **settings) as trainer:
         trainer.step(1)
-        (supervisor,) = trainer.rollouts.engine.keepers
+        (supervisor,) = trainer.rollouts.engine.supervisors
         assert supervisor.process.address.is_socket() and supervisor.process.address.parent.stat().st_mode & 0o77 == 0
         assert not psutil.Process(supervisor.process.process.pid).net_connections("inet")
         supervisor.client.call("/fault", {"die": True})
         assert trainer.step(2)[0]["logprob_gap"] < 1e-5 and "vLLM died, and is started again" in caplog.text
         second = supervisor.process.process.pid
-        monkeypatch.setattr(server, "UNWELL_SECONDS", 0.5)
+        monkeypatch.setattr(server, "UNHEALTHY_SECONDS", 0.5)
         supervisor.client.call("/fault", {"engine dead": True})  # Its process stays.
         with pytest.raises(RunError, match="no restart is left"):
             trainer.step(3)

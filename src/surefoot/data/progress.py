@@ -12,7 +12,7 @@ from surefoot.errors import log
 T = TypeVar("T")
 
 SECONDS = 2.0
-ROWS_PER_LOOK = 250
+ROWS_PER_CLOCK_CHECK = 250
 MANY_ROWS = 20_000
 MANY_BYTES = 2_000_000
 
@@ -38,7 +38,7 @@ def with_progress(rows: Iterable[T], name: str, done: str, total: int | None = N
     started = time.monotonic()
     due = started + SECONDS
     for count, row in enumerate(rows):
-        if count and count % ROWS_PER_LOOK == 0 and (now := time.monotonic()) >= due:
+        if count and count % ROWS_PER_CLOCK_CHECK == 0 and (now := time.monotonic()) >= due:
             share = f"{count:,}"
             if total:
                 share += f" of {total:,}"

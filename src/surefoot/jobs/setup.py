@@ -134,15 +134,15 @@ class JobSetup:
         config = self.config
         inputs = self.inputs
         groups = [group for data in inputs.train or inputs.held_out for group in data.groups[:1000]]
-        opening = shared_prompt_len(groups)
+        shared_prefix = shared_prompt_len(groups)
         row_tokens: float = UNKNOWN_PROMPT_TOKENS
         if groups and not config.agent:
-            row_tokens = fmean(len(group.prompt) for group in groups) - opening
+            row_tokens = fmean(len(group.prompt) for group in groups) - shared_prefix
             row_tokens += sum(trajectory.num_tokens for trajectory in trajectories_of(groups)) / len(groups)
         if config.online:
             row_tokens += config.rollout.samples * config.longest_completion
         rows = config.batch.prompts / config.batch.updates / self.world.dp_size
-        return math.ceil(max(inputs.longest, opening + row_tokens * rows) / self.world.cp_size)
+        return math.ceil(max(inputs.longest, shared_prefix + row_tokens * rows) / self.world.cp_size)
 
     def _sampled_rows(self) -> int:
         config = self.config

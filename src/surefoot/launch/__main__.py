@@ -21,7 +21,7 @@ def _exit_with_parent(parent_pid: int) -> None:
     os._exit(1)
 
 
-def _leave(file: Path, item: object) -> None:
+def _write_pickle(file: Path, item: object) -> None:
     """Pickles `item` to `file` atomically, for the parent process to read."""
     draft = file.with_suffix(".draft")
     draft.write_bytes(pickle.dumps(item))
@@ -39,13 +39,13 @@ def main() -> None:
             with gc_paused():
                 from surefoot.launch.worker import run_in_group
 
-            report_progress(partial(_leave, folder / f"progress-{rank}"))
+            report_progress(partial(_write_pickle, folder / f"progress-{rank}"))
             job = pickle.loads((folder / "job").read_bytes())
             outcome = run_in_group(job, stop, (folder / "store").as_uri())
         except BaseException as error:
             outcome = FailureReport.of(error)
         stop.is_read = True
-        _leave(folder / f"outcome-{rank}", outcome)
+        _write_pickle(folder / f"outcome-{rank}", outcome)
         sys.stdout.flush()
         exit_code = 0
         if isinstance(outcome, FailureReport):

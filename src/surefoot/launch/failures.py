@@ -43,7 +43,7 @@ class FailureReport:
 
     kind: Kind
     message: str
-    moment: float = field(default_factory=time.time)
+    timestamp: float = field(default_factory=time.time)
 
     @classmethod
     def of(cls, error: BaseException) -> Self:
@@ -98,7 +98,7 @@ def _earliest(reports: Mapping[int, FailureReport], *kinds: Kind) -> _WorkerRepo
     ranks = [rank for rank, report in reports.items() if report.kind in kinds]
     if not ranks:
         return None
-    rank = min(ranks, key=lambda rank: reports[rank].moment)
+    rank = min(ranks, key=lambda rank: reports[rank].timestamp)
     return _WorkerReport(rank, reports[rank].kind, reports[rank].message)
 
 

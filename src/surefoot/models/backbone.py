@@ -83,7 +83,7 @@ class Backbone(nn.Module):
         self.weights: dict[str, nn.Parameter] = {}
         """The stored weights. FSDP swaps others into the modules while they run."""
         self.sharded = False
-        self._shells: list[Backbone] = []
+        self._weightless_copies: list[Backbone] = []
         """Copies of the modules without weights, which `unsharded` fills."""
 
     @property
@@ -107,7 +107,7 @@ class Backbone(nn.Module):
                 setattr(module, name, buffer.to(self.device))
         self.sharded = self.placement.shards(self)
         if self.sharded:
-            self._shells = [self.weightless_copy()]
+            self._weightless_copies = [self.weightless_copy()]
         blocks = self.blocks
         if recompute:
             for block in blocks:
@@ -120,9 +120,13 @@ class Backbone(nn.Module):
 
     def weightless_copy(self) -> "Backbone":
         """Returns a copy of the modules without weights, to be filled by `set_weight`."""
-        if self._shells:  # FSDP's modules cannot be copied, so a sharded backbone has made one beforehand.
-            return self._shells[0].weightless_copy()
-        same: dict[int, Any] = {id(self.placement): self.placement, id(self.vision): self.vision, id(self._shells): []}
+        if self._weightless_copies:  # FSDP's modules cannot be copied, so a sharded backbone has made one beforehand.
+            return self._weightless_copies[0].weightless_copy()
+        same: dict[int, Any] = {
+            id(self.placement): self.placement,
+            id(self.vision): self.vision,
+            id(self._weightless_copies): [],
+        }
         for weight in self.parameters():
             same[id(weight)] = nn.Parameter(torch.empty(0, device=self.device), requires_grad=False)
         return copy.deepcopy(self, same)
@@ -157,17 +161,17 @@ class Backbone(nn.Module):
         if not self.sharded and not weight_overrides:
             yield self
             return
-        while len(self._shells) < 2:  # One may be sampling in a thread when the other is needed.
-            self._shells.append(self.weightless_copy())
-        shell = self._shells[bool(weight_overrides)]
-        shell.capabilities = self.capabilities
+        while len(self._weightless_copies) < 2:  # One may be sampling in a thread when the other is needed.
+            self._weightless_copies.append(self.weightless_copy())
+        filled = self._weightless_copies[bool(weight_overrides)]
+        filled.capabilities = self.capabilities
         weights = {**self.weights, **(weight_overrides or {})}
         try:
             for name in self.weights:
-                shell.set_weight(name, weights[name], self.placement.dtype)
-            yield shell
+                filled.set_weight(name, weights[name], self.placement.dtype)
+            yield filled
         finally:
-            shell.drop_weights()
+            filled.drop_weights()
 
     def set_weight(self, name: str, weight: Tensor, dtype: torch.dtype | None) -> None:
         """Sets a parameter to `weight`, sharing its memory unless it has to be gathered or cast."""

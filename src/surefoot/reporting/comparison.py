@@ -7,7 +7,7 @@ from itertools import combinations
 from pathlib import Path
 
 from surefoot.reporting.changes import differing_digests
-from surefoot.reporting.entrants import Entrant, Scored, labels_of, read_entrant
+from surefoot.reporting.entrants import ComparedRun, Scored, labels_of, read_compared_run
 from surefoot.reporting.ranking import figures_of, is_sound
 from surefoot.reporting.row_scores import Difference, paired_difference
 from surefoot.reporting.summary import caveats_of, main_figures, repeats_the_score, with_error
@@ -43,40 +43,40 @@ class Comparison:
 
 
 def compare_runs(folders: Sequence[Path]) -> Comparison:
-    entrants = list(map(read_entrant, folders, labels_of(folders)))
-    scores = list(_score_sections(entrants))
+    runs = list(map(read_compared_run, folders, labels_of(folders)))
+    scores = list(_score_sections(runs))
     note = NOTE
     if not scores:
         note = "There are no held-out scores. Train with eval.holdout or eval.data to get some."
-    sections = [_fact_rows(entrants), _setting_rows(entrants) + _code_rows(entrants), *scores]
-    return Comparison([entrant.label for entrant in entrants], list(filter(None, sections)), note)
+    sections = [_fact_rows(runs), _setting_rows(runs) + _code_rows(runs), *scores]
+    return Comparison([run.label for run in runs], list(filter(None, sections)), note)
 
 
-def _fact_rows(entrants: Sequence[Entrant]) -> list[Row]:
-    titles = dict.fromkeys(title for entrant in entrants for title in entrant.facts)
-    rows = [[title, *(entrant.facts.get(title, "") for entrant in entrants)] for title in titles]
-    kinds = [_SUPPLIED.get(entrant.settings["algorithm"], "mean reward") for entrant in entrants]
+def _fact_rows(runs: Sequence[ComparedRun]) -> list[Row]:
+    titles = dict.fromkeys(title for run in runs for title in run.facts)
+    rows = [[title, *(run.facts.get(title, "") for run in runs)] for title in titles]
+    kinds = [_SUPPLIED.get(run.settings["algorithm"], "mean reward") for run in runs]
     if len(set(kinds)) > 1:
         rows.append(["score is", *kinds])
     return rows
 
 
-def _setting_rows(entrants: Sequence[Entrant]) -> list[Row]:
+def _setting_rows(runs: Sequence[ComparedRun]) -> list[Row]:
     rows = []
-    for name in entrants[0].settings:
-        values = [entrant.settings[name] for entrant in entrants]
+    for name in runs[0].settings:
+        values = [run.settings[name] for run in runs]
         if name not in _NOT_SHOWN and len(set(values)) > 1:
             rows.append([name, *_shortened(values)])
     return rows
 
 
-def _code_rows(entrants: Sequence[Entrant]) -> list[Row]:
+def _code_rows(runs: Sequence[ComparedRun]) -> list[Row]:
     """Returns a row for each piece of code and each reward model that differs under one name."""
-    names = {name: None for pair in combinations(entrants, 2) for name in _changed(*pair)}
-    return [[name, *(next(iter(each.digests.get(name, {}).values()), "") for each in entrants)] for name in names]
+    names = {name: None for pair in combinations(runs, 2) for name in _changed(*pair)}
+    return [[name, *(next(iter(each.digests.get(name, {}).values()), "") for each in runs)] for name in names]
 
 
-def _changed(first: Entrant, second: Entrant) -> list[str]:
+def _changed(first: ComparedRun, second: ComparedRun) -> list[str]:
     names = [name for name in first.digests if name.startswith(("the code of", "the reward model", "the teacher"))]
     return [name for name in names if differing_digests(first.digests[name], second.digests.get(name, {}))]
 
@@ -95,47 +95,47 @@ def _shortened(values: Sequence[str]) -> list[str]:
     return cells
 
 
-def _score_sections(entrants: Sequence[Entrant]) -> Iterator[list[Row]]:
-    for moment in ("best", "last"):
-        evaluations: list[dict[str, Scored]] = [getattr(entrant, moment) for entrant in entrants]
+def _score_sections(runs: Sequence[ComparedRun]) -> Iterator[list[Row]]:
+    for which in ("best", "last"):
+        evaluations: list[dict[str, Scored]] = [getattr(run, which) for run in runs]
         titles: dict[tuple[str, str], None] = {}
-        for entrant, by_data in zip(entrants, evaluations, strict=True):
+        for run, by_data in zip(runs, evaluations, strict=True):
             for data, scored in by_data.items():
-                titles |= {(data, figure): None for figure in main_figures(scored.record, entrant.metric)}
+                titles |= {(data, figure): None for figure in main_figures(scored.record, run.metric)}
         rows = []
         for data, figure in titles:
             records = [by_data[data].record if data in by_data else {} for by_data in evaluations]
-            differences = _differences(entrants, evaluations, data, figure)
+            differences = _differences(runs, evaluations, data, figure)
             is_the_score = all(repeats_the_score(record, figure) for record in records if figure in figures_of(record))
-            if is_the_score and differences == _differences(entrants, evaluations, data, "score"):
+            if is_the_score and differences == _differences(runs, evaluations, data, "score"):
                 continue
-            rows.append([f"{moment} {figure} on {data}", *(with_error(record, figure) for record in records)])
+            rows.append([f"{which} {figure} on {data}", *(with_error(record, figure) for record in records)])
             if any(differences):
                 rows.append(["  difference", *differences])
         for data in dict.fromkeys(data for data, _ in titles):
             caveats = [caveats_of(by_data[data].record) if data in by_data else "" for by_data in evaluations]
             if any(caveats):
-                rows.append([f"{moment} attempts on {data}", *caveats])
+                rows.append([f"{which} attempts on {data}", *caveats])
         if rows:
             yield rows
 
 
 def _differences(
-    entrants: Sequence[Entrant], evaluations: Sequence[dict[str, Scored]], data: str, figure: str
+    runs: Sequence[ComparedRun], evaluations: Sequence[dict[str, Scored]], data: str, figure: str
 ) -> list[str]:
-    return [_difference(entrants, evaluations, index, data, figure) for index in range(len(entrants))]
+    return [_difference(runs, evaluations, index, data, figure) for index in range(len(runs))]
 
 
 def _difference(
-    entrants: Sequence[Entrant], evaluations: Sequence[dict[str, Scored]], index: int, data: str, figure: str
+    runs: Sequence[ComparedRun], evaluations: Sequence[dict[str, Scored]], index: int, data: str, figure: str
 ) -> str:
     """Formats a run's paired difference from the first run that measured the same figure on some of its rows."""
     if data not in evaluations[index]:
         return ""
     own = evaluations[index][data]
     obstacle = ""
-    for other, by_data in zip(entrants[:index], evaluations, strict=False):
-        if _meaning(other, figure) != _meaning(entrants[index], figure):
+    for other, by_data in zip(runs[:index], evaluations, strict=False):
+        if _meaning(other, figure) != _meaning(runs[index], figure):
             continue
         compared = list(by_data.values())
         if data in by_data:
@@ -144,7 +144,7 @@ def _difference(
         if not difference:
             continue
         records = [scored.record for scored in (own, *compared)]
-        changed = [name for name in _changed(other, entrants[index]) if _depends_on(figure, name)]
+        changed = [name for name in _changed(other, runs[index]) if _depends_on(figure, name)]
         if changed:
             obstacle = f"none, as {changed[0]} has changed"
         elif not all(is_sound(record, records) for record in records):
@@ -165,16 +165,16 @@ def _depends_on(figure: str, digested: str) -> bool:
     return True
 
 
-def _meaning(entrant: Entrant, figure: str) -> list[str]:
+def _meaning(run: ComparedRun, figure: str) -> list[str]:
     """Returns the values of the settings that decide what a figure measures."""
-    settings = entrant.settings
+    settings = run.settings
     if settings["algorithm"] in _SUPPLIED:
         names = ["algorithm", "algorithm_class"]
         if figure == "loss":
             names += ["loss.preference", "loss.beta", "loss.margin"]
         return [settings[name] for name in names]
     if figure.startswith("reward/"):
-        return [entrant.reward_options.get(figure.removeprefix("reward/"), "")]
+        return [run.reward_options.get(figure.removeprefix("reward/"), "")]
     if figure == "teacher_kl":
         return [settings["teacher"], settings["distill.divergence"]]
     names = ["rewards", "environment", "agent"]

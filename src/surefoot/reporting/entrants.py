@@ -1,4 +1,4 @@
-"""Reads the entrants of a comparison: training runs, and output folders of `surefoot eval`."""
+"""Reads the runs to compare: training runs, and output folders of `surefoot eval`."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -25,7 +25,7 @@ class Scored(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Entrant:
+class ComparedRun:
     label: str
     facts: dict[str, str]
     """Other facts to show besides settings and scores, such as the run's state and best step."""
@@ -56,7 +56,7 @@ def labels_of(folders: Sequence[Path]) -> list[str]:
     return labels
 
 
-def read_entrant(folder: Path, label: str) -> Entrant:
+def read_compared_run(folder: Path, label: str) -> ComparedRun:
     if (folder / "metrics.jsonl").is_file():
         return _of_run(Run(folder), label)
     records = read_lines(folder / EVALUATION)
@@ -66,10 +66,10 @@ def read_entrant(folder: Path, label: str) -> Entrant:
     for data, metrics in records[0]["data_sets"].items():
         last[data] = Scored(metrics, read_row_scores(scores_file(folder, None, data)))
     digests = records[0].get("digests", {})
-    return Entrant(label, {"state": "an evaluation"}, records[0]["settings"], "score", {}, last, digests)
+    return ComparedRun(label, {"state": "an evaluation"}, records[0]["settings"], "score", {}, last, digests)
 
 
-def _of_run(run: Run, label: str) -> Entrant:
+def _of_run(run: Run, label: str) -> ComparedRun:
     evaluations = run.evaluations
     facts = {"state": f"{len(run.metrics)} steps, {run.state}"}
     if run.origin:
@@ -81,7 +81,7 @@ def _of_run(run: Run, label: str) -> Entrant:
             facts["best step"] += "; no step beat step 0"
     last_step = max((evaluation["step"] for evaluation in evaluations), default=None)
     best = _scored_at(run, best_step)
-    return Entrant(label, facts, run.settings, run.metric, best, _scored_at(run, last_step), _digests(run))
+    return ComparedRun(label, facts, run.settings, run.metric, best, _scored_at(run, last_step), _digests(run))
 
 
 def _digests(run: Run) -> dict[str, dict[str, str]]:

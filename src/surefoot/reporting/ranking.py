@@ -59,7 +59,7 @@ def _has_only_failures(evaluation: Record) -> bool:
 
 @dataclass(frozen=True)
 class Ranking:
-    merits: dict[int, float]
+    signed_scores: dict[int, float]
     """The metric at each step, in order, signed so that more is better."""
     losses: dict[int, float]
     last_change: int
@@ -77,32 +77,32 @@ class Ranking:
         if metric == "score" and not values:  # A class of the user's may report only a loss.
             metric = "loss"
             values = losses
-        merits = {step: sign_of(metric) * value for step, value in values.items()}
-        lowest = min(merits.values(), default=0.0)
+        signed_scores = {step: sign_of(metric) * value for step, value in values.items()}
+        lowest = min(signed_scores.values(), default=0.0)
         for evaluation in comparable:
             if lowest < 0 and _has_only_failures(evaluation):  # Its score of 0 would beat the others.
-                merits[evaluation["step"]] = lowest - 1
-        start = merits.pop(0, None)
-        return cls(merits, losses, max((change["step"] for change in changes), default=0), start)
+                signed_scores[evaluation["step"]] = lowest - 1
+        start = signed_scores.pop(0, None)
+        return cls(signed_scores, losses, max((change["step"] for change in changes), default=0), start)
 
     @property
     def has_not_improved(self) -> bool:
         """Whether step 0 is as good as every later step."""
-        return self.start is not None and bool(self.merits) and max(self.merits.values()) <= self.start
+        return self.start is not None and bool(self.signed_scores) and max(self.signed_scores.values()) <= self.start
 
     def best(self, among: Collection[int] | None = None) -> int | None:
         """Returns the best step. A tie goes to the lower loss, and then to the later step."""
-        steps = [step for step in self.merits if among is None or step in among]
-        return max(steps, key=lambda step: (self.merits[step], -self.losses.get(step, 0.0), step), default=None)
+        steps = [step for step in self.signed_scores if among is None or step in among]
+        return max(steps, key=lambda step: (self.signed_scores[step], -self.losses.get(step, 0.0), step), default=None)
 
     @property
     def evaluations_without_gain(self) -> int:
         """How many evaluations have passed since the last new best, or since the last change of settings."""
         count = 0
         record = None
-        for step, merit in self.merits.items():
-            if record is None or merit > record + ROUNDING * max(1.0, abs(record)):
-                record = merit
+        for step, score in self.signed_scores.items():
+            if record is None or score > record + ROUNDING * max(1.0, abs(record)):
+                record = score
                 count = 0
             elif step >= self.last_change:
                 count += 1

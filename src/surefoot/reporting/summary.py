@@ -139,7 +139,7 @@ def _overfitting(run: Run) -> Iterator[str]:
     best_step = run.best_step
     last_step = evaluations[-1]["step"]
     assert best_step
-    if last_step not in run.ranking.merits:
+    if last_step not in run.ranking.signed_scores:
         return
     for data in dict.fromkeys(evaluation["data"] for evaluation in evaluations):
         figure = run.metric.removeprefix(f"{data}/")

@@ -95,9 +95,9 @@ def training_bytes(config: Config, sizes: ModelSizes, workload: Workload) -> dic
     if not workload.trains:
         return {"activations": inference_bytes(config, sizes, workload.tokens)}
     if workload.on_gpu and _local_share(config, workload) == 1:
-        return max(_moments_of_a_pass(config, sizes, workload), key=lambda uses: sum(uses.values()))
+        return max(_peaks_of_a_pass(config, sizes, workload), key=lambda uses: sum(uses.values()))
     if workload.on_gpu:
-        return max(_moments_of_a_sharded_pass(config, sizes, workload), key=lambda uses: sum(uses.values()))
+        return max(_peaks_of_a_sharded_pass(config, sizes, workload), key=lambda uses: sum(uses.values()))
     # A CPU's heap keeps what was freed.
     layer = _layer_bytes(config, sizes, workload)
     activations = sizes.layers * layer
@@ -111,7 +111,7 @@ def training_bytes(config: Config, sizes: ModelSizes, workload: Workload) -> dic
     }
 
 
-def _moments_of_a_pass(config: Config, sizes: ModelSizes, workload: Workload) -> Iterator[dict[str, float]]:
+def _peaks_of_a_pass(config: Config, sizes: ModelSizes, workload: Workload) -> Iterator[dict[str, float]]:
     """Yields each candidate peak of an unsharded pass. The backward pass frees activations as it makes gradients."""
     gradients = 4 * trained_models(config) * trained_weights(config, sizes)
     earlier_gradients = gradients
@@ -135,7 +135,7 @@ def _moments_of_a_pass(config: Config, sizes: ModelSizes, workload: Workload) ->
         yield {"gradients": gradients, "optimizer's step": 3 * 4 * sizes.vocabulary * sizes.width}
 
 
-def _moments_of_a_sharded_pass(config: Config, sizes: ModelSizes, workload: Workload) -> Iterator[dict[str, float]]:
+def _peaks_of_a_sharded_pass(config: Config, sizes: ModelSizes, workload: Workload) -> Iterator[dict[str, float]]:
     """Yields a sharded pass's candidate peaks: the LM head, the last layer's backward, the embeddings' reduction."""
     size = element_size(config)
     gradients = 4 * trained_models(config) * trained_weights(config, sizes) * _local_share(config, workload)

@@ -14,7 +14,7 @@ from surefoot.errors import InputError, log
 from surefoot.groups import Message
 from surefoot.ops.draw import derive_seed
 from surefoot.rollout.server.conversation import Conversation, read_message
-from surefoot.rollout.server.history import History, Prompt, Remembered
+from surefoot.rollout.server.history import CachedCall, History, Prompt
 from surefoot.rollout.server.protocol import ApiError, ChatRequest, Json
 from surefoot.rollout.server.reply import Choice, ReplyReader
 from surefoot.sampling.base import Engine, SamplingParams
@@ -133,4 +133,4 @@ class Chat:
             if "reasoning_content" in reply:
                 reasoning += (reply["reasoning_content"],)
             tokens = np.concatenate([call.prompt.tokens, choice.kept_tokens])
-            self.history.remember(call.conversation.followed_by(reply), Remembered(tokens, choice.rest, reasoning))
+            self.history.remember(call.conversation.followed_by(reply), CachedCall(tokens, choice.rest, reasoning))

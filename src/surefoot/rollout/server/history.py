@@ -23,7 +23,7 @@ class Prompt(NamedTuple):
     """Whether the prompt reuses the token ids of the conversation's last reply."""
 
 
-class Remembered(NamedTuple):
+class CachedCall(NamedTuple):
     """A call's prompt and reply, up to where the template would close the turn."""
 
     tokens: np.ndarray
@@ -37,10 +37,10 @@ class History:
         """Beyond `most_tokens` remembered tokens, the oldest calls are forgotten and their replies are retokenised."""
         self.context = context
         self.most_tokens = most_tokens
-        self.calls: OrderedDict[bytes, Remembered] = OrderedDict()
+        self.calls: OrderedDict[bytes, CachedCall] = OrderedDict()
         self.num_tokens = 0
 
-    def remember(self, with_reply: Conversation, call: Remembered) -> None:
+    def remember(self, with_reply: Conversation, call: CachedCall) -> None:
         if replaced := self.calls.pop(with_reply.digests[-1], None):
             self.num_tokens -= len(replaced.tokens)
         self.calls[with_reply.digests[-1]] = call

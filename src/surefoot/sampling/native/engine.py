@@ -22,7 +22,7 @@ from surefoot.sampling.native.sequence import Pass, PassResult, Sequence
 from surefoot.sampling.native.weights import ServedWeights
 
 LEAST_STATE_SHARE = 0.25
-ADMISSION_LOOKS = 4
+ADMISSION_HOST_SYNCS = 4
 """Host syncs for which new requests may wait. A prefill has no CUDA graph, so it costs several decoding steps."""
 
 
@@ -42,7 +42,7 @@ def limits_for(backbone: Backbone, cache_bytes: float, token_budget: int, longes
     decode_steps = tuning.decode_steps if backbone.capabilities.paged_kernels else 1
     admission_steps = 0
     if backbone.capabilities.cuda_graphs:
-        admission_steps = ADMISSION_LOOKS * decode_steps
+        admission_steps = ADMISSION_HOST_SYNCS * decode_steps
     return Limits(cache_slots, tuning.max_decode_rows, prefill_tokens, decode_steps, admission_steps)
 
 

@@ -91,11 +91,11 @@ class Scheduler:
             self.steps_since_prefill = 0
             self.turnover = 0
         elif decoding:
-            scheduled.steps = self._steps_until_next_look(scheduled, may_draft)
+            scheduled.steps = self._steps_until_host_sync(scheduled, may_draft)
             self.steps_since_prefill += scheduled.steps
         return scheduled
 
-    def _steps_until_next_look(self, scheduled: Pass, may_draft: bool) -> int:
+    def _steps_until_host_sync(self, scheduled: Pass, may_draft: bool) -> int:
         if any(draws.draft for draws in scheduled.draws):
             self.steps_since_draft = 0
             return 1

@@ -52,7 +52,7 @@ class VllmEngine(Engine):
             raise InputError("On a GPU, vLLM has no LoRA in fp32. Set precision=bf16, or rollout.engine=native.")
         shares_gpus = on_gpu and not config.vllm.gpus_per_worker and not config.vllm.urls
         self.sleeps = shares_gpus and not config.rollout.lag
-        self.keepers: list[ServerSupervisor] = []
+        self.supervisors: list[ServerSupervisor] = []
         self.folder: Path | None = None
         self.update = WeightUpdate("")
         self.threads = ThreadPoolExecutor(MAX_CONCURRENT_REQUESTS)
@@ -98,7 +98,7 @@ class VllmEngine(Engine):
             self.folder = Path(tempfile.mkdtemp(prefix=".surefoot-weights-", dir=run_folder))
             self.folder.chmod(run_folder.stat().st_mode)  # They may run as another user.
             for url in config.vllm.urls:
-                self.keepers.append(ServerSupervisor(Client(url, timeout), None, 0))
+                self.supervisors.append(ServerSupervisor(Client(url, timeout), None, 0))
         else:
             self.folder = Path(tempfile.mkdtemp(prefix=".surefoot-weights-"))
             on_cpu = not is_gpu(self.world.device)
@@ -106,11 +106,13 @@ class VllmEngine(Engine):
                 command = server_command(config, self.base, longest, self.memory_share, self.sleeps, on_cpu)
                 log_file = run_folder / "vllm" / f"server-{self.world.rank}-{number}.log"
                 process = ServerProcess(command, gpus, log_file, self.folder)
-                self.keepers.append(ServerSupervisor(Client(process.url, timeout), process, config.parallel.restarts))
-        for supervisor in self.keepers:
+                self.supervisors.append(
+                    ServerSupervisor(Client(process.url, timeout), process, config.parallel.restarts)
+                )
+        for supervisor in self.supervisors:
             supervisor.wait_for_start()
         self._sleep()
-        return [supervisor.client.url for supervisor in self.keepers]
+        return [supervisor.client.url for supervisor in self.supervisors]
 
     def _gpu_sets(self, used_gpus: Sequence[int]) -> list[list[str]]:
         if not is_gpu(self.world.device):
@@ -122,17 +124,17 @@ class VllmEngine(Engine):
 
     def _sleep(self) -> None:
         if self.sleeps:
-            for supervisor in self.keepers:
+            for supervisor in self.supervisors:
                 supervisor.sleep()
 
     def _wake_up(self) -> None:
         if self.sleeps:
-            for supervisor in self.keepers:
+            for supervisor in self.supervisors:
                 supervisor.wake_up()
 
     def update_weights(self, model: Model, weight_overrides: Mapping[str, Tensor] | None = None) -> None:
         version = self.world.on_main(lambda: f"{SERVED_NAME}-{uuid4().hex[:12]}")
-        for supervisor in self.keepers:
+        for supervisor in self.supervisors:
             supervisor.update = None
         version_folder = None
         if self.folder:
@@ -155,7 +157,7 @@ class VllmEngine(Engine):
     def _publish(self) -> None:
         self._wake_up()
         with ThreadPoolExecutor() as pool:
-            list(pool.map(lambda supervisor: supervisor.publish(self.update), self.keepers))
+            list(pool.map(lambda supervisor: supervisor.publish(self.update), self.supervisors))
 
     async def generate(
         self, prompt: np.ndarray, params: SamplingParams, images: Sequence[ImageSpan] = ()
@@ -193,7 +195,7 @@ class VllmEngine(Engine):
         """Waits until the server holds the current weights. A restarted one holds those that the run began with."""
         deadline = time.monotonic() + client.timeout
         while not cancelled.is_set():
-            for supervisor in self.keepers:
+            for supervisor in self.supervisors:
                 if supervisor.failure:
                     raise RunError(supervisor.failure)
             with suppress(Unreachable):
@@ -206,7 +208,7 @@ class VllmEngine(Engine):
 
     def close(self) -> None:
         self.threads.shutdown(wait=False, cancel_futures=True)
-        for supervisor in self.keepers:
+        for supervisor in self.supervisors:
             supervisor.close()
         if self.folder:
             shutil.rmtree(self.folder, ignore_errors=True)

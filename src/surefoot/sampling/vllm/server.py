@@ -20,7 +20,7 @@ from surefoot.web import UNIX
 
 POLL_SECONDS = 0.5
 LOAD_TRIES = 3
-UNWELL_SECONDS = 60.0
+UNHEALTHY_SECONDS = 60.0
 """How long a server may be unhealthy before it is killed. It can hang on after its engine has died."""
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
@@ -210,7 +210,7 @@ class ServerSupervisor:
         is_healthy = self.client.is_healthy()
         if is_healthy:
             self.last_healthy_at = time.monotonic()
-        is_hung = not is_healthy and time.monotonic() - self.last_healthy_at > UNWELL_SECONDS
+        is_hung = not is_healthy and time.monotonic() - self.last_healthy_at > UNHEALTHY_SECONDS
         if self.process and (is_hung or self.process.process.poll() is not None):
             self.process.stop()
             self.last_healthy_at = math.inf
