@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 TWIN_DISTANCE = 0.1
-"""The distance within which rows count as equal, as a share of a typical row's distance from the mean."""
+"""The distance within which rows count as equal, as a share of a typical row's distance from the mean.
+`<|im_end|>` has 0.02 in SmolLM2, and 0.2 in its Instruct model."""
 ROWS_AT_ONCE = 8192
 
 
