@@ -87,11 +87,12 @@ def _disk(setup: JobSetup, output: Path) -> Finding:
         copies += 2  # Its two moments.
     if "value" in setup.algorithm.columns:
         copies *= 2
-    copies += config.rollout.lag
+    averages = int(bool(config.optim.ema))
+    copies += config.rollout.lag + averages
     checkpoints = config.checkpoint.keep + 1
     if setup.inputs.held_out:
         checkpoints += 1  # The best is kept too.
-    needed = 4 * trained_weights * (copies * checkpoints + 1)
+    needed = 4 * trained_weights * (copies * checkpoints + 1 + averages)
     folder = output.expanduser().absolute()
     while not folder.exists():
         folder = folder.parent
