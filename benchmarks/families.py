@@ -52,7 +52,7 @@ def save_random_model(family: str, folder: str) -> int:
 def one_step(workload: str, gsm8k: Path, changes: list[str], general: bool = False) -> dict:
     forced = nullcontext()
     if general:
-        forced = patch("surefoot.models.attention.obstacle", lambda *_: "the benchmark asks for it")
+        forced = patch("surefoot.models.patches.attention.obstacle", lambda *_: "the benchmark asks for it")
     with forced, trainer_for(workload, gsm8k, 1, changes) as (trainer, _):
         return trainer.step(1)[0]
 

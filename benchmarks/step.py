@@ -41,7 +41,7 @@ def trainer_for(workload: str, gsm8k: Path, steps: int, changes: list[str]) -> I
 
 
 def run_ours(workload: str, gsm8k: Path, steps: int, changes: list[str]) -> dict:
-    from surefoot.jobs.memory import estimate
+    from surefoot.memory import estimate
 
     records = []
     with trainer_for(workload, gsm8k, steps, changes) as (trainer, setup):

@@ -47,7 +47,7 @@ def train(models, output, world, steps, **parallel):
 
 def run_all(models, world_for, folder):
     world = world_for(1)
-    with mock.patch("surefoot.models.save.PART_BYTES", 10_000):
+    with mock.patch("surefoot.models.saving.save.PART_BYTES", 10_000):
         train(models, folder / f"experts-{world.size}", world, steps=1, experts=2)
     return {name: gradients(name, models, world_for) for name in CASES}
 

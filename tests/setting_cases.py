@@ -102,7 +102,7 @@ CASES = {
     "tools": Case("<plugins>:add", shows_with={"model": "<talkative>"}),
     "environment": Case("toy_rewards:Nagging"),
     "agent": Case("toy_agents:asks_once"),
-    "output": reaching("elsewhere", "reporting.writer.RunWriter.claim", lambda writer: writer.path.name),
+    "output": reaching("elsewhere", "runs.writer.RunWriter.claim", lambda writer: writer.path.name),
     "steps": Case(1),
     "epochs": Case(0.5),
     "seed": Case(1),

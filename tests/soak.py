@@ -18,7 +18,7 @@ from safetensors.torch import load_file
 from tiny import assert_same_metrics, assert_same_tensors, rows_for, save_model, settings_for
 
 import surefoot
-from surefoot.reporting.folder import read_lines
+from surefoot.runs.folder import read_lines
 
 TASKS = [{"kind": kind, "prompt": "c"} for kind in ("converses", "summarises", "delegates", "drops_reasoning")]
 JOBS = ("ppo", "agent", "distill", "lag")

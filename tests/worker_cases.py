@@ -26,7 +26,7 @@ from surefoot.jobs import train as jobs
 from surefoot.models.model import Model
 from surefoot.parallel.shard import full_tensor, is_sharded, local_tensor
 from surefoot.parallel.world import World, check_collectives
-from surefoot.reporting.ranking import Ranking
+from surefoot.runs.ranking import Ranking
 
 FULL = {"parallel.shard": "full"}
 SCORERS = ["llama-scorer", "bert-scorer"]

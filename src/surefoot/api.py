@@ -6,18 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from surefoot.config import Config, load_config
-from surefoot.config.branching import with_inherited_settings
 from surefoot.config.distillation import check_distillation
-from surefoot.config.evaluation import evaluation_config, reference_of, with_run_date
 from surefoot.config.parse import merge
-from surefoot.config.refusals import refuse_ignored
-from surefoot.config.request import Request
-from surefoot.config.stored import stored_run
 from surefoot.errors import InputError
+from surefoot.jobs.requests.branching import with_inherited_settings
+from surefoot.jobs.requests.evaluation import evaluation_config, reference_of, with_run_date
+from surefoot.jobs.requests.refusals import refuse_ignored
+from surefoot.jobs.requests.request import Request
 from surefoot.launch.job import Job
 from surefoot.launch.launcher import launch
-from surefoot.reporting.folder import Run
 from surefoot.rewards.names import is_function
+from surefoot.runs.folder import Run
+from surefoot.runs.stored import stored_run
 
 __all__ = ["Run", "evaluate", "train"]
 

@@ -13,12 +13,12 @@ from torch import Tensor
 from surefoot.algorithms.weighted import as_token_weights, weighted_likelihood_terms
 from surefoot.config import Config, DataSpec, load_config
 from surefoot.config.parse import merge
-from surefoot.config.refusals import refuse_others
 from surefoot.errors import InputError, RunError, log
 from surefoot.groups import Group, trajectories_of
 from surefoot.jobs.build import build_components
 from surefoot.jobs.inputs import encode_rows
-from surefoot.jobs.saved_trainer import load_trainer, save_trainer
+from surefoot.jobs.requests.refusals import refuse_others
+from surefoot.jobs.resuming.saved_trainer import load_trainer, save_trainer
 from surefoot.jobs.setup import prepare
 from surefoot.launch.worker import own_world
 from surefoot.learner.learner import all_finite

@@ -19,8 +19,8 @@ from surefoot.config import Config, load_config
 from surefoot.config.ignored import ignored_settings
 from surefoot.config.parse import merge, setting_names, value_of
 from surefoot.config.presets import PRESETS
-from surefoot.config.request import Request
 from surefoot.jobs import train as jobs
+from surefoot.jobs.requests.request import Request
 from surefoot.launch import worker
 from surefoot.rewards.graders import Graders
 

@@ -10,8 +10,8 @@ from surefoot.api import training_config
 from surefoot.config import load_config
 from surefoot.config.parse import dump_settings, shown_settings
 from surefoot.config.presets import PRESETS
-from surefoot.config.request import Request
 from surefoot.importers import import_script
+from surefoot.jobs.requests.request import Request
 
 
 def checked(algorithm, file=None, **changes):

@@ -12,7 +12,8 @@ import psutil
 import pytest
 
 from surefoot.config import DataSpec
-from surefoot.data import load_data, read_rows, text, write_rows
+from surefoot.data import load_data, read_rows, write_rows
+from surefoot.data.readers import text
 from surefoot.errors import InputError
 
 ROWS = [

@@ -11,7 +11,7 @@ from tiny_vlm import as_bytes, noise
 
 from surefoot.config.sections import Images
 from surefoot.data.images import load, measure
-from surefoot.data.messages import UnusableRow
+from surefoot.data.rows.messages import UnusableRow
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF", "WEBP"])

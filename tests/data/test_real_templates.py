@@ -10,7 +10,7 @@ from tiny import sequences_of
 
 from surefoot import InputError
 from surefoot.data.encode import Encoder
-from surefoot.data.shapes import parse_row
+from surefoot.data.rows.shapes import parse_row
 from surefoot.data.template import Template, TurnOutline
 from surefoot.data.template.discover import calling, offering
 from surefoot.replies import ToolCall

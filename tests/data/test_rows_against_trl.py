@@ -29,7 +29,7 @@ from real_templates import NAMES, WITH_OWN_TOOLS, real_tokenizer, tokenizer_for
 from tiny import load_plain, make_tokenizer
 
 from surefoot.data.encode import Encoder
-from surefoot.data.shapes import PURPOSES, parse_row
+from surefoot.data.rows.shapes import PURPOSES, parse_row
 from surefoot.data.template import Template
 from surefoot.data.template.from_text import PLAIN
 

@@ -14,8 +14,8 @@ from surefoot import InputError
 from surefoot.config import Config
 from surefoot.data import load_data
 from surefoot.data.encode import Encoder
-from surefoot.data.messages import UnusableRow
-from surefoot.data.shapes import PURPOSES, parse_row
+from surefoot.data.rows.messages import UnusableRow
+from surefoot.data.rows.shapes import PURPOSES, parse_row
 from surefoot.data.template import Template
 from surefoot.data.token_bounds import TokenBounds, tokens_in
 from surefoot.groups import Example, Reply

@@ -5,7 +5,7 @@ import pytest
 from surefoot import InputError
 from surefoot.config import DataSpec
 from surefoot.data import load_data
-from surefoot.data.task import Task
+from surefoot.data.rows.task import Task
 
 
 def prompts(task, *rows):

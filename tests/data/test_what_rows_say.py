@@ -11,7 +11,7 @@ from surefoot import InputError
 from surefoot.config import Config
 from surefoot.data import load_data
 from surefoot.data.encode import Encoder
-from surefoot.data.shapes import PURPOSES
+from surefoot.data.rows.shapes import PURPOSES
 from surefoot.data.template import Template
 from surefoot.data.unseen import UnseenText
 

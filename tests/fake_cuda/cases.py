@@ -70,9 +70,9 @@ UPDATES = {
     "7B SFT, full, recomputed": (QWEN2_7B, LONG_CHATS, SFT | RECOMPUTE),
     "7B SFT, LoRA": (QWEN2_7B, CHATS, SFT | LORA),
     "7B SFT, LoRA, recomputed": (QWEN2_7B, LONG_CHATS, SFT | LORA | RECOMPUTE),
-    "7B GRPO, full, shared opening": (QWEN2_7B, SHARED_PREFIX, {}),
-    "7B GRPO, LoRA, shared opening": (QWEN2_7B, SHARED_PREFIX, LORA),
-    "7B GRPO, LoRA, shared opening, recomputed": (QWEN2_7B, SHARED_PREFIX, LORA | RECOMPUTE),
+    "7B GRPO, full, shared prefix": (QWEN2_7B, SHARED_PREFIX, {}),
+    "7B GRPO, LoRA, shared prefix": (QWEN2_7B, SHARED_PREFIX, LORA),
+    "7B GRPO, LoRA, shared prefix, recomputed": (QWEN2_7B, SHARED_PREFIX, LORA | RECOMPUTE),
     "8B GRPO, full, two passes": (QWEN3_8B, REASONING, {"batch.tokens": 4300}),
     "8B GRPO, LoRA": (QWEN3_8B, REASONING, LORA),
     "8B GRPO, LoRA, top-p": (QWEN3_8B, REASONING, LORA | TOP_P),
@@ -82,7 +82,7 @@ UPDATES = {
     "8B reward model, full, Adafactor": (QWEN3_8B, REASONING, {"algorithm": "reward", "optim.name": "adafactor"}),
 }
 SAMPLING = {
-    "7B sampling, LoRA, shared opening, top-p": (QWEN2_7B, SHARED_PREFIX, LORA | TOP_P),
+    "7B sampling, LoRA, shared prefix, top-p": (QWEN2_7B, SHARED_PREFIX, LORA | TOP_P),
     "8B sampling, LoRA, 1,024 rows": (QWEN3_8B, MANY_PROMPTS, LORA),
     "8B sampling, full, Adafactor, 1,024 rows": (QWEN3_8B, MANY_PROMPTS, {"optim.name": "adafactor"}),
     "4B sampling, full, tied head, 1,024 rows": (QWEN3_4B, MANY_PROMPTS, {"optim.name": "adafactor"}),

@@ -13,9 +13,9 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from fake_cuda.gpu import DEVICE
 from fake_cuda.steps import Memory, fake_job
 from surefoot.jobs.build import build_components, build_training_loop
-from surefoot.jobs.check_fit import planned
-from surefoot.jobs.memory import estimate
-from surefoot.jobs.memory.traffic import bytes_sent
+from surefoot.jobs.checks.fit import planned
+from surefoot.memory import estimate
+from surefoot.memory.traffic import bytes_sent
 from surefoot.parallel.experts import ExpertShard
 from surefoot.parallel.world import World
 

@@ -19,11 +19,12 @@ from surefoot.config import load_config
 from surefoot.config.parse import merge
 from surefoot.groups import Trajectory
 from surefoot.jobs.build import build_components, build_training_loop
-from surefoot.jobs.memory import sampler
-from surefoot.jobs.memory.estimator import SLACK, phases, total
 from surefoot.jobs.setup import prepare
-from surefoot.models import loader, probe
+from surefoot.memory import sampler
+from surefoot.memory.estimator import SLACK, phases, total
+from surefoot.models import loader
 from surefoot.models.backbone import Capabilities
+from surefoot.models.probing import probe
 from surefoot.models.weights import auto_class
 from surefoot.parallel.shard import Placement
 from surefoot.parallel.world import World

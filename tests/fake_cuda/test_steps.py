@@ -34,7 +34,7 @@ if os.environ.get("SUREFOOT_TEST_ALL"):
     TRACED_CLUSTERS = dict.fromkeys(CLUSTERS)
 else:
     # By their number of layers, or None for all. A trace's time goes by layers, and not by their size.
-    TRACED_UPDATES = {"7B GRPO, full, shared opening": 4, "7B SFT, LoRA": 3}
+    TRACED_UPDATES = {"7B GRPO, full, shared prefix": 4, "7B SFT, LoRA": 3}
     TRACED_SAMPLING = {"4B sampling, full, tied head, 1,024 rows": 1}
     TRACED_CLUSTERS = {"30B with experts on 32, `parallel.experts=8`": 3}
 HYBRID = TINY | {

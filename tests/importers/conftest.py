@@ -5,8 +5,8 @@ import yaml
 
 from surefoot.api import training_config
 from surefoot.config.parse import value_of
-from surefoot.config.request import Request
 from surefoot.importers import import_script
+from surefoot.jobs.requests.request import Request
 
 
 class Imported:

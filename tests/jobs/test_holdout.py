@@ -8,11 +8,11 @@ from tiny_vlm import noise
 
 import surefoot
 from surefoot.config import load_config
-from surefoot.data.task import Task
-from surefoot.jobs.lineage import Lineage
+from surefoot.data.rows.task import Task
 from surefoot.jobs.setup import prepare
 from surefoot.jobs.splits import read_splits
-from surefoot.reporting.folder import read_lines
+from surefoot.runs.folder import read_lines
+from surefoot.runs.lineage import Lineage
 
 
 def questions(numbers):

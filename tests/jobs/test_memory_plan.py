@@ -8,9 +8,9 @@ from tiny import ALONE, settings_for
 from surefoot import device
 from surefoot.config import load_config, read_settings
 from surefoot.config.parse import merge
-from surefoot.jobs.memory import ModelSizes, Workload, advice, plan_memory
-from surefoot.jobs.quick_checks import quick_checks
+from surefoot.jobs.checks.quick import quick_checks
 from surefoot.jobs.setup import prepare
+from surefoot.memory import ModelSizes, Workload, advice, plan_memory
 
 WEIGHTS = 7_615_616_512
 SEVEN_B = ModelSizes(WEIGHTS, 0, 28, 3584, 152_064, 512, 90_112, unrounded=545_201_664)

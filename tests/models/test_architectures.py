@@ -21,13 +21,13 @@ from tiny_families import save_family
 import surefoot
 from surefoot import InputError
 from surefoot.config import load_config
-from surefoot.jobs.check import check
-from surefoot.jobs.check_fit import check_fit
+from surefoot.jobs.checks.check import check
+from surefoot.jobs.checks.fit import check_fit
 from surefoot.jobs.export import export
 from surefoot.jobs.loading import load_options
-from surefoot.jobs.memory import ModelSizes
-from surefoot.models import attention
+from surefoot.memory import ModelSizes
 from surefoot.models.loader import load_model
+from surefoot.models.patches import attention
 from surefoot.models.spec import HEAD_FILE, resolve_model
 from surefoot.parallel.shard import Placement
 

@@ -19,7 +19,7 @@ from transformers import AutoTokenizer
 import surefoot
 from surefoot import InputError
 from surefoot.jobs.export import export
-from surefoot.models import dropout
+from surefoot.models.lora import dropout
 
 TOKENS = ["<yes>", "<no>"]
 ROWS = [{"prompt": "cd", "completion": "<yes>e"}, {"prompt": "fg", "completion": "<no>h"}]
@@ -149,7 +149,7 @@ def test_dropout_gives_the_same_gradient_under_any_plan(llama):
     expected = gradients()
     assert_same_tensors(gradients(batch={"tokens": 48, "recompute": True}), expected)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("surefoot.models.probe._packing_obstacle", lambda backbone: "the test says so")
+        patch.setattr("surefoot.models.probing.probe._packing_obstacle", lambda backbone: "the test says so")
         assert_same_tensors(gradients(), expected)
     with pytest.raises(AssertionError):
         assert_same_tensors(gradients(rate=0), expected, tolerance=0.1)

@@ -19,7 +19,7 @@ from tiny_vlm import VISION_FAMILIES, load_plain_vlm, plain_vlm_logprobs, rows_w
 from transformers.models.llama.modeling_llama import LlamaConfig, LlamaMLP
 
 import surefoot
-from surefoot.models.fuse import FusedOps, fuse
+from surefoot.models.patches.fuse import FusedOps, fuse
 
 WINDOW = {"sliding_window": 6}
 ALTERNATING = WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}

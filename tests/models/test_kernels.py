@@ -10,10 +10,10 @@ from tiny import assert_same_tensors, load_plain, save_model, take_step, trainer
 from torch.overrides import TorchFunctionMode
 
 from surefoot.learner.term_runner import TermRunner
-from surefoot.models import probe_kernels
-from surefoot.models.fuse import FusedOps, fuse
-from surefoot.models.probe import choose_kernels, probe_input
-from surefoot.models.vision import DecoderInput
+from surefoot.models.patches.fuse import FusedOps, fuse
+from surefoot.models.patches.vision import DecoderInput
+from surefoot.models.probing import kernels as probe_kernels
+from surefoot.models.probing.probe import choose_kernels, probe_input
 from surefoot.ops import attention, flex
 from surefoot.ops.attention import TreeAttention
 from surefoot.ops.rotary import rotary

@@ -15,7 +15,7 @@ from transformers import AutoModelForImageTextToText, AutoTokenizer, GenerationC
 import surefoot
 from surefoot import InputError
 from surefoot.jobs.export import export
-from surefoot.models import save
+from surefoot.models.saving import save
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 

@@ -11,7 +11,7 @@ from transformers import AutoModelForSequenceClassification
 import surefoot
 from surefoot import InputError
 from surefoot.jobs.export import export
-from surefoot.models.own_weights import base_rows
+from surefoot.models.lora.own_weights import base_rows
 
 ROWS = [{"prompt": "cd", "completion": "e"}, {"prompt": "fg", "completion": "h"}]
 LORA = {"lora.rank": 4, "optim.lr": 0.03}

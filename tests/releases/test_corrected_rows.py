@@ -11,7 +11,7 @@ import surefoot
 from surefoot import InputError
 from surefoot.jobs.export import export
 from surefoot.jobs.loading import WRITTEN_TOKENS
-from surefoot.training.checkpoints import _record_checksum
+from surefoot.runs.checkpoints import _record_checksum
 
 USER = {"role": "user", "content": "c"}
 REPLY = {"role": "assistant", "content": "d"}

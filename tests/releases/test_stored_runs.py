@@ -12,8 +12,8 @@ from tiny import without_times
 
 import surefoot
 from surefoot.jobs.export import export
-from surefoot.reporting.folder import read_lines
 from surefoot.reporting.report import write_report
+from surefoot.runs.folder import read_lines
 
 RELEASES = {
     "format-1": ["grpo", "ppo", "dpo", "sft", "balanced", "reencoded"],

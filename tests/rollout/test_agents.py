@@ -28,7 +28,7 @@ from tiny import (
 import surefoot
 from surefoot.algorithms.advantages import shaped_reward
 from surefoot.config import load_config
-from surefoot.jobs.check import check
+from surefoot.jobs.checks.check import check
 from surefoot.parallel.exchange import stub
 from surefoot.parallel.world import World
 from surefoot.rollout.agents.runner import AgentLoop

@@ -9,7 +9,7 @@ from recorded_graphs import Recorder
 from tiny import save_model
 
 from surefoot import device
-from surefoot.models.vision import DecoderInput
+from surefoot.models.patches.vision import DecoderInput
 from surefoot.sampling.native.engine import NativeEngine
 from surefoot.sampling.native.scheduler import Limits
 from surefoot.sampling.native.weights import ServedWeights

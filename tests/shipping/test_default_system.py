@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 
 from surefoot.data.template import Template
 from surefoot.jobs.export import export
-from surefoot.models.tokenizer_files import write_chat_template
+from surefoot.models.saving.tokenizer_files import write_chat_template
 from surefoot.shipping.modelfile import frame_of
 
 HOSTILE = 'Say "{{ 7 * 7 }}" {% endif %} #} \\n \\ """\r\nPARAMETER stop x\n\t\u00a0é🙂\x07'

@@ -13,7 +13,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 import surefoot
 from surefoot import InputError
 from surefoot.jobs.export import export
-from surefoot.models.weight_files import mapped_tensors
+from surefoot.models.saving.weight_files import mapped_tensors
 from surefoot.shipping import weights
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")

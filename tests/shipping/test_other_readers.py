@@ -20,8 +20,8 @@ from transformers import AutoTokenizer
 
 import surefoot
 from surefoot.api import run_sampling
-from surefoot.config.request import Request
 from surefoot.jobs.export import export
+from surefoot.jobs.requests.request import Request
 from surefoot.models.convert.tokenizer import tokenizer_from
 from surefoot.shipping.gguf import Converter
 

@@ -11,7 +11,7 @@ from tiny import assert_same_metrics, load_plain, overfitting, rows_for, setting
 import surefoot
 from surefoot import InputError
 from surefoot.jobs.export import export
-from surefoot.reporting.ranking import Ranking
+from surefoot.runs.ranking import Ranking
 
 
 @pytest.fixture(scope="module")

@@ -15,10 +15,10 @@ from surefoot.algorithms import choose_algorithm
 from surefoot.config import load_config
 from surefoot.groups import Example, Group, Score, Trajectory
 from surefoot.reporting.comparison import compare_runs
-from surefoot.reporting.folder import read_lines
 from surefoot.reporting.metrics import evaluation_metrics
-from surefoot.reporting.ranking import Ranking
 from surefoot.rewards import with_rewards
+from surefoot.runs.folder import read_lines
+from surefoot.runs.ranking import Ranking
 
 CRASH = Score(None, "error")
 OUTAGE = Score(None, "error", excused=True)

@@ -17,9 +17,9 @@ from surefoot import InputError, Run, RunError
 from surefoot.config import load_config
 from surefoot.jobs import train as jobs
 from surefoot.jobs.export import export
-from surefoot.reporting.writer import RunWriter
-from surefoot.training import checkpoints
-from surefoot.training.checkpoint_index import SafeReader
+from surefoot.runs import checkpoints
+from surefoot.runs.checkpoint_index import SafeReader
+from surefoot.runs.writer import RunWriter
 
 CASES = {
     "sft": {"optim": {"schedule": "cosine", "warmup": 2, "ema": 0.5, "name": "adafactor"}},

@@ -157,7 +157,7 @@ def test_a_reward_too_large_to_train_on_is_called_that(llama, tmp_path, recwarn)
     ("writer", "message"),
     [
         ("torch.save", "There is no earlier checkpoint, so the same command starts again"),
-        ("surefoot.models.save.save_generation_config", "Could not write final/"),
+        ("surefoot.models.saving.save.save_generation_config", "Could not write final/"),
     ],
 )
 def test_a_failed_write_leaves_no_part_behind_and_says_what_is_left(llama, tmp_path, monkeypatch, writer, message):

@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from surefoot.data.task import Task
+from surefoot.data.rows.task import Task
 from surefoot.jobs.serve import served
 from surefoot.reporting.console import printable
 from surefoot.rollout.server.chat import Chat

@@ -10,7 +10,7 @@ from surefoot.config import load_config
 from surefoot.config.parse import merge
 from surefoot.errors import InputError
 from surefoot.reporting.console import printable
-from surefoot.reporting.folder import Run, as_line, read_lines, samples_file, write_atomically
+from surefoot.runs.folder import Run, as_line, read_lines, samples_file, write_atomically
 
 SETTINGS = {
     "model": "HuggingFaceTB/SmolLM2-135M-Instruct",

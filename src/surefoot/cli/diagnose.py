@@ -7,21 +7,21 @@ from typing import Any
 from surefoot.api import training_config
 from surefoot.cli.demo import demo_settings
 from surefoot.config import load_config
-from surefoot.config.request import Request
-from surefoot.config.stored import read_run_config
 from surefoot.errors import InputError, RunError
+from surefoot.jobs.requests.request import Request
 from surefoot.launch.job import Job
 from surefoot.launch.launcher import launch
 from surefoot.redaction import hide_in_message
 from surefoot.reporting.console import printable
-from surefoot.reporting.folder import DIAGNOSIS
+from surefoot.runs.folder import DIAGNOSIS
+from surefoot.runs.stored import read_run_config
 
 
 def run_check(request: Request, devices: int | None, gigabytes: float | None, should_print: bool) -> None:
     """Runs `surefoot check`, and raises its first failure. With neither a model nor data, it checks the demo."""
     settings = request.settings
     if gigabytes is not None:
-        from surefoot.jobs.check_fit import check_fit
+        from surefoot.jobs.checks.fit import check_fit
         from surefoot.models.weights import silence_transformers
 
         silence_transformers()

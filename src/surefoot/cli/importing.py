@@ -7,11 +7,11 @@ import yaml
 
 from surefoot.api import training_config
 from surefoot.config.parse import dump_settings
-from surefoot.config.refusals import refuse_hidden
-from surefoot.config.request import Request
 from surefoot.errors import InputError, log
 from surefoot.importers import import_script
 from surefoot.importers.ledger import IMPORTED
+from surefoot.jobs.requests.refusals import refuse_hidden
+from surefoot.jobs.requests.request import Request
 from surefoot.redaction import hide_in_message, hide_secrets
 
 

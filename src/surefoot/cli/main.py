@@ -57,7 +57,7 @@ def train(words: Words = None) -> None:
     Example: surefoot train model=HuggingFaceTB/SmolLM2-135M-Instruct data=train.jsonl rewards=math
     """
     from surefoot import api
-    from surefoot.config.request import Request
+    from surefoot.jobs.requests.request import Request
 
     run = api.run_training(Request.of_words(words or []))
     if _is_main_process():
@@ -72,7 +72,7 @@ def check(
 ) -> None:
     """Try briefly all that train would do, and estimate memory and time. Writes no run."""
     from surefoot.cli.diagnose import run_check
-    from surefoot.config.request import Request
+    from surefoot.jobs.requests.request import Request
 
     run_check(Request.of_words(words or []), devices, gb, _is_main_process())
 
@@ -90,8 +90,8 @@ def replay(run: Annotated[Path, typer.Argument(metavar="RUN", show_default=False
 def evaluate(words: Words = None) -> None:
     """Score a model on `data`, or on a training config's held-out rows. Prints one line of JSON, with "score"."""
     from surefoot import api
-    from surefoot.config.request import Request
-    from surefoot.reporting.folder import as_line
+    from surefoot.jobs.requests.request import Request
+    from surefoot.runs.folder import as_line
 
     result = api.run_evaluation(Request.of_words(words or []))
     if _is_main_process():
@@ -102,7 +102,7 @@ def evaluate(words: Words = None) -> None:
 def sample(words: Words = None) -> None:
     """Print each row of `data` with a "response" of the model's, as JSON Lines that `grade` reads."""
     from surefoot import api
-    from surefoot.config.request import Request
+    from surefoot.jobs.requests.request import Request
 
     records = api.run_sampling(Request.of_words(words or []))
     if _is_main_process():

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from surefoot.config import Config, load_config, read_settings
 from surefoot.data import DataSet, Purpose, describe, example_for_grading, load_data, read_rows
-from surefoot.data.task import Task
-from surefoot.data.text import column_key
+from surefoot.data.readers.text import column_key
+from surefoot.data.rows.task import Task
 from surefoot.data.unseen import UnseenText, columns_beside_the_prompt, texts_in
 from surefoot.errors import InputError, log
 from surefoot.groups import Example, Group, Score

@@ -2,6 +2,6 @@
 
 from surefoot.data.dataset import DataSet, describe, load_data
 from surefoot.data.files import read_rows, write_rows
-from surefoot.data.shapes import Purpose, example_for_grading
+from surefoot.data.rows.shapes import Purpose, example_for_grading
 
 __all__ = ["DataSet", "Purpose", "describe", "example_for_grading", "load_data", "read_rows", "write_rows"]

@@ -7,13 +7,13 @@ from itertools import groupby
 from typing import Any
 
 from surefoot.config import DataSpec
-from surefoot.data.columns import Ambiguous, check_roles
 from surefoot.data.files import data_name, read_rows
-from surefoot.data.messages import UnusableRow
 from surefoot.data.progress import with_progress
-from surefoot.data.shapes import Purpose, parse_row
-from surefoot.data.task import NO_TASK, Task
-from surefoot.data.text import column_key
+from surefoot.data.readers.text import column_key
+from surefoot.data.rows.columns import Ambiguous, check_roles
+from surefoot.data.rows.messages import UnusableRow
+from surefoot.data.rows.shapes import Purpose, parse_row
+from surefoot.data.rows.task import NO_TASK, Task
 from surefoot.errors import InputError, log
 from surefoot.groups import Example
 

@@ -9,18 +9,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from surefoot.data.dataset import DataSet
-from surefoot.data.hints import with_hint
 from surefoot.data.image_processor import locate
-from surefoot.data.margins import margin_of
-from surefoot.data.messages import UnusableRow, as_prompt_text, structure
 from surefoot.data.prefixes import share_prompt
 from surefoot.data.progress import with_progress
-from surefoot.data.shapes import PURPOSES
+from surefoot.data.readers.text import column_key
+from surefoot.data.rows.hints import with_hint
+from surefoot.data.rows.margins import margin_of
+from surefoot.data.rows.messages import UnusableRow, as_prompt_text, structure
+from surefoot.data.rows.shapes import PURPOSES
 from surefoot.data.template import Template
 from surefoot.data.template.from_text import COLUMNS_VARIABLE
 from surefoot.data.template.render import IMAGE
 from surefoot.data.template.spelling import unmarked
-from surefoot.data.text import column_key
 from surefoot.data.unseen import UnseenText
 from surefoot.errors import InputError, log
 from surefoot.groups import Example, Group, ImageSpan, Message, Reply, Trajectory

@@ -16,10 +16,10 @@ from typing import Any
 from surefoot.config import DataSpec
 from surefoot.config.revisions import DATASETS, by_repository
 from surefoot.config.specs import REASONING_GYM
-from surefoot.data.columns import COLUMN_NAMES
-from surefoot.data.readers import check_row_sizes, read_file
+from surefoot.data.readers.formats import check_row_sizes, read_file
+from surefoot.data.readers.text import NumberedRows, column_key
 from surefoot.data.reasoning_gym import SPLIT_SEEDS, generate_rows, task_of
-from surefoot.data.text import NumberedRows, column_key
+from surefoot.data.rows.columns import COLUMN_NAMES
 from surefoot.errors import InputError, first_line, log
 from surefoot.plugins import FROM_PYTHON
 

@@ -12,10 +12,10 @@ from typing import Any, Self
 import numpy as np
 
 from surefoot.data.dataset import DataSet
-from surefoot.data.digests import plain
-from surefoot.data.messages import as_prompt_text, is_conversation
-from surefoot.data.task import Task
-from surefoot.data.text import column_key
+from surefoot.data.readers.text import column_key
+from surefoot.data.rows.digests import plain
+from surefoot.data.rows.messages import as_prompt_text, is_conversation
+from surefoot.data.rows.task import Task
 from surefoot.errors import InputError, log
 from surefoot.groups import Example
 

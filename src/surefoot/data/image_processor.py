@@ -10,7 +10,7 @@ from PIL import Image
 
 from surefoot.config.sections import Images
 from surefoot.data import images
-from surefoot.data.messages import UnusableRow
+from surefoot.data.rows.messages import UnusableRow
 from surefoot.errors import InputError, first_line
 from surefoot.groups import ImageSpan
 

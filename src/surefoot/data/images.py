@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from surefoot.config.sections import Images
-from surefoot.data.messages import UnusableRow
+from surefoot.data.rows.messages import UnusableRow
 from surefoot.web import http_client
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")

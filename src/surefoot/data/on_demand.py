@@ -11,8 +11,8 @@ from typing import Any
 
 from surefoot.data.dataset import DataSet
 from surefoot.data.encode import Deferred, EncodedDataset, Encoder
-from surefoot.data.messages import UnusableRow
 from surefoot.data.progress import with_progress
+from surefoot.data.rows.messages import UnusableRow
 from surefoot.data.token_bounds import TokenBounds, tokens_in
 from surefoot.data.unseen import UnseenText
 from surefoot.errors import InputError

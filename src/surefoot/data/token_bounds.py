@@ -11,8 +11,8 @@ from itertools import count, islice
 from typing import Any
 
 from surefoot.data.encode import LONGEST_SWITCH, Encoder
-from surefoot.data.margins import has_usable_margin
-from surefoot.data.messages import Content, UnusableRow
+from surefoot.data.rows.margins import has_usable_margin
+from surefoot.data.rows.messages import Content, UnusableRow
 from surefoot.groups import Example, Group
 
 SEAM_TOKENS = 4

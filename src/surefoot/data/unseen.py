@@ -8,9 +8,9 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from surefoot.data.dataset import DataSet
-from surefoot.data.messages import REASONING_KEYS, UnusableRow, structure, without_nulls
-from surefoot.data.shapes import Purpose, roles_by_column
-from surefoot.data.text import column_key
+from surefoot.data.readers.text import column_key
+from surefoot.data.rows.messages import REASONING_KEYS, UnusableRow, structure, without_nulls
+from surefoot.data.rows.shapes import Purpose, roles_by_column
 from surefoot.errors import log
 from surefoot.groups import Example
 

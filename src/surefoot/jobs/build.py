@@ -22,9 +22,9 @@ from surefoot.learner.microbatches import MicrobatchRunner
 from surefoot.learner.optimizer import Optimizer
 from surefoot.models.classifier import Classifier, is_decoder
 from surefoot.models.loader import ModelLoader, banned_token_ids
+from surefoot.models.lora.own_weights import base_rows
 from surefoot.models.model import Model
-from surefoot.models.own_weights import base_rows
-from surefoot.models.router import check_expert_parallelism, replays_experts, router_weight
+from surefoot.models.probing.router import check_expert_parallelism, replays_experts, router_weight
 from surefoot.models.spec import ModelSpec
 from surefoot.parallel.shard import Placement
 from surefoot.parallel.world import World

@@ -10,22 +10,22 @@ import torch
 from torch import Tensor
 
 from surefoot.config import Config, load_config
-from surefoot.config.stored import MANIFEST, checkpoints_in
-from surefoot.data.task import Task
+from surefoot.data.rows.task import Task
 from surefoot.data.template import Template
 from surefoot.errors import InputError, first_line, log
 from surefoot.jobs.loading import WRITTEN_TOKENS, encoder_for, load_options, task_for
 from surefoot.jobs.model_sources import MODEL, KeptModels
-from surefoot.models.kept import KEPT, keep, with_four_bit_base
 from surefoot.models.loader import ModelLoader
 from surefoot.models.model import Model
-from surefoot.models.proof import prove
-from surefoot.models.save import save_model
+from surefoot.models.saving.kept import KEPT, keep, with_four_bit_base
+from surefoot.models.saving.proof import prove
+from surefoot.models.saving.save import save_model
 from surefoot.models.spec import ModelSpec, resolve_model
 from surefoot.parallel.shard import Placement
 from surefoot.parallel.world import World
-from surefoot.reporting.folder import Run
-from surefoot.training.checkpoints import CheckpointManager, check_same_run, open_checkpoint
+from surefoot.runs.checkpoints import CheckpointManager, check_same_run, open_checkpoint
+from surefoot.runs.folder import Run
+from surefoot.runs.stored import MANIFEST, checkpoints_in
 
 
 def model_folder(name: str) -> str:

@@ -16,17 +16,17 @@ from surefoot.errors import InputError, log
 from surefoot.groups import Group
 from surefoot.jobs.build import build_components, build_evaluator
 from surefoot.jobs.checkpoint_models import model_folder
-from surefoot.jobs.definition import definition_of
-from surefoot.jobs.held_out import describe_evaluation, grading_gaps
+from surefoot.jobs.checks.held_out import describe_evaluation, grading_gaps
 from surefoot.jobs.model_sources import MODEL, KeptModels
+from surefoot.jobs.resuming.definition import definition_of
 from surefoot.jobs.setup import JobSetup, prepare
 from surefoot.models.spec import resolve_model
 from surefoot.parallel.world import World
-from surefoot.reporting.folder import EVALUATION, as_line, samples_file, scores_file, write_atomically
 from surefoot.reporting.metrics import evaluation_metrics, is_solved
-from surefoot.reporting.row_scores import write_row_scores
-from surefoot.reporting.samples import write_samples
 from surefoot.reporting.summary import caveats_of
+from surefoot.runs.folder import EVALUATION, as_line, samples_file, scores_file, write_atomically
+from surefoot.runs.row_scores import write_row_scores
+from surefoot.runs.samples import write_samples
 from surefoot.training.evaluation import Evaluation, divergence_metrics
 
 

@@ -10,25 +10,25 @@ from typing import Any
 
 import torch
 
-from surefoot.config.stored import MANIFEST, checkpoints_in, is_run_config, run_folder_of
 from surefoot.errors import InputError, RunError, first_line, log
 from surefoot.jobs.checkpoint_models import write_checkpoint
 from surefoot.models.base_files import read_json
-from surefoot.models.kept import bring_base
-from surefoot.models.plain_check import check_plainly
-from surefoot.models.save import with_os_errors
+from surefoot.models.saving.kept import bring_base
+from surefoot.models.saving.plain_check import check_plainly
+from surefoot.models.saving.save import with_os_errors
 from surefoot.models.spec import is_hub_model, resolve_model
 from surefoot.models.weights import silence_transformers
 from surefoot.parallel.world import World
-from surefoot.reporting.folder import FINAL_STEP, Run
 from surefoot.reporting.summary import best_in_words
+from surefoot.runs.checkpoints import open_checkpoint
+from surefoot.runs.folder import FINAL_STEP, Run
+from surefoot.runs.stored import MANIFEST, checkpoints_in, is_run_config, run_folder_of
 from surefoot.shipping import staging
 from surefoot.shipping.draft import Order, write_draft
 from surefoot.shipping.gguf import Converter
 from surefoot.shipping.hub import Repository
 from surefoot.shipping.training_record import TRAINING_RECORD, record_of
 from surefoot.shipping.weights import DTYPES
-from surefoot.training.checkpoints import open_checkpoint
 
 _UNSENT = ".not-uploaded"
 """It marks an export whose upload has not ended, and says by a digest which export that is."""

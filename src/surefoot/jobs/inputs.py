@@ -15,20 +15,20 @@ from surefoot.data import DataSet, load_data
 from surefoot.data.encode import EncodedDataset, Encoder
 from surefoot.data.holdout import NO_KEYS, PromptKeys
 from surefoot.data.on_demand import LARGE, encode_on_demand
-from surefoot.data.shapes import PURPOSES
+from surefoot.data.rows.shapes import PURPOSES
+from surefoot.data.rows.task import Task
 from surefoot.data.stream import Stream
-from surefoot.data.task import Task
 from surefoot.data.unseen import UnseenText, columns_beside_the_prompt
 from surefoot.errors import InputError, log
 from surefoot.groups import Group, Trajectory
 from surefoot.jobs.checkpoint_models import save_proven, warn_if_taken_further
-from surefoot.jobs.lineage import Lineage, first_positions_of, trained_prompts, write_record
 from surefoot.jobs.loading import encoder_for, task_for
 from surefoot.jobs.splits import read_splits
 from surefoot.models.model import Model
 from surefoot.models.spec import ModelSpec, resolve_model
 from surefoot.rewards.graders import Graders
 from surefoot.rollout.tools import Toolset, describe_tools
+from surefoot.runs.lineage import Lineage, first_positions_of, trained_prompts, write_record
 
 
 @dataclass

@@ -6,16 +6,16 @@ from pathlib import Path
 
 from surefoot.config import Config
 from surefoot.config.revisions import by_repository
-from surefoot.config.stored import run_folder_of, stored_run
 from surefoot.data.encode import Encoder
-from surefoot.data.task import NO_TASK, TASK_FILE, Task
+from surefoot.data.rows.task import NO_TASK, TASK_FILE, Task
 from surefoot.data.template import Template
 from surefoot.errors import log
 from surefoot.models.base_files import find_file
 from surefoot.models.loader import LoadOptions
 from surefoot.models.new_tokens import rows_needed
-from surefoot.models.processors import load_image_processor
+from surefoot.models.patches.processors import load_image_processor
 from surefoot.models.spec import ModelSpec, is_hub_model
+from surefoot.runs.stored import run_folder_of, stored_run
 
 WRITTEN_TOKENS = "lora.written_tokens"
 """The key of `LoadOptions.written_tokens` in a run's identity. A checkpoint without it has none."""

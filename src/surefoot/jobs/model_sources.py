@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from surefoot.config import Config
-from surefoot.config.stored import run_folder_of, stored_run
-from surefoot.models.kept import KEPT
+from surefoot.models.saving.kept import KEPT
 from surefoot.models.spec import sampled_checksum
+from surefoot.runs.stored import run_folder_of, stored_run
 
 MODEL = "model"
 

@@ -5,13 +5,13 @@ import json
 from pathlib import Path
 
 from surefoot.config import Config
-from surefoot.config.stored import StoredRun
 from surefoot.errors import InputError, log
-from surefoot.models.lora import ALL_LINEAR, EXPERTS
+from surefoot.models.lora.adapters import ALL_LINEAR, EXPERTS
 from surefoot.models.quantized import unquantized_experts
 from surefoot.models.spec import ModelSpec
 from surefoot.models.weights import skeleton_of
 from surefoot.parallel.world import World
+from surefoot.runs.stored import StoredRun
 
 MARKUP_TOKENS = 32
 """The room that is left for what a chat template writes around an observation."""

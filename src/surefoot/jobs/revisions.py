@@ -4,12 +4,12 @@ from dataclasses import dataclass, field
 
 from surefoot.config import Config
 from surefoot.config.revisions import DATASETS, by_repository
-from surefoot.config.stored import StoredRun
 from surefoot.data.files import is_hub_name
 from surefoot.errors import InputError, log
 from surefoot.models.spec import hub_base_of, is_hub_model
 from surefoot.parallel.world import World
 from surefoot.rewards.names import is_function
+from surefoot.runs.stored import StoredRun
 
 
 def with_revisions(config: Config, stored: StoredRun | None, world: World) -> Config:

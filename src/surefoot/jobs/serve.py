@@ -14,9 +14,9 @@ from surefoot import device
 from surefoot.config import load_config
 from surefoot.config.parse import merge
 from surefoot.config.presets import AGENT_PRESET
-from surefoot.config.refusals import refuse_others
 from surefoot.errors import InputError
 from surefoot.jobs.build import build_components
+from surefoot.jobs.requests.refusals import refuse_others
 from surefoot.jobs.setup import prepare
 from surefoot.parallel.world import World
 from surefoot.rollout.server.app import ChatApi, listen, running

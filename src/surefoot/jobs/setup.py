@@ -14,15 +14,12 @@ from surefoot import device
 from surefoot.algorithms import Algorithm, choose_algorithm
 from surefoot.collector import gc_paused
 from surefoot.config import Config
-from surefoot.config.refusals import refuse_hidden
-from surefoot.config.stored import StoredRun, run_folder_of, stored_run
 from surefoot.errors import log
 from surefoot.groups import trajectories_of
 from surefoot.jobs.checkpoint_models import model_folder
 from surefoot.jobs.inputs import Inputs, read_inputs, stream_of
-from surefoot.jobs.lineage import Lineage
-from surefoot.jobs.memory import MemoryPlan, ModelSizes, Workload, plan_memory
 from surefoot.jobs.model_sources import MODEL, KeptModels
+from surefoot.jobs.requests.refusals import refuse_hidden
 from surefoot.jobs.resolve import (
     check_four_bit_base,
     check_lora_targets,
@@ -34,8 +31,9 @@ from surefoot.jobs.resolve import (
 )
 from surefoot.jobs.revisions import with_revisions
 from surefoot.jobs.teacher import resolve_teacher
+from surefoot.memory import MemoryPlan, ModelSizes, Workload, plan_memory
 from surefoot.models.classifier import is_decoder
-from surefoot.models.residual import as_plain_adapter
+from surefoot.models.saving.residual import as_plain_adapter
 from surefoot.models.spec import ModelSpec, adapter_changes_base, resolve_model
 from surefoot.models.weights import silence_transformers
 from surefoot.ops import host
@@ -46,6 +44,8 @@ from surefoot.rewards.names import is_function, reward_names
 from surefoot.rollout.agents.runner import AgentPool
 from surefoot.rollout.environment_pool import EnvironmentPool
 from surefoot.rollout.reward_model import resolve_reward_model
+from surefoot.runs.lineage import Lineage
+from surefoot.runs.stored import StoredRun, run_folder_of, stored_run
 from surefoot.sampling.vllm.teacher import ServedTeacher
 
 UNKNOWN_PROMPT_TOKENS = 1024

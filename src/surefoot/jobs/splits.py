@@ -9,10 +9,10 @@ import numpy as np
 from surefoot.config import Config, DataSpec
 from surefoot.data import DataSet, Purpose, load_data
 from surefoot.data.holdout import PromptKeys, choose_held_out, held_out_by_seed, split
-from surefoot.data.task import NO_TASK, Task
-from surefoot.data.text import column_key
+from surefoot.data.readers.text import column_key
+from surefoot.data.rows.task import NO_TASK, Task
 from surefoot.errors import InputError
-from surefoot.jobs.lineage import Lineage, trained_prompts
+from surefoot.runs.lineage import Lineage, trained_prompts
 
 HELD_OUT_SPLITS = ("validation", "valid", "val", "dev", "test")
 

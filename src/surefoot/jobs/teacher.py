@@ -10,7 +10,7 @@ from surefoot.data.template import Template
 from surefoot.data.template.from_text import PLAIN
 from surefoot.errors import InputError
 from surefoot.jobs.inputs import Inputs
-from surefoot.models.processors import load_image_processor
+from surefoot.models.patches.processors import load_image_processor
 from surefoot.models.spec import ModelSpec, resolve_model
 from surefoot.parallel.world import World
 from surefoot.sampling.vllm.teacher import ServedTeacher

@@ -9,18 +9,18 @@ from typing import Any
 from surefoot.config import Config
 from surefoot.errors import RunError, log
 from surefoot.jobs.build import build_components, build_training_loop
-from surefoot.jobs.held_out import check_metric
-from surefoot.jobs.identity import identity_of
-from surefoot.jobs.quick_checks import quick_checks
-from surefoot.jobs.resume import check_identity, open_run, with_length_of
+from surefoot.jobs.checks.held_out import check_metric
+from surefoot.jobs.checks.quick import quick_checks
+from surefoot.jobs.resuming.identity import identity_of
+from surefoot.jobs.resuming.resume import check_identity, open_run, with_length_of
 from surefoot.jobs.setup import JobSetup, prepare
 from surefoot.learner.learner import Learner
 from surefoot.learner.microbatches import OutOfMemoryInCollective
 from surefoot.parallel.world import World
-from surefoot.reporting.folder import DIAGNOSIS, read_lines, write_atomically
 from surefoot.reporting.publishing import trackers_and_report
-from surefoot.reporting.writer import RunWriter
-from surefoot.training.checkpoints import CheckpointManager
+from surefoot.runs.checkpoints import CheckpointManager
+from surefoot.runs.folder import DIAGNOSIS, read_lines, write_atomically
+from surefoot.runs.writer import RunWriter
 from surefoot.training.recorder import RunRecorder
 from surefoot.training.supervisor import Callback, Supervisor
 

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from surefoot.config.stored import MANIFEST, checkpoints_in, run_folder_of
 from surefoot.groups import trajectories_of
 from surefoot.jobs.loading import WRITTEN_TOKENS
 from surefoot.jobs.setup import JobSetup
+from surefoot.runs.stored import MANIFEST, checkpoints_in, run_folder_of
 
 
 def written_token_ids(setup: JobSetup) -> list[int]:

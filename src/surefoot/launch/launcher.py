@@ -5,9 +5,9 @@ from importlib.util import find_spec
 from typing import Any
 
 from surefoot.collector import gc_paused
-from surefoot.config.refusals import refuse_hidden
 from surefoot.data.progress import announce_large_data
 from surefoot.errors import InputError
+from surefoot.jobs.requests.refusals import refuse_hidden
 from surefoot.launch.job import Job, StopSignal, is_under_torchrun
 from surefoot.reporting.console import messages_to_stderr
 

@@ -20,7 +20,8 @@ from surefoot.reporting.console import messages_to_stderr
 
 def run(job: Job, world: World, stop_requested: Callable[[], bool]) -> Any:
     with gc_paused():
-        from surefoot.jobs import check, evaluate, sample, train
+        from surefoot.jobs import evaluate, sample, train
+        from surefoot.jobs.checks import check
 
     with messages_to_stderr(enabled=world.is_main):
         check_collectives(world)

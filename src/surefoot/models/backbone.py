@@ -13,12 +13,13 @@ from torch.utils.checkpoint import checkpoint
 
 from surefoot.batch import PackedImage, TreeLayout
 from surefoot.device import is_gpu
-from surefoot.models import attention, experts, recurrent, rope, routing
-from surefoot.models.active_adapter import using_adapter
-from surefoot.models.dropout import at_positions
-from surefoot.models.fuse import FusedOps, fuse
+from surefoot.models.lora.active_adapter import using_adapter
+from surefoot.models.lora.dropout import at_positions
+from surefoot.models.moe import experts, routing
 from surefoot.models.pass_state import current_state, holding
-from surefoot.models.vision import DecoderInput, VisionEncoder, blocks_of, decoder_of
+from surefoot.models.patches import attention, recurrent, rope
+from surefoot.models.patches.fuse import FusedOps, fuse
+from surefoot.models.patches.vision import DecoderInput, VisionEncoder, blocks_of, decoder_of
 from surefoot.ops.attention import AttentionFunction
 from surefoot.ops.head import Softmax
 from surefoot.ops.recurrence import Recurrence

@@ -11,20 +11,20 @@ from torch import Tensor
 from surefoot.config.sections import Images, Lora
 from surefoot.data.image_processor import ImageProcessor
 from surefoot.errors import InputError, log
-from surefoot.models import lora
 from surefoot.models.backbone import Backbone
 from surefoot.models.classifier import Classifier, is_decoder
-from surefoot.models.dropout import add_dropout
+from surefoot.models.lora import adapters
+from surefoot.models.lora.dropout import add_dropout
+from surefoot.models.lora.twin_rows import tokens_with_twins
 from surefoot.models.model import Model
 from surefoot.models.new_tokens import added_token_ids, new_tokens
+from surefoot.models.patches.processors import load_image_processor
+from surefoot.models.patches.vision import VisionEncoder, tower_of
 from surefoot.models.precision import unrounded_weights
-from surefoot.models.probe import probe
-from surefoot.models.processors import load_image_processor
-from surefoot.models.proof import check_loaded
+from surefoot.models.probing.probe import probe
 from surefoot.models.quantized import scheme_of
+from surefoot.models.saving.proof import check_loaded
 from surefoot.models.spec import ModelSpec
-from surefoot.models.twin_rows import tokens_with_twins
-from surefoot.models.vision import VisionEncoder, tower_of
 from surefoot.models.weights import add_head, keeping_own_experts, load_weights, missing_head_error, saved_head
 from surefoot.parallel.shard import Placement
 
@@ -86,7 +86,7 @@ class ModelLoader:
         if model.adapter and options.lora.dropout:
             add_dropout(self.shared.lm, model.adapter)
         if self.spec.adapter and model.adapter and options.trainable:
-            lora.check_continues(self.shared.lm, "policy", options.lora, self.spec)
+            adapters.check_continues(self.shared.lm, "policy", options.lora, self.spec)
         elif self.spec.adapter and options.trainable:
             log.warning(f"{self.spec.given} is an adapter. With lora.rank=0 it is merged into its base.")
         if not options.lora.base_bits or scheme_of(self.spec.config):  # Or it is rounded to 4 bits on purpose.
@@ -126,7 +126,7 @@ class ModelLoader:
         """Moves every backbone to its device, shards it and probes it, and checks each saved model's proof."""
         if self.uses_lora:
             for backbone in self.specs:
-                lora.train_only(backbone.lm, self.trained_adapters.get(backbone, []))
+                adapters.train_only(backbone.lm, self.trained_adapters.get(backbone, []))
         # No sequence is longer than the policy's context.
         longest = min(self.options.longest, self.spec.context or self.options.longest)
         for backbone, spec in self.specs.items():
@@ -155,7 +155,7 @@ class ModelLoader:
         """Returns the policy's weights that a run with these settings trains."""
         lm = self.shared.lm
         if self.uses_lora:
-            return set(lora.adapter_weights(lm, "policy").values())
+            return set(adapters.adapter_weights(lm, "policy").values())
         weights = set(lm.parameters())
         if not self.options.images.train_tower:
             weights -= {weight for _, module in tower_of(lm) for weight in module.parameters()}
@@ -234,10 +234,10 @@ class ModelLoader:
             frozen_parts = []
             if not self.options.images.train_tower:
                 frozen_parts = [part for part, _ in tower_of(backbone.lm)]
-            lora.add_new(backbone.lm, name, self.options.lora, frozen_parts, token_ids)
+            adapters.add_new(backbone.lm, name, self.options.lora, frozen_parts, token_ids)
         else:
-            lora.add_saved(backbone.lm, name, spec, token_ids)
-        if backbone.vision and any(lora.adapts(module) for _, module in tower_of(backbone.lm)):
+            adapters.add_saved(backbone.lm, name, spec, token_ids)
+        if backbone.vision and any(adapters.adapts(module) for _, module in tower_of(backbone.lm)):
             backbone.vision.frozen = False  # Its results now depend on the role.
 
     def _twins(self, backbone: Backbone, trained_ids: list[int]) -> list[int]:
@@ -246,7 +246,7 @@ class ModelLoader:
         if not candidates:
             return []
         lm = backbone.lm
-        is_trained = lora.trained_token_layers(lm, self.options.lora, self.spec)
+        is_trained = adapters.trained_token_layers(lm, self.options.lora, self.spec)
         head = lm.get_output_embeddings().weight  # [vocabulary, hidden size]
         if is_trained.head or not head.is_floating_point():
             return []

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 
 from surefoot.batch import ModelInput, Scores
 from surefoot.models.backbone import Backbone, DecoderOutput
-from surefoot.models.dropout import lora_dropout
-from surefoot.models.fuse import compute_dtype
-from surefoot.models.own_weights import head_product
+from surefoot.models.lora.dropout import lora_dropout
+from surefoot.models.lora.own_weights import head_product
+from surefoot.models.moe.routing import Routing, using_routing
 from surefoot.models.padded import forward_padded
-from surefoot.models.routing import Routing, using_routing
+from surefoot.models.patches.fuse import compute_dtype
+from surefoot.models.patches.vision import DecoderInput
 from surefoot.models.shapes import experts_per_token
-from surefoot.models.vision import DecoderInput
 from surefoot.ops.attention import AttentionFunction, TreeAttention
 from surefoot.ops.compiled_head import compiled_score_in_chunks
 from surefoot.ops.divergence import TeacherOutput, score_against, score_against_in_chunks

@@ -7,8 +7,8 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from surefoot.batch import ModelInput
-from surefoot.models import rope
 from surefoot.models.backbone import Backbone, DecoderOutput
+from surefoot.models.patches import rope
 
 
 def forward_padded(

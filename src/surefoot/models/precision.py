@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from surefoot.models.experts import expert_weights
+from surefoot.models.moe.experts import expert_weights
 
 
 def unrounded_weights(model: nn.Module, trained: set[torch.Tensor] | None = None) -> set[str]:

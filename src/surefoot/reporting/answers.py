@@ -4,11 +4,11 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from surefoot.reporting.folder import Run, samples_file, scores_file
-from surefoot.reporting.ranking import sign_of
 from surefoot.reporting.rollouts import groups_in, shown_group
-from surefoot.reporting.row_scores import RowScores, read_row_scores
 from surefoot.reporting.summary import comparable_evaluations
+from surefoot.runs.folder import Run, samples_file, scores_file
+from surefoot.runs.ranking import sign_of
+from surefoot.runs.row_scores import RowScores, read_row_scores
 
 ROWS = 12
 """How many rows are shown of each kind: worse, better and unchanged."""

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from itertools import combinations
 from pathlib import Path
 
-from surefoot.reporting.changes import differing_digests
-from surefoot.reporting.entrants import ComparedRun, Scored, labels_of, read_compared_run
-from surefoot.reporting.ranking import figures_of, is_sound
-from surefoot.reporting.row_scores import Difference, paired_difference
+from surefoot.reporting.compared_runs import ComparedRun, Scored, labels_of, read_compared_run
 from surefoot.reporting.summary import caveats_of, main_figures, repeats_the_score, with_error
+from surefoot.runs.changes import differing_digests
+from surefoot.runs.ranking import figures_of, is_sound
+from surefoot.runs.row_scores import Difference, paired_difference
 
 CELL_CHARACTERS = 48
 NOTE = (

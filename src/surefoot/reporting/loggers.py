@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 from uuid import uuid4
 
 from surefoot.errors import Stopped, first_line, log
-from surefoot.reporting.folder import write_atomically
+from surefoot.runs.folder import write_atomically
 
 Send = Callable[[dict[str, float], int], object]
 Ending = Literal["finished", "stopped", "failed"]

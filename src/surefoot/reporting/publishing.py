@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from surefoot.errors import first_line, log
 from surefoot.reporting.loggers import Loggers
 from surefoot.reporting.report import write_report
-from surefoot.reporting.writer import RunWriter
+from surefoot.runs.writer import RunWriter
 
 
 @contextmanager

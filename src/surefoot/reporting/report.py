@@ -14,13 +14,13 @@ from surefoot.config.parse import dump_settings
 from surefoot.errors import InputError
 from surefoot.redaction import hide_secrets
 from surefoot.reporting.answers import shown_answers
-from surefoot.reporting.changes import Change
+from surefoot.reporting.compared_runs import labels_of
 from surefoot.reporting.comparison import compare_runs
-from surefoot.reporting.entrants import labels_of
-from surefoot.reporting.excerpts import as_text
-from surefoot.reporting.folder import DIAGNOSIS, Run, read_lines, write_atomically
 from surefoot.reporting.rollouts import shown_rollouts
 from surefoot.reporting.summary import best_in_words, changes_in_figures, main_figures
+from surefoot.runs.changes import Change
+from surefoot.runs.excerpts import as_text
+from surefoot.runs.folder import DIAGNOSIS, Run, read_lines, write_atomically
 
 BINS = 400
 PHASES = ("seconds_rollout", "seconds_update")

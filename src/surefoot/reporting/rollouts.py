@@ -7,8 +7,8 @@ from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
-from surefoot.reporting.excerpts import PROMPTS, as_text
-from surefoot.reporting.folder import step_of
+from surefoot.runs.excerpts import PROMPTS, as_text
+from surefoot.runs.folder import step_of
 
 STEPS = 24
 SAMPLES = 8

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from statistics import fmean, variance
 from typing import Any
 
-from surefoot.reporting.folder import Run, scores_file
-from surefoot.reporting.ranking import figures_of, first_comparable_step, is_sound, sign_of
-from surefoot.reporting.row_scores import Difference, paired_difference, read_row_scores
+from surefoot.runs.folder import Run, scores_file
+from surefoot.runs.ranking import figures_of, first_comparable_step, is_sound, sign_of
+from surefoot.runs.row_scores import Difference, paired_difference, read_row_scores
 
 WINDOW = 10
 """The most steps at either end of a run whose training figures are compared."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from surefoot.config import Config
 from surefoot.data.encode import Encoder, messages_of
-from surefoot.data.messages import UnusableRow
+from surefoot.data.rows.messages import UnusableRow
 from surefoot.data.template import TurnOutline
 from surefoot.errors import InputError
 from surefoot.groups import Group, Message, Score, Trajectory

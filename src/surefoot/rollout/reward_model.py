@@ -10,15 +10,15 @@ import numpy as np
 from surefoot.config import RewardSpec
 from surefoot.data.encode import Encoder, messages_of
 from surefoot.data.image_processor import locate
-from surefoot.data.messages import UnusableRow
 from surefoot.data.prefixes import share_prompt
+from surefoot.data.rows.messages import UnusableRow
 from surefoot.data.template import Template
 from surefoot.errors import InputError
 from surefoot.groups import Example, Group, ImageSpan, Reply, Score, Trajectory, common_prefix_len
 from surefoot.learner.microbatches import MicrobatchRunner
 from surefoot.models.classifier import Classifier
 from surefoot.models.model import Model
-from surefoot.models.processors import load_image_processor
+from surefoot.models.patches.processors import load_image_processor
 from surefoot.models.spec import ModelSpec, resolve_model
 from surefoot.parallel import exchange
 from surefoot.parallel.exchange import Key

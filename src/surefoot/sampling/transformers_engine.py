@@ -15,8 +15,8 @@ from surefoot.errors import RunError, first_line
 from surefoot.groups import ImageSpan
 from surefoot.models.backbone import Backbone
 from surefoot.models.model import Model
-from surefoot.models.rope import long_rope_threshold
-from surefoot.models.vision import decoder_of
+from surefoot.models.patches.rope import long_rope_threshold
+from surefoot.models.patches.vision import decoder_of
 from surefoot.sampling.completion import StopRules
 from surefoot.sampling.in_process import InProcessEngine, Request
 from surefoot.sampling.sampler import RowParams, SamplerFeatures, sample

@@ -8,9 +8,9 @@ from typing import Any
 
 import yaml
 
-from surefoot.data.task import Task
+from surefoot.data.rows.task import Task
 from surefoot.data.template import Template
-from surefoot.models.base_record import base_name
+from surefoot.models.saving.base_record import base_name
 from surefoot.models.spec import HEAD_FILE, ModelSpec
 from surefoot.redaction import hide_in_message
 from surefoot.version import __version__

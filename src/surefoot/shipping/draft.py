@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from surefoot.config.sections import Images
-from surefoot.data.task import TASK_FILE, Task
+from surefoot.data.rows.task import TASK_FILE, Task
 from surefoot.data.template import Template
 from surefoot.errors import InputError
 from surefoot.models import base_files
 from surefoot.models.base_files import CONFIG, GENERATION_CONFIG, copy_files, read_json, write_json
-from surefoot.models.base_record import BASE_RECORD
-from surefoot.models.processors import load_image_processor
-from surefoot.models.save import follow_umask, save_generation_config, save_whole
+from surefoot.models.patches.processors import load_image_processor
+from surefoot.models.saving.base_record import BASE_RECORD
+from surefoot.models.saving.save import follow_umask, save_generation_config, save_whole
+from surefoot.models.saving.tokenizer_files import save_tokenizer, write_chat_template
 from surefoot.models.spec import HEAD_FILE, PROOF_FILE, ModelSpec, resolve_model
-from surefoot.models.tokenizer_files import save_tokenizer, write_chat_template
 from surefoot.models.weights import load_weights
 from surefoot.shipping.card import Card
 from surefoot.shipping.gguf import Converter

@@ -4,7 +4,7 @@ from pathlib import Path
 from string import Template as Form
 from typing import Any, NamedTuple
 
-from surefoot.data.messages import UnusableRow
+from surefoot.data.rows.messages import UnusableRow
 from surefoot.data.template import Template
 from surefoot.errors import first_line, log
 from surefoot.models.base_files import GENERATION_CONFIG, read_json

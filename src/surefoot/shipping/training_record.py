@@ -7,8 +7,8 @@ from typing import Any
 
 from surefoot.config.revisions import DATASETS, by_repository
 from surefoot.redaction import hide_in_message
-from surefoot.reporting.folder import Run
 from surefoot.reporting.summary import caveats_of, comparable_evaluations, main_figures, with_error
+from surefoot.runs.folder import Run
 
 TRAINING_RECORD = "training_record.json"
 """It stays in an export, so that an export of that one has the same card."""

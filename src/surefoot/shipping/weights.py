@@ -8,9 +8,10 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from surefoot.errors import InputError, log
-from surefoot.models import base_files, weight_files
-from surefoot.models.adapter_files import read_weights
-from surefoot.models.base_record import BaseRecord
+from surefoot.models import base_files
+from surefoot.models.lora.adapter_files import read_weights
+from surefoot.models.saving import weight_files
+from surefoot.models.saving.base_record import BaseRecord
 from surefoot.models.spec import ModelSpec
 
 DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}

@@ -12,9 +12,9 @@ from surefoot.data.encode import EncodedDataset
 from surefoot.groups import Group, filter_trajectories, trajectories_of
 from surefoot.learner.learner import Learner
 from surefoot.reporting.metrics import evaluation_metrics
-from surefoot.reporting.row_scores import Measure, RowScores, row_keys, standard_error
-from surefoot.reporting.samples import supplied_text
 from surefoot.rollout.runner import RolloutRequest, RolloutRunner
+from surefoot.runs.row_scores import Measure, RowScores, row_keys, standard_error
+from surefoot.runs.samples import supplied_text
 from surefoot.training.row_tally import RowTally
 
 SHOWN_ROWS = 200

@@ -13,7 +13,7 @@ from surefoot.config import Config
 from surefoot.groups import Group
 from surefoot.learner.learner import Learner, all_finite
 from surefoot.learner.optimizer import lr_scale_at
-from surefoot.models.dropout import lora_dropout
+from surefoot.models.lora.dropout import lora_dropout
 from surefoot.ops.draw import derive_seed
 from surefoot.parallel import exchange
 from surefoot.training.evaluation import Evaluator

@@ -17,13 +17,13 @@ from surefoot.groups import Group
 from surefoot.parallel.shard import local_tensor
 from surefoot.parallel.world import World
 from surefoot.redaction import hide_in_message
-from surefoot.reporting.changes import LENGTH, Change, first_step_of_objective
-from surefoot.reporting.folder import BATCH, FINAL_STEP, Run, as_line, replace_folder, write_atomically
 from surefoot.reporting.loggers import Loggers
-from surefoot.reporting.ranking import Ranking, mean_by_step
 from surefoot.reporting.summary import closing_lines, evaluation_line
-from surefoot.reporting.writer import RunWriter
-from surefoot.training.checkpoints import Checkpoint, CheckpointManager
+from surefoot.runs.changes import LENGTH, Change, first_step_of_objective
+from surefoot.runs.checkpoints import Checkpoint, CheckpointManager
+from surefoot.runs.folder import BATCH, FINAL_STEP, Run, as_line, replace_folder, write_atomically
+from surefoot.runs.ranking import Ranking, mean_by_step
+from surefoot.runs.writer import RunWriter
 from surefoot.training.evaluation import Evaluation
 
 

@@ -12,7 +12,7 @@ from surefoot.algorithms.base import Loss
 from surefoot.batch import Batch, Scores
 from surefoot.groups import Group
 from surefoot.parallel.world import World
-from surefoot.reporting.row_scores import Measure
+from surefoot.runs.row_scores import Measure
 
 _FIGURES = {"accuracy": "score", "token_loss": "loss", "teacher_kl": "teacher_kl", "margin": "margin"}
 """The per-row figure that each metric of a loss term is reported as."""

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from surefoot.data.messages import UnusableRow
+from surefoot.data.rows.messages import UnusableRow
 from surefoot.groups import Message
 
 

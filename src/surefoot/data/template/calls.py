@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from surefoot.data.messages import UnusableRow
+from surefoot.data.rows.messages import UnusableRow
 from surefoot.data.template.discover import offering, puzzled
 from surefoot.data.template.json_calls import WriteCalls, learn_json_calls, malformed
 from surefoot.data.template.keyed_calls import learn_keyed_calls

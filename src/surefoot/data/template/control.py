@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from contextlib import suppress
 
-from surefoot.data.messages import UnusableRow
+from surefoot.data.rows.messages import UnusableRow
 from surefoot.data.template.discover import ASSISTANT, CALL, REASONING, SYSTEM, USER, offering, try_render
 from surefoot.data.template.render import ControlTokens
 from surefoot.data.template.spelling import Spellings

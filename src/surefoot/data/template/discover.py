@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
-from surefoot.data.messages import UnusableRow
+from surefoot.data.rows.messages import UnusableRow
 from surefoot.data.template.render import Renderer, SystemStyle, Tools, ToolStyle
 from surefoot.errors import InputError
 from surefoot.groups import Message

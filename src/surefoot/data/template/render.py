@@ -9,7 +9,7 @@ from functools import lru_cache
 from itertools import groupby
 from typing import Any
 
-from surefoot.data.messages import REASONING_KEYS, UnusableRow
+from surefoot.data.rows.messages import REASONING_KEYS, UnusableRow
 from surefoot.data.template import arrange
 from surefoot.data.template.spelling import MARK, Spellings
 from surefoot.errors import first_line

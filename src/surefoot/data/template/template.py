@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from surefoot.data.image_processor import ImageProcessor
-from surefoot.data.messages import UnusableRow
+from surefoot.data.rows.messages import UnusableRow
 from surefoot.data.template import discover, from_text
 from surefoot.data.template.arrange import with_call_ids
 from surefoot.data.template.calls import CallParser, ResponseTemplateCalls, choose_call_parser

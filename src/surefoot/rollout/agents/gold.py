@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from surefoot.data import messages as chat
-from surefoot.data.shapes import roles_by_column
-from surefoot.data.text import column_key
+from surefoot.data.readers.text import column_key
+from surefoot.data.rows import messages as chat
+from surefoot.data.rows.shapes import roles_by_column
 
 _ANSWERS = {"answer", "answers", "ground_truth", "gold", "solution", "canonical_solution", "reward_model"}
 """The answer columns, also withheld inside other columns, where verl's and reasoning-gym's rows repeat them."""

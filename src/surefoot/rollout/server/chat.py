@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from surefoot.data.encode import Encoder
-from surefoot.data.messages import UnusableRow
+from surefoot.data.rows.messages import UnusableRow
 from surefoot.data.template import Template
 from surefoot.errors import InputError, log
 from surefoot.groups import Message

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from surefoot.data import messages as chat
+from surefoot.data.rows import messages as chat
 from surefoot.data.template import Template
 from surefoot.data.template.render import Tools
 from surefoot.groups import Message

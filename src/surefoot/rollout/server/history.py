@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from surefoot.data.messages import UnusableRow
+from surefoot.data.rows.messages import UnusableRow
 from surefoot.data.template import Template
 from surefoot.data.template.spelling import unmarked
 from surefoot.rollout.server.conversation import Conversation

@@ -5,7 +5,7 @@ import secrets
 from dataclasses import replace
 
 from surefoot.data.encode import Encoder
-from surefoot.data.task import NO_TASK, Task
+from surefoot.data.rows.task import NO_TASK, Task
 from surefoot.ops.draw import derive_seed
 from surefoot.rollout.server.chat import Call, Chat, Notices, ProgressListener
 from surefoot.rollout.server.history import History, Prompt

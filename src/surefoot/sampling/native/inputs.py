@@ -8,7 +8,7 @@ import torch
 
 from surefoot.batch import PackedImage
 from surefoot.models.backbone import Backbone
-from surefoot.models.vision import DecoderInput
+from surefoot.models.patches.vision import DecoderInput
 from surefoot.ops.paged.cache import SPARE_SLOT
 from surefoot.ops.paged.segments import Span
 from surefoot.sampling.base import SamplingParams

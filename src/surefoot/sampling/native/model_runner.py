@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from surefoot.models.model import Model
-from surefoot.models.routing import Routing, using_routing
+from surefoot.models.moe.routing import Routing, using_routing
+from surefoot.models.patches.vision import DecoderInput
 from surefoot.models.shapes import head_size, key_width, layer_configs, query_width
-from surefoot.models.vision import DecoderInput
 from surefoot.ops.attention import AttentionFunction
 from surefoot.ops.paged.cache import KVCache
 from surefoot.ops.paged.plain import PlainPagedAttention

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from surefoot.models.model import Model
-from surefoot.models.probe import is_usable
-from surefoot.models.vision import DecoderInput
+from surefoot.models.patches.vision import DecoderInput
+from surefoot.models.probing.probe import is_usable
 from surefoot.ops.paged.cache import KVCache
 from surefoot.ops.paged.plain import PlainPagedAttention
 from surefoot.ops.paged.segments import Span

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from surefoot.device import tuning_for
 from surefoot.models.backbone import Backbone
-from surefoot.models.experts import expert_weights
+from surefoot.models.moe.experts import expert_weights
 from surefoot.models.precision import unrounded_weights
 from surefoot.ops.merged_linear import merge_in_place, prepacked
 from surefoot.ops.merged_lora import merge_lora_in_place

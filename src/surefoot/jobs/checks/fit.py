@@ -1,0 +1,78 @@
+"""`surefoot check --devices N --gb G`: whether a run fits, from the model's config alone."""
+
+import math
+
+from surefoot.config import Config
+from surefoot.jobs.checkpoint_models import model_folder
+from surefoot.jobs.checks.findings import Finding, describe_memory
+from surefoot.jobs.resolve import check_four_bit_base, with_precision_and_sharding
+from surefoot.memory import ModelSizes, Workload, advice, estimate
+from surefoot.memory.traffic import bytes_sent
+from surefoot.models.spec import resolve_model
+
+
+def check_fit(config: Config, devices: int, gigabytes: float) -> list[Finding]:
+    """Estimates whether a run fits in the devices' memory, without reading weights or data."""
+    config, sizes, workload = planned(config, devices, gigabytes)
+    text = f"{sizes.weights / 1e9:.2f} billion weights; taking sequences of up to {workload.longest} tokens"
+    findings = [Finding("model", "ok", text)]
+    if workload.workers > 1:
+        text = f"Each worker sends about {describe_memory(bytes_sent(config, sizes, workload))} in a training pass"
+        findings.append(Finding("traffic", "ok", text))
+    needed = estimate(config, sizes, workload)
+    text = f"about {describe_memory(needed)} on each of {devices} devices with {gigabytes:g} GB"
+    if sum(needed.values()) <= workload.device_bytes:
+        return [*findings, Finding("memory", "ok", f"It fits: {text}")]
+    return [*findings, Finding("memory", "failed", f"It does not fit: {text}. {advice(config, sizes, workload)}")]
+
+
+def planned(config: Config, devices: int, gigabytes: float) -> tuple[Config, ModelSizes, Workload]:
+    """Returns the resolved config, the model's sizes and the workload, from which memory is estimated."""
+    spec = resolve_model(
+        model_folder(config.model), remote_code=config.remote_code, revisions=config.revisions, weights=False
+    )
+    check_four_bit_base(config, None, spec)
+    sizes = ModelSizes.of(spec)
+    workers = max(1, devices // (1 + config.vllm.gpus_per_worker))
+    workload = _workload(config, sizes, workers, gigabytes * 1e9)
+    return with_precision_and_sharding(config, workload.on_gpu, has_bf16=True, workers=workers), sizes, workload
+
+
+def _longest_prompt(config: Config) -> int:
+    return config.limits.prompt_tokens or 1024
+
+
+def _longest_sequence(config: Config) -> int:
+    """Returns the tokens in the longest sequence, or in the longest pair where both must be in one pass."""
+    if config.online:
+        return config.limits.tokens or _longest_prompt(config) + config.longest_completion
+    longest = config.limits.tokens or 2048
+    if config.algorithm in ("dpo", "reward"):
+        return 2 * longest
+    return longest
+
+
+def _workload(config: Config, sizes: ModelSizes, workers: int, device_bytes: float) -> Workload:
+    """Returns one worker's workload, with the shortest passes that the settings allow."""
+    device = "cuda"
+    if config.device == "cpu":
+        device = "cpu"
+    longest = _longest_sequence(config)
+    scorer_weights = []
+    for reward in config.rewards:
+        is_model = reward.function is None and ":" not in reward.name and "/" in reward.name
+        if is_model and not config.lora.rank:
+            scorer_weights = [sizes.weights]  # Assumes one reward model, as large as the policy.
+    if config.teacher and config.teacher != "self" and not config.is_teacher_served:
+        teacher = resolve_model(config.teacher, "teacher", config.remote_code, weights=False)
+        scorer_weights.append(ModelSizes.of(teacher).weights)
+    return Workload(
+        device=device,
+        device_bytes=device_bytes,
+        workers=workers,
+        tokens=config.batch.tokens or math.ceil(longest / config.parallel.sequence),
+        longest=longest,
+        prompt=_longest_prompt(config),
+        sampled_rows=math.ceil(config.batch.prompts * config.rollout.samples / workers),
+        scorer_weights=scorer_weights,
+    )

@@ -1,0 +1,95 @@
+"""Refuses a setting that training would ignore, where the result would not be the one that was asked for."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from surefoot.config.ignored import Rule, ignored_settings
+from surefoot.config.parse import load_config, setting_names, settings_matching, shown_settings, value_of
+from surefoot.config.presets import PRESETS
+from surefoot.config.schema import Config
+from surefoot.errors import InputError
+from surefoot.jobs.requests.request import Request
+from surefoot.plugins import split_reference
+from surefoot.redaction import HIDDEN
+from surefoot.runs.stored import is_run_config, stored_run
+
+
+def refuse_ignored(config: Config, request: Request) -> None:
+    problems = []
+    for name, rule in misleading_settings(config, request).items():
+        problems.append(f"{name}={value_of(config, name)} would be ignored: {rule.reason}. {rule.fix}.")
+    if problems:
+        raise InputError("\n".join(problems))
+
+
+def misleading_settings(config: Config, request: Request) -> dict[str, Rule]:
+    found = {}
+    for name, rule in ignored_settings(config).items():
+        if rule.fix is None or _is_switched_off(rule, request):
+            continue
+        if not any(_has_same_value(config, other, name) for other in _inherited_configs(config, request)):
+            found[name] = rule
+    return found
+
+
+def _has_same_value(config: Config, other: Config, name: str) -> bool:
+    value = value_of(config, name)
+    if name.endswith(".function") and value and value_of(other, name):
+        # A run stores the file's absolute path.
+        return split_reference(value)[1] == split_reference(value_of(other, name))[1]
+    return bool(value == value_of(other, name))
+
+
+def _inherited_configs(config: Config, request: Request) -> Iterator[Config]:
+    """Yields the configs that this one may have inherited values from, without the user asking for them."""
+    yield Config()
+    if _lists_everything(request.settings):
+        for preset in PRESETS.values():
+            yield Config.model_validate(preset)
+    resumed = stored_run(config.output)
+    if resumed:
+        yield load_config(resumed.settings)
+    if _is_a_runs_own_file(request) and request.in_file.get("algorithm") == config.algorithm:
+        yield load_config(request.in_file)
+
+
+def _is_a_runs_own_file(request: Request) -> bool:
+    file = request.file
+    if file is None or file.name != "config.yaml" or not (file.parent / "metrics.jsonl").exists():
+        return False
+    return is_run_config(file)
+
+
+def _lists_everything(settings: Mapping[str, Any]) -> bool:
+    """Returns whether every section is given, as in a run's config.yaml, where presets look like the user's values."""
+    return all(name.partition(".")[0] in settings for name in setting_names() if "." in name)
+
+
+def _is_switched_off(rule: Rule, request: Request) -> bool:
+    if rule.switch is None:
+        return False
+    section, _, key = rule.switch.partition(".")
+    for settings in (request.beside, request.in_file):
+        if key in (settings.get(section) or {}) and not _lists_everything(settings):
+            return True
+    return False
+
+
+def refuse_others(config: Config, presets: Mapping[str, Any], taken: str, user: str) -> None:
+    """Refuses each setting outside the patterns in `taken` whose value differs from the one under `presets`."""
+    usual = load_config({**presets, "output": f"runs/{config.algorithm}"})
+    for name in setting_names():
+        is_changed = value_of(config, name) != value_of(usual, name)
+        if is_changed and name not in settings_matching(taken):
+            raise InputError(f"{name} would be ignored by {user}. Remove it. These are taken: {taken}.")
+
+
+def refuse_hidden(config: Config) -> None:
+    """Refuses stored settings that have lost a secret. It also makes this config's secrets known to all messages."""
+    shown_settings(config)
+    for name in ("rewards", "tools", "agent", "environment", "teacher", "cluster", "vllm.urls", "vllm.options"):
+        if HIDDEN in repr(value_of(config, name)):
+            raise InputError(
+                f"{name} has {HIDDEN} in place of a secret, as secrets are never stored. Give {name} again with the "
+                "secret in it, or have your code read the secret from an environment variable."
+            )

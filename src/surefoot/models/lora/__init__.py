@@ -1,0 +1,1 @@
+"""Adds, runs, reads and writes LoRA adapters, through PEFT."""

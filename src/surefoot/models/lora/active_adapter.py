@@ -1,0 +1,74 @@
+"""Tells LoRA layers which adapter the pass under way uses. That belongs to the pass, and no module holds it."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from surefoot.models.moe.experts import is_grouped
+from surefoot.models.pass_state import holding, pass_variable
+from surefoot.ops.grouped import LowRank
+
+_ADAPTER = pass_variable("adapter")
+
+
+def current_adapter() -> str | None:
+    return _ADAPTER.get()
+
+
+def using_adapter(adapter: str | None) -> AbstractContextManager[None]:
+    """Returns a context in which LoRA layers use `adapter`. With None, the base model runs."""
+    return holding({_ADAPTER: adapter})
+
+
+class _AdaptersOfPass:
+    """Stands in for a peft layer's list of active adapters."""
+
+    def __iter__(self) -> Iterator[str]:
+        adapter = current_adapter()
+        if adapter is not None:
+            yield adapter
+
+
+def follow_passes(lm: nn.Module) -> None:
+    """Makes the model's LoRA layers take their adapter from the pass that runs them."""
+    from peft.tuners.lora import LoraLayer, ParamWrapper
+
+    for layer in lm.modules():
+        if isinstance(layer, LoraLayer):
+            layer._active_adapter = _AdaptersOfPass()
+        if isinstance(layer, ParamWrapper):
+            layer.forward = partial(_run_with_adapted_parameters, layer)
+
+
+def _run_with_adapted_parameters(wrapper: Any, *inputs: Any, **options: Any) -> Any:
+    """Runs fused experts with the pass's adapter. peft's own forward mutates the module, and is not thread-safe."""
+    adapter = current_adapter()
+    base = wrapper.get_base_layer()
+    wrappers = []
+    while wrapper is not base:  # There is one wrapper for each adapted parameter.
+        if adapter in wrapper.lora_A:
+            wrappers.append(wrapper)
+        wrapper = wrapper.base_layer
+    if is_grouped(base):
+        return base(*inputs, **options, updates={each.parameter_name: _update(each, adapter) for each in wrappers})
+    adapted = copy.copy(base)
+    adapted._parameters = dict(base._parameters)
+    if isinstance(base.forward, partial):  # Our patched forward is bound to the original module.
+        adapted.forward = partial(base.forward.func, adapted, *base.forward.args[1:])
+    for each in wrappers:
+        adapted._parameters[each.parameter_name] = each.get_param() + each.get_delta_weight(adapter)
+    return adapted(*inputs, **options)
+
+
+def _update(wrapper: Any, adapter: str | None) -> LowRank:
+    """Returns the low-rank factors of peft's `get_delta_weight`."""
+    first = wrapper.lora_A[adapter].weight.unflatten(0, (wrapper.num_experts, -1))  # [experts, rank, in]
+    second = wrapper.lora_B[adapter].weight.unflatten(1, (-1, wrapper.num_experts))  # [out, rank, experts]
+    update = LowRank(second.permute(2, 0, 1) * wrapper.scaling[adapter], first)
+    if getattr(wrapper, "_did_swap_in_out_features", False):
+        return update
+    return update.transposed()

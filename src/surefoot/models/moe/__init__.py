@@ -1,0 +1,1 @@
+"""Runs a mixture of experts' layers, and records and replays their routing."""

@@ -1,0 +1,120 @@
+"""Gives a run its own copy of each model that another run could replace or prune. Weights are hard links."""
+
+import json
+import os
+import shutil
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from surefoot.links import link_or_copy
+from surefoot.models import quantized
+from surefoot.models.saving.base_record import BaseRecord, base_name
+from surefoot.models.spec import PROOF_FILE, ModelSpec
+from surefoot.models.weights import load_weights
+from surefoot.parallel.shard import Placement
+
+KEPT = "kept-models"
+"""The folder of those copies."""
+FOUR_BIT_BASE = "four-bit-base"
+_WEIGHTS = (".safetensors", ".bin")
+
+
+def keep(spec: ModelSpec, folder: Path, name: str) -> ModelSpec:
+    """Returns `spec` with its parts in `folder`, as far as they are surefoot's results. Those already there stay."""
+    base = folder / (f"{name}-base" if spec.adapter else name)
+    if base.is_dir() or _is_a_result(spec.base):
+        write_once(base, lambda staging: copy_model(Path(spec.base), staging))
+        spec = replace(spec, base=str(base))
+    if spec.adapter and Path(spec.adapter).is_dir() and (base.is_dir() or _is_a_result(spec.adapter)):
+        write_once(folder / name, lambda staging: copy_model(Path(str(spec.adapter)), staging))
+        if base.is_dir():
+            point_at(folder / name, base)
+        spec = replace(spec, adapter=str(folder / name))
+    return spec
+
+
+def bring_base(adapter: Path, base: str, destination: Path) -> None:
+    """Puts a base that a run could take away inside the adapter's folder, which is about to move to `destination`."""
+    if _is_a_result(base):
+        copy_model(Path(base), adapter / KEPT / "base")
+        point_at(adapter, destination / KEPT / "base")
+
+
+def _is_a_result(place: str) -> bool:
+    path = Path(place)
+    is_in_a_run = path.name in ("final", "final-ema") or path.parent.name == KEPT
+    return path.is_dir() and (is_in_a_run or (path / PROOF_FILE).exists() or (path / "trainer_state").exists())
+
+
+def with_four_bit_base(spec: ModelSpec, folder: Path, placement: Placement) -> ModelSpec:
+    """An adapter has learned to make up for its base's rounding, so it names the rounded base, which this writes."""
+    if quantized.scheme_of(spec.config) == "bitsandbytes":
+        return spec
+    is_classifier = spec.is_classifier and not spec.adapter
+    alone = replace(spec, adapter=None, add_tokens=(), has_own_weights=False, is_classifier=is_classifier)
+
+    def write(staging: Path) -> None:
+        write_base(load_weights(alone, classifier=is_classifier, merge=False, four_bit=placement), spec, staging)
+
+    write_once(folder / FOUR_BIT_BASE, write)
+    config = type(spec.config).from_pretrained(folder / FOUR_BIT_BASE)
+    return replace(spec, base=str(folder / FOUR_BIT_BASE), config=config, quantized=None, revision=None)
+
+
+def write_base(lm: Any, spec: ModelSpec, target: Path) -> None:
+    """Writes other weights for the base of `spec`, beside that base's own tokenizer and processor files."""
+    from huggingface_hub import snapshot_download
+
+    source = Path(spec.base)
+    if not source.is_dir():
+        patterns = ["*.json", "*.model", "*.txt", "*.jinja", "*.py"]
+        source = Path(snapshot_download(spec.base, revision=spec.revision, allow_patterns=patterns))
+    lm.generation_config = None  # Its own file is copied, even with settings that transformers would refuse to save.
+    lm.can_generate = lambda: False
+    lm.save_pretrained(target)
+    config = json.loads((source / "config.json").read_bytes())
+    if settings := json.loads((target / "config.json").read_bytes()).get("quantization_config"):
+        config["quantization_config"] = settings
+    (target / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+    for file in source.iterdir():
+        is_about_weights = file.name in ("config.json", PROOF_FILE) or file.name.endswith((*_WEIGHTS, ".index.json"))
+        if file.is_file() and not is_about_weights:
+            shutil.copyfile(file, target / file.name)
+    replace(BaseRecord.saved_in(source), name=base_name(spec)).save(target)
+
+
+def write_once(target: Path, write: Callable[[Path], None]) -> None:
+    """The folder appears only once `write` has filled it."""
+    if target.is_dir():
+        return
+    staging = target.with_name(f".{target.name}.partial")
+    shutil.rmtree(staging, ignore_errors=True)
+    try:
+        write(staging)
+        staging.rename(target)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def copy_model(source: Path, target: Path) -> None:
+    target.mkdir(parents=True)
+    for path in source.iterdir():
+        if path.is_file() and path.suffix in _WEIGHTS:
+            link_or_copy(path.resolve(), target / path.name)
+        elif path.is_file():
+            shutil.copyfile(path, target / path.name)
+        elif path.name == "additional_chat_templates":
+            shutil.copytree(path, target / path.name)
+
+
+def point_at(adapter: Path, base: Path) -> None:
+    """Makes the adapter in that folder name this base."""
+    file = adapter / "adapter_config.json"
+    config = json.loads(file.read_bytes())
+    changed = config | {"base_model_name_or_path": os.path.abspath(base), "revision": None}
+    if changed != config:
+        staging = adapter / f".{file.name}.partial"
+        staging.write_text(json.dumps(changed, indent=2))
+        staging.replace(file)

@@ -1,0 +1,1 @@
+"""Owns what a run stores, and its formats: the folder, settings, metrics, samples, scores and checkpoints."""
