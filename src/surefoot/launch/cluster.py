@@ -28,6 +28,7 @@ from surefoot.launch.failures import diagnose, with_restarts
 from surefoot.launch.job import Job, StopSignal
 from surefoot.launch.mailbox import Mailbox
 from surefoot.launch.variables import variables_for_workers
+from surefoot.runs.shared_storage import leave_marker, refuse_unshared
 
 PING_SECONDS = 20
 RELEASE_SECONDS = 3.0
@@ -122,9 +123,7 @@ class _WorkerGroup:
 
     def _capacity(self) -> int:
         """Returns how many workers fit on the nodes that answer a ping. Ray is slow to notice a dead node."""
-        self.folder.mkdir(parents=True, exist_ok=True)
-        marker = self.folder / f".shared-{uuid4().hex}"
-        marker.touch()
+        marker = leave_marker(self.folder)
         path_exists = ray.remote(num_cpus=0, max_retries=0)(lambda path: os.path.exists(path))
         node_by_ping = {}
         for node in ray.nodes():
@@ -140,10 +139,7 @@ class _WorkerGroup:
                 node = node_by_ping[ping]
                 with suppress(ray.exceptions.RayError):
                     if not ray.get(ping):
-                        raise InputError(
-                            f"output={self.folder} is not shared storage: {node['NodeManagerAddress']} does not "
-                            "see it. Choose a folder that every machine mounts at the same path."
-                        )
+                        refuse_unshared(self.folder, [node["NodeManagerAddress"]])
                     size = self.free.get(node["NodeID"], int(node["Resources"][self.resource]))
                     capacity += size // self.resources_per_worker
         finally:

@@ -10,6 +10,7 @@ from numbers import Real
 from types import SimpleNamespace
 from typing import Any
 
+from surefoot.binding import ByName
 from surefoot.errors import InputError
 from surefoot.groups import Example, Score
 from surefoot.replies import ParsedReply
@@ -39,22 +40,15 @@ class UserFunction(Reward):
             else:
                 function = function(**self.options)
             self.options = {}
-        self.function = function
-        self.parameters: dict[str, inspect.Parameter] = {}
-        self.takes_kwargs = False
-        for parameter in inspect.signature(function).parameters.values():
-            if parameter.kind is parameter.VAR_KEYWORD:
-                self.takes_kwargs = True
-            elif parameter.kind is not parameter.VAR_POSITIONAL:
-                self.parameters[parameter.name] = parameter
-        self.convention = convention_of(function, self.parameters)
+        self.bound = ByName(function)
+        self.convention = convention_of(function, self.bound.parameters)
         self.batched = takes_lists(self.convention)
         if self.per_group and not self.batched:
             raise InputError("with per_group it must take the list `completions`, and return a number for each.")
         self.runner = asyncio.Runner()  # One loop for all samples, as async clients are bound to theirs.
-        unknown = sorted(self.options.keys() - self.parameters.keys())
-        if unknown and not self.takes_kwargs:
-            raise InputError(f"there is no option {unknown[0]!r}. Its parameters are: {', '.join(self.parameters)}.")
+        if unknown := sorted(name for name in self.options if not self.bound.takes(name)):
+            names = ", ".join(self.bound.parameters)
+            raise InputError(f"there is no option {unknown[0]!r}. Its parameters are: {names}.")
 
     def check_columns(self, columns: Collection[str], has_gold: bool) -> None:
         placeholder_gold = "?" if has_gold else None
@@ -72,11 +66,12 @@ class UserFunction(Reward):
 
     def columns_read(self, columns: Collection[str]) -> set[str]:
         """Returns the columns that the function names as parameters, or looks up in its `**kwargs`."""
-        code = getattr(self.function, "__code__", None) or getattr(type(self.function).__call__, "__code__", None)
+        function = self.bound.function
+        code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
         literals = []
-        if code and self.takes_kwargs:
+        if code and self.bound.takes_kwargs:
             literals = [constant for constant in code.co_consts if isinstance(constant, str)]
-        return set(columns) & {*self.parameters, *literals}
+        return set(columns) & {*self.bound.parameters, *literals}
 
     def grade(self, sample: Sample) -> Score:
         if self.convention is native_arguments and self._missing(self.convention(sample)):
@@ -105,32 +100,22 @@ class UserFunction(Reward):
         # Other tools pass None for what a row lacks, and their functions expect it.
         given = dict.fromkeys(self._missing(offered))
         for name, value in offered.items():
-            if name in self.parameters:
+            if name in self.bound.parameters:
                 if value is not None:
                     given[name] = value
-            elif self.takes_kwargs and isinstance(name, str) and not isinstance(value, ParsedReply):
+            elif self.bound.takes_kwargs and isinstance(name, str) and not isinstance(value, ParsedReply):
                 given[name] = value
         return given
 
     def _call(self, given: Arguments) -> Any:
-        keywords = given | self.options
-        positional = []
-        for name, parameter in self.parameters.items():
-            if parameter.kind is parameter.POSITIONAL_ONLY:
-                positional.append(keywords.pop(name, parameter.default))
-        result = self.function(*positional, **keywords)
+        result = self.bound(given | self.options)
         if inspect.iscoroutine(result):
             result = self.runner.run(result)
         return result
 
     def _missing(self, offered: Arguments) -> list[str]:
         """Returns the required parameters that neither the sample nor an option fills."""
-        missing = []
-        for name, parameter in self.parameters.items():
-            is_required = parameter.default is parameter.empty and name not in self.options
-            if is_required and offered.get(name) is None:
-                missing.append(name)
-        return missing
+        return [name for name in self.bound.required if name not in self.options and offered.get(name) is None]
 
 
 def _item_of(value: Any, index: int, count: int) -> Any:

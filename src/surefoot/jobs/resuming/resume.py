@@ -4,7 +4,6 @@ import shutil
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
-from uuid import uuid4
 
 from surefoot.errors import InputError, RunError, first_line
 from surefoot.jobs.checkpoint_models import keep_start
@@ -22,6 +21,7 @@ from surefoot.reporting.loggers import Loggers
 from surefoot.runs.changes import Change
 from surefoot.runs.checkpoints import Checkpoint, CheckpointManager, check_same_run
 from surefoot.runs.folder import Run
+from surefoot.runs.shared_storage import leave_marker, refuse_unshared
 from surefoot.runs.writer import RunWriter
 from surefoot.training.recorder import RunRecorder
 from surefoot.version import __version__
@@ -128,12 +128,7 @@ def check_identity(saved: Checkpoint, identity: dict[str, object], setup: JobSet
 
 
 def _check_shared_storage(world: World, folder: Path) -> None:
-    mark = folder / f".shared-{world.on_main(uuid4).hex}"
-    world.on_main(mark.touch)
-    blind = [str(rank) for rank, sees in enumerate(world.all_gather_object(mark.exists())) if not sees]
-    world.on_main(mark.unlink)
-    if blind:
-        raise InputError(
-            f"output={folder} is not shared storage: workers {', '.join(blind)} do not see what worker 0 "
-            "writes there. Choose a folder that every machine mounts at the same path."
-        )
+    marker = world.on_main(lambda: leave_marker(folder))
+    is_seen = world.all_gather_object(marker.exists())
+    world.on_main(marker.unlink)
+    refuse_unshared(folder, [f"worker {rank}" for rank, sees in enumerate(is_seen) if not sees])

@@ -1,6 +1,5 @@
 """Loads and runs the user's agent inside an episode's process."""
 
-import inspect
 import json
 import math
 import os
@@ -13,6 +12,7 @@ from contextlib import suppress
 from numbers import Number, Real
 from typing import Any, NamedTuple
 
+from surefoot.binding import ByName
 from surefoot.errors import InputError
 from surefoot.groups import Example
 from surefoot.plugins import COMMAND, load_function
@@ -34,8 +34,6 @@ class AgentWorker:
         self.has_rewards = has_rewards
         self.variables = variables
         self.command: list[str] = []
-        self.parameters: dict[str, inspect.Parameter] = {}
-        self.takes_kwargs = False
 
     def load(self) -> None:
         # A proxy could not reach this machine's own address.
@@ -48,18 +46,16 @@ class AgentWorker:
             return
         if isinstance(self.agent, str):
             self.agent = load_function(self.agent, "agent")
-        for parameter in inspect.signature(self.agent).parameters.values():
-            if parameter.kind is parameter.VAR_KEYWORD:
-                self.takes_kwargs = True
-            elif parameter.kind is not parameter.VAR_POSITIONAL:
-                self.parameters[parameter.name] = parameter
-        if not self.takes_kwargs and not {"base_url", "api_key"} <= self.parameters.keys():
+        self.function = ByName(self.agent)
+        if not (self.function.takes("base_url") and self.function.takes("api_key")):
             raise InputError("agent: it must take the parameters base_url and api_key, and give them to its client.")
 
     def check_columns(self, columns: Collection[str]) -> str | None:
         """Returns an error message if the agent has a required parameter that no column can fill, or else None."""
-        for name, parameter in self.parameters.items():
-            if parameter.default is parameter.empty and name not in (*columns, *Endpoint._fields, "row"):
+        if self.command:
+            return None
+        for name in self.function.required:
+            if name not in (*columns, *Endpoint._fields, "row"):
                 return (
                     f"no row can fill its parameter {name!r}. It may take: {', '.join([*columns, 'row'])}, "
                     f"{', '.join(Endpoint._fields)}. Rename the parameter, or give it a default."
@@ -71,21 +67,8 @@ class AgentWorker:
         seed_global_generators(seed)
         if self.command:
             return self._run_command(example, endpoint)
-        return self._checked(self._call_function(example, endpoint))
-
-    def _call_function(self, example: Example, endpoint: Endpoint) -> Any:
         offered = columns_of(example) | {"row": dict(example.row)} | endpoint._asdict()
-        keywords = {}
-        for name, value in offered.items():
-            if name in self.parameters or self.takes_kwargs:
-                keywords[name] = value
-        positional = []
-        for name, parameter in self.parameters.items():
-            if parameter.default is parameter.empty:
-                keywords.setdefault(name, None)
-            if parameter.kind is parameter.POSITIONAL_ONLY:
-                positional.append(keywords.pop(name, parameter.default))
-        return resolved(self.agent(*positional, **keywords))
+        return self._checked(resolved(self.function(offered)))
 
     def _run_command(self, example: Example, endpoint: Endpoint) -> str | float | Failure:
         variables = plain_environment(self.variables)

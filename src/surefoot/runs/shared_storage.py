@@ -1,0 +1,24 @@
+"""Checks that every machine of a job sees the same run folder."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from uuid import uuid4
+
+from surefoot.errors import InputError
+
+
+def leave_marker(folder: Path) -> Path:
+    """Creates a file with a new name, which the other machines then look for. The caller removes it."""
+    folder.mkdir(parents=True, exist_ok=True)
+    marker = folder / f".shared-{uuid4().hex}"
+    marker.touch()
+    return marker
+
+
+def refuse_unshared(folder: Path, blind: Sequence[str]) -> None:
+    """Raises if any worker or machine did not find the marker. `blind` names those."""
+    if blind:
+        raise InputError(
+            f"output={folder} is not shared storage: {', '.join(blind)} cannot see what is written there. Choose a "
+            "folder that every machine mounts at the same path."
+        )
