@@ -127,7 +127,7 @@ def test_a_script_without_a_guard_survives_ctrl_c_and_leaves_nothing_when_killed
             family = psutil.Process(script.pid).children(recursive=True)
         finally:
             script.kill()
-    assert len(family) == 3 and all_gone(family)
+    assert len(family) == 4 and all_gone(family)
 
 
 def test_loading_counts_against_neither_limit_and_threads_work(tmp_path):

@@ -9,9 +9,9 @@ from typing import Any
 from surefoot.config import DataSpec
 from surefoot.config.specs import REASONING_GYM
 from surefoot.errors import InputError, first_line, import_extra
+from surefoot.processes.calls import Failure
 from surefoot.processes.pool import ProcessPool
 from surefoot.processes.seeding import seed_global_generators
-from surefoot.processes.worker import Failure
 
 SPLIT_SEEDS = {"train": 0, "validation": 2**29, "test": 2**30}
 """The seed offset of each split. Row i is drawn with `seed + i`, so the offsets are far apart."""

@@ -1,4 +1,4 @@
-"""The inside of the fork server: it imports the user's code once, and forks a process for each session."""
+"""The inside of the fork server: it imports the user's code once, and forks each worker process."""
 
 import gc
 import importlib
@@ -13,13 +13,15 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from ctypes import CDLL
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from surefoot.processes import worker
-from surefoot.processes.session_worker import serve_session
+from surefoot.processes.calls import Failure, describe_error
 from surefoot.processes.usage import process_tree
+from surefoot.processes.worker import serve_calls
 
 GRACE_SECONDS = 5.0
 """The time that an interrupted process gets to close what it holds, before it is killed."""
@@ -47,16 +49,18 @@ class Exited(NamedTuple):
     code: int
 
 
+@dataclass
 class ForkService:
-    def __init__(self, pickled_service: bytes, libraries: Sequence[str] = (), preloads: bool = True) -> None:
-        """Without `preloads`, the server imports only `libraries`, and each session loads the service itself."""
-        self.pickled_service = pickled_service
-        self.libraries = libraries
-        self.preloads = preloads
-        self.service: Any = None
+    pickled_service: bytes
+    libraries: Sequence[str] = ()
+    preloads: bool = True
+    """If false, the server imports only `libraries`, and each process loads the service itself."""
+    grace: float = GRACE_SECONDS
+    service: Any = None
 
     def load(self) -> Unforkable | None:
-        os.environ["OMP_NUM_THREADS"] = "1"  # OpenMP hangs in a fork of a process that has used its threads.
+        if self.preloads or self.libraries:
+            os.environ["OMP_NUM_THREADS"] = "1"  # OpenMP hangs in a fork of a process that has used its threads.
         for name in self.libraries:
             with suppress(Exception):  # The user's own import will say what is wrong.
                 importlib.import_module(name)
@@ -78,25 +82,24 @@ class ForkService:
             self.service = service
         return self.service
 
-    def serve(self) -> None:
-        """Forks a session for each socket that arrives. When the trainer ends, even by SIGKILL, so do they all."""
-        control = worker.connection_to_pool()
-        os.setpgid(0, 0)  # The guard would kill us before the sessions have closed.
-        CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # What a session leaves running becomes our child.
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # Until a session has its handler.
-        gc.freeze()  # Or each session's collector would touch, and so copy, all pages.
-        sessions: set[int] = set()
+    def serve(self, control: Connection) -> None:
+        """Forks a worker for each socket that arrives. When the trainer ends, even by SIGKILL, so do they all."""
+        os.setpgid(0, 0)  # The guard would kill us before the workers have closed.
+        CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # What a worker leaves running becomes our child.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # Until a worker has its handler.
+        gc.freeze()  # Or each worker's collector would touch, and so copy, all pages.
+        workers: set[int] = set()
         try:
             with suppress(EOFError, OSError):
                 while True:
-                    if control.poll(0.01 if sessions else 1):
-                        control.send(self._fork(control, sessions))
-                    for exited in _reap(sessions):
+                    if control.poll(0.01 if workers else 1):
+                        control.send(self._fork(control, workers))
+                    for exited in _reap(workers):
                         control.send(exited)
         finally:
-            _end_all(sessions)
+            _end_all(workers, self.grace)
 
-    def _fork(self, control: Connection, sessions: set[int]) -> Started | NotStarted:
+    def _fork(self, control: Connection, workers: set[int]) -> Started | NotStarted:
         with socket.socket(fileno=recv_handle(control)) as connection:
             connection.set_inheritable(False)
             try:
@@ -106,9 +109,35 @@ class ForkService:
             if pid == 0:
                 control.close()
                 os.setpgid(0, 0)
-                serve_session(connection, self._loaded_service)
-        sessions.add(pid)
+                serve_calls(connection, self._loaded_service)
+        workers.add(pid)
         return Started(pid)
+
+
+def main(descriptor: int) -> None:
+    """Runs the fork server. The first message on `descriptor` is its `ForkService`."""
+    os.set_inheritable(descriptor, False)
+    with suppress(OSError):  # If the machine runs out of memory first, the kernel should pick us, not the trainer.
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    for number in (
+        signal.SIGTERM,
+        signal.SIGHUP,
+    ):  # A scheduler sends them to all. The trainer ends this process.
+        signal.signal(number, lambda *_: None)
+    control = Connection(descriptor)
+    pid = os.getpid()
+    problem: Unforkable | Failure | None
+    try:
+        service = control.recv()
+        problem = service.load()
+    except BaseException as error:  # Users' code calls sys.exit, too.
+        problem = Failure(describe_error(error))
+    if os.getpid() != pid:  # The user's code forked, and the copy must not answer as well.
+        os._exit(0)
+    with suppress(OSError):  # The trainer has gone.
+        control.send(problem)
+    if problem is None:
+        service.serve(control)
 
 
 def kill_all(pids: Sequence[int], number: int = signal.SIGKILL) -> None:
@@ -117,25 +146,25 @@ def kill_all(pids: Sequence[int], number: int = signal.SIGKILL) -> None:
             os.kill(pid, number)
 
 
-def _reap(sessions: set[int]) -> list[Exited]:
+def _reap(workers: set[int]) -> list[Exited]:
     exited = []
     with suppress(ChildProcessError):
         while True:
             pid, status = os.waitpid(-1, os.WNOHANG)
             if not pid:
                 break
-            if pid in sessions:
-                sessions.remove(pid)
+            if pid in workers:
+                workers.remove(pid)
                 exited.append(Exited(pid, os.waitstatus_to_exitcode(status)))
     return exited
 
 
-def _end_all(sessions: set[int]) -> None:
-    kill_all(list(sessions), signal.SIGTERM)
-    deadline = time.monotonic() + GRACE_SECONDS
-    while sessions and time.monotonic() < deadline:
+def _end_all(workers: set[int], grace: float) -> None:
+    kill_all(list(workers), signal.SIGTERM)
+    deadline = time.monotonic() + grace
+    while workers and time.monotonic() < deadline:
         time.sleep(0.01)
-        _reap(sessions)
+        _reap(workers)
     kill_all(process_tree(os.getpid())[1:])
 
 

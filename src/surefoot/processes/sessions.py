@@ -1,18 +1,17 @@
 """Gives each episode processes of its own for the user's code, which last as long as the episode does."""
 
 import asyncio
-import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, Self, TypeVar
 
 import cloudpickle
 
-from surefoot.errors import STOPPED, RunError, first_line, log
+from surefoot.errors import STOPPED, RunError
 from surefoot.processes import usage
-from surefoot.processes.fork_server import GRACE_SECONDS
-from surefoot.processes.pool import LOAD_SECONDS
-from surefoot.processes.session_process import ForkServer, SessionProcess, start_fork_server
-from surefoot.processes.worker import Failure, Service
+from surefoot.processes.calls import Failure, Service
+from surefoot.processes.fork_server import ForkService
+from surefoot.processes.host import ProcessHost
+from surefoot.processes.worker_process import WorkerProcess
 
 T = TypeVar("T")
 
@@ -22,12 +21,10 @@ POLLS_PER_SECOND = 500
 """The total rate at which the memory of all waiting calls is polled."""
 
 
-class SessionPool:
+class SessionPool(ProcessHost):
     """Each process is a fork of a server that has loaded the service, so it starts in milliseconds and shares memory.
 
     The service's methods may be async. Its `close`, if it has one, runs whenever a process ends other than by a crash.
-    The pool has a thread and an event loop of its own, so that a caller's busy loop delays no call and causes no
-    timeout.
     """
 
     def __init__(
@@ -37,26 +34,17 @@ class SessionPool:
         into a timeout. Any number may sleep or wait. `timeout` is for `close`, and for calls that name no other.
         `descriptors` is what a session takes in the trainer: one per process, and any connections that it makes here.
         """
-        self.timeout = timeout
-        self.memory_bytes = memory_gb * 2**30
+        super().__init__(ForkService(cloudpickle.dumps(service)), timeout, memory_gb)
         self.concurrency = usage.room_for(concurrency, descriptors)
-        self._pickled_service = cloudpickle.dumps(service)
         self._places = asyncio.Semaphore(self.concurrency)
         self._cores = asyncio.Semaphore(max(2, cores))  # One call that spins must not hold up all the others.
         self._admitting = asyncio.Lock()
-        self._restarting = asyncio.Lock()
         self._live: set[Session] = set()
-        self._server: ForkServer | None = None
-        self._closing = threading.Event()
-        self._warned = False
-        self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="surefoot-sessions", daemon=True)
-        self._thread.start()
 
     def start(self) -> Failure | None:
         """Waits until the service has loaded."""
         try:
-            asyncio.run_coroutine_threadsafe(self._running_server(), self._loop).result()
+            self.run(self.running_server()).result()
         except Failure as failure:
             return failure
         return None
@@ -65,42 +53,11 @@ class SessionPool:
         """Returns a session for `async with`, on any event loop. It costs nothing until its first call."""
         return Session(self)
 
-    def close(self) -> None:
-        """Ends every process, with all that it has started."""
-        if self._closing.is_set():
-            return
-        self._closing.set()
-        asyncio.run_coroutine_threadsafe(self._shut_down(), self._loop).result()
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
-        self._loop.close()
-
-    async def _shut_down(self) -> None:
-        async with self._restarting:
-            if self._server:
-                self._server.disconnect("the run has ended")
-                self._server.server.kill(grace=GRACE_SECONDS + 1)
-        tasks = asyncio.all_tasks() - {asyncio.current_task()}
-        if tasks:
-            await asyncio.wait(tasks, timeout=1)
-
     async def _on_loop(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        if self._closing.is_set():
+        if self.closing.is_set():
             coroutine.close()
             raise RunError(STOPPED)
-        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(coroutine, self._loop))
-
-    async def _running_server(self) -> ForkServer:
-        async with self._restarting:
-            if self._closing.is_set():
-                raise Failure(STOPPED, fatal=True)
-            if self._server is None or not self._server.is_alive:
-                if self._server:
-                    self._server.server.kill()
-                self._server = ForkServer(
-                    await asyncio.to_thread(start_fork_server, self._pickled_service, self._closing)
-                )
-            return self._server
+        return await asyncio.wrap_future(self.run(coroutine))
 
     async def _take_core(self, session: "Session") -> None:
         """Waits for a core. New sessions are admitted one by one, so each sees the memory that others took."""
@@ -119,18 +76,13 @@ class SessionPool:
             self._live.remove(session)
             self._places.release()
 
-    def _report_close_failure(self, detail: str) -> None:
-        if not self._warned:
-            self._warned = True
-            log.warning(f"Closing an episode failed: {detail}\nIts reward stands; this is not shown again.")
-
 
 class Session:
     """One episode's calls, one after the other."""
 
     def __init__(self, pool: SessionPool) -> None:
         self._pool = pool
-        self._processes: dict[str, SessionProcess] = {}
+        self._processes: dict[str, WorkerProcess] = {}
         self._turn = asyncio.Lock()
         self._is_used = False
         self._has_core = False
@@ -139,7 +91,7 @@ class Session:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        if self._is_used and not self._pool._closing.is_set():
+        if self._is_used and not self._pool.closing.is_set():
             await asyncio.shield(self._pool._on_loop(self._close()))
 
     async def call(
@@ -170,8 +122,6 @@ class Session:
                 await self._interrupt(name)
                 if isinstance(error, Failure):
                     return Failure(error.detail, error.timed_out, fatal=True, began=error.began)
-                if isinstance(error, OSError):
-                    return Failure(f"The process could not start ({first_line(error)})", fatal=True, began=False)
                 raise
             finally:
                 self._release_core()
@@ -181,15 +131,9 @@ class Session:
         slowest_poll = max(0.05, len(pool._live) / POLLS_PER_SECOND)
         process = self._processes.get(name)
         if process is None:
-            process = SessionProcess(pool._report_close_failure)
+            process = pool.new_process()
             self._processes[name] = process
-            try:
-                await process.start(await pool._running_server())
-                if load_failure := await process.answer(LOAD_SECONDS, slowest_poll):
-                    raise load_failure
-            except Failure as failure:
-                raise Failure(failure.detail, failure.timed_out, began=False) from None
-            process.memory_limit = pool.memory_bytes + process.resident_bytes()
+            await pool.load(process, slowest_poll)
         process.send(request)
         return await process.answer(timeout, slowest_poll, self._release_core, last_active)
 

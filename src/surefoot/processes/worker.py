@@ -1,45 +1,30 @@
-"""The inside of a pool's process: it loads one service, and then answers calls of its methods, one at a time."""
+"""The inside of a worker process: it answers calls of the service's methods, and closes the service at the end."""
 
+import asyncio
+import atexit
+import gc
+import inspect
+import io
 import os
+import pickle
 import signal
-import sysconfig
-import traceback
+import socket
+import struct
+import sys
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
-from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NoReturn
 
-from surefoot.errors import InputError, first_line
+from surefoot.processes.calls import Failure, describe_error
 
-_LIBRARY_FOLDERS = (
-    sysconfig.get_path("stdlib"),
-    sysconfig.get_path("purelib"),
-    sysconfig.get_path("platlib"),
-    str(Path(__file__).parents[1]),
-    "<frozen",
-)
-_connection: Connection | None = None
+HEADER = struct.Struct("!Q")
+"""A message's header, which holds the length of the pickle that follows."""
 
 
-class Service(Protocol):
-    """An object that is copied to each process of a pool."""
-
-    def load(self) -> Any:
-        """Does the slow imports, which no call's time limit should pay for."""
-
-
-class Failure(Exception):
-    """A call got no result."""
-
-    def __init__(self, detail: str, timed_out: bool = False, fatal: bool = False, began: bool = True) -> None:
-        super().__init__(detail, timed_out, fatal, began)
-        self.detail = detail
-        self.timed_out = timed_out
-        self.fatal = fatal
-        """Whether a session's process ended with it, as opposed to raising an exception."""
-        self.began = began
-        """Whether a process had taken the call. If none had, its arguments are not to blame."""
+@dataclass(frozen=True)
+class CloseFailure:
+    detail: str
 
 
 @dataclass(frozen=True)
@@ -47,51 +32,145 @@ class TimeoutExtension:
     seconds: float
 
 
-def extend_timeout(seconds: float) -> None:
-    """Tells the pool that the call under way may take this long."""
-    if _connection is not None:
-        _connection.send(TimeoutExtension(seconds))
+class _Interrupted(KeyboardInterrupt):
+    """Raised on SIGTERM. It is a KeyboardInterrupt, which event loops and `except Exception` let through."""
 
 
-def connection_to_pool() -> Connection:
-    """Returns this process's connection to the pool, for a call that takes over the messaging."""
-    assert _connection
-    return _connection
+class _EventLoop:
+    """One loop and one task for all of a session's coroutines, so that what one opens the next can use and close."""
 
+    def __init__(self) -> None:
+        self.loop = asyncio.new_event_loop()
+        self.queue: asyncio.Queue[tuple[Awaitable[Any], asyncio.Future[Any]]] = asyncio.Queue()
+        self.task = self.loop.create_task(self._serve())
 
-def describe_error(error: BaseException) -> str:
-    """Describes the error, and the last line of the user's own code on the way to it."""
-    if isinstance(error, InputError):
-        return str(error)
-    for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        if not frame.filename.startswith(_LIBRARY_FOLDERS):
-            return f"{first_line(error)} [at {frame.filename}:{frame.lineno}: {frame.line or frame.name}]"
-    return first_line(error)
+    def run(self, awaitable: Awaitable[Any]) -> Any:
+        outcome = self.loop.create_future()
+        self.queue.put_nowait((awaitable, outcome))
+        try:
+            result, error = self.loop.run_until_complete(outcome)
+        except _Interrupted:
+            self.task.cancel()
+            raise
+        if error:
+            raise error
+        return result
 
+    def run_until_readable(self, connection: socket.socket) -> None:
+        """Keeps background tasks going between calls, such as a connection's heartbeat."""
+        readable = asyncio.Event()
+        self.loop.add_reader(connection, readable.set)
+        try:
+            self.run(readable.wait())
+        finally:
+            self.loop.remove_reader(connection)
 
-def serve(descriptor: int) -> None:
-    """Loads the service in the first message, and answers each later one: a method's name and its arguments."""
-    global _connection
-    os.set_inheritable(descriptor, False)
-    with suppress(OSError):  # If the machine runs out of memory first, the kernel should pick us, not the trainer.
-        Path("/proc/self/oom_score_adj").write_text("1000")
-    for number in (signal.SIGTERM, signal.SIGHUP):  # A scheduler sends them to every process. The pool ends this one.
-        signal.signal(number, lambda *_: None)
-    _connection = connection = Connection(descriptor)
-    service: Any = None
-    pid = os.getpid()
-    with suppress(EOFError, OSError):  # The pool has closed.
+    async def _serve(self) -> None:
         while True:
-            connection.poll(None)
             try:
-                if service is None:
-                    service = connection.recv()
-                    result = service.load()
-                else:
-                    method, *arguments = connection.recv()
-                    result = getattr(service, method)(*arguments) if method else None
-            except BaseException as error:  # Users' code calls sys.exit, too. After the pool closes, `send` raises.
-                result = Failure(describe_error(error))
-            if os.getpid() != pid:  # The user's code forked, and the copy must not answer as well.
-                os._exit(0)
-            connection.send(result)
+                awaitable, outcome = await self.queue.get()
+            except asyncio.CancelledError:
+                continue
+            try:
+                outcome.set_result((await awaitable, None))
+            except BaseException as error:
+                outcome.set_result((None, error))
+
+
+_event_loop: _EventLoop | None = None
+_interrupted = False
+_send: Callable[[Any], None] | None = None
+
+
+def extend_timeout(seconds: float) -> None:
+    """Tells the trainer that the call under way may take this long."""
+    if _send is not None:
+        _send(TimeoutExtension(seconds))
+
+
+def resolved(result: Any) -> Any:
+    """Waits for what an async function returned. Sync functions run outside any loop, so they may start their own."""
+    global _event_loop
+    if not inspect.isawaitable(result):
+        return result
+    if _event_loop is None:
+        _event_loop = _EventLoop()
+    return _event_loop.run(result)
+
+
+def framed(pickled: bytes) -> bytes:
+    return HEADER.pack(len(pickled)) + pickled
+
+
+def serve_calls(connection: socket.socket, get_service: Callable[[], Any]) -> NoReturn:
+    """Loads the service, says so, and answers calls until the connection closes or SIGTERM comes."""
+    global _send
+    pid = os.getpid()
+    service: Any = None
+    atexit._clear()  # What the fork server registered is not ours to clean up.
+
+    def send(answer: Any) -> None:
+        if os.getpid() != pid:  # The user's code forked, and the copy must not answer as well.
+            os._exit(0)
+        connection.sendall(framed(pickle.dumps(answer)))
+
+    _send = send
+    try:
+        try:
+            signal.signal(signal.SIGTERM, _interrupt)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+            service = get_service()
+            send(None)
+            _answer_calls(connection, service, send)
+        except (Exception, SystemExit) as error:
+            with suppress(OSError):
+                send(Failure(describe_error(error)))
+        finally:
+            signal.signal(signal.SIGTERM, lambda *_: None)  # Not SIG_IGN, which subprocesses would inherit.
+    finally:
+        try:
+            if hasattr(service, "close"):
+                resolved(service.close())
+        except BaseException as error:
+            send(CloseFailure(describe_error(error)))
+        finally:
+            _exit()
+
+
+def _answer_calls(connection: socket.socket, service: Any, send: Callable[[Any], None]) -> None:
+    incoming = connection.makefile("rb")
+    while True:
+        if _event_loop:
+            _event_loop.run_until_readable(connection)
+        header = incoming.read(HEADER.size)
+        if not header:
+            return
+        request = incoming.read(*HEADER.unpack(header))
+        try:
+            method, *arguments = pickle.loads(request)
+            answer = resolved(getattr(service, method)(*arguments))
+        except BaseException as error:  # Users' code calls sys.exit, too.
+            answer = Failure(describe_error(error))
+        if _interrupted:
+            return
+        send(answer)
+
+
+def _interrupt(*_: object) -> None:
+    global _interrupted
+    if not _interrupted:
+        _interrupted = True
+        raise _Interrupted
+
+
+def _exit() -> NoReturn:
+    """Flushes and exits without Python's shutdown, which would copy every page shared with the fork server."""
+    try:
+        atexit._run_exitfuncs()
+        # What the fork server made is frozen, and is not among these objects.
+        files = [each for each in gc.get_objects() if type(each) in (io.TextIOWrapper, io.BufferedWriter)]
+        for file in (*files, sys.stdout, sys.stderr):
+            with suppress(OSError, ValueError):
+                file.flush()
+    finally:
+        os._exit(0)

@@ -10,8 +10,8 @@ from surefoot.config.sections import Grading
 from surefoot.config.specs import RewardSpec
 from surefoot.errors import InputError, log
 from surefoot.groups import Example, Score
+from surefoot.processes.calls import Failure
 from surefoot.processes.pool import ProcessPool
-from surefoot.processes.worker import Failure
 from surefoot.rewards.base import Reward, Sample
 from surefoot.rewards.judge import Judge
 from surefoot.rewards.names import make_reward
@@ -199,8 +199,6 @@ class Graders:
     def _score(self, name: str, future: Future[Any] | None, sample: Sample) -> Score:
         if future is None:
             return Score(None)
-        if future.cancelled():
-            return Score(None, "error", "Grading was stopped", excused=True)
         answer = future.result()
         if not isinstance(answer, Failure):
             return answer

@@ -6,8 +6,9 @@ from typing import Any
 
 from surefoot.errors import InputError
 from surefoot.groups import Example, Score
+from surefoot.processes.calls import describe_error
 from surefoot.processes.seeding import seed_global_generators
-from surefoot.processes.worker import describe_error, extend_timeout
+from surefoot.processes.worker import extend_timeout
 from surefoot.rewards.base import Reward, Sample
 
 

@@ -16,8 +16,8 @@ from surefoot.errors import InputError
 from surefoot.groups import Group, Message, Score, Trajectory
 from surefoot.ops.draw import derive_seed
 from surefoot.parallel.world import World
+from surefoot.processes.calls import Failure
 from surefoot.processes.sessions import Session, SessionPool
-from surefoot.processes.worker import Failure
 from surefoot.replies import ToolCall
 from surefoot.rollout.environment_worker import EnvironmentWorker, Outcome, Start
 from surefoot.rollout.episode import Episode

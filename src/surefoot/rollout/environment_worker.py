@@ -15,7 +15,7 @@ from pydantic import ValidationError, validate_call
 from surefoot.errors import InputError, first_line
 from surefoot.plugins import GYMNASIUM, load_function
 from surefoot.processes.seeding import find_generators, seed_generators, seed_global_generators
-from surefoot.processes.session_worker import resolved
+from surefoot.processes.worker import resolved
 from surefoot.rollout import gymnasium_env
 from surefoot.rollout.mcp_tools import McpConnections
 from surefoot.rollout.tools import find_functions

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from surefoot.errors import CallbackError, Diagnosis, RunError, log
-from surefoot.processes.worker import describe_error
+from surefoot.processes.calls import describe_error
 from surefoot.reporting.console import Progress
 from surefoot.training.loop import TrainingLoop
 from surefoot.training.recorder import RunRecorder

@@ -12,8 +12,8 @@ from surefoot.data.encode import Encoder
 from surefoot.errors import STOPPED, InputError, RunError
 from surefoot.groups import Example, Group, Score, Trajectory
 from surefoot.plugins import COMMAND
+from surefoot.processes.calls import Failure
 from surefoot.processes.sessions import SessionPool
-from surefoot.processes.worker import Failure
 from surefoot.rewards import AGENT, Sample
 from surefoot.rewards.graders import Graders
 from surefoot.rollout.agents.chat import EpisodeChat

@@ -16,10 +16,10 @@ from surefoot.binding import ByName
 from surefoot.errors import InputError
 from surefoot.groups import Example
 from surefoot.plugins import COMMAND, load_function
+from surefoot.processes.calls import Failure
 from surefoot.processes.plain_environment import plain_environment
 from surefoot.processes.seeding import seed_global_generators
-from surefoot.processes.session_worker import resolved
-from surefoot.processes.worker import Failure
+from surefoot.processes.worker import resolved
 
 
 class Endpoint(NamedTuple):

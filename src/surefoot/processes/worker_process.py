@@ -1,100 +1,31 @@
-"""The trainer's side of the fork server, and of each process that it forks. It runs on the session pool's loop."""
+"""The trainer's side of one worker process: its calls, its time and memory limits, and its end."""
 
 import asyncio
 import os
 import pickle
 import signal
 import socket
-import threading
 import time
-from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from multiprocessing.reduction import send_handle
 from typing import Any
 
 import psutil
 
-from surefoot.errors import first_line, log
+from surefoot.errors import first_line
 from surefoot.processes import usage
-from surefoot.processes.fork_server import GRACE_SECONDS, Exited, ForkService, NotStarted, Started, kill_all
-from surefoot.processes.pool import LOAD_SECONDS, WorkerProcess
-from surefoot.processes.session_worker import HEADER, CloseFailure, framed
-from surefoot.processes.worker import Failure
+from surefoot.processes.calls import Failure
+from surefoot.processes.fork_server import GRACE_SECONDS, kill_all
+from surefoot.processes.server_process import ForkServer, ProcessHandle
+from surefoot.processes.worker import HEADER, CloseFailure, TimeoutExtension, framed
 
 
-def start_fork_server(pickled_service: bytes, closing: threading.Event) -> WorkerProcess:
-    """Starts a fork server and waits until it has loaded the service. Raises a Failure if it cannot."""
-    service = ForkService(pickled_service)
-    while True:
-        server = WorkerProcess(closing)
-        try:
-            unforkable = server.ask(pickle.dumps(service), LOAD_SECONDS)
-            if isinstance(unforkable, Failure):
-                raise unforkable
-        except BaseException:
-            server.kill()
-            raise
-        if unforkable is None:
-            server.connection.send(("serve",))
-            return server
-        server.kill(grace=1)
-        # A library's own threads and files are not the user's doing, so it is first tried without counting those.
-        preloads = not service.libraries
-        service = ForkService(pickled_service, unforkable.libraries, preloads)
-        if not preloads:
-            log.warning(
-                f"Importing your code {unforkable.what}, which episodes cannot share, so each imports it again. "
-                "If that is slow, do it inside the function or `reset`, or lower turns.concurrency."
-            )
-
-
-class ForkServer:
-    def __init__(self, server: WorkerProcess) -> None:
-        self.server = server
-        self.is_alive = True
-        self._starting: deque[SessionProcess] = deque()
-        self._running: dict[int, SessionProcess] = {}
-        asyncio.get_running_loop().add_reader(server.connection, self._read_event)
-
-    def fork(self, process: "SessionProcess", connection: socket.socket) -> None:
-        send_handle(self.server.connection, connection.fileno(), 0)
-        self._starting.append(process)
-
-    def _read_event(self) -> None:
-        try:
-            event: Started | NotStarted | Exited = self.server.connection.recv()
-        except (EOFError, OSError):
-            kill_all(list(self._running))
-            self.disconnect("the fork server was killed")
-            return
-        if isinstance(event, Started):
-            process = self._starting.popleft()
-            process.pid = event.pid
-            self._running[event.pid] = process
-        elif isinstance(event, NotStarted):
-            self._starting.popleft().exited.set_result(f"it could not start: {event.reason}; lower turns.concurrency")
-        elif event.code < 0:
-            self._running.pop(event.pid).exited.set_result(signal.strsignal(-event.code) or "")
-        else:
-            self._running.pop(event.pid).exited.set_result(f"exit status {event.code}")
-
-    def disconnect(self, reason: str) -> None:
-        if self.is_alive:
-            self.is_alive = False
-            asyncio.get_running_loop().remove_reader(self.server.connection)
-            for process in (*self._starting, *self._running.values()):
-                process.exited.set_result(reason)
-
-
-class SessionProcess:
+class WorkerProcess(ProcessHandle):
     def __init__(self, on_close_failure: Callable[[str], None]) -> None:
-        loop = asyncio.get_running_loop()
-        self.pid: int | None = None
-        self.exited: asyncio.Future[str] = loop.create_future()
-        """Resolves to a description of how the process ended."""
+        super().__init__()
         self.memory_limit = float("inf")
-        self._answer: asyncio.Future[Any] = loop.create_future()
+        self._answer: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+        self._extended_seconds = 0.0
         self._on_close_failure = on_close_failure
         self._descendants: dict[int, psutil.Process] = {}
         self._writer: asyncio.StreamWriter | None = None
@@ -102,12 +33,21 @@ class SessionProcess:
         self._ending: asyncio.Task[None] | None = None
 
     async def start(self, server: ForkServer) -> None:
-        self._server_pid = server.server.process.pid
+        self._server_pid = server.process.pid
         ours, theirs = socket.socketpair()
         with theirs:
             reader, self._writer = await asyncio.open_unix_connection(sock=ours)
             server.fork(self, theirs)
         self._reading = asyncio.create_task(self._read(reader))
+
+    @property
+    def has_started(self) -> bool:
+        return self._reading is not None
+
+    def is_usable(self) -> bool:
+        """Whether the process is still there, and within its memory limit."""
+        is_connected = self._reading is not None and not self._reading.done()
+        return is_connected and not self.exited.done() and self.resident_bytes() <= self.memory_limit
 
     def resident_bytes(self) -> int:
         """Returns the resident bytes of the process or its server, if more: a new fork has not touched shared pages."""
@@ -116,6 +56,7 @@ class SessionProcess:
     def send(self, request: bytes) -> None:
         assert self._writer
         self._answer = asyncio.get_running_loop().create_future()
+        self._extended_seconds = 0.0
         self._writer.write(framed(request))
 
     async def answer(
@@ -124,9 +65,11 @@ class SessionProcess:
         slowest_poll: float,
         on_idle: Callable[[], None] | None = None,
         last_active: Callable[[], float] | None = None,
+        setting: str = "",
     ) -> Any:
         """Waits for the answer, or raises a Failure if the process is lost. Calls `on_idle` when it first idles."""
-        deadline = time.monotonic() + seconds
+        started = time.monotonic()
+        deadline = started + seconds
         poll = 0.002
         while True:
             wait = min(poll, deadline - time.monotonic())
@@ -135,10 +78,10 @@ class SessionProcess:
                 return self._answer.result()
             if self.exited.done():
                 raise Failure(f"The process died ({self.exited.result()})", fatal=True)
-            if last_active:
-                deadline = max(deadline, last_active() + seconds)
+            seconds = max(seconds, self._extended_seconds)
+            deadline = max(started, last_active() if last_active else 0) + seconds
             if time.monotonic() >= deadline:
-                raise Failure(f"No result in {seconds:g} s", timed_out=True, fatal=True)
+                raise Failure(f"No result in {seconds:g} s{setting}", timed_out=True, fatal=True)
             if self.pid is None:
                 continue
             tree = self._tree()
@@ -217,5 +160,7 @@ class SessionProcess:
                     message = Failure(f"The result cannot be read: {first_line(error)}")
                 if isinstance(message, CloseFailure):
                     self._on_close_failure(message.detail)
+                elif isinstance(message, TimeoutExtension):
+                    self._extended_seconds = message.seconds
                 elif not self._answer.done():
                     self._answer.set_result(message)

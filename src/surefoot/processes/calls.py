@@ -1,0 +1,46 @@
+"""What a worker process is given, and how a call to it fails."""
+
+import sysconfig
+import traceback
+from pathlib import Path
+from typing import Any, Protocol
+
+from surefoot.errors import InputError, first_line
+
+_LIBRARY_FOLDERS = (
+    sysconfig.get_path("stdlib"),
+    sysconfig.get_path("purelib"),
+    sysconfig.get_path("platlib"),
+    str(Path(__file__).parents[1]),
+    "<frozen",
+)
+
+
+class Service(Protocol):
+    """An object that is copied to each process of a pool."""
+
+    def load(self) -> Any:
+        """Does the slow imports, which no call's time limit should pay for."""
+
+
+class Failure(Exception):
+    """A call got no result."""
+
+    def __init__(self, detail: str, timed_out: bool = False, fatal: bool = False, began: bool = True) -> None:
+        super().__init__(detail, timed_out, fatal, began)
+        self.detail = detail
+        self.timed_out = timed_out
+        self.fatal = fatal
+        """Whether a session's process ended with it, as opposed to raising an exception."""
+        self.began = began
+        """Whether a process had taken the call. If none had, its arguments are not to blame."""
+
+
+def describe_error(error: BaseException) -> str:
+    """Describes the error, and the last line of the user's own code on the way to it."""
+    if isinstance(error, InputError):
+        return str(error)
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if not frame.filename.startswith(_LIBRARY_FOLDERS):
+            return f"{first_line(error)} [at {frame.filename}:{frame.lineno}: {frame.line or frame.name}]"
+    return first_line(error)
