@@ -372,7 +372,8 @@ class Encoder:
         for first, second in combinations(group.trajectories, 2):
             if first.reward != second.reward and not np.array_equal(first.tokens, second.tokens):
                 return group
-        raise UnusableRow(f"its replies do not differ within {self.limit} tokens (limits.tokens)")
+        within = f" within {self.limit} tokens (limits.tokens)" if self.limit else ""
+        raise UnusableRow(f"its replies do not differ{within}")
 
     def _group(self, example: Example, replies: list[list[MaskedSequence]], scores: list[float] | None = None) -> Group:
         kept = []

@@ -29,7 +29,7 @@ from surefoot.runs.stored import MANIFEST, checkpoints_in
 
 
 def model_folder(name: str) -> str:
-    """`name` itself, unless it is a checkpoint or an unfinished run. Those are written out once, into a cache."""
+    """Returns a model's name as it is, or the cached folder into which a checkpoint or unfinished run is written."""
     from filelock import FileLock
     from huggingface_hub import constants
 
@@ -76,7 +76,7 @@ def warn_if_taken_further(name: str) -> None:
 
 
 def write_checkpoint(source: Path, target: Path) -> None:
-    """`source` is a checkpoint, or a run, of which the newest is taken."""
+    """Writes the model of a checkpoint, or of a run's newest checkpoint, as a folder."""
     world = World(torch.device("cpu"))
     saved = open_checkpoint(source, world)
     run = Run(saved.path.parent.parent)

@@ -31,7 +31,7 @@ from surefoot.shipping.training_record import TRAINING_RECORD, record_of
 from surefoot.shipping.weights import DTYPES
 
 _UNSENT = ".not-uploaded"
-"""It marks an export whose upload has not ended, and says by a digest which export that is."""
+"""This file marks an export whose upload has not ended, and holds a digest that identifies the export."""
 
 
 def export(
@@ -45,7 +45,7 @@ def export(
     push: str | None = None,
     public: bool = False,
 ) -> None:
-    """`source` is a run's folder (its newest or best checkpoint), one checkpoint, or a model's or adapter's folder."""
+    """Exports a run's newest or best checkpoint, a given checkpoint, or a model's or adapter's folder."""
     silence_transformers()
     if not source.is_dir():
         raise InputError(f"There is no folder {source}. Give a run's folder, or one of its checkpoints.")

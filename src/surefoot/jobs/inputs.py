@@ -74,14 +74,14 @@ class Inputs:
         write_record(folder, self.inherited, self.training_keys, positions)
 
     def save_model(self, model: Model, weights: Mapping[str, Tensor], target: Path) -> None:
-        """With the template and the task that it was trained on. All workers call this."""
+        """Saves a model with the template and the task that it was trained on. All workers call this."""
         save_proven(model, weights, self.encoder.template, self.kept_spec or self.spec, self.task, target)
 
 
 def read_inputs(
     config: Config, model: str, encoding: str, graders: Graders, lineage: Lineage, cp_size: int = 1
 ) -> Inputs:
-    """`model` is the folder or the Hub name that `config.model` stands for."""
+    """Reads and tokenises a job's data. `model` is the folder or Hub name that `config.model` stands for."""
     if config.agent:
         encoding = "task"
     tools = describe_tools(config.tools, config.turns.env)
@@ -141,7 +141,7 @@ def read_inputs(
 
 
 def encode_rows(config: Config, inputs: Inputs, spec: DataSpec, kind: str) -> list[Group]:
-    """A group for each row, in order, so one that cannot be used is refused. `kind` is the encoder's method."""
+    """Encodes each row as a group with the encoder's method `kind`, and refuses any row that cannot be used."""
     data = load_data(spec, PURPOSES.get(kind), config.columns, skipped_limit=1, task=inputs.task)
     if inputs.tools.schemas:
         data.examples = [replace(example, tools=inputs.tools.schemas) for example in data.examples]
@@ -162,7 +162,7 @@ def _skip_unreadable_golds(sets: list[DataSet], graders: Graders, limit: float) 
 
 
 def _room_in_a_pass(config: Config, kind: str) -> int | None:
-    """Tokens of a row that fit `batch.tokens` whatever the workers."""
+    """Returns how many of a row's tokens fit within `batch.tokens`, or None if that is not set."""
     if config.batch.tokens is None:
         return None
     if kind == "prompt":

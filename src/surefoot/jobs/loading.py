@@ -61,7 +61,7 @@ def _has_begun(config: Config) -> bool:
 
 
 def task_for(config: Config, model: str) -> Task:
-    """What the settings leave open is taken from `model`, a folder or a name on the Hub."""
+    """Returns a job's prompt format and system message: those in the settings, or else those saved with `model`."""
     if config.agent:
         return NO_TASK
     folder = Path(model).expanduser()

@@ -21,9 +21,8 @@ class ProcessPool(ProcessHost):
     """Up to `size` processes that each load the service themselves, so it may hold threads, files or a GPU."""
 
     def __init__(self, service: Service, size: int, timeout: float, memory_gb: float) -> None:
-        super().__init__(
-            ForkService(cloudpickle.dumps(service), preloads=False, grace=FLUSH_SECONDS), timeout, memory_gb
-        )
+        forked = ForkService(cloudpickle.dumps(service), preloads=False, grace=FLUSH_SECONDS)
+        super().__init__(forked, timeout, memory_gb)
         self._places = asyncio.Semaphore(size)
         self._idle: list[WorkerProcess] = []
 

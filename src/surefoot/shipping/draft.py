@@ -26,7 +26,7 @@ from surefoot.shipping.training_record import TRAINING_RECORD
 from surefoot.shipping.weights import copy_adapter, copy_whole
 
 _OWN_FILES = (HEAD_FILE, TASK_FILE, PROOF_FILE)
-"""They hold for an adapter and for its merge alike."""
+"""These files hold for an adapter and for its merge alike."""
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ def _own_end_id(template: Template | None) -> int | None:
 
 
 def _drop_local_paths(folder: Path) -> None:
-    """transformers used to note in its configs where it had read them."""
+    """Removes from a folder's configs the local paths that older versions of transformers noted there."""
 
     def without_paths(settings: Any) -> Any:
         if not isinstance(settings, dict):

@@ -76,7 +76,7 @@ class Converter:
                 log.warning(f"The GGUF takes text only, as the vision tower was not converted. {error}")
 
     def _name_end_of_turn(self, file: Path, end_id: int) -> None:
-        """The converter reads no generation config, and llama.cpp knows only the usual end tokens by their names."""
+        """Records a turn's end token in a GGUF file, as llama.cpp knows only the usual ones by their names."""
         python, script = self.command
         editor = Path(script).parent / "gguf-py" / "gguf" / "scripts" / "gguf_new_metadata.py"
         if editor.is_file():

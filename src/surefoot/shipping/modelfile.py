@@ -39,7 +39,7 @@ class Frame(NamedTuple):
 
 
 def write_modelfile(folder: Path, weights: str, template: Template | None, saved: Any, system: str | None) -> None:
-    """`weights` is a GGUF file in the folder, or `.` for the folder's own. `saved` is its chat template as stored."""
+    """Writes Ollama's Modelfile. `weights` is a GGUF file or `.`, and `saved` is the chat template as stored."""
     generation = read_json(folder / GENERATION_CONFIG)
     lines = [f"FROM {weights}"]
     if template:
@@ -95,7 +95,7 @@ def _chat_lines(frame: Frame, system: str | None) -> list[str]:
 
 
 def _is_quotable(text: str) -> bool:
-    """A Modelfile has no escapes, and its reader drops unprintable characters."""
+    """Whether text can stand in a Modelfile, which has no escapes and loses unprintable characters."""
     return '"""' not in text and text.replace("\n", "").isprintable()
 
 

@@ -11,7 +11,7 @@ from surefoot.reporting.summary import caveats_of, comparable_evaluations, main_
 from surefoot.runs.folder import Run
 
 TRAINING_RECORD = "training_record.json"
-"""It stays in an export, so that an export of that one has the same card."""
+"""This file says how a model was trained, so that an export of an export has the same card."""
 _SETTINGS = ("optim.lr", "lora.rank", "lora.base_bits", "batch.prompts", "seed", "precision")
 _CODE = ("algorithm_class", "environment", "teacher")
 

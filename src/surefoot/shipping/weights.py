@@ -66,7 +66,7 @@ def copy_whole(source: Path, target: Path, asked: str | None, may_move: bool) ->
 
 
 def copy_adapter(spec: ModelSpec, target: Path, asked: str | None) -> None:
-    """An adapter is small, so it keeps its type unless another is asked for."""
+    """Copies an adapter's weights. It is small, so it keeps its type unless another is asked for."""
     if asked is None:
         base_files.copy_files(Path(spec.adapter or ""), target, ["adapter_model.*"])
         return

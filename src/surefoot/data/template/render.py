@@ -37,15 +37,15 @@ class ToolStyle:
     writes_results: bool = False
     parallel_calls: bool = True
     string_arguments: bool = False
-    """It takes a call's arguments as JSON text."""
+    """Whether the template takes a call's arguments as JSON text."""
     null_content: bool = False
-    """It writes calls only for a turn whose content is None."""
+    """Whether the template writes calls only for a turn whose content is None."""
     any_call_id: bool = True
-    """If not, ids must be nine letters or digits."""
+    """Whether the template takes any call id. If not, ids must be nine letters or digits."""
     needs_descriptions: bool = False
-    """It fails on a tool that has no description."""
+    """Whether the template fails on a tool that has no description."""
     alternates: bool = False
-    """It refuses two user turns in a row, so results that are written as text share one."""
+    """Whether the template refuses two user turns in a row, so that results written as text must share one."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class SystemStyle:
     first: bool = True
     second: bool = True
     later: bool = True
-    """It writes one that comes after the user's first turn, and in that place."""
+    """Whether the template writes a system message in its place when it follows the user's first turn."""
 
 
 @dataclass(frozen=True)
@@ -63,11 +63,11 @@ class ControlTokens:
     """The tokens whose spellings stay text, by where they stand."""
 
     in_messages: Spellings = field(default_factory=Spellings)
-    """Those that frame turns or stop the sampler. A message may still hold the markers of reasoning and calls."""
+    """The tokens that stay text in a message: those that frame turns or stop the sampler, and no others."""
     in_raw_replies: Spellings = field(default_factory=Spellings)
-    """For the reply to a prompt that has been through the template, which is in the template's own form too."""
+    """The tokens that stay text in the reply to a prompt which is already in the template's own form."""
     in_tool_text: Spellings = field(default_factory=Spellings)
-    """For tools' schemas, arguments and results, in which no marker belongs."""
+    """The tokens that stay text in tools' schemas, arguments and results, where no marker belongs."""
     closers: tuple[str, ...] = ()
     """The end tokens with which a row may close its reply."""
 
@@ -105,7 +105,7 @@ class Renderer:
     control: ControlTokens = ControlTokens()
 
     def render(self, messages: list[Message], tools: Tools = None, ask: bool = False) -> str:
-        """With `ask`, the text ends in the generation prompt. It is for `Template.tokens`, as it may have marks."""
+        """Renders messages as marked text for `Template.tokens`. With `ask`, it ends in the generation prompt."""
         messages = [self.control.as_text(message) for message in messages]
         tools = self.control.in_tool_text.marked(tools)
         variables = self.control.in_messages.marked(self.variables)

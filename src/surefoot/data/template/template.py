@@ -107,7 +107,7 @@ class Template:
         return name in self._arguments or bool(_RESERVED.fullmatch(name))
 
     def reads(self, name: str) -> bool:
-        """Whether a variable of this name can be passed, and the template mentions it."""
+        """Whether the chat template mentions a variable of this name, and a caller may pass it."""
         return name in self._words and not self.is_reserved(name)
 
     def for_other_programs(self, system: str | None) -> Source:
@@ -115,7 +115,7 @@ class Template:
         return with_defaults(self.tokenizer.chat_template, self.writer.renderer, system)
 
     def with_variables(self, variables: Mapping[str, Any]) -> "Template":
-        """The template as one row switches it."""
+        """Returns a copy of the template that renders with these variables, such as one row's."""
         if not variables:
             return self
         switched = copy.copy(self)
@@ -157,11 +157,11 @@ class Template:
         return frozenset(self.tokenizer.convert_tokens_to_ids(list(self.control.closers))) | self.teacher_stops
 
     def decode(self, tokens: list[int]) -> str:
-        """The text as the model wrote it."""
+        """Decodes tokens to the exact text that the model wrote."""
         return self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
 
     def tokens(self, text: str, images: Sequence[ImageSpan] = ()) -> list[int]:
-        """The template writes every special token itself, so the tokenizer adds none."""
+        """Tokenises rendered text, with each image's tokens in place. The tokenizer adds no special token."""
         if not (images and self.image_processor):
             if MARK in text:
                 return self._marked_text_tokenizer.tokens(text)
@@ -182,11 +182,11 @@ class Template:
         return text.replace(IMAGE, "").encode(errors="replace").decode()
 
     def prompt_end(self, prompt: np.ndarray) -> str:
-        """Enough of it to see whether it opens the reasoning."""
+        """Decodes the last tokens of a prompt, which show whether it opens the reasoning."""
         return self.tokenizer.decode(prompt[-_PROMPT_END_TOKENS:].tolist())
 
     def parse(self, text: str, prompt: str, tools: Tools = None) -> ParsedReply:
-        """What the model wrote after `prompt`, without its stop token. Calls are looked for only if it has `tools`."""
+        """Parses a reply to `prompt` into reasoning and answer, and into calls if there are `tools`."""
         reply = (self.writer.reasoning or THINK).parse(text, prompt)
         if tools and (parser := self._call_parser_if_any):
             answer, calls = parser.parse(reply.answer, tools)
@@ -206,14 +206,14 @@ class Template:
 
     @cached_property
     def _call_parser_if_any(self) -> CallParser | None:
-        """Rows may offer tools that the run never executes. Their replies are then graded as text."""
+        """Returns the parser of tool calls, or None if the template's calls cannot be parsed."""
         try:
             return self.call_parser
         except InputError:
             return None
 
     def between_turns(self, outline: Sequence[TurnOutline], tools: Tools) -> str:
-        """The text from the end of the last turn's own words up to the next generation prompt.
+        """Returns the text from the end of the last turn's own words up to the next generation prompt.
 
         It begins with the template's end token for that turn. Markers stand in for all that the model wrote.
         """
@@ -236,7 +236,7 @@ class Template:
         return following
 
     def after_turn(self, messages: list[Message], index: int, tools: Tools) -> str | None:
-        """As `between_turns`, from the assistant's turn at `index` of a whole conversation. None if it is unclear."""
+        """Returns a conversation's text after the assistant's own words at `index`, or None if that is unclear."""
         renderer = self.writer.renderer
         try:
             earlier = renderer.arranged(messages[: index + 1])
@@ -256,7 +256,7 @@ class Template:
         return _after_own_words(text, closing)
 
     def is_end_token(self, token: int) -> bool:
-        """Whether it only ends a turn, so that any other stop token can stand in its place."""
+        """Whether a token only ends a turn, so that any other stop token can stand in its place."""
         endings = (self.writer.answer_ending, self.writer.call_ending)
         return any(self.tokens(ending.token) == [token] and not ending.opens_next_turn for ending in endings)
 
@@ -286,7 +286,7 @@ class Template:
                 raise puzzled("it leaves out what the model is told between its turns", text)
 
     def describe(self) -> str:
-        """What was found, for `inspect` and `check`."""
+        """Describes how the template writes turns, reasoning and tools, for `inspect` and `check`."""
         writer = self.writer
         prompt = discover.try_render(writer.renderer, [USER], ask=True)
         found = [f"a question is followed by {prompt.partition(QUESTION)[2]!r}", f"a turn ends with {self.end!r}"]
@@ -312,7 +312,7 @@ class Template:
 
 
 def _after_own_words(text: str, closing: str) -> str | None:
-    """What follows the marker in a turn, and the `closing` that the model writes after it."""
+    """Returns the text after a turn's marker and its `closing`, or None if the text lacks those."""
     following = text.partition(VALUE)[2]
     if VALUE not in text or not following.startswith(closing.rstrip()):
         return None

@@ -11,13 +11,13 @@ from surefoot.models.base_files import find_file, read_json, write_json
 from surefoot.models.spec import ModelSpec
 
 FAMILIES = ("idefics3", "ovis2", "ovis2_5", "qwen2_5_vl", "glm4v")
-"""Their images reach the decoder as embeddings and positions alone, and the tests hold them to transformers."""
+"""The supported vision families, whose images reach the decoder as embeddings and positions alone."""
 _PROCESSOR_FILE = "processor_config.json"
 _IMAGE_PROCESSOR_FILE = "preprocessor_config.json"
 
 
 def load_image_processor(spec: ModelSpec, tokenizer: Any, settings: Images) -> ImageProcessor | None:
-    """Also gives `tokenizer` the processor's chat template, which is the one that knows images."""
+    """Loads a vision model's processor, and gives `tokenizer` its chat template, which knows images."""
     from transformers.models.auto.image_processing_auto import AutoImageProcessor
     from transformers.models.auto.processing_auto import PROCESSOR_MAPPING
 

@@ -16,7 +16,7 @@ from surefoot.models.weights import load_weights
 from surefoot.parallel.shard import Placement
 
 KEPT = "kept-models"
-"""The folder of those copies."""
+"""The folder in which a run keeps its copies of other models."""
 FOUR_BIT_BASE = "four-bit-base"
 _WEIGHTS = (".safetensors", ".bin")
 
@@ -49,7 +49,7 @@ def _is_a_result(place: str) -> bool:
 
 
 def with_four_bit_base(spec: ModelSpec, folder: Path, placement: Placement) -> ModelSpec:
-    """An adapter has learned to make up for its base's rounding, so it names the rounded base, which this writes."""
+    """Writes the base in 4 bits, and returns a spec that names it, as an adapter learns to make up for the rounding."""
     if quantized.scheme_of(spec.config) == "bitsandbytes":
         return spec
     is_classifier = spec.is_classifier and not spec.adapter
@@ -86,7 +86,7 @@ def write_base(lm: Any, spec: ModelSpec, target: Path) -> None:
 
 
 def write_once(target: Path, write: Callable[[Path], None]) -> None:
-    """The folder appears only once `write` has filled it."""
+    """Creates a folder unless it exists, so that it appears only once `write` has filled it."""
     if target.is_dir():
         return
     staging = target.with_name(f".{target.name}.partial")

@@ -18,7 +18,7 @@ from surefoot.models.weights import auto_class, saved_head
 
 @torch.no_grad()
 def check_plainly(spec: ModelSpec, is_rounded: bool) -> None:
-    """Afterwards the folder's proof holds the scores of its own weights, so that later checks are exact."""
+    """Checks a folder against its proof, and then stores its own weights' scores, so that later checks are exact."""
     proof = Proof.of(spec)
     if proof is None:
         return
@@ -37,7 +37,7 @@ def check_plainly(spec: ModelSpec, is_rounded: bool) -> None:
 
 
 def _load(spec: ModelSpec, proof: Proof) -> Any:
-    """The weights stay memory-mapped in their stored precision."""
+    """Loads a model through plain transformers and PEFT, with its weights memory-mapped in their stored type."""
     from peft import PeftModel
 
     is_classifier = spec.is_classifier and not spec.needs_own_head

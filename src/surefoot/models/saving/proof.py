@@ -21,7 +21,7 @@ from surefoot.parallel.shard import local_tensor
 
 LENGTH = 32
 NEW_TOKENS = 8
-"""At most this many of the tokenizer's last tokens are in the sequence, as those are the ones that training adds."""
+"""A proof's sequence holds at most this many of the tokens that training has added."""
 EXACT_TOLERANCE = 1e-3
 ROUNDED_TOLERANCE = 0.02
 ROUNDING_MARGIN = 5
@@ -31,7 +31,7 @@ ROUNDING_MARGIN = 5
 @dataclass(frozen=True)
 class Proof:
     tokens: list[int]
-    """They are drawn from a fixed seed, and hold nothing of the user's data."""
+    """The token ids to score. They are drawn from a fixed seed, and hold nothing of the user's data."""
     vocabulary: int
     """The log-probs are normalised over this many ids, so that tokens which are added later change none of them."""
     is_scalar: bool
@@ -46,7 +46,7 @@ class Proof:
 
     @classmethod
     def of(cls, spec: ModelSpec) -> Self | None:
-        """Returns None for a model that came from elsewhere, or from before version 0.2.0."""
+        """Reads a saved model's proof. A model from elsewhere, or from before version 0.2.0, has none."""
         place = spec.adapter or spec.base
         file = Path(place, PROOF_FILE)
         if not Path(place).is_dir():
@@ -66,7 +66,7 @@ class Proof:
         (folder / PROOF_FILE).write_text(json.dumps(asdict(self)) + "\n")
 
     def check(self, values: Tensor, is_exact: bool, spec: ModelSpec) -> None:
-        """`is_exact` says whether `values` were computed from the weights as the run stored them."""
+        """Refuses scores that differ from the proof's. `is_exact` says that they come from unrounded weights."""
         tolerance = EXACT_TOLERANCE
         gaps = (values.cpu() - torch.tensor(self.values)).abs()
         gap = gaps.mean().item()
@@ -109,7 +109,7 @@ def check_loaded(model: Model, spec: ModelSpec) -> None:
 
 
 def scores_of(model: Model, proof: Proof) -> Tensor:
-    """Computes in fp32, with one block's weights widened at a time."""
+    """Scores the proof's sequence in fp32, with one block's weights widened at a time."""
 
     def widened(work: Callable[[], Tensor]) -> Tensor:
         with in_float32(model.backbone.lm, model.backbone.blocks):
@@ -144,7 +144,7 @@ def plain_scores(lm: Any, head: Tensor | None, proof: Proof, device: torch.devic
 
 
 def _is_exact(model: Model) -> bool:
-    """A GPU's fp32 products may be TF32's."""
+    """Whether a model's scores come from unrounded fp32 weights. On a GPU they never count so, because of TF32."""
     backbone = model.backbone
     if is_gpu(backbone.device):
         return False

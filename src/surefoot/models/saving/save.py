@@ -25,7 +25,7 @@ PART_BYTES = 2**31
 
 
 def as_stored(lm: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Weights under the names and in the shapes that checkpoints have, which for some families are others."""
+    """Returns weights under the names and in the shapes that checkpoints have, which differ in some families."""
     from transformers.core_model_loading import revert_weight_conversion
 
     return {name: tensor.contiguous() for name, tensor in revert_weight_conversion(lm, tensors).items()}
@@ -39,7 +39,7 @@ def save_model(
     target: Path,
     system: str | None = None,
 ) -> None:
-    """`weights` stand in for the model's trained ones. All workers call this, and the first one writes.
+    """Saves a model with `weights` in place of its trained ones. All workers call this, and the first one writes.
 
     `system` becomes the default system message of the saved chat template.
     """
