@@ -77,7 +77,7 @@ class ForkServer:
         asyncio.get_running_loop().add_reader(self._connection, self._read_event)
 
     def fork(self, process: ProcessHandle, connection: socket.socket) -> None:
-        """Asks for a process that will answer on `connection`."""
+        """Asks the fork server for a worker process that will answer on `connection`."""
         send_handle(self._connection, connection.fileno(), 0)
         self._starting.append(process)
 

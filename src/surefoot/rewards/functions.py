@@ -27,7 +27,7 @@ def _load_function(source: str | bytes) -> Any:
 
 class UserFunction(Reward):
     def __init__(self, source: str | bytes, options: Mapping[str, Any], per_group: bool = False) -> None:
-        """`source` is a reference such as `file.py:name`, or a pickled function."""
+        """Wraps a user's reward, given as a reference such as `file.py:name` or as a pickled function."""
         self.source = source
         self.options = dict(options)
         self.per_group = per_group

@@ -16,7 +16,7 @@ def leave_marker(folder: Path) -> Path:
 
 
 def refuse_unshared(folder: Path, blind: Sequence[str]) -> None:
-    """Raises if any worker or machine did not find the marker. `blind` names those."""
+    """Refuses a run folder that some workers or machines cannot see. `blind` names those."""
     if blind:
         raise InputError(
             f"output={folder} is not shared storage: {', '.join(blind)} cannot see what is written there. Choose a "

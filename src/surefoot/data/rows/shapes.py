@@ -169,7 +169,7 @@ def _worked_answer(fields: Fields) -> list[Reply]:
 
 
 def _rated(fields: Fields, replies: list[Reply]) -> list[Reply]:
-    """Returns the replies with a score of 1 if wanted, and 0 if not. A preference pair gives one of each."""
+    """Returns a row's replies for KTO, scored 1 if desirable and 0 if not. A preference pair gives one of each."""
     if len(replies) > 1 and replies[0].score != replies[-1].score:
         return [Reply(replies[0].content, 1.0), Reply(replies[-1].content, 0.0)]
     if len(replies) != 1 or is_blank(replies[0].content):

@@ -50,7 +50,7 @@ class KeyedCalls:
     example: str
 
     def parse(self, text: str, tools: Tools) -> tuple[str, list[ToolCall]]:
-        """Returns the text before the calls, and the calls."""
+        """Splits a reply into the text before its tool calls, and those calls."""
         tag = TAG.match(self.start)
         trigger = tag[0] if tag else self.start
         schemas = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in tools or ()}

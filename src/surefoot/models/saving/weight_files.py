@@ -44,7 +44,7 @@ def mapped_tensors(folder: Path) -> dict[str, Tensor]:
 
 
 def write_part(tensors: Mapping[str, Tensor], folder: Path) -> None:
-    """Adds a file of weights. `join_parts` follows the last."""
+    """Writes one shard of a model's weights. Call `join_parts` after the last one."""
     folder.mkdir(parents=True, exist_ok=True)
     number = len(list(folder.glob("model-part-*")))
     save_file(dict(tensors), folder / f"model-part-{number:05}.safetensors", {"format": "pt"})

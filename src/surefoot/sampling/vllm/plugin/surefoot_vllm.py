@@ -26,7 +26,7 @@ class FileEngine(WeightTransferEngine):
     update_info_cls = Part
 
     def init_transfer_engine(self, init_info: Any) -> None:
-        """Does nothing, since files need no connection."""
+        """Sets up no connection for weight transfer, since the weights come as files."""
 
     def shutdown(self) -> None:
         """Does nothing, since there is no connection to close."""
