@@ -128,7 +128,7 @@ CASES = {
     "images.max_pixels": Case(10, IMAGES, seen_in="error"),
     "images.processor": Case({"do_normalize": False}, IMAGES),
     "images.urls": reaching(
-        True, "data.images.urlopen", lambda *_, **__: "asked", needs=IMAGES, shows_with={"data": "<links>"}
+        True, "data.images.http_client", lambda *_, **__: "asked", needs=IMAGES, shows_with={"data": "<links>"}
     ),
     "images.train_tower": Case(True, IMAGES),
     "batch.prompts": Case(3),
