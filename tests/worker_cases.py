@@ -40,9 +40,10 @@ GRID = {
         algorithm,
         {"parallel": {"shard": shard, "sequence": sequence}},
     )
-    for algorithm in ("sft", "dpo", "ppo", "grpo")
-    for shard in ("none", "optimizer", "full")
-    for sequence in (1, 2)
+    for row, algorithm in enumerate(("sft", "dpo", "ppo", "grpo"))
+    for column, shard in enumerate(("none", "optimizer", "full"))
+    # Every pair of two choices is in `make test`, and the whole grid in `make test-all`.
+    for sequence in ((1, 2) if os.environ.get("SUREFOOT_TEST_ALL") else (1 + (row + column) % 2,))
 }
 CASES = GRID | {
     "reward model": ("llama", "reward", FULL | {"parallel.sequence": 2}),

@@ -154,6 +154,8 @@ def test_a_reward_model_and_a_teacher_are_checked_too(llama, tmp_path, rank):
 
 @pytest.mark.parametrize("bits", [None, 4])
 def test_an_exported_adapter_outlives_its_runs_and_may_be_moved(tmp_path, bits):
+    if bits:
+        pytest.importorskip("bitsandbytes")
     first = sft(save_model(tmp_path / "base", **SIZES), tmp_path / "runs" / "first")
     second = sft(first.path, tmp_path / "runs" / "second", lora={"rank": 2, "base_bits": bits})
     expected = pytest.approx(second.evaluations[-1]["loss"], abs=2e-4)
