@@ -157,9 +157,11 @@ def test_an_exported_adapter_outlives_its_runs_and_may_be_moved(tmp_path, bits):
     if bits:
         pytest.importorskip("bitsandbytes")
     first = sft(save_model(tmp_path / "base", **SIZES), tmp_path / "runs" / "first")
+    (first.final / "notes.txt").write_text("private")
     second = sft(first.path, tmp_path / "runs" / "second", lora={"rank": 2, "base_bits": bits})
     expected = pytest.approx(second.evaluations[-1]["loss"], abs=2e-4)
     export(second.path, tmp_path / "adapter", merge=False)
+    assert not list((tmp_path / "adapter").rglob("notes.txt"))
     shutil.rmtree(tmp_path / "runs")
     assert plain_loss(tmp_path / "adapter", tmp_path / "base") == expected
     export((tmp_path / "adapter").rename(tmp_path / "moved"), tmp_path / "merged", merge=True)

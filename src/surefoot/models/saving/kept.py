@@ -10,7 +10,8 @@ from typing import Any
 
 from surefoot.links import link_or_copy
 from surefoot.models import quantized
-from surefoot.models.saving.base_record import BaseRecord, base_name
+from surefoot.models.base_files import copy_files
+from surefoot.models.saving.base_record import BASE_RECORD, BaseRecord, base_name
 from surefoot.models.spec import PROOF_FILE, ModelSpec
 from surefoot.models.weights import load_weights
 from surefoot.parallel.shard import Placement
@@ -19,6 +20,16 @@ KEPT = "kept-models"
 """The folder in which a run keeps its copies of other models."""
 FOUR_BIT_BASE = "four-bit-base"
 _WEIGHTS = (".safetensors", ".bin")
+_SETTINGS_FILES = (
+    "config.json",
+    "generation_config.json",
+    "adapter_config.json",
+    "*.index.json",
+    "surefoot.json",
+    "step.txt",
+    BASE_RECORD,
+    PROOF_FILE,
+)
 
 
 def keep(spec: ModelSpec, folder: Path, name: str) -> ModelSpec:
@@ -99,14 +110,13 @@ def write_once(target: Path, write: Callable[[Path], None]) -> None:
 
 
 def copy_model(source: Path, target: Path) -> None:
+    """Copies a model's own files, and nothing else that lies beside them, as an export may take the copy along."""
     target.mkdir(parents=True)
     for path in source.iterdir():
         if path.is_file() and path.suffix in _WEIGHTS:
             link_or_copy(path.resolve(), target / path.name)
-        elif path.is_file():
-            shutil.copyfile(path, target / path.name)
-        elif path.name == "additional_chat_templates":
-            shutil.copytree(path, target / path.name)
+    copy_files(source, target)
+    copy_files(source, target, _SETTINGS_FILES)
 
 
 def point_at(adapter: Path, base: Path) -> None:
