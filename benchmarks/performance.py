@@ -33,8 +33,8 @@ PARTS = {
         f"shapes.py tiny batch.prompts=1 rollout.samples=4 steps=1 rollout.max_tokens={tokens}"
         for tokens in (2048, 4096, 8192)
     ],
-    "data": ["reading.py 1000000", "reading.py 1000000 chat", "startup.py"],
-    "graders": ["math_grader.py {data}/gsm8k/test.jsonl", "code_grader.py {data}"],
+    "data": ["loading/reading.py 1000000", "loading/reading.py 1000000 chat", "loading/startup.py"],
+    "graders": ["graders/math_grader.py {data}/gsm8k/test.jsonl", "graders/code_grader.py {data}"],
 }
 
 

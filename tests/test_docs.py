@@ -17,7 +17,10 @@ from surefoot.config.reference import reference
 
 ROOT = Path(__file__).parents[1]
 ALL_PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
-PAGES = [page for page in sorted(ROOT.glob("docs/*.md")) if page.name != "tutorial.md"]  # test_manual.py has the rest.
+# test_manual.py runs the tutorial and the guides.
+PAGES = [
+    page for page in sorted(ROOT.glob("docs/**/*.md")) if page.name != "tutorial.md" and page.parent.name != "guides"
+]
 
 
 def test_the_settings_page_is_current():

@@ -43,7 +43,8 @@ def folder(tmp_path_factory):
 def run_workers(script, folder, folders):
     """Returns the results by the number of workers."""
     (folder / "models.json").write_text(json.dumps(folders))
-    subprocess.run([sys.executable, script, folder], check=True, timeout=900)
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run([sys.executable, script, folder], check=True, timeout=900, env=environment)
     return {int(file.name.removeprefix("results-")): torch.load(file) for file in folder.glob("results-*")}
 
 

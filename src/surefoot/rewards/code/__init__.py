@@ -1,4 +1,4 @@
-"""The `code` reward: run a completion's code against tests, in a sandbox. See docs/graders-code.md."""
+"""The `code` reward: run a completion's code against tests, in a sandbox. See docs/rewards/code.md."""
 
 from surefoot.rewards.code.gold import is_tests
 from surefoot.rewards.code.grader import Options, check_gold, check_options, grade, time_needed

@@ -1,6 +1,6 @@
 """Seconds from `surefoot train` to its first step, beside those of only reading the rows.
 
-python benchmarks/startup.py [ROWS ...] [--model NAME]
+python benchmarks/loading/startup.py [ROWS ...] [--model NAME]
 """
 
 import argparse

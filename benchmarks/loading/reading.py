@@ -1,4 +1,7 @@
-"""Time and peak memory of loading short rows: python benchmarks/reading.py ROWS [jsonl|chat|json|csv|parquet]"""
+"""Time and peak memory of loading short rows.
+
+python benchmarks/loading/reading.py ROWS [jsonl|chat|json|csv|parquet]
+"""
 
 import json
 import resource

@@ -1,6 +1,6 @@
 """One worker's peak memory and traffic in a step on many GPUs, traced on fake tensors, beside `surefoot check`'s.
 
-python benchmarks/cluster.py [WORD ...]      the cases whose names have one of the words, or all
+python benchmarks/simulated/cluster.py [WORD ...]      the cases whose names have one of the words, or all
 
 It needs a C++ compiler, and no GPU. The trace counts tensors alone, so the estimate is shown without the libraries.
 """

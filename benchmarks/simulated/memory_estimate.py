@@ -1,6 +1,6 @@
 """The memory estimate beside the peak that is traced on fake CUDA tensors. It needs a C++ compiler, and no GPU.
 
-python benchmarks/memory_estimate.py [WORD ...]      the cases whose names have one of the words, or all
+python benchmarks/simulated/memory_estimate.py [WORD ...]      the cases whose names have one of the words, or all
 
 The trace counts tensors alone, so the estimate is shown without the libraries. It includes its tenth for gaps.
 """
@@ -9,7 +9,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
 
 from fake_cuda.cases import SAMPLING, UPDATES
 from fake_cuda.process import obstacle, run_preloaded

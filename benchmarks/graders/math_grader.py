@@ -1,4 +1,7 @@
-"""Time the maths grader against math-verify alone on GSM8K: python benchmarks/math_grader.py gsm8k/test.jsonl"""
+"""Time the maths grader against math-verify alone on GSM8K.
+
+python benchmarks/graders/math_grader.py gsm8k/test.jsonl
+"""
 
 import json
 import re

@@ -1,6 +1,6 @@
 """Grade MBPP's and APPS's reference solutions, and broken versions of them, one at a time.
 
-Usage: python benchmarks/code_grader.py DATA_FOLDER   (it holds mbpp/mbpp.jsonl and apps/*/)
+Usage: python benchmarks/graders/code_grader.py DATA_FOLDER   (it holds mbpp/mbpp.jsonl and apps/*/)
 """
 
 import ast
