@@ -1,9 +1,9 @@
 """Turns a checkpoint into a model's folder: for `surefoot export`, and wherever a model is asked for."""
 
 import hashlib
-import shutil
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -15,6 +15,7 @@ from surefoot.data.template import Template
 from surefoot.errors import InputError, first_line, log
 from surefoot.jobs.loading import WRITTEN_TOKENS, encoder_for, load_options, task_for
 from surefoot.jobs.model_sources import MODEL, KeptModels
+from surefoot.models.base_files import write_cached
 from surefoot.models.loader import ModelLoader
 from surefoot.models.model import Model
 from surefoot.models.saving.kept import KEPT, keep, with_four_bit_base
@@ -30,26 +31,15 @@ from surefoot.runs.stored import MANIFEST, checkpoints_in
 
 def model_folder(name: str) -> str:
     """Returns a model's name as it is, or the cached folder into which a checkpoint or unfinished run is written."""
-    from filelock import FileLock
-    from huggingface_hub import constants
-
     source = _checkpoint_named(name)
     if source is None:
         return name
     # The manifest has each file's checksum. An adapter names a base inside its run, so the path counts too.
     digest = hashlib.sha256((source / MANIFEST).read_bytes() + bytes(source)).hexdigest()[:12]
-    target = Path(constants.HF_HOME, "surefoot", f"{source.parent.parent.name}-{source.name}-{digest}")
-    staging = Path(f"{target}.partial")
+    cached_name = f"{source.parent.parent.name}-{source.name}-{digest}"
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{target}.lock"):
-            if not target.exists():
-                log.info(f"Writing the model of {source}, once, into {target}")
-                shutil.rmtree(staging, ignore_errors=True)
-                write_checkpoint(source, staging)
-                staging.rename(target)
+        target = write_cached(cached_name, f"Writing the model of {source}", partial(write_checkpoint, source))
     except OSError as error:
-        shutil.rmtree(staging, ignore_errors=True)
         raise InputError(
             f"The model of {source} could not be written into $HF_HOME/surefoot ({first_line(error)}). Write it "
             f"elsewhere with `surefoot export {source} --to DIR`."

@@ -15,7 +15,6 @@ from typing import Any
 from uuid import uuid4
 
 import ray
-from ray._private.state import available_resources_per_node
 from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedError
 from ray.train.torch import TorchTrainer
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -23,6 +22,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from surefoot.config import Config
 from surefoot.config.paths import with_absolute_paths, with_code_at
 from surefoot.errors import InputError, RunError, first_line, log
+from surefoot.internals import free_resources_by_node
 from surefoot.launch.cluster_worker import ClusterAddressTorchConfig, WorkerArgs, run_worker
 from surefoot.launch.failures import diagnose, with_restarts
 from surefoot.launch.job import Job, StopSignal
@@ -73,7 +73,7 @@ def _copy_to_run_folder(file: Path, config: Config) -> Path:
 def _free_by_node(resource: str, sizes: dict[str, int]) -> dict[str, int]:
     deadline = time.monotonic() + RELEASE_SECONDS
     while True:
-        available = available_resources_per_node()
+        available = free_resources_by_node()
         free = {node: int(available.get(node, {}).get(resource, 0)) for node in sizes}
         if free == sizes or time.monotonic() > deadline:
             return free

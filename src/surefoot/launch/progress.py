@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+from surefoot.internals import collectives_entered
+
 INTERVAL_SECONDS = 1.0
 
 
@@ -13,17 +15,6 @@ class Progress(NamedTuple):
     """How many collectives the worker has entered. All workers enter the same ones in the same order."""
     idle_seconds: float
     """The time since the worker entered its last collective."""
-
-
-def collectives_entered() -> int:
-    """Counts the collectives that this process has entered, in every process group and backend, FSDP's included."""
-    from torch.distributed.distributed_c10d import _world
-
-    count = 0
-    for group in list(_world.pg_map):
-        backends = {type(backend): backend for backend in map(group._get_backend, group._device_types)}
-        count += sum(backend._get_sequence_number_for_group() for backend in backends.values())  # type: ignore[attr-defined]
-    return count
 
 
 def report_progress(send: Callable[[Progress], object]) -> None:

@@ -9,7 +9,7 @@ import torch
 
 from surefoot.config import Config
 from surefoot.device import Tuning, is_gpu, tuning_for
-from surefoot.models.moe.experts import is_grouped
+from surefoot.internals import is_grouped
 from surefoot.models.patches.recurrent import state_bytes
 from surefoot.models.patches.vision import decoder_of, tower_of
 from surefoot.models.precision import unrounded_weights

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from surefoot.batch import PackedImage, TreeLayout
 from surefoot.device import is_gpu
+from surefoot.internals import attention_name, set_attention_name
 from surefoot.models.lora.active_adapter import using_adapter
 from surefoot.models.lora.dropout import at_positions
 from surefoot.models.moe import experts, routing
@@ -74,7 +75,7 @@ class Backbone(nn.Module):
         self.placement = placement
         self.vision = vision
         self.text_config = decoder_of(lm).config
-        self.default_attention = self.text_config._attn_implementation
+        self.default_attention = attention_name(self.text_config)
         self.state_bytes = recurrent.state_bytes(decoder_of(lm))
         """The bytes of recurrent state that one sequence takes, over all layers."""
         self.num_experts = routing.num_experts(decoder_of(lm))
@@ -194,7 +195,7 @@ class Backbone(nn.Module):
 
     def with_default_attention(self) -> Any:
         """Switches back to transformers' own attention, and returns the model."""
-        self.text_config._attn_implementation = self.default_attention
+        set_attention_name(self.text_config, self.default_attention)
         return self.lm
 
     def embed(self, tokens: Tensor, positions: Tensor, images: Sequence[PackedImage] = ()) -> DecoderInput:
@@ -212,7 +213,7 @@ class Backbone(nn.Module):
         self, row: DecoderInput, attend: AttentionFunction, recurrence: Recurrence | None = None, router: bool = False
     ) -> DecoderOutput:
         """Runs one packed row through the decoder with our attention. Layers with a state need a `recurrence`."""
-        self.text_config._attn_implementation = attention.NAME
+        set_attention_name(self.text_config, attention.NAME)
         options: dict[str, Any] = {"surefoot_attend": attend, "surefoot_positions": row.positions}
         if recurrence:
             options[recurrent.KEYWORD] = recurrence

@@ -5,7 +5,7 @@ What transformers writes in their place is misread by its older versions, by lla
 
 import json
 import shutil
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -71,6 +71,33 @@ def _patterns_beside(folder: Path) -> list[str]:
     if any("auto_map" in read_json(folder / name) for name in (CONFIG, "tokenizer_config.json")):
         patterns.append("*.py")
     return patterns
+
+
+def write_once(target: Path, write: Callable[[Path], None]) -> None:
+    """Creates a folder unless it exists, so that it appears only once `write` has filled it."""
+    if target.is_dir():
+        return
+    staging = Path(f"{target}.partial")
+    shutil.rmtree(staging, ignore_errors=True)
+    try:
+        write(staging)
+        staging.rename(target)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def write_cached(name: str, task: str, write: Callable[[Path], None]) -> Path:
+    """Returns the folder of this name in surefoot's cache, which the first process to ask for it writes."""
+    from filelock import FileLock
+    from huggingface_hub import constants
+
+    target = Path(constants.HF_HOME, "surefoot", name)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{target}.lock"):
+        if not target.exists():
+            log.info(f"{task}, once, into {target}")
+            write_once(target, write)
+    return target
 
 
 def read_json(file: Path) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from surefoot.internals import own_weights
 from surefoot.models.moe.experts import expert_weights
 
 
@@ -46,10 +47,11 @@ def in_float32(model: nn.Module, blocks: Sequence[nn.Module]) -> Iterator[None]:
 
 def _widen(modules: Iterable[Any], undo: ExitStack) -> None:
     for module in modules:
-        undo.callback(module._parameters.update, dict(module._parameters))
-        for name, weight in module._parameters.items():
+        weights = own_weights(module)
+        undo.callback(weights.update, dict(weights))
+        for name, weight in weights.items():
             if weight is not None and weight.is_floating_point():
-                module._parameters[name] = weight.float()
+                weights[name] = weight.float()
         if hasattr(module, "compute_dtype"):  # A 4-bit layer.
             undo.callback(setattr, module, "compute_dtype", module.compute_dtype)
             module.compute_dtype = torch.float32

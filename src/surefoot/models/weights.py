@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from surefoot.errors import InputError, first_line
+from surefoot.internals import is_grouped
 from surefoot.models import quantized
 from surefoot.models.backbone import Backbone
 from surefoot.models.lora import adapter_files
-from surefoot.models.moe.experts import is_grouped
 from surefoot.models.new_tokens import add_embeddings
 from surefoot.models.shapes import layer_config
 from surefoot.models.spec import HEAD_FILE, ModelSpec

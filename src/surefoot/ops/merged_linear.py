@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from surefoot.device import has_bf16
+from surefoot.internals import onednn_linear
 
 _MIN_WEIGHTS_TO_PACK = 2**16
 SAME_INPUT = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
@@ -35,7 +36,8 @@ def _packed_product(layers: list[nn.Linear], dtype: torch.dtype) -> Callable[[Te
     merged = weights[0]
     if len(weights) > 1:
         merged = torch.cat(weights)  # [all outputs, inputs]
-    packed = torch.ops.mkldnn._reorder_linear_weight(merged, 64)
+    pack, multiply = onednn_linear()
+    packed = pack(merged, 64)
     bias = None
     if layers[0].bias is not None:
         bias = torch.cat([layer.bias.detach() for layer in layers]).to(dtype)
@@ -43,7 +45,7 @@ def _packed_product(layers: list[nn.Linear], dtype: torch.dtype) -> Callable[[Te
     def product(inputs: Tensor) -> Tensor:
         if inputs.dtype != dtype:
             inputs = inputs.to(dtype)
-        return torch.ops.mkldnn._linear_pointwise.default(inputs, packed, bias, "none", [], "")
+        return multiply(inputs, packed, bias, "none", [], "")
 
     return product
 

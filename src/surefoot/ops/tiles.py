@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from surefoot.batch import TreeLayout
+from surefoot.internals import softmax_backward
 
 ALIGN = 32
 """The multiple that key counts are rounded up to, which suits vector units and keeps matrix shapes few."""
@@ -161,7 +162,7 @@ class _TiledAttention(torch.autograd.Function):
             grad_sinks = torch.zeros_like(sinks)
         for tile, query, grad, grad_query in zip(ctx.tiles, queries, grads.contiguous(), grad_queries, strict=True):
             weights, keys, values, tanh = _tile_weights(query, kv, sinks, tile, ctx.softcap)
-            grad_logits = torch._softmax_backward_data(torch.bmm(grad, values.mT), weights, 2, weights.dtype)
+            grad_logits = softmax_backward(torch.bmm(grad, values.mT), weights)
             if grad_sinks is not None:
                 grad_sinks += grad_logits[:, :, 0]
             if ctx.softcap:

@@ -3,7 +3,6 @@
 import pickle
 from collections.abc import Callable
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -12,6 +11,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from surefoot.errors import InputError, RunError
+from surefoot.internals import set_collective_timeout
 
 T = TypeVar("T")
 
@@ -34,7 +34,7 @@ class World:
         cp_mesh = None
         if cp_size > 1:
             cp_mesh = init_device_mesh(device.type, (size // cp_size, cp_size), mesh_dim_names=("dp", "cp"))["cp"]
-            dist.distributed_c10d._set_pg_timeout(timedelta(seconds=timeout), cp_mesh.get_group())
+            set_collective_timeout(cp_mesh.get_group(), timeout)
         return cls(device, dist.get_rank(), size, mesh, cp_mesh)
 
     def expert_mesh(self, asked: int, timeout: float) -> DeviceMesh | None:
@@ -44,7 +44,7 @@ class World:
             return None
         mesh = init_device_mesh(self.device.type, (self.size // size, size), mesh_dim_names=("replica", "ep"))
         for group in mesh.get_all_groups():
-            dist.distributed_c10d._set_pg_timeout(timedelta(seconds=timeout), group)
+            set_collective_timeout(group, timeout)
         return mesh
 
     @property

@@ -12,6 +12,7 @@ from typing import Any
 from surefoot.data.template.discover import TAG
 from surefoot.data.template.json_calls import WriteCalls, malformed
 from surefoot.data.template.render import Tools
+from surefoot.internals import parse_json_dialect
 from surefoot.replies import ToolCall
 
 MOST_TRIES = 1000
@@ -115,8 +116,6 @@ class KeyedCalls:
         return text
 
     def _literal(self, text: str) -> Any:
-        from transformers.utils.chat_parsing.content_parsers import parse_content
-
         quotes = [self.strings.after_key.removeprefix(self.others.after_key)]
         quotes.append(self.strings.end.removesuffix(self.others.end))
         dialect = {"unquoted_keys": True, "string_delims": [quotes] if all(quotes) else []}
@@ -129,7 +128,7 @@ class KeyedCalls:
             quoted = ".*?".join(map(re.escape, quotes))
             text = re.sub(rf"({quoted})|\bNone\b", lambda match: match[1] or "null", text, flags=re.DOTALL)
         with suppress(RecursionError):
-            return parse_content(text, "json", dialect)
+            return parse_json_dialect(text, dialect)
         raise ValueError("the value is nested too deeply")
 
     @property

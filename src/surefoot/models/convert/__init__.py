@@ -2,13 +2,13 @@
 
 import hashlib
 import json
-import shutil
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from surefoot.errors import InputError, first_line, log
+from surefoot.errors import InputError, first_line
+from surefoot.models.base_files import write_cached
 from surefoot.models.convert import baichuan, chatglm, fp8, ovis
 from surefoot.models.convert.base import Conversion, Unmappable, write_weights
 
@@ -75,24 +75,12 @@ def cached_folder(
     version: int = 1,
 ) -> Path:
     """Returns a cache folder that `write` fills, unless it did so before for the same files."""
-    from filelock import FileLock
-    from huggingface_hub import constants
-
     stamps = []
     for file in files:
         status = file.stat()
         stamps.append((file.name, status.st_size, status.st_mtime_ns))
     digest = hashlib.sha256(json.dumps([version, str(source), config, stamps]).encode()).hexdigest()[:12]
-    target = Path(constants.HF_HOME, "surefoot", f"{Path(place).name}-{digest}")
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(f"{target}.lock"):
-        if not target.exists():
-            log.info(f"{task}, once, into {target}")
-            staging = Path(f"{target}.partial")
-            shutil.rmtree(staging, ignore_errors=True)
-            write(staging)
-            staging.rename(target)
-    return target
+    return write_cached(f"{Path(place).name}-{digest}", task, write)
 
 
 def _write(conversion: Conversion, files: list[Path], staging: Path) -> None:

@@ -1,6 +1,5 @@
 """Tells LoRA layers which adapter the pass under way uses. That belongs to the pass, and no module holds it."""
 
-import copy
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from functools import partial
@@ -8,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from surefoot.models.moe.experts import is_grouped
+from surefoot.internals import is_grouped, set_active_adapters, swaps_features, with_parts
 from surefoot.models.pass_state import holding, pass_variable
 from surefoot.ops.grouped import LowRank
 
@@ -39,7 +38,7 @@ def follow_passes(lm: nn.Module) -> None:
 
     for layer in lm.modules():
         if isinstance(layer, LoraLayer):
-            layer._active_adapter = _AdaptersOfPass()
+            set_active_adapters(layer, _AdaptersOfPass())
         if isinstance(layer, ParamWrapper):
             layer.forward = partial(_run_with_adapted_parameters, layer)
 
@@ -55,12 +54,10 @@ def _run_with_adapted_parameters(wrapper: Any, *inputs: Any, **options: Any) -> 
         wrapper = wrapper.base_layer
     if is_grouped(base):
         return base(*inputs, **options, updates={each.parameter_name: _update(each, adapter) for each in wrappers})
-    adapted = copy.copy(base)
-    adapted._parameters = dict(base._parameters)
+    weights = {each.parameter_name: each.get_param() + each.get_delta_weight(adapter) for each in wrappers}
+    adapted = with_parts(base, weights)
     if isinstance(base.forward, partial):  # Our patched forward is bound to the original module.
         adapted.forward = partial(base.forward.func, adapted, *base.forward.args[1:])
-    for each in wrappers:
-        adapted._parameters[each.parameter_name] = each.get_param() + each.get_delta_weight(adapter)
     return adapted(*inputs, **options)
 
 
@@ -69,6 +66,6 @@ def _update(wrapper: Any, adapter: str | None) -> LowRank:
     first = wrapper.lora_A[adapter].weight.unflatten(0, (wrapper.num_experts, -1))  # [experts, rank, in]
     second = wrapper.lora_B[adapter].weight.unflatten(1, (-1, wrapper.num_experts))  # [out, rank, experts]
     update = LowRank(second.permute(2, 0, 1) * wrapper.scaling[adapter], first)
-    if getattr(wrapper, "_did_swap_in_out_features", False):
+    if swaps_features(wrapper):
         return update
     return update.transposed()

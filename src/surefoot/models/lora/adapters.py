@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from surefoot.config.sections import Lora
 from surefoot.errors import InputError, first_line
+from surefoot.internals import share_children
 from surefoot.models.lora import adapter_files
 from surefoot.models.lora.active_adapter import follow_passes
 from surefoot.models.lora.own_weights import ROWS, WHOLE, add_rows, add_whole, is_own, modules_named, unwrapped
@@ -256,8 +257,7 @@ def _inject(lm: Any, name: str, config: Any, as_written: bool = False) -> None:
     if as_written and hasattr(lm, "peft_config"):
         # peft would translate it again, and take a dense `down_proj` that has an adapter for an expert's. It leaves
         # alone the config of a module that is no transformers model.
-        target = nn.Module()
-        target._modules = lm._modules
+        target = share_children(lm, nn.Module())
         target.peft_config = lm.peft_config
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # About a second adapter in one model, which is the point.

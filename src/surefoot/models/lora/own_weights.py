@@ -3,7 +3,6 @@
 PEFT's own wrappers for these know one active adapter for the whole model. Here each pass gets those of its own.
 """
 
-import copy
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -13,8 +12,8 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from surefoot.errors import InputError
+from surefoot.internals import children, is_grouped, own_weights, with_parts
 from surefoot.models.lora.active_adapter import current_adapter
-from surefoot.models.moe.experts import is_grouped
 
 WHOLE = "own_weights"
 ROWS = "own_rows"
@@ -46,7 +45,7 @@ def add_whole(module: nn.Module, name: str, adapter: str) -> None:
         weights = dict(part.named_parameters(recurse=False))
         if not weights or is_own(inner_name) or "lora_" in inner_name:
             continue
-        if WHOLE not in part._modules:
+        if WHOLE not in children(part):
             part.add_module(WHOLE, nn.ModuleDict())
             part.__class__ = _following_passes(type(part))  # type: ignore[arg-type]
         copies = {key: nn.Parameter(weight.detach().float().clone()) for key, weight in weights.items()}
@@ -57,8 +56,8 @@ def add_whole(module: nn.Module, name: str, adapter: str) -> None:
 def _following_passes(module_class: Any) -> Any:
     def get(module: nn.Module, name: str) -> Any:
         adapter = current_adapter()
-        if adapter is not None and name in module._parameters:
-            copies = getattr(module._modules[WHOLE], adapter, ())
+        if adapter is not None and name in own_weights(module):
+            copies = getattr(children(module)[WHOLE], adapter, ())
             if name in copies:
                 return copies[name]  # type: ignore[call-overload]
         return module_class.__getattr__(module, name)
@@ -82,7 +81,7 @@ def add_rows(layers: Sequence[Any], ids: Sequence[int], adapter: str) -> None:
     """Gives the adapter a trainable copy of the rows `ids`. Several `layers` are tied, and share it."""
     rows = _Rows(layers[0].weight, ids)
     for layer in layers:
-        if ROWS not in layer._modules:
+        if ROWS not in children(layer):
             layer.add_module(ROWS, nn.ModuleDict())
             layer.register_forward_hook(_embed_rows if isinstance(layer, nn.Embedding) else _score_rows)
         layer.own_rows[adapter] = rows
@@ -94,7 +93,7 @@ def base_rows(lm: nn.Module) -> dict[str, Tensor]:
 
 
 def _rows_of_pass(layer: Any) -> _Rows | None:
-    return getattr(layer._modules.get(ROWS), current_adapter() or "", None)
+    return getattr(children(layer).get(ROWS), current_adapter() or "", None)
 
 
 def _embed_rows(layer: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
@@ -102,8 +101,7 @@ def _embed_rows(layer: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
     if rows is None:
         return output
     is_own_token, places = (inputs[0][..., None] == rows.ids).max(-1)
-    small = copy.copy(layer)  # Some families' layers scale what they look up.
-    small._parameters = {"weight": rows.weight}
+    small = with_parts(layer, {"weight": rows.weight})  # Some families' layers scale what they look up.
     small.padding_idx = None
     small.sparse = False
     return torch.where(is_own_token[..., None], type(layer).forward(small, places).to(output.dtype), output)

@@ -9,15 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from surefoot.errors import InputError
+from surefoot.internals import children, gate_experts, is_grouped, normalize_experts, own_weights, with_parts
 from surefoot.models.patches.fuse import compute_dtype
 from surefoot.ops.grouped import LowRank, grouped_product
 from surefoot.parallel.experts import ExpertShard
 from surefoot.parallel.shard import Placement, is_sharded
-
-
-def is_grouped(module: nn.Module) -> bool:
-    """Returns whether a module follows transformers' experts interface, whose flags describe all that it computes."""
-    return hasattr(module, "_apply_gate") and hasattr(module, "is_transposed")
 
 
 def expert_weights(model: nn.Module) -> dict[str, nn.Parameter]:
@@ -30,7 +26,7 @@ def expert_weights(model: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def _stacks(module: Any) -> dict[str, Any]:
-    return {name: weight for name, weight in module._parameters.items() if name.endswith(("_proj", "_proj_bias"))}
+    return {name: weight for name, weight in own_weights(module).items() if name.endswith(("_proj", "_proj_bias"))}
 
 
 def take_over(decoder: nn.Module, placement: Placement) -> None:
@@ -59,15 +55,15 @@ def _agrees_with_own_forward(module: Any, placement: Placement) -> bool:
     def drawn(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, device="cpu") / shape[-1] ** 0.5
 
-    small = copy.copy(module)
-    small._parameters = dict(module._parameters)
-    small._modules = {name: copy.deepcopy(child).float() for name, child in module._modules.items()}
-    small.num_experts = 2
+    weights = {}
     updates = {}
     for name, weight in _stacks(module).items():
-        small._parameters[name] = drawn(2, *weight.shape[1:])
+        weights[name] = drawn(2, *weight.shape[1:])
         if weight.ndim == 3:
             updates[name] = LowRank(drawn(2, weight.shape[1], 4), drawn(2, 4, weight.shape[2]))
+    in_fp32 = {name: copy.deepcopy(child).float() for name, child in children(module).items()}
+    small = with_parts(module, weights, in_fp32)
+    small.num_experts = 2
     width = small.down_proj.shape[2 if module.is_transposed else 1]
     hidden = drawn(6, width) * width**0.5
     chosen = torch.tensor([[0, 1], [1, 0]], device="cpu").repeat(3, 1)  # [tokens, k]
@@ -83,12 +79,10 @@ def _agrees_with_own_forward(module: Any, placement: Placement) -> bool:
 
 def _own_forward(module: Any, *inputs: Tensor, **options: Any) -> Tensor:
     """Runs transformers' own code, on weights to which the LoRA updates have been added."""
-    local = copy.copy(module)
-    local._parameters = dict(module._parameters)
+    weights = dict(own_weights(module))
     for name, (left, right) in options.pop("updates", {}).items():
-        weight = local._parameters[name]
-        local._parameters[name] = weight + (left @ right).to(weight.dtype)
-    return type(module).forward(local, *inputs, **options)
+        weights[name] = weights[name] + (left @ right).to(weights[name].dtype)
+    return type(module).forward(with_parts(module, weights), *inputs, **options)
 
 
 def _forward(module: Any, placement: Placement, *inputs: Tensor, **options: Any) -> Tensor:
@@ -98,15 +92,13 @@ def _forward(module: Any, placement: Placement, *inputs: Tensor, **options: Any)
     hidden, chosen, shares = inputs  # [tokens, width], [tokens, k], [tokens, k]
     dtype = compute_dtype(hidden)
     # transformers would compute in the weights' own precision, which is fp32 where they are trained.
-    local = copy.copy(module)
-    local._parameters = dict(module._parameters)
     if not is_sharded(module.down_proj):
-        local._parameters |= {name: weight.to(dtype) for name, weight in _stacks(module).items()}
+        local = with_parts(module, {name: weight.to(dtype) for name, weight in _stacks(module).items()})
         return _run(local, updates, hidden.to(dtype), chosen, shares).to(hidden.dtype)
 
     assert placement.expert_mesh
     shard = ExpertShard(placement.expert_mesh, module.num_experts)
-    local._parameters |= {name: shard.local_weights(weight, dtype) for name, weight in _stacks(module).items()}
+    local = with_parts(module, {name: shard.local_weights(weight, dtype) for name, weight in _stacks(module).items()})
     local.num_experts = shard.num_local
     updates = {name: LowRank(*map(shard.local_rows, update)) for name, update in updates.items()}
 
@@ -137,12 +129,12 @@ def _run(module: Any, updates: dict[str, LowRank], hidden: Tensor, chosen: Tenso
 
     rows = hidden[order // chosen.shape[1]]  # [tokens x k, width]
     if module.has_gate:
-        inner = module._apply_gate(project("gate_up_proj", rows))
+        inner = gate_experts(module, project("gate_up_proj", rows))
     else:
         inner = module.act_fn(project("up_proj", rows))
     outputs = project("down_proj", inner)
     if getattr(module, "has_post_expert_norm", False):
-        outputs = module._apply_post_expert_norm(outputs, ids)
+        outputs = normalize_experts(module, outputs, ids)
     return _weighted_sum(outputs[order.argsort()].unflatten(0, chosen.shape), shares)
 
 

@@ -1,6 +1,5 @@
 """Swaps quicker forms into a decoder's modules, after checking that they compute the same."""
 
-import copy
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from surefoot.internals import children, own_weights, with_parts
 from surefoot.models.patches.rebind import globals_used, rebound
 from surefoot.ops.norm import rms_norm
 from surefoot.ops.rotary import rotary
@@ -92,12 +92,11 @@ def _norm(module: Any, ops: FusedOps, eps: float, offset: int, inputs: Tensor) -
 def _is_swiglu(module: Any) -> bool:
     """Returns whether a module is a plain SwiGLU MLP, by running it on numbers large enough to meet any clamp."""
     stand_ins = {"gate_proj": torch.neg, "up_proj": torch.fliplr, "down_proj": torch.asinh}
-    if module._modules.keys() != {*stand_ins, "act_fn"} or len(inspect.signature(module.forward).parameters) > 1:
+    if children(module).keys() != {*stand_ins, "act_fn"} or len(inspect.signature(module.forward).parameters) > 1:
         return False
-    if module._parameters:
+    if own_weights(module):
         return False
-    probe = copy.copy(module)
-    probe._modules = module._modules | stand_ins
+    probe = with_parts(module, {}, stand_ins)
     inputs = torch.linspace(-7, 8, 32, device="cpu").sinh().view(1, 2, 16)
     try:
         expected = type(module).forward(probe, inputs)

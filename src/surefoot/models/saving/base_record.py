@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from surefoot.errors import InputError, first_line
+from surefoot.internals import modules_in_fp32
 from surefoot.models.base_files import read_json, write_json
 from surefoot.models.spec import ModelSpec, is_hub_model
 
@@ -59,7 +60,7 @@ def measure(lm: Any, spec: ModelSpec, base: Mapping[str, Tensor], trained: Mappi
     if dtype == "float32":  # So is the result of an earlier stage, which knows the type of its own base.
         dtype = earlier.dtype
         in_fp32 = earlier.in_fp32
-    strict = getattr(lm, "_keep_in_fp32_modules_strict", None) or ()
+    strict = modules_in_fp32(lm)
     in_fp32 = [name for name in trained if name in in_fp32 or any(part in name for part in strict)]
     if dtype == "float32":
         return BaseRecord(base_name(spec), in_fp32=in_fp32)

@@ -2,15 +2,21 @@
 
 import json
 import os
-import shutil
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from surefoot.links import link_or_copy
 from surefoot.models import quantized
-from surefoot.models.base_files import copy_files
+from surefoot.models.base_files import (
+    CONFIG,
+    GENERATION_CONFIG,
+    copy_files,
+    local_folder,
+    read_json,
+    write_json,
+    write_once,
+)
 from surefoot.models.saving.base_record import BASE_RECORD, BaseRecord, base_name
 from surefoot.models.spec import PROOF_FILE, ModelSpec
 from surefoot.models.weights import load_weights
@@ -76,37 +82,18 @@ def with_four_bit_base(spec: ModelSpec, folder: Path, placement: Placement) -> M
 
 def write_base(lm: Any, spec: ModelSpec, target: Path) -> None:
     """Writes other weights for the base of `spec`, beside that base's own tokenizer and processor files."""
-    from huggingface_hub import snapshot_download
-
-    source = Path(spec.base)
-    if not source.is_dir():
-        patterns = ["*.json", "*.model", "*.txt", "*.jinja", "*.py"]
-        source = Path(snapshot_download(spec.base, revision=spec.revision, allow_patterns=patterns))
+    source = local_folder(spec.base, spec.revision)
+    assert source, "its weights have just been loaded"
     lm.generation_config = None  # Its own file is copied, even with settings that transformers would refuse to save.
     lm.can_generate = lambda: False
     lm.save_pretrained(target)
-    config = json.loads((source / "config.json").read_bytes())
-    if settings := json.loads((target / "config.json").read_bytes()).get("quantization_config"):
+    config = read_json(source / CONFIG)
+    if settings := read_json(target / CONFIG).get("quantization_config"):
         config["quantization_config"] = settings
-    (target / "config.json").write_text(json.dumps(config, indent=2) + "\n")
-    for file in source.iterdir():
-        is_about_weights = file.name in ("config.json", PROOF_FILE) or file.name.endswith((*_WEIGHTS, ".index.json"))
-        if file.is_file() and not is_about_weights:
-            shutil.copyfile(file, target / file.name)
+    write_json(target / CONFIG, config)
+    copy_files(source, target)
+    copy_files(source, target, [GENERATION_CONFIG, "surefoot.json"])
     replace(BaseRecord.saved_in(source), name=base_name(spec)).save(target)
-
-
-def write_once(target: Path, write: Callable[[Path], None]) -> None:
-    """Creates a folder unless it exists, so that it appears only once `write` has filled it."""
-    if target.is_dir():
-        return
-    staging = target.with_name(f".{target.name}.partial")
-    shutil.rmtree(staging, ignore_errors=True)
-    try:
-        write(staging)
-        staging.rename(target)
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
 
 
 def copy_model(source: Path, target: Path) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from surefoot.data.template import Template
 from surefoot.errors import log
+from surefoot.internals import as_stored, unused_names
 from surefoot.models import base_files, quantized
 from surefoot.models.base_files import GENERATION_CONFIG, find_file, read_json, write_json
 from surefoot.models.lora import adapter_files
@@ -22,13 +23,6 @@ from surefoot.models.spec import HEAD_FILE, ModelSpec
 from surefoot.parallel.shard import full_tensor
 
 PART_BYTES = 2**31
-
-
-def as_stored(lm: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Returns weights under the names and in the shapes that checkpoints have, which differ in some families."""
-    from transformers.core_model_loading import revert_weight_conversion
-
-    return {name: tensor.contiguous() for name, tensor in revert_weight_conversion(lm, tensors).items()}
 
 
 def save_model(
@@ -133,8 +127,8 @@ def save_whole(lm: Any, tensors: dict[str, Tensor] | None, spec: ModelSpec, base
         stored = weight_files.mapped_tensors(base)
     # A classifier is another architecture, and a quantised base's extra tensors are its scales.
     is_like_base = lm.get_output_embeddings() is not None and not quantized.scheme_of(spec.config)
-    if is_like_base and (unused := weight_files.unused_tensors(lm, stored)):
-        weight_files.add_tensors(unused, target)
+    if is_like_base and (unused := unused_names(lm, stored)):
+        weight_files.add_tensors({name: stored[name] for name in unused}, target)
     weight_files.join_parts(target)
     base_record.measure(lm, spec, stored, weight_files.mapped_tensors(target)).save(target)
 

@@ -4,7 +4,6 @@ import pickle
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -76,19 +75,3 @@ def join_parts(folder: Path) -> None:
         weight_map |= dict.fromkeys(tensors, shard.name)
         total_size += sum(tensor.nbytes for tensor in tensors.values())
     write_json(folder / INDEX, {"metadata": {"total_size": total_size}, "weight_map": weight_map})
-
-
-def unused_tensors(lm: Any, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Returns the tensors of a base that `lm` has no place for, such as Qwen3.5's layers that draft tokens."""
-    from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
-
-    conversions = getattr(lm, "_weight_conversions", None) or ()
-    renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
-    converters = [each for each in conversions if isinstance(each, WeightConverter)]
-    own = dict.fromkeys(lm.state_dict(), True)
-    unused = {}
-    for name, tensor in stored.items():
-        loaded_as = rename_source_key(name, renamings, converters, lm.base_model_prefix, own)[0]
-        if name not in own and loaded_as not in own:
-            unused[name] = tensor
-    return unused

@@ -7,9 +7,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from surefoot.errors import InputError
+from surefoot.internals import as_stored
 from surefoot.models.lora import adapter_files
 from surefoot.models.model import Model
-from surefoot.models.saving.save import as_stored
 from surefoot.parallel.shard import full_tensor
 from surefoot.sampling.vllm.client import HEAD_COLUMNS, WeightUpdate
 from surefoot.sampling.vllm.protocol import masked_ids
