@@ -116,7 +116,7 @@ def run_sampling(request: Request) -> list[dict[str, Any]]:
     if not given.eval.data:
         _require(given, "data")
     if given.teacher or not given.online:  # A run's config.yaml still names its rows and its template.
-        given = given.model_copy(update={"algorithm": "grpo", "algorithm_class": None, "teacher": None})
+        given = given.updated({"algorithm": "grpo", "algorithm_class": None, "teacher": None})
     return launch(Job("sample", evaluation_config(given, request, has_reference=False)))
 
 

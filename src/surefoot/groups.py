@@ -31,6 +31,12 @@ class Reply:
     score: float = 0.0
     """The reply's preference score. Higher is better, and equal scores are a tie."""
 
+    @property
+    def turns(self) -> list[Message]:
+        if isinstance(self.content, str):
+            return [{"role": "assistant", "content": self.content}]
+        return list(self.content)
+
 
 @dataclass(frozen=True, slots=True)
 class Example:

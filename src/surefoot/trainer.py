@@ -261,7 +261,7 @@ def _trainer_config(settings: dict[str, Any], reference: bool) -> Config:
     if 0 < config.optim.warmup < 1 and not config.steps:
         raise InputError(f"optim.warmup={config.optim.warmup} is a share of the run's length. Give steps too.")
     if config.rollout.engine != "vllm":  # Only vLLM needs the folder, to sync weights through.
-        config = config.model_copy(update={"output": None})
+        config = config.updated({"output": None})
     if reference:  # A reference model is built only for a KL term.
-        config = config.model_copy(update={"loss": config.loss.model_copy(update={"kl": 1.0})})
+        config = config.updated({"loss.kl": 1.0})
     return config

@@ -77,7 +77,7 @@ def test_the_original_ovis2_takes_text_only_also_once_it_is_trained(tmp_path):
 @pytest.mark.parametrize("family", ["ovis2", "ovis2_5"])
 def test_ovis_equals_its_original_forward_pass(tmp_path, family, monkeypatch):
     skip_unless_available(family)
-    monkeypatch.setattr("surefoot.jobs.loading._has_begun", lambda config: True)  # Only then does Ovis2 get images.
+    monkeypatch.setattr("surefoot.jobs.loading.continued_run", lambda config: True)  # Only then has Ovis2 images.
     llm, see = getattr(original, family)(tmp_path)
     image = noise(0, 16, 16) if family == "ovis2" else noise(0, 24, 16)
     pixels = torch.tensor(np.array(image)).permute(2, 0, 1) / 127.5 - 1

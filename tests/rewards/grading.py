@@ -5,7 +5,7 @@ from surefoot.config.sections import Grading
 from surefoot.groups import Example
 from surefoot.rewards import Sample
 from surefoot.rewards.graders import Graders
-from surefoot.rewards.names import reward_names
+from surefoot.rewards.names import rewards_by_name
 
 
 def specs(rewards):
@@ -14,7 +14,7 @@ def specs(rewards):
 
 def graders(rewards, processes=1, **settings):
     given = specs(rewards)
-    return Graders(dict(zip(reward_names(given), given, strict=True)), Grading(**settings), processes)
+    return Graders(rewards_by_name(given), Grading(**settings), processes)
 
 
 def sample(completion, gold=None, prompt="Q", source="", tokens=(), max_tokens=None, **row):

@@ -10,7 +10,7 @@ from rewards.grading import grade, graders, sample, specs, values
 
 from surefoot.errors import InputError
 from surefoot.groups import Score
-from surefoot.rewards.names import is_function, reward_names
+from surefoot.rewards.names import is_function, rewards_by_name
 
 CHAT = [{"role": "user", "content": "2+2?"}]
 
@@ -137,7 +137,7 @@ def test_check_names_what_the_data_lacks():
 def test_functions_are_told_from_models_and_named(tmp_path):
     given = specs(["math", "a/r.py", "b/r.py", "r.py:f", "pkg.mod:f", lambda: 1, "org/rm-1.5b", str(tmp_path)])
     assert [is_function(spec) for spec in given] == [True] * 6 + [False] * 2
-    assert reward_names(given) == ["math", "r", "r_2", "f", "f_2", "lambda", "rm-1.5b", tmp_path.name]
+    assert list(rewards_by_name(given)) == ["math", "r", "r_2", "f", "f_2", "lambda", "rm-1.5b", tmp_path.name]
     for wrong, right in [("maths", "math"), ("accuracy", "math"), ("fromat", "format")]:
         with pytest.raises(InputError, match=f"Did you mean {right}"):
             is_function(specs(wrong)[0])

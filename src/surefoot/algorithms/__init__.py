@@ -12,7 +12,7 @@ from surefoot.plugins import load_function
 
 __all__ = ["Algorithm", "Sft", "Term", "choose_algorithm"]
 
-OFFLINE: dict[str, type[Algorithm]] = {"sft": Sft, "reward": BradleyTerry, "dpo": Dpo, "kto": Kto}
+_CLASSES: dict[str, type[Algorithm]] = {"sft": Sft, "reward": BradleyTerry, "dpo": Dpo, "kto": Kto}
 
 
 def choose_algorithm(config: Config) -> Algorithm:
@@ -23,8 +23,8 @@ def choose_algorithm(config: Config) -> Algorithm:
         return own(config)
     if config.algorithm == "dpo" and config.loss.preference == "orpo":
         return Orpo(config)
-    if config.algorithm in OFFLINE:
-        return OFFLINE[config.algorithm](config)
+    if config.algorithm in _CLASSES:
+        return _CLASSES[config.algorithm](config)
     if not config.online:
         return DistillReplies(config)
     advantage = None

@@ -7,7 +7,7 @@ from itertools import chain, groupby
 from typing import TYPE_CHECKING, Any
 
 from surefoot.config import Config, load_config, read_settings
-from surefoot.data import DataSet, Purpose, describe, example_for_grading, load_data, read_rows
+from surefoot.data import DataSet, describe, example_for_grading, load_data, read_rows
 from surefoot.data.readers.text import column_key
 from surefoot.data.rows.task import Task
 from surefoot.data.unseen import UnseenText, columns_beside_the_prompt, texts_in
@@ -15,31 +15,22 @@ from surefoot.errors import InputError, log
 from surefoot.groups import Example, Group, Score
 from surefoot.rewards import Sample, status, total, within_range
 from surefoot.rewards.graders import Graders
-from surefoot.rewards.names import is_function, reward_names
+from surefoot.rewards.names import is_function, rewards_by_name
 from surefoot.rollout.tools import describe_tools
 
 if TYPE_CHECKING:
     from surefoot.data.encode import Encoder
-
-_PURPOSES: dict[str, Purpose] = {
-    "sft": "demonstrations",
-    "reward": "preferences",
-    "dpo": "preferences",
-    "kto": "ratings",
-}
 
 
 def inspected_rows(file: str, words: Sequence[str]) -> Iterator[dict[str, Any]]:
     settings = read_settings(words)
     config = load_config(settings | {"data": file})
     if config.agent:  # It writes its own prompts, so there are no tokens to show.
-        return map(
-            describe,
-            load_data(config.data[0], "tasks", config.columns, config.limits.skipped, config.revisions).examples,
-        )
+        data = load_data(config.data[0], "tasks", config.columns, config.limits.skipped, config.revisions)
+        return map(describe, data.examples)
     purpose = None
     if "algorithm" in settings:
-        purpose = _PURPOSES.get(config.algorithm, "prompts")
+        purpose = config.method.rows
         if config.algorithm == "distill" and config.distill.sampled < 1:
             purpose = "demonstrations"
     data = load_data(config.data[0], purpose, config.columns, config.limits.skipped, config.revisions, _task(config))
@@ -62,7 +53,7 @@ def _columns_read_elsewhere(config: Config, data: DataSet) -> set[str]:
     columns = columns_beside_the_prompt([data])
     if config.environment:
         return columns
-    specs = dict(zip(reward_names(config.rewards), config.rewards, strict=True))
+    specs = rewards_by_name(config.rewards)
     functions = {name: spec for name, spec in specs.items() if is_function(spec)}
     with Graders(functions, config.grading, processes=1) as graders:
         return graders.columns_read(columns)
@@ -79,15 +70,11 @@ def _task(config: Config) -> Task:
 
 def _load_encoder(config: Config, examples: Sequence[Example]) -> "Encoder":
     from surefoot.jobs.checkpoint_models import model_folder
-    from surefoot.jobs.loading import encoder_for
-    from surefoot.models.spec import resolve_model
+    from surefoot.jobs.loading import encoder_for, policy_spec
     from surefoot.models.weights import silence_transformers
 
     silence_transformers()
-    spec = resolve_model(
-        model_folder(config.model), remote_code=config.remote_code, revisions=config.revisions, weights=False
-    )
-    spec = replace(spec, add_tokens=tuple(config.add_tokens))
+    spec = policy_spec(config, model_folder(config.model), weights=False)
     return encoder_for(config, spec, any(isinstance(example.prompt, list) for example in examples))
 
 
@@ -146,7 +133,7 @@ def graded_rows(file: str, words: Sequence[str]) -> Iterator[dict[str, Any]]:
         samples.append(Sample(example, _response(row, f"{name}:{line}", config), finished=finished))
     if config.model:
         samples = _parsed_by_template(config, samples)
-    specs = dict(zip(reward_names(config.rewards), config.rewards, strict=True))
+    specs = rewards_by_name(config.rewards)
     with Graders(specs, config.grading, config.grading.workers or min(16, os.cpu_count() or 1)) as graders:
         # Finds a missing column. A gold answer that cannot be read only costs its own row.
         graders.check([sample.example for sample in samples])

@@ -102,7 +102,7 @@ def _pair_rules(config: Config) -> Iterator[Rule]:
         if config.online:
             fix = "Remove it. The weight of the KL term, which other tools call beta, is loss.kl"
         yield Rule("loss.preference loss.beta", "only algorithm=dpo has it", fix)
-    if config.algorithm not in ("dpo", "reward"):
+    if config.method.rows != "preferences":
         yield Rule("loss.margin", "no pairs are compared", "Remove it, or use algorithm=dpo or reward")
     elif config.algorithm == "dpo" and config.loss.preference == "ipo":
         yield Rule("loss.margin", "IPO's margin follows from loss.beta", "Remove it, and set loss.beta")
@@ -175,7 +175,7 @@ def _common_rules(config: Config) -> Iterator[Rule]:
     if not config.lora.rank:
         names = "lora.alpha lora.targets lora.modules_to_save lora.dropout"
         yield Rule(names, "all weights are trained", "Remove it, or add lora.rank=16", "lora.rank")
-    if config.algorithm not in ("sft", "dpo", "kto") and not (config.algorithm == "reward" and config.template):
+    if not config.method.scores_supplied_tokens and not (config.algorithm == "reward" and config.template):
         yield Rule("loss.tokens", "no supplied reply is trained", "Remove it, or use algorithm=sft")
     if not config.optim.weight_decay:
         yield Rule("optim.no_decay", "nothing decays")

@@ -116,9 +116,8 @@ def load_config(settings: Mapping[str, Any]) -> Config:
     except ValidationError as error:
         raise InputError("\n".join(_explain(problem) for problem in error.errors()[:5])) from None
     if config.lora.rank and "lr" not in settings.get("optim", {}):
-        lora_optim = config.optim.model_copy(update={"lr": config.optim.lr * 10})
-        config = config.model_copy(update={"optim": lora_optim})
-    return config.model_copy(update={"output": config.output or f"runs/{config.algorithm}"})
+        config = config.updated({"optim.lr": config.optim.lr * 10})
+    return config.updated({"output": config.output or f"runs/{config.algorithm}"})
 
 
 def setting_names(model: type[BaseModel] = Config, prefix: str = "") -> list[str]:

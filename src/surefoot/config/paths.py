@@ -4,33 +4,26 @@ import glob
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
+from surefoot.config.parse import value_of
 from surefoot.config.schema import Config
-from surefoot.config.specs import DataSpec, Section
 
-S = TypeVar("S", bound=Section)
+CODE_SETTINGS = ("algorithm_class", "environment", "agent", "advantage.function", "loss.function")
+"""The settings that each name one piece of the user's code."""
 
 
 def with_absolute_paths(config: Config) -> Config:
     """Makes the config's paths absolute. Names that are no file here, such as Hub names, stay as they are."""
-
-    def absolute_specs(specs: list[DataSpec]) -> list[DataSpec]:
-        return [_replace(spec, name=_absolute(spec.name)) for spec in specs]
-
-    teacher = config.teacher
-    if teacher and teacher != "self":
-        teacher = _absolute(teacher)
-    return _replace(
-        with_code_at(config, lambda file: file),
-        model=_absolute(config.model),
-        resume_from=config.resume_from and _absolute(config.resume_from),
-        teacher=teacher,
-        output=os.path.abspath(os.path.expanduser(config.output or "")),
-        data=absolute_specs(config.data),
-        eval=_replace(config.eval, data=absolute_specs(config.eval.data)),
-        pretrain=_replace(config.pretrain, data=absolute_specs(config.pretrain.data)),
-    )
+    changes: dict[str, Any] = {"output": os.path.abspath(os.path.expanduser(config.output or ""))}
+    changes["model"] = _absolute(config.model)
+    if config.resume_from:
+        changes["resume_from"] = _absolute(config.resume_from)
+    if config.teacher and config.teacher != "self":
+        changes["teacher"] = _absolute(config.teacher)
+    for name in ("data", "eval.data", "pretrain.data"):
+        changes[name] = [spec.updated({"name": _absolute(spec.name)}) for spec in value_of(config, name)]
+    return with_code_at(config, lambda file: file).updated(changes)
 
 
 def with_code_at(config: Config, place: Callable[[Path], Path]) -> Config:
@@ -49,20 +42,10 @@ def with_code_at(config: Config, place: Callable[[Path], Path]) -> Config:
             return reference
         return _absolute(reference)
 
-    return _replace(
-        config,
-        rewards=[_replace(spec, name=relocate(spec.name)) for spec in config.rewards],
-        algorithm_class=relocate(config.algorithm_class),
-        tools=[relocate(tool) for tool in config.tools],
-        environment=relocate(config.environment),
-        agent=relocate(config.agent),
-        advantage=_replace(config.advantage, function=relocate(config.advantage.function)),
-        loss=_replace(config.loss, function=relocate(config.loss.function)),
-    )
-
-
-def _replace(section: S, **changes: object) -> S:
-    return section.model_copy(update=changes)
+    changes = {name: relocate(value_of(config, name)) for name in CODE_SETTINGS}
+    changes["rewards"] = [spec.updated({"name": relocate(spec.name)}) for spec in config.rewards]
+    changes["tools"] = [relocate(tool) for tool in config.tools]
+    return config.updated(changes)
 
 
 def _absolute(name: str) -> str:

@@ -11,6 +11,7 @@ from pydantic import (
     model_validator,
 )
 
+from surefoot.config.presets import OFFLINE, PRESETS, Method
 from surefoot.config.sections import (
     ONE_OR_MORE,
     Advantage,
@@ -43,23 +44,7 @@ class Config(Section):
     resume_from: PathText | None = None
     """A run or checkpoint whose weights, optimizer state and place in the data a new `output` starts with. Without
     `model`, its settings are taken too."""
-    algorithm: Literal[
-        "sft",
-        "reward",
-        "dpo",
-        "kto",
-        "ppo",
-        "grpo",
-        "dr_grpo",
-        "dapo",
-        "gspo",
-        "rloo",
-        "cispo",
-        "dppo",
-        "gdpo",
-        "reinforce_pp",
-        "distill",
-    ] = "grpo"
+    algorithm: Literal[*PRESETS] = "grpo"  # type: ignore[valid-type]
     """The method. Those after `kto` are presets of the `advantage`, `loss`, `shaping` and `rollout` settings."""
     algorithm_class: str | None = None
     """`file.py:Name` of your own subclass, in place of the one behind `algorithm`, whose data and presets it keeps."""
@@ -142,11 +127,15 @@ class Config(Section):
     grading: Grading = Grading()
 
     @property
+    def method(self) -> Method:
+        return OFFLINE.get(self.algorithm, Method())
+
+    @property
     def online(self) -> bool:
         """Whether the run samples its own completions."""
         if self.algorithm == "distill":
             return self.distill.sampled > 0
-        return self.algorithm not in ("sft", "reward", "dpo", "kto")
+        return self.algorithm not in OFFLINE
 
     @property
     def has_rewards(self) -> bool:

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import yaml
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer
@@ -17,6 +17,16 @@ class Section(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, coerce_numbers_to_str=True
     )
+
+    def updated(self, changes: Mapping[str, Any]) -> Self:
+        """Returns a copy with these values, which are not checked. Their names may be dotted."""
+        copy = self
+        for name, value in changes.items():
+            key, _, rest = name.partition(".")
+            if rest:
+                value = getattr(copy, key).updated({rest: value})
+            copy = copy.model_copy(update={key: value})
+        return copy
 
 
 def _text_encoding(name: str) -> str:

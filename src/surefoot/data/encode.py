@@ -457,10 +457,7 @@ def messages_of(example: Example) -> list[Message]:
 
 def _conversation(example: Example, reply: Reply) -> list[Message]:
     prompt = messages_of(example)
-    if isinstance(reply.content, str):
-        turns = [{"role": "assistant", "content": reply.content}]
-    else:
-        turns = list(reply.content)
+    turns = reply.turns
     if example.prefilled:
         prefill = prompt.pop()
         turns[0] = prefill | turns[0] | {"content": prefill["content"] + turns[0]["content"]}

@@ -109,7 +109,7 @@ def _sources(spec: DataSpec, names: Collection[str], revision: str | None) -> It
     path = Path(os.path.expanduser(spec.name))
     if spec.name.startswith(REASONING_GYM):
         split = _chosen_split(spec, list(SPLIT_SEEDS))
-        yield spec.name, check_row_sizes(generate_rows(spec.model_copy(update={"split": split})), spec.name)
+        yield spec.name, check_row_sizes(generate_rows(spec.updated({"split": split})), spec.name)
     elif spec.options:
         raise InputError(f"{spec.name} takes no options: only {REASONING_GYM}TASK does. Remove them.")
     elif spec.rows is not None:

@@ -30,7 +30,7 @@ from surefoot.parallel.shard import Placement
 from surefoot.parallel.world import World
 from surefoot.reporting.sources import file_labels
 from surefoot.rewards import AGENT
-from surefoot.rewards.names import reward_names
+from surefoot.rewards.names import rewards_by_name
 from surefoot.rollout.reward_model import RewardModel
 from surefoot.rollout.runner import RolloutRunner
 from surefoot.sampling.base import Engine
@@ -73,7 +73,7 @@ def build_components(setup: JobSetup, trains: bool = True) -> Components:
     learner = Learner(models, runner, {})
     if trains:
         optimizers = _build_optimizers(config, models, world)
-        learner = Learner(models, runner, optimizers, config.optim.ema, setup.syncs_every_pass)
+        learner = Learner(models, runner, optimizers, config.optim.ema, setup.memory_plan.sync_every_pass)
     if isinstance(setup.algorithm, DistillSamples):
         setup.algorithm.ends_differ = ENDING_STUDENT in models
     if isinstance(setup.teacher, ServedTeacher):
@@ -251,7 +251,7 @@ def _build_rollouts(
     encoder = setup.inputs.encoder
     scorers = {}
     weights = {}
-    for name, reward in zip(reward_names(config.rewards), config.rewards, strict=True):
+    for name, reward in rewards_by_name(config.rewards).items():
         weights[name] = reward.weight
         if name in reward_models:
             scorers[name] = RewardModel(

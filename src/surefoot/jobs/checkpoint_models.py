@@ -13,7 +13,7 @@ from surefoot.config import Config, load_config
 from surefoot.data.rows.task import Task
 from surefoot.data.template import Template
 from surefoot.errors import InputError, first_line, log
-from surefoot.jobs.loading import WRITTEN_TOKENS, encoder_for, load_options, task_for
+from surefoot.jobs.loading import WRITTEN_TOKENS, encoder_for, load_options, policy_spec, task_for
 from surefoot.jobs.model_sources import MODEL, KeptModels
 from surefoot.models.base_files import write_cached
 from surefoot.models.loader import ModelLoader
@@ -21,7 +21,7 @@ from surefoot.models.model import Model
 from surefoot.models.saving.kept import KEPT, keep, with_four_bit_base
 from surefoot.models.saving.proof import prove
 from surefoot.models.saving.save import save_model
-from surefoot.models.spec import ModelSpec, resolve_model
+from surefoot.models.spec import ModelSpec
 from surefoot.parallel.shard import Placement
 from surefoot.parallel.world import World
 from surefoot.runs.checkpoints import CheckpointManager, check_same_run, open_checkpoint
@@ -74,15 +74,14 @@ def write_checkpoint(source: Path, target: Path) -> None:
     settings["loss"] = settings.get("loss", {}) | {"router": None}  # It changes nothing that is written.
     config = load_config(settings)
     start = model_folder(KeptModels(run.path, settings).find(MODEL, config.model))
-    spec = resolve_model(start, remote_code=config.remote_code, revisions=config.revisions)
-    spec = replace(spec, add_tokens=tuple(config.add_tokens))
+    spec = policy_spec(config, start)
     check_same_run(saved, {"model": spec.fingerprint()})
     if config.lora.rank:
         spec = keep_start(spec, config, run.path / KEPT, world.device)
     template = encoder_for(config, spec, saved.state["dialogue"]).template
     template.teacher_stops = frozenset(saved.state.get("teacher_stops", ()))
     options = load_options(config, trainable=True, written_tokens=saved.identity.get(WRITTEN_TOKENS, ()))
-    options = replace(options, lora=config.lora.model_copy(update={"base_bits": None}))  # The kept base has 4 bits.
+    options = replace(options, lora=config.lora.updated({"base_bits": None}))  # The kept base has 4 bits.
     loader = ModelLoader(spec, Placement(world), options, template.image_processor)
     policy = loader.policy(template.tokenizer.pad_token_id)
     loader.place()

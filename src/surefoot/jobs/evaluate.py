@@ -27,6 +27,7 @@ from surefoot.reporting.summary import caveats_of
 from surefoot.runs.folder import EVALUATION, as_line, samples_file, scores_file, write_atomically
 from surefoot.runs.row_scores import write_row_scores
 from surefoot.runs.samples import write_samples
+from surefoot.runs.stored import run_folder_of, stored_run
 from surefoot.training.evaluation import Evaluation, divergence_metrics
 
 
@@ -97,7 +98,7 @@ def _announce(setup: JobSetup) -> None:
     if config.eval.filter_to and any(Path(spec.name).expanduser().resolve() == kept_rows for spec in config.eval.data):
         raise InputError(f"eval.filter_to={config.eval.filter_to} would overwrite the data. Give a new file.")
     gaps = grading_gaps(setup)
-    if sum(gap.scores_nothing for gap in gaps) == len(setup.inputs.held_out):
+    if sum(gap.verdict == "failed" for gap in gaps) == len(setup.inputs.held_out):
         raise InputError(gaps[0].text)
     for gap in gaps:
         log.warning(gap.text)
@@ -108,8 +109,8 @@ def _announce(setup: JobSetup) -> None:
 
 def _add_reference(setup: JobSetup, reference: str) -> None:
     """Adds reference log-probs to the held-out rows. It runs before the policy loads, so both are never in memory."""
-    for run in (setup.config.model, setup.given.output):
-        reference = KeptModels.of(setup.given.model_copy(update={"output": run})).find(MODEL, reference)
+    for run in (stored_run(run_folder_of(setup.config.model)), setup.stored):
+        reference = KeptModels.of(run).find(MODEL, reference)
     spec = resolve_model(
         model_folder(reference), "the run's model", setup.config.remote_code, revisions=setup.given.revisions
     )

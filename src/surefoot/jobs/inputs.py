@@ -20,12 +20,12 @@ from surefoot.data.rows.task import Task
 from surefoot.data.stream import Stream
 from surefoot.data.unseen import UnseenText, columns_beside_the_prompt
 from surefoot.errors import InputError, log
-from surefoot.groups import Group, Trajectory
+from surefoot.groups import Group
 from surefoot.jobs.checkpoint_models import save_proven, warn_if_taken_further
-from surefoot.jobs.loading import encoder_for, task_for
+from surefoot.jobs.loading import encoder_for, policy_spec, task_for
 from surefoot.jobs.splits import read_splits
 from surefoot.models.model import Model
-from surefoot.models.spec import ModelSpec, resolve_model
+from surefoot.models.spec import ModelSpec
 from surefoot.rewards.graders import Graders
 from surefoot.rollout.tools import Toolset, describe_tools
 from surefoot.runs.lineage import Lineage, first_positions_of, trained_prompts, write_record
@@ -96,8 +96,7 @@ def read_inputs(
             data.examples = [replace(example, tools=tools.schemas) for example in data.examples]
     _skip_unreadable_golds([*train, *held_out], graders, config.limits.skipped)
 
-    spec = resolve_model(model, remote_code=config.remote_code, revisions=config.revisions)
-    spec = replace(spec, given=f"model={config.model}", add_tokens=tuple(config.add_tokens))
+    spec = replace(policy_spec(config, model), given=f"model={config.model}")
     if spec.is_classifier and config.algorithm != "reward":
         raise InputError(f"{spec.given} is {spec.kind}, not a language model. Did you mean rewards={config.model}?")
     dialogue = any(isinstance(example.prompt, list) for data in train or held_out for example in data.examples)
@@ -174,7 +173,8 @@ def _check_lengths(config: Config, inputs: Inputs, paired: bool, cp_size: int) -
     def tokens_needed(group: Group) -> int:
         if not group.trajectories:
             return min(len(group.prompt) + config.planned_completion, inputs.encoder.limit or 2**62)
-        depths = sorted(map(_depth, group.trajectories), reverse=True)
+        depths = [max(leaf.length for leaf in trajectory.leaves) for trajectory in group.trajectories]
+        depths.sort(reverse=True)
         return len(group.prompt) + sum(depths[: 2 if paired else 1])
 
     sets = [*inputs.train, *inputs.pretrain]
@@ -203,10 +203,6 @@ def _check_lengths(config: Config, inputs: Inputs, paired: bool, cp_size: int) -
             sampled = 0 if data.groups[0].trajectories else config.planned_completion
             needed = max(needed, min(data.deferred.most_tokens + sampled, inputs.encoder.limit or 2**62))
     return needed
-
-
-def _depth(trajectory: Trajectory) -> int:
-    return max(leaf.length for leaf in trajectory.leaves)
 
 
 def stream_of(sets: Sequence[EncodedDataset], config: Config) -> Stream:

@@ -14,8 +14,8 @@ from surefoot.models.base_files import find_file
 from surefoot.models.loader import LoadOptions
 from surefoot.models.new_tokens import rows_needed
 from surefoot.models.patches.processors import load_image_processor
-from surefoot.models.spec import ModelSpec, is_hub_model
-from surefoot.runs.stored import run_folder_of, stored_run
+from surefoot.models.spec import ModelSpec, is_hub_model, resolve_model
+from surefoot.runs.stored import continued_run
 
 WRITTEN_TOKENS = "lora.written_tokens"
 """The key of `LoadOptions.written_tokens` in a run's identity. A checkpoint without it has none."""
@@ -25,6 +25,12 @@ def load_options(config: Config, trainable: bool, longest: int = 0, written_toke
     scalar_head = config.algorithm == "reward"
     recompute = config.batch.recompute
     return LoadOptions(trainable, scalar_head, config.lora, config.images, recompute, longest, tuple(written_tokens))
+
+
+def policy_spec(config: Config, folder: str, weights: bool = True) -> ModelSpec:
+    """Finds the model in `folder`, which is what `config.model` stands for, with the run's added tokens."""
+    spec = resolve_model(folder, remote_code=config.remote_code, revisions=config.revisions, weights=weights)
+    return replace(spec, add_tokens=tuple(config.add_tokens))
 
 
 def encoder_for(config: Config, spec: ModelSpec, dialogue: bool) -> Encoder:
@@ -49,15 +55,10 @@ def encoder_for(config: Config, spec: ModelSpec, dialogue: bool) -> Encoder:
     vocabulary = spec.config.get_text_config().vocab_size
     vocabulary = max(vocabulary, rows_needed(spec))
     trained = "replies"
-    if config.algorithm in ("sft", "dpo", "kto"):
+    if config.method.scores_supplied_tokens:
         trained = config.loss.tokens
-    return Encoder(template, vocabulary, limit, config.limits.prompt_tokens, trained, has_begun=_has_begun(config))
-
-
-def _has_begun(config: Config) -> bool:
-    if config.output and stored_run(config.output):
-        return True
-    return bool(config.resume_from and stored_run(run_folder_of(config.resume_from)))
+    has_begun = continued_run(config) is not None
+    return Encoder(template, vocabulary, limit, config.limits.prompt_tokens, trained, has_begun=has_begun)
 
 
 def task_for(config: Config, model: str) -> Task:

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from surefoot.config import Config
 from surefoot.models.saving.kept import KEPT
 from surefoot.models.spec import sampled_checksum
-from surefoot.runs.stored import run_folder_of, stored_run
+from surefoot.runs.stored import StoredRun
 
 MODEL = "model"
 
@@ -21,12 +20,10 @@ class KeptModels:
     settings: dict[str, Any]
 
     @classmethod
-    def of(cls, config: Config) -> Self:
-        """Returns those of the run that `config` resumes, or else of the one that it branches."""
-        for folder in filter(None, (config.output, config.resume_from)):
-            if stored := stored_run(run_folder_of(folder)):
-                return cls(run_folder_of(folder), stored.settings)
-        return cls(Path(), {})
+    def of(cls, stored: StoredRun | None) -> Self:
+        if stored is None:
+            return cls(Path(), {})
+        return cls(stored.folder, stored.settings)
 
     def find(self, role: str, name: str) -> str:
         """Returns the run's own copy of the model that it knows by `name`, or where that has moved, or else `name`.

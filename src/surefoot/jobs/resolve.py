@@ -21,9 +21,9 @@ def with_date(config: Config, stored: StoredRun | None, world: World) -> Config:
     if config.date:
         return config
     if stored:
-        return config.model_copy(update={"date": stored.date})
+        return config.updated({"date": stored.date})
     # Machines may be on either side of midnight.
-    return config.model_copy(update={"date": world.on_main(datetime.date.today)})
+    return config.updated({"date": world.on_main(datetime.date.today)})
 
 
 def with_episode_limits(config: Config, stored: StoredRun | None) -> Config:
@@ -36,10 +36,7 @@ def with_episode_limits(config: Config, stored: StoredRun | None) -> Config:
         return config  # It began with that limit on the whole episode.
     reply_tokens = turns.reply_tokens or config.rollout.max_tokens
     max_tokens = turns.most * reply_tokens + (turns.most - 1) * (turns.observation_tokens + MARKUP_TOKENS)
-    rollout = config.rollout.model_copy(update={"max_tokens": max_tokens})
-    return config.model_copy(
-        update={"rollout": rollout, "turns": turns.model_copy(update={"reply_tokens": reply_tokens})}
-    )
+    return config.updated({"rollout.max_tokens": max_tokens, "turns.reply_tokens": reply_tokens})
 
 
 def with_precision_and_sharding(config: Config, on_gpu: bool, has_bf16: bool, workers: int) -> Config:
@@ -52,16 +49,10 @@ def with_precision_and_sharding(config: Config, on_gpu: bool, has_bf16: bool, wo
         needs_shards = config.parallel.offload or config.parallel.experts > 1
         if needs_shards or (on_gpu and workers > 1 and not config.lora.base_bits):
             shard = "full"
-    parallel = config.parallel.model_copy(update={"shard": shard})
-    return config.model_copy(update={"precision": precision, "parallel": parallel})
+    return config.updated({"precision": precision, "parallel.shard": shard})
 
 
-def with_router_weight(config: Config, stored: StoredRun | None, spec: ModelSpec) -> Config:
-    loss = config.loss.model_copy(update={"router": _router_weight(config, stored, spec)})
-    return config.model_copy(update={"loss": loss})
-
-
-def _router_weight(config: Config, stored: StoredRun | None, spec: ModelSpec) -> float:
+def decided_router_weight(config: Config, stored: StoredRun | None, spec: ModelSpec) -> float:
     given = config.loss.router
     coefficient = getattr(spec.config.get_text_config(), "router_aux_loss_coef", None)
     if given and config.algorithm == "reward":
@@ -80,7 +71,7 @@ def _router_weight(config: Config, stored: StoredRun | None, spec: ModelSpec) ->
             return float(kept)
     if given is not None:
         return given
-    if config.algorithm in ("sft", "dpo", "kto"):
+    if config.method.scores_supplied_tokens:
         return coefficient or 0.0
     return 0.0
 

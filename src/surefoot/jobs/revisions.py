@@ -1,7 +1,5 @@
 """Pins each of a run's Hub models and data sets to the commit that it has when the run begins."""
 
-from dataclasses import dataclass, field
-
 from surefoot.config import Config
 from surefoot.config.revisions import DATASETS, by_repository
 from surefoot.data.files import is_hub_name
@@ -14,48 +12,38 @@ from surefoot.runs.stored import StoredRun
 
 def with_revisions(config: Config, stored: StoredRun | None, world: World) -> Config:
     # The Hub may change between two workers' requests.
-    return config.model_copy(update={"revisions": world.on_main(lambda: _commits(config, stored))})
+    return config.updated({"revisions": world.on_main(lambda: _commits(config, stored))})
 
 
 def _commits(config: Config, stored: StoredRun | None) -> list[str]:
-    kept = []
+    asked = by_repository(config.revisions)
+    kept = {}
     if stored:
-        kept = stored.settings.get("revisions", [])
-    pins = _Pins(by_repository(config.revisions), by_repository(kept))
+        kept = by_repository(stored.settings.get("revisions", []))
+    commits: dict[str, str | None] = {}
+
+    def pin(repository: str, default: str | None = None) -> None:
+        revision = asked.get(repository)
+        old = kept.get(repository)
+        if old and revision and _commit_of(repository, revision) != old:
+            log.warning(f"{repository}@{revision} is not the commit that the run began with, so it goes on with {old}.")
+        commits[repository] = old or _commit_of(repository, revision or default) or revision or commits.get(repository)
+
     models = [config.model, *(reward.name for reward in config.rewards if not is_function(reward))]
     if config.teacher and config.teacher != "self" and not config.is_teacher_served:
         models.append(config.teacher)
     for name in dict.fromkeys(models):
         if is_hub_model(name):
-            pins.add(name)
-        base = hub_base_of(name, pins.commits.get(name))
+            pin(name)
+        base = hub_base_of(name, commits.get(name))
         if base:
-            pins.add(base.name, base.commit)
+            pin(base.name, base.commit)
     for spec in (*config.data, *config.eval.data, *config.pretrain.data):
         if spec.rows is None and is_hub_name(spec.name):
-            pins.add(DATASETS + spec.name)
-    for repository in pins.asked.keys() - pins.named - pins.kept.keys():
+            pin(DATASETS + spec.name)
+    for repository in asked.keys() - commits.keys() - kept.keys():
         log.warning(f"revisions names {repository}, which is none of the Hub models and data sets that are used.")
-    return [f"{repository}@{commit}" for repository, commit in pins.commits.items()]
-
-
-@dataclass
-class _Pins:
-    asked: dict[str, str]
-    kept: dict[str, str]
-    """The commits that the resumed run was pinned to."""
-    commits: dict[str, str] = field(default_factory=dict)
-    named: set[str] = field(default_factory=set)
-
-    def add(self, repository: str, default: str | None = None) -> None:
-        self.named.add(repository)
-        asked = self.asked.get(repository)
-        kept = self.kept.get(repository)
-        if kept and asked and _commit_of(repository, asked) != kept:
-            log.warning(f"{repository}@{asked} is not the commit that the run began with, so it goes on with {kept}.")
-        commit = kept or _commit_of(repository, asked or default) or asked
-        if commit:
-            self.commits[repository] = commit
+    return [f"{repository}@{commit}" for repository, commit in commits.items() if commit]
 
 
 def _commit_of(repository: str, revision: str | None) -> str | None:

@@ -7,6 +7,7 @@ from surefoot.config import Config
 from surefoot.groups import Group, Trajectory
 from surefoot.jobs.build import build_components, build_evaluator
 from surefoot.jobs.setup import prepare
+from surefoot.parallel.exchange import replicate
 from surefoot.parallel.world import World
 
 
@@ -18,14 +19,7 @@ def sample(config: Config, world: World) -> list[dict[str, Any]]:
     ):
         evaluations = build_evaluator(setup, build_components(setup, trains=False)).run()
     groups = [group for evaluation in evaluations.values() for group in evaluation.sampled]
-    owned = {}
-    for index, group in enumerate(groups):
-        if (group.owner or 0) == world.rank:
-            owned[index] = [_record(group, trajectory) for trajectory in group.trajectories]
-    by_group: dict[int, list[dict[str, Any]]] = {}
-    for part in world.all_gather_object(owned):
-        by_group |= part
-    return [record for index in sorted(by_group) for record in by_group[index]]
+    return [_record(group, trajectory) for group in replicate(world, groups) for trajectory in group.trajectories]
 
 
 def _record(group: Group, trajectory: Trajectory) -> dict[str, Any]:

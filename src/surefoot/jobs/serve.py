@@ -57,7 +57,7 @@ def served(model: str, settings: dict[str, Any]) -> Iterator[ServedChat]:
     world = World(device.select_device(config.device, 0))
     with (
         tempfile.TemporaryDirectory() as scratch,
-        prepare(config.model_copy(update={"output": None}), world, scratch, trains=False) as setup,
+        prepare(config.updated({"output": None}), world, scratch, trains=False) as setup,
     ):
         components = build_components(setup, trains=False)
         engine = components.rollouts.engine

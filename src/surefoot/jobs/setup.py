@@ -2,11 +2,12 @@
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from statistics import fmean
+from typing import Any, Self
 
 import torch
 
@@ -24,10 +25,10 @@ from surefoot.jobs.resolve import (
     check_four_bit_base,
     check_lora_targets,
     check_vllm_can_load,
+    decided_router_weight,
     with_date,
     with_episode_limits,
     with_precision_and_sharding,
-    with_router_weight,
 )
 from surefoot.jobs.revisions import with_revisions
 from surefoot.jobs.teacher import resolve_teacher
@@ -40,12 +41,12 @@ from surefoot.ops import host
 from surefoot.packing.tree import shared_prompt_len
 from surefoot.parallel.world import World
 from surefoot.rewards.graders import Graders
-from surefoot.rewards.names import is_function, reward_names
+from surefoot.rewards.names import is_function, rewards_by_name
 from surefoot.rollout.agents.runner import AgentPool
 from surefoot.rollout.environment_pool import EnvironmentPool
 from surefoot.rollout.reward_model import resolve_reward_model
 from surefoot.runs.lineage import Lineage
-from surefoot.runs.stored import StoredRun, run_folder_of, stored_run
+from surefoot.runs.stored import StoredRun, continued_run
 from surefoot.sampling.vllm.teacher import ServedTeacher
 
 UNKNOWN_PROMPT_TOKENS = 1024
@@ -83,6 +84,10 @@ class JobSetup:
         on_this_data = math.ceil(config.epochs * stream_of(self.inputs.train, config).steps_per_epoch)
         return config.steps or self.steps_before_data + on_this_data
 
+    def with_length_from(self, state: Mapping[str, Any]) -> Self:
+        """Returns the setup whose `epochs` count from where they do in a checkpoint's state."""
+        return replace(self, steps_before_data=state.get("steps_before_data", 0))
+
     @cached_property
     def sizes(self) -> ModelSizes:
         return ModelSizes.of(self.inputs.spec)
@@ -95,17 +100,12 @@ class JobSetup:
             free = min(world.all_gather_object(device.free_memory(world.device)))
         else:
             free = int(self._whole_update.device_bytes) // world.size  # They may all be on one machine.
-        config = self.config
-        parallel = config.parallel.model_copy(update={"sequence": world.cp_size})
-        return plan_memory(config.model_copy(update={"parallel": parallel}), self.sizes, self._whole_update, free)
+        config = self.config.updated({"parallel.sequence": world.cp_size})
+        return plan_memory(config, self.sizes, self._whole_update, free)
 
     @property
     def budget(self) -> int:
         return self.memory_plan.token_budget
-
-    @property
-    def syncs_every_pass(self) -> bool:
-        return self.memory_plan.sync_every_pass
 
     @property
     def workload(self) -> Workload:
@@ -170,16 +170,14 @@ def prepare(config: Config, world: World, scratch: str | None = None, trains: bo
     silence_transformers()
     refuse_hidden(config)
     given = config
-    stored = world.on_main(lambda: stored_run(given.output))
-    if stored is None and given.resume_from:
-        stored = world.on_main(lambda: stored_run(run_folder_of(given.resume_from or "")))
+    stored = world.on_main(lambda: continued_run(given))
     lineage = world.on_main(lambda: Lineage.of(given))
-    kept = world.on_main(lambda: KeptModels.of(given))
+    kept = KeptModels.of(stored)
     config = with_date(config, stored, world)
     config = with_episode_limits(config, stored)
     config = with_revisions(config, stored, world)
     if scratch:
-        config = config.model_copy(update={"output": scratch})
+        config = config.updated({"output": scratch})
     on_gpu = device.is_gpu(world.device)
     if not on_gpu:
         host.keep_freed_memory()
@@ -189,7 +187,7 @@ def prepare(config: Config, world: World, scratch: str | None = None, trains: bo
     # A run from before version 0.2.0 has trained such an adapter on the unchanged base, and goes on so.
     has_plain_adapters = config.lora.rank > 0 and not (stored and lineage.has_no_record)
     folder_of = partial(_folder_of, config, kept, has_plain_adapters)
-    rewards = dict(zip(reward_names(config.rewards), config.rewards, strict=True))
+    rewards = rewards_by_name(config.rewards)
     functions = {name: spec for name, spec in rewards.items() if is_function(spec)}
     processes = config.grading.workers or max(1, min(16, torch.get_num_threads(), os.cpu_count() or 1))
     with Graders(functions, config.grading, processes) as graders, ExitStack() as resources:
@@ -205,10 +203,10 @@ def prepare(config: Config, world: World, scratch: str | None = None, trains: bo
         reward_models = {}
         for name, reward in rewards.items():
             if name not in functions:
-                reward = reward.model_copy(update={"name": folder_of(f"reward-{name}", reward.name)})
+                reward = reward.updated({"name": folder_of(f"reward-{name}", reward.name)})
                 reward_models[name] = resolve_reward_model(reward, config.remote_code, config.revisions)
         teacher = resolve_teacher(config, inputs, world, partial(folder_of, "teacher"))
-        config = with_router_weight(config, stored, inputs.spec)
+        config = config.updated({"loss.router": decided_router_weight(config, stored, inputs.spec)})
         check_lora_targets(config, stored, inputs.spec)
         check_four_bit_base(config, stored, inputs.spec)
         check_vllm_can_load(config, inputs.spec)

@@ -70,7 +70,7 @@ def _scored_part(spec: DataSpec, config: Config) -> DataSpec:
     default_splits: tuple[str, ...] = HELD_OUT_SPLITS
     if not any(other.name == spec.name and other.split in (None, "train") for other in config.data):
         default_splits += ("train",)
-    return spec.model_copy(update={"default_splits": default_splits})
+    return spec.updated({"default_splits": default_splits})
 
 
 def _with_holdout(splits: Splits, config: Config, lineage: Lineage) -> Splits:

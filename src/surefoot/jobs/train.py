@@ -12,13 +12,14 @@ from surefoot.jobs.build import build_components, build_training_loop
 from surefoot.jobs.checks.held_out import check_metric
 from surefoot.jobs.checks.quick import quick_checks
 from surefoot.jobs.resuming.identity import identity_of
-from surefoot.jobs.resuming.resume import check_identity, open_run, with_length_of
+from surefoot.jobs.resuming.migration import with_todays_checksums
+from surefoot.jobs.resuming.resume import open_run
 from surefoot.jobs.setup import JobSetup, prepare
 from surefoot.learner.learner import Learner
 from surefoot.learner.microbatches import OutOfMemoryInCollective
 from surefoot.parallel.world import World
 from surefoot.reporting.publishing import trackers_and_report
-from surefoot.runs.checkpoints import CheckpointManager
+from surefoot.runs.checkpoints import CheckpointManager, check_same_run
 from surefoot.runs.folder import DIAGNOSIS, read_lines, write_atomically
 from surefoot.runs.writer import RunWriter
 from surefoot.training.recorder import RunRecorder
@@ -70,11 +71,12 @@ def replay(config: Config, world: World) -> dict[str, Any]:
     with prepare(config, world) as setup:
         saved = checkpoints.newest()
         if saved:
-            setup = with_length_of(saved, setup)
+            setup = setup.with_length_from(saved.state)
         loop = build_training_loop(setup, build_components(setup))
         first_step = 1
         if saved:
-            check_identity(saved, identity_of(setup), setup)
+            identity = identity_of(setup)
+            check_same_run(with_todays_checksums(saved, identity, setup), identity)
             checkpoints.load(saved, loop.tensors())
             state = saved.state
             if saved.step == stop["step"]:  # The data goes back to where it stood before that step.

@@ -9,7 +9,7 @@ import numpy as np
 from surefoot.groups import trajectories_of
 from surefoot.jobs.loading import WRITTEN_TOKENS
 from surefoot.jobs.setup import JobSetup
-from surefoot.runs.stored import MANIFEST, checkpoints_in, run_folder_of
+from surefoot.runs.stored import MANIFEST, checkpoints_in
 
 
 def written_token_ids(setup: JobSetup) -> list[int]:
@@ -19,7 +19,7 @@ def written_token_ids(setup: JobSetup) -> list[int]:
     if not (setup.trains and config.lora.rank) or config.algorithm == "reward":
         return []
     if setup.stored and inputs.train:
-        return _stored_ids(setup)
+        return _stored_ids(setup.stored.folder)
     if config.online and config.rollout.engine == "vllm":  # It loads plain LoRA matrices only.
         return []
     template = inputs.encoder.template
@@ -34,10 +34,8 @@ def written_token_ids(setup: JobSetup) -> list[int]:
     return sorted(written.intersection(tokenizer.convert_tokens_to_ids(template.specials)))
 
 
-def _stored_ids(setup: JobSetup) -> list[int]:
-    folders = [Path(setup.given.output or "").expanduser(), run_folder_of(setup.given.resume_from or "")]
-    for folder in folders:
-        for checkpoint in checkpoints_in(folder / "checkpoints").values():
-            with suppress(OSError, ValueError, LookupError, TypeError):  # Opening the run reports a damaged one.
-                return json.loads((checkpoint / MANIFEST).read_bytes())["identity"].get(WRITTEN_TOKENS, [])
+def _stored_ids(run: Path) -> list[int]:
+    for checkpoint in checkpoints_in(run / "checkpoints").values():
+        with suppress(OSError, ValueError, LookupError, TypeError):  # Opening the run reports a damaged one.
+            return json.loads((checkpoint / MANIFEST).read_bytes())["identity"].get(WRITTEN_TOKENS, [])
     return []

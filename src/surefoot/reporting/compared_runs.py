@@ -11,7 +11,7 @@ from surefoot.config import Config, RewardSpec
 from surefoot.config.parse import setting_names
 from surefoot.errors import InputError
 from surefoot.redaction import hide_secrets
-from surefoot.rewards.names import reward_names
+from surefoot.rewards.names import rewards_by_name
 from surefoot.runs.folder import EVALUATION, Run, read_lines, scores_file
 from surefoot.runs.row_scores import RowScores, read_row_scores
 from surefoot.runs.stored import MANIFEST
@@ -46,7 +46,7 @@ class ComparedRun:
     def reward_options(self) -> dict[str, str]:
         """The options of each reward as text, by its name."""
         specs = [RewardSpec(**reward) for reward in hide_secrets(self.stored_settings.get("rewards", ()))]
-        return {name: _value_text(spec.options) for name, spec in zip(reward_names(specs), specs, strict=True)}
+        return {name: _value_text(spec.options) for name, spec in rewards_by_name(specs).items()}
 
 
 def labels_of(folders: Sequence[Path]) -> list[str]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import combinations
 from pathlib import Path
 
+from surefoot.config.presets import OFFLINE, Method
 from surefoot.reporting.compared_runs import ComparedRun, Scored, labels_of, read_compared_run
 from surefoot.reporting.summary import caveats_of, main_figures, repeats_the_score, with_error
 from surefoot.runs.changes import differing_digests
@@ -18,9 +19,6 @@ NOTE = (
     "while it is within two standard errors of 0."
 )
 _NOT_SHOWN = ("output", "resume_from", "date")
-_SUPPLIED = {"sft": "token accuracy", "reward": "accuracy", "dpo": "accuracy", "kto": "accuracy"}
-"""Maps each algorithm that samples nothing to the name of its score."""
-
 Row = list[str]
 """A row of the table: a title, and a cell for each run."""
 
@@ -55,7 +53,7 @@ def compare_runs(folders: Sequence[Path]) -> Comparison:
 def _fact_rows(runs: Sequence[ComparedRun]) -> list[Row]:
     titles = dict.fromkeys(title for run in runs for title in run.facts)
     rows = [[title, *(run.facts.get(title, "") for run in runs)] for title in titles]
-    kinds = [_SUPPLIED.get(run.settings["algorithm"], "mean reward") for run in runs]
+    kinds = [OFFLINE.get(run.settings["algorithm"], Method()).score for run in runs]
     if len(set(kinds)) > 1:
         rows.append(["score is", *kinds])
     return rows
@@ -168,7 +166,7 @@ def _depends_on(figure: str, digested: str) -> bool:
 def _meaning(run: ComparedRun, figure: str) -> list[str]:
     """Returns the values of the settings that decide what a figure measures."""
     settings = run.settings
-    if settings["algorithm"] in _SUPPLIED:
+    if settings["algorithm"] in OFFLINE:
         names = ["algorithm", "algorithm_class"]
         if figure == "loss":
             names += ["loss.preference", "loss.beta", "loss.margin"]

@@ -54,18 +54,19 @@ def is_function(spec: RewardSpec) -> bool:
     )
 
 
-def reward_names(specs: Sequence[RewardSpec]) -> list[str]:
-    names: list[str] = []
+def rewards_by_name(specs: Sequence[RewardSpec]) -> dict[str, RewardSpec]:
+    """Returns the rewards by the names that metrics use. A name that repeats gets a number."""
+    named: dict[str, RewardSpec] = {}
     for spec in specs:
         location, function = split_reference(spec.name)
         stem = function or Path(location).name.removesuffix(".py") or "reward"
         name = stem
         occurrence = 1
-        while name in names:
+        while name in named:
             occurrence += 1
             name = f"{stem}_{occurrence}"
-        names.append(name)
-    return names
+        named[name] = spec
+    return named
 
 
 def make_reward(spec: RewardSpec) -> Reward:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from surefoot.config.parse import settings_matching
@@ -35,9 +35,6 @@ class Change:
         if self.affects_scores:
             message += " Earlier evaluation scores are not compared with later ones."
         return message
-
-    def as_record(self) -> dict[str, Any]:
-        return asdict(self)
 
 
 def _shown(value: Any) -> str:

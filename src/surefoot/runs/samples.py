@@ -113,7 +113,7 @@ def _thumbnails(sources: Sequence[Any], folder: Path, settings: Images) -> list[
     names = []
     for source in sources:
         with suppress(UnusableRow):
-            image = images.load(source, settings.model_copy(update={"resize_to": THUMBNAIL_PIXELS}))
+            image = images.load(source, settings.updated({"resize_to": THUMBNAIL_PIXELS}))
             names.append(f"{hashlib.sha256(image.tobytes()).hexdigest()[:16]}.jpg")
             folder.mkdir(parents=True, exist_ok=True)
             image.save(folder / names[-1])

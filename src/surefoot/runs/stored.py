@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from surefoot.config import Config
 from surefoot.config.parse import load_config, read_yaml
 
 HEADER = "# Every setting of this surefoot run. `surefoot train config.yaml` repeats or resumes it.\n"
@@ -15,6 +16,7 @@ FIRST_RELEASE = "# It began under surefoot 0.1.0.\n"
 
 @dataclass(frozen=True)
 class StoredRun:
+    folder: Path
     settings: dict[str, Any]
     """The settings in the run's config.yaml."""
     date: datetime.date
@@ -27,11 +29,16 @@ def is_run_config(file: Path) -> bool:
     return file.is_file() and file.read_bytes().startswith(HEADER[:36].encode())
 
 
+def is_in_its_run(file: Path) -> bool:
+    """Returns whether this is a run's config.yaml in that run's folder, and not a copy."""
+    return file.name == "config.yaml" and is_run_config(file) and (file.parent / "metrics.jsonl").exists()
+
+
 def read_run_config(file: Path) -> StoredRun:
     settings = read_yaml(file)
     is_from_first_release = "date" not in settings or FIRST_RELEASE.encode() in file.read_bytes()
     date = load_config({"date": settings.get("date")}).date or datetime.date.fromtimestamp(file.stat().st_mtime)
-    return StoredRun(settings, date, is_from_first_release)
+    return StoredRun(file.parent.resolve(), settings, date, is_from_first_release)
 
 
 def checkpoints_in(folder: Path) -> dict[int, Path]:
@@ -59,4 +66,13 @@ def stored_run(output: str | Path | None) -> StoredRun | None:
             return read_run_config(folder / "config.yaml")
     except OSError:
         pass  # Claiming the folder says what is wrong with it.
+    return None
+
+
+def continued_run(config: Config) -> StoredRun | None:
+    """Returns the run that a job resumes, or else the one that it branches from."""
+    if config.output and (resumed := stored_run(config.output)):
+        return resumed
+    if config.resume_from:
+        return stored_run(run_folder_of(config.resume_from))
     return None

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO, Any, Self
 
 from surefoot.config import Config, DataSpec
-from surefoot.config.parse import dump_settings, shown_settings
+from surefoot.config.parse import dump_settings, shown_settings, value_of
 from surefoot.config.paths import with_absolute_paths
 from surefoot.data import write_rows
 from surefoot.errors import InputError, log
@@ -137,11 +137,9 @@ class RunWriter:
     def _with_rows_saved(self, config: Config) -> Config:
         """Saves rows from Python as files, and returns a config that names them and so can repeat the run."""
 
-        held_out = config.eval.model_copy(update={"data": self._save_rows("eval", config.eval.data)})
-        pretrain = config.pretrain.model_copy(update={"data": self._save_rows("pretrain", config.pretrain.data)})
-        return config.model_copy(
-            update={"data": self._save_rows("train", config.data), "eval": held_out, "pretrain": pretrain}
-        )
+        for part, name in {"train": "data", "eval": "eval.data", "pretrain": "pretrain.data"}.items():
+            config = config.updated({name: self._save_rows(part, value_of(config, name))})
+        return config
 
     def _save_rows(self, part: str, specs: Sequence[DataSpec]) -> list[DataSpec]:
         saved = list(specs)
@@ -155,7 +153,7 @@ class RunWriter:
                 file = file.with_name(source.name)  # Copied, since the other run may be deleted.
                 if source != file.resolve():
                     write_atomically(file, [source.read_text("utf-8")])
-                saved[index] = spec.model_copy(update={"name": str(file)})
+                saved[index] = spec.updated({"name": str(file)})
         return saved
 
     def append(self, name: str, record: Mapping[str, Any]) -> None:

@@ -4,7 +4,7 @@ import json
 import shutil
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -83,7 +83,7 @@ class RunRecorder:
         return run.final.is_dir() and not any(change.name in LENGTH for change in self.changes)
 
     def _log_settings(self, step: int) -> None:
-        records = [change.as_record() for change in self.changes]
+        records = [asdict(change) for change in self.changes]
         self.world.on_main(lambda: self.writer.describe(self.config, step, records))
         for change in self.changes:
             if change.name in LENGTH:

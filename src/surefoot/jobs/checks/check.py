@@ -129,11 +129,9 @@ def _with_small_steps(setup: JobSetup) -> Config:
     config = setup.config
     prompts = min(config.batch.prompts, max(PROMPTS, setup.world.size))
     max_tokens = min(config.rollout.max_tokens, NEW_TOKENS)
-    batch = config.batch.model_copy(update={"prompts": prompts})
-    rollout = config.rollout.model_copy(
-        update={"max_tokens": max_tokens, "stages": {}, "drop_constant": False, "refill": 0, "lag": 0}
-    )
-    return config.model_copy(update={"batch": batch, "rollout": rollout, "steps": setup.steps})
+    rollout = config.rollout.updated({"stages": {}, "drop_constant": False, "refill": 0, "lag": 0})
+    config = config.updated({"rollout": rollout, "steps": setup.steps})
+    return config.updated({"batch.prompts": prompts, "rollout.max_tokens": max_tokens})
 
 
 def _with_varied_rewards(groups: Sequence[Group]) -> list[Group]:

@@ -47,7 +47,7 @@ def _longest_sequence(config: Config) -> int:
     if config.online:
         return config.limits.tokens or _longest_prompt(config) + config.longest_completion
     longest = config.limits.tokens or 2048
-    if config.algorithm in ("dpo", "reward"):
+    if config.method.rows == "preferences":
         return 2 * longest
     return longest
 

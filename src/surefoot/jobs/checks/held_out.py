@@ -1,35 +1,26 @@
 """Whether the held-out rows can be scored at all, and how they are."""
 
-from dataclasses import dataclass
-
 from surefoot.config import Config
 from surefoot.data.encode import EncodedDataset
 from surefoot.errors import InputError
+from surefoot.jobs.checks.findings import Finding
 from surefoot.jobs.setup import JobSetup
 from surefoot.reporting.metrics import pass_sizes
-from surefoot.rewards.names import reward_names
+from surefoot.rewards.names import rewards_by_name
 from surefoot.training.evaluation import evaluation_temperature
 
 
-@dataclass(frozen=True)
-class GradingGap:
-    text: str
-    scores_nothing: bool
-
-
-def grading_gaps(setup: JobSetup) -> list[GradingGap]:
+def grading_gaps(setup: JobSetup) -> list[Finding]:
+    """Finds the held-out data sets that the rewards cover only in part. One with no score at all has failed."""
     config = setup.config
-    gaps = []
-    if config.rewards and not config.environment and not config.agent:  # These may reward any row.
-        for data in setup.inputs.held_out:
-            if gap := _gap_in(data, setup):
-                gaps.append(gap)
-    return gaps
+    if not config.rewards or config.environment or config.agent:  # These may reward any row.
+        return []
+    return [gap for data in setup.inputs.held_out if (gap := _gap_in(data, setup))]
 
 
-def _gap_in(data: EncodedDataset, setup: JobSetup) -> GradingGap | None:
+def _gap_in(data: EncodedDataset, setup: JobSetup) -> Finding | None:
     examples = [group.example for group in data.groups]
-    specs = dict(zip(reward_names(setup.config.rewards), setup.config.rewards, strict=True))
+    specs = rewards_by_name(setup.config.rewards)
     applies = setup.graders.applicable(examples)
     for name in setup.reward_models:
         applies[name] = [not specs[name].sources or example.source in specs[name].sources for example in examples]
@@ -37,17 +28,17 @@ def _gap_in(data: EncodedDataset, setup: JobSetup) -> GradingGap | None:
     sources = sorted({example.source for example in examples})[:20]
     fix = f"Its sources are {sources}: check each reward's `sources`, and that the rows have the columns that it needs."
     if ungraded == len(examples):
-        return GradingGap(f"No reward applies to any held-out row of {data.name}, so it has no score. {fix}", True)
+        text = f"No reward applies to any held-out row of {data.name}, so it has no score."
+        return Finding("evaluation", "failed", f"{text} {fix}")
     if ungraded:
         text = f"No reward applies to {ungraded} of the {len(examples)} held-out rows of {data.name}."
-        return GradingGap(f"{text} {fix}", False)
+        return Finding("evaluation", "warning", f"{text} {fix}")
     # A recipe with one reward per source is fine, as long as one of those applies.
     restricted = [name for name, spec in specs.items() if spec.sources]
     if restricted and not any(any(applies[name]) for name in restricted):
         others = [name for name in specs if any(applies[name])]
-        return GradingGap(
-            f"{data.name} is scored by {', '.join(others)} alone, without {', '.join(restricted)}. {fix}", False
-        )
+        text = f"{data.name} is scored by {', '.join(others)} alone, without {', '.join(restricted)}."
+        return Finding("evaluation", "warning", f"{text} {fix}")
     return None
 
 
@@ -56,7 +47,7 @@ def check_metric(setup: JobSetup) -> None:
     config = setup.config
     figures = ["score"]
     if config.online:
-        figures += [f"reward/{name}" for name in reward_names(config.rewards)]
+        figures += [f"reward/{name}" for name in rewards_by_name(config.rewards)]
         figures += [f"reward/{name}" for name in ("environment", "agent") if getattr(config, name)]
         figures += [f"pass@{k}" for k in pass_sizes(config.eval.samples)]
         figures.append("truncated")

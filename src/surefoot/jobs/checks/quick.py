@@ -30,8 +30,7 @@ def quick_checks(setup: JobSetup, output: Path) -> Iterator[Finding]:
     for reward in setup.config.rewards:
         if reward.name in ("math", "exact"):
             yield from _gold_answers(setup, reward.name)
-    for gap in grading_gaps(setup):
-        yield Finding("evaluation", "failed" if gap.scores_nothing else "warning", gap.text)
+    yield from grading_gaps(setup)
     yield _memory(setup)
     yield _disk(setup, output)
 

@@ -21,8 +21,7 @@ def repeats_a_run(config: Config, request: Request) -> bool:
 
 def evaluation_config(config: Config, request: Request, has_reference: bool) -> Config:
     settings = request.settings
-    changes: dict[str, Any] = {"lora": Lora(), "pretrain": Pretrain(), "resume_from": None}
-    eval_changes: dict[str, Any] = {}
+    changes: dict[str, Any] = {"lora": Lora(), "pretrain": Pretrain(), "resume_from": None, "loss.router": 0.0}
     if repeats_a_run(config, request):
         # The rollout settings that came with the training data are the training's.
         settings = {}
@@ -36,28 +35,25 @@ def evaluation_config(config: Config, request: Request, has_reference: bool) -> 
                 changes["date"] = run.date
     else:
         changes["data"] = []
-        as_for_training = [spec.model_copy(update={"default_splits": ("train",)}) for spec in config.data]
-        eval_changes = {"data": as_for_training or config.eval.data, "holdout": 0}
+        as_for_training = [spec.updated({"default_splits": ("train",)}) for spec in config.data]
+        changes |= {"eval.data": as_for_training or config.eval.data, "eval.holdout": 0}
     # With no training, `rollout.samples` and `rollout.temperature` can only be meant for the evaluation.
     for name in ("samples", "temperature"):
         if name in settings.get("rollout", ()) and name not in settings.get("eval", ()):
-            eval_changes[name] = getattr(config.rollout, name)
-    changes["eval"] = config.eval.model_copy(update=eval_changes)
-    loss: dict[str, Any] = {"router": 0.0}
+            changes[f"eval.{name}"] = getattr(config.rollout, name)
     if not has_reference and config.algorithm == "kto":
         raise InputError(
             "KTO's accuracy compares a model with the one that its run began with. Give the run's config.yaml, with "
             "model=RUN, or score the wanted replies with algorithm=sft."
         )
     if not has_reference and config.loss.preference != "orpo":
-        loss["preference"] = "simpo"
-    changes["loss"] = config.loss.model_copy(update=loss)
-    return config.model_copy(update=changes)
+        changes["loss.preference"] = "simpo"
+    return config.updated(changes)
 
 
 def reference_of(config: Config, request: Request) -> str | None:
     """Returns the model that a DPO or KTO run began with, which its evaluations compare the policy with."""
-    if config.algorithm not in ("dpo", "kto") or not repeats_a_run(config, request):
+    if not config.method.compares_with_start or not repeats_a_run(config, request):
         return None
     if request.in_file.get("model"):
         return str(request.in_file["model"])

@@ -11,53 +11,37 @@ from surefoot.errors import InputError
 from surefoot.jobs.requests.request import Request
 from surefoot.plugins import split_reference
 from surefoot.redaction import HIDDEN
-from surefoot.runs.stored import is_run_config, stored_run
+from surefoot.runs.stored import is_in_its_run, stored_run
 
 
 def refuse_ignored(config: Config, request: Request) -> None:
+    """Refuses each ignored setting that has a fix, unless its value is inherited or the user has switched it off."""
     problems = []
-    for name, rule in misleading_settings(config, request).items():
-        problems.append(f"{name}={value_of(config, name)} would be ignored: {rule.reason}. {rule.fix}.")
+    for name, rule in ignored_settings(config).items():
+        if rule.fix is None or _is_switched_off(rule, request):
+            continue
+        if all(_compared(config, name) != _compared(other, name) for other in _inherited_configs(config, request)):
+            problems.append(f"{name}={value_of(config, name)} would be ignored: {rule.reason}. {rule.fix}.")
     if problems:
         raise InputError("\n".join(problems))
 
 
-def misleading_settings(config: Config, request: Request) -> dict[str, Rule]:
-    found = {}
-    for name, rule in ignored_settings(config).items():
-        if rule.fix is None or _is_switched_off(rule, request):
-            continue
-        if not any(_has_same_value(config, other, name) for other in _inherited_configs(config, request)):
-            found[name] = rule
-    return found
-
-
-def _has_same_value(config: Config, other: Config, name: str) -> bool:
+def _compared(config: Config, name: str) -> Any:
     value = value_of(config, name)
-    if name.endswith(".function") and value and value_of(other, name):
-        # A run stores the file's absolute path.
-        return split_reference(value)[1] == split_reference(value_of(other, name))[1]
-    return bool(value == value_of(other, name))
+    if name.endswith(".function") and value:
+        return split_reference(value)[1]  # A run stores the file's absolute path.
+    return value
 
 
 def _inherited_configs(config: Config, request: Request) -> Iterator[Config]:
     """Yields the configs that this one may have inherited values from, without the user asking for them."""
     yield Config()
     if _lists_everything(request.settings):
-        for preset in PRESETS.values():
-            yield Config.model_validate(preset)
-    resumed = stored_run(config.output)
-    if resumed:
+        yield from map(Config.model_validate, PRESETS.values())
+    if resumed := stored_run(config.output):
         yield load_config(resumed.settings)
-    if _is_a_runs_own_file(request) and request.in_file.get("algorithm") == config.algorithm:
+    if request.file and is_in_its_run(request.file) and request.in_file.get("algorithm") == config.algorithm:
         yield load_config(request.in_file)
-
-
-def _is_a_runs_own_file(request: Request) -> bool:
-    file = request.file
-    if file is None or file.name != "config.yaml" or not (file.parent / "metrics.jsonl").exists():
-        return False
-    return is_run_config(file)
 
 
 def _lists_everything(settings: Mapping[str, Any]) -> bool:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from surefoot.config.parse import merge, read_settings, read_yaml, starts_with_file
-from surefoot.runs.stored import is_run_config
+from surefoot.runs.stored import is_in_its_run
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,8 @@ def in_its_own_folder(file: Path, settings: dict[str, Any]) -> dict[str, Any]:
     """Points the paths in a run's config.yaml to the folder that it lies in now, in case the run was moved."""
     folder = Path(os.path.abspath(file.parent))
     written_in = str(settings.get("output"))
-    is_in_a_run = file.name == "config.yaml" and is_run_config(file) and (folder / "metrics.jsonl").exists()
-    if not is_in_a_run or not os.path.isabs(written_in):  # A run writes an absolute path, so any other is the user's.
+    # A run writes an absolute path, so any other is the user's.
+    if not is_in_its_run(file) or not os.path.isabs(written_in):
         return settings
 
     def moved(value: Any) -> Any:

@@ -5,6 +5,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from surefoot.config.presets import OFFLINE
 from surefoot.errors import InputError, log
 from surefoot.jobs.resuming.changes import definition_at
 from surefoot.jobs.resuming.migration import with_todays_checksums
@@ -18,7 +19,6 @@ from surefoot.runs.writer import RunWriter
 
 _POSITIONS = {"data": "position", "pretrain.data": "pretrain_position"}
 _MAY_CHANGE = (*_POSITIONS, "rewards", "seed", "batch.shuffle", "loss.preference")
-_OFFLINE = ("sft", "reward", "dpo", "kto")
 
 
 def branch_point(setup: JobSetup, identity: dict[str, Any]) -> Checkpoint:
@@ -34,10 +34,10 @@ def branch_point(setup: JobSetup, identity: dict[str, Any]) -> Checkpoint:
     for name, position in _POSITIONS.items():
         if name in found:
             state[position] = 0
-            state["data_changes"].append(Change(old.step + 1, name, *found[name], affects_scores=False).as_record())
+            state["data_changes"].append(asdict(Change(old.step + 1, name, *found[name], affects_scores=False)))
     if "data" in found:
         state["steps_before_data"] = old.step
-    steps = replace(setup, steps_before_data=state.get("steps_before_data", 0)).steps
+    steps = setup.with_length_from(state).steps
     if old.step >= steps:
         raise InputError(
             f"resume_from={config.resume_from} has done {old.step} steps, and the new run would end after {steps}. "
@@ -50,7 +50,7 @@ def _check_same_tensors(old: Checkpoint, found: dict[str, tuple[Any, Any]], setu
     config = setup.config
     may_change = list(_MAY_CHANGE)
     had_critic = "critic" in old.state["updates"]
-    was_online = old.identity["algorithm"] not in _OFFLINE
+    was_online = old.identity["algorithm"] not in OFFLINE
     if was_online and config.online and had_critic == (config.advantage.baseline == "critic"):
         may_change += ["algorithm", "advantage.baseline"]
     refused = [f"{name} was {was}, and is now {now}" for name, (was, now) in found.items() if name not in may_change]

@@ -14,6 +14,7 @@ from typing import Any
 from surefoot.config import Config
 from surefoot.config.object_code import object_digest
 from surefoot.config.parse import setting_names, settings_matching, shown_settings, value_of
+from surefoot.config.paths import CODE_SETTINGS
 from surefoot.config.source_code import source_digest
 from surefoot.data.encode import EncodedDataset
 from surefoot.data.files import data_name
@@ -21,7 +22,7 @@ from surefoot.data.rows.digests import plain
 from surefoot.jobs.setup import JobSetup
 from surefoot.plugins import COMMAND, MCP, is_mcp_server
 from surefoot.redaction import hide_secrets
-from surefoot.rewards.names import BUILT_IN, reward_names
+from surefoot.rewards.names import BUILT_IN, rewards_by_name
 from surefoot.sampling.vllm.teacher import ServedTeacher
 
 LEAVE_THE_RESULT = (
@@ -34,7 +35,6 @@ KNOWN_BY_CONTENT = "model teacher data pretrain.data revisions"
 """The settings that are compared by content and not by name, since their files may move."""
 HELD_OUT = "the held-out data"
 _SCRIPTS = (".py", ".js", ".mjs", ".cjs", ".ts", ".sh", ".rb")
-_CODE_SETTINGS = ("algorithm_class", "environment", "agent", "advantage.function", "loss.function")
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Definition:
 def definition_of(setup: JobSetup) -> Definition:
     config = setup.config
     contents = {}
-    for name, spec in zip(reward_names(config.rewards), config.rewards, strict=True):
+    for name, spec in rewards_by_name(config.rewards).items():
         if name in setup.reward_models:
             contents[f"the reward model {name}"] = {"weights": setup.reward_models[name].fingerprint()}
         elif spec.name not in BUILT_IN:
@@ -62,7 +62,7 @@ def definition_of(setup: JobSetup) -> Definition:
         if name in setup.inputs.tools.servers:  # Its code is out of sight, so what the model is told stands for it.
             digest = hashlib.blake2b(json.dumps(schema).encode(), digest_size=6)
             contents[f"the schema of the tool {name}"] = {"schema": digest.hexdigest()}
-    for setting in _CODE_SETTINGS:
+    for setting in CODE_SETTINGS:
         if code := value_of(config, setting):
             contents[f"the code of {setting}"] = _code_digests(code)
     contents[HELD_OUT] = {"rows": _rows_digest(setup.inputs.held_out, config)}
@@ -87,12 +87,12 @@ def settings_of(config: Config) -> dict[str, Any]:
         if name not in settings_matching(f"{LEAVE_THE_RESULT} {KNOWN_BY_CONTENT}"):
             section, _, key = name.rpartition(".")
             settings[name] = dumped.get(section, dumped)[key]
-    for name in _CODE_SETTINGS:
+    for name in CODE_SETTINGS:
         if settings[name]:
             settings[name] = _code_name(settings[name])
     settings["tools"] = [_code_name(tool) for tool in config.tools]
     settings["eval.data"] = [data_name(spec) for spec in config.eval.data]
-    for reward, name in zip(settings["rewards"], reward_names(config.rewards), strict=True):
+    for reward, name in zip(settings["rewards"], rewards_by_name(config.rewards), strict=True):
         reward["name"] = name
         if not reward["per_group"]:  # As runs were stored before it existed.
             del reward["per_group"]

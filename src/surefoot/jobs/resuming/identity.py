@@ -13,7 +13,7 @@ from surefoot.jobs.loading import WRITTEN_TOKENS
 from surefoot.jobs.setup import JobSetup
 from surefoot.jobs.written_tokens import written_token_ids
 from surefoot.plugins import split_reference
-from surefoot.rewards.names import reward_names
+from surefoot.rewards.names import rewards_by_name
 
 BY_TEXT = "text checksum"
 TOKENISED_ROWS = 64
@@ -29,7 +29,7 @@ def identity_of(setup: JobSetup) -> dict[str, Any]:
         "model": inputs.spec.fingerprint(),
         "data": describe_data(inputs.train),
         "pretrain.data": describe_data(inputs.pretrain),
-        "rewards": ", ".join(reward_names(config.rewards)),
+        "rewards": ", ".join(rewards_by_name(config.rewards)),
         "seed": config.seed,
         "rollout.lag": config.rollout.lag,
         "batch.shuffle": config.batch.shuffle,

@@ -30,31 +30,18 @@ from surefoot.runs.folder import read_lines
 
 def with_todays_checksums(saved: Checkpoint, identity: Mapping[str, Any], setup: JobSetup) -> Checkpoint:
     """Returns the checkpoint with current data checksums in place of older ones that stand for the same rows."""
-    inputs = setup.inputs
     accepted = {}
-    for key, sets in (("data", inputs.train), ("pretrain.data", inputs.pretrain)):
+    is_reencoded = False
+    for key, sets in (("data", setup.inputs.train), ("pretrain.data", setup.inputs.pretrain)):
         # A large data set used to be known by all of its tokens, too.
         stored = saved.identity[key]
         is_other_kind = BY_TEXT in identity[key] and BY_TEXT not in stored
         if is_other_kind and stored.split()[0] == identity[key].split()[0] and stored == describe_tokens(sets):
             accepted[key] = identity[key]
-    saved = replace(saved, identity=saved.identity | accepted)
-    return _accept_reencoded_data(saved, identity, setup)
-
-
-def _accept_reencoded_data(saved: Checkpoint, identity: Mapping[str, Any], setup: JobSetup) -> Checkpoint:
-    """Returns the checkpoint with current data checksums, where a corrected encoding may explain the difference."""
-    if "version" in saved.state:  # Only later releases write it.
-        return saved
-    accepted = {}
-    for key, sets in (("data", setup.inputs.train), ("pretrain.data", setup.inputs.pretrain)):
-        if saved.identity[key] == identity[key] or not _has_same_rows(saved, key, sets):
-            continue
-        is_first_release = "definition" not in saved.state
-        count = int(saved.identity[key].split()[0])
-        if (is_first_release and _first_release_differs(sets, setup)) or _later_release_differs(count, sets, setup):
+        elif stored != identity[key] and _may_be_reencoded(saved, int(stored.split()[0]), sets, setup):
             accepted[key] = identity[key]
-    if accepted:
+            is_reencoded = True
+    if is_reencoded:
         log.warning(
             "This run began under surefoot 0.1.0, which encoded some of its rows differently. From step "
             f"{saved.step + 1} on they are encoded as `surefoot inspect` shows. Whether the rows themselves are "
@@ -63,9 +50,16 @@ def _accept_reencoded_data(saved: Checkpoint, identity: Mapping[str, Any], setup
     return replace(saved, identity=saved.identity | accepted)
 
 
-def _has_same_rows(saved: Checkpoint, key: str, sets: Sequence[EncodedDataset]) -> bool:
+def _may_be_reencoded(saved: Checkpoint, count: int, sets: Sequence[EncodedDataset], setup: JobSetup) -> bool:
+    """Returns whether a corrected encoding may explain why the checkpoint's `count` rows have another checksum."""
+    if "version" in saved.state or not _has_same_rows(saved, count, sets):  # Only later releases write a version.
+        return False
+    is_first_release = "definition" not in saved.state
+    return (is_first_release and _first_release_differs(sets, setup)) or _later_release_differs(count, sets, setup)
+
+
+def _has_same_rows(saved: Checkpoint, count: int, sets: Sequence[EncodedDataset]) -> bool:
     """Returns whether the row count is the checkpoint's, apart from rows that one of the two releases skips."""
-    count = int(saved.identity[key].split()[0])
     usable = sum(len(data.groups) for data in sets)
     warnings = read_lines(saved.path.parent.parent / "warnings.jsonl")
     skipped_before = any(": skipped " in warning["message"] for warning in warnings)
@@ -104,10 +98,7 @@ def _row_is_affected(example: Example, encoder: Encoder) -> bool:
 def _all_messages(example: Example) -> list[Message]:
     messages = messages_of(example)
     for reply in example.replies:
-        if isinstance(reply.content, str):
-            messages.append({"role": "assistant", "content": reply.content})
-        else:
-            messages += reply.content
+        messages += reply.turns
     return messages
 
 

@@ -50,12 +50,11 @@ def open_run(setup: JobSetup, writer: RunWriter, loggers: Loggers) -> tuple[JobS
     definition = world.on_main(lambda: definition_of(setup))
     changes: list[Change] = []
     if saved:
-        check_identity(saved, identity, setup)
-        setup = with_length_of(saved, setup)
+        check_same_run(with_todays_checksums(saved, identity, setup), identity)
+        setup = setup.with_length_from(saved.state)
         saved, changes = _with_changes(saved, definition, setup, folder)
-        if saved.step >= setup.steps and world.on_main(
-            lambda: KeptModels.of(setup.given).has_changed(setup.config.model)
-        ):
+        kept = KeptModels.of(setup.stored)
+        if saved.step >= setup.steps and world.on_main(lambda: kept.has_changed(setup.config.model)):
             raise InputError(
                 f"output={folder} has already done its {saved.step} steps, from an earlier state of "
                 f"{setup.inputs.spec.given}. Choose another output folder, or raise `steps` to go on from that state."
@@ -117,14 +116,6 @@ def _with_changes(
         saved = replace(saved, state=saved.state | {"ended_at": None})
     setup.world.on_main(lambda: check_steps_remain(saved, changes, setup, folder))
     return saved, changes
-
-
-def with_length_of(saved: Checkpoint, setup: JobSetup) -> JobSetup:
-    return replace(setup, steps_before_data=saved.state.get("steps_before_data", 0))
-
-
-def check_identity(saved: Checkpoint, identity: dict[str, object], setup: JobSetup) -> None:
-    check_same_run(with_todays_checksums(saved, identity, setup), identity)
 
 
 def _check_shared_storage(world: World, folder: Path) -> None:
