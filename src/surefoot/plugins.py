@@ -70,3 +70,8 @@ def load_function(reference: str, setting: str) -> Any:
         defined = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
         raise InputError(f"{setting}: {place} has no function {name!r}. It defines: {', '.join(defined) or 'none'}.")
     return getattr(module, name)
+
+
+def name_of(code: Any) -> str:
+    """Returns the name of a function or a class, or of a callable object's class."""
+    return getattr(code, "__name__", type(code).__name__)

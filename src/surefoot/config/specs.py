@@ -8,7 +8,7 @@ from typing import Annotated, Any, Self
 import yaml
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer
 
-from surefoot.plugins import FROM_PYTHON
+from surefoot.plugins import FROM_PYTHON, name_of
 
 REASONING_GYM = "reasoning_gym:"
 
@@ -124,7 +124,7 @@ def _reward_specs(value: Any) -> list[Any]:
         if isinstance(item, str | os.PathLike):
             item = _parse_weighted(item) | weight
         elif callable(item):
-            name = getattr(item, "__name__", type(item).__name__).strip("<>")
+            name = name_of(item).strip("<>")
             item = {"name": f"{FROM_PYTHON}:{name}", "function": item} | weight
         elif isinstance(item, Mapping) and callable(item.get("name")):
             item = {**item, **_reward_specs(item["name"])[0]}
@@ -135,7 +135,7 @@ def _reward_specs(value: Any) -> list[Any]:
 def _code_name(code: Any) -> str:
     if isinstance(code, str):
         return code
-    return f"{FROM_PYTHON}:{getattr(code, '__name__', type(code).__name__)}"
+    return f"{FROM_PYTHON}:{name_of(code)}"
 
 
 def _parse_scalars(value: Any) -> Any:

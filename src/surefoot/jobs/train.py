@@ -23,6 +23,7 @@ from surefoot.runs.checkpoints import CheckpointManager, check_same_run
 from surefoot.runs.folder import DIAGNOSIS, read_lines, write_atomically
 from surefoot.runs.writer import RunWriter
 from surefoot.training.recorder import RunRecorder
+from surefoot.training.stops import StopGuard
 from surefoot.training.supervisor import Callback, Supervisor
 
 
@@ -30,7 +31,8 @@ def train(config: Config, world: World, stop_requested: Callable[[], bool], call
     folder = Path(config.output or "").expanduser()
     # How a worker that ran out of memory tells its restarted successors.
     budget_file = folder / f".halved-from-{config.batch.tokens or 'default'}"
-    with RunWriter(config, world) as writer, trackers_and_report(writer) as loggers, prepare(config, world) as prepared:
+    writer = RunWriter(config, world)
+    with closing(writer), trackers_and_report(writer) as loggers, prepare(config, world) as prepared:
         check_metric(prepared)
         setup, recorder = open_run(prepared, writer, loggers)
         for finding in quick_checks(setup, folder):
@@ -44,8 +46,9 @@ def train(config: Config, world: World, stop_requested: Callable[[], bool], call
         workers = f"{world.size} {world.device.type} worker{'s' if world.size > 1 else ''}"
         log.info(f"{config.algorithm}: {setup.steps} steps on {workers} in {setup.config.precision}, into {folder}")
         loop = build_training_loop(setup, components)
+        guard = StopGuard(recorder, stop_requested, loop.tensors, loop.tensors_version)
         try:
-            Supervisor(loop, recorder, stop_requested, callbacks).run()
+            Supervisor(loop, recorder, guard, callbacks).run()
         except OutOfMemoryInCollective as error:
             own_file = folder / f"{budget_file.name}.{world.rank}"
             write_atomically(own_file, [str(error.budget)])

@@ -19,6 +19,8 @@ from multiprocessing.reduction import recv_handle
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import psutil
+
 from surefoot.processes.calls import Failure, describe_error
 from surefoot.processes.usage import process_tree
 from surefoot.processes.worker import serve_calls
@@ -67,11 +69,11 @@ class ForkService:
         if not self.preloads:
             return None
         threads = threading.active_count()
-        descriptors = len(os.listdir("/proc/self/fd"))
+        descriptors = psutil.Process().num_fds()
         self._loaded_service()
         if threading.active_count() > threads:
             return Unforkable("starts a thread", _installed_modules())
-        if len(os.listdir("/proc/self/fd")) > descriptors:
+        if psutil.Process().num_fds() > descriptors:
             return Unforkable("leaves a file or a connection open", _installed_modules())
         return None
 
@@ -119,10 +121,7 @@ def main(descriptor: int) -> None:
     os.set_inheritable(descriptor, False)
     with suppress(OSError):  # If the machine runs out of memory first, the kernel should pick us, not the trainer.
         Path("/proc/self/oom_score_adj").write_text("1000")
-    for number in (
-        signal.SIGTERM,
-        signal.SIGHUP,
-    ):  # A scheduler sends them to all. The trainer ends this process.
+    for number in (signal.SIGTERM, signal.SIGHUP):  # A scheduler sends them to all. The trainer ends this process.
         signal.signal(number, lambda *_: None)
     control = Connection(descriptor)
     pid = os.getpid()

@@ -6,7 +6,7 @@ from collections.abc import Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from surefoot.errors import STOPPED, first_line, log
+from surefoot.errors import STOPPED, first_line
 from surefoot.processes.calls import Failure
 from surefoot.processes.fork_server import ForkService
 from surefoot.processes.server_process import LOAD_SECONDS, ForkServer, start_fork_server
@@ -25,7 +25,6 @@ class ProcessHost:
         self._memory_bytes = memory_gb * 2**30
         self._restarting = asyncio.Lock()
         self._server: ForkServer | None = None
-        self._warned = False
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="surefoot-processes", daemon=True)
         self._thread.start()
@@ -63,9 +62,6 @@ class ProcessHost:
                 self._server.listen()
             return self._server
 
-    def new_process(self) -> WorkerProcess:
-        return WorkerProcess(self._report_close_failure)
-
     async def load(self, process: WorkerProcess, slowest_poll: float) -> None:
         """Starts the process and waits until it holds the service. Raises a Failure that blames no call."""
         try:
@@ -77,8 +73,3 @@ class ProcessHost:
         except OSError as error:
             raise Failure(f"The process could not start ({first_line(error)})", began=False) from None
         process.memory_limit = self._memory_bytes + process.resident_bytes()
-
-    def _report_close_failure(self, detail: str) -> None:
-        if not self._warned:
-            self._warned = True
-            log.warning(f"Closing an episode failed: {detail}\nIts reward stands; this is not shown again.")

@@ -38,10 +38,11 @@ class ProcessPool(ProcessHost):
 
     async def _call(self, request: tuple[Any, ...] | None) -> Any:
         async with self._places:
-            process = await self._take_idle() or self.new_process()
+            idle = await self._take_idle()
+            process = idle or WorkerProcess()
             answer = None
             try:
-                if not process.has_started:
+                if idle is None:
                     await self.load(process, POLL_SECONDS)
                 if request:
                     process.send(_pickled(request))

@@ -6,7 +6,7 @@ from typing import Any, Self, TypeVar
 
 import cloudpickle
 
-from surefoot.errors import STOPPED, RunError
+from surefoot.errors import STOPPED, RunError, log
 from surefoot.processes import usage
 from surefoot.processes.calls import Failure, Service
 from surefoot.processes.fork_server import ForkService
@@ -40,6 +40,7 @@ class SessionPool(ProcessHost):
         self._cores = asyncio.Semaphore(max(2, cores))  # One call that spins must not hold up all the others.
         self._admitting = asyncio.Lock()
         self._live: set[Session] = set()
+        self._has_warned = False
 
     def start(self) -> Failure | None:
         """Waits until the service has loaded."""
@@ -70,6 +71,11 @@ class SessionPool(ProcessHost):
             await self._places.acquire()
             self._live.add(session)
             await self._cores.acquire()
+
+    def _report_close_failure(self, detail: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning(f"Closing an episode failed: {detail}\nIts reward stands; this is not shown again.")
 
     def _release_place(self, session: "Session") -> None:
         if session in self._live:
@@ -131,7 +137,7 @@ class Session:
         slowest_poll = max(0.05, len(pool._live) / POLLS_PER_SECOND)
         process = self._processes.get(name)
         if process is None:
-            process = pool.new_process()
+            process = WorkerProcess(pool._report_close_failure)
             self._processes[name] = process
             await pool.load(process, slowest_poll)
         process.send(request)

@@ -32,6 +32,7 @@ def process_tree(pid: int) -> list[int]:
 
 def is_computing(pids: list[int]) -> bool:
     """Returns whether any thread of these processes wants a core or the disk, as opposed to sleeping."""
+    # psutil tells only the main thread's state.
     for pid in pids:
         for thread in _threads(pid):
             if _read(f"{thread}/stat").rpartition(") ")[2].startswith(("R", "D")):
@@ -40,10 +41,9 @@ def is_computing(pids: list[int]) -> bool:
 
 
 def resident_bytes(pid: int) -> int:
-    pages = _read(f"/proc/{pid}/statm").split()
-    if not pages:
-        return 0
-    return int(pages[1]) * resource.getpagesize()
+    with suppress(psutil.Error):
+        return psutil.Process(pid).memory_info().rss
+    return 0
 
 
 def available_memory() -> int:
@@ -60,7 +60,7 @@ def available_memory() -> int:
 def room_for(wanted: int, descriptors_each: int) -> int:
     """Returns how many of `wanted` sessions fit the descriptor and process limits, raising the former if it can."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    taken = len(os.listdir("/proc/self/fd")) + SPARE_DESCRIPTORS
+    taken = psutil.Process().num_fds() + SPARE_DESCRIPTORS
     needed = taken + wanted * descriptors_each
     if soft < needed:
         soft = min(needed, hard)

@@ -12,7 +12,7 @@ from typing import Any
 
 import psutil
 
-from surefoot.errors import first_line
+from surefoot.errors import first_line, log
 from surefoot.processes import usage
 from surefoot.processes.calls import Failure
 from surefoot.processes.fork_server import GRACE_SECONDS, kill_all
@@ -21,7 +21,7 @@ from surefoot.processes.worker import HEADER, CloseFailure, TimeoutExtension, fr
 
 
 class WorkerProcess(ProcessHandle):
-    def __init__(self, on_close_failure: Callable[[str], None]) -> None:
+    def __init__(self, on_close_failure: Callable[[str], None] = log.debug) -> None:
         super().__init__()
         self.memory_limit = float("inf")
         self._answer: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
@@ -39,10 +39,6 @@ class WorkerProcess(ProcessHandle):
             reader, self._writer = await asyncio.open_unix_connection(sock=ours)
             server.fork(self, theirs)
         self._reading = asyncio.create_task(self._read(reader))
-
-    @property
-    def has_started(self) -> bool:
-        return self._reading is not None
 
     def is_usable(self) -> bool:
         """Whether the process is still there, and within its memory limit."""

@@ -115,9 +115,8 @@ def _as_text(settings: Mapping[str, Any]) -> dict[str, str]:
             value = settings.get(section, {}).get(key, defaults[section][key])
         else:
             value = settings.get(key, defaults[key])
-        texts[name] = _value_text(value).replace(
-            f"{settings.get('output')}/rows/", "rows/"
-        )  # Each run has its own copy.
+        # Each run has its own copy of rows from Python.
+        texts[name] = _value_text(value).replace(f"{settings.get('output')}/rows/", "rows/")
     return texts
 
 

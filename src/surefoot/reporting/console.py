@@ -27,9 +27,8 @@ class _StderrHandler(logging.Handler):
         if record.levelno >= logging.WARNING:
             prefix = "warning: "
         with suppress(OSError):  # The terminal or the pipe is gone, and the run has yet to save.
-            sys.stderr.write(
-                f"{prefix}{printable(hide_in_message(record.getMessage()))}\n"
-            )  # Ray Train makes `print` write twice.
+            # Ray Train makes `print` write twice.
+            sys.stderr.write(f"{prefix}{printable(hide_in_message(record.getMessage()))}\n")
             sys.stderr.flush()
 
 

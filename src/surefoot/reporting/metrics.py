@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from statistics import fmean, stdev
 from typing import Any
 
@@ -14,16 +14,16 @@ from surefoot.rewards import status
 def rollout_metrics(groups: Sequence[Group], labels: Labels | None = None) -> dict[str, Any]:
     trajectories = list(trajectories_of(groups))
     summaries = [trajectory.summary for trajectory in trajectories]
-    series = _reward_series(groups, labels or {})
+    means = means_by_name(_reward_records(groups, labels or {}))
     if any(summary.num_turns for summary in summaries):
-        series["turns"] = [max(1, summary.num_turns) for summary in summaries]
+        means["turns"] = fmean(max(1, summary.num_turns) for summary in summaries)
     if forks := [summary.forked_calls for summary in summaries if summary.forked_calls is not None]:
-        series["forks"] = list(map(float, forks))
+        means["forks"] = fmean(forks)
     stops = Counter(trajectory.stop for trajectory in trajectories)
     statuses = Counter(status(trajectory.scores) for trajectory in trajectories)
     metrics = {
         "reward": None,
-        **{name: fmean(values) for name, values in series.items()},
+        **means,
         "sampled": len(trajectories),
         "prompt_tokens": sum(len(group.prompt) for group in groups),
         "completion_tokens": sum(trajectory.num_tokens for trajectory in trajectories),
@@ -51,25 +51,25 @@ def failure_counts(trajectories: Sequence[Trajectory]) -> dict[str, int]:
     return {"failed": failed, "excused": sum(trajectory.failure == "excused" for trajectory in trajectories)}
 
 
-def _reward_series(groups: Sequence[Group], labels: Labels) -> dict[str, list[float]]:
-    series: dict[str, list[float]] = {}
+def means_by_name(records: Iterable[Mapping[str, float | None]]) -> dict[str, float]:
+    """Returns the mean of each name's values, over the records that have one."""
+    series = defaultdict(list)
+    for record in records:
+        for name, value in record.items():
+            if value is not None:
+                series[name].append(value)
+    return {name: fmean(values) for name, values in series.items()}
 
-    def add(name: str, value: float | None) -> None:
-        if value is not None:
-            series.setdefault(name, []).append(value)
 
+def _reward_records(groups: Sequence[Group], labels: Labels) -> Iterator[dict[str, float | None]]:
     for group in groups:
-        label = labels.get((group.example.source, group.example.file))
+        source = group.example.source
+        label = labels.get((source, group.example.file), source)
         for trajectory in group.trajectories:
-            add("reward", trajectory.reward)
-            add(f"source/{group.example.source}", trajectory.reward)
-            if label:
-                add(f"source/{label}", trajectory.reward)
+            yield dict.fromkeys(["reward", f"source/{source}", f"source/{label}"], trajectory.reward)
             for name, score in trajectory.scores.items():
-                add(f"reward/{name}", trajectory.reward_values.get(name))
-                for extra, value in score.extras.items():
-                    add(f"reward/{name}/{extra}", value)
-    return series
+                yield {f"reward/{name}": trajectory.reward_values.get(name)}
+                yield {f"reward/{name}/{extra}": value for extra, value in score.extras.items()}
 
 
 def deciding_reward(completion: Trajectory) -> str | None:
@@ -109,14 +109,6 @@ def evaluation_metrics(groups: Sequence[Group]) -> dict[str, Any]:
     return _summary(groups) | {"sources": sources}
 
 
-def _reward_means(groups: Sequence[Group]) -> dict[str, float]:
-    values: defaultdict[str, list[float]] = defaultdict(list)
-    for completion in trajectories_of(groups):
-        for name, value in completion.reward_values.items():
-            values[name].append(value)
-    return {name: fmean(own) for name, own in values.items()}
-
-
 def _summary(groups: Sequence[Group]) -> dict[str, Any]:
     samples = len(groups[0].trajectories)
     ks = pass_sizes(samples)
@@ -138,7 +130,7 @@ def _summary(groups: Sequence[Group]) -> dict[str, Any]:
             summary[f"{name}_stderr"] = stdev(values) / math.sqrt(len(values))
     deciding = dict.fromkeys(filter(None, map(deciding_reward, trajectories_of(graded))))
     summary["pass_reward"] = ", ".join(deciding) or None
-    summary["rewards"] = _reward_means(groups)
+    summary["rewards"] = means_by_name(trajectory.reward_values for trajectory in trajectories_of(groups))
     return summary | {
         "prompts": len(groups),
         "samples": samples,

@@ -159,7 +159,8 @@ class EnvironmentPool:
         role = "tool" if calls else "user"
         observations = [self._shortened(episode, observation) for observation in observations]
         episode.outline.append(TurnOutline(calls, observations))
-        tokens, replaces_stop = self._between_turns(episode)
+        template = self.encoder.template_for(episode.group.example)
+        tokens, replaces_stop = episode.continuation(template)
         is_out_of_room = len(tokens) >= episode.tokens_left or episode.parts[-1].stop == "length"
         episode.truncated = is_out_of_room or len(episode.outline) >= self.config.turns.most
         if episode.truncated:
@@ -185,20 +186,6 @@ class EnvironmentPool:
     def _failed(self, failure: Failure) -> Score:
         detail = self._as_text(failure)
         return Score(None, "timeout" if failure.timed_out else "error", detail, excused=not failure.began)
-
-    def _between_turns(self, episode: Episode) -> tuple[np.ndarray, bool]:
-        """Returns the tokens up to the model's next turn, and whether the first replaces its stop token."""
-        example = episode.group.example
-        template = self.encoder.template_for(example)
-        tokens = template.tokens(template.between_turns(episode.outline, example.tools))
-        turn = episode.parts[-1]
-        if turn.stop == "end" and not episode.ends_in_stop_token:  # A stop string has ended it.
-            return np.array(tokens, np.int32), False
-        # The model has already written the token that ends its turn.
-        if tokens[0] == turn.tokens[-1] or template.is_end_token(tokens[0]):
-            return np.array(tokens[1:], np.int32), False
-        starts_with_special = template.tokenizer.convert_ids_to_tokens(tokens[0]) in template.specials
-        return np.array(tokens, np.int32), turn.stop == "end" and starts_with_special
 
     def _as_text(self, failure: Failure) -> str:
         if failure.timed_out:

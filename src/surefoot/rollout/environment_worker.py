@@ -7,6 +7,7 @@ import pickle
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -38,16 +39,14 @@ class Outcome(NamedTuple):
     truncated: bool = False
 
 
+@dataclass
 class EnvironmentWorker:
-    def __init__(
-        self, tools: Sequence[Any], servers: Mapping[str, str], environment: Any, variables: Sequence[str]
-    ) -> None:
-        self.variables = variables
-        self.tool_specs = tools
-        self.servers = servers
-        self.environment_spec = environment
-        self.environment: Any = None
-        self.connections: McpConnections | None = None
+    tool_specs: Sequence[Any]
+    servers: Mapping[str, str]
+    environment_spec: Any
+    variables: Sequence[str]
+    environment: Any = None
+    connections: McpConnections | None = None
 
     def load(self) -> None:
         functions = find_functions(self.tool_specs)

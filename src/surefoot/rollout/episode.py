@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from surefoot.data.template import TurnOutline
+from surefoot.data.template import Template, TurnOutline
 from surefoot.groups import Fork, Group, Message, Score, Trajectory
 from surefoot.ops.draw import derive_seed
 
@@ -45,6 +45,18 @@ class Episode:
             else:
                 pieces.append(part.tokens)
         return np.concatenate(pieces)
+
+    def continuation(self, template: Template) -> tuple[np.ndarray, bool]:
+        """Returns the tokens up to the model's next turn, and whether the first replaces its stop token."""
+        tokens = template.tokens(template.between_turns(self.outline, self.group.example.tools))
+        if not self.ends_in_stop_token:
+            return np.array(tokens, np.int32), False
+        # Any stop token stands for one that only ends a turn. Stored runs' samples depend on that.
+        endings = (template.writer.answer_ending, template.writer.call_ending)
+        only_ends = any(template.tokens(each.token) == tokens[:1] and not each.opens_next_turn for each in endings)
+        if only_ends or tokens[0] == self.parts[-1].tokens[-1]:
+            return np.array(tokens[1:], np.int32), False
+        return np.array(tokens, np.int32), template.tokenizer.convert_ids_to_tokens(tokens[0]) in template.specials
 
     @property
     def turn_seed(self) -> int:

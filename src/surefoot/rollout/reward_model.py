@@ -107,7 +107,8 @@ class RewardModel:
                 except UnusableRow as reason:
                     scores[index, sibling] = Score(None, "error", str(reason))
         if isinstance(self.model, Classifier):
-            values = self._classify(self.model, sequences)
+            tokens = [sequence.tokens[:-1] for sequence in sequences.values()]
+            values = dict(zip(sequences, self.model.scores(tokens, self.runner.budget, self.label), strict=True))
         else:
             values = self._read_head(self.model, groups, sequences)
         for key, value in values.items():
@@ -138,10 +139,6 @@ class RewardModel:
         separator = "" if isinstance(example.prompt, str) else "\n\n"
         contents = [message["content"] for message in messages_of(replace(example, images=()))]
         return np.array(self.tokenizer(separator.join([*contents, text]))["input_ids"], np.int32)
-
-    def _classify(self, classifier: Classifier, sequences: dict[Key, Trajectory]) -> dict[Key, float]:
-        tokens = [sequence.tokens[:-1] for sequence in sequences.values()]
-        return dict(zip(sequences, classifier.scores(tokens, self.runner.budget, self.label), strict=True))
 
     def _read_head(self, model: Model, groups: Sequence[Group], sequences: dict[Key, Trajectory]) -> dict[Key, float]:
         """Returns the scalar head's score for each sequence. Siblings share their common prefix, as in any pass."""

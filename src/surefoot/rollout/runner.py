@@ -5,13 +5,14 @@ import threading
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any
 
 from torch import Tensor
 
 from surefoot.data.template import Template
 from surefoot.errors import Overflow, log
-from surefoot.groups import Group, Trajectory, trajectories_of
+from surefoot.groups import Group, Score, Trajectory, trajectories_of
 from surefoot.models.model import Model
 from surefoot.models.overflow import explain_overflow
 from surefoot.ops.draw import derive_seed
@@ -102,7 +103,9 @@ class RolloutRunner:
             groups = with_shared_prompts(self.world, groups)
         if self.graders.per_group:
             groups = self._grade_groups(groups, request.max_tokens)
-        groups = exchange.share_stubs(self.world, self._add_model_scores(groups))
+        for name, reward_model in self.reward_models.items():
+            groups = _with_scores(groups, {key: {name: score} for key, score in reward_model.score(groups).items()})
+        groups = exchange.share_stubs(self.world, groups)
         groups = with_rewards(groups, self.reward_weights, request.counts_all)
         self._report_overflow(model, groups)
         self.failures.record((trajectory.scores for trajectory in trajectories_of(groups)), request.may_give_up)
@@ -110,39 +113,22 @@ class RolloutRunner:
 
     def _grade_groups(self, groups: Sequence[Group], max_tokens: int) -> list[Group]:
         """Adds the scores of per-group rewards, leaving out trajectories that have already failed."""
-        places = []
+        keys = []
         samples = []
-        for group in groups:
-            own = {}
+        for index, group in enumerate(groups):
+            own = []
             for sibling, trajectory in enumerate(group.trajectories):
                 if trajectory.stop != "nonfinite" and not failure_of(trajectory.scores, self.reward_weights):
-                    own[sibling] = self._sample_of(group, trajectory, max_tokens)
-            places.append(list(own))
-            samples.append(list(own.values()))
-        graded = []
-        for group, siblings, scores in zip(groups, places, self.graders.grade_groups(samples), strict=True):
-            trajectories = list(group.trajectories)
-            for sibling, own_scores in zip(siblings, scores, strict=True):
-                trajectory = trajectories[sibling]
-                trajectories[sibling] = replace(trajectory, scores={**trajectory.scores, **own_scores})
-            graded.append(group.with_trajectories(trajectories))
-        return graded
+                    keys.append((index, sibling))
+                    own.append(self._sample_of(group, trajectory, max_tokens))
+            samples.append(own)
+        scores = chain.from_iterable(self.graders.grade_groups(samples))
+        return _with_scores(groups, dict(zip(keys, scores, strict=True)))
 
     def _sample_of(self, group: Group, trajectory: Trajectory, max_tokens: int) -> Sample:
         if self.agent:
             return Sample.of(group.example, trajectory, max_tokens)
         return sample_of(self.template, group, trajectory, max_tokens)
-
-    def _add_model_scores(self, groups: Sequence[Group]) -> list[Group]:
-        model_scores = {name: model.score(groups) for name, model in self.reward_models.items()}
-        scored = []
-        for index, group in enumerate(groups):
-            trajectories = []
-            for sibling, trajectory in enumerate(group.trajectories):
-                found = {name: scores[index, sibling] for name, scores in model_scores.items()}
-                trajectories.append(replace(trajectory, scores={**found, **trajectory.scores}))
-            scored.append(group.with_trajectories(trajectories))
-        return scored
 
     def _report_overflow(self, model: Model, groups: Sequence[Group]) -> None:
         broken = []
@@ -163,3 +149,13 @@ class RolloutRunner:
         if all_broken:
             raise Overflow(f"No completion could be sampled: {overflow}")
         log.warning(f"Set aside, as any like it will be (metric `nonfinite`): {overflow}")
+
+
+def _with_scores(groups: Sequence[Group], scores: Mapping[Key, Mapping[str, Score]]) -> list[Group]:
+    scored = []
+    for index, group in enumerate(groups):
+        trajectories = []
+        for sibling, trajectory in enumerate(group.trajectories):
+            trajectories.append(replace(trajectory, scores={**trajectory.scores, **scores.get((index, sibling), {})}))
+        scored.append(group.with_trajectories(trajectories))
+    return scored

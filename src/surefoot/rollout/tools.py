@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from surefoot.errors import InputError, first_line
-from surefoot.plugins import is_mcp_server, load_function
+from surefoot.plugins import is_mcp_server, load_function, name_of
 from surefoot.rollout import mcp_tools
 
 
@@ -41,13 +41,9 @@ def _load_tool(tool: Any) -> Callable[..., Any]:
     return load_function(tool, "tools")
 
 
-def _name_of(tool: Callable[..., Any]) -> str:
-    return getattr(tool, "__name__", type(tool).__name__)
-
-
 def find_functions(given: Sequence[Any]) -> dict[str, Callable[..., Any]]:
     tools = [_load_tool(tool) for tool in given if not is_mcp_server(tool)]
-    return {_name_of(tool): tool for tool in tools}
+    return {name_of(tool): tool for tool in tools}
 
 
 def describe_tools(given: Sequence[Any], variables: Sequence[str] = ()) -> Toolset:
@@ -72,7 +68,7 @@ def describe_tools(given: Sequence[Any], variables: Sequence[str] = ()) -> Tools
 
 
 def _describe_function(tool: Callable[..., Any]) -> dict[str, Any]:
-    name = _name_of(tool)
+    name = name_of(tool)
     try:
         schema = TypeAdapter(tool).json_schema()  # type: ignore[arg-type]
     except Exception as error:

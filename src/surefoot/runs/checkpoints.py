@@ -9,7 +9,6 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -50,9 +49,9 @@ class CheckpointManager:
             with _without_single_process_warning():
                 dcp.save(dict(tensors), checkpoint_id=staging, no_dist=self.world.size == 1)
             names = self.world.on_main(lambda: sorted(path.name for path in staging.iterdir()))
-            files: dict[str, int] = {}
-            for checksums in self.world.on_all(lambda: self._local_checksums(staging, names)):
-                files |= checksums
+            files = self._checksums(staging, names)
+            if len(files) < len(names):
+                raise FileNotFoundError("a worker cannot see all of the checkpoint's files")
             self.world.on_main(lambda: self._publish(staging, saved, files))
             self.world.on_main(lambda: self._prune(staging, spared))
         except (OSError, dcp.CheckpointException) as error:
@@ -90,12 +89,13 @@ class CheckpointManager:
     def path_of(self, step: int) -> Path:
         return self.folder / f"step-{step:06d}"
 
-    def _files_of_rank(self, names: list[str]) -> list[str]:
-        """Returns the files that this worker checks."""
-        return names[self.world.rank :: self.world.size]
-
-    def _local_checksums(self, folder: Path, names: list[str]) -> dict[str, int]:
-        return {name: _checksum(folder / name) for name in self._files_of_rank(names)}
+    def _checksums(self, folder: Path, names: list[str]) -> dict[str, int]:
+        """Returns the checksums of those files that exist. Each worker reads its share of them."""
+        own = [name for name in names[self.world.rank :: self.world.size] if (folder / name).is_file()]
+        checksums: dict[str, int] = {}
+        for part in self.world.on_all(lambda: {name: _checksum(folder / name) for name in own}):
+            checksums |= part
+        return checksums
 
     def _publish(self, staging: Path, saved: Checkpoint, files: dict[str, int]) -> None:
         record = {
@@ -135,16 +135,12 @@ class CheckpointManager:
 
     def verify(self, path: Path) -> Checkpoint | None:
         manifest = self.world.on_main(lambda: _read_manifest(path))
-        files = {}
+        wrong = [MANIFEST]
         if manifest:
-            files = manifest["files"]
-        wrong_here = []
-        for name in self._files_of_rank(sorted(files)):
-            if not (path / name).is_file() or _checksum(path / name) != files[name]:
-                wrong_here.append(name)
-        wrong = list(chain.from_iterable(self.world.all_gather_object(wrong_here)))
+            found = self._checksums(path, sorted(manifest["files"]))
+            wrong = [name for name, checksum in manifest["files"].items() if found.get(name) != checksum]
         if wrong or manifest is None:
-            log.warning(f"The checkpoint {path} is damaged ({', '.join(wrong) or MANIFEST}), and is not used.")
+            log.warning(f"The checkpoint {path} is damaged ({', '.join(wrong)}), and is not used.")
             return None
         return Checkpoint(path, manifest["step"], manifest["score"], manifest["identity"], manifest["state"])
 

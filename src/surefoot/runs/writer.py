@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import IO, Any
 
 from surefoot.config import Config, DataSpec
 from surefoot.config.parse import dump_settings, shown_settings, value_of
@@ -25,11 +25,9 @@ from surefoot.runs.folder import (
     as_line,
     read_lines,
     samples_file,
-    scores_file,
     step_of,
     write_atomically,
 )
-from surefoot.runs.row_scores import RowScores, write_row_scores
 from surefoot.runs.samples import write_samples
 from surefoot.runs.stored import FIRST_RELEASE, HEADER, is_run_config, stored_run
 
@@ -90,12 +88,6 @@ class RunWriter:
             raise InputError(
                 f"output={self.path} cannot be written: {error.strerror}. Choose another folder."
             ) from None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     @property
     def has_begun(self) -> bool:
@@ -167,9 +159,6 @@ class RunWriter:
     def samples(self, step: int, groups: Sequence[Group], data: str | None = None) -> None:
         if groups:
             write_samples(samples_file(self.path, step, data), step, groups, self.images, self.world)
-
-    def row_scores(self, step: int, rows: Sequence[RowScores], data: str) -> None:
-        self.world.on_main(lambda: write_row_scores(scores_file(self.path, step, data), rows))
 
     def diagnosis(self, record: Mapping[str, Any], batch: Sequence[Group]) -> None:
         write_samples(self.path / BATCH, record["step"], batch, self.images, self.world)

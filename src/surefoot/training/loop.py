@@ -3,7 +3,6 @@
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from statistics import fmean
 from typing import Any
 
 from torch import Tensor
@@ -16,6 +15,7 @@ from surefoot.learner.optimizer import lr_scale_at
 from surefoot.models.lora.dropout import lora_dropout
 from surefoot.ops.draw import derive_seed
 from surefoot.parallel import exchange
+from surefoot.reporting.metrics import means_by_name
 from surefoot.training.evaluation import Evaluator
 from surefoot.training.health import HealthMonitor
 from surefoot.training.sources import DatasetSource, StepData, StepSource
@@ -99,7 +99,7 @@ class TrainingLoop:
             records.append(result.metrics | _norm_metrics(norms))
             counts["updates"] += bool(norms)
         learner.free_gradients()
-        metrics: dict[str, Any] = {"loss": 0.0, "grad_norm": 0.0} | _means(records)
+        metrics: dict[str, Any] = {"loss": 0.0, "grad_norm": 0.0} | means_by_name(records)
         metrics |= {"lr": self.config.optim.lr * lr_scale} | counts
         if counts["updates"]:
             learner.update_ema()
@@ -166,11 +166,3 @@ class TrainingLoop:
 
 def _norm_metrics(norms: Mapping[str, float]) -> dict[str, float]:
     return {f"{role}_grad_norm".removeprefix("policy_"): norm for role, norm in norms.items()}
-
-
-def _means(records: Sequence[Mapping[str, float]]) -> dict[str, float]:
-    series: dict[str, list[float]] = {}
-    for record in records:
-        for name, value in record.items():
-            series.setdefault(name, []).append(value)
-    return {name: fmean(values) for name, values in series.items()}

@@ -5,6 +5,7 @@ import shutil
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +22,9 @@ from surefoot.reporting.loggers import Loggers
 from surefoot.reporting.summary import closing_lines, evaluation_line
 from surefoot.runs.changes import LENGTH, Change, first_step_of_objective
 from surefoot.runs.checkpoints import Checkpoint, CheckpointManager
-from surefoot.runs.folder import BATCH, FINAL_STEP, Run, as_line, replace_folder, write_atomically
+from surefoot.runs.folder import BATCH, FINAL_STEP, Run, as_line, replace_folder, scores_file, write_atomically
 from surefoot.runs.ranking import Ranking, mean_by_step
+from surefoot.runs.row_scores import write_row_scores
 from surefoot.runs.writer import RunWriter
 from surefoot.training.evaluation import Evaluation
 
@@ -106,7 +108,7 @@ class RunRecorder:
         for name, (metrics, sampled, rows) in evaluations.items():
             record = {"step": step, "data": name, **metrics}
             self.writer.samples(step, sampled, name)
-            self.writer.row_scores(step, rows, name)
+            self.world.on_main(partial(write_row_scores, scores_file(self.writer.path, step, name), rows))
             self.writer.append("eval.jsonl", record)
             self.loggers.send(record, f"eval/{name}/")
             self.evaluations.append(json.loads(as_line(record)))  # As a resumed run will read it.

@@ -32,11 +32,11 @@ class StepData:
     """All that was sampled, dropped groups included."""
 
 
+@dataclass
 class StepSource:
-    def __init__(self, stream: Stream) -> None:
-        self.stream = stream
-        self.version = 0
-        """A counter of the changes to the source's tensors."""
+    stream: Stream
+    version: int = field(default=0, init=False)
+    """A counter of the changes to the source's tensors."""
 
     def next_step(self, step: int) -> StepData:
         raise NotImplementedError
@@ -62,13 +62,12 @@ class DatasetSource(StepSource):
         return StepData(groups, {"trained_tokens": trained_tokens})
 
 
+@dataclass
 class RolloutSource(StepSource):
-    def __init__(self, stream: Stream, config: Config, rollouts: RolloutRunner, policy: Model, labels: Labels) -> None:
-        super().__init__(stream)
-        self.config = config
-        self.rollouts = rollouts
-        self.policy = policy
-        self.labels = labels
+    config: Config
+    rollouts: RolloutRunner
+    policy: Model
+    labels: Labels
 
     def next_step(self, step: int) -> StepData:
         started = time.perf_counter()
@@ -83,7 +82,8 @@ class RolloutSource(StepSource):
             groups = self._sample(self._request(rows, step))
             sampled += groups
             for group in self._trainable(groups):
-                if not (settings.drop_constant and _has_constant_reward(group)):
+                is_constant = len({trajectory.reward for trajectory in group.trajectories}) == 1
+                if not (settings.drop_constant and is_constant):
                     kept.append(group)
             if len(kept) + len(given) >= self.config.batch.prompts:
                 break
@@ -121,29 +121,21 @@ class _Prefetch(NamedTuple):
     sampled: Future[dict[Key, Trajectory]]
 
 
+@dataclass
 class LaggedRolloutSource(RolloutSource):
     """Step s is sampled with the weights from `rollout.lag` steps before, while step s - 1 makes its update.
 
     Those weights are its whole state. What is sampled ahead can always be sampled again, with the same result.
     """
 
-    def __init__(
-        self,
-        stream: Stream,
-        config: Config,
-        rollouts: RolloutRunner,
-        policy: Model,
-        labels: Labels,
-        runner: MicrobatchRunner,
-        steps: int,
-    ) -> None:
-        super().__init__(stream, config, rollouts, policy, labels)
-        self.runner = runner
-        self.steps = steps
-        self.weights = policy.trained_weights()
+    runner: MicrobatchRunner
+    steps: int
+
+    def __post_init__(self) -> None:
+        self.weights = self.policy.trained_weights()
         self.past_weights: list[dict[str, Tensor]] = []
         """The policy's weights from the last `rollout.lag` steps, oldest first."""
-        for _ in range(config.rollout.lag):
+        for _ in range(self.config.rollout.lag):
             self.past_weights.append({name: weight.detach().clone() for name, weight in self.weights.items()})
         self.prefetch: _Prefetch | None = None
         self.serving = ExitStack()
@@ -199,10 +191,6 @@ class LaggedRolloutSource(RolloutSource):
         self.rollouts.cancelled.set()
         self.thread.shutdown()
         self.rollouts.cancelled.clear()
-
-
-def _has_constant_reward(group: Group) -> bool:
-    return len({trajectory.reward for trajectory in group.trajectories}) == 1
 
 
 def _with_neutral_rewards(group: Group) -> Group:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -17,18 +18,12 @@ from surefoot.training.stops import StopGuard
 Callback = Callable[[dict[str, Any]], Any]
 
 
+@dataclass
 class Supervisor:
-    def __init__(
-        self,
-        loop: TrainingLoop,
-        recorder: RunRecorder,
-        stop_requested: Callable[[], bool],
-        callbacks: Sequence[Callback],
-    ) -> None:
-        self.loop = loop
-        self.recorder = recorder
-        self.callbacks = callbacks
-        self.guard = StopGuard(recorder, stop_requested, loop.tensors, loop.tensors_version)
+    loop: TrainingLoop
+    recorder: RunRecorder
+    guard: StopGuard
+    callbacks: Sequence[Callback]
 
     def run(self) -> None:
         loop = self.loop

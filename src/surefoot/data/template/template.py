@@ -14,7 +14,6 @@ import numpy as np
 from surefoot.data.image_processor import ImageProcessor
 from surefoot.data.rows.messages import UnusableRow
 from surefoot.data.template import discover, from_text
-from surefoot.data.template.arrange import with_call_ids
 from surefoot.data.template.calls import CallParser, ResponseTemplateCalls, choose_call_parser
 from surefoot.data.template.control import find_control_tokens
 from surefoot.data.template.defaults import Source, with_defaults, without_defaults
@@ -217,48 +216,35 @@ class Template:
 
         It begins with the template's end token for that turn. Markers stand in for all that the model wrote.
         """
-        renderer = self.writer.renderer
         messages = [USER]
         for turn in outline[:-1]:
             messages.append(self._stand_in(turn.calls, "a"))
             messages += _observed(turn._replace(observations=["a"] * len(turn.observations)))
-        messages.append(self._stand_in(outline[-1].calls, VALUE))
+        messages.append(self._stand_in(outline[-1].calls, "a"))
         observed = self.control.in_tool_text.marked(_observed(outline[-1]))  # An environment's, too.
-        messages = with_call_ids(messages, renderer.style.any_call_id)
         try:
-            text = renderer.render([*messages, *observed], tools, ask=True)
-            closing = self.writer.own_words(messages[-1], tools).partition(VALUE)[2]
+            return self.after_turn([*messages, *observed], len(messages) - 1, tools)
         except UnusableRow as reason:
             raise InputError(f"An observation cannot be shown to the model: {reason}.") from None
-        following = _after_own_words(text, closing)
-        if following is None:
-            raise puzzled("it writes a turn differently once another follows it", text)
-        return following
 
-    def after_turn(self, messages: list[Message], index: int, tools: Tools) -> str | None:
-        """Returns a conversation's text after the assistant's own words at `index`, or None if that is unclear."""
-        renderer = self.writer.renderer
-        try:
-            earlier = renderer.arranged(messages[: index + 1])
-            messages = renderer.arranged(messages)
-            if messages[: len(earlier)] != earlier:  # A later message has been moved before that turn's end.
-                return None
-            calls = []
-            for call in earlier[-1].get("tool_calls", ()):
-                calls.append(ToolCall(call["function"]["name"], {}, call["id"]))
-            stand_in = self._stand_in(calls, VALUE)
-            text = self.writer.rendered_prompt([*earlier[:-1], stand_in, *messages[len(earlier) :]], tools)
-            closing = self.writer.own_words(stand_in, tools).partition(VALUE)[2]
-        except (UnusableRow, InputError):
-            return None
-        if text.count(VALUE) > 1:
-            return None
-        return _after_own_words(text, closing)
+    def after_turn(self, messages: list[Message], index: int, tools: Tools) -> str:
+        """Returns a conversation's text after the assistant's own words at `index`, which continues their tokens.
 
-    def is_end_token(self, token: int) -> bool:
-        """Whether a token only ends a turn, so that any other stop token can stand in its place."""
-        endings = (self.writer.answer_ending, self.writer.call_ending)
-        return any(self.tokens(ending.token) == [token] and not ending.opens_next_turn for ending in endings)
+        It renders the marker `VALUE` in place of those words. Raises UnusableRow or InputError if that fails.
+        """
+        earlier = self.writer.renderer.arranged(messages[: index + 1])
+        messages = self.writer.renderer.arranged(messages)
+        if messages[: len(earlier)] != earlier:
+            raise UnusableRow("the chat template moves a later message before the end of a turn")
+        calls = [ToolCall(call["function"]["name"], {}, call["id"]) for call in earlier[-1].get("tool_calls", ())]
+        stand_in = self._stand_in(calls, VALUE)
+        text = self.writer.rendered_prompt([*earlier[:-1], stand_in, *messages[len(earlier) :]], tools)
+        closing = self.writer.own_words(stand_in, tools).partition(VALUE)[2]
+        _, marker, following = text.partition(VALUE)
+        for written in (closing, closing.rstrip()):
+            if marker and following.startswith(written):
+                return following.removeprefix(written)
+        raise puzzled("it writes a turn differently once another follows it", text)
 
     def _stand_in(self, calls: Sequence[ToolCall], mark: str) -> Message:
         if not calls:
@@ -309,16 +295,6 @@ class Template:
         between = self.between_turns([TurnOutline([call], ["result"])], offering(call))
         own = "a call is" if self.writer.renderer.style.writes_calls else "it has no tools, so a call is written as"
         return f"{own} {example!r}, and is followed by {between.removeprefix(self.writer.call_ending.token)!r}"
-
-
-def _after_own_words(text: str, closing: str) -> str | None:
-    """Returns the text after a turn's marker and its `closing`, or None if the text lacks those."""
-    following = text.partition(VALUE)[2]
-    if VALUE not in text or not following.startswith(closing.rstrip()):
-        return None
-    if following.startswith(closing):
-        return following.removeprefix(closing)
-    return following.removeprefix(closing.rstrip())
 
 
 def _observed(turn: TurnOutline) -> list[Message]:

@@ -20,7 +20,7 @@ from surefoot.data.encode import EncodedDataset
 from surefoot.data.files import data_name
 from surefoot.data.rows.digests import plain
 from surefoot.jobs.setup import JobSetup
-from surefoot.plugins import COMMAND, MCP, is_mcp_server
+from surefoot.plugins import COMMAND, MCP, is_mcp_server, name_of
 from surefoot.redaction import hide_secrets
 from surefoot.rewards.names import BUILT_IN, rewards_by_name
 from surefoot.sampling.vllm.teacher import ServedTeacher
@@ -104,7 +104,7 @@ def _code_name(code: Any) -> str:
         return MCP  # Its port or path may move.
     if isinstance(code, str):
         return hide_secrets(code).rpartition(":")[2]
-    return getattr(code, "__name__", type(code).__name__)
+    return name_of(code)
 
 
 def _code_digests(code: Any) -> dict[str, str]:

@@ -125,9 +125,8 @@ class AgentLoop:
 
     def _failed(self, failure: Failure) -> Score:
         if failure.timed_out:
-            return Score(
-                None, "timeout", f"It made no call and did not end in {self.pool.turns.timeout:g} s (turns.timeout)"
-            )
+            detail = f"It made no call and did not end in {self.pool.turns.timeout:g} s (turns.timeout)"
+            return Score(None, "timeout", detail)
         return Score(None, "error", failure.detail)
 
     async def _graded(

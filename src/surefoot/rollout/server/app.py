@@ -5,6 +5,7 @@ import json
 import socket
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
+from dataclasses import dataclass
 
 import uvicorn
 from starlette.applications import Starlette
@@ -26,10 +27,10 @@ _KEEP_ALIVE_SECONDS = 24 * 3600
 """The keep-alive timeout. It outlasts any client's, so that no connection closes under a request."""
 
 
+@dataclass
 class ChatApi:
-    def __init__(self, model_name: str, chat_for_key: Callable[[str], Chat | None]) -> None:
-        self.model_name = model_name
-        self.chat_for_key = chat_for_key
+    model_name: str
+    chat_for_key: Callable[[str], Chat | None]
 
     def app(self) -> Starlette:
         return Starlette(

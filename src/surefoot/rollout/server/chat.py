@@ -52,17 +52,15 @@ class Notices:
             log.warning(f"A request's {name[:60]!r} is ignored: {reason}. This is not shown again.")
 
 
+@dataclass(eq=False)
 class Chat:
     """Answers the chat requests that are made with one API key. Subclasses choose the sampling parameters."""
 
-    def __init__(
-        self, engine: Engine, encoder: Encoder, template: Template, history: History, notices: Notices
-    ) -> None:
-        self.engine = engine
-        self.encoder = encoder
-        self.template = template
-        self.history = history
-        self.notices = notices
+    engine: Engine
+    encoder: Encoder
+    template: Template
+    history: History
+    notices: Notices
 
     def sampling_params(self, request: ChatRequest, prompt: Prompt) -> SamplingParams:
         """Returns the sampling parameters for a request, before its own length limit and stop strings are applied."""

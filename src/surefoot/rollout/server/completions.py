@@ -1,13 +1,14 @@
 """Writes a call as a chat completion, whole or as a stream of chunks."""
 
 import asyncio
+import time
 import uuid
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator
 
 from surefoot.errors import first_line
 from surefoot.rollout.server.chat import Call
-from surefoot.rollout.server.protocol import ApiError, ChatRequest, Json, envelope, server_sent_event, usage
+from surefoot.rollout.server.protocol import ApiError, ChatRequest, Json, server_sent_event
 
 _TEXT_FIELDS = ("reasoning_content", "content")
 
@@ -18,7 +19,7 @@ def completion(request: ChatRequest, call: Call) -> Json:
         choices.append(
             {"index": index, "message": choice.message, "finish_reason": choice.finish_reason, "logprobs": None}
         )
-    return envelope("chat.completion", _new_id(), request.model, choices) | {"usage": _usage(call)}
+    return _envelope("chat.completion", _new_id(), request.model, choices) | {"usage": _usage(call)}
 
 
 def engine_failure(error: Exception) -> ApiError:
@@ -80,12 +81,18 @@ class ChunkStream:
         return server_sent_event(self._envelope([choice]))
 
     def _envelope(self, choices: list[Json]) -> Json:
-        return envelope("chat.completion.chunk", self.id, self.request.model, choices)
+        return _envelope("chat.completion.chunk", self.id, self.request.model, choices)
 
 
 def _new_id() -> str:
     return f"chatcmpl-{uuid.uuid4().hex}"
 
 
+def _envelope(kind: str, completion_id: str, model: str, choices: list[Json]) -> Json:
+    return {"id": completion_id, "object": kind, "created": int(time.time()), "model": model, "choices": choices}
+
+
 def _usage(call: Call) -> Json:
-    return usage(len(call.prompt.tokens), sum(len(choice.generation.tokens) for choice in call.choices))
+    read = len(call.prompt.tokens)
+    written = sum(len(choice.generation.tokens) for choice in call.choices)
+    return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}

@@ -7,7 +7,9 @@ import numpy as np
 
 from surefoot.data.rows.messages import UnusableRow
 from surefoot.data.template import Template
+from surefoot.data.template.discover import VALUE
 from surefoot.data.template.spelling import unmarked
+from surefoot.errors import InputError
 from surefoot.rollout.server.conversation import Conversation
 from surefoot.rollout.server.protocol import ApiError, context_is_full
 
@@ -73,8 +75,11 @@ class History:
             # Many templates leave out earlier reasoning, and the model must be trained as it will be used.
             if call is None or not all(reasoning in text for reasoning in call.reasoning):
                 continue
-            following = template.after_turn(messages, index, conversation.tools)
-            if following is not None:
+            try:
+                following = template.after_turn(messages, index, conversation.tools)
+            except (UnusableRow, InputError):
+                continue
+            if VALUE not in following:  # Otherwise a message has the marker, and the turn's end is unclear.
                 new_tokens = np.array(template.tokens(call.rest + following), np.int32)
                 return Prompt(np.concatenate([call.tokens, new_tokens]), call.reasoning, index == replies[-1])
         return None

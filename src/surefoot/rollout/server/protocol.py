@@ -1,8 +1,6 @@
 """The chat completions API: its requests, its answers and its errors."""
 
 import json
-import time
-from collections.abc import Sequence
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveInt, ValidationError
@@ -107,18 +105,6 @@ def parse_body(kind: type[R], body: bytes | Json) -> R:
             raise ApiError(400, f"The body is not a JSON object: {problem['msg']}.") from None
         name = str(problem["loc"][0])
         raise ApiError(400, f"{name}: {problem['msg']}.", "invalid_value", name) from None
-
-
-def envelope(kind: str, completion_id: str, model: str, choices: Sequence[Json]) -> Json:
-    return {"id": completion_id, "object": kind, "created": int(time.time()), "model": model, "choices": choices}
-
-
-def usage(prompt_tokens: int, completion_tokens: int) -> Json:
-    return {
-        "prompt_tokens": prompt_tokens,
-        "completion_tokens": completion_tokens,
-        "total_tokens": prompt_tokens + completion_tokens,
-    }
 
 
 def server_sent_event(data: Json) -> str:
