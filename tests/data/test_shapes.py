@@ -5,7 +5,7 @@ import pytest
 
 from surefoot.config import DataSpec
 from surefoot.data import describe, example_for_grading, load_data
-from surefoot.data.rows.shapes import COLUMN_NAMES
+from surefoot.data.rows.columns import COLUMN_NAMES
 from surefoot.errors import InputError
 
 

@@ -1,91 +1,37 @@
 """Tokenises examples into groups. Nothing is tokenised again after this."""
 
-from collections.abc import Collection, Sequence
-from contextlib import suppress
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from itertools import combinations
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from surefoot.data.conversations import conversation_of, messages_of
 from surefoot.data.dataset import DataSet
 from surefoot.data.image_processor import locate
 from surefoot.data.prefixes import share_prompt
 from surefoot.data.progress import with_progress
 from surefoot.data.readers.text import column_key
+from surefoot.data.row_checks import check_keeps_meaning
 from surefoot.data.rows.hints import with_hint
 from surefoot.data.rows.margins import margin_of
-from surefoot.data.rows.messages import UnusableRow, as_prompt_text, structure
+from surefoot.data.rows.messages import UnusableRow, as_prompt_text
 from surefoot.data.rows.shapes import PURPOSES
 from surefoot.data.template import Template
 from surefoot.data.template.from_text import COLUMNS_VARIABLE
-from surefoot.data.template.render import IMAGE
 from surefoot.data.template.spelling import unmarked
 from surefoot.data.unseen import UnseenText
-from surefoot.errors import InputError, log
+from surefoot.errors import log
 from surefoot.groups import Example, Group, ImageSpan, Message, Reply, Trajectory
 
 LONGEST_SWITCH = 40
 """The most characters in a column that is passed to the chat template as a variable."""
-TOKEN_COLUMNS = frozenset(
-    [
-        "input_ids",
-        "labels",
-        "completion_mask",
-        "assistant_masks",
-        "chosen_ids",
-        "rejected_ids",
-        "chosen_input_ids",
-        "rejected_input_ids",
-    ]
-)
-"""The pre-tokenised columns that TRL trains on in place of the text, or masks the text with."""
 
 
 class MaskedSequence(NamedTuple):
     tokens: list[int]
     loss_mask: list[bool]
-
-
-class Deferred(NamedTuple):
-    """The facts known at the start about a data set whose rows are tokenised on demand."""
-
-    examples: list[Example]
-    groups: list[Group]
-    """The rows that had to be tokenised at the start."""
-    most_tokens: int
-    """An upper bound on the tokens of every other row."""
-
-
-@dataclass
-class EncodedDataset:
-    name: str
-    weight: float
-    groups: Sequence[Group]
-    skipped: int = 0
-    """How many rows could not be used."""
-    deferred: Deferred | None = None
-
-    @property
-    def examples(self) -> list[Example]:
-        if self.deferred:
-            return self.deferred.examples
-        return [group.example for group in self.groups]
-
-    @property
-    def known_groups(self) -> Sequence[Group]:
-        """The groups that were tokenised at the start, which include all that are long or have images."""
-        if self.deferred:
-            return self.deferred.groups
-        return self.groups
-
-    @property
-    def longest_prompt(self) -> int:
-        """An upper bound on the tokens in any prompt."""
-        longest = max(len(group.prompt) for group in self.known_groups)
-        if self.deferred:
-            return max(longest, self.deferred.most_tokens)
-        return longest
 
 
 @dataclass
@@ -140,7 +86,7 @@ class Encoder:
         if example.images and not self.template.image_processor:
             raise UnusableRow("it has images, which this model cannot take; see docs/models.md")
         if not self.has_begun:
-            self._check_keeps_meaning(example)
+            check_keeps_meaning(example, self.template)
         self.rendered = []
         try:
             if hint:
@@ -152,23 +98,6 @@ class Encoder:
         finally:
             self.rendered = None
         return group
-
-    def _check_keeps_meaning(self, example: Example) -> None:
-        """Raises InputError for a row that would be trained as something other than it says."""
-        processor = self.template.image_processor
-        if example.images and processor and processor.flaw:
-            raise InputError(f"{example.where} has an image, but {processor.flaw}")
-        for name in example.template_variables or ():
-            if self.template.is_reserved(name):
-                raise InputError(
-                    f"{example.where}: chat_template_kwargs.{name} is filled in by surefoot or transformers. Remove "
-                    "it. Tools go in a `tools` column."
-                )
-        if example.replies and (column := _token_column(example)):
-            raise InputError(
-                f"{example.where}: the column {column} speaks of tokens, and surefoot trains on a row's text. Remove "
-                "the column. To leave out a turn, give it `weight: 0`."
-            )
 
     def report(self, data: DataSet, skipped_limit: float) -> None:
         data.report(skipped_limit)
@@ -235,7 +164,7 @@ class Encoder:
                 raise UnusableRow("it has images, and no prompt to hold them")
             tokens = self._plain_text(str(reply.content), example)
             return self._group(example, [[self._truncate(tokens, [True] * len(tokens))]])
-        messages = _conversation(example, reply)
+        messages = conversation_of(example, reply)
         # A row that marks a turn as not to be trained has said what it wants.
         if self.trained == "replies" or any(message.get("train") is False for message in messages):
             return self._group(example, [self._turns(example, reply, example.train_history)])
@@ -292,7 +221,7 @@ class Encoder:
         `sampled` are special tokens that the policy wrote as such, and which the reply's text therefore stands for.
         """
         writer = self.template_for(example).keeping(sampled).writer
-        text = writer.conversation(_conversation(example, reply), example.tools)
+        text = writer.conversation(conversation_of(example, reply), example.tools)
         tokens = self._tokens(text.removesuffix(self.template.tokenizer.pad_token or "") or text, example)
         kept = self._truncate(tokens, [False] * len(tokens))
         return MaskedSequence([*kept.tokens, 0], [*kept.loss_mask, True])
@@ -301,7 +230,7 @@ class Encoder:
         """Returns the tokens whose likelihood stands for a reply in DPO and KTO."""
         if self.trained == "replies":
             return self._turns(example, reply, history=False)
-        return [self._whole_conversation(replace(example, train_history=False), _conversation(example, reply))]
+        return [self._whole_conversation(replace(example, train_history=False), conversation_of(example, reply))]
 
     def _tokens(self, text: str, example: Example) -> list[int]:
         if self.rendered is not None:
@@ -323,7 +252,7 @@ class Encoder:
 
     def _turns(self, example: Example, reply: Reply, history: bool) -> list[MaskedSequence]:
         """Tokenises each trained turn after its context at inference: one sequence, unless turns are rewritten."""
-        messages = _conversation(example, reply)
+        messages = conversation_of(example, reply)
         reply_start = len(messages_of(example)) - example.prefilled
         renderer = self.template.writer.renderer
         if not renderer.style.parallel_calls:  # Each of a turn's calls is then trained as a turn.
@@ -408,21 +337,6 @@ class Encoder:
         return np.array(tokens, np.int32)
 
 
-def _token_column(example: Example) -> str | None:
-    """Returns the name of a column that holds a number for each token, if the row has one."""
-    if TOKEN_COLUMNS.isdisjoint(example.row):
-        return None
-    for name in sorted(TOKEN_COLUMNS.intersection(example.row)):
-        value: Any = None
-        with suppress(UnusableRow):
-            value = structure(example.row[name], name)
-        is_numbers = isinstance(value, list) and len(value) > 1 and all(isinstance(item, int) for item in value)
-        # A list of class labels is no mask.
-        if is_numbers and (name != "labels" or -100 in value):
-            return name
-    return None
-
-
 def _beside(group: Group, hinted: Group) -> Group:
     """Returns `group` with the prompt of its `hinted` version attached, for the teacher."""
     for own, teachers in zip(group.trajectories, hinted.trajectories, strict=True):
@@ -432,36 +346,6 @@ def _beside(group: Group, hinted: Group) -> Group:
     if group.given and hinted.given:
         given = _beside(group.given, hinted.given)
     return replace(group, given=given, hinted=Group(group.example, hinted.prompt, images=hinted.images))
-
-
-def messages_of(example: Example) -> list[Message]:
-    """Returns the prompt as chat messages. Images that have no tags go at the start of the first user turn."""
-    prompt = example.prompt or ""
-    if isinstance(prompt, str):
-        prompt = [{"role": "user", "content": prompt}]
-    messages = list(prompt)
-    if not example.images:
-        return messages
-    tags = sum(message["content"].count("<image>") for message in messages)
-    if tags not in (0, len(example.images)):
-        raise UnusableRow(f"its prompt has {tags} <image> tags for {len(example.images)} images")
-    first = next((message for message in messages if message["role"] == "user"), messages[0])
-    marked = []
-    for message in messages:
-        content = message["content"].replace("<image>", IMAGE)
-        if message is first and not tags:
-            content = IMAGE * len(example.images) + content
-        marked.append(message | {"content": content})
-    return marked
-
-
-def _conversation(example: Example, reply: Reply) -> list[Message]:
-    prompt = messages_of(example)
-    turns = reply.turns
-    if example.prefilled:
-        prefill = prompt.pop()
-        turns[0] = prefill | turns[0] | {"content": prefill["content"] + turns[0]["content"]}
-    return prompt + turns
 
 
 def _as_switch(value: bool | int | str) -> bool | int | str:

@@ -20,7 +20,7 @@ from surefoot.data.readers.formats import check_row_sizes, read_file
 from surefoot.data.readers.text import NumberedRows, column_key
 from surefoot.data.reasoning_gym import SPLIT_SEEDS, generate_rows, task_of
 from surefoot.data.rows.columns import COLUMN_NAMES
-from surefoot.errors import InputError, first_line, log
+from surefoot.errors import InputError, first_line, import_extra, log
 from surefoot.plugins import FROM_PYTHON
 
 _DATA_FILE = re.compile(r"\.(jsonl?|ndjson|csv|tsv|parquet|pkl|pickle)(\.gz)?$", re.IGNORECASE)
@@ -195,10 +195,7 @@ def _needs_split(spec: DataSpec, splits: list[str]) -> InputError:
 
 
 def _load_dataset(spec: DataSpec, path: Path, revision: str | None) -> Any:
-    try:
-        import datasets
-    except ImportError:
-        raise InputError(f"Reading {spec.name} needs the datasets package: pip install '.[hub]'.") from None
+    datasets = import_extra("datasets", "hub", f"Reading {spec.name}")
     try:
         if path.is_dir():
             return datasets.load_from_disk(str(path))

@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from surefoot.data.dataset import DataSet
-from surefoot.data.encode import Deferred, EncodedDataset, Encoder
+from surefoot.data.encode import Encoder
+from surefoot.data.encoded import Deferred, EncodedDataset
 from surefoot.data.progress import with_progress
 from surefoot.data.rows.messages import UnusableRow
 from surefoot.data.token_bounds import TokenBounds, tokens_in

@@ -18,7 +18,7 @@ PROSE_WORDS = 3
 """The fewest words that count as prose. In a column with no role, shorter text is taken for a label."""
 
 _CONVERSATION = {"prompt", "question", "problem", "query", "instruction", "messages", "system", "history", "tools"}
-_SPOKEN = _CONVERSATION | {"text", "input", "suffix", "context", "choices", "options", "passage", "hint"}
+_PROMPT_TEXT = _CONVERSATION | {"text", "input", "suffix", "context", "choices", "options", "passage", "hint"}
 _REPLIES = {"completion", "response", "output", "answers", "chosen", "rejected"}
 _SOLUTIONS = {"answer", "solution", "canonical_solution", "code"}
 _NOT_FOR_THE_MODEL = {"images", "reward_model", "ground_truth", "gold", "desirable", "input_output", "entry_point"}
@@ -75,14 +75,14 @@ class UnseenText:
         found: dict[str, str] = {}
         for column, value in example.row.items():
             role = roles.get(column, "")
-            is_spoken = role in _SPOKEN or role in _REPLIES
+            is_content = role in _PROMPT_TEXT or role in _REPLIES
             if column in self.read_by_rewards or role in _NOT_FOR_THE_MODEL:
                 continue
             if purpose in ("prompts", None) and role in _REPLIES | _SOLUTIONS:
                 continue  # When the model writes its own replies, the row's are there for the rewards.
-            if not is_spoken and _is_metadata(column):
+            if not is_content and _is_metadata(column):
                 continue
-            for place, text in _missing(value, str(column), rendered, is_spoken):
+            for place, text in _missing(value, str(column), rendered, is_content):
                 found.setdefault(place, text)
         for place, text in found.items():
             self.dropped.setdefault((data_name, place), _DroppedText(example.where, text)).rows += 1
@@ -118,33 +118,33 @@ def texts_in(value: Any) -> Iterator[str]:
         yield value
 
 
-def _missing(value: Any, place: str, rendered: _Rendered, is_spoken: bool) -> Iterator[tuple[str, str]]:
-    """Yields (place, text) for each text in `value` that was not rendered. Labels count only if `is_spoken`."""
+def _missing(value: Any, place: str, rendered: _Rendered, is_content: bool) -> Iterator[tuple[str, str]]:
+    """Yields (place, text) for each text in `value` that was not rendered. Labels count only if `is_content`."""
     if isinstance(value, str):
-        yield from _missing_text(value, place, rendered, is_spoken)
+        yield from _missing_text(value, place, rendered, is_content)
     elif isinstance(value, Mapping):
         speaker = value.get("role", value.get("from"))
         place += f"[{speaker:.20}]" if isinstance(speaker, str) else ""
         for key, item in value.items():
             if not _is_metadata(key):
-                yield from _missing(item, f"{place}.{key!s:.40}", rendered, is_spoken)
+                yield from _missing(item, f"{place}.{key!s:.40}", rendered, is_content)
     elif isinstance(value, list | tuple):
         # Several short texts are the choices of a question.
-        is_spoken = is_spoken or (len(value) > 1 and all(isinstance(item, str) for item in value))
+        is_content = is_content or (len(value) > 1 and all(isinstance(item, str) for item in value))
         for item in value:
-            yield from _missing(item, place, rendered, is_spoken)
+            yield from _missing(item, place, rendered, is_content)
     elif getattr(value, "ndim", 0) == 1:
-        yield from _missing(without_nulls(value), place, rendered, is_spoken)
+        yield from _missing(without_nulls(value), place, rendered, is_content)
 
 
-def _missing_text(text: str, place: str, rendered: _Rendered, is_spoken: bool) -> Iterator[tuple[str, str]]:
+def _missing_text(text: str, place: str, rendered: _Rendered, is_content: bool) -> Iterator[tuple[str, str]]:
     if text.strip() in rendered.text:
         return
     if text.lstrip().startswith(("[", "{")):
         with suppress(UnusableRow, RecursionError):
-            yield from _missing(structure(text, place), place, rendered, is_spoken)
+            yield from _missing(structure(text, place), place, rendered, is_content)
             return
-    if (is_spoken or _is_prose(text)) and not rendered.has_words_of(text):
+    if (is_content or _is_prose(text)) and not rendered.has_words_of(text):
         yield place, text
 
 

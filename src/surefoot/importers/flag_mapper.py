@@ -1,9 +1,11 @@
 """A command's flags, and what became of each: mapped, not needed, or unsupported."""
 
+import math
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
+from surefoot.data.rows.messages import as_list
 from surefoot.errors import InputError
 from surefoot.importers.shell import as_written, is_known, unset_names
 
@@ -202,9 +204,7 @@ class FlagMapper:
 
     def workers(self, *flags: str) -> int:
         """Sets and returns the number of GPUs: the product of the given flags, or else what the variables say."""
-        count = 1
-        for flag in flags:
-            count *= self.count(flag, 1)
+        count = math.prod(self.count(flag, 1) for flag in flags)
         if not any(flag in self.given for flag in flags):
             count = _gpu_count(self.variables)
         if count:
@@ -262,12 +262,6 @@ def _gpu_count(variables: Mapping[str, str]) -> int:
     if visible and is_known(visible):
         return visible.count(",") + 1
     return 0
-
-
-def as_list(value: Any) -> list[Any]:
-    if isinstance(value, list):
-        return value
-    return [value]
 
 
 def ceil_div(numerator: int, denominator: int) -> int:

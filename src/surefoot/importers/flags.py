@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import yaml
 
-from surefoot.importers.files import check_aliases
-from surefoot.importers.shell import is_known
+from surefoot.errors import InputError
+from surefoot.importers.files import check_aliases, find_beside
+from surefoot.importers.shell import as_written, is_known
 
 _OPTION = re.compile(r"--([\w-]+)(?:=(.*))?", re.DOTALL)
 _OVERRIDE = re.compile(r"\+{0,2}([a-z_]\w*(?:\.[\w@-]+)*)=(.*)", re.DOTALL)
@@ -93,3 +95,11 @@ def _parse_scalar(text: str) -> Any:
     if text == "none":  # A choice of many flags, unlike Python's None.
         return text
     return _CONSTANTS.get(text.lower(), text)
+
+
+def required_file(what: str, name: str, script: Path) -> Path:
+    """Finds a file without which the script's flags are not known."""
+    file = find_beside(name, script)
+    if file is None:
+        raise InputError(f"The script's {what} {as_written(name)} is not here. Import it from where it is run.")
+    return file

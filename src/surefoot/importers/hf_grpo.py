@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
+from surefoot.data.rows.messages import as_list
 from surefoot.errors import InputError
-from surefoot.importers.flag_mapper import SWITCHED_OFF, FlagMapper, as_list, ceil_div, refuse
+from surefoot.importers.flag_mapper import SWITCHED_OFF, FlagMapper, ceil_div, refuse
 from surefoot.importers.hf_trainer import ACCUMULATION_FLAG, SIZE_FLAG, count_steps_as_rollouts
 
 SAMPLING_FLAGS = {

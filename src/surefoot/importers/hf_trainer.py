@@ -184,7 +184,8 @@ def count_steps_as_rollouts(mapper: FlagMapper) -> None:
         mapper.differences.append("The learning rate moves with each update there, and with each step here.")
 
 
-def convert_kto_weights(mapper: FlagMapper) -> None:
+def convert_kto(mapper: FlagMapper) -> None:
+    mapper.choose_method("loss_type", {"kto": {}}, "kto")
     wanted = mapper.number("desirable_weight", 1)
     if wanted <= 0:
         refuse(f"desirable_weight={wanted}", "Give it a value above 0.")

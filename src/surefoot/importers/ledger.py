@@ -3,8 +3,7 @@
 import textwrap
 from typing import Any
 
-import yaml
-
+from surefoot.config.parse import dump_settings
 from surefoot.importers.flag_mapper import FlagMapper
 
 IMPORTED = "Imported from a launch script"
@@ -23,8 +22,7 @@ def as_yaml(settings: dict[str, Any], tool_name: str, mapper: FlagMapper) -> str
         for flag, note in entries:
             lines.append(f"  {flag}: {note}")
     comments = textwrap.indent("\n".join(map(_blank_unprintable, lines)), "# ", lambda _: True)
-    body = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
-    return body + f"\n{comments}\n".replace("# \n", "#\n")
+    return dump_settings(settings) + f"\n{comments}\n".replace("# \n", "#\n")
 
 
 def _blank_unprintable(line: str) -> str:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from surefoot.importers.files import adapter_rank
-from surefoot.importers.flag_mapper import AUTOMATIC_REASON, FlagMapper, ceil_div
+from surefoot.importers.flag_mapper import AUTOMATIC_REASON, SWITCHED_OFF, FlagMapper, ceil_div
 from surefoot.importers.flags import read_options
 from surefoot.importers.shell import Command
 
@@ -65,7 +65,7 @@ def convert(command: Command, script: Path) -> FlagMapper:
             "base_model_name": "an adapter names its own base",
             "merged_sft_model_path": "the reference is the policy as the run begins",
             "batched_gen": AUTOMATIC_REASON,
-            "early_stopping|target_kl": "it is switched off",
+            "early_stopping|target_kl": SWITCHED_OFF,
         }
     )
     return mapper

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from surefoot.errors import InputError
+from surefoot.data.rows.messages import as_list
 from surefoot.importers import hf_trainer, swift_rl
-from surefoot.importers.files import CONFIG_SUFFIXES, find_beside, read_config, read_text
-from surefoot.importers.flag_mapper import AUTOMATIC_REASON, FlagMapper, as_list, ceil_div
-from surefoot.importers.flags import read_options, typed
-from surefoot.importers.shell import Command, as_written
+from surefoot.importers.files import CONFIG_SUFFIXES, read_config, read_text
+from surefoot.importers.flag_mapper import AUTOMATIC_REASON, FlagMapper, ceil_div
+from surefoot.importers.flags import read_options, required_file, typed
+from surefoot.importers.shell import Command
 
 DEFAULTS = {"optim.weight_decay": 0.1}
 DIRECT_FLAGS = {
@@ -108,10 +108,7 @@ def _mapper_for(arguments: list[str], variables: Mapping[str, str], script: Path
         name = arguments[0]
     if name is None:
         return FlagMapper(flags, variables)
-    file = find_beside(str(name), script)
-    if file is None:
-        raise InputError(f"The script's config {as_written(str(name))} is not here. Import it from where it is run.")
-    settings = read_config(file)
+    settings = read_config(required_file("config", str(name), script))
     environment = {name: str(value) for name, value in dict(settings.pop("ENV", None) or {}).items()}
     return FlagMapper(typed(settings) | flags, environment | dict(variables))
 
@@ -158,10 +155,7 @@ def _text_of(value: Any, script: Path) -> str:
     """Returns the value itself, or the text of the file that it names."""
     if not str(value).endswith(".txt"):
         return str(value)
-    file = find_beside(str(value), script)
-    if file is None:
-        raise InputError(f"The script's file {value} is not here. Import it from where it is run.")
-    return read_text(file)
+    return read_text(required_file("file", str(value), script))
 
 
 def _data_specs(item: str) -> list[Any]:
@@ -188,8 +182,7 @@ def _convert_offline_loss(mapper: FlagMapper) -> None:
         mapper.choose_method("loss_scale", scales, None)
         mapper.choose_method("enable_dft_loss", {False: {}}, False)
     elif algorithm == "kto":
-        mapper.choose_method("loss_type", {"kto": {}}, "kto")
-        hf_trainer.convert_kto_weights(mapper)
+        hf_trainer.convert_kto(mapper)
     elif preference == "simpo":
         mapper.choose_method("loss_type", {"simpo": {}}, "simpo")
         hf_trainer.convert_simpo(mapper, default_gamma=1.0)

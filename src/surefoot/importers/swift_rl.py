@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from surefoot.data.rows.messages import as_list
 from surefoot.importers import hf_grpo
-from surefoot.importers.flag_mapper import FlagMapper, as_list
+from surefoot.importers.flag_mapper import FlagMapper
 
 GRPO_FLAGS = {
     "beta": "loss.kl",

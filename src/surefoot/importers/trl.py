@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from surefoot.data.rows.messages import as_list
 from surefoot.errors import InputError
 from surefoot.importers import hf_trainer, trl_data, trl_rl
 from surefoot.importers.files import find_beside, read_config
-from surefoot.importers.flag_mapper import SWITCHED_OFF, FlagMapper, as_list, refuse
-from surefoot.importers.flags import read_options, typed
-from surefoot.importers.shell import Command, as_written
+from surefoot.importers.flag_mapper import SWITCHED_OFF, FlagMapper, refuse
+from surefoot.importers.flags import read_options, required_file, typed
+from surefoot.importers.shell import Command
 
 METHODS = {
     "sft": {"algorithm": "sft", "optim.lr": 2e-5},
@@ -110,11 +111,7 @@ def convert(command: Command, script: Path) -> FlagMapper:
 def _mapper_for(options: dict[str, Any], variables: Mapping[str, str], script: Path) -> FlagMapper:
     flags: dict[str, Any] = {}
     if "config" in options:
-        name = str(options.pop("config"))
-        file = find_beside(name, script)
-        if file is None:
-            raise InputError(f"The script's config {as_written(name)} is not here. Import it from where it is run.")
-        flags = typed(read_config(file))
+        flags = typed(read_config(required_file("config", str(options.pop("config")), script)))
     for name, value in options.items():
         if name.startswith("no_") and value is True:  # How a switch that is on by default is turned off.
             flags[name.removeprefix("no_")] = False
@@ -198,5 +195,4 @@ def _convert_offline_loss(mapper: FlagMapper, method: str) -> None:
         mapper.choose_method("loss_type", hf_trainer.DPO_LOSSES, "sigmoid")
         mapper.choose_method("loss_weights", {1: {}}, 1)
     elif method == "kto":
-        mapper.choose_method("loss_type", {"kto": {}}, "kto")
-        hf_trainer.convert_kto_weights(mapper)
+        hf_trainer.convert_kto(mapper)

@@ -6,8 +6,9 @@ from typing import Any
 
 from surefoot.config import load_config
 from surefoot.data.files import is_hub_name, read_rows
+from surefoot.data.rows.messages import as_list
 from surefoot.errors import InputError
-from surefoot.importers.flag_mapper import SWITCHED_OFF, FlagMapper, as_list
+from surefoot.importers.flag_mapper import SWITCHED_OFF, FlagMapper
 from surefoot.importers.hf_trainer import UNTEMPLATED
 
 

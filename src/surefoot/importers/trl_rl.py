@@ -3,8 +3,9 @@
 from pathlib import Path
 from typing import Any
 
+from surefoot.data.rows.messages import as_list
 from surefoot.importers import hf_grpo, hf_trainer
-from surefoot.importers.flag_mapper import SWITCHED_OFF, FlagMapper, as_list, refuse
+from surefoot.importers.flag_mapper import SWITCHED_OFF, FlagMapper, refuse
 
 DIRECT_FLAGS = {
     "beta": "loss.kl",

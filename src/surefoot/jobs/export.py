@@ -57,14 +57,14 @@ def export(
     repository = None if push is None else Repository(push, public)
     folder = target.resolve()
     order = Order(push or folder.name, merge or bool(converter), dtype, converter)
-    with _ending_in_words(f"Nothing was written to {target}."):
+    with _as_run_error(f"Nothing was written to {target}."):
         source = _chosen(source, best)
         digest = hashlib.sha256(os.fsencode(repr((source, order)))).hexdigest()
         is_written = bool(repository) and (folder / _UNSENT).is_file() and (folder / _UNSENT).read_text() == digest
         if not is_written:
             _write(source, folder, order, repository, digest)
     if repository:
-        with _ending_in_words(f"{target} is complete, and the same command uploads it."):
+        with _as_run_error(f"{target} is complete, and the same command uploads it."):
             if is_written:
                 repository.open()
             repository.upload(folder)
@@ -103,7 +103,7 @@ def _check(draft: Path, source: Path, order: Order) -> None:
 
 
 @contextmanager
-def _ending_in_words(state: str) -> Iterator[None]:
+def _as_run_error(state: str) -> Iterator[None]:
     """Turns a full disk or a request to stop into a message, which ends with `state`."""
     try:
         with staging.interruptible(), with_os_errors():

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from surefoot.config import Config, DataSpec
 from surefoot.data import DataSet, load_data
-from surefoot.data.encode import EncodedDataset, Encoder
+from surefoot.data.encode import Encoder
+from surefoot.data.encoded import EncodedDataset
 from surefoot.data.holdout import NO_KEYS, PromptKeys
 from surefoot.data.on_demand import LARGE, encode_on_demand
 from surefoot.data.rows.shapes import PURPOSES

@@ -2,6 +2,7 @@
 
 import sysconfig
 import traceback
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -23,17 +24,16 @@ class Service(Protocol):
         """Does the slow imports, which no call's time limit should pay for."""
 
 
+@dataclass(eq=False)
 class Failure(Exception):
     """A call got no result."""
 
-    def __init__(self, detail: str, timed_out: bool = False, fatal: bool = False, began: bool = True) -> None:
-        super().__init__(detail, timed_out, fatal, began)
-        self.detail = detail
-        self.timed_out = timed_out
-        self.fatal = fatal
-        """Whether a session's process ended with it, as opposed to raising an exception."""
-        self.began = began
-        """Whether a process had taken the call. If none had, its arguments are not to blame."""
+    detail: str
+    timed_out: bool = False
+    fatal: bool = False
+    """Whether a session's process ended with it, as opposed to raising an exception."""
+    began: bool = True
+    """Whether a process had taken the call. If none had, its arguments are not to blame."""
 
 
 def describe_error(error: BaseException) -> str:

@@ -37,7 +37,7 @@ class _Interrupted(KeyboardInterrupt):
 
 
 class _EventLoop:
-    """One loop and one task for all of a session's coroutines, so that what one opens the next can use and close."""
+    """One loop and one task for all of a process's coroutines, so that what one opens the next can use and close."""
 
     def __init__(self) -> None:
         self.loop = asyncio.new_event_loop()

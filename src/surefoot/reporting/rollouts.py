@@ -17,8 +17,11 @@ TURN_CHARACTERS = 600
 
 
 def shown_rollouts(run: Path) -> list[dict[str, Any]]:
-    files = _evenly_spaced(sorted(run.glob("samples/step-*.jsonl")), STEPS)
-    return list(map(_rollout, files))
+    shown = []
+    for file in _evenly_spaced(sorted(run.glob("samples/step-*.jsonl")), STEPS):
+        groups = [shown_group(samples, file.parent / "images") for samples in islice(groups_in(file), PROMPTS)]
+        shown.append({"step": step_of(file), "groups": groups})
+    return shown
 
 
 def groups_in(file: Path) -> Iterator[list[dict[str, Any]]]:
@@ -32,11 +35,6 @@ def _evenly_spaced(items: list[Path], count: int) -> list[Path]:
     if len(items) <= count:
         return items
     return [items[round(index * (len(items) - 1) / (count - 1))] for index in range(count)]
-
-
-def _rollout(file: Path) -> dict[str, Any]:
-    groups = [shown_group(samples, file.parent / "images") for samples in islice(groups_in(file), PROMPTS)]
-    return {"step": step_of(file), "groups": groups}
 
 
 def shown_group(samples: list[dict[str, Any]], image_folder: Path) -> dict[str, Any]:

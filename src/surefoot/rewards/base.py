@@ -79,13 +79,6 @@ class Reward:
 
 def prompt_text(example: Example) -> str:
     """Returns the text of the prompt's turns, without any template."""
-    if not isinstance(example.prompt, list):
-        return example.prompt or ""
-    texts = []
-    for message in example.prompt:
-        content = message.get("content") or ""
-        if isinstance(content, str):
-            texts.append(content)
-        else:
-            texts.append("".join(part.get("text") or "" for part in content))
-    return "\n\n".join(texts)
+    if isinstance(example.prompt, list):
+        return "\n\n".join(message["content"] for message in example.prompt)
+    return example.prompt or ""

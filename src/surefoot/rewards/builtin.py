@@ -12,7 +12,7 @@ from pydantic import ConfigDict, NonPositiveFloat, PositiveInt
 from surefoot.config.specs import Section
 from surefoot.groups import Example, Score
 from surefoot.replies import THINK
-from surefoot.rewards import golds
+from surefoot.rewards import code, golds
 from surefoot.rewards.base import Reward, Sample
 
 
@@ -20,21 +20,14 @@ def _maths() -> ModuleType:
     return import_module("surefoot.rewards.maths")
 
 
-def _code() -> ModuleType:
-    return import_module("surefoot.rewards.code")
-
-
 def _is_code(example: Example) -> bool:
-    return example.row.get("ability") == "code" or _code().is_tests(example.gold)
+    return example.row.get("ability") == "code" or code.is_tests(example.gold)
 
 
 class AnswerReward(Section, Reward):
     """Compares with a gold answer, and leaves coding problems to `code`."""
 
     reads_gold: ClassVar[bool] = True
-
-    def load(self) -> None:
-        _code()
 
     def applies(self, example: Example) -> bool:
         return not _is_code(example)
@@ -74,7 +67,6 @@ class Exact(AnswerReward):
 
 class MathsReward(AnswerReward):
     def load(self) -> None:
-        super().load()
         _maths().grade(r"\boxed{\sqrt{4} x}", "x + x")  # The parser and sympy finish loading on first use.
 
     def check_gold(self, gold: Any) -> str | None:
@@ -125,24 +117,24 @@ class Code(Section, Reward):
     reads_gold: ClassVar[bool] = True
 
     def load(self) -> None:
-        _code().check_options(**self.model_dump())
+        code.check_options(**self.model_dump())
 
     def applies(self, example: Example) -> bool:
         return _is_code(example)
 
     def grade(self, sample: Sample) -> Score:
-        if not _code().is_tests(sample.example.gold):
+        if not code.is_tests(sample.example.gold):
             return Score(None)
-        return _code().grade(sample.reply.answer, sample.example.gold, **self.model_dump())
+        return code.grade(sample.reply.answer, sample.example.gold, **self.model_dump())
 
     def time_needed(self, sample: Sample) -> float:
         gold = sample.example.gold
-        if not _code().is_tests(gold):
+        if not code.is_tests(gold):
             return 0.0
-        return _code().time_needed(gold, **self.model_dump())
+        return code.time_needed(gold, **self.model_dump())
 
     def check_gold(self, gold: Any) -> str | None:
-        return _code().check_gold(gold, **({"tests_dir": None} | self.model_dump()))
+        return code.check_gold(gold, **({"tests_dir": None} | self.model_dump()))
 
 
 class Format(Section, Reward):

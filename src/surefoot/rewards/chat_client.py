@@ -26,16 +26,15 @@ _UNFINISHED = {
 """What went wrong, by `finish_reason`. The last two are OpenRouter's and vLLM's."""
 
 
+@dataclass(eq=False)
 class ChatError(Exception):
     """The server gave no whole reply. `kind` continues a sentence about the server, and `quote` is what it said."""
 
-    def __init__(self, kind: str, quote: str = "", is_timeout: bool = False, is_outage: bool = False) -> None:
-        super().__init__(kind)
-        self.kind = kind
-        self.quote = quote
-        self.is_timeout = is_timeout
-        self.is_outage = is_outage
-        """Whether the server would have failed on any question."""
+    kind: str
+    quote: str = ""
+    is_timeout: bool = False
+    is_outage: bool = False
+    """Whether the server would have failed on any question."""
 
 
 @dataclass

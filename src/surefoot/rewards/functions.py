@@ -1,6 +1,5 @@
 """Calls a user's function on one sample or on a group of them, and reads what it returns."""
 
-import asyncio
 import inspect
 import math
 import pickle
@@ -13,16 +12,11 @@ from typing import Any
 from surefoot.binding import ByName
 from surefoot.errors import InputError
 from surefoot.groups import Example, Score
+from surefoot.processes.worker import resolved
 from surefoot.replies import ParsedReply
 from surefoot.rewards.base import Reward, Sample
 from surefoot.rewards.conventions import Arguments, convention_of, native_arguments, takes_lists
 from surefoot.rewards.loading import find_function, is_swift_reward
-
-
-def _load_function(source: str | bytes) -> Any:
-    if isinstance(source, bytes):
-        return pickle.loads(source)
-    return find_function(source)
 
 
 class UserFunction(Reward):
@@ -33,7 +27,10 @@ class UserFunction(Reward):
         self.per_group = per_group
 
     def load(self) -> None:
-        function = _load_function(self.source)
+        if isinstance(self.source, bytes):
+            function = pickle.loads(self.source)
+        else:
+            function = find_function(self.source)
         if isinstance(function, type):
             if is_swift_reward(function) and "args" in inspect.signature(function).parameters:
                 function = function(args=SimpleNamespace(**self.options))
@@ -45,7 +42,6 @@ class UserFunction(Reward):
         self.batched = takes_lists(self.convention)
         if self.per_group and not self.batched:
             raise InputError("with per_group it must take the list `completions`, and return a number for each.")
-        self.runner = asyncio.Runner()  # One loop for all samples, as async clients are bound to theirs.
         if unknown := sorted(name for name in self.options if not self.bound.takes(name)):
             names = ", ".join(self.bound.parameters)
             raise InputError(f"there is no option {unknown[0]!r}. Its parameters are: {names}.")
@@ -108,10 +104,7 @@ class UserFunction(Reward):
         return given
 
     def _call(self, given: Arguments) -> Any:
-        result = self.bound(given | self.options)
-        if inspect.iscoroutine(result):
-            result = self.runner.run(result)
-        return result
+        return resolved(self.bound(given | self.options))
 
     def _missing(self, offered: Arguments) -> list[str]:
         """Returns the required parameters that neither the sample nor an option fills."""

@@ -3,8 +3,9 @@
 import threading
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any
 
 from surefoot.config.sections import Grading
 from surefoot.config.specs import RewardSpec
@@ -42,7 +43,7 @@ def _light(sample: Sample) -> Sample:
     return replace(sample, example=replace(sample.example, images=(), replies=()))
 
 
-class Graders:
+class Graders(AbstractContextManager["Graders"]):
     def __init__(self, specs: Mapping[str, RewardSpec], settings: Grading, processes: int) -> None:
         self._sources = {name: spec.sources for name, spec in specs.items()}
         self._rewards = {name: make_reward(spec) for name, spec in specs.items()}
@@ -63,9 +64,6 @@ class Graders:
         except BaseException:
             self.close()
             raise
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

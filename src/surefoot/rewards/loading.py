@@ -7,6 +7,7 @@ import logging
 import marshal
 import sys
 from collections.abc import Callable
+from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import CodeType, ModuleType
@@ -108,7 +109,7 @@ class ORM:
         self.args = args
 
 
-class _SwiftStubImporter:
+class _SwiftStubImporter(Loader):
     """An importer that answers for every `swift.*` module, so that an ms-swift plugin file loads without ms-swift."""
 
     def __init__(self) -> None:
@@ -120,11 +121,7 @@ class _SwiftStubImporter:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name.partition(".")[0] != "swift":
             return None
-        loader: Any = self
-        return ModuleSpec(name, loader, is_package=True)
-
-    def create_module(self, spec: ModuleSpec) -> None:
-        return None
+        return ModuleSpec(name, self, is_package=True)
 
     def exec_module(self, module: ModuleType) -> None:
         vars(module).update(self.names, __getattr__=self._placeholder)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from difflib import get_close_matches
 from pathlib import Path
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -16,7 +17,7 @@ from surefoot.rewards.judge import Judge
 from surefoot.rewards.loading import pickle_function
 from surefoot.rewards.reasoning_gym import ReasoningGym
 
-BUILT_IN: dict[str, type[Math | Code | Exact | Format | Cosine | Repetition | Judge | ReasoningGym]] = {
+BUILT_IN: dict[str, Any] = {
     "math": Math,
     "code": Code,
     "exact": Exact,
@@ -26,6 +27,7 @@ BUILT_IN: dict[str, type[Math | Code | Exact | Format | Cosine | Repetition | Ju
     "judge": Judge,
     "reasoning_gym": ReasoningGym,
 }
+"""The class of each built-in reward. It is a `Reward`, and a `Section` whose fields are its options."""
 OTHER_TOOLS_NAMES = {"accuracy": "math"}
 
 

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from surefoot.config import Config
-from surefoot.data.encode import Encoder, messages_of
+from surefoot.data.conversations import messages_of
+from surefoot.data.encode import Encoder
 from surefoot.data.rows.messages import UnusableRow
 from surefoot.data.template import TurnOutline
 from surefoot.errors import InputError
@@ -77,7 +78,7 @@ class EnvironmentPool:
         elif start.observation:
             messages = messages_of(replace(example, images=()))
             last = -2 if example.prefilled else -1
-            observation = self.encoder.template.defused(start.observation)
+            observation = self.encoder.template.sanitized(start.observation)
             try:
                 if self.encoder.template.writer.is_templated(messages, example.tools):
                     raise UnusableRow("nothing can be added to a prompt that has been through the chat template")
@@ -200,11 +201,11 @@ class EnvironmentPool:
         kept = text
         if len(text) > 2 * most_characters:
             kept = text[:most_characters] + text[-most_characters:]
-        tokens = template.observation_tokens(template.defused(kept))
+        tokens = template.observation_tokens(template.sanitized(kept))
         if len(tokens) <= limit and kept is text:
-            return template.defused(text)
+            return template.sanitized(text)
         episode.observations_cut += 1
         tail_length = min(limit, len(tokens)) // 2
         head = template.tokenizer.decode(tokens[: min(limit, len(tokens)) - tail_length])
         tail = template.tokenizer.decode(tokens[len(tokens) - tail_length :])
-        return template.defused(f"{head}...{tail}")
+        return template.sanitized(f"{head}...{tail}")

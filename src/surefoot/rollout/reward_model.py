@@ -8,7 +8,8 @@ from dataclasses import replace
 import numpy as np
 
 from surefoot.config import RewardSpec
-from surefoot.data.encode import Encoder, messages_of
+from surefoot.data.conversations import messages_of
+from surefoot.data.encode import Encoder
 from surefoot.data.image_processor import locate
 from surefoot.data.prefixes import share_prompt
 from surefoot.data.rows.messages import UnusableRow

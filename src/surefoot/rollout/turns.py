@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from surefoot.data.encode import messages_of
+from surefoot.data.conversations import messages_of
 from surefoot.data.template import Template
 from surefoot.errors import STOPPED, RunError
 from surefoot.groups import Group, Score, Trajectory

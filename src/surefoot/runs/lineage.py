@@ -13,7 +13,7 @@ import numpy as np
 
 from surefoot.config import Config
 from surefoot.data import DataSet
-from surefoot.data.encode import EncodedDataset
+from surefoot.data.encoded import EncodedDataset
 from surefoot.data.holdout import NO_KEYS, held_out_by_seed
 from surefoot.data.stream import Stream
 from surefoot.errors import InputError

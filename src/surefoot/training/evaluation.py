@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from surefoot.algorithms import Algorithm, Term
 from surefoot.algorithms.distill import held_out_term
 from surefoot.config import Config
-from surefoot.data.encode import EncodedDataset
+from surefoot.data.encoded import EncodedDataset
 from surefoot.groups import Group, filter_trajectories, trajectories_of
 from surefoot.learner.learner import Learner
 from surefoot.reporting.metrics import evaluation_metrics

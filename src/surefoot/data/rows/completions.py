@@ -2,6 +2,7 @@
 
 import math
 import re
+from os.path import commonprefix
 from typing import Any
 
 from surefoot.data.rows import messages as chat
@@ -121,10 +122,7 @@ def _shared_turn_count(chosen: list[Message], rejected: list[Message]) -> int:
 
 def _shared_prefix_length(chosen: str, rejected: str) -> int:
     """Returns the shared prefix's length, cut before a space or, in scripts without spaces, after any character."""
-    last = min(len(chosen), len(rejected)) - 1
-    first_difference = 0
-    while first_difference < last and chosen[first_difference] == rejected[first_difference]:
-        first_difference += 1
+    first_difference = len(commonprefix([chosen[:-1], rejected[:-1]]))  # noqa: RUF071
     for end in range(first_difference, 0, -1):
         at_space = chosen[end].isspace() and rejected[end].isspace() and not chosen[end - 1].isspace()
         if at_space or "\u3001" <= chosen[end - 1] <= "\u9fff" or "\uff01" <= chosen[end - 1] <= "\uff1f":

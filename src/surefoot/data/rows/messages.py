@@ -155,9 +155,9 @@ def _parse_turn(item: Any, images: list[Any]) -> Message:
     if "role" not in item or "content" not in item:
         item = {str(key).lower(): value for key, value in item.items()}
     speaker = str(item.get("role", item.get("from", ""))).strip().lower()
+    if not speaker:
+        raise UnusableRow("a turn has no role")
     if speaker not in _ROLE_ALIASES:
-        if not speaker:
-            raise UnusableRow("a turn has no role")
         raise UnusableRow(f"a turn has the unknown role {speaker[:20]!r}")
     role = _ROLE_ALIASES[speaker]
     content = item.get("content", item.get("value"))
@@ -253,12 +253,11 @@ def _parse_call(call: Any) -> dict[str, Any]:
 
 
 def tool_schemas(value: Any) -> list[dict[str, Any]] | None:
-    tools = []
+    schemas = []
     for tool in as_list(structure(value, "tools")):
         if isinstance(tool, str):
             tool = structure(tool, "a tool")
-        tools.append(tool)
-    schemas = [{"type": "function", "function": _function(tool, "a tool")} for tool in tools]
+        schemas.append({"type": "function", "function": _function(tool, "a tool")})
     return schemas or None
 
 

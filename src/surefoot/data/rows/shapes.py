@@ -8,7 +8,6 @@ from typing import Any
 
 from surefoot.data.rows import messages as chat
 from surefoot.data.rows.columns import (
-    COLUMN_NAMES,
     Ambiguous,
     Fields,
     Purpose,
@@ -24,8 +23,6 @@ from surefoot.data.rows.prompt_replies import PromptAndReplies, read_exchange
 from surefoot.data.rows.task import NO_TASK, Task
 from surefoot.errors import InputError
 from surefoot.groups import Example, Reply
-
-__all__ = ["COLUMN_NAMES", "PURPOSES", "Purpose", "example_for_grading", "parse_row", "roles_by_column"]
 
 PURPOSES: dict[str, Purpose] = {
     "task": "tasks",

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from surefoot.data.rows.messages import UnusableRow
-from surefoot.data.template.discover import offering, puzzled
+from surefoot.data.template.discover import offering, template_error
 from surefoot.data.template.json_calls import WriteCalls, learn_json_calls, malformed
 from surefoot.data.template.keyed_calls import learn_keyed_calls
 from surefoot.data.template.render import Tools
@@ -58,10 +58,10 @@ def choose_call_parser(write: WriteCalls, parallel: bool, tokenizer: Any) -> Cal
     try:
         texts = [write(*calls) for calls in turns]
     except UnusableRow as reason:
-        raise puzzled("it cannot write a tool call with nested arguments", str(reason)) from None
+        raise template_error("it cannot write a tool call with nested arguments", str(reason)) from None
     tools = offering(_AWKWARD_CALL, _PLAIN_CALL)
     for parser in filter(None, candidates):
         read = [[call._replace(id=None) for call in parser.parse(text, tools)[1]] for text in texts]
         if read == turns:
             return parser
-    raise puzzled("its tool calls cannot be read back", texts[0])
+    raise template_error("its tool calls cannot be read back", texts[0])

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import product
+from os.path import commonprefix
 from typing import Any
 
 from surefoot.data.rows.messages import UnusableRow
@@ -63,7 +64,7 @@ def offering(*calls: ToolCall) -> list[dict[str, Any]]:
     return tools
 
 
-def puzzled(what: str, text: str) -> InputError:
+def template_error(what: str, text: str) -> InputError:
     return InputError(
         f"The chat template cannot be understood: {what}. It wrote {text[-400:]!r}. Repair the template, or replace "
         "it, as in template='Q: {prompt}\\nA: {response}'."
@@ -76,13 +77,6 @@ def try_render(renderer: Renderer, messages: list[Message], tools: Tools = None,
         return renderer.render(messages, tools, ask)
     except UnusableRow:
         return ""
-
-
-def common_start(first: str, second: str) -> str:
-    for index, (one, other) in enumerate(zip(first, second, strict=False)):
-        if one != other:
-            return first[:index]
-    return first[: len(second)]
 
 
 def find_system_style(renderer: Renderer) -> SystemStyle:
@@ -132,7 +126,7 @@ def find_answer_ending(renderer: Renderer, specials: Sequence[str]) -> Ending:
     closing = try_render(renderer, [USER, ASSISTANT]).partition(ANSWER)[2]
     following = try_render(renderer, [USER, ASSISTANT, USER]).partition(ANSWER)[2]
     token = _first_special(closing, specials)
-    if eos and eos in common_start(closing, following):
+    if eos and eos in commonprefix([closing, following]):  # noqa: RUF071
         token = eos  # What comes before it closes the answer, and not the turn.
     if token:
         return Ending(token, trailer=closing.partition(token)[2])
@@ -199,7 +193,7 @@ def find_reasoning(renderer: Renderer, source: str, specials: Sequence[str]) -> 
             return _with_usual_spacing(tags[-1] + added.rpartition(tags[-1])[2], closing)
     if "/" in tags[-1]:
         return None
-    raise puzzled(f"its generation prompt opens {tags[-1]}, and nothing shows what closes that", prompt)
+    raise template_error(f"its generation prompt opens {tags[-1]}, and nothing shows what closes that", prompt)
 
 
 def _reasoning_from_field(renderer: Renderer, prompt: str, head: str) -> ReasoningFormat | None:

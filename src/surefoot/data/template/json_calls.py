@@ -5,9 +5,10 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from os.path import commonprefix
 from typing import Any
 
-from surefoot.data.template.discover import CALL, OTHER_CALL, TAG, common_start
+from surefoot.data.template.discover import CALL, OTHER_CALL, TAG
 from surefoot.data.template.render import Tools
 from surefoot.replies import ToolCall
 
@@ -128,7 +129,7 @@ def _named(first: str, write: WriteCalls, parallel: bool) -> NamedJsonCalls | No
     if not parallel:
         return NamedJsonCalls(first, first)
     before_second = write(CALL, OTHER_CALL).partition(OTHER_CALL.name)[0].rstrip()
-    shared = common_start(first[::-1], before_second[::-1])[::-1]
+    shared = commonprefix([first[::-1], before_second[::-1]])[::-1]  # noqa: RUF071
     if tag := TAG.search(shared):
         shared = shared[tag.start() :]
     return NamedJsonCalls(first, shared or first)

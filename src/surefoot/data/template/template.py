@@ -17,7 +17,17 @@ from surefoot.data.template import discover, from_text
 from surefoot.data.template.calls import CallParser, ResponseTemplateCalls, choose_call_parser
 from surefoot.data.template.control import find_control_tokens
 from surefoot.data.template.defaults import Source, with_defaults, without_defaults
-from surefoot.data.template.discover import ANSWER, ASSISTANT, CALL, QUESTION, USER, VALUE, calling, offering, puzzled
+from surefoot.data.template.discover import (
+    ANSWER,
+    ASSISTANT,
+    CALL,
+    QUESTION,
+    USER,
+    VALUE,
+    calling,
+    offering,
+    template_error,
+)
 from surefoot.data.template.render import IMAGE, Renderer, Tools
 from surefoot.data.template.spelling import MARK, MarkedTextTokenizer, Spellings
 from surefoot.data.template.turns import TurnWriter
@@ -176,7 +186,7 @@ class Template:
         """Returns the tokens of a tool's or an environment's answer, in which nothing becomes a control token."""
         return self.tokens(self.control.in_tool_text.marked(text))
 
-    def defused(self, text: str) -> str:
+    def sanitized(self, text: str) -> str:
         """Returns a program's output without the characters that a tokenizer or a template would misread."""
         return text.replace(IMAGE, "").encode(errors="replace").decode()
 
@@ -244,7 +254,7 @@ class Template:
         for written in (closing, closing.rstrip()):
             if marker and following.startswith(written):
                 return following.removeprefix(written)
-        raise puzzled("it writes a turn differently once another follows it", text)
+        raise template_error("it writes a turn differently once another follows it", text)
 
     def _stand_in(self, calls: Sequence[ToolCall], mark: str) -> Message:
         if not calls:
@@ -254,8 +264,8 @@ class Template:
         outlined = []
         for call in calls:
             # Results may repeat a call's name and id, which the model wrote.
-            name = self.defused(call.name[:64]).replace(VALUE, "")
-            call_id = call.id and self.defused(str(call.id)[:64]).replace(VALUE, "")
+            name = self.sanitized(call.name[:64]).replace(VALUE, "")
+            call_id = call.id and self.sanitized(str(call.id)[:64]).replace(VALUE, "")
             outlined.append(ToolCall(name, {"a": "a"}, call_id))
         outlined[-1] = outlined[-1]._replace(arguments={"a": mark})
         return calling(*outlined)
@@ -269,7 +279,7 @@ class Template:
         for calls in kinds:
             text = self.between_turns([TurnOutline(calls, [ANSWER])] * 2, tools)
             if ANSWER not in text:
-                raise puzzled("it leaves out what the model is told between its turns", text)
+                raise template_error("it leaves out what the model is told between its turns", text)
 
     def describe(self) -> str:
         """Describes how the template writes turns, reasoning and tools, for `inspect` and `check`."""

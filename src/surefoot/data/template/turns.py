@@ -19,7 +19,7 @@ from surefoot.data.template.discover import (
     Headers,
     calling,
     offering,
-    puzzled,
+    template_error,
     try_render,
 )
 from surefoot.data.template.render import IMAGE, Renderer, Tools, ToolStyle
@@ -159,7 +159,7 @@ class TurnWriter:
         if not full.startswith(head):
             head = self.renderer.render([USER], tools, ask=True)
         if not full.startswith(head):
-            raise puzzled("where a turn begins depends on what is in it", full)
+            raise template_error("where a turn begins depends on what is in it", full)
         ending = self._ending(message)
         return ending.apply(full[len(head) :]).removesuffix(ending.token).removesuffix(ending.gap)
 
@@ -173,10 +173,14 @@ class TurnWriter:
 
     def _check_writes(self, messages: list[Message]) -> None:
         if not self.writes_answers:
-            raise puzzled(f"it leaves out the assistant's reply {ANSWER!r}", self.renderer.render([USER, ASSISTANT]))
+            raise template_error(
+                f"it leaves out the assistant's reply {ANSWER!r}", self.renderer.render([USER, ASSISTANT])
+            )
         if self.hides_calls and any(message.get("tool_calls") for message in messages):
             text = self.renderer.render([USER], offering(CALL), ask=True)
-            raise puzzled("it offers tools, but does not write calls, so the model's form of a call is unknown", text)
+            raise template_error(
+                "it offers tools, but does not write calls, so the model's form of a call is unknown", text
+            )
 
     def _raw_reply(self, content: str) -> str:
         """Returns the reply to a prompt that has been through the template, without its own end token."""

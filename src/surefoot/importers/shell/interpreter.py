@@ -89,16 +89,16 @@ class _Return(Exception):
     """Raised by the shell's `return`, to leave a function or a sourced file."""
 
 
+@dataclass
 class _Interpreter:
-    def __init__(
-        self, variables: Variables, functions: dict[str, Node], script: Script, budget: Budget, path: Path
-    ) -> None:
-        self.variables = variables
-        self.functions = functions
-        self.script = script
-        self.budget = budget
-        self.path = path
-        self.expander = Expander(variables, budget, self._note_default, self._output_of)
+    variables: Variables
+    functions: dict[str, Node]
+    script: Script
+    budget: Budget
+    path: Path
+
+    def __post_init__(self) -> None:
+        self.expander = Expander(self.variables, self.budget, self._note_default, self._output_of)
         self.printed: list[str] | None = []
         """The lines that the script has printed, or None once an external program has added to them."""
         self.call_depth = 0

@@ -2,6 +2,7 @@
 
 import re
 
+from surefoot.data.rows.messages import as_list
 from surefoot.importers.files import adapter_rank
 from surefoot.importers.flag_mapper import (
     AUTOMATIC_REASON,
@@ -9,7 +10,6 @@ from surefoot.importers.flag_mapper import (
     SCHEDULES,
     SWITCHED_OFF,
     FlagMapper,
-    as_list,
 )
 
 _ENGINE = r"(.*\.)?(fsdp_config|fsdp|megatron|veomni|torchtitan|mindspeed|engine)"

@@ -32,7 +32,8 @@ def convert_rewards(mapper: FlagMapper) -> None:
         if mapper.get(flag) in _KNOWN_MANAGERS:
             mapper.not_needed({flag: "`rewards` says what grades"})
     mapper.neutral({switch_flag: False})
-    mapper.not_needed({r"(reward\.)?reward_model\.(rollout\..*|\w+_pool|n_gpus_per_node|nnodes)": "it has no own GPUs"})
+    placement = r"(reward\.)?reward_model\.(rollout\..*|\w+_pool|n_gpus_per_node|nnodes)"
+    mapper.not_needed({placement: "the reward model runs on the training GPUs"})
 
 
 def _convert_function(mapper: FlagMapper, prefix: str) -> None:

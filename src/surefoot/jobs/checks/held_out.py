@@ -1,7 +1,7 @@
 """Whether the held-out rows can be scored at all, and how they are."""
 
 from surefoot.config import Config
-from surefoot.data.encode import EncodedDataset
+from surefoot.data.encoded import EncodedDataset
 from surefoot.errors import InputError
 from surefoot.jobs.checks.findings import Finding
 from surefoot.jobs.setup import JobSetup

@@ -16,7 +16,7 @@ from surefoot.config.object_code import object_digest
 from surefoot.config.parse import setting_names, settings_matching, shown_settings, value_of
 from surefoot.config.paths import CODE_SETTINGS
 from surefoot.config.source_code import source_digest
-from surefoot.data.encode import EncodedDataset
+from surefoot.data.encoded import EncodedDataset
 from surefoot.data.files import data_name
 from surefoot.data.rows.digests import plain
 from surefoot.jobs.setup import JobSetup

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from surefoot.data.encode import EncodedDataset
+from surefoot.data.encoded import EncodedDataset
 from surefoot.data.progress import with_progress
 from surefoot.data.rows.margins import margin_of
 from surefoot.groups import Example, Group

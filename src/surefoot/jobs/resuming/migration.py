@@ -11,7 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from surefoot.data.encode import EncodedDataset, Encoder, messages_of
+from surefoot.data.conversations import messages_of
+from surefoot.data.encode import Encoder
+from surefoot.data.encoded import EncodedDataset
 from surefoot.data.rows.margins import has_usable_margin, margin_of
 from surefoot.data.rows.messages import without_nulls
 from surefoot.data.unseen import texts_in

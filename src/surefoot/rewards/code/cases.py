@@ -5,6 +5,7 @@ import json
 import math
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any
@@ -121,10 +122,8 @@ def _split_assertion(test: ast.expr) -> tuple[ast.expr, Any, str]:
     if isinstance(test, ast.Compare) and len(test.ops) == 1 and isinstance(test.ops[0], ast.Eq | ast.Is):
         compare = "is" if isinstance(test.ops[0], ast.Is) else "=="
         for observed, literal in ((test.left, test.comparators[0]), (test.comparators[0], test.left)):
-            try:
+            with suppress(ValueError, TypeError):
                 return observed, ast.literal_eval(literal), compare
-            except (ValueError, TypeError):
-                continue
     if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
         return test, True, "is"
     return ast.UnaryOp(ast.Not(), test), False, "is"  # `assert x` and `assert not x` look alike from inside.

@@ -4,9 +4,12 @@ import json
 import math
 import os
 import time
-from dataclasses import dataclass, fields, replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
+
+from pydantic import ConfigDict, Field, ValidationError
+from pydantic.dataclasses import dataclass
 
 from surefoot.errors import InputError, first_line
 from surefoot.groups import Score
@@ -22,13 +25,16 @@ _HARNESS = Path(harness.__file__).read_text(encoding="utf-8")
 _READING_SECONDS = 10.0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, config=ConfigDict(strict=True, extra="forbid"))
 class Options(Limits):
     """The keyword options of `grade`. The sandbox's limits apply to each test."""
 
-    total_seconds: float = 120.0
+    seconds: float = Field(default=Limits.seconds, gt=0, lt=2**31)
+    memory_mb: int = Field(default=Limits.memory_mb, ge=32, lt=2**31)
+    output_mb: int = Field(default=Limits.output_mb, ge=1, lt=2**31)
+    total_seconds: float = Field(default=120.0, gt=0, lt=2**31)
     partial: bool = False
-    tolerance: float = 1e-6
+    tolerance: float = Field(default=1e-6, ge=0, lt=2**31)
     tests_dir: str | Path | None = None
 
 
@@ -100,34 +106,13 @@ def time_needed(gold: Any, **options: Any) -> float:
 
 
 def _read_options(options: dict[str, Any]) -> Options:
-    names = [field.name for field in fields(Options)]
-    unknown = sorted(options.keys() - set(names))
-    if unknown:
-        raise InputError(f"code reward: unknown option {unknown[0]}; the options are {', '.join(names)}")
-    for name, value in options.items():
-        valid, wanted = _check_option(name, value)
-        if not valid:
-            raise InputError(f"code reward: {name} must be {wanted}, not {value!r}")
-    return Options(**options)
-
-
-def _check_option(name: str, value: Any) -> tuple[bool, str]:
-    """Returns whether an option's value is valid, and a description of the valid values."""
-    is_number = type(value) in (int, float) and 0 <= value < 2**31
-    is_whole = is_number and isinstance(value, int)
-    if name == "memory_mb":
-        return is_whole and value >= 32, "a whole number, at least 32"
-    if name == "output_mb":
-        return is_whole and value >= 1, "a whole number, at least 1"
-    if name == "isolation":
-        return value in ("landlock", "none"), '"landlock" or "none"'
-    if name == "partial":
-        return isinstance(value, bool), "true or false"
-    if name == "tolerance":
-        return is_number, "a number, at least 0"
-    if name == "tests_dir":
-        return value is None or isinstance(value, str | Path), "a folder"
-    return is_number and value > 0, "a number above 0"
+    try:
+        return Options(**options)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        given = f"{problem['loc'][0]}={problem['input']!r}"
+        names = ", ".join(field.name for field in fields(Options))
+        raise InputError(f"code reward: {given}: {problem['msg']}. The options are {names}") from None
 
 
 def _describe_unreadable(error: Exception) -> str:
@@ -166,12 +151,9 @@ def _run_suite(sources: list[str], suite: Suite, settings: Options) -> Score:
 
 def _run_case(sources: list[str], case: OutputCase | ValueCase, suite: Suite, settings: Options) -> str | None:
     """Runs one test, and returns why it failed, or None if it passed."""
-    if isinstance(case, OutputCase):
-        return _run_output_case([suite.prefix, *sources], case, settings)
-    return _run_value_case(sources, case, suite, settings)
-
-
-def _run_output_case(sources: list[str], case: OutputCase, settings: Options) -> str | None:
+    if isinstance(case, ValueCase):
+        return _run_value_case(sources, case, suite, settings)
+    sources = [suite.prefix, *sources]
     script = "".join(f"exec(compile({source!r}, 'solution.py', 'exec'))\n" for source in sources)
     result = run_python(prelude(" ".join(sources)) + script, case.stdin, settings)
     if result.status != "ok":

@@ -69,7 +69,7 @@ def meaning(message: Message) -> Json:
 def _as_text(message: Message, template: Template) -> Message:
     if message["role"] == "assistant":
         return message
-    return message | {"content": template.defused(message["content"])}
+    return message | {"content": template.sanitized(message["content"])}
 
 
 def _encoded(value: Any) -> bytes:
