@@ -12,7 +12,8 @@ demo: .venv/installed
 test: .venv/installed-dev
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-# Adds a soak with random kills, the whole grid of sharding cases on both 2 and 3 workers, experts on 4, and building every kernel.
+# Adds a soak with random kills, every sharding case on both 2 and 3 workers, experts on 4, every setting under every
+# algorithm, the rest of the smaller grids, and building every kernel.
 test-all:
 	SUREFOOT_TEST_ALL=1 $(MAKE) test
 

@@ -24,6 +24,7 @@ def pytest_collection():
         return (yield)
     finally:
         gc.freeze()
+        gc.set_threshold(50_000)  # Python's default of 700 collects many times in each tiny run.
         gc.enable()
 
 
@@ -39,6 +40,23 @@ def pytest_collection_modifyitems(items):
     ]
     places = {name: place for place, name in enumerate(longest)}
     items.sort(key=lambda item: places.get(item.path.name, len(longest)))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def collect_garbage():
+    """Freezes what a file's tests have imported or cached, so that later collections need not walk it."""
+    yield
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(scope="module")
+def shared_graders():
+    """For the files that train often, and do not look at reward processes."""
+    from tiny import sharing_graders
+
+    with sharing_graders():
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -15,6 +15,8 @@ from surefoot.config import load_config, read_settings
 from surefoot.config.parse import merge
 from surefoot.config.reference import reference
 
+pytestmark = pytest.mark.usefixtures("shared_graders")
+
 ROOT = Path(__file__).parents[1]
 ALL_PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 # test_manual.py runs the tutorial and the guides.

@@ -27,6 +27,8 @@ from surefoot.cli import diagnose
 from surefoot.cli.main import main
 from surefoot.launch.launcher import launch
 
+pytestmark = pytest.mark.usefixtures("shared_graders")
+
 ROOT = Path(__file__).parents[1]
 TUTORIAL = ROOT / "docs" / "tutorial.md"
 GUIDES = sorted((ROOT / "docs" / "guides").glob("*.md"))

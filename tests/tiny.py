@@ -1,10 +1,12 @@
 """Tiny random models with a character tokenizer, small data, and ways to look inside a run."""
 
 import json
+import os
 import random
 import string
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -20,9 +22,11 @@ from surefoot.jobs.setup import prepare
 from surefoot.parallel.exchange import replicate
 from surefoot.parallel.shard import full_tensor
 from surefoot.parallel.world import World
+from surefoot.rewards.graders import Graders
 
 transformers.utils.logging.disable_progress_bar()
 
+FULL_GRID = pytest.mark.skipif(not os.environ.get("SUREFOOT_TEST_ALL"), reason="`make test-all` runs this")
 SPECIALS = ["<pad>", "<s>", "</s>", "<unk>", "<|user|>", "<|assistant|>", "<|system|>", "<|end|>"]
 CHARACTERS = string.ascii_lowercase + string.digits + ' \n.,:?<>/[]{}"_UAIN'
 END = SPECIALS.index("<|end|>")
@@ -113,6 +117,25 @@ def overfitting(model, output, **changes):
     settings = {"steps": 200, "optim.lr": 0.03, "lora": {"rank": 4, "dropout": 0.1}, "add_tokens": ["cd"]}
     settings["eval"] = {"data": rows_for("sft", 12, seed=1), "every": 2, "metric": "loss", "patience": 4}
     return settings_for(model, "sft", output=str(output), **settings | changes)
+
+
+@contextmanager
+def sharing_graders():
+    """Lets runs with the same stateless rewards share their processes, whose start is much of a tiny run's time."""
+    started = {}
+
+    def graders_for(specs, settings, processes):
+        names = [spec.name for spec in specs.values() if spec.function is None]
+        stateless = [name for name in names if name in ("math", "exact", "format") or name.startswith("toy_rewards:")]
+        if len(stateless) < len(specs):
+            return Graders(specs, settings, processes)
+        key = repr((specs, settings, processes))
+        if key not in started:
+            started[key] = stack.enter_context(Graders(specs, settings, processes))
+        return nullcontext(started[key])
+
+    with ExitStack() as stack, mock.patch("surefoot.jobs.setup.Graders", graders_for):
+        yield
 
 
 @contextmanager

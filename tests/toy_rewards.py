@@ -1,5 +1,6 @@
 """Reward processes import this, so it imports nothing heavy."""
 
+import os
 import random
 import time
 import zlib
@@ -34,7 +35,8 @@ def broken(completion):
 
 
 def scrambled_slowly(completion):
-    time.sleep(0.02)  # So that a test can step in while the run is under way.
+    if os.environ.get("STARTED_BY"):  # The test of a command steps in while the run is under way.
+        time.sleep(0.02)
     return scrambled(completion)
 
 

@@ -30,6 +30,8 @@ from surefoot import InputError
 from surefoot.groups import trajectories_of
 from surefoot.jobs.export import export
 
+pytestmark = pytest.mark.usefixtures("shared_graders")
+
 TOKENS = len(make_tokenizer())
 ROWS = [row | {"note": row["completion"][:5]} for row in rows_for("sft", 6)]
 

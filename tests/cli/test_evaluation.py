@@ -9,6 +9,8 @@ from tiny import rows_for, settings_for, write_jsonl
 
 import surefoot
 
+pytestmark = pytest.mark.usefixtures("shared_graders")
+
 NO_ACCURACY = """
 from surefoot.algorithms.preference import BradleyTerry
 

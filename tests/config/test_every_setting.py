@@ -1,8 +1,12 @@
-"""Every setting, under every algorithm, takes effect, is refused, or is named in a warning."""
+"""Every setting, under every algorithm, takes effect, is refused, or is named in a warning.
 
-import gc
+`make test` shows each setting's effect under one algorithm, and `make test-all` under all that accept it.
+"""
+
 import json
-from contextlib import ExitStack, nullcontext
+import os
+import random
+from contextlib import ExitStack
 from itertools import count
 
 import pytest
@@ -24,6 +28,8 @@ from surefoot.jobs.requests.request import Request
 from surefoot.launch import worker
 from surefoot.rewards.graders import Graders
 
+pytestmark = pytest.mark.usefixtures("shared_graders")
+
 OFFLINE = ("sft", "reward", "dpo", "kto")
 ONE_PER_CLASS = (*OFFLINE, "grpo")
 TALKATIVE = "{{ mood }}{{ strftime_now('%Y') }}{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}"
@@ -41,7 +47,6 @@ class Lab:
         self.folder = folder
         self.numbers = count()
         self.outcomes = {}
-        self.graders = {}
         (folder / "plugins.py").write_text(PLUGINS)
         (folder / "own.py").write_text(OWN_CLASS)
         small = {"num_hidden_layers": 1}
@@ -80,13 +85,6 @@ class Lab:
             own[name] = value
         return merge(settings_for(self.model, algorithm), own)
 
-    def shared_graders(self, specs, settings, processes):
-        """Starting reward processes would take most of the time."""
-        key = repr(specs)
-        if key not in self.graders:
-            self.graders[key] = Graders(specs, settings, processes)
-        return nullcontext(self.graders[key])
-
     def outcome(self, algorithm, changes, train=lambda settings: surefoot.train(**settings)):
         key = algorithm, json.dumps(changes, sort_keys=True)
         if key not in self.outcomes:
@@ -98,8 +96,7 @@ class Lab:
         passes = count()
         with ExitStack() as stack:
             patch = stack.enter_context(pytest.MonkeyPatch.context())
-            patch.setattr("surefoot.jobs.setup.Graders", self.shared_graders)
-            patch.setattr("surefoot.reporting.publishing.write_report", lambda runs: None)
+            skip_what_no_case_reads(patch)
             patch.setattr("surefoot.launch.launcher.find_spec", lambda name: None)  # No Ray is asked.
             patch.setattr("torch.cuda.device_count", lambda: 0)
             stack.enter_context(torch.nn.modules.module.register_module_forward_pre_hook(lambda *_: _tick(passes)))
@@ -132,11 +129,11 @@ class Lab:
 
         settings = {"output": self.folder / "unused"} | self.settings(algorithm, changes)
         with pytest.MonkeyPatch.context() as patch:
-            if not case.seen_in.endswith("graders.ProcessPool"):
-                patch.setattr("surefoot.jobs.setup.Graders", self.shared_graders)
+            if case.seen_in.endswith("graders.ProcessPool"):
+                patch.setattr("surefoot.jobs.setup.Graders", Graders)  # Shared ones have their pool already.
             patch.setattr("surefoot.sampling.vllm.engine.ServerProcess", elsewhere)
             patch.setattr("surefoot.training.loop.TrainingLoop.step", elsewhere)
-            patch.setattr("surefoot.reporting.publishing.write_report", lambda runs: None)
+            skip_what_no_case_reads(patch)
             if case.seen_in.endswith("of_process_group"):
                 patch.setattr("torch.distributed.init_process_group", lambda *_, **__: None)
                 patch.setattr("surefoot.launch.local.run_locally", join_as_a_worker)
@@ -150,18 +147,20 @@ class Lab:
         return None
 
 
+def skip_what_no_case_reads(patch):
+    """These would take much of a tiny run's time, and have their own tests."""
+    patch.setattr("surefoot.reporting.publishing.write_report", lambda runs: None)
+    patch.setattr("surefoot.training.recorder.closing_lines", lambda *_: [])
+    patch.setattr("surefoot.models.probing.probe._packing_obstacle", lambda backbone: None)
+
+
 def _tick(counter):
     next(counter)
 
 
 @pytest.fixture(scope="module")
 def lab(tmp_path_factory, models):
-    lab = Lab(tmp_path_factory.mktemp("settings"), models("idefics3"))
-    gc.freeze()  # Hundreds of runs would each go through all of torch's and transformers' objects.
-    yield lab
-    gc.unfreeze()
-    for graders in lab.graders.values():
-        graders.close()
+    return Lab(tmp_path_factory.mktemp("settings"), models("idefics3"))
 
 
 def verdict(lab, algorithm, name, changes):
@@ -193,6 +192,21 @@ def is_shared_with_grpo(lab, algorithm, name, changes):
     return verdict(lab, "grpo", name, changes) == "accepted"
 
 
+def algorithms_to_try(lab, name, without):
+    """Returns all that accept the setting under `make test-all`, and otherwise one of them."""
+    algorithms = list(PRESETS)
+    random.Random(name.partition(".")[0]).shuffle(algorithms)  # A section's settings share their unchanged runs.
+    accepting = []
+    for algorithm in algorithms:
+        changes = without | {name: value_under(algorithm, name)}
+        is_accepted = verdict(lab, algorithm, name, changes) == "accepted"
+        if is_accepted and not is_shared_with_grpo(lab, algorithm, name, changes):
+            accepting.append(algorithm)
+        if accepting and not os.environ.get("SUREFOOT_TEST_ALL"):
+            break
+    return accepting
+
+
 def differ(first, second):
     if not isinstance(first, torch.Tensor):
         return first != second
@@ -206,15 +220,10 @@ def test_each_setting_has_a_case():
 @pytest.mark.parametrize("name", CASES)
 def test_a_setting_that_is_accepted_takes_effect(lab, name):
     case = CASES[name]
-    observed = []
-    for algorithm in PRESETS:
-        without = case.needs | case.shows_with
+    without = case.needs | case.shows_with
+    observed = algorithms_to_try(lab, name, without)
+    for algorithm in observed:
         changes = without | {name: value_under(algorithm, name)}
-        if verdict(lab, algorithm, name, changes) != "accepted":
-            continue
-        if is_shared_with_grpo(lab, algorithm, name, changes):
-            continue
-        observed.append(algorithm)
         if case.argument:
             arrived = lab.arrival(algorithm, changes, case)
             assert arrived and arrived != lab.arrival(algorithm, without, case), algorithm

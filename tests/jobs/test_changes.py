@@ -13,6 +13,8 @@ from surefoot import InputError, RunError
 from surefoot.config import load_config
 from surefoot.jobs import train as jobs
 
+pytestmark = pytest.mark.usefixtures("shared_graders")
+
 CODE = """
 def reward(completion):
     return len(set(completion)) * {reward}

@@ -28,7 +28,7 @@ def unbroken(llama, tmp_path_factory):
 
 
 def test_a_dead_worker_and_a_hung_one_are_named_and_replaced(llama, tmp_path, unbroken):
-    with started(job(llama, tmp_path, workers=2, parallel={"shard": "full", "timeout": 15}), tmp_path) as command:
+    with started(job(llama, tmp_path, workers=2, parallel={"shard": "full", "timeout": 8}), tmp_path) as command:
         command.reach(3)
         listening = [c.laddr.ip for each in command.family() for c in each.net_connections() if c.status == "LISTEN"]
         assert listening and set(listening) <= {"127.0.0.1", "::1"}

@@ -21,6 +21,8 @@ from transformers import AutoModelForSequenceClassification
 from surefoot.models.model import Model
 from surefoot.training.sources import StepData
 
+pytestmark = pytest.mark.usefixtures("shared_graders")
+
 FAMILIES = ["llama", "qwen3", "gpt2"]
 
 

@@ -31,6 +31,8 @@ from surefoot.models.patches import attention
 from surefoot.models.spec import HEAD_FILE, resolve_model
 from surefoot.parallel.shard import Placement
 
+pytestmark = pytest.mark.usefixtures("shared_graders")
+
 LONG_ROPE = {
     "rope_type": "longrope",
     "rope_theta": 100.0,

@@ -11,6 +11,8 @@ import surefoot
 from surefoot import InputError
 from surefoot.groups import trajectories_of
 
+pytestmark = pytest.mark.usefixtures("shared_graders")
+
 ROUTED = ["qwen3_moe", "gpt_oss", "deepseek_v3", "nemotron_h", "granitemoehybrid", "llama4_text"]
 
 

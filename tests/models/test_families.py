@@ -21,6 +21,8 @@ from transformers.models.llama.modeling_llama import LlamaConfig, LlamaMLP
 import surefoot
 from surefoot.models.patches.fuse import FusedOps, fuse
 
+pytestmark = pytest.mark.usefixtures("shared_graders")
+
 WINDOW = {"sliding_window": 6}
 ALTERNATING = WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}
 FAST = {

@@ -13,6 +13,8 @@ import surefoot
 from surefoot.data.image_processor import ImageProcessor
 from surefoot.jobs.export import export
 
+pytestmark = pytest.mark.usefixtures("shared_graders")
+
 
 def count_encodings(monkeypatch):
     calls, process = [], ImageProcessor.model_inputs

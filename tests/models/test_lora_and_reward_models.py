@@ -26,6 +26,8 @@ from surefoot import InputError
 from surefoot.jobs.export import export
 from surefoot.rollout.runner import RolloutRequest
 
+pytestmark = pytest.mark.usefixtures("shared_graders")
+
 LORA = {"rank": 4, "alpha": 12}
 
 

@@ -17,6 +17,8 @@ from surefoot import InputError, Trainer
 from surefoot.jobs.export import export
 from surefoot.models.quantized import keep_four_bit_layout
 
+pytestmark = pytest.mark.usefixtures("shared_graders")
+
 ROWS = rows_for("sft", 6, seed=1)
 SIZES = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 4, "head_dim": 16, "num_hidden_layers": 1}
 WAYS = {

@@ -11,6 +11,8 @@ from tiny import assert_same_tensors, first_input, rows_for, settings_for, take_
 import surefoot
 from surefoot.models.reference import equals_reference
 
+pytestmark = pytest.mark.usefixtures("shared_graders")
+
 NO_SIGNAL = {"rewards": "toy_rewards:constant", "shaping.baseline": 0.35, "loss.kl": 0.1, "loss.router": 0}
 RANKED = [{"instruction": row["prompt"], "output": ["cde" * 3, "fg" * 4, "hijk"]} for row in rows_for("grpo", 3)]
 

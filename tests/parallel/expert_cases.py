@@ -1,6 +1,7 @@
 """Cases of expert parallelism. As a script, this does them on four workers."""
 
 import json
+import os
 import sys
 from pathlib import Path
 from unittest import mock
@@ -49,7 +50,10 @@ def run_all(models, world_for, folder):
     world = world_for(1)
     with mock.patch("surefoot.models.saving.save.PART_BYTES", 10_000):
         train(models, folder / f"experts-{world.size}", world, steps=1, experts=2)
-    return {name: gradients(name, models, world_for) for name in CASES}
+    names = list(CASES)
+    if not os.environ.get("SUREFOOT_TEST_ALL"):
+        names = {2: ["grpo", "LoRA"], 3: ["idle experts and workers"]}[world.size]
+    return {name: gradients(name, models, world_for) for name in names}
 
 
 def work(rank, folder):

@@ -28,6 +28,8 @@ from surefoot import Run, train
 from surefoot.jobs import train as jobs
 from surefoot.models.backbone import Backbone
 
+pytestmark = pytest.mark.usefixtures("shared_graders")
+
 
 @pytest.fixture(scope="module")
 def folders(models):
@@ -85,7 +87,7 @@ def test_a_loop_of_ones_own(results, folders, folder):
 def test_a_tree_gives_the_log_probs_and_gradients_of_its_sequences_run_alone(results, folders, name):
     for seed in TREE_SEEDS:
         expected_logprobs, expected_gradients = plain_result(folders[TREE_CASES[name][0]], seed)
-        for size in (2, 3):
+        for size in sizes_for(name):
             logprobs, gradients = results[size][name][seed]
             torch.testing.assert_close(logprobs, expected_logprobs, atol=1e-5, rtol=1e-5)
             assert_same_tensors(gradients, expected_gradients, 1e-5)

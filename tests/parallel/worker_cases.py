@@ -14,8 +14,9 @@ import expert_cases
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 from random_trees import learner_for, our_result
-from tiny import overfitting, rows_for, settings_for, take_step, tokens_of, trainer_for
+from tiny import overfitting, rows_for, settings_for, sharing_graders, take_step, tokens_of, trainer_for
 from tiny_vlm import rows_with_images
 from torch.distributed.fsdp._fully_shard import _fsdp_param_group
 from torch.multiprocessing import start_processes
@@ -118,7 +119,7 @@ def sizes_for(name):
         return [2, 3]
     if name in ("three share a sequence", "uneven work", "one group has signal"):
         return [3]
-    place = list(CASES).index(name)
+    place = [*CASES, *TREE_CASES].index(name)
     return [2 + (place + place // 6) % 2]
 
 
@@ -276,6 +277,7 @@ def end_early(model, world, output):
     jobs.train(config, world, lambda: False)
 
 
+@sharing_graders()
 def work(rank, size, folder):
     models = json.loads((folder / "models.json").read_text())
     dist.init_process_group("gloo", (folder / f"store-{size}").as_uri(), rank=rank, world_size=size)
@@ -285,7 +287,7 @@ def work(rank, size, folder):
     results = {name: two_steps(name, models, world_for) for name in CASES if size in sizes_for(name)}
     results["experts apart"] = expert_cases.run_all(models, world_for, folder)
     results["own loop"] = own_loop(llama, world, folder)
-    results |= {name: trees(name, models, world_for) for name in TREE_CASES}
+    results |= {name: trees(name, models, world_for) for name in TREE_CASES if size in sizes_for(name)}
     results["reductions"] = [reductions(llama, world, sync_every_pass) for sync_every_pass in (False, True)]
     results["groups held"] = groups_held(llama, world)
     results["nan"] = [nan_on_one_worker(llama, world, shard) for shard in ("none", "full")]
@@ -309,7 +311,10 @@ def work(rank, size, folder):
 def main(folder):
     """The workers are forks, since five Pythons of their own would spend a third of the time importing."""
     import_module("peft")
+    for model in json.loads((folder / "models.json").read_text()).values():
+        transformers.MODEL_MAPPING.get(type(transformers.AutoConfig.from_pretrained(model)), None)  # Imports its code.
     gc.freeze()
+    gc.set_threshold(50_000)
     for size in (2, 3):
         start_processes(work, (size, folder), size, start_method="fork")
 

@@ -15,6 +15,8 @@ from surefoot.jobs.export import export
 from surefoot.reporting.report import write_report
 from surefoot.runs.folder import read_lines
 
+pytestmark = pytest.mark.usefixtures("shared_graders")
+
 RELEASES = {
     "format-1": ["grpo", "ppo", "dpo", "sft", "balanced", "reencoded"],
     "format-1-452504d": ["defaults", "defaults_lora", "agent", "distill", "branch", "trainer"],

@@ -18,6 +18,8 @@ from surefoot.rollout.runner import RolloutRequest
 from surefoot.rollout.tools import describe_tools
 from surefoot.sampling.base import Generation
 
+pytestmark = pytest.mark.usefixtures("shared_graders")
+
 
 def make_tools():
     """Local functions travel by value, so that the tool processes need not import this file."""

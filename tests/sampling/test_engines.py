@@ -17,6 +17,8 @@ from surefoot.sampling.native.model_runner import ModelRunner
 from surefoot.sampling.native.scheduler import Limits
 from surefoot.sampling.transformers_engine import TransformersEngine
 
+pytestmark = pytest.mark.usefixtures("shared_graders")
+
 ENGINES = {
     "native": lambda: NativeEngine(RULES, Limits(1000, 64, 100)),
     "native with three rows": lambda: NativeEngine(RULES, Limits(1000, 3, 4), speculate=3),

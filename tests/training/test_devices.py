@@ -5,6 +5,8 @@ import torch
 from tiny import assert_same_tensors, take_step, trainer_for
 from tiny_vlm import rows_with_images
 
+pytestmark = pytest.mark.usefixtures("shared_graders")
+
 
 @pytest.mark.parametrize(
     ("family", "algorithm", "changes"),

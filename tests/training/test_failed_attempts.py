@@ -7,7 +7,7 @@ from statistics import stdev
 
 import numpy as np
 import pytest
-from tiny import rows_for, settings_for, trainer_for
+from tiny import FULL_GRID, rows_for, settings_for, trainer_for
 from toy_failures import AGENT_WAYS, fate
 
 import surefoot
@@ -45,8 +45,9 @@ KINDS = {
 }
 
 
-@pytest.mark.parametrize("workers", [1, 2])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("kind", "workers"), [("rewards", 1), ("rewards", 2), ("agent", 1), pytest.param("agent", 2, marks=FULL_GRID)]
+)
 def test_the_score_is_that_with_failures_as_unsolved(llama, tmp_path, kind, workers):
     own, worth_of = KINDS[kind]
     rng = random.Random(workers)

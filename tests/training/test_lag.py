@@ -19,6 +19,8 @@ from tiny import (
 
 import surefoot
 
+pytestmark = pytest.mark.usefixtures("shared_graders")
+
 
 @pytest.mark.parametrize("engine", ["native", "transformers"])
 @pytest.mark.parametrize("lag", [1, 2])

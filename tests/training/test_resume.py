@@ -21,6 +21,8 @@ from surefoot.runs import checkpoints
 from surefoot.runs.checkpoint_index import SafeReader
 from surefoot.runs.writer import RunWriter
 
+pytestmark = pytest.mark.usefixtures("shared_graders")
+
 CASES = {
     "sft": {"optim": {"schedule": "cosine", "warmup": 2, "ema": 0.5, "name": "adafactor"}},
     "ppo": {"loss": {"kl_target": 0.01, "kl_horizon": 10}, "lora.rank": 2, "pretrain.data": rows_for("sft", 4)},

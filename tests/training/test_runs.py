@@ -8,6 +8,7 @@ import pytest
 import torch
 from tiny import (
     END,
+    FULL_GRID,
     favour,
     load_plain,
     make_tokenizer,
@@ -26,6 +27,8 @@ from surefoot.config import load_config
 from surefoot.learner.optimizer import lr_scale_at
 from surefoot.sampling.native.engine import NativeEngine
 
+pytestmark = pytest.mark.usefixtures("shared_graders")
+
 
 @pytest.fixture
 def train(tmp_path, llama):
@@ -39,7 +42,10 @@ def weights_of(trainer):
     return {name: tensor.clone() for name, tensor in trainer.learner.tensors().items()}
 
 
-@pytest.mark.parametrize("algorithm", ["grpo", "dr_grpo", "dapo", "gspo", "rloo", "cispo", "reinforce_pp", "ppo"])
+MORE_PRESETS = [pytest.param(name, marks=FULL_GRID) for name in ("dr_grpo", "rloo", "cispo", "reinforce_pp")]
+
+
+@pytest.mark.parametrize("algorithm", ["grpo", "dapo", "gspo", "ppo", *MORE_PRESETS])
 def test_each_preset_learns(train, algorithm, capsys):
     changes = {"rewards": "toy_rewards:share_of_a", "rollout": {"samples": 8, "max_tokens": 5}, "optim.lr": 1e-2}
     if algorithm == "dapo":
