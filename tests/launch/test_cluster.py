@@ -105,7 +105,7 @@ def test_only_free_gpus_count(monkeypatch):
     # Ray leaves out a resource of which nothing is free.
     available = {"a": {"CPU": 64.0, "GPU": 8.0}, "b": {"CPU": 60.0, "GPU": 2.5}, "c": {"CPU": 8.0}}
     monkeypatch.setattr(cluster.ray, "nodes", lambda: nodes)
-    monkeypatch.setattr(cluster, "available_resources_per_node", lambda: available)
+    monkeypatch.setattr("ray._private.state.available_resources_per_node", lambda: available)
     monkeypatch.setattr(cluster, "RELEASE_SECONDS", 0)
     assert group().num_workers == 10
     with pytest.raises(InputError, match=r"workers=16 is more than the 10 .* Other jobs hold 14 more"):
