@@ -109,7 +109,7 @@ def run_evaluation(request: Request) -> dict[str, Any]:
 
 
 def run_sampling(request: Request) -> list[dict[str, Any]]:
-    """Samples completions as `run_evaluation` does, but without needing rewards."""
+    """Launches a job that samples completions for a data set's rows as an evaluation would, but needs no rewards."""
     request = with_run_date(request)
     given = load_config(request.settings)
     _require(given, "model")

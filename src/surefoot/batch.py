@@ -27,7 +27,7 @@ class TreeLayout:
         return len(self.depth)
 
     def padded(self, count: int) -> "TreeLayout":
-        """Returns the layout with `count` more tokens, each a sequence of its own."""
+        """Returns the packed prefix tree's layout with `count` padding tokens, each a sequence of its own."""
         padding = np.arange(len(self), len(self) + count)
         subtree_end = np.concatenate([self.subtree_end, padding + 1])
         return TreeLayout(subtree_end, np.concatenate([self.depth, np.zeros_like(padding)]))

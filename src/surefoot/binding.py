@@ -23,7 +23,7 @@ class ByName:
         return self.takes_kwargs or name in self.parameters
 
     def __call__(self, offered: Mapping[str, Any]) -> Any:
-        """Passes the offered values that the function takes, and None for any required parameter that is left."""
+        """Calls a user's function with the offered values that it names, and None for other required parameters."""
         keywords = dict.fromkeys(self.required) | {name: value for name, value in offered.items() if self.takes(name)}
         positional = []
         for name, parameter in self.parameters.items():

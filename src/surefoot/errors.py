@@ -35,7 +35,7 @@ class CallbackError(InputError):
 
 
 def import_extra(module: str, extra: str, setting: str) -> Any:
-    """Imports a library that one of our extras installs."""
+    """Imports an optional dependency, or raises InputError that names the pip extra which `setting` needs."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

@@ -191,7 +191,7 @@ class Trajectory:
 
     @property
     def reward_values(self) -> dict[str, float]:
-        """What each reward that applies counts for, by its name."""
+        """The trajectory's value for each reward that applies, by name, with any stand-in for a failed one."""
         values = {name: self.stand_ins.get(name, score.value) for name, score in self.scores.items()}
         return {name: value for name, value in values.items() if value is not None}
 
@@ -213,7 +213,7 @@ class Trajectory:
 
     @property
     def leaves(self) -> tuple[Leaf, ...]:
-        """The length and shared prefix length of each root-to-leaf sequence, in the order of `paths`."""
+        """The length of each root-to-leaf sequence of the token tree, and of its prefix shared with the one before."""
         if self.stub_summary:
             return self.stub_summary.leaves
         if not self.forks:
@@ -245,7 +245,7 @@ class Trajectory:
         return sorted(leaves, key=lambda path: path.astype(">i8").tobytes())
 
     def images_along(self, path: ndarray, prompt_len: int) -> list[ImageSpan]:
-        """Returns the images on one of its `paths`, each with its start in that sequence."""
+        """Returns the images on one root-to-leaf path of a trajectory, each with its start in that sequence."""
         found = []
         for image in self.images:
             depth = int(path.searchsorted(image.start - prompt_len))

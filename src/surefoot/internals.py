@@ -7,12 +7,12 @@ from typing import Any
 
 
 def own_weights(module: Any) -> dict[str, Any]:
-    """Returns the live table of a module's own parameters, which also takes tensors that are no parameters."""
+    """Returns a torch module's live dict of its own parameters, which also takes tensors that are no parameters."""
     return module._parameters
 
 
 def children(module: Any) -> dict[str, Any]:
-    """Returns the live table of a module's children, which also takes plain functions."""
+    """Returns a torch module's live dict of submodules, which also takes plain functions."""
     return module._modules
 
 
@@ -25,7 +25,7 @@ def with_parts(module: Any, weights: Mapping[str, Any], modules: Mapping[str, An
 
 
 def share_children(source: Any, target: Any) -> Any:
-    """Gives `target` the same table of children as `source`, so that a child replaced in one is replaced in both."""
+    """Makes the torch module `target` share the submodule dict of `source`, so that a replacement affects both."""
     target._modules = source._modules
     return target
 
@@ -82,7 +82,7 @@ def normalize_experts(module: Any, outputs: Any, expert_ids: Any) -> Any:
 
 
 def modules_in_fp32(lm: Any) -> Sequence[str]:
-    """Returns parts of the names of the weights that transformers never rounds."""
+    """Returns the name fragments of the modules that transformers always keeps in fp32 for this model."""
     return getattr(lm, "_keep_in_fp32_modules_strict", None) or ()
 
 

@@ -22,7 +22,7 @@ def is_mcp_server(tool: Any) -> bool:
 
 
 def load_module(place: str, setting: str) -> ModuleType:
-    """Imports a file or a module. A file may import its neighbours."""
+    """Imports a user's plug-in by file path or module name. A file may import its neighbours."""
     path = Path(place).expanduser().resolve()
     if place.endswith(".py") and not path.is_file():
         raise InputError(f"{setting}: there is no file {place} (looked in {path.parent}). Check the path.")

@@ -43,7 +43,7 @@ def hide_secrets(value: Any, name: str = "") -> Any:
 
 
 def hide_in_message(text: str) -> str:
-    """Hides the secrets in a message, including any that settings have held, wherever they stand."""
+    """Redacts keys and passwords in a log or error message, including any value that was a secret in the settings."""
     text = _hide_in_text(text)
     for secret in sorted(_known, key=len, reverse=True):
         text = text.replace(secret, HIDDEN)

@@ -99,13 +99,13 @@ class Trainer:
         return self._setup.world.is_main
 
     def encode(self, rows: Rows) -> list[Group]:
-        """Tokenises rows that bring their replies. Each gives a group, whose best reply comes first."""
+        """Tokenises data rows that include their replies. Each gives a group, whose best reply comes first."""
         return self._encoded(rows, "replies")
 
     def sample(
         self, rows: Rows, samples: int | None = None, max_tokens: int | None = None, greedy: bool = False
     ) -> list[Group]:
-        """Samples a group for each row. Its trajectories have a `reward` if the trainer was given `rewards`."""
+        """Samples a group of completions for each row. Each has a `reward` if the trainer was given `rewards`."""
         settings = self.config.rollout
         if samples is None:
             samples = 1 if greedy else settings.samples
@@ -147,7 +147,7 @@ class Trainer:
         advantages: Sequence[Sequence[Any]] | None = None,
         loss: Callable[[LogProbs], Tensor] | None = None,
     ) -> dict[str, float]:
-        """Adds to the gradients, and returns metrics.
+        """Runs a forward and backward pass over the groups, adds to the gradients, and returns metrics.
 
         With `advantages`, a number or one per token for each trajectory, the loss is the mean of -advantage x log-prob
         over this call's trained tokens. Or `loss` is any function of what `log_probs` returns.
@@ -207,14 +207,14 @@ class Trainer:
         return {"grad_norm": norm, "lr": lr}
 
     def save(self, folder: str | PathLike[str]) -> None:
-        """Writes the model, as transformers or PEFT reads it, and with it all that `load` needs."""
+        """Saves the model, as transformers or PEFT reads it, with the optimizer state and all else needed to resume."""
         if self._has_gradients:
             raise InputError("There are gradients that would be lost. Call optim_step before save.")
         state = {"times_sampled": self._times_sampled}
         save_trainer(self._setup, self._learner, Path(folder).expanduser(), self.step, state)
 
     def load(self, folder: str | PathLike[str]) -> None:
-        """Restores what `save` wrote, on any number of workers. `model` must be the one that it began with."""
+        """Restores a saved trainer, on any number of workers. `model` must be the one that it began with."""
         saved = load_trainer(self._setup, self._learner, Path(folder).expanduser())
         self.step = saved.step
         self._times_sampled = saved.state["times_sampled"]

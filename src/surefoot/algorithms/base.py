@@ -72,7 +72,7 @@ class Algorithm:
         return groups, {}
 
     def terms(self, groups: Sequence[Group], step: int) -> list[Term]:
-        """Returns the terms of one update's objective."""
+        """Returns the loss terms that make up one optimizer update's objective."""
         raise NotImplementedError
 
     def evaluation_terms(self, groups: Sequence[Group]) -> list[Term]:
@@ -80,7 +80,7 @@ class Algorithm:
         return self.terms(groups, 0)
 
     def should_stop_updates(self, metrics: Mapping[str, float]) -> bool:
-        """Whether to drop the update that measured `metrics`, and the rest of its step."""
+        """Whether to drop the optimizer update that measured `metrics`, and the training step's later updates."""
         return False
 
     def observe(self, metrics: Mapping[str, float]) -> None:

@@ -83,7 +83,7 @@ class DistillSamples(PolicyGradient):
 
 
 def held_out_term(groups: Sequence[Group], algorithm: Algorithm, forward: Forward) -> Term:
-    """Returns a term that measures `teacher_kl` on samples: over the vocabulary, or by token for a served teacher."""
+    """Returns a loss term that only measures the KL to the teacher on held-out samples, by token if it is served."""
     if algorithm.config.is_teacher_served:
         ends_differ = isinstance(algorithm, DistillSamples) and algorithm.ends_differ
         scored = _with_teacher_column(groups, forward, ends_differ)

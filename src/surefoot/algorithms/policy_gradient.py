@@ -128,7 +128,7 @@ class PolicyGradient(Algorithm):
         return terms
 
     def _count(self, groups: Sequence[Group], step: int) -> int:
-        """Returns the divisor of the summed loss under `loss.average`."""
+        """Returns what the summed policy loss is divided by under `loss.average`: tokens, their limit, or replies."""
         lengths = [trajectory.num_loss_tokens for trajectory in trajectories_of(groups)]
         counts = {"tokens": sum(lengths), "limit": len(lengths) * self.config.max_tokens_at(step)}
         return counts.get(self.config.loss.average, len(lengths))

@@ -14,7 +14,7 @@ from surefoot.groups import Group
 
 
 def is_ranked_right(margin: Tensor) -> Tensor:
-    """Returns 1 for a positive margin, 0 for a negative one, and 0.5 for a tie within rounding noise."""
+    """Returns a preference pair's accuracy: 1 for a positive margin, 0 for a negative one, and 0.5 for a near tie."""
     return (margin > 1e-5).float() + (margin.abs() <= 1e-5) / 2
 
 

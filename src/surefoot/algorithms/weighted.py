@@ -44,7 +44,7 @@ def as_token_weights(groups: Sequence[Group], advantages: Sequence[Sequence[Any]
 def weighted_likelihood_terms(
     groups: Sequence[Group], weights: dict[Key, np.ndarray] | None, count: float
 ) -> list[tuple[Term, list[Key]]]:
-    """Returns the loss terms, each with the keys of its trajectories. Those whose weights are all 0 are left out.
+    """Returns weighted log-likelihood loss terms, each with its trajectories' keys. All-zero weights are left out.
 
     If `weights` is None, all are 1. Only sampled tokens are scored under the sampler's temperature.
     """

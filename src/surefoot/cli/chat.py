@@ -29,7 +29,7 @@ def run_chat(model: str, settings: dict[str, Any]) -> None:
 
 
 def _question(task: Task, line: str) -> str:
-    """Builds the user's turn, with `line` as the first column of the task's prompt. It asks for each other one."""
+    """Builds a terminal chat's user turn from the task's prompt format. `line` fills one column; it asks for others."""
     if not task.columns:
         return line
     first, *others = task.columns
@@ -48,7 +48,7 @@ def _read_line(column: str) -> str | None:
 
 
 def _exchange(chat: Chat, earlier: list[Json], question: Json) -> list[Json]:
-    """Prints the reply to a question and returns both, or nothing if it was refused or stopped with Ctrl-C."""
+    """Prints the model's reply in a terminal chat, and returns question and reply, or nothing if refused or stopped."""
     printer = _ReplyPrinter()
 
     async def ask() -> Json:

@@ -99,7 +99,7 @@ def _with_tokens(config: Config, data: DataSet, unseen: UnseenText) -> Iterator[
 
 
 def _masked_sequences(group: Group) -> list[list[tuple[int, bool]]]:
-    """Returns each root-to-leaf sequence as (token, is trained). A shared token counts in the first that has it."""
+    """Returns a group's root-to-leaf sequences as (token, is trained) pairs. A shared token is trained in the first."""
     prompt = [(token, False) for token in group.prompt.tolist()]
     sequences = []
     for trajectory in group.trajectories:
@@ -144,7 +144,7 @@ def graded_rows(file: str, words: Sequence[str]) -> Iterator[dict[str, Any]]:
 
 
 def _parsed_by_template(config: Config, samples: list[Sample]) -> list[Sample]:
-    """Parses each response as if the model had written it after its generation prompt."""
+    """Parses each saved response into reasoning, answer and tool calls, under the model's chat template."""
     encoder = _load_encoder(config, [sample.example for sample in samples])
     tools = describe_tools(config.tools, config.turns.env).schemas
     parsed = []

@@ -24,7 +24,7 @@ class Rule:
 
 
 def inert_settings(config: Config) -> dict[str, Rule]:
-    """Returns the settings whose value cannot matter, whatever it is."""
+    """Returns the settings that can have no effect given the rest of the config, each with the rule that says so."""
     found: dict[str, Rule] = {}
     for rule in _rules(config):
         for name in settings_matching(rule.patterns):
@@ -45,7 +45,7 @@ def ignored_settings(config: Config) -> dict[str, Rule]:
 
 
 def _under_own_class(reference: str, inert: dict[str, Rule]) -> dict[str, Rule]:
-    """Adapts the rules to a custom algorithm class. It may read any setting, so only unused functions are refused."""
+    """Adapts the list of ignored settings to a custom algorithm class, which may read any that its code mentions."""
     mentioned = mentioned_settings(reference, [*inert, *_FUNCTIONS])
     found = {}
     for name, rule in inert.items():

@@ -136,7 +136,7 @@ class _Walker:
 
 
 def _part_used(value: Any, following: Sequence[dis.Instruction]) -> Any:
-    """Returns only the entry that code such as `args.bonus` reads, since another may hold the number of steps."""
+    """Returns the attribute or item of `value` that the next bytecode reads, as in `args.bonus`, to hash only that."""
     if len(following) < 2:
         return value
     key = following[0].argval

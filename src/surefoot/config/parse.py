@@ -91,7 +91,7 @@ def _parse_text(key: str, text: str) -> Any:
 
 
 def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns `base` with `changes` laid over it, section by section. Keys may be dotted."""
+    """Returns the nested settings `base` with `changes` laid over them, section by section. Keys may be dotted."""
     merged = dict(base)
     for dotted, value in changes.items():
         key, _, rest = str(dotted).partition(".")
@@ -185,7 +185,7 @@ def _suggestion(key: str) -> str:
 
 
 def shown_settings(config: Config) -> dict[str, Any]:
-    """Returns the settings as plain data with no secret, which is the only form in which they leave the process."""
+    """Returns the config as plain data with secrets hidden, the only form in which it leaves the process."""
     return hide_secrets(config.model_dump(mode="json"))
 
 

@@ -27,7 +27,7 @@ def with_absolute_paths(config: Config) -> Config:
 
 
 def with_code_at(config: Config, place: Callable[[Path], Path]) -> Config:
-    """Points each `file.py:name` to `place(its absolute path)`, and each reward model to its absolute path."""
+    """Points a config's `file.py:name` references to `place(absolute path)`, and makes reward model paths absolute."""
 
     def relocate(reference: Any) -> Any:
         if not isinstance(reference, str):

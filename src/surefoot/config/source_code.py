@@ -17,7 +17,7 @@ EVERYTHING = "*"
 
 
 def source_digest(reference: str) -> str | None:
-    """Hashes the source behind a reference, ignoring its path, comments and unrelated code. None if unreadable."""
+    """Hashes the source behind a `file.py:name` reference, without comments or unrelated code. None if unreadable."""
     statements = _statements_behind(reference)
     if not statements:
         return None
@@ -25,7 +25,7 @@ def source_digest(reference: str) -> str | None:
 
 
 def mentioned_settings(reference: str, settings: Iterable[str]) -> set[str]:
-    """Returns the settings that the referenced code may read, or all of them if the code cannot be found."""
+    """Returns those `settings` that the code behind `file.py:name` may read, or all if the code cannot be found."""
     statements = _statements_behind(reference)
     if not statements:
         return set(settings)
@@ -96,14 +96,14 @@ class _Reader:
         self.used: set[ast.stmt] = set()
 
     def statements(self) -> list[ast.stmt]:
-        """Returns the statements that are used, with definitions sorted by name, as their order means nothing."""
+        """Returns the Python statements that the traced name depends on, with definitions sorted by name."""
         found: list[ast.stmt] = []
         for body in self.bodies.values():
             found += [statement for statement in body if statement in self.used]
         return sorted(found, key=lambda statement: getattr(statement, "name", ""))
 
     def follow(self, file: Path, name: str) -> None:
-        """Collects the statements that a name in `file` depends on. The name may be dotted, as in `helpers.clean`."""
+        """Collects the Python statements that a name in `file` depends on. The name may be dotted: `helpers.clean`."""
         if (file, name) in self.followed:
             return
         self.followed.add((file, name))
@@ -143,7 +143,7 @@ class _Reader:
             self._follow_into(file, target, level)
 
     def _follow_into(self, file: Path, target: str, level: int) -> None:
-        """Follows a dotted name into another file: its longest prefix that is a module is the file."""
+        """Traces an imported, dotted Python name into its source file, which is its longest prefix that is a module."""
         parts = target.split(".")
         for length in range(len(parts), -1, -1):
             found = None
@@ -174,7 +174,7 @@ def _parse(file: Path) -> list[ast.stmt]:
 
 
 def _names_in(node: ast.AST, local_names: frozenset[str] = frozenset()) -> Iterator[str]:
-    """Yields the dotted names that the code uses, except the local variables of its functions."""
+    """Yields the dotted names that a Python syntax tree uses, except the local variables of its functions."""
     dotted = _dotted(node)
     if dotted:
         if dotted.partition(".")[0] not in local_names:

@@ -19,7 +19,7 @@ class Section(BaseModel):
     )
 
     def updated(self, changes: Mapping[str, Any]) -> Self:
-        """Returns a copy with these values, which are not checked. Their names may be dotted."""
+        """Returns a copy of the config section with these values, unvalidated. Their names may be dotted."""
         copy = self
         for name, value in changes.items():
             key, _, rest = name.partition(".")
@@ -77,7 +77,7 @@ def _as_list(value: Any) -> Sequence[Any]:
 
 
 def _parse_weighted(item: str | os.PathLike[str]) -> dict[str, Any]:
-    """Reads `name` or `name@weight`."""
+    """Parses an item of the `data` or `rewards` setting, `name` or `name@weight`, into a dict."""
     text = os.fspath(item)
     match = re.fullmatch(r"(.+)@(-?\d*\.?\d+(?:e-?\d+)?)", text)
     if match:

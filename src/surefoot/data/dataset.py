@@ -34,7 +34,7 @@ class DataSet:
         self.rows_read = self.rows_read or len(self.examples) + self.skipped.total()
 
     def skip(self, example_or_where: Example | str, reason: str) -> None:
-        """Counts a row as left out. The caller takes it out of `examples`."""
+        """Counts a data set's row as skipped for `reason`. The caller takes it out of `examples`."""
         where = example_or_where if isinstance(example_or_where, str) else example_or_where.where
         self.skipped[reason] += 1
         self._unreported.setdefault(reason, []).append(where)
@@ -73,7 +73,7 @@ def load_data(
     revisions: Sequence[str] = (),
     task: Task = NO_TASK,
 ) -> DataSet:
-    """Reads a data set into examples that suit `purpose`. With None, it keeps every row that was understood."""
+    """Reads a data set into examples that suit the training `purpose`, or with None, every row that was understood."""
     check_roles(columns)
     dataset = DataSet(data_name(spec), spec.weight)
     all_rows = read_rows(spec, {name: name for name in (*columns.values(), *task.columns)}, revisions)

@@ -56,7 +56,7 @@ class Encoder:
     def encode_all(
         self, data: DataSet, kind: str, skipped_limit: float, unseen: UnseenText | None = None, hint: str | None = None
     ) -> list[Group]:
-        """Encodes each row with the method that `kind` names. Rows that cannot be used are skipped and reported."""
+        """Tokenises a data set into groups of a `kind`, such as `preference`. It skips and reports unusable rows."""
         groups = []
         self.cut = 0
         self.find_filled_fields(data)
@@ -82,7 +82,7 @@ class Encoder:
         unseen: UnseenText | None = None,
         hint: str | None = None,
     ) -> Group:
-        """Encodes one row with the method that `kind` names, or raises UnusableRow."""
+        """Tokenises one row into a group of a `kind`, such as `prompt` or `preference`, or raises UnusableRow."""
         if example.images and not self.template.image_processor:
             raise UnusableRow("it has images, which this model cannot take; see docs/models.md")
         if not self.has_begun:
@@ -121,7 +121,7 @@ class Encoder:
         return self.described[1]
 
     def template_for(self, example: Example) -> Template:
-        """Returns the chat template with the row's own variables, and the columns that a text template names."""
+        """Returns the chat template with a data row's own template variables, and the columns that it refers to."""
         variables: dict[str, Any] = {}
         for name, value in example.row.items():
             is_switch = isinstance(value, bool | int) or (isinstance(value, str) and 0 < len(value) <= LONGEST_SWITCH)
@@ -183,13 +183,13 @@ class Encoder:
         return self._truncate(tokens, loss_mask)
 
     def prompt_and_reply(self, example: Example) -> Group:
-        """Encodes both the prompt and the demonstration, for distillation, where a step picks one of the two."""
+        """Tokenises a row both as a prompt to sample from and as a demonstration. A distillation step picks one."""
         if example.prompt is None:
             raise UnusableRow("it has no prompt to sample from")
         return replace(self.prompt(example), given=self.demonstration(example))
 
     def replies(self, example: Example) -> Group:
-        """Encodes whatever replies the row has, for a user-written training loop."""
+        """Tokenises a row's one or several replies into a group, for a user-written training loop."""
         if not example.replies:
             raise UnusableRow("it has no reply")
         if len(example.replies) == 1:
@@ -251,7 +251,7 @@ class Encoder:
         return tokens
 
     def _turns(self, example: Example, reply: Reply, history: bool) -> list[MaskedSequence]:
-        """Tokenises each trained turn after its context at inference: one sequence, unless turns are rewritten."""
+        """Tokenises each trained chat turn after its context at inference: one sequence, unless turns are rewritten."""
         messages = conversation_of(example, reply)
         reply_start = len(messages_of(example)) - example.prefilled
         renderer = self.template.writer.renderer
@@ -274,7 +274,7 @@ class Encoder:
         return [self._truncate(*sequence) for sequence in sequences]
 
     def _turn(self, example: Example, messages: list[Message], is_prefilled: bool) -> tuple[list[int], list[int]]:
-        """Returns the tokens that the model sees before the last message, and those that it writes."""
+        """Returns a conversation's prompt tokens before its last message, and the tokens of that message."""
         writer = self.template_for(example).writer
         before, written = writer.turn(messages[:-1], messages[-1], example.tools)
         if is_prefilled:

@@ -34,7 +34,7 @@ class EncodedDataset:
 
     @property
     def known_groups(self) -> Sequence[Group]:
-        """The groups that were tokenised at the start, which include all that are long or have images."""
+        """The data set's groups that were tokenised up front, not on demand. They include all long and image rows."""
         if self.deferred:
             return self.deferred.groups
         return self.groups

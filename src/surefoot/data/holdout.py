@@ -36,7 +36,7 @@ class PromptKeys:
 
     @classmethod
     def fitting(cls, sets: Sequence[DataSet], task: Task, is_interactive: bool) -> Self:
-        """Chooses to hash prompts, or whole rows if the task lies in the system message or in other columns."""
+        """Chooses what identifies a row for the held-out split: its prompt, or all of it if the task lies elsewhere."""
         keys = cls(tuple(sorted(map(column_key, task.columns))))
         examples = [example for data in sets for example in data.examples]
         if not is_interactive and len(set(map(_system_message, examples))) < 2:
@@ -48,7 +48,7 @@ class PromptKeys:
         return cls(keys.columns, by_row)
 
     def of(self, examples: Sequence[Example]) -> np.ndarray:
-        """Returns each example's 64-bit key. Stored runs hold these keys, so the hash must not change."""
+        """Returns each example's 64-bit hash for the held-out split. Stored runs hold these, so it must not change."""
         return np.frombuffer(b"".join(map(self._digest, examples)), "<u8")  # [rows]
 
     def _digest(self, example: Example) -> bytes:
@@ -96,7 +96,7 @@ def _image_sample(image: Any) -> bytes:
 def choose_held_out(
     sets: Sequence[DataSet], keys: Sequence[np.ndarray], amount: float, trained: np.ndarray
 ) -> np.ndarray:
-    """Returns each data set's lowest keys that are not among `trained`. `amount` is a count, or below 1 a share."""
+    """Picks each data set's held-out rows: the lowest prompt hashes not in `trained`. `amount` is a count or share."""
     chosen = []
     for data, own in zip(sets, keys, strict=True):
         distinct = np.unique(own)

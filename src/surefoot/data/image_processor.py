@@ -67,7 +67,7 @@ class ImageProcessor:
 
 
 def locate(tokens: np.ndarray, spans: Sequence[ImageSpan]) -> tuple[ImageSpan, ...]:
-    """Finds the images that `tokens` hold whole, and returns their spans with the start filled in."""
+    """Finds each image's placeholder tokens in `tokens`, and returns the spans of whole ones with their starts."""
     token_bytes = 4
     haystack = tokens.astype(np.int32).tobytes()
     found = []

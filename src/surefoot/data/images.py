@@ -24,7 +24,7 @@ _SIDEWAYS = (5, 6, 7, 8)
 
 
 def measure(source: Any, settings: Images) -> tuple[int, int]:
-    """Returns the size that `load` will give an image. It detects a damaged file, and keeps no pixels."""
+    """Returns the size that an image will have once loaded and resized. It detects damage, and keeps no pixels."""
     with _open_image(source, settings) as image:
         size = image.size
         if image is not source and image.format == "JPEG":

@@ -68,7 +68,7 @@ class GroupsOnDemand(Sequence[Group]):
 def encode_on_demand(
     encoder: Encoder, data: DataSet, kind: str, skipped_limit: float, unseen: UnseenText | None, room: int | None
 ) -> EncodedDataset:
-    """Encodes the rows that may be skipped, cut or longest, and defers the rest. `room` is a pass's token limit."""
+    """Tokenises now the rows that may be skipped, cut or longest, and others on first use. A pass has `room` tokens."""
     examples = data.examples
     encoder.find_filled_fields(data)
     bounds = TokenBounds(encoder, kind)

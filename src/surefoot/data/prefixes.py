@@ -58,7 +58,7 @@ def _with_branch(tree: Trajectory, sequence: Trajectory, prompt_len: int) -> Tra
 
 
 def _shared_part(tree: Trajectory, path: np.ndarray, tokens: np.ndarray, loss_mask: np.ndarray) -> np.ndarray:
-    """Returns the prefix of `path` that a new branch can share. A token that both would train is stored twice."""
+    """Returns the prefix of a token tree's `path` that a new branch can share, up to a token that both would train."""
     count = common_prefix_len(tree.tokens[path], tokens[:-1])
     trained_twice = tree.loss_mask[path[:count]] & loss_mask[:count]
     if trained_twice.any():

@@ -25,7 +25,7 @@ def task_of(spec: DataSpec) -> str:
 
 
 def generate_rows(spec: DataSpec) -> list[dict[str, Any]]:
-    """Generates a task's rows in a subprocess, since some tasks print, use the global `random` or the hash seed."""
+    """Generates a reasoning-gym task's rows in a subprocess, as some tasks print or use global random state."""
     split = spec.split or "train"
     if split not in SPLIT_SEEDS or spec.subset:
         raise InputError(f"{spec.name} has no subsets, and the splits {', '.join(SPLIT_SEEDS)}. Choose one of those.")

@@ -10,7 +10,7 @@ from surefoot.groups import Group
 
 class Stream:
     def __init__(self, sets: Sequence[tuple[Sequence[Group], float]], size: int, seed: int, shuffle: bool) -> None:
-        """`sets` are (groups, weight). An epoch passes over each set `weight` times; a fraction moves on each epoch."""
+        """Orders training rows from `sets` of (groups, weight). An epoch passes over each set `weight` times."""
         self.sets: list[Sequence[Group]] = []
         self.counts: list[int] = []
         """How many groups each set gives to an epoch."""
@@ -29,7 +29,7 @@ class Stream:
         return math.ceil(sum(self.counts) / self.size)
 
     def next_batch(self) -> dict[int, Group]:
-        """Returns the next groups by stream position. An epoch's last batch may be short, so that no row is lost."""
+        """Returns the next batch of groups, keyed by position in the data order. An epoch's last may be short."""
         epoch, start = divmod(self.position, sum(self.counts))
         if self._epoch != epoch:
             self._epoch_rows = self._order(epoch)

@@ -47,7 +47,7 @@ class TokenBounds:
         return self._frame(example) + len("".join(texts).encode()) + SEAM_TOKENS * len(texts)
 
     def by_tokens(self, examples: Sequence[Example]) -> list[float]:
-        """Returns tighter bounds by tokenising the bare texts, for rows whose bound by bytes is finite."""
+        """Returns upper bounds on rows' token counts, by tokenising their texts without the chat template."""
         by_row = [_texts(example) for example in examples]
         all_texts = [text for texts in by_row for text in texts]
         if not all_texts:

@@ -47,7 +47,7 @@ class _Rendered:
         return _words(self.text)
 
     def has_words_of(self, text: str) -> bool:
-        """Whether the words of `text` were rendered in order. A template may trim, escape or split the text."""
+        """Whether the chat template's output has the words of `text` in order, even if trimmed, escaped or split."""
         pieces = _MARKUP.split(text)
         if all(piece.strip() in self.text for piece in pieces):
             return True
@@ -67,7 +67,7 @@ class UnseenText:
         """Whether some rows are checked only later, when they are first used."""
 
     def add(self, data_name: str, example: Example, texts: Sequence[str], purpose: Purpose | None) -> None:
-        """Records the row's text that is missing from `texts`, which is all that was rendered from the row."""
+        """Records the text in a data row that the model never sees, as it is missing from the rendered `texts`."""
         if purpose in ("prompts", None):
             texts = [*texts, *texts_in(example.gold)]
         rendered = _Rendered(texts)
@@ -119,7 +119,7 @@ def texts_in(value: Any) -> Iterator[str]:
 
 
 def _missing(value: Any, place: str, rendered: _Rendered, is_content: bool) -> Iterator[tuple[str, str]]:
-    """Yields (place, text) for each text in `value` that was not rendered. Labels count only if `is_content`."""
+    """Yields (place, text) for each text in a data cell that the chat template left out. Labels need `is_content`."""
     if isinstance(value, str):
         yield from _missing_text(value, place, rendered, is_content)
     elif isinstance(value, Mapping):

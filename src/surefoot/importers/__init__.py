@@ -26,7 +26,7 @@ class ImportedScript(NamedTuple):
 def import_script(
     path: Path, environment: Mapping[str, str] | None = None, arguments: Sequence[str] = (), method: str | None = None
 ) -> ImportedScript:
-    """Converts the first training command in the script. `method` is for TRL's YAML, which does not name its own."""
+    """Converts the first training command in another trainer's launch script or YAML into a surefoot config."""
     if path.suffix.lower() in CONFIG_SUFFIXES:
         script = _script_for_config(path, method, environment or {}, arguments)
     elif method:
@@ -59,7 +59,7 @@ def import_script(
 def _script_for_config(
     path: Path, method: str | None, environment: Mapping[str, str], arguments: Sequence[str]
 ) -> Script:
-    """Returns a script with the command by which the config file's own tool would run it."""
+    """Wraps a verl, TRL or ms-swift config file in the launch command with which that trainer would run it."""
     settings = read_config(path)
     guesses = []
     if "actor_rollout_ref" in settings:
@@ -77,7 +77,7 @@ def _script_for_config(
 
 
 def _unknown_words(command: Command) -> list[str]:
-    """Returns a warning for each word that has an unknown value and follows no option, as it may hide flags."""
+    """Warns of each word in an imported shell command that cannot be expanded and so may hide more flags."""
     warnings = []
     for before, word in zip(command.words, command.words[1:], strict=False):
         if word and not is_known(word[0]) and "/" not in word and not before.startswith("-"):
@@ -86,7 +86,7 @@ def _unknown_words(command: Command) -> list[str]:
 
 
 def _drop_refused_settings(settings: dict[str, Any], mapper: FlagMapper, path: Path) -> None:
-    """Removes the settings that training would refuse as ignored, and notes each in the ledger."""
+    """Removes from an imported config the settings that training would refuse as ignored, and notes each removal."""
     try:
         ignored = ignored_settings(load_config(settings))
     except InputError as error:

@@ -67,7 +67,7 @@ def adapter_rank(folder: str) -> int | None:
 
 
 def find_beside(name: str, script: Path) -> Path | None:
-    """Finds a file that a script names, from the working folder, the script's folder or one above it."""
+    """Finds a file that a launch script names, in the working folder, the script's folder or one above it."""
     for folder in (Path(), *script.absolute().parents):
         path = folder / os.path.expanduser(name)
         if os.path.isfile(path):  # Unlike Path's, these never raise on an odd name.

@@ -55,7 +55,7 @@ class FlagMapper:
         return self.given.get(flag, default)
 
     def first_given(self, *flags: str) -> str:
-        """Returns the first of a flag's spellings that has a value, or else the first of them all."""
+        """Returns the first of a command-line flag's aliases that the imported script sets, or else the first alias."""
         for flag in flags:
             if flag in self.given or flag in self.unknown:
                 return flag
@@ -79,7 +79,7 @@ class FlagMapper:
         return value
 
     def path(self, flag: str) -> Any:
-        """Returns the value of a required path flag. Parts that only a shell could expand stay as written."""
+        """Returns the path in an imported script's flag. Parts that only a shell could expand stay as written."""
         if flag not in self.unknown:
             return self.get(flag)
         text = self.unknown.pop(flag)
@@ -98,7 +98,7 @@ class FlagMapper:
         self.entries[heading].append((f"{flag}={value}", note))
 
     def set(self, setting: str, value: Any, *flags: str, how: str = "") -> None:
-        """Sets a setting, and records `flags` as mapped to it."""
+        """Sets a surefoot setting, and records the imported trainer's command-line `flags` as mapped to it."""
         self.settings[setting] = value
         note = f"{setting}={value}"
         if how:
@@ -108,7 +108,7 @@ class FlagMapper:
                 self._record("Mapped", flag, note)
 
     def copy(self, settings: Mapping[str, str], change: Callable[[Any], Any] = lambda value: value) -> None:
-        """Copies each flag that is given to its setting. `settings` maps flags to settings."""
+        """Copies the imported trainer's command-line flags to surefoot settings. `settings` maps flags to settings."""
         for flag, setting in settings.items():
             if flag in self.unknown and _DECIDES_TRAINING.fullmatch(setting):
                 self._require_known(flag, setting)
@@ -121,7 +121,7 @@ class FlagMapper:
         self.copy(settings)
 
     def copy_positive(self, settings: Mapping[str, str]) -> None:
-        """Copies each flag with a positive value to its setting, and records one with -1 or 0 as switched off."""
+        """Copies the imported trainer's positive flags to surefoot settings, and records -1 or 0 as switched off."""
         for flag, setting in settings.items():
             if self.number(flag, 0) > 0:
                 self.copy({flag: setting})
@@ -129,12 +129,12 @@ class FlagMapper:
                 self._record("Not needed", flag, SWITCHED_OFF)
 
     def choose(self, flag: str, choices: Choices, default: Any = None) -> None:
-        """Applies the settings that `choices` gives for the flag's value."""
+        """Applies the surefoot settings that `choices` gives for the value of an imported trainer's flag."""
         if not self._apply_choice(flag, choices, default) and flag in self.given:
             self.unsupported(flag, f"the values that can be mapped are {', '.join(map(str, choices))}")
 
     def choose_method(self, flag: str, choices: Choices, default: Any) -> None:
-        """Applies the settings for a flag that selects the training method, and refuses a value with no mapping."""
+        """Applies the settings for the imported trainer's flag that picks the method, and refuses an unmapped value."""
         self._require_known(flag, "the method")
         if not self._apply_choice(flag, choices, default):
             refuse(f"{flag}={self.get(flag, default)}", f"It has {', '.join(map(str, choices))}.")
@@ -145,7 +145,7 @@ class FlagMapper:
             raise InputError(f"{flag}={as_written(text)} decides {what}, and {_why_unknown(text)}")
 
     def refuse_changed(self, neutral: Mapping[str, Any]) -> None:
-        """Refuses each flag that has no counterpart, unless it has the value in `neutral`, which changes nothing."""
+        """Refuses the imported trainer's flags that surefoot lacks, unless they have their no-op value in `neutral`."""
         for flag, value in neutral.items():
             self._require_known(flag, "what is learned")
             if flag in self.given and self.given[flag] != value:
@@ -153,7 +153,7 @@ class FlagMapper:
         self.neutral(neutral)
 
     def apply(self, flag: str, settings: Mapping[str, Any]) -> None:
-        """Applies the `settings` that a flag stands for, and records the flag."""
+        """Applies the surefoot `settings` that an imported trainer's flag stands for, and records the mapping."""
         self.settings |= settings
         if flag not in self.given:
             return
@@ -173,14 +173,14 @@ class FlagMapper:
         return False
 
     def not_needed(self, reasons: Mapping[str, str]) -> None:
-        """Marks flags as not needed. `reasons` maps a pattern of flags to the reason."""
+        """Records the imported trainer's flags as not needed. `reasons` maps a regex of flags to the reason."""
         for pattern, why in reasons.items():
             for flag in list(self.flags):
                 if re.fullmatch(pattern, flag):
                     self._record("Not needed", flag, why)
 
     def neutral(self, values: Mapping[str, Any]) -> None:
-        """Marks as not needed the flags that have the value with which they do nothing."""
+        """Records an imported trainer's command-line flags as not needed if they have the no-op value in `values`."""
         for flag, value in values.items():
             if flag in self.given and self.given[flag] == value:
                 self._record("Not needed", flag, "it changes nothing")
@@ -203,7 +203,7 @@ class FlagMapper:
             self.not_needed({flag: "progress is always shown"})
 
     def workers(self, *flags: str) -> int:
-        """Sets and returns the number of GPUs: the product of the given flags, or else what the variables say."""
+        """Sets and returns an imported script's GPU count: the product of `flags`, or else from its env variables."""
         count = math.prod(self.count(flag, 1) for flag in flags)
         if not any(flag in self.given for flag in flags):
             count = _gpu_count(self.variables)
@@ -214,7 +214,7 @@ class FlagMapper:
         return count or 1
 
     def close(self) -> None:
-        """Records every flag that is still unaccounted for as unsupported or not needed."""
+        """Records each of the imported trainer's flags that is still unmapped as unsupported or not needed."""
         for flag, value in list(self.flags.items()):
             if flag in self.unknown:
                 self.unsupported(flag, _why_unknown(self.unknown[flag]))
@@ -249,7 +249,7 @@ def _why_unknown(text: str) -> str:
 
 
 def _gpu_count(variables: Mapping[str, str]) -> int:
-    """Returns how many GPUs the script's variables ask for, or 0 if they do not say."""
+    """Returns how many GPUs a launch script's environment variables ask for, or 0 if they do not say."""
     per_node = variables.get("NPROC_PER_NODE", "")
     nodes = variables.get("NNODES", "")
     if per_node.isdecimal():

@@ -98,7 +98,7 @@ def _parse_scalar(text: str) -> Any:
 
 
 def required_file(what: str, name: str, script: Path) -> Path:
-    """Finds a file without which the script's flags are not known."""
+    """Finds a file that an imported launch script depends on, or raises InputError if it is missing."""
     file = find_beside(name, script)
     if file is None:
         raise InputError(f"The script's {what} {as_written(name)} is not here. Import it from where it is run.")

@@ -47,7 +47,7 @@ def convert_sampling(mapper: FlagMapper) -> None:
 
 
 def convert_batch(mapper: FlagMapper, per_pass: int, default_samples: int) -> None:
-    """Maps GRPO's batch flags to prompts, samples and updates. `per_pass` is one pass's completions on all GPUs."""
+    """Maps TRL's GRPO batch flags to prompts, samples and updates. `per_pass` is a pass's completions on all GPUs."""
     accumulation = mapper.count(ACCUMULATION_FLAG, 1)
     per_update = per_pass * accumulation
     per_rollout = mapper.count("generation_batch_size", per_pass * mapper.count("steps_per_generation", accumulation))
@@ -83,7 +83,7 @@ def convert_clipping(mapper: FlagMapper) -> None:
 
 
 def convert_importance(mapper: FlagMapper, mode_flag: str, default: str, low: float, high: float) -> None:
-    """Maps an importance sampling mode, such as `sequence_mask`, to a level and a cap or a band."""
+    """Maps TRL's importance sampling mode, such as `sequence_mask`, to our settings: a level, and a cap or a band."""
     level, _, action = str(mapper.get(mode_flag, default)).partition("_")
     settings: dict[str, Any] = {"loss.importance": level, "loss.importance_cap": high}
     if action == "mask":
@@ -92,7 +92,7 @@ def convert_importance(mapper: FlagMapper, mode_flag: str, default: str, low: fl
 
 
 def set_rewards(mapper: FlagMapper, rewards: Sequence[Mapping[str, Any] | None], *flags: str) -> None:
-    """Sets `rewards` with their weights. A reward that is left out is None, so that `reward_weights` lines up."""
+    """Sets `rewards` from an imported script, with its `reward_weights`. None holds the place of an omitted reward."""
     weights = as_list(mapper.get("reward_weights", [])) + [1] * len(rewards)
     items: list[Any] = []
     for reward, weight in zip(rewards, weights, strict=False):

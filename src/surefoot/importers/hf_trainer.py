@@ -103,7 +103,7 @@ NOT_NEEDED = {
 
 
 def convert_training_arguments(mapper: FlagMapper, schedule: str, beta2: float) -> None:
-    """Maps the `TrainingArguments` flags. `schedule` and `beta2` are the tool's defaults; its others must be set."""
+    """Maps transformers' `TrainingArguments` flags to our settings. `schedule` and `beta2` are their defaults."""
     mapper.settings = DEFAULTS | mapper.settings
     if mapper.get("packing"):
         raise InputError(
@@ -149,7 +149,7 @@ def _convert_interval(mapper: FlagMapper, strategy_flag: str, steps_flag: str, s
 
 
 def convert_lora_options(mapper: FlagMapper) -> None:
-    """Maps rsLoRA and LoRA's dropout. Only SFT keeps dropout, which would disturb the other methods' log-probs."""
+    """Maps an imported script's rsLoRA and LoRA dropout flags to our settings. Only SFT keeps the dropout."""
     settings = mapper.settings
     if mapper.get("use_rslora"):
         alpha = settings["lora.alpha"] * math.sqrt(settings["lora.rank"])
@@ -173,7 +173,7 @@ def convert_row_batch(mapper: FlagMapper, rows_per_pass: int, default_accumulati
 
 
 def count_steps_as_rollouts(mapper: FlagMapper) -> None:
-    """Converts step counts from the tool's optimizer updates to rollouts, each of which may hold several."""
+    """Converts an imported script's step counts from optimizer updates to rollouts, each of which may hold several."""
     settings = mapper.settings
     updates = settings.get("batch.updates", 1) * settings.get("batch.epochs", 1)
     for name in ("steps", "optim.warmup", "checkpoint.every", "eval.every"):

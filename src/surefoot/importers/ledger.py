@@ -26,5 +26,5 @@ def as_yaml(settings: dict[str, Any], tool_name: str, mapper: FlagMapper) -> str
 
 
 def _blank_unprintable(line: str) -> str:
-    """So that whatever the script holds stays inside its comment."""
+    """Replaces unprintable characters with spaces, so that text from a script cannot escape its YAML comment."""
     return "".join(character if character.isprintable() else " " for character in line)

@@ -152,7 +152,7 @@ def _convert_data(mapper: FlagMapper, script: Path) -> None:
 
 
 def _text_of(value: Any, script: Path) -> str:
-    """Returns the value itself, or the text of the file that it names."""
+    """Returns an ms-swift flag's value as text, or the content of the `.txt` file that it names."""
     if not str(value).endswith(".txt"):
         return str(value)
     return read_text(required_file("file", str(value), script))

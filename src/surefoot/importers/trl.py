@@ -64,7 +64,7 @@ def method_of(settings: Mapping[str, Any], file: Path) -> str:
 
 
 def _find_method(words: list[str]) -> tuple[int, str] | None:
-    """Finds a TRL command in the words, and returns the index at which its name ends, and its method."""
+    """Finds a TRL command in a shell command's words, and returns the index where its name ends, and its method."""
     takes_config = any(word.startswith("--config") and not word.startswith("--config_") for word in words)
     names_data = any(word.startswith("--dataset_name") for word in words)
     for position, word in enumerate(words):
@@ -142,7 +142,7 @@ def _convert_model(mapper: FlagMapper) -> None:
 
 
 def _convert_launcher(mapper: FlagMapper, script: Path) -> int:
-    """Reads accelerate's or torchrun's flags, and returns the number of GPUs."""
+    """Maps accelerate's or torchrun's flags in an imported script to our settings, and returns the number of GPUs."""
     config_flag = mapper.first_given("config_file", "accelerate_config")
     name = str(mapper.get(config_flag, ""))
     file = find_beside(name, script)

@@ -129,7 +129,7 @@ def _placement(config: Config, world: World) -> Placement:
 def _load_models(
     setup: JobSetup, placement: Placement, trains: bool
 ) -> tuple[dict[str, Model], dict[str, Model | Classifier]]:
-    """Loads and returns the models by role, and the reward models by name."""
+    """Loads a job's models, and returns them by role, such as policy or reference, and the reward models by name."""
     config = setup.config
     inputs = setup.inputs
     roles: Collection[str] = ()
@@ -195,7 +195,7 @@ def _teacher_and_student(teacher: Model, policy: Model, config: Config, tokenize
 
 
 def _with_one_ending(models: Mapping[str, Model], end_ids: Collection[int], device: torch.device) -> dict[str, Model]:
-    """Returns the roles of distillation, each of which counts all end tokens as one."""
+    """Returns copies of distillation's student and teacher whose softmax counts all end-of-turn tokens as one."""
     ends = torch.tensor(sorted(end_ids), device=device)
     changed = {ENDING_STUDENT: replace(models["policy"], ends=ends)}
     if "teacher" in models:

@@ -30,7 +30,7 @@ from surefoot.runs.stored import MANIFEST, checkpoints_in
 
 
 def model_folder(name: str) -> str:
-    """Returns a model's name as it is, or the cached folder into which a checkpoint or unfinished run is written."""
+    """Returns a loadable model name: as given, or for a checkpoint or unfinished run, a cached export of its model."""
     source = _checkpoint_named(name)
     if source is None:
         return name
@@ -92,7 +92,7 @@ def write_checkpoint(source: Path, target: Path) -> None:
 
 
 def keep_start(spec: ModelSpec, config: Config, folder: Path, device: torch.device) -> ModelSpec:
-    """Returns the model that a run begins with, as the run keeps it in `folder`."""
+    """Keeps a run's starting model in `folder`, in 4 bits for QLoRA, and returns the spec that points to it."""
     spec = keep(spec, folder, MODEL)
     if not config.lora.base_bits:
         return spec
@@ -103,7 +103,7 @@ def keep_start(spec: ModelSpec, config: Config, folder: Path, device: torch.devi
 def save_proven(
     model: Model, weights: Mapping[str, Tensor], template: Template, spec: ModelSpec, task: Task, target: Path
 ) -> None:
-    """Writes a model with the task that it was trained on, and with its proof. All workers call this."""
+    """Saves a model with its prompt format, and with test scores that a load must reproduce. All workers call this."""
     world = model.backbone.placement.world
     proof = prove(model, weights, spec, template.tokenizer)
     save_model(model, weights, template, spec, target, system=task.system)

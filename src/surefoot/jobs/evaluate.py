@@ -79,7 +79,7 @@ def _keep(config: Config, world: World, evaluations: Mapping[str, Evaluation], s
 
 
 def _claim_folder(output: Path, names: Collection[str]) -> Path:
-    """Claims a folder for the results: `output` for the first evaluation, and a numbered one in it after that."""
+    """Claims a folder for an evaluation's results: `output` for the first, and a numbered subfolder after that."""
     folder = output
     number = 1
     while True:

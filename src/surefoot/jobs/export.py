@@ -104,7 +104,7 @@ def _check(draft: Path, source: Path, order: Order) -> None:
 
 @contextmanager
 def _as_run_error(state: str) -> Iterator[None]:
-    """Turns a full disk or a request to stop into a message, which ends with `state`."""
+    """Turns a full disk or an interrupt during an export into a RunError whose message ends with `state`."""
     try:
         with staging.interruptible(), with_os_errors():
             yield
@@ -117,7 +117,7 @@ def _as_run_error(state: str) -> Iterator[None]:
 
 
 def _chosen(source: Path, best: bool) -> Path:
-    """Returns the checkpoint, or the model's own folder."""
+    """Returns the folder to export from `source`: the best or newest checkpoint, or a saved model's own folder."""
     if best:
         source = _best_checkpoint(source)
     if (source / MANIFEST).exists() or checkpoints_in(source / "checkpoints"):

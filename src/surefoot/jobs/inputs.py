@@ -57,7 +57,7 @@ class Inputs:
 
     @cached_property
     def training_keys(self) -> np.ndarray:
-        """The key of each row of `train`, and then of `pretrain`."""
+        """The prompt hash of each training row, and then of each `pretrain` row."""
         return np.concatenate([NO_KEYS, *(self.keys.of(data.examples) for data in (*self.train, *self.pretrain))])
 
     def rows_trained_on(self) -> dict[str, int]:
@@ -141,7 +141,7 @@ def read_inputs(
 
 
 def encode_rows(config: Config, inputs: Inputs, spec: DataSpec, kind: str) -> list[Group]:
-    """Encodes each row as a group with the encoder's method `kind`, and refuses any row that cannot be used."""
+    """Tokenises a data set into groups of a `kind`, such as `prompt`, and refuses any row that cannot be used."""
     data = load_data(spec, PURPOSES.get(kind), config.columns, skipped_limit=1, task=inputs.task)
     if inputs.tools.schemas:
         data.examples = [replace(example, tools=inputs.tools.schemas) for example in data.examples]

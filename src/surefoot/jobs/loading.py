@@ -28,7 +28,7 @@ def load_options(config: Config, trainable: bool, longest: int = 0, written_toke
 
 
 def policy_spec(config: Config, folder: str, weights: bool = True) -> ModelSpec:
-    """Finds the model in `folder`, which is what `config.model` stands for, with the run's added tokens."""
+    """Returns the spec of the policy in `folder`, which `config.model` resolved to, with the run's added tokens."""
     spec = resolve_model(folder, remote_code=config.remote_code, revisions=config.revisions, weights=weights)
     return replace(spec, add_tokens=tuple(config.add_tokens))
 

@@ -44,7 +44,7 @@ class KeptModels:
         return name
 
     def has_changed(self, name: str) -> bool:
-        """Tells whether `name` now holds other weights than those that the run began with."""
+        """Tells whether the model folder `name` now holds other weights than those that the run began with."""
         folder = Path(name).expanduser()
         if (folder / "final").is_dir():
             folder = folder / "final"

@@ -47,7 +47,7 @@ def _commits(config: Config, stored: StoredRun | None) -> list[str]:
 
 
 def _commit_of(repository: str, revision: str | None) -> str | None:
-    """Resolves a revision to a commit, from the cache if offline. None if that fails: loading will say why."""
+    """Resolves a Hugging Face Hub revision to a commit, from the cache if offline, or returns None if that fails."""
     from huggingface_hub import HfApi, errors, is_offline_mode
 
     kind = "model"

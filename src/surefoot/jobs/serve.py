@@ -31,7 +31,7 @@ _SETTINGS = (
 
 
 def run_server(model: str, settings: dict[str, Any], port: int, api_key: str | None = None) -> None:
-    """Serves until SIGINT or SIGTERM. Without `api_key`, it makes one."""
+    """Serves a model over an OpenAI-compatible API until SIGINT or SIGTERM. Without `api_key`, it generates one."""
     if settings.get("prompt"):
         raise InputError("prompt would be ignored by a server, whose clients write their own prompts. Remove it.")
     key = api_key or f"sk-{secrets.token_urlsafe(24)}"

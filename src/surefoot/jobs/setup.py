@@ -85,7 +85,7 @@ class JobSetup:
         return config.steps or self.steps_before_data + on_this_data
 
     def with_length_from(self, state: Mapping[str, Any]) -> Self:
-        """Returns the setup whose `epochs` count from where they do in a checkpoint's state."""
+        """Returns the job's setup with `epochs` counted from the step at which a checkpoint's data began."""
         return replace(self, steps_before_data=state.get("steps_before_data", 0))
 
     @cached_property
@@ -113,7 +113,7 @@ class JobSetup:
 
     @cached_property
     def _whole_update(self) -> Workload:
-        """A worker's load if it made each update in one pass."""
+        """One worker's workload for the memory plan, if it made each optimizer update in a single pass."""
         world = self.world
         inputs = self.inputs
         longest_prompt = max((data.longest_prompt for data in (*inputs.train, *inputs.held_out)), default=0)

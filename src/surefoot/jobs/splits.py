@@ -64,7 +64,7 @@ def _check_columns_exist(columns: Mapping[str, str], sets: Sequence[DataSet]) ->
 
 
 def _scored_part(spec: DataSpec, config: Config) -> DataSpec:
-    """Says which split of a data set in `eval.data` is scored if it names none."""
+    """Returns an `eval.data` data set's spec with the default splits to score, if it names none."""
     if spec.default_splits:
         return spec
     default_splits: tuple[str, ...] = HELD_OUT_SPLITS

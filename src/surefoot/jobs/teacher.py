@@ -21,7 +21,7 @@ _SAME_FAMILY = "Distillation compares them token by token. Take a teacher of the
 def resolve_teacher(
     config: Config, inputs: Inputs, world: World, folder_of: Callable[[str], str]
 ) -> ModelSpec | ServedTeacher | None:
-    """Finds and checks the teacher. For `self` or the student's starting model, returns the student's own spec."""
+    """Finds and checks the distillation teacher. For `self` or the starting model, returns the student's own spec."""
     if not config.teacher:
         return None
     if config.teacher in ("self", config.model):

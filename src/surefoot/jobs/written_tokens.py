@@ -13,7 +13,7 @@ from surefoot.runs.stored import MANIFEST, checkpoints_in
 
 
 def written_token_ids(setup: JobSetup) -> list[int]:
-    """Returns the special tokens that a LoRA policy must write. A stored run keeps its own, which fix its tensors."""
+    """Returns the special tokens that a LoRA policy must learn to emit. A resumed run keeps its original list."""
     config = setup.config
     inputs = setup.inputs
     if not (setup.trains and config.lora.rank) or config.algorithm == "reward":

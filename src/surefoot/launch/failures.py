@@ -108,7 +108,7 @@ def _furthest_behind(ranks: Sequence[int], progress: Mapping[int, Progress]) -> 
 
 
 def _died_waiting(rank: int, behind: Sequence[int], progress: Mapping[int, Progress], timeout: float) -> bool:
-    """Whether a worker died waiting in a collective, where NCCL's watchdog aborts it with no report."""
+    """Whether a worker died waiting for others in a collective, where NCCL's watchdog aborts it with no report."""
     if rank not in progress or progress[rank].idle_seconds < WAITED_SHARE * timeout:
         return False
     return bool(behind) and rank not in _furthest_behind([rank, *behind], progress)

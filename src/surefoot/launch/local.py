@@ -25,7 +25,7 @@ def run_locally(job: Job, count: int, stop: StopSignal) -> Any:
 
 
 def _attempt(pickled_job: bytes, count: int, stop: StopSignal, timeout: float) -> Any:
-    """Runs the workers once. Returns the first one's result, or raises the cause of their failure."""
+    """Runs a job's local worker processes once. Returns rank 0's result, or raises the cause of their failure."""
     with tempfile.TemporaryDirectory(prefix="surefoot-") as scratch:
         folder = Path(scratch)
         (folder / "job").write_bytes(pickled_job)

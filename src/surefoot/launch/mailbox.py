@@ -27,7 +27,7 @@ class Mailbox:
         return self.pickled_job, self.environment
 
     def exchange(self, stopping: bool) -> str:
-        """Takes whether the workers should stop, and returns what they have written since the last call."""
+        """Tells the cluster's workers whether to stop, and returns their console output since the last call."""
         self.stopping = stopping
         text = self.text
         self.text = ""

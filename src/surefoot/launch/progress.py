@@ -18,7 +18,7 @@ class Progress(NamedTuple):
 
 
 def report_progress(send: Callable[[Progress], object]) -> None:
-    """Calls `send` every second, for as long as the process lives."""
+    """Starts a daemon thread that reports this worker's progress to `send` every second, to diagnose hangs."""
     threading.Thread(target=_report, args=[send], daemon=True).start()
 
 

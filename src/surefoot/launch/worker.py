@@ -54,7 +54,7 @@ def run_in_group(job: Job, stop_requested: Callable[[], bool], rendezvous: str) 
 
 
 def own_world(config: Config) -> World:
-    """Builds the `World` of a script that is itself a worker, either alone or under torchrun."""
+    """Builds the rank, device and process group of a user's script that is itself a worker, alone or under torchrun."""
     size = 1
     if is_under_torchrun():
         size = int(os.environ["WORLD_SIZE"])

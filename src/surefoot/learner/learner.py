@@ -48,7 +48,7 @@ class Learner:
         ema_decay: float | None = None,
         sync_every_pass: bool = False,
     ) -> None:
-        """`models` and `optimizers` are by role. With `sync_every_pass`, no worker keeps unsharded gradients."""
+        """Holds models and optimizers by role. With `sync_every_pass`, no worker keeps unsharded gradients."""
         self.models = models
         self.runner = runner
         self.world = runner.world
@@ -69,7 +69,7 @@ class Learner:
         return self.optimizers["policy"].weights
 
     def forward(self, groups: Sequence[Group], columns: Mapping[str, str]) -> list[Group]:
-        """Adds each column, with its role's log-prob or value for every loss token. There is no gradient."""
+        """Adds per-token columns to the groups, each with one model's log-probs or values, without a gradient."""
         scored = list(groups)
         for name, role in columns.items():
             if role in self.served:
@@ -79,7 +79,7 @@ class Learner:
         return scored
 
     def forward_backward(self, terms: Sequence[Term], accumulate: bool = False) -> ForwardBackwardResult:
-        """Sets the gradients to those of the terms' weighted sum, or adds to them. A weight of 0 only measures."""
+        """Computes the gradients of the loss terms' weighted sum, or accumulates them. A weight of 0 only measures."""
         policy = self.models["policy"]
         unmoved_from = []
         for role in self.starting_roles:
@@ -113,7 +113,7 @@ class Learner:
         return _combined(self.world.all_gather_object(totals)[:: self.world.cp_size])
 
     def _optimizer_of(self, role: str) -> str:
-        """Returns the role whose optimizer trains `role`. A role without one shares the policy's weights."""
+        """Returns the model role, such as critic, whose optimizer trains `role`: its own, or else the policy's."""
         if role in self.optimizers:
             return role
         return "policy"

@@ -65,7 +65,7 @@ class MicrobatchSchedule:
         return replace(self, plan=plan)
 
     def forward(self, model: Model, hits: bool = False, router: bool = False) -> Iterator[tuple[Batch, Scores]]:
-        """Yields each batch with its scores, computed without a gradient."""
+        """Runs the model on this worker's micro-batches without a gradient, and yields each with its scores."""
         for batch in self.batches():
             with torch.no_grad():
                 parts = [model.score(model_input, hits, router) for model_input in batch.inputs]
@@ -107,7 +107,7 @@ class MicrobatchRunner:
         return MicrobatchSchedule(exchange.fetch(world, groups, wanted), plan, world, paired, self.lockstep)
 
     def run_within_memory(self, plan: Callable[[], T], work: Callable[[T], R]) -> R:
-        """Does `work(plan())`, from the start again with half the budget whenever a worker runs out of memory.
+        """Does `work(plan())`, from the start with half the token budget whenever a worker runs out of memory.
 
         Only `plan` may contain collectives of its own, since a worker may leave `work` at any point.
         """
@@ -132,7 +132,7 @@ class MicrobatchRunner:
             device.empty_cache()
 
     def add_column(self, groups: Sequence[Group], name: str, model: Model) -> list[Group]:
-        """Stores the model's value for each loss token with the trajectory, on the workers that hold it."""
+        """Adds a column with the model's log-prob or value for each loss token, on the workers that hold the group."""
 
         def score(schedule: MicrobatchSchedule) -> dict[exchange.Key, torch.Tensor]:
             values: dict[exchange.Key, torch.Tensor] = {}

@@ -104,7 +104,7 @@ class Optimizer:
         return gradients
 
     def reduce(self) -> float:
-        """Sums the workers' gradients, unless FSDP has, and returns the norm."""
+        """Sums the gradients across workers, unless FSDP has, and returns the global gradient norm."""
         gradients = self._gradients()
         if not self.sharded:
             self.world.all_reduce_each(gradients)
@@ -130,7 +130,7 @@ class Optimizer:
         self.updates += 1
 
     def _adamw(self, lr: float, decay: float) -> None:
-        """Updates the weights that have this weight decay."""
+        """Takes an AdamW step on this worker's shards of the weights that have this weight decay."""
         params = []
         grads = []
         exp_avgs = []

@@ -166,7 +166,7 @@ def _differentiable(scores: Scores) -> list[Tensor]:
 
 
 def _vjp_surrogate(scores: Scores, grads: list[Tensor | None], model_input: ModelInput) -> Tensor:
-    """Returns a scalar whose gradient by this pass's scores is their part of `grads`."""
+    """Returns a scalar whose gradient by one forward pass's scores is that pass's part of the loss's `grads`."""
     objective = 0 * scores.values.sum()
     for score, grad in zip(_differentiable(scores), grads, strict=True):
         if grad is not None:

@@ -21,7 +21,7 @@ class Phases(NamedTuple):
 
 
 def phases(config: Config, sizes: ModelSizes, workload: Workload, sync_every_pass: bool = True) -> Phases:
-    """Estimates the bytes held in each phase. `config` must have its precision and shard mode decided."""
+    """Estimates device bytes held always, in training and in sampling. `config` needs precision and sharding set."""
     resident = trainer.resident_bytes(config, sizes, workload) | sampler.resident_bytes(config, sizes, workload)
     training = trainer.training_bytes(config, sizes, workload)
     if not sync_every_pass:
@@ -44,7 +44,7 @@ def samples_during_updates(config: Config, workload: Workload) -> bool:
 def estimate(
     config: Config, sizes: ModelSizes, workload: Workload, allowed: float | None = None, sync_every_pass: bool = True
 ) -> dict[str, float]:
-    """Returns the peak bytes by use. `allowed` is the sampler's allowance, by default the least that will do."""
+    """Returns a worker's peak memory by use. `allowed` is the sampler's byte budget, by default its minimum."""
     if allowed is None:
         allowed = sampler.allowance(config, sizes, workload).least
     resident, training, sampling = phases(config, sizes, workload, sync_every_pass)

@@ -58,7 +58,7 @@ def plan_memory(config: Config, sizes: ModelSizes, workload: Workload, free: flo
 
 
 def least_tokens(config: Config, workload: Workload) -> int:
-    """Returns the smallest token budget that the settings allow."""
+    """Returns the smallest token budget per micro-batch that the settings allow."""
     return config.batch.tokens or math.ceil(workload.longest / min(config.parallel.sequence, workload.workers))
 
 
@@ -85,12 +85,12 @@ class _Planner:
         return max(EFFICIENT_TOKENS, TOKEN_STEP * math.ceil(2 * self.workload.tokens / TOKEN_STEP))
 
     def _phases(self, budget: int, sync_every_pass: bool) -> Phases:
-        """Estimates each phase's bytes in the worst case, which is a full pass that follows another."""
+        """Estimates resident, training and sampling bytes in the worst case: a full pass that follows another."""
         full_pass = replace(self.workload, tokens=min(budget, self._most_tokens), accumulates=True)
         return phases(self.config, self.sizes, full_pass, sync_every_pass)
 
     def token_budget(self, sync_every_pass: bool) -> int:
-        """Returns the largest token budget that fits. With a lag, the sampler comes first past `EFFICIENT_TOKENS`."""
+        """Returns the most tokens per pass that fit in memory. Async sampling comes first past `EFFICIENT_TOKENS`."""
         config = self.config
         least = least_tokens(config, self.workload)
         if config.batch.tokens:
@@ -116,7 +116,7 @@ class _Planner:
         return smaller >= min(budget, EFFICIENT_TOKENS) and self._update_fits(smaller, False, least)
 
     def _update_fits(self, budget: int, sync_every_pass: bool, allowed: float) -> bool:
-        """Whether an update fits in memory. With a lag, it must fit beside a sampler allowance of `allowed` bytes."""
+        """Whether a training update fits in memory, beside `allowed` bytes for the sampler if sampling overlaps it."""
         resident, training, sampling = self._phases(budget, sync_every_pass)
         needed = total(resident) + total(training)
         if samples_during_updates(self.config, self.workload):

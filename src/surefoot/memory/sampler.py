@@ -86,7 +86,7 @@ def _keeps_weights(config: Config, workload: Workload) -> bool:
 
 
 def sampling_bytes(config: Config, sizes: ModelSizes, workload: Workload) -> dict[str, float]:
-    """Returns the bytes that are held only while sampling, besides the allowance."""
+    """Returns the device bytes that are held only while sampling, besides the sampler's budget for its KV cache."""
     if not _samples_in_process(config):
         return {}
     # A sequence that was pre-empted is prefilled with all that it has drawn.
@@ -99,7 +99,7 @@ def sampling_bytes(config: Config, sizes: ModelSizes, workload: Workload) -> dic
 
 
 def allowance_bytes(config: Config, sizes: ModelSizes, workload: Workload, allowed: float) -> dict[str, float]:
-    """Returns the bytes, by use, that an allowance of `allowed` adds while sampling."""
+    """Returns the bytes, by use, that the sampling engine takes out of a memory budget of `allowed` bytes."""
     if vllm_shares_gpu(config, workload):
         return {"vLLM": max(0, allowed - VLLM_PROCESS_BYTES)}
     if not _samples_in_process(config):

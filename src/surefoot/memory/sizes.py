@@ -53,7 +53,7 @@ class ModelSizes:
 
     @classmethod
     def of(cls, spec: ModelSpec) -> "ModelSizes":
-        """Measures a model on a meta-device copy. Where layers differ, the widths are their mean."""
+        """Measures a model's sizes for memory estimates, on the meta device. Where layers differ, widths are means."""
         lm = skeleton_of(spec)
         config = decoder_of(lm).config
         layers = layer_configs(config)

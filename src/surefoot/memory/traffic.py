@@ -6,7 +6,7 @@ from surefoot.parallel.world import group_size
 
 
 def bytes_sent(config: Config, sizes: ModelSizes, workload: Workload) -> dict[str, float]:
-    """Returns the bytes sent per pass, by use, if gradients are reduced after it and experts get equal loads."""
+    """Estimates the bytes that a worker sends to others per training pass, by use, if experts get equal loads."""
     size = element_size(config)
     workers = workload.workers
     trained = trained_weights(config, sizes)

@@ -91,7 +91,7 @@ def _frozen_model_bytes(config: Config, sizes: ModelSizes, workload: Workload) -
 
 
 def training_bytes(config: Config, sizes: ModelSizes, workload: Workload) -> dict[str, float]:
-    """Returns the bytes that an update adds at its peak, by use."""
+    """Returns the device bytes that a training update adds at its peak, by use, such as activations and gradients."""
     if not workload.trains:
         return {"activations": inference_bytes(config, sizes, workload.tokens)}
     if workload.on_gpu and _local_share(config, workload) == 1:
@@ -112,7 +112,7 @@ def training_bytes(config: Config, sizes: ModelSizes, workload: Workload) -> dic
 
 
 def _peaks_of_a_pass(config: Config, sizes: ModelSizes, workload: Workload) -> Iterator[dict[str, float]]:
-    """Yields each candidate peak of an unsharded pass. The backward pass frees activations as it makes gradients."""
+    """Yields the bytes by use at each possible memory peak of an unsharded forward and backward pass."""
     gradients = 4 * trained_models(config) * trained_weights(config, sizes)
     earlier_gradients = gradients
     if not (workload.accumulates or config.pretrain.data):
@@ -136,7 +136,7 @@ def _peaks_of_a_pass(config: Config, sizes: ModelSizes, workload: Workload) -> I
 
 
 def _peaks_of_a_sharded_pass(config: Config, sizes: ModelSizes, workload: Workload) -> Iterator[dict[str, float]]:
-    """Yields a sharded pass's candidate peaks: the LM head, the last layer's backward, the embeddings' reduction."""
+    """Yields the bytes at each possible memory peak of an FSDP pass: LM head, last layer's backward, embeddings."""
     size = element_size(config)
     gradients = 4 * trained_models(config) * trained_weights(config, sizes) * _local_share(config, workload)
     earlier_gradients = gradients if workload.accumulates or config.pretrain.data else 0

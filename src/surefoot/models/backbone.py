@@ -97,7 +97,7 @@ class Backbone(nn.Module):
         return blocks_of(self.lm)
 
     def place(self, recompute: bool = False, in_fp32: Collection[str] = ()) -> None:
-        """Patches the modules, and moves or shards the weights. `in_fp32` names frozen ones that are not rounded."""
+        """Patches the model's modules, and moves or shards its weights. Frozen ones named in `in_fp32` stay fp32."""
         fuse(decoder_of(self.lm), self.fused_ops)
         recurrent.follow_trees(decoder_of(self.lm))
         experts.take_over(decoder_of(self.lm), self.placement)
@@ -134,7 +134,7 @@ class Backbone(nn.Module):
         return copy.deepcopy(self, same)
 
     def forward(self, work: Callable[[], T], adapter: str | None = None, autocast: bool = True) -> T:
-        """Runs `work` with `adapter`. Whatever reads the weights goes through here, so that FSDP gathers them."""
+        """Runs `work` with a LoRA `adapter` active. All reads of weights go through here, so that FSDP gathers them."""
         autocast = autocast and self.placement.dtype == torch.bfloat16
         with using_adapter(adapter), torch.autocast(self.device.type, torch.bfloat16, enabled=autocast):
             return work()
@@ -159,7 +159,7 @@ class Backbone(nn.Module):
 
     @contextmanager
     def unsharded(self, weight_overrides: Mapping[str, Tensor] | None = None) -> Iterator["Backbone"]:
-        """Yields a backbone with full weights, or their overrides, that needs no other worker. All enter together."""
+        """Yields the model with gathered weights, or their overrides, to run without collectives. All workers enter."""
         if not self.sharded and not weight_overrides:
             yield self
             return
@@ -212,7 +212,7 @@ class Backbone(nn.Module):
     def forward_packed(
         self, row: DecoderInput, attend: AttentionFunction, recurrence: Recurrence | None = None, router: bool = False
     ) -> DecoderOutput:
-        """Runs one packed row through the decoder with our attention. Layers with a state need a `recurrence`."""
+        """Runs a row of packed sequences through the decoder with our attention. Recurrent layers need `recurrence`."""
         set_attention_name(self.text_config, attention.NAME)
         options: dict[str, Any] = {"surefoot_attend": attend, "surefoot_positions": row.positions}
         if recurrence:

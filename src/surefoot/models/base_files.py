@@ -41,7 +41,7 @@ def find_file(name_or_path: str, name: str, revision: str | None) -> Path | None
 
 
 def local_folder(name_or_path: str, revision: str | None) -> Path | None:
-    """Returns the folder of a loaded model's files, unless it is gone. Those that loading skipped are fetched."""
+    """Returns the local folder of a loaded model, unless it is gone, and downloads the files that loading skipped."""
     from huggingface_hub import is_offline_mode, snapshot_download
 
     file = find_file(name_or_path, CONFIG, revision)
@@ -57,7 +57,7 @@ def local_folder(name_or_path: str, revision: str | None) -> Path | None:
 
 
 def copy_files(source: Path, target: Path, patterns: Iterable[str] | None = None) -> None:
-    """Copies the files that match. By default those are all that belong beside a model's weights and configs."""
+    """Copies a model's files that match `patterns`: by default, all that belong beside its weights and configs."""
     for pattern in patterns or _patterns_beside(source):
         for file in source.glob(pattern):
             if file.is_file() and not file.name.startswith("."):
@@ -101,7 +101,7 @@ def write_cached(name: str, task: str, write: Callable[[Path], None]) -> Path:
 
 
 def read_json(file: Path) -> dict[str, Any]:
-    """Returns the file's object, which is empty if there is no such file."""
+    """Returns the object in a JSON file, or an empty dict if there is no such file."""
     if not file.is_file():
         return {}
     return json.loads(file.read_bytes())
@@ -112,7 +112,7 @@ def write_json(file: Path, content: dict[str, Any]) -> None:
 
 
 def restore_config(config: Any, base: Path, target: Path) -> None:
-    """Replaces the config.json that transformers wrote with the base's, if that can be made to mean the same."""
+    """Replaces a saved model's config.json with its base model's original, if that can be made to mean the same."""
     content = read_json(base / CONFIG)
     written = read_json(target / CONFIG)
     if content.get("model_type") != written.get("model_type"):

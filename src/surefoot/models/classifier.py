@@ -32,7 +32,7 @@ class Classifier:
 
     @torch.no_grad()
     def scores(self, sequences: Sequence[np.ndarray], budget: int, label: int) -> list[float]:
-        """Returns each sequence's logit, or log-odds of `label`. Batches hold equal lengths, so nothing is padded."""
+        """Returns a classifier's logit, or log-odds of `label`, for each sequence. It batches only equal lengths."""
         by_length = defaultdict(list)
         for index, sequence in enumerate(sequences):
             by_length[len(sequence)].append(index)

@@ -94,7 +94,7 @@ class ModelLoader:
         return model
 
     def reference(self, name: str = "reference") -> Model:
-        """Returns the policy as the run began: under LoRA a frozen copy of its adapter, or none if that was new."""
+        """Returns the reference model, the policy as the run began: under LoRA, the base with any starting adapter."""
         if not self.uses_lora and self.reference_backbone is None:
             self.reference_backbone = self._load_backbone(self.spec, scalar_head=False, trained=False)
         backbone = self.reference_backbone or self.shared
@@ -123,7 +123,7 @@ class ModelLoader:
         return model
 
     def place(self) -> None:
-        """Moves every backbone to its device, shards it and probes it, and checks each saved model's proof."""
+        """Moves and shards each loaded model, probes its fast paths, and checks that it repeats its saved scores."""
         if self.uses_lora:
             for backbone in self.specs:
                 adapters.train_only(backbone.lm, self.trained_adapters.get(backbone, []))
@@ -167,7 +167,7 @@ class ModelLoader:
         return VisionEncoder(image_processor, frozen=not self.options.images.train_tower)
 
     def _can_share(self, spec: ModelSpec) -> bool:
-        """Returns whether `spec` can run on the policy's LoRA base: the same weights, with a row for each token."""
+        """Returns whether the model `spec` can share the policy's LoRA base: same weights, and enough embeddings."""
         if not self.uses_lora or spec is self.spec:
             return self.uses_lora
         base: ModelSpec | None = self.spec
@@ -214,7 +214,7 @@ class ModelLoader:
         return backbone
 
     def _add_role(self, name: str, backbone: Backbone, spec: ModelSpec, scalar_head: bool, trained: bool) -> Model:
-        """Gives `backbone` what the role needs from `spec`: an adapter, a head, both or neither."""
+        """Returns a role's model, such as the critic, after giving `backbone` any adapter or head that it needs."""
         adapter = None
         if self.uses_lora and (trained or (backbone is self.shared and spec.adapter)):
             self._add_adapter(name, backbone, spec)
@@ -241,7 +241,7 @@ class ModelLoader:
             backbone.vision.frozen = False  # Its results now depend on the role.
 
     def _twins(self, backbone: Backbone, trained_ids: list[int]) -> list[int]:
-        """Returns the written tokens that the policy cannot learn unless their own rows are trained."""
+        """Returns the special tokens that LoRA cannot learn to emit, as their LM head rows nearly equal other rows."""
         candidates = [index for index in self.options.written_tokens if index not in trained_ids]
         if not candidates:
             return []
@@ -262,7 +262,7 @@ class ModelLoader:
 
 
 def _head_weight(role: str, backbone: Backbone, spec: ModelSpec) -> Tensor | None:
-    """Returns the saved weight of a role's scalar head, or None if it starts with a new one."""
+    """Returns the saved weight of a critic's or reward model's scalar head, or None if it starts with a new one."""
     weight = None
     if hasattr(backbone.lm, "score"):
         weight = backbone.lm.score.weight
@@ -280,7 +280,7 @@ def _head_weight(role: str, backbone: Backbone, spec: ModelSpec) -> Tensor | Non
 
 
 def banned_token_ids(backbone: Backbone, tokenizer_size: int) -> Tensor | None:
-    """Returns the ids never to sample: rows that no text decodes from, and placeholders that stand for an input."""
+    """Returns the token ids never to sample: those beyond the tokenizer, and placeholders for inputs such as images."""
     rows = backbone.lm.get_output_embeddings().weight.shape[0]
     config = backbone.lm.config
     banned = set(range(tokenizer_size, rows))

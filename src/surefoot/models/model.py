@@ -102,11 +102,11 @@ class Model:
             yield replace(self, backbone=backbone)
 
     def run(self, work: Callable[[], T]) -> T:
-        """Runs `work` as one pass over the backbone, with this role's adapter."""
+        """Runs `work` as one forward pass over the shared weights, with this model's LoRA adapter active."""
         return self.backbone(work, self.adapter)
 
     def score(self, model_input: ModelInput, hits: bool = False, router: bool = False) -> Scores:
-        """Scores the targets in one forward pass. With `hits`, a value is 1 where the target is likeliest, else 0."""
+        """Returns the target tokens' log-probs or values from one forward pass. With `hits`, 1 if likeliest, else 0."""
         teacher = None
         if self.teacher:
             teacher = self.teacher._teach(model_input.hinted or model_input, self.divergence)

@@ -15,7 +15,7 @@ from surefoot.packing.tree import TokenSequence
 
 @torch.no_grad()
 def explain_overflow(model: Model, group: Group, feeds_last_token: bool) -> str:
-    """Runs the group's first trajectory, and says where it overflows and what to try. All workers call this."""
+    """Runs a group's first trajectory, and says which layer gives NaN or inf and what to try. All workers call this."""
     trajectory = group.trajectories[0]
     layer = None
     with model.unsharded() as unsharded:

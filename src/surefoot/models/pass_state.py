@@ -16,7 +16,7 @@ def pass_variable(name: str) -> ContextVar[Any]:
 
 
 def current_state() -> dict[ContextVar[Any], Any]:
-    """Returns our per-pass variables. Copying transformers' too would keep a recomputed layer's outputs alive."""
+    """Returns the values of our context variables for the current forward pass, such as its LoRA adapter."""
     return {variable: variable.get() for variable in _VARIABLES}
 
 

@@ -8,7 +8,7 @@ from surefoot.parallel.shard import is_sharded, local_tensor, shard_like
 
 
 def equals_reference(policy: Model, reference: Model) -> bool:
-    """Returns whether the policy equals its reference, in the latter's precision. All workers call this together."""
+    """Returns whether the policy's weights equal the reference model's, in its precision. All workers call this."""
     same = True
     for name, weight in policy.trained_weights().items():
         if not _is_unchanged(name, weight, policy, reference):

@@ -41,12 +41,12 @@ class ModelSpec:
 
     @property
     def is_own_adapter(self) -> bool:
-        """Whether it is an adapter that surefoot has trained, and so one that runs without being merged."""
+        """Whether the model is a LoRA adapter that surefoot has trained, and so one that runs without being merged."""
         return bool(self.adapter) and any(Path(str(self.adapter), name).exists() for name in (PROOF_FILE, "step.txt"))
 
     @property
     def may_grow(self) -> bool:
-        """Whether it has embeddings for tokens that its base may lack."""
+        """Whether the model may have embeddings for added tokens that its base model lacks."""
         return bool(self.add_tokens) or self.has_own_weights
 
     @property
@@ -55,7 +55,7 @@ class ModelSpec:
 
     @property
     def needs_own_head(self) -> bool:
-        """Whether a scalar head goes on the language model, and into `HEAD_FILE`, for want of a classifier class."""
+        """Whether a reward model's scalar head is saved in its own file, as transformers has no classifier for it."""
         from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
 
         if self.has_tower or Path(self.adapter or self.base, HEAD_FILE).exists():
@@ -222,7 +222,7 @@ def _changes_base(adapter: dict[str, Any] | None) -> bool:
 
 
 def _proven_base(adapter: Path, named: str, given: str) -> str:
-    """Returns the folder with the weights that the adapter was trained on. It may have moved along with the adapter."""
+    """Returns the folder of the base model that a LoRA adapter was trained on, which may have moved along with it."""
     fingerprint = ""
     with suppress(OSError, ValueError, LookupError, TypeError):  # Loading the model reports a damaged proof.
         fingerprint = json.loads((adapter / PROOF_FILE).read_bytes())["base"] or ""

@@ -157,7 +157,7 @@ def missing_head_error(spec: ModelSpec) -> InputError:
 
 
 def add_head(backbone: Backbone, name: str, weight: Tensor | None, trained: bool) -> None:
-    """Adds a scalar head to a backbone. A new one starts at zero, so that its first scores are all zero."""
+    """Adds a critic's or reward model's scalar head to a model. A new one starts at zero, and so do its scores."""
     head = nn.Linear(backbone.text_config.hidden_size, 1, bias=False, device="meta")
     if weight is None:
         weight = torch.zeros(head.weight.shape, device="cpu")  # [1, hidden]

@@ -45,7 +45,7 @@ def plan_micro_batches(
     packed: bool = True,
     prefix_len: int = 0,
 ) -> Plan:
-    """Puts each trajectory into exactly one item; if `paired`, each two siblings meet in exactly one item.
+    """Plans each worker's micro-batches. Each trajectory, or if `paired` each sibling pair, is in exactly one item.
 
     A forward pass goes over the token budget only if it is a single root-to-leaf sequence. All prompts begin with the
     same `prefix_len` tokens, which a packed pass holds once. Unless `packed`, sequences share no tokens, and each
@@ -73,7 +73,7 @@ class _Sizer(NamedTuple):
     packed: bool
 
     def added_by(self, leaf: Leaf, prompt_len: int) -> int:
-        """Returns how many tokens a leaf adds to a pass that holds the leaf before it."""
+        """Returns how many tokens a prefix tree's branch adds to a forward pass that holds the branch before it."""
         if self.packed:
             return leaf.length - leaf.shared
         return prompt_len + leaf.length
@@ -84,7 +84,7 @@ class _Sizer(NamedTuple):
         return shape.prompt_len + own if self.packed else own
 
     def item(self, index: int, shape: GroupShape, siblings: tuple[int, ...], budget: int) -> WorkItem:
-        """Builds a work item. A tree that is over the budget is split into passes, which repeat their shared prefix."""
+        """Plans the forward passes for some of a group's trajectories. A tree over the token budget takes several."""
         size = self.size(shape, siblings)
         if size <= budget:
             return WorkItem(index, siblings, size)
@@ -126,7 +126,7 @@ def _pairs(shape: GroupShape, limit: int, sizer: _Sizer) -> Iterator[tuple[int, 
 
 
 def _balance(items: list[WorkItem], workers: int) -> list[list[WorkItem]]:
-    """Assigns the items, largest first, each to the worker with the fewest tokens."""
+    """Balances trajectories' work items across workers: largest first, each to the worker with the fewest tokens."""
     assigned: list[list[WorkItem]] = [[] for _ in range(workers)]
     loads = [(0, worker) for worker in range(workers)]
     for item in sorted(items, key=lambda item: -item.num_tokens):
@@ -137,7 +137,7 @@ def _balance(items: list[WorkItem], workers: int) -> list[list[WorkItem]]:
 
 
 def _fill(items: list[WorkItem], budget: int) -> list[MicroBatch]:
-    """Puts each item into the emptiest micro-batch, or into a new one if it does not fit there."""
+    """Packs work items into micro-batches: each into the emptiest, or into a new one if over the token budget."""
     micro_batches: list[MicroBatch] = []
     loads: list[tuple[int, int]] = []
     for item in items:

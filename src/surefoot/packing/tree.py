@@ -71,7 +71,7 @@ def shared_prompt_len(prompts: Sequence[HasPrompt]) -> int:
 
 
 def merge_key(sequence: TokenSequence, image_numbers: dict[Any, int]) -> np.ndarray:
-    """Returns the token ids with distinct placeholders for each image, and adds new images to `image_numbers`."""
+    """Returns token ids for prefix matching, in which each image has distinct ids. New images join `image_numbers`."""
     key = sequence.tokens.astype(np.int64)
     for image in sequence.images:
         number = image_numbers.setdefault(image.identity, len(image_numbers) + 1)

@@ -44,7 +44,7 @@ def is_held(world: World, group: Group) -> bool:
 def assemble_groups(
     world: World, prompts: Sequence[Group], samples: int, sampled: Mapping[Key, Trajectory]
 ) -> list[Group]:
-    """Gathers each worker's `local_range` of samples into groups, each owned by the worker with its first sibling.
+    """Gathers the trajectories sampled on all workers into groups, each owned by the worker with its first sample.
 
     The groups of other owners have no trajectories until `share_stubs`.
     """
@@ -77,7 +77,7 @@ def send_to_owners(world: World, groups: Sequence[Group], values: Mapping[Key, T
 
 
 def share_stubs(world: World, groups: Sequence[Group]) -> list[Group]:
-    """Sends stubs of each owner's trajectories to all other workers, and returns the updated groups."""
+    """Sends tokenless summaries of each worker's trajectories to all other workers, and returns the updated groups."""
     if all(group.owner is None for group in groups):
         return list(groups)
     owned = {}
@@ -88,7 +88,7 @@ def share_stubs(world: World, groups: Sequence[Group]) -> list[Group]:
 
 
 def share_new_groups(world: World, owned: Mapping[int, Group]) -> dict[int, Group]:
-    """Returns all workers' numbered groups in order: this worker's in full, and the others' with stubs."""
+    """Returns all workers' groups of trajectories by index: this worker's in full, and the others' without tokens."""
     stubs = {index: group.with_trajectories(map(stub, group.trajectories)) for index, group in owned.items()}
     groups: dict[int, Group] = {}
     for part in world.all_gather_object(stubs):
@@ -98,7 +98,7 @@ def share_new_groups(world: World, owned: Mapping[int, Group]) -> dict[int, Grou
 
 
 def replicate(world: World, groups: Sequence[Group]) -> list[Group]:
-    """Gives every worker all tokens of these groups."""
+    """Sends each group's trajectories, tokens included, from the worker that owns it to all other workers."""
     if all(group.owner is None for group in groups):
         return list(groups)
     owned = {index: group.trajectories for index, group in enumerate(groups) if group.owner == world.rank}
@@ -117,7 +117,7 @@ def _with_others_trajectories(
 
 
 def fetch(world: World, groups: Sequence[Group], wanted: Sequence[Collection[Key]]) -> list[Group]:
-    """Returns the groups with the tokens of `wanted[world.rank]` filled in. Every worker passes the same `wanted`."""
+    """Fetches from other workers the trajectories in `wanted[world.rank]`. Every worker passes the same `wanted`."""
     if all(group.owner is None for group in groups):
         return list(groups)
     outgoing: list[dict[Key, Trajectory]] = [{} for _ in range(world.size)]

@@ -26,7 +26,7 @@ class SequenceShard:
         self.padding = self.length * self.cp_size - num_tokens
 
     def slice(self, row: Tensor) -> Tensor:
-        """Returns this worker's tokens of a row of [tokens, ...]."""
+        """Returns this worker's slice of a packed row, [tokens, ...], under sequence parallelism."""
         padded = pad(row, (0, 0) * (row.ndim - 1) + (0, self.padding))
         return padded[self.start : self.start + self.length]
 
@@ -34,7 +34,7 @@ class SequenceShard:
         return (indices >= self.start) & (indices < self.start + self.length)
 
     def all_gather(self, local: Tensor, is_local: Tensor) -> Tensor:
-        """Gathers all workers' values. Each worker computes the same loss, and takes the gradient of its own values."""
+        """Gathers per-token values across sequence-parallel workers. Gradients flow only to this worker's own."""
         spread = local.new_zeros(len(is_local), *local.shape[1:]).index_put((is_local,), local)
         total = spread.detach().clone()
         dist.all_reduce(total, group=self.group)
@@ -43,7 +43,7 @@ class SequenceShard:
     def attend(
         self, attention: Callable[..., Tensor], layer: int, query: Tensor, key: Tensor, value: Tensor, params: Any
     ) -> Tensor:
-        """Attends over the whole row between two all-to-alls. Tensors are [1, heads, local tokens, head size]."""
+        """Runs Ulysses attention between two all-to-alls. Tensors are [1, heads, local tokens, head size]."""
         heads = query.shape[1]
         if key.shape[1] % self.cp_size:
             repeats = heads // key.shape[1]
@@ -58,7 +58,7 @@ class SequenceShard:
         return all_to_all(parts, self.group).flatten(0, 1)[None, :heads]
 
     def _by_heads(self, tensor: Tensor) -> Tensor:
-        """Trades all heads of some tokens for some heads of all tokens. Heads of zeros pad an uneven count."""
+        """Does Ulysses' all-to-all, from all heads of some tokens to some heads of all tokens. Zero heads pad."""
         padded = pad(tensor[0], (0, 0, 0, 0, 0, -tensor.shape[1] % self.cp_size))
         received = all_to_all(padded.unflatten(0, (self.cp_size, -1)), self.group)
         return received.transpose(0, 1).flatten(1, 2)[None, :, : self.num_tokens]

@@ -107,11 +107,11 @@ class World:
         return any(self.all_gather_object(flag))
 
     def local_range(self, count: int) -> range:
-        """Returns this worker's part of `count` items."""
+        """Returns the range of indices that is this worker's even share of `count` items."""
         return range(self.rank * count // self.size, (self.rank + 1) * count // self.size)
 
     def rank_of(self, item: int, count: int) -> int:
-        """Returns the rank whose `local_range` of `count` items holds `item`."""
+        """Returns the rank that gets index `item` when `count` items are split evenly and in order among workers."""
         return ((item + 1) * self.size - 1) // count
 
     def on_all(self, action: Callable[[], T]) -> list[T]:

@@ -21,7 +21,7 @@ class Service(Protocol):
     """An object that is copied to each process of a pool."""
 
     def load(self) -> Any:
-        """Does the slow imports, which no call's time limit should pay for."""
+        """Does a worker process's slow imports up front, so that they count against no call's time limit."""
 
 
 @dataclass(eq=False)

@@ -85,7 +85,7 @@ class ForkService:
         return self.service
 
     def serve(self, control: Connection) -> None:
-        """Forks a worker for each socket that arrives. When the trainer ends, even by SIGKILL, so do they all."""
+        """Runs the fork server's loop, forking a worker for each socket that arrives. All end when the trainer does."""
         os.setpgid(0, 0)  # The guard would kill us before the workers have closed.
         CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # What a worker leaves running becomes our child.
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # Until a worker has its handler.
@@ -117,7 +117,7 @@ class ForkService:
 
 
 def main(descriptor: int) -> None:
-    """Runs the fork server. The first message on `descriptor` is its `ForkService`."""
+    """Runs the server process that imports the user's code once and forks workers, as told over `descriptor`."""
     os.set_inheritable(descriptor, False)
     with suppress(OSError):  # If the machine runs out of memory first, the kernel should pick us, not the trainer.
         Path("/proc/self/oom_score_adj").write_text("1000")

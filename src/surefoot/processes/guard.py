@@ -17,7 +17,7 @@ class Guard:
     """
 
     def __init__(self, scratch: Path | None = None) -> None:
-        """Starts the guard's shell, which also removes `scratch` if we end first."""
+        """Starts a watchdog shell that kills its process group and removes `scratch` if this process ends first."""
         command = ["/bin/sh", "-c", _SCRIPT, "guard", str(scratch or "")]
         self._leader = subprocess.Popen(command, stdin=subprocess.PIPE, process_group=0)
         self.group = self._leader.pid

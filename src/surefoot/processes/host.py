@@ -33,7 +33,7 @@ class ProcessHost:
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
 
     def close(self) -> None:
-        """Ends every process, with all that it has started."""
+        """Ends every worker process that runs the user's code, with all that it has started."""
         if self.closing.is_set():
             return
         self.closing.set()
@@ -63,7 +63,7 @@ class ProcessHost:
             return self._server
 
     async def load(self, process: WorkerProcess, slowest_poll: float) -> None:
-        """Starts the process and waits until it holds the service. Raises a Failure that blames no call."""
+        """Starts a worker process and waits until it has loaded the user's code. Raises a Failure if it cannot."""
         try:
             await process.start(await self.running_server())
             if load_failure := await process.answer(LOAD_SECONDS, slowest_poll):

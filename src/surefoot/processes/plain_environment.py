@@ -14,7 +14,7 @@ _PLAIN = (
 
 
 def plain_environment(names: Sequence[str]) -> dict[str, str]:
-    """Returns the variables that any program needs in order to run, and those in `names`."""
+    """Returns the environment variables that any program needs in order to run, and those in `names`."""
     variables = {}
     for name, value in os.environ.items():
         is_plain = any(fnmatchcase(name, pattern) for pattern in _PLAIN.split())

@@ -27,13 +27,13 @@ class ProcessPool(ProcessHost):
         self._idle: list[WorkerProcess] = []
 
     def submit(self, method: str, *arguments: Any) -> Future[Any]:
-        """Calls a method of the service in some process. The future holds its result, or a Failure."""
+        """Calls a method of the pool's service object in a worker process. The future holds its result or a Failure."""
         if self.closing.is_set():
             raise RunError(STOPPED)
         return self.run(self._call((method, *arguments)))
 
     def start(self) -> Failure | None:
-        """Waits until one process has loaded the service."""
+        """Waits until one of the pool's worker processes has loaded the code that it is to run."""
         return self.run(self._call(None)).result()
 
     async def _call(self, request: tuple[Any, ...] | None) -> Any:

@@ -59,7 +59,7 @@ class ForkServer:
             )
 
     def load(self, service: ForkService, closing: threading.Event) -> Any:
-        """Waits until the server has loaded the service. Returns None, an `Unforkable` or a `Failure`."""
+        """Waits until the fork server has loaded the user's code. Returns None, an `Unforkable` or a `Failure`."""
         deadline = time.monotonic() + LOAD_SECONDS
         with suppress(EOFError, OSError):
             self._connection.send_bytes(pickle.dumps(service))
@@ -105,7 +105,7 @@ class ForkServer:
                 process.exited.set_result(reason)
 
     def kill(self, grace: float = 0) -> None:
-        """Ends the server and all that it has started, after `grace` seconds in which it may end by itself."""
+        """Ends the fork server and all its processes, after `grace` seconds in which it may end by itself."""
         if self._guard.has_exited:
             return
         self._connection.close()
@@ -118,7 +118,7 @@ class ForkServer:
 
 
 def start_fork_server(service: ForkService, closing: threading.Event) -> ForkServer:
-    """Starts a fork server and waits until it has loaded the service. Raises a Failure if it cannot."""
+    """Starts a fork server and waits until it has loaded the user's code. Raises a Failure if it cannot."""
     while True:
         server = ForkServer()
         try:

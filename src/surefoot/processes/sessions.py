@@ -30,7 +30,7 @@ class SessionPool(ProcessHost):
     def __init__(
         self, service: Service, concurrency: int, cores: int, timeout: float, memory_gb: float, descriptors: int = 1
     ) -> None:
-        """At most `concurrency` sessions live at once, and at most `cores` calls compute, so that none is starved
+        """Gives episodes processes. At most `concurrency` sessions live and `cores` calls compute, so none is starved
         into a timeout. Any number may sleep or wait. `timeout` is for `close`, and for calls that name no other.
         `descriptors` is what a session takes in the trainer: one per process, and any connections that it makes here.
         """
@@ -43,7 +43,7 @@ class SessionPool(ProcessHost):
         self._has_warned = False
 
     def start(self) -> Failure | None:
-        """Waits until the service has loaded."""
+        """Waits until the fork server for episodes' processes has loaded the user's code. Returns any Failure."""
         try:
             self.run(self.running_server()).result()
         except Failure as failure:
@@ -51,7 +51,7 @@ class SessionPool(ProcessHost):
         return None
 
     def session(self) -> "Session":
-        """Returns a session for `async with`, on any event loop. It costs nothing until its first call."""
+        """Returns an async context that holds one episode's worker processes. None starts until its first call."""
         return Session(self)
 
     async def _on_loop(self, coroutine: Coroutine[Any, Any, T]) -> T:
@@ -61,7 +61,7 @@ class SessionPool(ProcessHost):
         return await asyncio.wrap_future(self.run(coroutine))
 
     async def _take_core(self, session: "Session") -> None:
-        """Waits for a core. New sessions are admitted one by one, so each sees the memory that others took."""
+        """Waits for a CPU core for an episode's process. New episodes are admitted one by one, as memory allows."""
         if session in self._live:
             await self._cores.acquire()
             return
@@ -108,7 +108,7 @@ class Session:
         process: str = "",
         last_active: Callable[[], float] | None = None,
     ) -> Any:
-        """Returns the result of a method of the service, or a Failure. Waiting for a place or core is not timed.
+        """Calls a method in an episode's worker process, and returns its result or a Failure. Queueing is not timed.
 
         Calls that name the same `process` share it. After a `fatal` failure or a cancellation it has ended, and the
         next call gets a new one. The timeout begins again at each later `time.monotonic()` that `last_active` gives.

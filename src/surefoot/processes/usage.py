@@ -58,7 +58,7 @@ def available_memory() -> int:
 
 
 def room_for(wanted: int, descriptors_each: int) -> int:
-    """Returns how many of `wanted` sessions fit the descriptor and process limits, raising the former if it can."""
+    """Returns how many of `wanted` concurrent episodes fit the open-file and process limits, raising the former."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     taken = psutil.Process().num_fds() + SPARE_DESCRIPTORS
     needed = taken + wanted * descriptors_each

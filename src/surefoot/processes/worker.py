@@ -57,7 +57,7 @@ class _EventLoop:
         return result
 
     def run_until_readable(self, connection: socket.socket) -> None:
-        """Keeps background tasks going between calls, such as a connection's heartbeat."""
+        """Runs the event loop until the next call arrives on `connection`, so that background tasks keep going."""
         readable = asyncio.Event()
         self.loop.add_reader(connection, readable.set)
         try:
@@ -83,13 +83,13 @@ _send: Callable[[Any], None] | None = None
 
 
 def extend_timeout(seconds: float) -> None:
-    """Tells the trainer that the call under way may take this long."""
+    """Tells the trainer, from a worker process, to allow the current call `seconds` before it times out."""
     if _send is not None:
         _send(TimeoutExtension(seconds))
 
 
 def resolved(result: Any) -> Any:
-    """Waits for what an async function returned. Sync functions run outside any loop, so they may start their own."""
+    """Returns a user function's result, first running it on this process's event loop if it is awaitable."""
     global _event_loop
     if not inspect.isawaitable(result):
         return result
@@ -103,7 +103,7 @@ def framed(pickled: bytes) -> bytes:
 
 
 def serve_calls(connection: socket.socket, get_service: Callable[[], Any]) -> NoReturn:
-    """Loads the service, says so, and answers calls until the connection closes or SIGTERM comes."""
+    """Runs a worker process: loads its service object, and answers method calls until disconnection or SIGTERM."""
     global _send
     pid = os.getpid()
     service: Any = None

@@ -46,7 +46,7 @@ class WorkerProcess(ProcessHandle):
         return is_connected and not self.exited.done() and self.resident_bytes() <= self.memory_limit
 
     def resident_bytes(self) -> int:
-        """Returns the resident bytes of the process or its server, if more: a new fork has not touched shared pages."""
+        """Returns a worker process's resident bytes, or its fork server's if more, as a new fork undercounts."""
         return max(usage.resident_bytes(self.pid or self._server_pid), usage.resident_bytes(self._server_pid))
 
     def send(self, request: bytes) -> None:
@@ -63,7 +63,7 @@ class WorkerProcess(ProcessHandle):
         last_active: Callable[[], float] | None = None,
         setting: str = "",
     ) -> Any:
-        """Waits for the answer, or raises a Failure if the process is lost. Calls `on_idle` when it first idles."""
+        """Waits for a worker process's answer, or raises a Failure if it is lost. Calls `on_idle` once it idles."""
         started = time.monotonic()
         deadline = started + seconds
         poll = 0.002
@@ -93,7 +93,7 @@ class WorkerProcess(ProcessHandle):
                 poll = slowest_poll
 
     def end(self, seconds: float = GRACE_SECONDS, interrupts: bool = False) -> asyncio.Task[None]:
-        """Ends the process, allowing it `seconds` to close its service. Only the first call counts."""
+        """Ends a worker process, allowing it `seconds` to clean up. Only the first call counts."""
         if self._ending is None:
             self._ending = asyncio.create_task(self._end(seconds, interrupts))
         return self._ending

@@ -54,7 +54,7 @@ def _deciding_figure(rows: Sequence[RowScores], metric: str) -> str:
 
 
 def _changes(before: Sequence[RowScores], after: Sequence[RowScores], figure: str) -> list[_RowChange]:
-    """Returns the change in `figure` of each row that both evaluations have, largest first."""
+    """Returns how a metric changed on each held-out row that two evaluations share, largest change first."""
     earlier = {row.key: index for index, row in enumerate(before) if figure in row.figures}
     changes = []
     for index, row in enumerate(after):
@@ -85,7 +85,7 @@ def _describe(changes: Sequence[_RowChange], figure: str, files: Sequence[Path])
 
 
 def _sampled(file: Path, indices: Collection[int]) -> dict[int, dict[str, Any]]:
-    """Returns the first sample of each row that has one of these indices."""
+    """Returns the first sampled completion of each of these held-out rows, from a samples file, for the report."""
     found = {}
     if file.is_file():
         for samples in groups_in(file):

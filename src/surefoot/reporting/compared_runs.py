@@ -85,7 +85,7 @@ def _of_run(run: Run, label: str) -> ComparedRun:
 
 
 def _digests(run: Run) -> dict[str, dict[str, str]]:
-    """Returns the digests in a run's newest checkpoint, with the changes that have been made since."""
+    """Returns the hashes of a run's code and data from its newest checkpoint, with any changes made since."""
     if not run.checkpoints:
         return {}
     step = max(run.checkpoints)
@@ -106,7 +106,7 @@ def _scored_at(run: Run, step: int | None) -> dict[str, Scored]:
 
 
 def _as_text(settings: Mapping[str, Any]) -> dict[str, str]:
-    """Returns every setting as text by its dotted name. One that is newer than the run gets its default."""
+    """Returns each of a run's settings as text by its dotted name. One that is newer than the run gets its default."""
     defaults = Config().model_dump(mode="json")
     texts = {}
     for name in setting_names():
@@ -129,7 +129,7 @@ def _value_text(value: Any) -> str:
 
 
 def _item_text(item: Any) -> str:
-    """Formats a list item as text. A reward or a data set shows its name and its other given fields."""
+    """Formats an item of a list setting as text. A reward or a data set shows its name and its other given fields."""
     if not isinstance(item, dict):
         return _value_text(item)
     parts = [str(item.get("name"))]

@@ -69,7 +69,7 @@ def _setting_rows(runs: Sequence[ComparedRun]) -> list[Row]:
 
 
 def _code_rows(runs: Sequence[ComparedRun]) -> list[Row]:
-    """Returns a row for each piece of code and each reward model that differs under one name."""
+    """Returns a comparison table's rows for the user code and reward models whose hashes differ between the runs."""
     names = {name: None for pair in combinations(runs, 2) for name in _changed(*pair)}
     return [[name, *(next(iter(each.digests.get(name, {}).values()), "") for each in runs)] for name in names]
 
@@ -80,7 +80,7 @@ def _changed(first: ComparedRun, second: ComparedRun) -> list[str]:
 
 
 def _shortened(values: Sequence[str]) -> list[str]:
-    """Shortens long values to fit a cell, by dropping their shared prefix and then their middle."""
+    """Shortens long values to fit a table's cell, by dropping their shared prefix and then their middle."""
     half = CELL_CHARACTERS // 2
     shared = len(os.path.commonprefix(list(values)))  # noqa: RUF071  They are any text.
     cells = []
@@ -127,7 +127,7 @@ def _differences(
 def _difference(
     runs: Sequence[ComparedRun], evaluations: Sequence[dict[str, Scored]], index: int, data: str, figure: str
 ) -> str:
-    """Formats a run's paired difference from the first run that measured the same figure on some of its rows."""
+    """Formats a run's paired difference in a held-out metric from the first earlier run that scored shared rows."""
     if data not in evaluations[index]:
         return ""
     own = evaluations[index][data]
@@ -153,7 +153,7 @@ def _difference(
 
 
 def _depends_on(figure: str, digested: str) -> bool:
-    """Tells whether a figure measures something else once this code or model has changed."""
+    """Tells whether a change to the named code or model, such as a reward, alters an evaluation metric's meaning."""
     if digested.endswith(".function"):  # Such a function changes only the update.
         return False
     if digested == "the teacher":
@@ -164,7 +164,7 @@ def _depends_on(figure: str, digested: str) -> bool:
 
 
 def _meaning(run: ComparedRun, figure: str) -> list[str]:
-    """Returns the values of the settings that decide what a figure measures."""
+    """Returns the values of a run's settings that decide what an evaluation metric measures."""
     settings = run.settings
     if settings["algorithm"] in OFFLINE:
         names = ["algorithm", "algorithm_class"]

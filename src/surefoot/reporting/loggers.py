@@ -154,7 +154,7 @@ class Loggers:
                 tracker.send(numbers, record["step"])
 
     def close(self, error: BaseException | None = None) -> None:
-        """Closes each tracker. Each sees `error`, which ended the run, as if it was raised inside its `with`."""
+        """Closes each experiment tracker, passing on the `error` that ended the run as if raised inside its `with`."""
         for name in list(self.open):
             with self._guard(name):
                 self.open.pop(name).close(error)

@@ -43,7 +43,7 @@ def rollout_metrics(groups: Sequence[Group], labels: Labels | None = None) -> di
 
 
 def failure_counts(trajectories: Sequence[Trajectory]) -> dict[str, int]:
-    """Counts failed and excused trajectories. An answer that timed out in its grader also counts as failed."""
+    """Counts trajectories whose grading failed or timed out, and those that failed through no fault of the model."""
     failed = 0
     for trajectory in trajectories:
         ran_too_long = any(each.status == "timeout" and not each.has_failed for each in trajectory.scores.values())
@@ -93,7 +93,7 @@ def pass_sizes(samples: int) -> list[int]:
 
 
 def evaluation_metrics(groups: Sequence[Group]) -> dict[str, Any]:
-    """Returns the means over prompts with their standard errors, and per source too if there are several."""
+    """Returns an evaluation's metrics as means over prompts with standard errors, and per data source if several."""
     labels = file_labels(group.example for group in groups)
     by_source: defaultdict[str, list[Group]] = defaultdict(list)
     for group in groups:

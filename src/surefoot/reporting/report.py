@@ -57,7 +57,7 @@ def _script_data(value: Any) -> str:
 
 
 def _describe(run: Run, label: str) -> dict[str, Any]:
-    """Returns one run's data, as report.js reads it."""
+    """Returns one run's data for the HTML report, such as its metrics' curves, in the form that report.js reads."""
     metrics = run.metrics
     held_out = _series(_held_out_lines(run))
     series = held_out | _series(metrics)
@@ -122,7 +122,7 @@ def _series(lines: Iterable[Mapping[str, Any]]) -> dict[str, Points]:
 
 
 def _downsample(points: Points) -> Points:
-    """Keeps both ends, and the lowest and highest point of each bin, so that no spike is lost."""
+    """Thins a metric's curve to its ends and each bin's lowest and highest point, so that no spike is lost."""
     bin_size = math.ceil(len(points) / BINS)
     kept = {points[0], points[-1]}
     for start in range(0, len(points), bin_size):

@@ -25,7 +25,7 @@ def shown_rollouts(run: Path) -> list[dict[str, Any]]:
 
 
 def groups_in(file: Path) -> Iterator[list[dict[str, Any]]]:
-    """Yields the first few lines of each group in a file of samples."""
+    """Yields the first few sampled completions of each prompt in a run's JSON Lines file of samples."""
     with file.open("rb") as lines:
         for _, samples in groupby(map(json.loads, lines), lambda sample: sample["group"]):
             yield list(islice(samples, SAMPLES))

@@ -33,7 +33,7 @@ def file_labels(examples: Iterable[Example]) -> Labels:
 
 
 def _named_after(source: str, file: str) -> Path | None:
-    """Returns the file or folder that gave the source its name. The shards in one folder stay together."""
+    """Returns the file, or the folder above it, after which a data source is named, or None if there is none."""
     path = Path(os.path.abspath(file))
     if Path(path.name.removesuffix(".gz")).stem == source:
         return path

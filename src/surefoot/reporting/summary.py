@@ -25,14 +25,14 @@ def main_figures(evaluation: Mapping[str, Any], metric: str = "score") -> dict[s
 
 
 def repeats_the_score(evaluation: Mapping[str, Any], figure: str) -> bool:
-    """Whether a figure is the run's only reward and equals the score, as it does at a weight of 1."""
+    """Whether an evaluation metric is the run's only reward and equals the overall score, as at a weight of 1."""
     figures = figures_of(evaluation)
     rewards = [name for name in figures if name.startswith("reward/")]
     return rewards == [figure] and math.isclose(figures[figure], figures.get("score", math.nan))
 
 
 def with_error(evaluation: Mapping[str, Any], figure: str) -> str:
-    """Formats a figure with its standard error, or returns "" if the evaluation lacks the figure."""
+    """Formats an evaluation's metric as "mean ± standard error", or returns "" if the evaluation lacks it."""
     value = figures_of(evaluation).get(figure)
     if value is None:
         return ""
@@ -43,7 +43,7 @@ def with_error(evaluation: Mapping[str, Any], figure: str) -> str:
 
 
 def caveats_of(evaluation: Mapping[str, Any]) -> str:
-    """Says what must be read beside a score: the attempts that failed, and the rows that are not held out."""
+    """Describes an evaluation's caveats: how many attempts failed, and how many of its rows were trained on."""
     parts = []
     if evaluation.get("failed"):
         parts.append(f"{evaluation['failed']} of {evaluation['prompts'] * evaluation['samples']} failed")
@@ -80,7 +80,7 @@ def closing_lines(run: Run, advice: Iterable[str]) -> list[str]:
 
 
 def best_in_words(run: Run, name: str) -> str | None:
-    """Says whether training has helped. `name` is what the best checkpoint is to be called."""
+    """Returns a sentence that names a run's best checkpoint as `name`, or says that none beat the starting model."""
     if run.ranking.has_not_improved:
         return f"No step beat step 0 by {run.metric}: no checkpoint is better than the model that the run began with."
     if run.best:

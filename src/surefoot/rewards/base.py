@@ -29,7 +29,7 @@ class Sample:
 
     @classmethod
     def of(cls, example: Example, trajectory: Trajectory, max_tokens: int) -> "Sample":
-        """Builds a sample from a trajectory, with only the tokens that the model wrote."""
+        """Builds a reward function's input from a trajectory, with only the tokens that the model wrote."""
         tokens = tuple(trajectory.tokens[trajectory.loss_mask].tolist())
         finished = trajectory.stop == "end"
         return cls(example, trajectory.text, tokens, finished, max_tokens, None, trajectory.turns, trajectory.reply)
@@ -45,7 +45,7 @@ class Reward:
     reads_gold: ClassVar[bool] = False
 
     def load(self) -> None:
-        """Does the slow imports, which no sample's time limit should pay for."""
+        """Does a reward's slow imports up front, so that they count against no sample's time limit."""
 
     def applies(self, example: Example) -> bool:
         return True
@@ -58,11 +58,11 @@ class Reward:
         raise NotImplementedError
 
     def time_needed(self, sample: Sample) -> float:
-        """Returns the seconds to allow for a sample, which count only if they exceed `grading.timeout`."""
+        """Returns the seconds to allow for grading a sample, which count only if they exceed `grading.timeout`."""
         return 0.0
 
     def when_killed(self, sample: Sample) -> float | None:
-        """Returns the value of a sample that ran out of time. None blames the grader, not the answer."""
+        """Returns the reward for a sample whose grading timed out, or None if that is the grader's failure."""
         return None
 
     def check_gold(self, gold: Any) -> str | None:
@@ -74,7 +74,7 @@ class Reward:
         return set()
 
     def check_columns(self, columns: Collection[str], has_gold: bool) -> None:
-        """Raises InputError if no row could be graded."""
+        """Raises InputError if this reward could grade no row of a data set with these columns."""
 
 
 def prompt_text(example: Example) -> str:

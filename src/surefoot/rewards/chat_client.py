@@ -108,7 +108,7 @@ def _may_work_later(response: "Response") -> bool:
 
 
 def retry_after(headers: Mapping[str, str]) -> float:
-    """Returns the seconds that the server asks us to wait, or 0."""
+    """Returns the seconds that an HTTP response's Retry-After headers ask us to wait, or 0."""
     with suppress(ValueError):
         return float(headers.get("retry-after-ms", "")) / 1000
     with suppress(ValueError):

@@ -65,7 +65,7 @@ class FailureLog:
         self._histories: defaultdict[str, _History] = defaultdict(_History)
 
     def record(self, scores_per_sample: Iterable[Mapping[str, Score]], may_give_up: bool = True) -> None:
-        """Takes one step's scores. Each round of `rollout.refill` counts as a step."""
+        """Logs a step's reward failures, once per kind, and may stop a run whose reward never works."""
         by_reward: defaultdict[str, list[Score]] = defaultdict(list)
         for scores in scores_per_sample:
             for name, score in scores.items():

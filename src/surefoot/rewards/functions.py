@@ -61,7 +61,7 @@ class UserFunction(Reward):
             )
 
     def columns_read(self, columns: Collection[str]) -> set[str]:
-        """Returns the columns that the function names as parameters, or looks up in its `**kwargs`."""
+        """Returns the data columns that a user's reward function names as parameters, or looks up in `**kwargs`."""
         function = self.bound.function
         code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
         literals = []
@@ -107,12 +107,12 @@ class UserFunction(Reward):
         return resolved(self.bound(given | self.options))
 
     def _missing(self, offered: Arguments) -> list[str]:
-        """Returns the required parameters that neither the sample nor an option fills."""
+        """Returns a reward function's required parameters that neither the sample nor an option fills."""
         return [name for name in self.bound.required if name not in self.options and offered.get(name) is None]
 
 
 def _item_of(value: Any, index: int, count: int) -> Any:
-    """Takes one sample's part of a dict whose lists have an item for each sample."""
+    """Takes one sample's part of a batched reward function's result: a dict whose lists have an item per sample."""
     if isinstance(value, Mapping):
         return {name: _item_of(item, index, count) for name, item in value.items()}
     if hasattr(value, "tolist"):
@@ -135,7 +135,7 @@ def _to_score(result: Any, batched: bool) -> Score:
 
 
 def _as_score(result: Any) -> Score:
-    """Converts a number, a dict or a `Score` to a `Score` whose fields are not yet checked."""
+    """Converts what a reward function returned, a number, a dict or a `Score`, to a `Score` that is not yet checked."""
     if isinstance(result, Mapping):
         for key in ("score", "rewards", "overall"):
             if key in result:

@@ -34,7 +34,7 @@ def unwrap(gold: Any) -> list[Any]:
 
 
 def in_json(gold: Any) -> list[Any]:
-    """Returns the answers in a JSON object or list of strings, as tables and verl's rows hold them."""
+    """Returns the accepted answers in a gold value that is JSON text for an object or a list of strings, or else []."""
     if isinstance(gold, str) and gold.lstrip().startswith(('["', '{"')):
         with suppress(ValueError, RecursionError):
             return unwrap(json.loads(gold))

@@ -22,7 +22,7 @@ GOLDS_PER_REQUEST = 100
 
 
 def _make_pools(rewards: Mapping[str, Reward], settings: Grading, processes: int) -> dict[str, ProcessPool]:
-    """Returns a process pool for each reward, by name. All but the judges share one."""
+    """Returns a process pool for each reward function, by name. All but the LLM judges share one."""
     pools = {}
     others = {}
     for name, reward in rewards.items():
@@ -69,7 +69,7 @@ class Graders(AbstractContextManager["Graders"]):
         self.close()
 
     def close(self) -> None:
-        """Ends every process. Samples that are still waiting get an error."""
+        """Ends every reward process. Samples that are still waiting to be graded get an error."""
         for pool in set(self._pools.values()):
             pool.close()
 
@@ -93,7 +93,7 @@ class Graders(AbstractContextManager["Graders"]):
         return scores
 
     def grade_groups(self, groups: Sequence[Sequence[Sample]]) -> list[list[dict[str, Score]]]:
-        """Waits for the scores of the rewards that see a whole group."""
+        """Applies the reward functions that see all of a prompt's completions at once, and waits for their scores."""
         scores: list[list[dict[str, Score]]] = [[{} for _ in samples] for samples in groups]
         for name in self.per_group:
             covered = [index for index, own in enumerate(groups) if own and self._covers(name, own[0].example)]
@@ -122,7 +122,7 @@ class Graders(AbstractContextManager["Graders"]):
     def _without_culprits(
         self, name: str, groups: Sequence[Sequence[Sample]], scores: list[list[Score]]
     ) -> list[list[Score]]:
-        """Regrades each failed group without the samples that also fail when graded alone."""
+        """Regrades each group on which a per-group reward failed, without the samples that also fail on their own."""
         failed = [at for at, own in enumerate(scores) if len(own) > 1 and all(score.has_failed for score in own)]
         alone = iter(self._grade_together(name, [[sample] for at in failed for sample in groups[at]]))
         passed = {}
@@ -164,7 +164,7 @@ class Graders(AbstractContextManager["Graders"]):
         return [(example, unreadable[id(example)]) for example in examples if id(example) in unreadable]
 
     def columns_read(self, columns: Collection[str]) -> set[str]:
-        """Returns the columns that some reward asks for by name."""
+        """Returns the data set's columns that some reward function asks for by name."""
         read: set[str] = set()
         for name, pool in self._pools.items():
             answer = pool.submit("columns_read", name, columns).result()
@@ -234,7 +234,7 @@ class Graders(AbstractContextManager["Graders"]):
             raise InputError(f"rewards: {name}: {failure.detail}")
 
     def _check_golds(self, name: str, rows: Sequence[Example]) -> list[str | None]:
-        """Returns the verdict of `RewardService.check_golds` for each row, reading each distinct gold once."""
+        """Checks each row's gold answer for a reward: None if it does not apply, "" if fine, or what is wrong."""
         keys = [(repr(row.gold), row.row.get("ability") == "code") for row in rows]
         distinct = dict(zip(keys, rows, strict=True))
         golds = [(row.gold, row.row.get("ability")) for row in distinct.values()]

@@ -58,7 +58,7 @@ def _can_be_imported(module: ModuleType) -> bool:
 
 
 def find_function(reference: str) -> Any:
-    """Returns the function or class that `file.py`, `file.py:name` or `module:name` means."""
+    """Returns the reward function or class that `file.py`, `file.py:name` or `module:name` refers to."""
     location, name = split_reference(reference)
     if "swift" not in sys.modules and importlib.util.find_spec("swift") is None:
         sys.meta_path.append(_SwiftStubImporter())
@@ -128,7 +128,7 @@ class _SwiftStubImporter(Loader):
 
     @staticmethod
     def _placeholder(name: str) -> type:
-        """Returns a stub class that can be imported, subclassed and used as an annotation, but not called."""
+        """Returns a stub for a class of ms-swift, which is not installed. It can be subclassed, but not called."""
 
         def refuse(*_: Any, **__: Any) -> None:
             raise ImportError(f"{name} needs ms-swift itself. Install it: pip install ms-swift")

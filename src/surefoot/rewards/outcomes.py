@@ -30,7 +30,7 @@ def status(scores: Mapping[str, Score]) -> Literal["ok", "timeout", "error"]:
 
 
 def failure_of(scores: Mapping[str, Score], weights: Mapping[str, float]) -> Failure | None:
-    """Tells whether an attempt has failed. A reward of weight 0 only watches, so it cannot fail one."""
+    """Returns "failed" or "excused" if a reward with a nonzero weight failed on a trajectory, or else None."""
     failed = [score for name, score in scores.items() if score.has_failed and weights[name]]
     if not failed:
         return None
@@ -40,7 +40,7 @@ def failure_of(scores: Mapping[str, Score], weights: Mapping[str, float]) -> Fai
 
 
 def total(scores: Mapping[str, Score], weights: Mapping[str, float]) -> float | None:
-    """Returns the weighted sum of the rewards that apply, or None if the attempt has failed or none applies."""
+    """Returns the weighted sum of a trajectory's rewards, or None if grading it has failed or no reward applies."""
     terms = [weights[name] * score.value for name, score in scores.items() if score.value is not None]
     if not terms or failure_of(scores, weights):
         return None
@@ -48,7 +48,7 @@ def total(scores: Mapping[str, Score], weights: Mapping[str, float]) -> float | 
 
 
 def with_rewards(groups: Sequence[Group], weights: Mapping[str, float], counts_all: bool = False) -> list[Group]:
-    """Gives each attempt its reward. One that has failed gets 0, or the lowest of all if that is less.
+    """Gives each trajectory its total reward. One whose grading failed gets 0, or the lowest of all if that is less.
 
     A failure that can teach nothing gets no reward, unless `counts_all` asks for one, as an evaluation does.
     """
@@ -89,7 +89,7 @@ def _can_teach(trajectory: Trajectory) -> bool:
 
 
 def _applied(trajectory: Trajectory) -> set[str]:
-    """Returns the names of the rewards that gave a value or failed. An agent that fails need not be a reward."""
+    """Returns the names of the rewards that scored a trajectory or failed on it. An agent's failure does not count."""
     scores = trajectory.scores.items()
     return {name for name, score in scores if score.value is not None or (score.has_failed and name != AGENT)}
 

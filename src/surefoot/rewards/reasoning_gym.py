@@ -93,7 +93,7 @@ def _problem_of_row(pickled_entry: bytes, isolation: Isolation) -> str | None:
 
 @lru_cache(maxsize=256)
 def _scorer(task: str, options: str) -> Callable[[str | None, dict[str, Any]], float]:
-    """Makes a task's scorer in the fork server."""
+    """Builds the function that scores answers to a reasoning-gym task. It runs in the sandbox's fork server."""
     import sympy
 
     dataset = _library().create_dataset(task, **json.loads(options))
@@ -119,7 +119,7 @@ def _metadata(example: Example) -> dict[str, Any]:
 
 
 def _final_answer(text: str) -> str:
-    """Extracts the answer for a scorer: the last <answer> tags, or else the last box, or else all of the text."""
+    """Extracts a reply's reasoning-gym answer: the last <answer> tags, or else the last box, or else all the text."""
     tagged = _library().utils.extract_answer(text)
     if tagged is not None:
         return tagged

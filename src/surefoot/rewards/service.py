@@ -49,7 +49,7 @@ class RewardService:
         self.rewards[name].check_columns(columns, has_gold)
 
     def check_golds(self, name: str, golds: Sequence[tuple[Any, Any]]) -> list[str | None]:
-        """Checks each (gold, ability), giving None if the reward does not apply, "" if fine, or what is wrong."""
+        """Checks each (gold answer, ability) for a reward: None if it does not apply, "" if fine, or what is wrong."""
         reward = self.rewards[name]
         verdicts: list[str | None] = []
         for gold, ability in golds:

@@ -89,7 +89,7 @@ class EnvironmentPool:
         return replace(group, environment_state=pickle.dumps(start))
 
     async def answer(self, episode: Episode, session: Session) -> bool:
-        """Adds the answers to the turn that has just ended, and returns whether the episode goes on."""
+        """Appends tool results or the environment's response to the model's last turn. Returns whether to go on."""
         turn = episode.parts[-1]
         seed = derive_seed(episode.seed, len(episode.parts))
         calls = self._calls(turn)
@@ -112,7 +112,7 @@ class EnvironmentPool:
         return ()
 
     def _as_message(self, turn: Trajectory, calls: Sequence[ToolCall]) -> Message:
-        """Converts a turn to a chat message. As in TRL, it is parsed only with tools, and a bad call stays text."""
+        """Converts a sampled turn to a chat message. As in TRL, it is parsed only with tools; a bad call stays text."""
         message: Message = {"role": "assistant", "content": turn.text}
         if not (self.config.tools and turn.reply) or any(call.error for call in calls):
             return message
@@ -125,7 +125,7 @@ class EnvironmentPool:
         return message
 
     async def _begin(self, episode: Episode, session: Session) -> bool:
-        """Starts the episode's environment from its prompt's reset, and returns whether that worked."""
+        """Starts an episode's environment from the state saved at its prompt's reset. Returns whether that worked."""
         assert episode.group.environment_state
         start = pickle.loads(episode.group.environment_state)
         if isinstance(start, Failure):
@@ -194,7 +194,7 @@ class EnvironmentPool:
         return f"Error: {failure.detail}"
 
     def _shortened(self, episode: Episode, text: str) -> str:
-        """Keeps both ends of a long observation, as a result or an error tends to come last."""
+        """Cuts the middle out of a tool's or environment's output that is longer than `turns.observation_tokens`."""
         template = self.encoder.template
         limit = self.config.turns.observation_tokens
         most_characters = 50 * limit  # So that no more than this is tokenised.

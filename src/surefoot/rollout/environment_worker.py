@@ -102,7 +102,7 @@ class EnvironmentWorker:
         return Start(observation, seed, copy, _has_close(self.environment))
 
     def begin(self, row: Mapping[str, Any], start: Start) -> None:
-        """Restores an episode's environment from its copy. One with `close` is reset anew, to share no resources."""
+        """Restores an episode's environment from the copy made at reset. One with `close` is reset anew instead."""
         if start.copy is None or start.has_close:
             observation = self._reset(row, start.seed)
             if observation == start.observation:

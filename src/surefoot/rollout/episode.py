@@ -47,7 +47,7 @@ class Episode:
         return np.concatenate(pieces)
 
     def continuation(self, template: Template) -> tuple[np.ndarray, bool]:
-        """Returns the tokens up to the model's next turn, and whether the first replaces its stop token."""
+        """Returns the tokens between the model's last turn and its next, and whether they replace its stop token."""
         tokens = template.tokens(template.between_turns(self.outline, self.group.example.tools))
         if not self.ends_in_stop_token:
             return np.array(tokens, np.int32), False
@@ -66,7 +66,7 @@ class Episode:
         return derive_seed(self.seed, len(self.parts))
 
     def trajectory(self) -> Trajectory:
-        """Joins the parts into a trajectory. Its text is the last turn, so tool output never passes for the answer."""
+        """Joins an episode's turns and observations into a trajectory, whose text is only the model's last turn."""
         last = self.parts[-1]
         scores = {}
         if self.score is not None:

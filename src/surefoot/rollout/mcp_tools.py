@@ -99,7 +99,7 @@ def _client(server: str, variables: Sequence[str]) -> Any:
 
 
 def _as_text(block: Any) -> str:
-    """Converts a block of a tool's result to text. An image or a sound is only named."""
+    """Converts a content block of an MCP tool's result to text. An image or a sound is only named."""
     resource = getattr(block, "resource", block)
     if hasattr(resource, "text"):
         return resource.text

@@ -26,7 +26,7 @@ from surefoot.parallel.exchange import Key
 
 
 def _label_ids(spec: ModelSpec) -> dict[str, int]:
-    """Returns each label's index. A config that was given only `id2label` has no usable `label2id`."""
+    """Returns each label's index in a classifier's config, from `label2id` and `id2label`."""
     return (spec.config.label2id or {}) | {label: index for index, label in spec.config.id2label.items()}
 
 
@@ -44,7 +44,7 @@ def resolve_reward_model(reward: RewardSpec, remote_code: bool, revisions: Seque
 
 
 def _cut(tokens: np.ndarray, prompt_len: int, images: Sequence[ImageSpan], limit: int) -> np.ndarray:
-    """Drops the middle of the prompt down to a quarter of `limit`, and only then the middle of the reply."""
+    """Cuts a reward model's input to `limit`: the prompt's middle down to a quarter of that, then the reply's."""
     is_text = np.ones(len(tokens), bool)
     for image in images:
         is_text[image.start : image.start + len(image.tokens)] = False
@@ -89,7 +89,7 @@ class RewardModel:
         self.encoder = Encoder(template, spec.config.get_text_config().vocab_size)
 
     def score(self, groups: Sequence[Group]) -> dict[Key, Score]:
-        """Scores the trajectories that this worker holds. All workers call this together."""
+        """Scores this worker's trajectories with the reward model. All workers call this together."""
         if isinstance(self.model, Model) and any(group.example.images for group in groups):
             groups = exchange.replicate(self.runner.world, groups)  # So that no image is sent.
         scores = {}
@@ -120,7 +120,7 @@ class RewardModel:
         return scores
 
     def _encode(self, example: Example, text: str, sampled: Sequence[str]) -> tuple[Trajectory, bool]:
-        """Returns the sequence, and whether it was cut. Its last token only marks where the score is read."""
+        """Tokenises a reply for a reward model, and says whether it was cut. The last token only marks the score."""
         if example.prefilled:  # The text is the whole turn.
             example = replace(example, prompt=messages_of(replace(example, images=()))[:-1], prefilled=False)
         tokens = self._tokens(example, text, sampled)
@@ -142,7 +142,7 @@ class RewardModel:
         return np.array(self.tokenizer(separator.join([*contents, text]))["input_ids"], np.int32)
 
     def _read_head(self, model: Model, groups: Sequence[Group], sequences: dict[Key, Trajectory]) -> dict[Key, float]:
-        """Returns the scalar head's score for each sequence. Siblings share their common prefix, as in any pass."""
+        """Returns a reward model's scalar score for each sequence, computing each group's shared prefix once."""
         keys_by_group: dict[int, list[Key]] = {}
         for key in sequences:
             keys_by_group.setdefault(key[0], []).append(key)

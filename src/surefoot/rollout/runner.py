@@ -71,7 +71,7 @@ class RolloutRunner:
         return replace(request, prompts=self.environments.reset(request.prompts, self.world))
 
     def generate_and_grade(self, model: Model, request: RolloutRequest) -> dict[Key, Trajectory]:
-        """Samples this worker's share and applies the reward functions. With no collectives, a thread may run it."""
+        """Samples this worker's share of rollouts and grades them. It has no collectives, so a thread may run it."""
         return run_to_completion(self._run_episodes(model, request))
 
     async def _run_episodes(self, model: Model, request: RolloutRequest) -> dict[Key, Trajectory]:
@@ -97,7 +97,7 @@ class RolloutRunner:
         return nullcontext(turns)
 
     def gather_and_score(self, model: Model, request: RolloutRequest, sampled: Mapping[Key, Trajectory]) -> list[Group]:
-        """Brings siblings together and adds the rewards. Workers hold stubs of the groups that they do not own."""
+        """Gathers each prompt's rollouts on one worker, and adds group and model rewards. Others get no tokens."""
         groups = exchange.assemble_groups(self.world, list(request.prompts.values()), request.samples, sampled)
         if self.agent:
             groups = with_shared_prompts(self.world, groups)

@@ -77,7 +77,7 @@ def _describe_function(tool: Callable[..., Any]) -> dict[str, Any]:
 
 
 def _trimmed(schema: dict[str, Any]) -> dict[str, Any]:
-    """Returns a parameter schema without titles and other keys that would only cost tokens."""
+    """Returns a tool's JSON schema of parameters without titles and other keys that would only cost tokens."""
     for parameter in schema.setdefault("properties", {}).values():
         if isinstance(parameter, dict):
             parameter.pop("title", None)

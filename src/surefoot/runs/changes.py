@@ -51,7 +51,7 @@ def first_step_of_objective(recorded: Sequence[Mapping[str, Any]]) -> int:
 
 
 def differing_digests(old: Mapping[str, str], new: Mapping[str, str]) -> tuple[str, str] | None:
-    """Returns the old and the new digest of something that has changed. Each is keyed by the way it was taken."""
+    """Returns the old and new hash of a run's code or data if they differ. Each is keyed by its hashing method."""
     for way, digest in new.items():
         if way in old:
             if old[way] == digest:

@@ -172,7 +172,7 @@ def open_checkpoint(path: Path, world: World) -> Checkpoint:
 
 
 def differences(saved: Checkpoint, identity: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
-    """Returns the old and the new value of each part of the identity that has changed."""
+    """Returns the old and new value of each fact that must not change on resume, but differs from the checkpoint's."""
     found = {}
     for key, old in (_BEFORE_THEY_EXISTED | saved.identity).items():
         new = identity.get(key, old)

@@ -8,7 +8,7 @@ CHARACTERS = 3000
 
 
 def as_text(content: Any, limit: int = CHARACTERS) -> str:
-    """Returns text or a list of turns as text, without its middle if it is too long."""
+    """Formats text or chat turns for display, without the middle if that is over `limit` characters."""
     if isinstance(content, list):
         text = "\n".join(f"[{turn['role']}] {turn['content']}" for turn in content)
     else:

@@ -49,7 +49,7 @@ class Run:
 
     @property
     def final_step(self) -> int | None:
-        """The step that `final` holds. It is an earlier one while a finished run is taken further."""
+        """The step of the model in the run's `final` folder. It lags while a finished run is being extended."""
         if (self.final / FINAL_STEP).is_file():
             return int((self.final / FINAL_STEP).read_text())
         if self.final.is_dir():  # The first release did not write it down.

@@ -42,12 +42,12 @@ class Lineage:
 
     @property
     def has_no_record(self) -> bool:
-        """Whether the source is a run that began before version 0.2.0."""
+        """Whether the earlier run that this one builds on predates 0.2.0, and so has no record of trained prompts."""
         run = run_folder_of(self.source)
         return not (run / RECORD).is_file() and stored_run(run) is not None
 
     def presumed_trained(self, config: Config, sets: Sequence[DataSet], keys: Sequence[np.ndarray]) -> np.ndarray:
-        """Guesses the prompt keys that a run with no record trained on: all of its data that it did not hold out."""
+        """Guesses the hashes of the prompts that an old run with no record trained on: all that it did not hold out."""
         run = Run(run_folder_of(self.source))
         amount = run.settings["eval"]["holdout"]
         files = {spec["name"] for spec in run.settings["data"]}
@@ -66,7 +66,7 @@ class Lineage:
 
 
 def trained_prompts(source: str | Path) -> np.ndarray:
-    """Returns the sorted keys of the prompts that a run or a checkpoint is recorded to have trained on."""
+    """Returns the sorted hashes of the prompts that a run or a checkpoint is recorded to have trained on."""
     run = Run(run_folder_of(source))
     if not (run.path / RECORD).is_file():
         return NO_KEYS
@@ -81,7 +81,7 @@ def trained_prompts(source: str | Path) -> np.ndarray:
 
 
 def first_positions_of(sets: Sequence[EncodedDataset], config: Config) -> np.ndarray:
-    """Returns the place in the run's stream at which each row first comes, or before which it does not."""
+    """Returns each data row's first position in the run's training order, or a lower bound on it."""
     ends = np.cumsum([len(data.groups) for data in sets]).tolist()
     numbered: list[Any] = [
         (range(end - len(data.groups), end), data.weight) for data, end in zip(sets, ends, strict=True)
@@ -97,7 +97,7 @@ def first_positions_of(sets: Sequence[EncodedDataset], config: Config) -> np.nda
 
 
 def write_record(folder: Path, inherited: np.ndarray, keys: np.ndarray, positions: np.ndarray) -> None:
-    """Writes the record of trained prompts. `positions` has the place in the stream where each key first comes."""
+    """Writes the hashes of a run's training prompts, each with its first position in the training order."""
     with (folder / RECORD).open("wb") as file:
         before_the_run = np.full(len(inherited), -1)
         np.savez(file, keys=np.concatenate([inherited, keys]), positions=np.concatenate([before_the_run, positions]))

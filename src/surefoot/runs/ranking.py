@@ -24,7 +24,7 @@ def figures_of(evaluation: Record) -> dict[str, float]:
 
 
 def sign_of(figure: str) -> int:
-    """Returns 1 if more of a figure is better, and -1 if less is. Its name may begin with a data set's."""
+    """Returns 1 if higher is better for an evaluation metric, and -1 if lower is. A data set may prefix its name."""
     *owner, name = figure.split("/")
     if name in LOWER_IS_BETTER and owner[-1:] != ["reward"]:
         return -1
@@ -32,12 +32,12 @@ def sign_of(figure: str) -> int:
 
 
 def first_comparable_step(changes: Sequence[Record]) -> int:
-    """Returns the step of the last change that affects scores. Earlier evaluations measured something else."""
+    """Returns the step of a run's last change on resume that makes earlier held-out scores incomparable, or 0."""
     return max((change["step"] for change in changes if change["affects_scores"]), default=0)
 
 
 def mean_by_step(evaluations: Sequence[Record], metric: str) -> dict[int, float]:
-    """Returns the metric by step, averaged over the data sets unless it names one, as `test/loss` does."""
+    """Returns an evaluation metric by step, averaged over the data sets unless it names one, as `test/loss` does."""
     found: dict[int, list[float]] = {}
     for evaluation in evaluations:
         for name, value in figures_of(evaluation).items():
@@ -47,7 +47,7 @@ def mean_by_step(evaluations: Sequence[Record], metric: str) -> dict[int, float]
 
 
 def is_sound(evaluation: Record, others: Sequence[Record] = ()) -> bool:
-    """Whether an evaluation's scores reflect the model's quality, and count failures as those of `others` do."""
+    """Whether an evaluation can be ranked: no grader failed by its own fault, and failures count as in `others`."""
     if "failed" not in evaluation:  # Before version 0.2.0, failed attempts were left out of the score.
         return not (evaluation.get("ungraded") and any("failed" in other for other in others))
     return not evaluation["excused"]
@@ -87,11 +87,11 @@ class Ranking:
 
     @property
     def has_not_improved(self) -> bool:
-        """Whether step 0 is as good as every later step."""
+        """Whether the evaluation at step 0 is as good as that of every later step."""
         return self.start is not None and bool(self.signed_scores) and max(self.signed_scores.values()) <= self.start
 
     def best(self, among: Collection[int] | None = None) -> int | None:
-        """Returns the best step. A tie goes to the lower loss, and then to the later step."""
+        """Returns the step with the best evaluation. A tie goes to the lower loss, and then to the later step."""
         steps = [step for step in self.signed_scores if among is None or step in among]
         return max(steps, key=lambda step: (self.signed_scores[step], -self.losses.get(step, 0.0), step), default=None)
 

@@ -65,7 +65,7 @@ def read_row_scores(path: Path) -> list[RowScores]:
 
 
 def standard_error(rows: Sequence[RowScores], figure: str) -> float | None:
-    """Returns the standard error of a figure's mean, with rows as the independent draws."""
+    """Returns the standard error of an evaluation metric's mean, with held-out rows as the independent draws."""
     measures = [row.figures[figure] for row in rows if figure in row.figures]
     if not measures:
         return None
@@ -73,7 +73,7 @@ def standard_error(rows: Sequence[RowScores], figure: str) -> float | None:
 
 
 def paired_difference(before: Sequence[RowScores], after: Sequence[RowScores], figure: str) -> Difference | None:
-    """Returns `after` minus `before` on the rows that both have, so that each row's difficulty cancels."""
+    """Returns a metric's change between two evaluations, paired over the held-out rows that both have scored."""
     earlier = {row.key: row.figures[figure] for row in before if figure in row.figures}
     shared = [row for row in after if figure in row.figures and row.key in earlier]
     if not shared:
@@ -89,7 +89,7 @@ def _mean(measures: Sequence[Measure]) -> float:
 
 
 def _influences(measures: Sequence[Measure]) -> list[float]:
-    """Returns each row's influence on the weighted mean. With equal weights, their spread is s / sqrt(n)."""
+    """Returns each held-out row's weighted deviation from a metric's weighted mean, for its standard error."""
     overall = _mean(measures)
     total_weight = math.fsum(weight for _, weight in measures)
     return [(mean - overall) * weight / total_weight for mean, weight in measures]

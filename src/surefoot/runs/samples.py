@@ -83,7 +83,7 @@ def _describe(trajectory: Trajectory) -> dict[str, Any]:
 
 
 def supplied_text(group: Group, misses: Collection[int] | None, decode: Callable[[list[int]], str]) -> dict[str, Any]:
-    """Returns a row's prompt and replies for display. With `misses`, its trained tokens as (text, missed) runs."""
+    """Returns a data row's prompt and replies for display. With `misses`, it marks the mispredicted tokens."""
     example = group.example
     shown: dict[str, Any] = {"prompt": as_text(example.prompt)}
     if misses is None:

@@ -8,7 +8,7 @@ from surefoot.errors import InputError
 
 
 def leave_marker(folder: Path) -> Path:
-    """Creates a file with a new name, which the other machines then look for. The caller removes it."""
+    """Creates a uniquely named file, by which other machines test that `folder` is shared. The caller removes it."""
     folder.mkdir(parents=True, exist_ok=True)
     marker = folder / f".shared-{uuid4().hex}"
     marker.touch()

@@ -25,7 +25,7 @@ class StoredRun:
 
 
 def is_run_config(file: Path) -> bool:
-    """Returns whether a run wrote this file."""
+    """Returns whether a file is a config.yaml that a training run wrote, judging by its header."""
     return file.is_file() and file.read_bytes().startswith(HEADER[:36].encode())
 
 
@@ -48,7 +48,7 @@ def checkpoints_in(folder: Path) -> dict[int, Path]:
 
 
 def run_folder_of(name: str | Path) -> Path:
-    """Returns the run that a checkpoint or a result lies in, or else the folder itself."""
+    """Returns the folder of the run that holds a checkpoint or a final model, or else the given folder itself."""
     path = Path(name).expanduser().resolve()
     if path.parent.name == "checkpoints" and path.name.startswith("step-"):
         return path.parent.parent

@@ -100,7 +100,7 @@ class RunWriter:
             self.lock.close()
 
     def describe(self, config: Config, step: int, changes: Sequence[Mapping[str, Any]]) -> None:
-        """Writes the settings of the steps after `step`, and how they differ from those before."""
+        """Writes the run's config.yaml for the steps after `step`, and records how its settings have changed."""
         # First, so that no kill can leave the new settings without the record of the old ones.
         records = [record for record in read_lines(self.path / CHANGES) if record["step"] <= step] + list(changes)
         if records:
@@ -114,7 +114,7 @@ class RunWriter:
         write_atomically(self.path / "config.yaml", [header, settings])
 
     def begin(self, step: int) -> None:
-        """Forgets what was recorded after the checkpoint of `step`, since those steps are done again."""
+        """Deletes the run's metrics and other records from after `step`, since a resumed run does those steps again."""
         shutil.rmtree((self.path / DIAGNOSIS).parent, ignore_errors=True)
         self.warnings.write_to(self.path / "warnings.jsonl", keep=step > 0)
         if step == 0:
@@ -127,7 +127,7 @@ class RunWriter:
                 path.unlink()
 
     def _with_rows_saved(self, config: Config) -> Config:
-        """Saves rows from Python as files, and returns a config that names them and so can repeat the run."""
+        """Saves data rows passed from Python as files, and returns a config that names them, to repeat the run."""
 
         for part, name in {"train": "data", "eval": "eval.data", "pretrain": "pretrain.data"}.items():
             config = config.updated({name: self._save_rows(part, value_of(config, name))})

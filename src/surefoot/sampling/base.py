@@ -52,7 +52,7 @@ class Generation:
     """The experts chosen in the forward pass that sampled each token, if they were recorded."""
 
     def columns(self) -> dict[str, np.ndarray]:
-        """Returns the per-token arrays that a trajectory stores."""
+        """Returns a completion's per-token arrays: sampler log-probs, top-k/top-p counts and routed experts."""
         columns = {"sampler": self.logprobs, "num_kept": self.num_kept, "experts": self.experts}
         return {name: column for name, column in columns.items() if column is not None}
 
@@ -61,7 +61,7 @@ class Engine:
     """A sampling engine that lasts for the run. While `serving`, it takes requests at any time, on one event loop."""
 
     def update_weights(self, model: Model, weight_overrides: Mapping[str, Tensor] | None = None) -> None:
-        """Gets ready to sample from the model's weights, or their overrides. All workers call this together."""
+        """Syncs the model's weights, or their overrides, to the sampling engine. All workers call this together."""
         raise NotImplementedError
 
     async def generate(

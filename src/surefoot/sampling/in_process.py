@@ -43,7 +43,7 @@ class InProcessEngine(Engine):
         raise NotImplementedError
 
     def step(self) -> None:
-        """Advances some of the requests, and drops the cancelled ones."""
+        """Runs one step of the sampling engine, which advances some generation requests and drops cancelled ones."""
         raise NotImplementedError
 
     async def generate(

@@ -75,7 +75,7 @@ def sample(logits: Tensor, softmax: Softmax, params: RowParams, positions: Tenso
 def compiled_sample(
     logits: Tensor, softmax: Softmax, params: RowParams, positions: Tensor, features: SamplerFeatures
 ) -> Drawn:
-    """Samples with the compiled kernel, and falls back on `sample` if any row is greedy or truncated."""
+    """Samples a token per row of logits with the compiled kernel, unless any row is greedy or uses top-k or top-p."""
     if features.greedy or features.truncation:
         return sample(logits, softmax, params, positions, features)
     tokens, logprobs = compiled_draw(logits, softmax, params.temperatures, params.seeds, positions)

@@ -44,7 +44,7 @@ class TransformersEngine(InProcessEngine):
         self.waiting.setdefault(key, []).append(request)
 
     def step(self) -> None:
-        """Completes all requests that have the oldest one's prompt."""
+        """Runs transformers' `generate` to the end for all waiting requests that share the oldest one's prompt."""
         from transformers import GenerationConfig
 
         siblings = [request for request in self.waiting.pop(next(iter(self.waiting))) if not request.future.done()]
@@ -113,7 +113,7 @@ def _complete(model: Model, siblings: Sequence[Request]) -> None:
 
 
 def _with_images(backbone: Backbone, ids: Tensor, images: Sequence[ImageSpan]) -> AbstractContextManager[Any]:
-    """Feeds the decoder the trainer's embeddings and positions, since models keep offsets from their last call."""
+    """Returns a context in which transformers' `generate` gets the trainer's own image embeddings and positions."""
     if not backbone.vision:
         return nullcontext()
     siblings, length = ids.shape

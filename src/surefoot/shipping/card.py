@@ -155,7 +155,7 @@ def _block(text: str, language: str = "text") -> str:
 
 
 def _code(text: str) -> str:
-    """Returns the text as a span of code on one line, in which no markup counts."""
+    """Returns the text as a Markdown code span on one line, in which no markup counts."""
     text = " ".join(text.split())
     fence = _fence(text, 1)
     if len(fence) > 1:

@@ -40,7 +40,7 @@ class Order:
 
 
 def write_draft(spec: ModelSpec, order: Order, training: Mapping[str, Any], scratch: Path) -> Path:
-    """Writes an export's finished folder inside `scratch`, and returns it. Weights in `scratch` may be moved."""
+    """Builds an exported model's whole folder inside `scratch`, and returns it. Weights in `scratch` may be moved."""
     if order.merge and spec.adapter:
         _write_merged(spec, scratch / "merged")
         spec = resolve_model(str(scratch / "merged"), "RUN")

@@ -24,7 +24,7 @@ class Converter:
 
     @classmethod
     def find(cls, kind: str) -> Self:
-        """Looks in the folder that `LLAMA_CPP` names, and then on the PATH."""
+        """Finds llama.cpp's GGUF converter, and its quantiser if needed, in `$LLAMA_CPP` and then on the PATH."""
         kind = re.sub("^fp", "f", kind.lower())
         if kind not in _CONVERTED_TYPES and not re.fullmatch(r"[it]?q\d_\w+|mxfp4\w*", kind):
             raise InputError(f"--gguf {kind} is no type of llama.cpp's. Give f32, f16, bf16, q8_0 or one like q4_k_m.")
@@ -55,7 +55,7 @@ class Converter:
         return f"model-{self.kind}.gguf"
 
     def convert(self, folder: Path, name: str, has_tower: bool, end_id: int | None = None) -> None:
-        """Adds the file to the model's folder. `end_id` is the token that ends a turn, if it is not the eos token."""
+        """Writes a GGUF file into the model's folder. `end_id` is the token that ends a turn, if not the eos token."""
         command = [*self.command, str(folder), f"--model-name={name}"]
         file = folder / self.file_name
         log.info(f"Writing {file.name} with {self.command[-1]}")

@@ -26,7 +26,7 @@ class Repository:
             raise InputError(f"--push {self.name} is no repository's name. Give it as OWNER/NAME.")
 
     def open(self) -> None:
-        """Creates the repository, or checks the one that there is."""
+        """Creates the Hugging Face Hub repository for an upload, or checks the existing one."""
         from huggingface_hub import HfApi
         from huggingface_hub.errors import HfHubHTTPError
 

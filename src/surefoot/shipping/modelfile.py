@@ -57,7 +57,7 @@ def write_modelfile(folder: Path, weights: str, template: Template | None, saved
 
 
 def frame_of(template: Template, saved: Any) -> Frame:
-    """Finds the frame by rendering. Raises `UnusableRow` if there is none."""
+    """Finds the fixed text that a chat template puts around each turn, for Ollama, or raises `UnusableRow`."""
     if isinstance(saved, dict):
         saved = saved.get("default")
     opening, asking = _around(template, saved, "user")
@@ -69,7 +69,7 @@ def frame_of(template: Template, saved: Any) -> Frame:
 
 
 def _around(template: Template, source: str | None, *roles: str) -> list[str]:
-    """Returns the texts before, between and after messages of these roles."""
+    """Returns the texts that a chat template writes before, between and after messages of these roles."""
     renderer = template.writer.renderer
     messages = renderer.arranged([{"role": role, "content": _SLOT} for role in roles])
     messages = [message | {"content": renderer.content(message["content"])} for message in messages]
@@ -100,7 +100,7 @@ def _is_quotable(text: str) -> bool:
 
 
 def _go_string(text: str) -> str:
-    """Returns a Go literal in which nothing can end an action, or the Modelfile's quotes."""
+    """Returns a Go string literal for Ollama, escaped so that it ends neither a template action nor the quoting."""
     characters = []
     for character in text:
         if character == "\n":

@@ -26,7 +26,7 @@ def interruptible() -> Iterator[None]:
 
 
 def remove_leftovers(target: Path) -> None:
-    """Removes the scratch folders near `target` whose exports were killed."""
+    """Removes the temporary folders near `target` that killed model exports have left behind."""
     for scratch in _nearest_folder(target).glob(f"{_PREFIX}*"):
         with _lock(scratch) as is_unused:
             if is_unused:
@@ -55,7 +55,7 @@ def _nearest_folder(target: Path) -> Path:
 
 @contextmanager
 def _lock(folder: Path) -> Iterator[bool]:
-    """Gives whether the lock was taken. It is not if another export has it, or the file system has no such locks."""
+    """Tries to lock an export's temporary folder, and yields False if another export has it or locks do not work."""
     with ExitStack() as held:
         is_taken = False
         with suppress(OSError):

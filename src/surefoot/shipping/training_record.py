@@ -17,7 +17,7 @@ _CODE = ("algorithm_class", "environment", "teacher")
 
 
 def record_of(run: Run, step: int | None, is_averaged: bool) -> dict[str, Any]:
-    """Describes the run's model at `step`. The moving average of its weights has not been scored."""
+    """Describes a run's method, data and scores at `step` for its model card. EMA weights have no scores."""
     settings = run.settings
     on_hub = by_repository(settings.get("revisions") or ())
 
@@ -41,7 +41,7 @@ def record_of(run: Run, step: int | None, is_averaged: bool) -> dict[str, Any]:
 
 
 def _last_part(name: str) -> str:
-    """Returns a path's or a function's own name. An address could be a private one, so it is not given at all."""
+    """Returns a path's or function's last part, for a model card. A URL may be private, so it becomes "a server"."""
     if "://" in name:
         return "a server"
     path = Path(name)

@@ -22,7 +22,7 @@ PART_BYTES = 2**32
 
 
 def choose_dtype(record: BaseRecord, asked: str | None) -> str | None:
-    """Returns torch's name for the type, or None if the weights stay as they are. `asked` is one of `DTYPES`."""
+    """Returns the dtype in which to export weights, by torch's name, or None to leave them. `asked` is `--dtype`."""
     is_affordable = record.rounding_cost <= AFFORDABLE_COST
     cost = f"Rounding to {record.dtype} would make an error of {record.rounding_cost**0.5:.0%} of the update"
     if asked:
@@ -38,7 +38,7 @@ def choose_dtype(record: BaseRecord, asked: str | None) -> str | None:
 
 
 def copy_whole(source: Path, target: Path, asked: str | None, may_move: bool) -> None:
-    """Copies a whole model's weights to `target`, which holds its config.json."""
+    """Copies a full model's weights, in the export's dtype, to the folder `target`, which holds its config.json."""
     record = BaseRecord.saved_in(source)
     dtype = choose_dtype(record, asked)
     if dtype is None:

@@ -63,7 +63,7 @@ class DivergenceDetector:
         return self._risen_past(name, max(self.chance, self.first[name] + 2))
 
     def _loss_stays_high(self, metrics: Mapping[str, Any]) -> str | None:
-        """Reports a loss that stays far above its lowest. A ruined model may still beat chance on token frequencies."""
+        """Reports a training loss that stays far above its lowest value, as evidence that the run has diverged."""
         self.window.append((metrics["loss"], metrics.get("trained_tokens", 1)))
         losses, tokens = zip(*self.window, strict=True)
         if sum(tokens) >= WINDOW_TOKENS:

@@ -40,7 +40,7 @@ class Evaluator:
     """The number of rows in each data set that are in the training data too."""
 
     def run(self) -> dict[str, Evaluation]:
-        """Returns an evaluation for each data set, by its name."""
+        """Evaluates the policy on each held-out data set, and returns the results by the data set's name."""
         evaluate = self._sample if self.config.online else self._score_replies
         evaluations = {data.name: evaluate(data) for data in self.datasets}
         for name, count in self.rows_trained_on.items():

@@ -66,7 +66,7 @@ class HealthMonitor:
             self._warn_once("divergence", metrics["step"], f"Training has diverged: {evidence}", advice)
 
     def spoiled_from(self, step: int) -> int | None:
-        """Returns the first step up to `step` whose weights may be spoiled, or None."""
+        """Returns the first step up to `step` whose weights may be spoiled by NaNs or divergence, or None."""
         suspects = []
         if self.state["nonfinite"]:
             suspects.append(step - self.state["nonfinite"])
@@ -87,13 +87,13 @@ class HealthMonitor:
             log.warning(f"Step {step}: {cause}. {advice}")
 
     def recall(self, earlier: Sequence[Mapping[str, Any]]) -> None:
-        """Takes the metrics of the steps before a resume, which later ones are compared with."""
+        """Replays the metrics of the steps before a resume to the divergence detector, as its baseline."""
         if self.divergence:
             for metrics in earlier:
                 self.divergence.observe(metrics)
 
     def diagnosis(self, metrics: Mapping[str, Any], last: bool = False) -> str | None:
-        """Returns why the run should stop now, or None."""
+        """Returns why training should stop now, such as repeated non-finite steps or divergence, or None."""
         if last and self.state["nonfinite"] and not self.state["updated"]:
             return f"The run made no update, because its steps were not finite. {self.overflow}"
         if self.state["nonfinite"] >= NONFINITE_PATIENCE:

@@ -37,7 +37,7 @@ def engine_gap(
 
 
 def _choose_samples(groups: Sequence[Group], step: int, prompts: int) -> list[Group]:
-    """Picks a few completions from other batch positions at each step, since each may come from another server."""
+    """Picks a few completions for checking the sampler's log-probs, from other batch positions at each step."""
     usable = filter_trajectories(groups, lambda trajectory: trajectory.stop != "nonfinite")
     chosen = []
     for offset in range(min(prompts, len(usable))):

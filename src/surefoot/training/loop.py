@@ -41,7 +41,7 @@ class TrainingLoop:
     """Whether the last step is still to be evaluated."""
 
     def step(self, step: int, guard: StopGuard | None = None) -> tuple[dict[str, Any], list[Group]]:
-        """Takes one step, and returns its metrics and all that it sampled."""
+        """Runs one training step, from getting its data to the optimizer, and returns its metrics and samples."""
         started = time.perf_counter()
         data = self._next_data(step, guard)  # 1 to 3: take prompts, sample, score.
         metrics = {"step": step, **data.metrics}
@@ -108,7 +108,7 @@ class TrainingLoop:
         return metrics
 
     def _objectives(self, groups: Sequence[Group], step: int) -> Iterator[list[Term]]:
-        """Yields the terms of each update in the step. Mini-batches take every n-th group, whatever the workers."""
+        """Yields the loss terms of each optimizer update in a training step. Mini-batches take every n-th group."""
         count = min(self.config.batch.updates, len(groups))
         pretrain_groups = []
         if self.pretrain_source:
@@ -135,7 +135,7 @@ class TrainingLoop:
         return positions
 
     def tensors_version(self) -> object:
-        """Returns a value that changes whenever the tensors do."""
+        """Returns a value that changes whenever the tensors that a checkpoint holds do, such as the weights."""
         return self.learner.state_dict(), self.source.version
 
     def tensors(self) -> dict[str, Tensor]:

@@ -53,7 +53,7 @@ class RunRecorder:
     saved_at: float = field(default_factory=time.monotonic)
 
     def begin(self, step: int, steps: int) -> None:
-        """Gets the folder ready for the steps after `step`."""
+        """Prepares the run's folder for training to start or resume after `step`."""
         run = Run(self.writer.path)
         if self.saved and step < steps:
             log.info(f"Resuming after step {step}.")
@@ -78,7 +78,7 @@ class RunRecorder:
             log.info(f"final/ holds step {run.final_step} until the run has ended again.")
 
     def _is_finished(self, step: int) -> bool:
-        """Returns whether the run is finished. It is not if an extension of it is now called off or cut short."""
+        """Returns whether the run's final model is up to date. It is not if an extension is called off or cut short."""
         run = Run(self.writer.path)
         if any(change["step"] > step for change in run.changes):
             return False
@@ -120,7 +120,7 @@ class RunRecorder:
                 log.info(line)
 
     def log_diagnosis(self, step: int, message: str, positions: Mapping[str, int], batch: Sequence[Group]) -> RunError:
-        """Writes a diagnosis and its batch to the run folder, and returns the error with which the run ends."""
+        """Writes why training failed, and the step's batch, to the run folder, and returns the error to end it with."""
         self.writer.diagnosis({"step": step, "message": hide_in_message(message), **positions}, batch)
         folder = self.writer.path
         return RunError(f"{message}\nThe batch is in {folder / BATCH}. To run it again: surefoot replay {folder}")

@@ -42,17 +42,17 @@ class StepSource:
         raise NotImplementedError
 
     def look_ahead(self, step: int) -> None:
-        """Begins any work for the step after `step`, once this one's samples have been accepted."""
+        """Starts preparing the next training step's data in advance, once this step's samples have been accepted."""
 
     def tensors(self) -> dict[str, Tensor]:
-        """Returns the tensors that a checkpoint must hold besides the stream's position."""
+        """Returns the tensors that a checkpoint must hold for this source of training data, besides its position."""
         return {}
 
     def wait_until_idle(self) -> None:
-        """Returns once the engine is free for an evaluation."""
+        """Waits until any background sampling has ended, so that the engine is free for an evaluation."""
 
     def close(self) -> None:
-        """Gives up any work for later steps."""
+        """Abandons any sampling that was started in advance for later training steps."""
 
 
 class DatasetSource(StepSource):

@@ -43,7 +43,7 @@ class StopGuard:
         self.good = GoodState(step, copy.deepcopy(state), spoiled_from, self.version())
 
     def defer_signals(self) -> None:
-        """Makes signals wait for a save from now on, since there is a step to lose."""
+        """Makes stop signals wait for a checkpoint to be saved from now on, since there is a training step to lose."""
         if self.was_requested is None:
             self.is_stop_requested()
 
@@ -52,7 +52,7 @@ class StopGuard:
         return self.was_requested
 
     def check_undisturbed(self) -> None:
-        """Stops without keeping the samples if a signal came during sampling, as it may have hit graders and tools."""
+        """Stops the run and drops the step's samples if a signal came during sampling, as it may have hit graders."""
         if self.was_requested is False and self.is_stop_requested():
             self.stop()
 
@@ -71,7 +71,7 @@ class StopGuard:
             self.recorder.save_checkpoint(good.step, good.state, self.tensors(), good.spoiled_from)
 
     def save_if_finite(self) -> None:
-        """Saves the last good state unless its step overflowed, since a run should not resume from such weights."""
+        """Checkpoints the last completed training step unless it had NaNs or infinities, which no run should resume."""
         if self.good and not self.good.state["watch"]["nonfinite"]:
             self.save()
 

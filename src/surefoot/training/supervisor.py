@@ -110,7 +110,7 @@ class Supervisor:
         self.guard.mark(step, self.loop.state_dict(), self.loop.health.spoiled_from(step))
 
     def _keep_evidence(self, step: int, positions: dict[str, int], diagnosis: str) -> RunError:
-        """Leaves the diagnosis in the run folder, with the step's batch and where the data stood before it."""
+        """Writes why training failed to the run folder, with the step's batch and the data position before it."""
         loop = self.loop
         batch = []
         if loop.current_data:

@@ -18,7 +18,7 @@ class Symptom(NamedTuple):
 
 
 def symptoms(metrics: Mapping[str, Any], first: Mapping[str, float], config: Config) -> Iterator[Symptom]:
-    """Yields the symptoms that one step's `metrics` show. `first` has each metric's first value in the run."""
+    """Yields signs in a step's `metrics` that training is going wrong. `first` has each metric's first value."""
     if metrics.get("signal") == 0:
         cause = "Each prompt's completions all get the same reward, so there is no reward signal and nothing is learned"
         yield Symptom("signal", IN_A_ROW, cause, "Read samples/, and try the reward with `surefoot grade`.")

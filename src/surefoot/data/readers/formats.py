@@ -48,7 +48,7 @@ def read_file(path: Path, names: Collection[str], encoding: str | None = None) -
 
 
 def check_row_sizes(rows: Iterable[Any], file: str) -> NumberedRows:
-    """Numbers the rows, and refuses one that is over the size limit."""
+    """Yields a data file's rows with their numbers, and refuses a row that is over the size limit."""
     for number, row in enumerate(rows, 1):
         size = 0
         pending = [row]
@@ -68,7 +68,7 @@ def check_row_sizes(rows: Iterable[Any], file: str) -> NumberedRows:
 
 
 def _read_text(pieces: Iterator[str], file: str, suffix: str, names: Collection[str]) -> NumberedRows:
-    """Reads JSON, a table or plain lines. `names` are the columns that a table's header is recognised by."""
+    """Reads a text file's rows as JSON, CSV, TSV or plain lines. A table's header is recognised by `names`."""
     head = next(pieces, "")
     pieces = chain([head], pieces)
     if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\[\s*)?\{\s*"', head):

@@ -40,7 +40,7 @@ class JsonReader:
             self.position += 1
 
     def _peek(self) -> str:
-        """Moves to the next character that is not white space, and returns it; "" at the end."""
+        """Skips white space in the JSON text, and returns the next character without consuming it, or "" at the end."""
         while True:
             space = _SPACE.match(self.buffer, self.position)
             assert space
@@ -53,7 +53,7 @@ class JsonReader:
         self.position = to
 
     def _read_more(self) -> bool:
-        """Doubles the unread text, so that parsing a long row again and again stays linear."""
+        """Doubles the JSON reader's buffer of unread text, so that reparsing a long row stays linear."""
         unread = len(self.buffer) - self.position
         if unread > text.ROW_LIMIT:
             raise too_large(self.file, self.line)
@@ -95,7 +95,7 @@ class JsonReader:
 
 
 def unwrap_rows(values: NumberedRows) -> NumberedRows:
-    """Returns the rows inside a file that is one object, such as {"data": [...]}, or else the values themselves."""
+    """Returns the rows inside a JSON file that is one object, such as {"data": [...]}, or else the file's values."""
     head = list(islice(values, 2))
     if len(head) == 1:
         _, wrapper = head[0]

@@ -56,7 +56,7 @@ def read_table(lines: Iterator[str], file: str, suffix: str, names: Collection[s
 
 
 def _delimiter_score(sample: list[str], delimiter: str, names: Collection[str]) -> tuple[int, float]:
-    """Scores a delimiter by the known column names that it finds, then by the share of rows with one width."""
+    """Scores a CSV delimiter by the known column names that it finds, then by the share of rows with one width."""
     records = [cells for cells in csv.reader(sample, delimiter=delimiter) if cells] or [[]]
     known_names = max(_count_names(cells, names) for cells in records[:10])
     width, count = Counter(map(len, records)).most_common(1)[0]
@@ -98,7 +98,7 @@ def _records(reader: Any, file: str) -> Iterator[tuple[int, list[str]]]:
 
 
 def _find_header(head: list[list[str]], names: Collection[str]) -> tuple[list[str], int]:
-    """Returns the column names (numbers from 1 if there is no header) and the index of the first row of data."""
+    """Returns a CSV table's column names (numbers from 1 if it has no header) and the index of its first data row."""
     filled = [_count_filled(cells) for cells in head]
     # Titles and notes above the table fill one cell, or fewer than most rows do.
     usual_width = max(min(2, max(filled)), median_low(filled))

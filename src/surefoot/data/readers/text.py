@@ -26,7 +26,7 @@ def column_key(name: object) -> str:
 
 
 def decode_pieces(read: Callable[[int], bytes], file: str, encoding: str | None = None) -> Iterator[str]:
-    """Yields the text in pieces, with every line ending as \\n. The first non-ASCII piece settles the encoding."""
+    """Decodes a file in pieces, with every line ending as \\n. The first non-ASCII piece settles the encoding."""
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
     decoder = None
     line = 1

@@ -62,7 +62,7 @@ def check_roles(columns: Mapping[str, str]) -> None:
 
 @lru_cache(maxsize=256)
 def column_roles(keys: tuple[Any, ...], mapping: tuple[tuple[str, str], ...]) -> list[tuple[str, Any]]:
-    """Returns (role, column) pairs for these columns. Of two for one role, the later wins unless it is blank."""
+    """Pairs a data row's columns with roles such as prompt or answer. Of two for one role, the later non-blank wins."""
     by_name = {column_key(key): key for key in keys}
     mapped = {}
     overruled = set()
@@ -110,7 +110,7 @@ def has_completion(fields: Fields) -> bool:
 
 
 def field_for_role(fields: Fields, role: str, names: tuple[str, ...]) -> Any:
-    """Returns the value of `role`, or else of the columns in `names`, which must agree, or else None."""
+    """Returns a data row's value for `role`, or else that of the columns in `names`, which must agree, or else None."""
     if role in fields:
         return fields[role]
     found = [name for name in names if name in fields]

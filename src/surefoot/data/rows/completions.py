@@ -69,7 +69,7 @@ def _scored_reply(item: dict[str, Any]) -> Reply:
 def read_pair(
     fields: Fields, prompt: Content | None, last_reply: list[Reply], purpose: Purpose | None, images: list[Any]
 ) -> tuple[Content | None, list[Reply]]:
-    """Returns a pair's prompt and its chosen and rejected replies. A prompt that both sides repeat is split off."""
+    """Returns a preference row's prompt and chosen and rejected replies, splitting off a prompt that both repeat."""
     sides: list[Content] = []
     if "chosen" in fields:
         # Both sides repeat the prompt's images, so they are collected once at most.
@@ -107,7 +107,7 @@ def read_pair(
 
 
 def _shared_turn_count(chosen: list[Message], rejected: list[Message]) -> int:
-    """Counts the leading turns that both sides share, up to where the assistant replies on both."""
+    """Counts the leading turns that the chosen and rejected conversations share, up to an assistant's reply in both."""
     shared = 0
     for index in range(1, min(len(chosen), len(rejected))):
         if chosen[index - 1] != rejected[index - 1]:
@@ -121,7 +121,7 @@ def _shared_turn_count(chosen: list[Message], rejected: list[Message]) -> int:
 
 
 def _shared_prefix_length(chosen: str, rejected: str) -> int:
-    """Returns the shared prefix's length, cut before a space or, in scripts without spaces, after any character."""
+    """Returns the length of the prefix that chosen and rejected text share, cut before a space or at CJK characters."""
     first_difference = len(commonprefix([chosen[:-1], rejected[:-1]]))  # noqa: RUF071
     for end in range(first_difference, 0, -1):
         at_space = chosen[end].isspace() and rejected[end].isspace() and not chosen[end - 1].isspace()

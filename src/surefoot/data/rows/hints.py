@@ -8,7 +8,7 @@ from surefoot.groups import Example
 
 
 def with_hint(example: Example, column: str) -> Example:
-    """Appends the hint column's text to the last user turn, after a blank line."""
+    """Appends a row's hint column, which only the teacher sees, to its last user turn after a blank line."""
     cells = {column_key(name): value for name, value in example.row.items()}
     hint = as_prompt_text(cells.get(column_key(column)))
     if not hint.strip():

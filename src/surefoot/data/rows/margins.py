@@ -9,7 +9,7 @@ from surefoot.groups import Example
 
 
 def margin_of(example: Example) -> float:
-    """Returns the row's margin, or 0 if it has none. Raises UnusableRow if it is not a finite number."""
+    """Returns a preference row's `margin`, or 0 if it has none. Raises UnusableRow if it is not a finite number."""
     value = row_fields(example.row, {}).get("margin")
     if value is None:
         return 0.0

@@ -49,7 +49,7 @@ def without_nulls(value: Any) -> Any:
 
 
 def with_null_arguments_kept(value: list[Any], is_from_json: bool) -> list[Any]:
-    """Returns turns whose calls have their arguments as JSON text, in which a null stays, unless a table added it."""
+    """Converts chat turns' tool call arguments to JSON text, so that their nulls stay, unless a table added them."""
     turns = [turn for turn in value if isinstance(turn, dict)]
     # A table gives every turn the same keys, and every call the arguments of all calls.
     has_same_keys = all(turn.keys() == turns[0].keys() for turn in turns)
@@ -87,7 +87,7 @@ def as_list(value: Any) -> list[Any]:
 
 
 def is_plain_list(value: Any) -> bool:
-    """Whether this is a list with no dicts in it, so neither turns nor scored replies."""
+    """Whether a data cell is a list with no dicts in it, and so holds neither chat turns nor scored replies."""
     return isinstance(value, list) and not any(isinstance(item, dict) for item in value)
 
 
@@ -113,7 +113,7 @@ def as_prompt_text(value: Any) -> str:
 
 
 def is_trained(mark: Any) -> bool:
-    """Reads a turn's weight or flag."""
+    """Returns whether a chat turn's weight or flag marks it as trained. Refuses any weight other than 0 or 1."""
     text = str(mark).strip().lower()
     if text not in ("true", "1", "1.0", "false", "0", "0.0"):
         raise UnusableRow("a turn has a weight other than 0 or 1, and turns are only trained in full or not at all")

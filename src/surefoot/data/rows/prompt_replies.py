@@ -94,7 +94,7 @@ def _read_prompt(fields: Fields, images: list[Any]) -> Content | None:
 
 
 def _with_inputs(prompt: Content, inputs: list[Any]) -> Content:
-    """Adds each input on a new line after the prompt, or after its last user turn."""
+    """Appends each of a data row's input columns on a new line to the prompt, or to its last user turn."""
     added = ""
     for value in inputs:
         if value is not None:

@@ -91,7 +91,7 @@ def _with_null_arguments(fields: Fields, file: str) -> Fields:
 
 
 def _task(fields: Fields, row: Mapping[str, Any], file: str, line: int, name: str) -> Example:
-    """Builds an agent's example. The agent writes its own prompts, so the row's only serves rewards and reports."""
+    """Builds the example for a row of agent training. The row's prompt only serves rewards and reports."""
     try:
         exchange = read_exchange(fields, "prompts", [])
     except (UnusableRow, Ambiguous):
@@ -139,7 +139,7 @@ def example_for_grading(
 
 
 def roles_by_column(row: Mapping[str, Any], columns: Mapping[str, str]) -> dict[Any, str]:
-    """Maps each column to its role, or to its name if it has none. Columns that `columns` overrules are left out."""
+    """Maps a data row's columns to roles such as prompt, or else to their names, omitting those `columns` overrules."""
     pairs = column_roles(tuple(row), tuple(columns.items()))
     return {key: role for role, key in reversed(pairs)}
 

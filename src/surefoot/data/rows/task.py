@@ -45,11 +45,11 @@ class Task:
 
     @cached_property
     def columns(self) -> list[str]:
-        """The columns that `prompt` names, in its order."""
+        """The data columns that the `prompt` format string names, in its order."""
         return list(dict.fromkeys(filter(None, _PIECE.findall(self.prompt or ""))))
 
     def fill(self, texts: Mapping[str, str]) -> str:
-        """Returns `prompt` filled with a text for each of its columns. Braces in those texts stay as they are."""
+        """Fills the `prompt` format string with a text for each column. Braces in those texts stay as they are."""
         prompt = self.prompt or ""
 
         def filled(piece: re.Match[str]) -> str:
@@ -73,7 +73,7 @@ class Task:
         return kept | {"prompt": self.fill(texts)}
 
     def finish(self, prompt: Content | None, fields: Fields, row: Mapping[str, Any]) -> Content | None:
-        """Adds the system message, and applies a format that names a conversation to its last user turn."""
+        """Adds the system message to a row's prompt, and applies a chat's `prompt` format to its last user turn."""
         cells = self._cells(row)
         if cells and isinstance(prompt, list) and (column := _conversation_column(cells, fields)):
             texts = {name: chat.as_prompt_text(cell) for name, cell in cells.items() if name != column}
@@ -90,7 +90,7 @@ class Task:
         return [{"role": "system", "content": self.system}, *prompt]
 
     def _cells(self, row: Mapping[str, Any]) -> dict[str, Any] | None:
-        """Returns the row's values for the columns that `prompt` names, or None if the format does not apply."""
+        """Returns a row's values for the columns that the `prompt` format names, or None if it does not apply."""
         if not self.prompt:
             return None
         by_key = {column_key(name): value for name, value in row.items()}

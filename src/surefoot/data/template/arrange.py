@@ -19,7 +19,7 @@ class _Call:
 
 
 def with_call_ids(messages: list[Message], any_call_id: bool) -> list[Message]:
-    """Gives each call an id, and puts its result after its turn, in the calls' order, with its id and name."""
+    """Gives each tool call in a chat an id, and puts its result after its turn, in call order, with its id and name."""
     calls = _calls_in(messages, any_call_id)
     if not calls:
         return messages
@@ -52,7 +52,7 @@ def _as_id(value: object) -> str | None:
 
 
 def _match_results(messages: list[Message], calls: list[_Call]) -> None:
-    """Matches results to calls by id, then by the tool's name, then by order. Only an id reaches an earlier turn."""
+    """Matches tool results to calls by id, then by tool name, then by order. Only an id reaches an earlier turn."""
 
     def by_id(result: Message, call: _Call, turn: int) -> bool:
         return call.given_id is not None and call.given_id == _as_id(result.get("tool_call_id"))
@@ -84,7 +84,7 @@ def _match_results(messages: list[Message], calls: list[_Call]) -> None:
 
 
 def _results_of(calls: list[_Call], messages: list[Message]) -> list[Message]:
-    """Returns the calls' results in order. A gap gets an empty one, or a later result would pass for that call's."""
+    """Returns the tool calls' result messages in order, with an empty one for an unanswered call before the last."""
     answered = max((place for place, call in enumerate(calls, 1) if call.result is not None), default=0)
     results = []
     for call in calls[:answered]:
@@ -96,7 +96,7 @@ def _results_of(calls: list[_Call], messages: list[Message]) -> list[Message]:
 
 
 def with_single_calls(messages: list[Message]) -> list[Message]:
-    """Gives each call a turn of its own, followed by its result. The messages have been through `with_call_ids`."""
+    """Splits parallel tool calls into a chat turn each, followed by its result. Results must be in call order."""
     single = []
     index = 0
     while index < len(messages):

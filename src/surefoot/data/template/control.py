@@ -19,7 +19,7 @@ _WORD_IN_A_SENTENCE = re.compile(r"(?<=[a-z,]) \S+")
 def find_control_tokens(
     writer: TurnWriter, source: str, specials: Collection[str], stops: Collection[str]
 ) -> ControlTokens:
-    """Finds the tokens that give a conversation its structure. `stops` are those at which the sampler stops."""
+    """Finds the special tokens that structure a chat template's conversations. `stops` are the sampler's stops."""
     renderer = writer.renderer
     tokenizer = renderer.tokenizer
     specials = [token for token in specials if not token[0].isalnum()]  # An added word is no marker.

@@ -16,7 +16,7 @@ _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n", "\r": "\\r"})
 
 
 def with_defaults(source: Source, renderer: Renderer, system: str | None) -> Source:
-    """Returns a template that writes what `renderer` does for a row which is given `system`."""
+    """Returns a Jinja chat template with the run's template variables and `system` message written in as defaults."""
     if isinstance(source, dict):
         return {name: str(with_defaults(each, renderer, system)) for name, each in source.items()}
     statements = []

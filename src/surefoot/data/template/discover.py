@@ -37,13 +37,13 @@ class Ending:
     opens_next_turn: bool = False
 
     def apply(self, text: str) -> str:
-        """Turns the template's text for a last turn into what the model writes, up to its stop token."""
+        """Turns a chat template's rendering of a last turn into what the model writes, up to its stop token."""
         text = text.removesuffix(self.trailer)
         return text if text.endswith(self.token) else text + self.gap + self.token
 
 
 def calling(*calls: ToolCall) -> Message:
-    """Returns an assistant's turn that makes these calls."""
+    """Returns an assistant's chat message that makes these tool calls."""
     written = []
     for call in calls:
         written.append(
@@ -53,7 +53,7 @@ def calling(*calls: ToolCall) -> Message:
 
 
 def offering(*calls: ToolCall) -> list[dict[str, Any]]:
-    """Returns schemas of the tools that these calls use."""
+    """Returns JSON schemas for the tools that these tool calls use, inferred from their arguments."""
     types = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
     tools = []
     for call in calls:
@@ -72,7 +72,7 @@ def template_error(what: str, text: str) -> InputError:
 
 
 def try_render(renderer: Renderer, messages: list[Message], tools: Tools = None, ask: bool = False) -> str:
-    """Renders a conversation, or returns "" if the template refuses it."""
+    """Renders a conversation with the chat template, or returns "" if the template refuses it."""
     try:
         return renderer.render(messages, tools, ask)
     except UnusableRow:
@@ -156,7 +156,7 @@ def find_call_ending(renderer: Renderer, specials: Sequence[str], answer_ending:
 
 
 def find_history_ending(renderer: Renderer, specials: Sequence[str], reasoning: ReasoningFormat | None) -> str:
-    """Returns the token after an earlier turn, at which a model may stop too, or "" if it also occurs inside turns."""
+    """Returns the token that a chat template puts after an earlier assistant turn, or "" if it also occurs in turns."""
     following = try_render(renderer, [USER, ASSISTANT, USER]).partition(ANSWER)[2]
     closing = try_render(renderer, [USER, ASSISTANT]).partition(ANSWER)[2]
     token = _first_special(following, specials)
@@ -171,7 +171,7 @@ def _first_special(text: str, specials: Sequence[str]) -> str | None:
 
 
 def _next_header(following: str, trailer: str, specials: Sequence[str]) -> Ending | None:
-    """Returns the ending for a template that closes no turn, where the model stops by opening the next one."""
+    """Returns a turn's ending for a chat template with no end token, where the model stops by opening the next turn."""
     token = _first_special(following, specials)
     if token is None or not following.lstrip().startswith(token):
         return None
@@ -221,14 +221,14 @@ def _reasoning_from_field(renderer: Renderer, prompt: str, head: str) -> Reasoni
 
 
 def _last_marker(text: str) -> str:
-    """Returns the text from its last tag on, or only its last line if that is shorter."""
+    """Returns rendered chat text from its last markup tag on, or only its last line if that is shorter."""
     tags = list(TAG.finditer(text))
     line_start = text.rstrip().rfind("\n") + 1
     return text[max(line_start, tags[-1].start() if tags else 0) :]
 
 
 def _reasoning_from_tags(renderer: Renderer, source: str, prompt: str, head: str) -> ReasoningFormat | None:
-    """Finds reasoning tags in the content, from a template that writes an empty block or cuts at the closing tag."""
+    """Infers reasoning tags such as `<think>` from a chat template that writes an empty block or strips old ones."""
     for closing in dict.fromkeys(TAG.findall(source)):
         opening = closing.replace("/", "", 1)
         if opening == closing:

@@ -13,7 +13,7 @@ _FIELD_IN_JINJA = re.compile(rf'{COLUMNS_VARIABLE}\|default\({{}}\)\)\.get\("([\
 
 
 def as_jinja(text: str, bos: str, closes: bool) -> str:
-    """Converts the `template` setting to Jinja. Unless it `closes`, it puts no end token after a reply."""
+    """Converts a `{prompt}`/`{response}` format to a Jinja chat template. With `closes`, replies get an end token."""
     opening, rest = text.split("{prompt}", 1)
     between, after = rest.split("{response}", 1)
     # The space before a reply belongs to its first token, so the prompt must not end in it.
@@ -33,7 +33,7 @@ def as_jinja(text: str, bos: str, closes: bool) -> str:
 
 
 def fields_of(source: str) -> list[str]:
-    """Returns the column names that a template from `as_jinja` asks for."""
+    """Returns the data columns that a Jinja chat template, converted from the `template` setting, refers to."""
     return _FIELD_IN_JINJA.findall(source)
 
 

@@ -34,7 +34,7 @@ class JsonCalls:
     arguments_key: str = "arguments"
 
     def parse(self, text: str, tools: Tools) -> tuple[str, list[ToolCall]]:
-        """Returns the text before the calls, and the calls. Hermes tags and bare JSON are read for any template."""
+        """Splits a reply into its leading text and its JSON tool calls. Hermes tags and bare JSON are always read."""
         if self.open and self.open in text:
             return text.partition(self.open)[0], list(self._tagged_calls(text))
         if JsonCalls.open in text:

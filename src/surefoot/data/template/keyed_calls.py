@@ -67,7 +67,7 @@ class KeyedCalls:
         return text.partition(trigger)[0], calls
 
     def _read_calls(self, text: str, position: int, schemas: dict[str, Any], calls: list[ToolCall]) -> int:
-        """Adds the calls that start at `position`, and returns where they end."""
+        """Parses the key-value tool calls at `position` of a reply into `calls`, and returns where they end."""
         position = _expect(_loose(self.start), text, position).end()
         while True:
             name = _expect(rf"\s*({_NAME})", text, position)
@@ -85,7 +85,7 @@ class KeyedCalls:
                 return position
 
     def _read_value(self, text: str, position: int, schema: Any) -> tuple[Any, re.Match[str]]:
-        """Reads a value up to the first delimiter before which it is well-formed, as it may hold that delimiter."""
+        """Reads a tool call's argument up to the first delimiter before which it is well-formed, as it may hold one."""
         for kind in dict.fromkeys((self.strings, self.others)):
             opening = re.compile(_before_value(kind.after_key)).match(text, position)
             if opening is None:
@@ -107,7 +107,7 @@ class KeyedCalls:
         return text
 
     def _by_schema(self, text: str, schema: Any) -> Any:
-        """Decodes an unquoted value by the tool's schema, which alone tells the number 7 from the text "7"."""
+        """Decodes a tool call's unquoted argument by the tool's schema, which tells the number 7 from the text "7"."""
         allowed = _types_of(schema)
         with suppress(ValueError):
             value = self._literal(text)
@@ -156,7 +156,7 @@ def _loose(delimiter: str) -> str:
 
 
 def _before_value(delimiter: str) -> str:
-    """Returns the pattern before a value, which leaves it any white space that the template did not write."""
+    """Returns a regex for the delimiter before a tool call's argument, leaving extra white space to the value."""
     body = delimiter.rstrip()
     return f"{_loose(body)}(?:{re.escape(delimiter[len(body) :])})?"
 
@@ -182,7 +182,7 @@ def _types_of(schema: Any) -> set[str]:
 
 def learn_keyed_calls(write: WriteCalls, parallel: bool) -> KeyedCalls | None:
     def between(values: list[Any]) -> tuple[list[str], Delimiters] | None:
-        """Returns the texts around the name, keys and values of a call with these values."""
+        """Returns the delimiters that a chat template writes around a tool call's name, keys and these values."""
         call = ToolCall("zqfirst", dict(zip(("zqa", "zqb"), values, strict=False)))
         marks = [call.name]
         for key, value in call.arguments.items():

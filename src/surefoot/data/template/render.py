@@ -79,7 +79,7 @@ class ControlTokens:
         return reply
 
     def as_text(self, message: Message) -> Message:
-        """Returns the message with its spellings marked, and without the end token that the template will add."""
+        """Escapes text in a chat message that spells control tokens, and drops the end token that the template adds."""
         content = message["content"]
         spellings = self.in_tool_text if message["role"] == "tool" else self.in_messages
         if len(message) == 2 and not spellings.occur_in(content):
@@ -105,7 +105,7 @@ class Renderer:
     control: ControlTokens = ControlTokens()
 
     def render(self, messages: list[Message], tools: Tools = None, ask: bool = False) -> str:
-        """Renders messages as marked text for `Template.tokens`. With `ask`, it ends in the generation prompt."""
+        """Renders a chat, with control tokens in messages escaped. With `ask`, it ends in the generation prompt."""
         messages = [self.control.as_text(message) for message in messages]
         tools = self.control.in_tool_text.marked(tools)
         variables = self.control.in_messages.marked(self.variables)
@@ -132,7 +132,7 @@ class Renderer:
         return text
 
     def arranged(self, messages: list[Message]) -> list[Message]:
-        """Returns the turns in the order and number in which the template is given them."""
+        """Reorders, splits or merges tool calls and system messages into the form that the chat template accepts."""
         messages = self.with_calls_arranged(messages)
         places = [index for index, message in enumerate(messages) if message["role"] == "system"]
         if not places:
@@ -172,7 +172,7 @@ class Renderer:
         return message | {"tool_calls": calls}
 
     def content(self, text: str | None) -> str | list[dict[str, str]] | None:
-        """Returns a message's text in the form that the template takes."""
+        """Returns a message's content as the chat template takes it: a string, or a list of text and image parts."""
         if text is None:
             return None
         if not self.takes_parts:

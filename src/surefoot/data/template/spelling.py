@@ -26,7 +26,7 @@ class Spellings:
         return self.pattern.search(text) is not None
 
     def marked(self, value: Any) -> Any:
-        """Returns text, or lists and dicts of it, with a mark in each spelling."""
+        """Escapes text that spells a control token, so that it is tokenised as text. Recurses into lists and dicts."""
         if isinstance(value, str):
             return self.pattern.sub(_with_mark, value)
         if isinstance(value, dict):
@@ -70,7 +70,7 @@ class MarkedTextTokenizer:
 
     @cached_property
     def _backend(self) -> Any:
-        """A copy of the tokenizer that looks for added tokens first, and then drops the marks."""
+        """A copy of the tokenizer that matches added tokens first, and then drops the marks that escape spelt ones."""
         backend = self.tokenizer.backend_tokenizer
         settings = json.loads(backend.to_str())
         drop_marks = {"type": "Replace", "pattern": {"String": MARK}, "content": ""}

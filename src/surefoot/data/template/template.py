@@ -60,7 +60,7 @@ class Template:
         date: datetime.date | None = None,
         model_stops: Collection[int] = (),
     ) -> None:
-        """`text` replaces the chat template. A tokenizer with neither gets `DIALOGUE` or `PLAIN`.
+        """Wraps a tokenizer's chat template, or `text` in its place. With neither, it uses `DIALOGUE` or `PLAIN`.
 
         The result becomes the tokenizer's own template, so that it is saved with the model. Unless it `closes`, it
         puts no end token after a reply. `model_stops` are the stop tokens of the model's generation config.
@@ -124,7 +124,7 @@ class Template:
         return with_defaults(self.tokenizer.chat_template, self.writer.renderer, system)
 
     def with_variables(self, variables: Mapping[str, Any]) -> "Template":
-        """Returns a copy of the template that renders with these variables, such as one row's."""
+        """Returns a copy of the chat template that renders with these Jinja variables, such as one row's."""
         if not variables:
             return self
         switched = copy.copy(self)
@@ -133,7 +133,7 @@ class Template:
         return switched
 
     def keeping(self, tokens: Collection[str]) -> "Template":
-        """Returns the template under which a message's spelling of one of `tokens` is that token."""
+        """Returns a copy of the chat template in which these special `tokens`, spelt in a message, are not escaped."""
         if self.control.in_messages.tokens.isdisjoint(tokens):
             return self
         kept = copy.copy(self)
@@ -142,7 +142,7 @@ class Template:
         return kept
 
     def sampled_specials(self, tokens: np.ndarray) -> list[str]:
-        """Returns the special tokens that a model has written inside its turns, as opposed to spelling them."""
+        """Returns the special tokens, other than stop tokens, that occur among a reply's sampled token ids."""
         inside = set(tokens.tolist()) - self.stop_ids(None)
         return [token for index, token in self._specials_by_id.items() if index in inside]
 
@@ -152,7 +152,7 @@ class Template:
 
     @property
     def end(self) -> str:
-        """The token that ends an answer."""
+        """The chat template's token that ends an assistant's answer."""
         return self.writer.answer_ending.token
 
     def stop_ids(self, configured: int | Sequence[int] | None) -> frozenset[int]:
@@ -162,7 +162,7 @@ class Template:
         return frozenset(each for each in ids if each is not None)
 
     def answer_stop_ids(self) -> frozenset[int]:
-        """Returns the stop tokens, except one that says that a tool's result is to follow."""
+        """Returns the ids of the tokens that end an answer, without a stop token that awaits a tool's result."""
         return frozenset(self.tokenizer.convert_tokens_to_ids(list(self.control.closers))) | self.teacher_stops
 
     def decode(self, tokens: list[int]) -> str:
@@ -195,7 +195,7 @@ class Template:
         return self.tokenizer.decode(prompt[-_PROMPT_END_TOKENS:].tolist())
 
     def parse(self, text: str, prompt: str, tools: Tools = None) -> ParsedReply:
-        """Parses a reply to `prompt` into reasoning and answer, and into calls if there are `tools`."""
+        """Parses a model's reply to `prompt` into reasoning and answer, and into tool calls if there are `tools`."""
         reply = (self.writer.reasoning or THINK).parse(text, prompt)
         if tools and (parser := self._call_parser_if_any):
             answer, calls = parser.parse(reply.answer, tools)
@@ -208,7 +208,7 @@ class Template:
 
     @cached_property
     def call_parser(self) -> CallParser:
-        """Raises InputError if calls cannot be read."""
+        """The parser for the chat template's format of tool calls. Raises InputError if they cannot be parsed."""
         if self.writer.hides_calls and getattr(self.tokenizer, "response_template", None):
             return ResponseTemplateCalls(self.tokenizer)
         return choose_call_parser(self.writer.calls_text, self.writer.renderer.style.parallel_calls, self.tokenizer)
@@ -222,7 +222,7 @@ class Template:
             return None
 
     def between_turns(self, outline: Sequence[TurnOutline], tools: Tools) -> str:
-        """Returns the text from the end of the last turn's own words up to the next generation prompt.
+        """Returns the chat template's text between the model's last turn and the end of the next generation prompt.
 
         It begins with the template's end token for that turn. Markers stand in for all that the model wrote.
         """
@@ -238,7 +238,7 @@ class Template:
             raise InputError(f"An observation cannot be shown to the model: {reason}.") from None
 
     def after_turn(self, messages: list[Message], index: int, tools: Tools) -> str:
-        """Returns a conversation's text after the assistant's own words at `index`, which continues their tokens.
+        """Returns the rendered chat that follows the assistant's words at `index`, to append to their sampled tokens.
 
         It renders the marker `VALUE` in place of those words. Raises UnusableRow or InputError if that fails.
         """
@@ -271,7 +271,7 @@ class Template:
         return calling(*outlined)
 
     def check_episodes(self, tools: Tools, environment: bool) -> None:
-        """Refuses, before anything is sampled, a template under which calls or observations would be lost."""
+        """Refuses, before any sampling, a chat template that would lose tool calls or environment observations."""
         kinds: list[list[ToolCall]] = [[]] if environment else []
         if tools:
             self.call_parser  # noqa: B018

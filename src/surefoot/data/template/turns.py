@@ -78,14 +78,14 @@ class TurnWriter:
         )
 
     def prompt(self, messages: list[Message], tools: Tools) -> str:
-        """Returns the generation prompt. Text that has been through the template is used as it is."""
+        """Renders messages with the chat template's generation prompt. Already templated text is used as it is."""
         if self.is_templated(messages, tools):
             text = messages[0]["content"].replace(IMAGE, self.renderer.image_tag)
             return text if text.lstrip().startswith(self.bos) else self.bos + text
         return self.rendered_prompt(messages, tools)
 
     def rendered_prompt(self, messages: list[Message], tools: Tools) -> str:
-        """Returns what the model sees before it writes, with every message taken as text."""
+        """Renders messages with the chat template's generation prompt, even if their text looks templated already."""
         return self.renderer.render(self._in_own_form(messages), tools, ask=True)
 
     def is_formatted(self, text: str) -> bool:
@@ -148,7 +148,7 @@ class TurnWriter:
         return before + written.rpartition(ANSWER)[0]
 
     def own_words(self, message: Message, tools: Tools) -> str:
-        """Renders a turn that has no reasoning, without its header and its stop token."""
+        """Renders an assistant's chat turn that has no reasoning, without its role header and its stop token."""
         head = self.renderer.render([USER, ASSISTANT], tools).partition(ANSWER)[0]
         if self.reasoning:
             head = head.removesuffix(self.reasoning.answer_open)
@@ -183,7 +183,7 @@ class TurnWriter:
             )
 
     def _raw_reply(self, content: str) -> str:
-        """Returns the reply to a prompt that has been through the template, without its own end token."""
+        """Returns the reply to an already chat-templated prompt, with control tokens escaped and no end token."""
         control = self.renderer.control
         return control.in_raw_replies.marked(control.without_own_end(content))
 
@@ -200,7 +200,7 @@ class TurnWriter:
         return converted
 
     def _has_right_reasoning(self, before: str, written: str, message: Message) -> bool:
-        """Returns whether the turn's reasoning is there if it has any, is opened once, and is closed."""
+        """Whether a rendered assistant turn keeps the message's reasoning, if any, and opens and closes it once."""
         form = self.reasoning or THINK
         if form.is_open(before) and (
             form.close.strip() not in written or written.lstrip().startswith(form.open.strip())
@@ -225,7 +225,7 @@ class TurnWriter:
         return "", bare
 
     def _composed(self, before: str, message: Message, tools: Tools) -> str:
-        """Builds the turn from its parts, where the template's finished turn does not continue its own prompt."""
+        """Builds an assistant turn's text from its parts, if the chat template's does not follow its own prompt."""
         form = self.reasoning or THINK
         ending = self._ending(message)
         opened = form.is_open(before)

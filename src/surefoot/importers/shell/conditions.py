@@ -19,7 +19,7 @@ _CONNECTIVES = ((("||", "-o"), True), (("&&", "-a"), False))
 
 
 def decide(words: Sequence[str], is_here: Callable[[str], object]) -> bool | None:
-    """Evaluates the words between a test's brackets, or returns None. A file that is missing here is undecided."""
+    """Evaluates a shell `[ ... ]` test, or returns None if it cannot be decided, as for a file that is missing here."""
     for connectives, decisive in _CONNECTIVES:
         position = _find_outside_parentheses(words, connectives)
         if position:

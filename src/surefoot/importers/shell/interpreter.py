@@ -64,7 +64,7 @@ def read_script(text: str, path: Path, environment: Mapping[str, str], arguments
 
 
 def _readable_statements(tree: Node, path: Path, script: Script) -> list[Node]:
-    """Returns the statements that parse. Short ones that do not are skipped, unless they have flags."""
+    """Returns a shell script's statements that parse. Short ones that do not are skipped, unless they have flags."""
     statements = tree.children
     if tree.is_error:
         statements = [tree]
@@ -159,7 +159,7 @@ class _Interpreter:
         return _Interpreter(dict(self.variables), dict(self.functions), self.script, self.budget, self.path)
 
     def _look_into(self, nodes: Sequence[Node]) -> bool:
-        """Notes the commands of a branch that is not followed. Returns whether it sets a variable."""
+        """Notes the commands in a shell script's branch that is not taken. Returns whether it sets a variable."""
         branch = self._copy()
         branch._run_all(nodes)
         return branch.variables != self.variables
@@ -168,7 +168,7 @@ class _Interpreter:
         self.script.guesses.append(f"Line {line_of(condition)}: {source_of(condition)[:80]} is taken {outcome}.")
 
     def _forget(self, names: Sequence[str], statement: Node) -> None:
-        """Marks as unknown the variables that a statement sets in a way that is not followed."""
+        """Marks as unknown the shell variables that a statement sets in a way that cannot be simulated."""
         for name in filter(str.isidentifier, names):
             self.variables[name] = [computed(source_of(statement))]
 
@@ -190,7 +190,7 @@ class _Interpreter:
         self.budget.spend(sum(len(item) + 1 for item in variables[name]))
 
     def _redirected(self, node: Node) -> Status:
-        """Runs a redirected command, with the later arguments that the grammar mistakes for redirection targets."""
+        """Simulates a shell command with a redirection, including later arguments that the parser took for targets."""
         body = node.child_by_field_name("body")
         if body is None:
             return True
@@ -319,14 +319,14 @@ class _Interpreter:
         return words
 
     def _condition(self, nodes: Sequence[Node]) -> Status:
-        """Runs the commands of a condition, discards what they print, and returns their status."""
+        """Simulates the commands of a shell condition, discards what they print, and returns their status."""
         printed = self.printed
         status = self._run_all(nodes)
         self.printed = printed
         return status
 
     def _list(self, node: Node) -> Status:
-        """Runs an and-list or an or-list. A left side that cannot be decided is taken to fail, and gives None."""
+        """Simulates a shell `&&` or `||` list. An undecidable left side is taken to fail, and gives None."""
         left, connective, right = (child for child in node.children if child.type != "comment")
         status = self._condition([left])
         if connective.type == "||":
@@ -346,7 +346,7 @@ class _Interpreter:
         return status
 
     def _if(self, children: Sequence[Node]) -> Status:
-        """Runs an `if`, given its children, or those of an `elif` and the clauses after it."""
+        """Simulates a shell `if` statement, given its syntax nodes, or those of an `elif` and the clauses after it."""
         then = [child.type for child in children].index("then")
         condition = [child for child in children[:then] if child.is_named]
         clauses = [child for child in children[then:] if child.type in ("elif_clause", "else_clause")]

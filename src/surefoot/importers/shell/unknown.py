@@ -8,12 +8,12 @@ _UNSET_VARIABLE = re.compile(rf"{_UNSET}\$\{{(\w+)\}}")
 
 
 def computed(source: str) -> str:
-    """Returns a one-word placeholder for what a program would print."""
+    """Returns a one-word placeholder for a shell expression whose value is unknown, such as a command's output."""
     return _COMPUTED + re.sub(r"\s+", "\xa0", source)
 
 
 def unset(name: str) -> str:
-    """Returns a placeholder for a variable that the script expects from its environment."""
+    """Returns a placeholder for a variable that a shell script expects from its environment."""
     return f"{_UNSET}${{{name}}}"
 
 
@@ -26,7 +26,7 @@ def unset_names(text: str) -> list[str]:
 
 
 def in_empty_environment(text: str) -> str:
-    """Removes the placeholders of unset variables, which conditions and defaults see as empty."""
+    """Removes the placeholders of unset variables from a shell word, as conditions and defaults see them as empty."""
     return _UNSET_VARIABLE.sub("", text)
 
 

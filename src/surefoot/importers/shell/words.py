@@ -48,7 +48,7 @@ class Expander:
     """A function that returns what the commands in a substitution print."""
 
     def words(self, nodes: Sequence[Node]) -> list[str]:
-        """Expands nodes with word splitting, as for a command's arguments or an array's items."""
+        """Expands shell syntax nodes with word splitting, as for a command's arguments or an array's items."""
         words = []
         for node in nodes:
             text = self._expand(node, splits=True)
@@ -60,13 +60,13 @@ class Expander:
         return words
 
     def text(self, node: Node | None) -> str:
-        """Expands a node without word splitting, as for the value in an assignment."""
+        """Expands a shell syntax node without word splitting, as for the value in an assignment."""
         if node is None:
             return ""
         return self._expand(node, splits=False).replace(_BREAK, " ")
 
     def number(self, node: Node) -> int | None:
-        """Evaluates `$(( ))` or `(( ))`, or returns None if its value cannot be told."""
+        """Evaluates the shell arithmetic in `$(( ))` or `(( ))`, or returns None if its value is unknown."""
         expression = re.sub(r"^\$?\(\(|\)\)$|^\$\[|\]$", "", self._with_values(node).strip())
         return calculate(expression, self._value_of)
 
@@ -116,7 +116,7 @@ class Expander:
         return _join(node, start, end, lambda child: self._expand(child, splits))
 
     def _parameter(self, node: Node) -> str:
-        """Expands `$NAME`, or `${NAME}` with any operator."""
+        """Expands a shell variable: `$NAME`, or `${NAME}` with any operator."""
         if not node.named_children:
             return computed(source_of(node))
         reference = node.named_children[0]
@@ -175,7 +175,7 @@ class Expander:
         return default
 
     def _items(self, reference: Node) -> list[str] | None:
-        """Returns the items that a variable reference selects, or None if it is not set."""
+        """Returns the items that a reference to a shell variable or array selects, or None if it is not set."""
         name = source_of(reference)
         index = "0"
         if reference.type == "subscript":
@@ -203,7 +203,7 @@ class Expander:
 
 
 def _join(node: Node, start: int, end: int, expand: Callable[[Node], str]) -> str:
-    """Returns the node's text from byte `start` to `end`, with each named child expanded."""
+    """Returns a shell syntax node's text from byte `start` to `end`, with the expansions inside it applied."""
     source = node.text or b""
     text = ""
     position = start
@@ -239,7 +239,7 @@ def _or_unset(value: str | None, name: str) -> str:
 
 
 def _edit(value: str, operator: str, operand: str) -> str | None:
-    """Applies a change of case, a trim by pattern or a plain replacement. Returns None for any other operator."""
+    """Applies a shell `${NAME...}` operator that changes case, trims or replaces. Returns None for any other."""
     if len(value) + len(operand) > _LONGEST_TRIMMED:
         return None
     if operator in _CHANGES_OF_CASE:

@@ -41,7 +41,7 @@ def convert(command: Command, script: Path) -> FlagMapper:
 
 
 def _config_file(options: dict[str, Any], script: Path) -> dict[str, Any] | None:
-    """Returns the flags in the user's own Hydra config, or None if the script names one that is missing."""
+    """Returns the flags in a verl script's own Hydra config file, or None if the script names one that is missing."""
     if "config_name" not in options:
         return {}
     name = Path(str(options.get("config_path", "")), str(options["config_name"]))

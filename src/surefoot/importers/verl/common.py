@@ -57,7 +57,7 @@ def convert_model(mapper: FlagMapper, model: str) -> None:
 
 
 def _convert_lora(mapper: FlagMapper, sizes: str, modules: str, default_alpha: int) -> None:
-    """Maps LoRA's rank and alpha, which have the prefix `sizes`, and its targets, with the prefix `modules`."""
+    """Maps verl's LoRA rank and alpha flags (prefix `sizes`) and targets (prefix `modules`) to our settings."""
     mapper.settings["lora.alpha"] = default_alpha
     mapper.copy({f"{sizes}rank": "lora.rank", f"{sizes}alpha": "lora.alpha"})
     targets = as_list(mapper.get(f"{modules}target_modules", "all-linear"))

@@ -135,7 +135,7 @@ def _with_small_steps(setup: JobSetup) -> Config:
 
 
 def _with_varied_rewards(groups: Sequence[Group]) -> list[Group]:
-    """Gives siblings alternating rewards, so that there is a backward pass to try."""
+    """Gives each group's trajectories alternating rewards of 0 and 1, so that a trial step has a backward pass."""
     varied = []
     for group in groups:
         trajectories = []

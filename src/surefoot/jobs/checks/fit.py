@@ -53,7 +53,7 @@ def _longest_sequence(config: Config) -> int:
 
 
 def _workload(config: Config, sizes: ModelSizes, workers: int, device_bytes: float) -> Workload:
-    """Returns one worker's workload, with the shortest passes that the settings allow."""
+    """Returns one worker's workload for a memory estimate, with the shortest passes that the settings allow."""
     device = "cuda"
     if config.device == "cpu":
         device = "cpu"

@@ -36,7 +36,7 @@ def quick_checks(setup: JobSetup, output: Path) -> Iterator[Finding]:
 
 
 def _ignored_settings(setup: JobSetup) -> Iterator[Finding]:
-    """Warns of ignored settings that were not refused, being harmless or in the run since it began."""
+    """Warns of settings that have no effect but were not refused, being harmless or inherited from the run's start."""
     config = setup.config
     by_reason: dict[str, list[str]] = {}
     for name, rule in ignored_settings(config).items():

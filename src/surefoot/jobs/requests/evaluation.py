@@ -10,7 +10,7 @@ from surefoot.runs.stored import StoredRun, is_run_config, read_run_config, run_
 
 
 def repeats_a_run(config: Config, request: Request) -> bool:
-    """Returns whether to score a run's held-out rows. If `data` overrides the file, that is scored instead."""
+    """Returns whether `surefoot eval` scores a training config's held-out rows, and not `data` that overrides it."""
     if not config.data or not (config.eval.data or config.eval.holdout):
         return False
     if "data" not in request.beside:
@@ -72,7 +72,7 @@ def _run_of_model(config: Config) -> StoredRun | None:
 
 
 def with_run_date(request: Request) -> Request:
-    """Sets `date` to the day on which the run began, if the request's file is a run's config.yaml."""
+    """Sets the chat template's `date` to the day on which a run began, if the settings come from its config.yaml."""
     if request.file is None or not is_run_config(request.file):
         return request
     return Request(request.beside, request.file, request.in_file | {"date": read_run_config(request.file).date})

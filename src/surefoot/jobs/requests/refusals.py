@@ -15,7 +15,7 @@ from surefoot.runs.stored import is_in_its_run, stored_run
 
 
 def refuse_ignored(config: Config, request: Request) -> None:
-    """Refuses each ignored setting that has a fix, unless its value is inherited or the user has switched it off."""
+    """Refuses settings that training would ignore and that have a fix, unless they are inherited or switched off."""
     problems = []
     for name, rule in ignored_settings(config).items():
         if rule.fix is None or _is_switched_off(rule, request):
@@ -45,7 +45,7 @@ def _inherited_configs(config: Config, request: Request) -> Iterator[Config]:
 
 
 def _lists_everything(settings: Mapping[str, Any]) -> bool:
-    """Returns whether every section is given, as in a run's config.yaml, where presets look like the user's values."""
+    """Returns whether the settings have every config section, as a run's saved config.yaml does."""
     return all(name.partition(".")[0] in settings for name in setting_names() if "." in name)
 
 
@@ -60,7 +60,7 @@ def _is_switched_off(rule: Rule, request: Request) -> bool:
 
 
 def refuse_others(config: Config, presets: Mapping[str, Any], taken: str, user: str) -> None:
-    """Refuses each setting outside the patterns in `taken` whose value differs from the one under `presets`."""
+    """Refuses each setting that a command would ignore: one that differs from `presets` and is not in `taken`."""
     usual = load_config({**presets, "output": f"runs/{config.algorithm}"})
     for name in setting_names():
         is_changed = value_of(config, name) != value_of(usual, name)
@@ -69,7 +69,7 @@ def refuse_others(config: Config, presets: Mapping[str, Any], taken: str, user: 
 
 
 def refuse_hidden(config: Config) -> None:
-    """Refuses stored settings that have lost a secret. It also makes this config's secrets known to all messages."""
+    """Refuses a config that has a redaction mark in place of a secret, and registers its secrets for hiding in logs."""
     shown_settings(config)
     for name in ("rewards", "tools", "agent", "environment", "teacher", "cluster", "vllm.urls", "vllm.options"):
         if HIDDEN in repr(value_of(config, name)):

@@ -22,7 +22,7 @@ _MAY_CHANGE = (*_POSITIONS, "rewards", "seed", "batch.shuffle", "loss.preference
 
 
 def branch_point(setup: JobSetup, identity: dict[str, Any]) -> Checkpoint:
-    """Returns the old run's checkpoint, with the new run's identity and starting state. Nothing is written."""
+    """Returns the `resume_from` run's checkpoint, with the new run's identity and starting state. It writes nothing."""
     config = setup.config
     old = open_checkpoint(Path(config.resume_from or "").expanduser(), setup.world)
     found = differences(with_todays_checksums(old, identity, setup), identity)
@@ -62,7 +62,7 @@ def _check_same_tensors(old: Checkpoint, found: dict[str, tuple[Any, Any]], setu
 
 
 def begin_branch(start: Checkpoint, setup: JobSetup, writer: RunWriter, checkpoints: CheckpointManager) -> None:
-    """Copies the old run's history and then its checkpoint, so a killed copy is redone. One worker calls this."""
+    """Copies the `resume_from` run's history and then its checkpoint into the new run. One worker calls this."""
     old = start.path.parent.parent
     log.info(f"Branching from step {start.step} of {old}, which stays as it is.")
     writer.describe(setup.config, 0, [])
@@ -79,7 +79,7 @@ def begin_branch(start: Checkpoint, setup: JobSetup, writer: RunWriter, checkpoi
 
 
 def check_output(resume_from: str, folder: Path) -> None:
-    """Refuses an output folder that is inside the old run, or that holds any run but this very branch."""
+    """Refuses an output folder that is inside the `resume_from` run, or that holds a run not branched from it."""
     old = run_folder_of(resume_from)
     if folder.resolve().is_relative_to(old):
         raise InputError(

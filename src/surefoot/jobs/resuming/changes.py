@@ -67,7 +67,7 @@ def _affects_scores(name: str, config: Config) -> bool:
 
 
 def check_steps_remain(saved: Checkpoint, changes: Sequence[Change], setup: JobSetup, folder: Path) -> None:
-    """Refuses changed settings when no step is left, as the stored model would be passed off as their result."""
+    """Refuses to resume a run with changed settings if no step is left, or for fewer steps than it has done."""
     if saved.step > setup.steps:
         raise InputError(
             f"output={folder} has already done {saved.step} steps, more than the {setup.steps} asked for now. Set "
@@ -94,7 +94,7 @@ def check_steps_remain(saved: Checkpoint, changes: Sequence[Change], setup: JobS
 
 
 def _length_is_true(saved: Checkpoint, setup: JobSetup, folder: Path) -> bool:
-    """Returns whether the steps so far had the learning rates of a run that was meant to end here."""
+    """Returns whether a checkpoint's learning rate schedule so far was that of a run meant to end at its step."""
     if setup.config.optim.schedule == "constant" and not 0 < setup.config.optim.warmup < 1:
         return True
     if "steps" in saved.state:

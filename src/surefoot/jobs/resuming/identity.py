@@ -45,7 +45,7 @@ def identity_of(setup: JobSetup) -> dict[str, Any]:
 
 
 def describe_data(sets: Sequence[EncodedDataset]) -> str:
-    """Tells one run's data from another's by content, so that a file may move."""
+    """Returns a checksum of the data sets' content, by which a resumed run knows its data even if a file has moved."""
     if not any(data.deferred for data in sets):
         return describe_tokens(sets)
     digest = hashlib.blake2b(digest_size=4)
@@ -82,7 +82,7 @@ def _images(example: Example) -> Iterator[bytes]:
 
 
 def _contents(group: Group) -> Iterator[bytes]:
-    """Yields the bytes of a group to hash. Stored checkpoints depend on exactly these bytes, in this order."""
+    """Yields a tokenised group's bytes for the data checksum. Stored checkpoints depend on exactly these bytes."""
     yield group.prompt.tobytes() + repr(group.example.gold).encode()
     yield from _images(group.example)
     for trajectory in group.trajectories:

@@ -53,7 +53,7 @@ def with_todays_checksums(saved: Checkpoint, identity: Mapping[str, Any], setup:
 
 
 def _may_be_reencoded(saved: Checkpoint, count: int, sets: Sequence[EncodedDataset], setup: JobSetup) -> bool:
-    """Returns whether a corrected encoding may explain why the checkpoint's `count` rows have another checksum."""
+    """Returns whether a newer release's tokenisation may explain why a checkpoint's data checksum no longer matches."""
     if "version" in saved.state or not _has_same_rows(saved, count, sets):  # Only later releases write a version.
         return False
     is_first_release = "definition" not in saved.state
@@ -61,7 +61,7 @@ def _may_be_reencoded(saved: Checkpoint, count: int, sets: Sequence[EncodedDatas
 
 
 def _has_same_rows(saved: Checkpoint, count: int, sets: Sequence[EncodedDataset]) -> bool:
-    """Returns whether the row count is the checkpoint's, apart from rows that one of the two releases skips."""
+    """Returns whether the data has as many rows as a checkpoint recorded, apart from rows that either release skips."""
     usable = sum(len(data.groups) for data in sets)
     warnings = read_lines(saved.path.parent.parent / "warnings.jsonl")
     skipped_before = any(": skipped " in warning["message"] for warning in warnings)
@@ -131,7 +131,7 @@ def _is_rendered_otherwise(example: Example, encoder: Encoder) -> bool:
 
 
 def load_trainer_tensors(checkpoints: CheckpointManager, saved: Checkpoint, learner: Learner) -> None:
-    """Loads a saved trainer. Token rows that its release did not train begin as the base's, with no momentum."""
+    """Loads a saved `Trainer`'s tensors. Token embeddings that an older release did not train start as the base's."""
     tensors = learner.tensors()
     starts = base_rows(learner.models["policy"].backbone.lm)
     if WRITTEN_TOKENS in saved.identity or not starts:

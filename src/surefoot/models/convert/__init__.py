@@ -25,7 +25,7 @@ def _converter(config: dict[str, Any]) -> Callable[[dict[str, Any], Path], Conve
 def converted_folder(
     place: str, config: dict[str, Any], given: str, weights: bool = True, revision: str | None = None
 ) -> str:
-    """Returns a folder that transformers can load: a converted copy, or `place` itself if it needs no conversion."""
+    """Returns a model folder that transformers can load: a converted copy, or `place` if it needs no conversion."""
     convert = _converter(config)
     if convert is None:
         return place
@@ -74,7 +74,7 @@ def cached_folder(
     write: Callable[[Path], None],
     version: int = 1,
 ) -> Path:
-    """Returns a cache folder that `write` fills, unless it did so before for the same files."""
+    """Returns the cache folder of a converted model, which `write` fills unless it did so for the same weight files."""
     stamps = []
     for file in files:
         status = file.stat()

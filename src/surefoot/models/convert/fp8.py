@@ -34,7 +34,7 @@ def is_fp8(config: Mapping[str, Any]) -> bool:
 
 
 def write_dequantized(config: Mapping[str, Any], source: Path, files: Sequence[Path], target: Path) -> None:
-    """Writes the model dequantised to its config's dtype, with the small files of `source`."""
+    """Writes an FP8 checkpoint dequantised to its config's dtype, with the config and tokenizer files of `source`."""
     target.mkdir()
     for file in source.iterdir():
         if file.suffix in (".json", ".model", ".txt", ".jinja", ".py") and not file.name.endswith(".index.json"):
@@ -79,7 +79,7 @@ def _block_size(settings: Mapping[str, Any]) -> Sequence[int] | None:
 
 
 def _read_scales(files: Sequence[Path]) -> dict[str, Tensor]:
-    """Returns the scales by the name of their weight, which may lie in another file."""
+    """Returns an FP8 checkpoint's quantisation scales by the name of their weight, which may lie in another file."""
     names = set()
     scales = {}
     for file in files:
@@ -95,7 +95,7 @@ def _read_scales(files: Sequence[Path]) -> dict[str, Tensor]:
 
 
 def _per_element(name: str, scale: Tensor, shape: torch.Size, block: Sequence[int] | None) -> Tensor:
-    """Returns the scale in a shape that broadcasts to the weight's, [..., rows, columns]."""
+    """Returns an FP8 weight's quantisation scale in a shape that broadcasts to the weight's, [..., rows, columns]."""
     if scale.dtype == torch.uint8:  # The exponent alone, as E8M0.
         scale = (scale.float() - 127).exp2()
     scale = scale.float()

@@ -46,7 +46,7 @@ class _TextParts(NamedTuple):
 
 
 def _text_parts(original: dict[str, Any], source: Path, markers: list[str], **named_tokens: str) -> _TextParts:
-    """Returns the language model's config, and its tokenizer with `markers` added."""
+    """Returns the config of an Ovis checkpoint's language model, and its tokenizer with the image `markers` added."""
     from transformers import AutoConfig, AutoTokenizer
 
     fields = dict(original["llm_config"])

@@ -98,5 +98,5 @@ def _normalizer(spec: Any) -> Any:
 
 
 def _escape(piece: str) -> str:
-    """Returns a regular expression that matches the piece literally."""
+    """Returns a regular expression that matches a SentencePiece token literally."""
     return "".join(f"\\x{{{ord(character):x}}}" for character in piece)

@@ -33,7 +33,7 @@ class _AdaptersOfPass:
 
 
 def follow_passes(lm: nn.Module) -> None:
-    """Makes the model's LoRA layers take their adapter from the pass that runs them."""
+    """Makes the model's LoRA layers use the adapter that the current forward pass has chosen, not a fixed one."""
     from peft.tuners.lora import LoraLayer, ParamWrapper
 
     for layer in lm.modules():
@@ -44,7 +44,7 @@ def follow_passes(lm: nn.Module) -> None:
 
 
 def _run_with_adapted_parameters(wrapper: Any, *inputs: Any, **options: Any) -> Any:
-    """Runs fused experts with the pass's adapter. peft's own forward mutates the module, and is not thread-safe."""
+    """Runs fused MoE experts with the current pass's LoRA adapter, without mutating the module as peft would."""
     adapter = current_adapter()
     base = wrapper.get_base_layer()
     wrappers = []
@@ -62,7 +62,7 @@ def _run_with_adapted_parameters(wrapper: Any, *inputs: Any, **options: Any) -> 
 
 
 def _update(wrapper: Any, adapter: str | None) -> LowRank:
-    """Returns the low-rank factors of peft's `get_delta_weight`."""
+    """Returns the two low-rank factors of a LoRA update to fused experts, whose product is peft's delta weight."""
     first = wrapper.lora_A[adapter].weight.unflatten(0, (wrapper.num_experts, -1))  # [experts, rank, in]
     second = wrapper.lora_B[adapter].weight.unflatten(1, (-1, wrapper.num_experts))  # [out, rank, experts]
     update = LowRank(second.permute(2, 0, 1) * wrapper.scaling[adapter], first)

@@ -36,7 +36,7 @@ def save(
     portable: bool = False,
     revision: str | None = None,
 ) -> None:
-    """Writes what `PeftModel.from_pretrained` reads. `weights` has the model's own names, and perhaps a head.
+    """Writes a LoRA adapter as `PeftModel.from_pretrained` reads it. `weights` has the model's names, and any head.
 
     If `portable`, the adapter of a multimodal model also fits the text-only class that `AutoModelForCausalLM` loads.
     """
@@ -58,7 +58,7 @@ def save(
 
 
 def _add_text_only_names(lm: Any, config: Any, tensors: dict[str, Tensor]) -> None:
-    """Changes `config` and `tensors` in place, so that they also fit the text-only class of a multimodal `lm`."""
+    """Changes a LoRA adapter's `config` and `tensors` in place to also fit the text-only class of a multimodal `lm`."""
     prefixes = _decoder_prefixes(lm)
     if not prefixes:
         return
@@ -74,7 +74,7 @@ def _add_text_only_names(lm: Any, config: Any, tensors: dict[str, Tensor]) -> No
 
 
 def _within_decoder(target: str, decoder: str) -> str:
-    """Returns a target's name relative to the decoder. peft may already have cut off part of that prefix."""
+    """Returns a LoRA target module's name relative to the decoder, whose prefix peft may have partly cut off."""
     while decoder and not target.startswith(decoder):
         decoder = decoder.partition(".")[2]
     return target.removeprefix(decoder)

@@ -82,7 +82,7 @@ def _expert_matrices(lm: Any, names: Sequence[str]) -> list[str] | None:
 
 
 def _add_own_weights(lm: Any, name: str, whole: Sequence[str], token_ids: Sequence[int]) -> None:
-    """Adds whole modules and token rows to an adapter, and records them in its config under PEFT's names."""
+    """Makes a LoRA adapter also train whole modules and some tokens' embeddings, and notes that in its PEFT config."""
     config = lm.peft_config[name]
     whole_modules = modules_named(lm, whole)
     for module_name, module in whole_modules.items():
@@ -109,7 +109,7 @@ def _add_own_weights(lm: Any, name: str, whole: Sequence[str], token_ids: Sequen
 
 
 def _token_layers(lm: Any) -> dict[str, Any]:
-    """Returns the embeddings and the head, by the last part of their names."""
+    """Returns the model's input embeddings and LM head, keyed by the last part of their module names."""
     wanted = (lm.get_input_embeddings(), lm.get_output_embeddings())
     return {name.rpartition(".")[2]: module for name, module in lm.named_modules() if module in wanted}
 
@@ -120,7 +120,7 @@ class TrainedTokenLayers(NamedTuple):
 
 
 def trained_token_layers(lm: Any, settings: Lora, spec: ModelSpec) -> TrainedTokenLayers:
-    """Returns whether the adapter that the policy will get has LoRA on each layer, or a whole copy of it."""
+    """Returns whether the policy's LoRA adapter will train each of the input embeddings and the LM head."""
     from peft import PeftConfig
 
     targets: Any = settings.targets
@@ -200,7 +200,7 @@ def _saved_token_ids(config: Any) -> list[int] | None:
 
 
 def _drop_base_copies(lm: Any, weights: dict[str, Tensor], whole: Sequence[str]) -> bool:
-    """Removes the base's own tensors from `weights`, and returns whether all the rest are the adapter's.
+    """Removes the base model's tensors from a LoRA file's `weights`, and returns whether the rest are the adapter's.
 
     Beside an embedding's adapter, peft saves the embedding itself.
     """

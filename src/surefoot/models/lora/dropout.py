@@ -39,7 +39,7 @@ def lora_dropout(rate: float, seed: int, device: torch.device) -> Iterator[None]
 
 @contextmanager
 def at_positions(inputs: Tensor, position_ids: Tensor | None) -> Iterator[None]:
-    """Gives dropout one decoder run's `position_ids`, [..., rows, tokens]. `inputs` are [rows, tokens, ...]."""
+    """Gives LoRA dropout a forward pass's `position_ids`, which fix its masks. `inputs` are [rows, tokens, ...]."""
     masks = _MASKS.get()
     if masks:
         rows, tokens = inputs.shape[:2]

@@ -31,7 +31,7 @@ def modules_named(lm: nn.Module, names: Sequence[str]) -> dict[str, nn.Module]:
 
 
 def add_whole(module: nn.Module, name: str, adapter: str) -> None:
-    """Gives the adapter a copy of each weight in `module`."""
+    """Gives a LoRA adapter its own trainable copy of each weight in `module`, as PEFT's `modules_to_save` does."""
     is_container = isinstance(module, nn.ModuleList | nn.ModuleDict)
     is_quantized = not all(weight.is_floating_point() for weight in module.parameters())
     has_buffers = any(name in module.state_dict() for name, _ in module.named_buffers())
@@ -78,7 +78,7 @@ class _Rows(nn.Module):
 
 
 def add_rows(layers: Sequence[Any], ids: Sequence[int], adapter: str) -> None:
-    """Gives the adapter a trainable copy of the rows `ids`. Several `layers` are tied, and share it."""
+    """Gives a LoRA adapter a trainable copy of the embedding rows of the tokens `ids`, shared by tied `layers`."""
     rows = _Rows(layers[0].weight, ids)
     for layer in layers:
         if ROWS not in children(layer):
@@ -88,7 +88,7 @@ def add_rows(layers: Sequence[Any], ids: Sequence[int], adapter: str) -> None:
 
 
 def base_rows(lm: nn.Module) -> dict[str, Tensor]:
-    """Returns the base's values of the rows that adapters train, by the name of each weight."""
+    """Returns the base model's values of the token embedding rows that LoRA adapters train, by weight name."""
     return {f"{name}.weight": module.base_rows for name, module in lm.named_modules() if isinstance(module, _Rows)}
 
 
@@ -118,7 +118,7 @@ def _score_rows(layer: Any, inputs: tuple[Tensor], logits: Tensor) -> Tensor:
 
 
 def head_product(head: Any, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Returns the arguments with which `linear` equals `head(hidden)` under the current pass's adapter."""
+    """Returns the arguments for one `linear` call that gives the LM head's logits under the active LoRA adapter."""
     adapter = current_adapter()
     layer = unwrapped(head)
     weight = layer.weight  # [vocabulary, hidden size]

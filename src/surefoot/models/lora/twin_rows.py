@@ -17,7 +17,7 @@ ROWS_AT_ONCE = 8192
 
 @torch.no_grad()
 def tokens_with_twins(head: Tensor, token_ids: Sequence[int]) -> list[int]:
-    """Returns those of `token_ids` whose row in `head` [vocabulary, hidden size] nearly equals another."""
+    """Returns those of `token_ids` whose row in the LM `head`, [vocabulary, hidden size], nearly equals another row."""
     ids = torch.tensor(token_ids, device=head.device)  # [tokens]
     own = head[ids].float()  # [tokens, hidden size]
     blocks = head.split(ROWS_AT_ONCE)

@@ -30,7 +30,7 @@ def _stacks(module: Any) -> dict[str, Any]:
 
 
 def take_over(decoder: nn.Module, placement: Placement) -> None:
-    """Replaces the forward pass of each grouped experts module with ours, unless the two compute differently."""
+    """Replaces the forward pass of each fused MoE experts module with ours, unless the two compute differently."""
     agrees: dict[type, bool] = {}
     for module in decoder.modules():
         if not is_grouped(module):
@@ -49,7 +49,7 @@ def take_over(decoder: nn.Module, placement: Placement) -> None:
 
 @torch.no_grad()
 def _agrees_with_own_forward(module: Any, placement: Placement) -> bool:
-    """Compares our forms with transformers' on two random experts, since the loaded ones may be another worker's."""
+    """Returns whether our MoE experts forward pass matches transformers' own, on two experts with random weights."""
     generator = torch.Generator().manual_seed(0)
 
     def drawn(*shape: int) -> Tensor:
@@ -78,7 +78,7 @@ def _agrees_with_own_forward(module: Any, placement: Placement) -> bool:
 
 
 def _own_forward(module: Any, *inputs: Tensor, **options: Any) -> Tensor:
-    """Runs transformers' own code, on weights to which the LoRA updates have been added."""
+    """Runs transformers' own forward pass of fused MoE experts, with the LoRA updates added to their weights."""
     weights = dict(own_weights(module))
     for name, (left, right) in options.pop("updates", {}).items():
         weights[name] = weights[name] + (left @ right).to(weights[name].dtype)

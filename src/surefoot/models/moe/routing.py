@@ -23,7 +23,7 @@ class Routing:
     """The experts that the routers choose in one pass, and any that are replayed in their place."""
 
     def __init__(self, tokens: Tensor | None = None, replayed: Tensor | None = None) -> None:
-        """Replays the experts in `replayed`, [places, routers, k], at the places `tokens`, if those are given."""
+        """Records one pass's MoE routing, and forces the experts `replayed`, [places, routers, k], at `tokens`."""
         self.tokens = tokens
         self.replayed = replayed
         self.own_choices: dict[int, Tensor] = {}  # [tokens, k], by router
@@ -54,7 +54,7 @@ def num_experts(decoder: nn.Module) -> int:
 
 
 def watch_routers(decoder: Any) -> int:
-    """Patches the routers to record and replay their choices, and returns how many there are."""
+    """Patches a decoder's MoE routers to record and replay their choice of experts, and returns their number."""
     experts = num_experts(decoder)
     if not experts:
         return 0

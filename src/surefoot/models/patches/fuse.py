@@ -131,7 +131,7 @@ def _is_plain_rotary(original: Callable[..., Any]) -> bool:
 
 
 def _rotary(original: Callable[..., Any], ops: FusedOps, *arguments: Any, **options: Any) -> Any:
-    """Applies our rotary encoding, or the original for any call unlike the one compared, such as a partial one."""
+    """Applies our fused rotary embedding, or transformers' original for an unusual call, such as a partial rotation."""
     if options or len(arguments) != 4:
         return original(*arguments, **options)
     query, key, cos, sin = arguments

@@ -56,7 +56,7 @@ def load_image_processor(spec: ModelSpec, tokenizer: Any, settings: Images) -> I
 
 
 def save_processor(image_processor: ImageProcessor, target: Path) -> None:
-    """Writes the run's image settings over the base's, which `target` already holds, if they differ."""
+    """Writes the run's image processor settings over the base model's in the folder `target`, if they differ."""
     live = image_processor.processor.image_processor
     settings = json.loads(live.to_json_string())
     combined = read_json(target / _PROCESSOR_FILE)

@@ -162,12 +162,12 @@ def _mamba2(
 
 
 def _chunk_size(length: int, most: int) -> int:
-    """Returns a scan's chunk size, which is smaller for a short run, so that little of it is padding."""
+    """Returns a recurrent layer's scan chunk size, which is smaller for a short sequence so as to pad less."""
     return min(most, max(MIN_CHUNK, 1 << (length - 1).bit_length()))
 
 
 def _recomputed(scan: Scan) -> Scan:
-    """Wraps a scan in activation checkpointing. transformers' plain forms would keep most of a layer's memory."""
+    """Wraps a recurrent layer's scan in activation checkpointing, if gradients are enabled."""
     if not torch.is_grad_enabled():
         return scan
     return partial(checkpoint, scan, use_reentrant=False, preserve_rng_state=False)

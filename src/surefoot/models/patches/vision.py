@@ -73,7 +73,7 @@ def tower_of(lm: Any) -> Iterator[tuple[str, nn.Module]]:
 
 class VisionEncoder:
     def __init__(self, image_processor: ImageProcessor, frozen: bool) -> None:
-        """Caches the tower's results if it is `frozen`. Roles that have the same tower share one `VisionEncoder`."""
+        """Encodes images for the decoder, and caches the vision tower's outputs if it is `frozen`."""
         self.image_processor = image_processor
         self.frozen = frozen
         self.cache: dict[Any, _ImageFeatures] = {}

@@ -63,7 +63,7 @@ def _signature(argument: Any) -> Any:
 
 
 def record_calls(backbone: Backbone, given: ModelInput, packing: bool, plain_head: bool) -> dict[str, Calls]:
-    """Records the calls that one pass makes to attention and to `FUSED_OPS`. All workers call this together."""
+    """Records the argument shapes of one forward pass's attention and fused-op calls. All workers call this."""
     calls = {name: Calls() for name in ("attention", *FUSED_OPS)}
 
     def recorded(name: str, *arguments: Any) -> Any:
@@ -110,7 +110,7 @@ def fused_op_agrees(twins: Twins, calls: Calls, precision: torch.dtype) -> bool:
 
 
 def head_agrees(backbone: Backbone) -> bool:
-    """Returns whether the compiled head equals the plain one. It sees only logits, so a narrow layer stands in."""
+    """Returns whether the compiled LM head kernel matches the plain PyTorch one, on a narrow random layer."""
     vocab_size = backbone.lm.get_output_embeddings().out_features
     precision = backbone.placement.dtype
     generator = torch.Generator().manual_seed(0)

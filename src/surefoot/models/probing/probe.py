@@ -37,7 +37,7 @@ TOLERANCE = 2e-4
 
 @torch.no_grad()
 def probe(backbone: Backbone, longest: int) -> Capabilities:
-    """Finds what a backbone can do on sequences of up to `longest` tokens. All workers call this together."""
+    """Tests which fast paths, such as packing, a model supports up to `longest` tokens. All workers call this."""
     world = backbone.placement.world
     # Sharded workers must stay in step, so the first one's verdict holds for all.
     plain_head = world.all_gather_object(_has_plain_head(backbone))[0]
@@ -58,7 +58,7 @@ def probe(backbone: Backbone, longest: int) -> Capabilities:
 
 @torch.no_grad()
 def choose_kernels(backbone: Backbone, capabilities: Capabilities) -> Capabilities:
-    """Turns on each GPU kernel that equals its plain form on every worker."""
+    """Enables each compiled GPU kernel that matches its plain PyTorch version on every worker."""
     world = backbone.placement.world
     precision = backbone.placement.dtype
     calls = kernels.record_calls(backbone, probe_input(backbone), capabilities.packing, capabilities.plain_head)
@@ -82,7 +82,7 @@ def choose_kernels(backbone: Backbone, capabilities: Capabilities) -> Capabiliti
 
 
 def is_usable(form: str, equals_plain_form: Callable[[], bool]) -> bool:
-    """Returns whether a GPU kernel equals its plain form, and warns if not, as the run then uses the plain one."""
+    """Returns whether a GPU kernel matches its plain PyTorch version, and warns that the slower one is used if not."""
     try:
         if equals_plain_form():
             return True
@@ -94,7 +94,7 @@ def is_usable(form: str, equals_plain_form: Callable[[], bool]) -> bool:
 
 
 def probe_input(backbone: Backbone, first_reply: int = 0) -> ModelInput:
-    """Returns a test input of a prompt with two replies. `first_reply` varies only the first in the row."""
+    """Returns a packed test input of a random prompt with two replies. `first_reply` varies only the first reply."""
     vocabulary = backbone.lm.get_input_embeddings().weight.shape[0] * 7 // 8
 
     def tokens(seed: int, count: int) -> np.ndarray:

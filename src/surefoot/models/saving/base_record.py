@@ -49,7 +49,7 @@ def base_name(spec: ModelSpec) -> str | None:
 
 
 def measure(lm: Any, spec: ModelSpec, base: Mapping[str, Tensor], trained: Mapping[str, Tensor]) -> BaseRecord:
-    """Returns the record for the stored tensors `trained`, which began as `base`."""
+    """Returns a saved model's record of its base model: the name, the dtype, and the cost of rounding to that."""
     sizes: Counter[str] = Counter()
     for tensor in base.values():
         if tensor.dtype in _DTYPES:
@@ -79,7 +79,7 @@ def measure(lm: Any, spec: ModelSpec, base: Mapping[str, Tensor], trained: Mappi
 
 
 def _rounding_cost(trained: Tensor, start: Tensor | None, dtype: torch.dtype, earlier_cost: float) -> float | None:
-    """Returns a share from 0 to 1, or None for a tensor that no stage has trained."""
+    """Returns a weight's rounding error in `dtype` as a share of its training update, or None if it is untrained."""
     trained = torch.atleast_1d(trained)  # [rows, ...]
     weights = trained[: max(1, _SAMPLED_WEIGHTS // trained[0].numel())]
     error = (weights.to(dtype).float() - weights).square().sum().item()

@@ -39,7 +39,7 @@ _SETTINGS_FILES = (
 
 
 def keep(spec: ModelSpec, folder: Path, name: str) -> ModelSpec:
-    """Returns `spec` with its parts in `folder`, as far as they are surefoot's results. Those already there stay."""
+    """Copies into `folder` the base and adapter of a model that another run could replace, and returns its new spec."""
     base = folder / (f"{name}-base" if spec.adapter else name)
     if base.is_dir() or _is_a_result(spec.base):
         write_once(base, lambda staging: copy_model(Path(spec.base), staging))
@@ -53,7 +53,7 @@ def keep(spec: ModelSpec, folder: Path, name: str) -> ModelSpec:
 
 
 def bring_base(adapter: Path, base: str, destination: Path) -> None:
-    """Puts a base that a run could take away inside the adapter's folder, which is about to move to `destination`."""
+    """Copies a base model that a run could delete into a LoRA adapter's folder, which will move to `destination`."""
     if _is_a_result(base):
         copy_model(Path(base), adapter / KEPT / "base")
         point_at(adapter, destination / KEPT / "base")
@@ -66,7 +66,7 @@ def _is_a_result(place: str) -> bool:
 
 
 def with_four_bit_base(spec: ModelSpec, folder: Path, placement: Placement) -> ModelSpec:
-    """Writes the base in 4 bits, and returns a spec that names it, as an adapter learns to make up for the rounding."""
+    """Saves a QLoRA base model in 4 bits, and returns a spec that names it, as the adapter depends on its rounding."""
     if quantized.scheme_of(spec.config) == "bitsandbytes":
         return spec
     is_classifier = spec.is_classifier and not spec.adapter
@@ -81,7 +81,7 @@ def with_four_bit_base(spec: ModelSpec, folder: Path, placement: Placement) -> M
 
 
 def write_base(lm: Any, spec: ModelSpec, target: Path) -> None:
-    """Writes other weights for the base of `spec`, beside that base's own tokenizer and processor files."""
+    """Saves `lm` as a variant of the base model of `spec`, with that base's own tokenizer and processor files."""
     source = local_folder(spec.base, spec.revision)
     assert source, "its weights have just been loaded"
     lm.generation_config = None  # Its own file is copied, even with settings that transformers would refuse to save.
@@ -107,7 +107,7 @@ def copy_model(source: Path, target: Path) -> None:
 
 
 def point_at(adapter: Path, base: Path) -> None:
-    """Makes the adapter in that folder name this base."""
+    """Rewrites a LoRA adapter's adapter_config.json to name the folder `base` as its base model."""
     file = adapter / "adapter_config.json"
     config = json.loads(file.read_bytes())
     changed = config | {"base_model_name_or_path": os.path.abspath(base), "revision": None}

@@ -18,7 +18,7 @@ from surefoot.models.weights import auto_class, saved_head
 
 @torch.no_grad()
 def check_plainly(spec: ModelSpec, is_rounded: bool) -> None:
-    """Checks a folder against its proof, and then stores its own weights' scores, so that later checks are exact."""
+    """Checks in plain transformers that an exported model repeats its saved test scores, and then stores its own."""
     proof = Proof.of(spec)
     if proof is None:
         return

@@ -46,7 +46,7 @@ class Proof:
 
     @classmethod
     def of(cls, spec: ModelSpec) -> Self | None:
-        """Reads a saved model's proof. A model from elsewhere, or from before version 0.2.0, has none."""
+        """Reads the test sequence and scores saved with a model. One from elsewhere, or before 0.2.0, has none."""
         place = spec.adapter or spec.base
         file = Path(place, PROOF_FILE)
         if not Path(place).is_dir():
@@ -66,7 +66,7 @@ class Proof:
         (folder / PROOF_FILE).write_text(json.dumps(asdict(self)) + "\n")
 
     def check(self, values: Tensor, is_exact: bool, spec: ModelSpec) -> None:
-        """Refuses scores that differ from the proof's. `is_exact` says that they come from unrounded weights."""
+        """Refuses a loaded model whose test scores differ from the saved ones. `is_exact` means unrounded weights."""
         tolerance = EXACT_TOLERANCE
         gaps = (values.cpu() - torch.tensor(self.values)).abs()
         gap = gaps.mean().item()
@@ -82,7 +82,7 @@ class Proof:
 
 
 def prove(model: Model, weights: Mapping[str, Tensor], spec: ModelSpec, tokenizer: Any) -> Proof:
-    """Scores the sequence with `weights` in place of the model's trained ones. All workers call this together."""
+    """Scores a fixed test sequence under `weights`, to save with a model and check on load. All workers call this."""
     backbone = model.backbone
     vocabulary = min(len(tokenizer), backbone.lm.get_input_embeddings().weight.shape[0])
     ids = np.random.RandomState(0).randint(vocabulary // 8, vocabulary * 7 // 8, LENGTH)
@@ -97,7 +97,7 @@ def prove(model: Model, weights: Mapping[str, Tensor], spec: ModelSpec, tokenize
 
 
 def check_loaded(model: Model, spec: ModelSpec) -> None:
-    """Refuses a model that is not the one that was saved. All workers call this together."""
+    """Refuses a loaded model that does not repeat the test scores that were saved with it. All workers call this."""
     world = model.backbone.placement.world
     proof = world.on_main(lambda: Proof.of(spec))
     if proof is None or proof.is_scalar != bool(model.head):  # A new head has no scores to repeat.
@@ -109,7 +109,7 @@ def check_loaded(model: Model, spec: ModelSpec) -> None:
 
 
 def scores_of(model: Model, proof: Proof) -> Tensor:
-    """Scores the proof's sequence in fp32, with one block's weights widened at a time."""
+    """Scores a saved model's test sequence in fp32, upcasting one transformer block's weights at a time."""
 
     def widened(work: Callable[[], Tensor]) -> Tensor:
         with in_float32(model.backbone.lm, model.backbone.blocks):
@@ -134,7 +134,7 @@ def _scores(model: Model, proof: Proof, run: Callable[[Callable[[], Tensor]], Te
 
 
 def plain_scores(lm: Any, head: Tensor | None, proof: Proof, device: torch.device) -> Tensor:
-    """Runs the sequence through the model's own forward pass. `head` is a reward model's, as [1, hidden size]."""
+    """Scores a saved model's test sequence in plain transformers. `head` is a reward model's, as [1, hidden size]."""
     ids = torch.tensor([proof.tokens], device=device)  # [1, tokens]
     if head is not None:
         hidden = decoder_of(lm)(input_ids=ids, use_cache=False).last_hidden_state[0]  # [tokens, hidden size]
@@ -154,7 +154,7 @@ def _is_exact(model: Model) -> bool:
 
 @contextmanager
 def _standing_in(model: Model, weights: Mapping[str, Tensor]) -> Iterator[None]:
-    """Swaps the values one tensor at a time, so that no second copy of the model is needed."""
+    """Temporarily swaps `weights` into the model, one tensor at a time, so that no second copy of it is needed."""
 
     def swap() -> None:
         for name, weight in weights.items():

@@ -15,7 +15,7 @@ from surefoot.models.weights import load_weights
 
 
 def as_plain_adapter(spec: ModelSpec) -> str:
-    """Returns the folder of the same matrices as a plain LoRA adapter, on the base that PEFT would run them on."""
+    """Converts a PiSSA-style adapter to a plain LoRA adapter on its residual base model, and returns its folder."""
     from huggingface_hub import snapshot_download
 
     source = Path(spec.adapter or "")

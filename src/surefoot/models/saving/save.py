@@ -104,7 +104,7 @@ def _write(
 
 
 def follow_umask(folder: Path) -> None:
-    """Gives the weights the mode that the umask gave the new folder, since safetensors makes its files private."""
+    """Gives a folder's safetensors files, which are created private, the permissions that the umask gave the folder."""
     for file in folder.glob("*.safetensors"):
         with suppress(OSError):  # Some file systems have no modes.
             file.chmod(folder.stat().st_mode & 0o666)
@@ -134,7 +134,7 @@ def save_whole(lm: Any, tensors: dict[str, Tensor] | None, spec: ModelSpec, base
 
 
 def save_generation_config(lm: Any, template: Template | None, spec: ModelSpec, target: Path) -> bool:
-    """Makes `generate` stop where the sampler did. Returns whether the model's own settings lacked a turn's end."""
+    """Saves a generation config with the sampler's stop tokens. Returns whether the model's own lacked a turn's end."""
     from transformers import GenerationConfig
 
     settings = getattr(lm, "generation_config", None) or GenerationConfig()

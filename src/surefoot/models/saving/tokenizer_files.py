@@ -15,7 +15,7 @@ _PROCESSOR_FILES = ("chat_template.json", "processor_config.json")
 
 
 def save_tokenizer(tokenizer: Any, chat_template: Source | None, target: Path, remote_code: bool) -> None:
-    """Makes the base's files in `target` describe `tokenizer`. Where no edit can, transformers writes new ones."""
+    """Saves a tokenizer by editing its base model's files in `target`, or if that fails, by writing new ones."""
     stored = _load(target, remote_code)
     if stored is not None and _tokens_of(stored) != _tokens_of(tokenizer):
         _add_tokens(tokenizer, stored, target)
@@ -35,7 +35,7 @@ def save_tokenizer(tokenizer: Any, chat_template: Source | None, target: Path, r
 
 
 def write_chat_template(chat_template: Source, folder: Path) -> None:
-    """Writes the template to every file in which some reader looks for it."""
+    """Writes a chat template to every file of a model's folder in which some library looks for it."""
     named = chat_template if isinstance(chat_template, dict) else {"default": chat_template}
     others = folder / "additional_chat_templates"
     shutil.rmtree(others, ignore_errors=True)
@@ -72,7 +72,7 @@ def _added_tokens(tokenizer: Any) -> dict[int, dict[str, Any]]:
 
 
 def _rules_of(tokenizer: Any) -> dict[str, Any]:
-    """Returns all that decides how text is split into ids."""
+    """Returns a tokenizer's full definition, or else its vocabulary, for comparing how two of them split text."""
     if not hasattr(tokenizer, "backend_tokenizer"):
         return tokenizer.get_vocab()
     return json.loads(tokenizer.backend_tokenizer.to_str()) | {"padding": None, "truncation": None}

@@ -50,7 +50,7 @@ def write_part(tensors: Mapping[str, Tensor], folder: Path) -> None:
 
 
 def add_tensors(tensors: Mapping[str, Tensor], folder: Path) -> None:
-    """Adds tensors to those that transformers has written. A small model stays in one file."""
+    """Adds tensors to the safetensors files that transformers has saved. A small model stays in one file."""
     # They may share memory, which safetensors refuses.
     copies = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
     single = folder / SINGLE
@@ -62,7 +62,7 @@ def add_tensors(tensors: Mapping[str, Tensor], folder: Path) -> None:
 
 
 def join_parts(folder: Path) -> None:
-    """Names the parts, and any files that transformers wrote, as the shards of one model, and writes their index."""
+    """Renames a folder's safetensors files as the numbered shards of one model, and writes their index."""
     parts = sorted(folder.glob("model*.safetensors"))
     if len(parts) == 1:
         parts[0].rename(folder / SINGLE)

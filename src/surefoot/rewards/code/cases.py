@@ -71,7 +71,7 @@ def call_case(name: str, arguments: list[Any], answers: tuple[Any, ...]) -> Valu
 
 
 def assert_case(statements: list[ast.stmt], ending: str = "", entry: tuple[str, ...] = ()) -> ValueCase:
-    """Rewrite test code, in place, so that each `assert` reports a value instead of judging it."""
+    """Rewrites a coding task's test in place, so that each `assert` reports its value instead of judging it."""
     always_run: list[ast.stmt] = []
     for node in statements:
         if is_check(node):

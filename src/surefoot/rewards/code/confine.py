@@ -68,7 +68,7 @@ def _drop_capabilities() -> None:
 
 
 def confine(request: dict) -> None:
-    """Puts this process under the limits and the isolation that `sandbox.confinement` describes."""
+    """Applies the code sandbox's resource limits and isolation, as `request` describes them, to this process."""
     if sys.platform == "linux":
         _call_libc("prctl", _PR_SET_PDEATHSIG, _SIGKILL, 0, 0, 0)
     if os.getppid() != request["parent"]:  # The parent died before the line above.

@@ -40,7 +40,7 @@ class ForkServer:
         self._process: subprocess.Popen | None = None
 
     def call(self, make: Callable[..., Callable[..., Any]], trusted: tuple[Any, ...], *untrusted: Any) -> Outcome:
-        """Returns the outcome of `make(*trusted)(*untrusted)`. `make` runs in the server, and may keep a cache."""
+        """Returns the outcome of `make(*trusted)(*untrusted)` in a new sandbox. `make` runs in its fork server."""
         if self._process is None or self._process.poll() is not None:
             command = [sys.executable, "-PB", "-Xutf8", "-c", _START, *map(os.path.abspath, sys.path)]
             pipe = subprocess.PIPE
@@ -59,7 +59,7 @@ class ForkServer:
 
 
 def serve() -> None:
-    """Answers the requests on stdin until it closes."""
+    """Runs the sandbox's fork server, which answers each request on stdin in a new sandboxed process."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     requests = os.fdopen(os.dup(0), "rb")
     answers = os.fdopen(os.dup(1), "w")

@@ -29,7 +29,7 @@ class Suite:
 
 
 def is_tests(gold: Any) -> bool:
-    """Whether `gold` is meant as tests, sound or not, rather than as an answer."""
+    """Whether a row's gold value is meant as tests for code, valid or not, rather than as an answer."""
     if isinstance(gold, str) and "assert" not in gold and not any(f'"{key}"' in gold for key in (*_KEYS, "input")):
         return False
     try:
@@ -39,7 +39,7 @@ def is_tests(gold: Any) -> bool:
 
 
 def file_id(gold: Any) -> str | None:
-    """Returns the name of the file that holds the tests, if the gold does not hold them itself."""
+    """Returns the name of the file with a coding task's tests, or None if the gold value holds them itself."""
     fields = _fields(gold)
     if [key for key in _KEYS if key in fields] != ["question_id"]:
         return None
@@ -161,7 +161,7 @@ def _stream_text(value: Any) -> str:
 
 
 def _check_cases(test_code: str, entry_point: str) -> list[ValueCase]:
-    """Builds one test per assert if `check` is only a list of asserts, and otherwise a single test."""
+    """Splits a HumanEval-style `check` function into one test per assert, or if it has other code, makes one test."""
     statements = ast.parse(test_code).body
     # The entry point is looked up first, because the tests may define the same name.
     start = ast.parse(f"__candidate__ = __entry__({entry_point!r})").body

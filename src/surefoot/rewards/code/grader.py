@@ -43,7 +43,7 @@ class _BrokenTests(Exception):
 
 
 def grade(completion: str, gold: Any, **options: Any) -> Score:
-    """Scores 1 if the code passes every test and 0 if not, or with `partial` the fraction passed. See `Options`."""
+    """Scores a completion's code: 1 if it passes every test and 0 if not, or with `partial` the fraction passed."""
     settings = _read_options(options)
     try:
         suite = read_suite(gold, settings.tests_dir)
@@ -68,7 +68,7 @@ def grade(completion: str, gold: Any, **options: Any) -> Score:
 
 
 def check_gold(gold: Any, **options: Any) -> str | None:
-    """Returns why the tests cannot be read, or None. A file of tests is opened only if `tests_dir` is given."""
+    """Returns why a coding task's tests cannot be read, or None. A file of tests is opened only with `tests_dir`."""
     try:
         if file_id(gold) is None or "tests_dir" in options:
             read_suite(gold, options.get("tests_dir"))
@@ -78,7 +78,7 @@ def check_gold(gold: Any, **options: Any) -> str | None:
 
 
 def check_options(**options: Any) -> None:
-    """Raise InputError unless code can run here with these options."""
+    """Raises InputError unless the code reward's sandbox can run on this machine with these options."""
     settings = _read_options(options)
     if settings.tests_dir is not None and not Path(settings.tests_dir).is_dir():
         raise InputError(f"code reward: tests_dir {settings.tests_dir} is not a folder")
@@ -96,7 +96,7 @@ def check_options(**options: Any) -> None:
 
 
 def time_needed(gold: Any, **options: Any) -> float:
-    """Returns an upper bound, in seconds, on one call of `grade`. It does not open files of tests."""
+    """Returns an upper bound, in seconds, on running one completion's code tests. It does not open files of tests."""
     settings = _read_options(options)
     try:
         running = len(read_suite(gold).cases) * (settings.seconds + START_SECONDS)
@@ -150,7 +150,7 @@ def _run_suite(sources: list[str], suite: Suite, settings: Options) -> Score:
 
 
 def _run_case(sources: list[str], case: OutputCase | ValueCase, suite: Suite, settings: Options) -> str | None:
-    """Runs one test, and returns why it failed, or None if it passed."""
+    """Runs one test of a model's code in a sandbox, and returns why it failed, or None if it passed."""
     if isinstance(case, ValueCase):
         return _run_value_case(sources, case, suite, settings)
     sources = [suite.prefix, *sources]

@@ -23,7 +23,7 @@ _named_classes: list[type] = []
 
 
 def encode(value: object) -> object:
-    """Encodes a value as JSON that keeps Python's types apart and drops any `__eq__` of the solution's own."""
+    """Encodes a code test's result as JSON that keeps Python's types apart and drops any custom `__eq__`."""
     if value is None or isinstance(value, bool | float | str):
         return value
     if isinstance(value, int):
@@ -69,7 +69,7 @@ def _plain(value: object) -> object:
 
 
 def _equal(left: object, right: object) -> bool:
-    """Compares two values for a test whose expected value is computed. An object never equals plain data."""
+    """Compares two values in a test of model-written code, such that no custom object can equal plain data."""
     plain = []
     for value in (left, right):
         try:
@@ -110,7 +110,7 @@ for _name in _OPERATORS.split():
 
 
 def _is_trusted(kind: type) -> bool:
-    """Whether a class is Python's, a library's or the test's, or one that the test has asked for."""
+    """Whether a class in a code test is Python's, a library's, or defined or named by the test, not the model's own."""
     if not kind.__flags__ & _HEAP_TYPE or kind.__module__ == "tests":
         return True
     if any(base is named for base in kind.__mro__ for named in _named_classes):
@@ -121,7 +121,7 @@ def _is_trusted(kind: type) -> bool:
 
 
 def _operand(value: object) -> object:
-    """Returns a stand-in for an operand in a test, so that no class of the solution can decide the result."""
+    """Returns a stand-in for an operand in a code test, so that no class written by the model can decide the result."""
     kind = type(value)
     if not kind.__flags__ & _HEAP_TYPE:
         return value
@@ -145,7 +145,7 @@ def _equals_anything(value: object) -> bool:
 
 
 def _deep_operand(value: object) -> object:
-    """Applies `_operand` to a value and, recursively, to the items of a collection."""
+    """Replaces a code test's operand, and any items in it, by stand-ins that the model's code cannot rig."""
     value = _operand(value)
     if type(value) in _SCALARS:
         return value
@@ -169,7 +169,7 @@ def _deep_operand(value: object) -> object:
 
 
 def _container(value: object) -> object:
-    """Returns a stand-in for the right side of `in`. Sets and dicts look items up by hash, and stay as they are."""
+    """Returns a stand-in, which the model's code cannot rig, for the right side of `in` in a code test."""
     if type(value) in (set, frozenset, dict):
         return value
     if hasattr(value, "__next__"):
@@ -226,7 +226,7 @@ class _Watch:
         return list(vars(owner).values())
 
     def restore(self) -> list[str]:
-        """Puts back what has been replaced, other than by the test's own mocks, and returns the names."""
+        """Restores what the model's code has monkey-patched, except the test's own mocks, and returns the names."""
         replaced = []
         for owner, key, value in self.saved:
             if key == "__code__":
@@ -242,7 +242,7 @@ class _Watch:
 
 
 def _share(tests: dict, solution: dict, subjects: list[str]) -> None:
-    """Lets the solution use what the test has defined. A class that both define alike becomes the test's."""
+    """Lets the model's solution use the names that a code test defines. A class that both define becomes the test's."""
     for name, value in tests.items():
         if name.startswith("__") or name in subjects:
             continue
@@ -262,7 +262,7 @@ def run(
     shared: list[str],
     end_token: str,
 ) -> None:
-    """Runs the data's `given` code, the solution's `sources`, and then the statements of the `test`."""
+    """Runs a coding task's `given` code, the model's `sources` and then the `test`, inside the sandbox."""
     channel = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # What the solution prints is not part of the report.
     leave = os._exit

@@ -56,7 +56,7 @@ def scope_of(source: str) -> Scope:
 
 
 def divide_names(test: str, given: tuple[str, ...], entry: Collection[str]) -> Names:
-    """Sorts a test's names by origin. `given` is the data's own code, and `entry` the names that it says are tested."""
+    """Sorts a code test's names into its own and the solution's. `given` is starter code, `entry` the tested names."""
     tree = ast.parse(test)
     imports, from_solution = _imports(tree)
     free = (scope_of(test).free - _helpers(given)) | (scope_of(test).free & set(entry))
@@ -81,7 +81,7 @@ def divide_names(test: str, given: tuple[str, ...], entry: Collection[str]) -> N
 
 
 def reconcile(tests: list[Names]) -> list[Names]:
-    """Settles the built-in names that only some of a suite's tests seem to be about, which may be mere checks."""
+    """Decides across a coding task's tests whether a built-in name such as `sum` means the solution's or Python's."""
     if all(names.subjects for names in tests):
         return tests
     doubtful = {name for names in tests for name in names.subjects if hasattr(builtins, name)}
@@ -119,7 +119,7 @@ def _is_standard(name: str) -> bool:
 
 
 def _imports(tree: ast.Module) -> tuple[list[str], set[str]]:
-    """Returns the test's imports of modules, and the names that it imports from the solution."""
+    """Returns a code test's import statements, and the names that it imports from the model's solution."""
     statements = []
     from_solution = set()
     for node in ast.walk(tree):
@@ -137,7 +137,7 @@ def _imports(tree: ast.Module) -> tuple[list[str], set[str]]:
 
 @lru_cache(maxsize=16)
 def _helpers(given: tuple[str, ...]) -> frozenset[str]:
-    """Returns the names that the data's own code binds, except those of functions that it leaves to be written."""
+    """Returns the names that a coding task's starter code defines, except the stubs that the model is to fill in."""
     helpers: set[str] = set()
     for source in given:
         helpers |= scope_of(source).bound
@@ -158,7 +158,7 @@ def _is_stub(node: ast.AST) -> bool:
 
 
 def _module_import(name: str, tree: ast.Module) -> str | None:
-    """Returns the import of a module that the test uses without importing it, as in `math.isclose`."""
+    """Returns the import statement for a module that a code test uses without importing it, as in `math.isclose`."""
     if name not in sys.stdlib_module_names and name not in _NUMPY:
         return None
     attributes = set()
@@ -173,7 +173,7 @@ def _module_import(name: str, tree: ast.Module) -> str | None:
 
 
 def _judges_results(tree: ast.Module, foreign: Collection[str]) -> bool:
-    """Whether the test calls a function or a method of the solution, and does more than to build its objects."""
+    """Whether a code test calls a function or method of the model's solution, and does not just build its objects."""
     if any(not name[0].isupper() for name in foreign):
         return True
     last_statement = tree.body[-1]
@@ -189,7 +189,7 @@ def _calls_candidate(tree: ast.Module) -> bool:
 
 
 def _guess_subject(tree: ast.Module, free: Collection[str]) -> set[str]:
-    """Finds what a test of standard names alone is about, as `sum` is in `assert abs(sum(1, 2) - 3) < 1e-6`."""
+    """Guesses which built-in name a code test expects the solution to redefine, as `sum` in `assert sum(1, 2) == 3`."""
     statements = sorted(tree.body, key=lambda node: isinstance(node, ast.FunctionDef | ast.ClassDef))
     called = []
     for statement in statements:

@@ -10,7 +10,7 @@ _COMPARING_CALL = re.compile(r"(np|numpy|operator)\.[\w.]+|(\w+\.)?(allclose|arr
 
 @lru_cache(maxsize=16)
 def guarded_statements(source: str) -> list[str]:
-    """Returns the source's top-level statements, with each operand passed through one of the harness's functions."""
+    """Returns a code test's statements with each operand wrapped, so that the model's objects cannot rig it."""
     tree = _Guard().visit(ast.parse(source))
     statements = [ast.unparse(statement) for statement in tree.body]
     future = "".join(f"{line}\n" for line in statements if line.startswith("from __future__ "))

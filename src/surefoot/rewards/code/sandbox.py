@@ -111,7 +111,7 @@ def fixed_environment() -> dict[str, str]:
 
 
 def confinement(limits: Limits) -> dict[str, Any]:
-    """Returns the request with which a child of this process confines itself."""
+    """Returns the resource limits and isolation settings that a sandboxed child process applies to itself."""
     resources = {
         "RLIMIT_FSIZE": limits.output_mb * _MB,
         "RLIMIT_CPU": math.ceil(limits.seconds * (os.cpu_count() or 1)) + 1,  # In case the caller is suspended.

@@ -25,7 +25,7 @@ class _Block(NamedTuple):
 
 
 def extract_code(text: str, wanted: Collection[str] = (), continues: bool = False) -> str:
-    """Returns the last block that defines a `wanted` name, or with none wanted, the last that reads the input.
+    """Returns a reply's last code block that defines a `wanted` name, or with none wanted, the last that reads input.
 
     It comes with the definitions that it needs from other blocks. With `continues`, a function's body also counts.
     """
@@ -65,7 +65,7 @@ def _rank_as_script(program: str) -> int:
 
 
 def _with_definitions(blocks: list[str], index: int, wanted: Collection[str]) -> str:
-    """Returns one block, after the statements of other blocks that define what it or the tests lack."""
+    """Returns one of a reply's code blocks, preceded by the definitions from its others that it or the tests need."""
     code = textwrap.dedent(blocks[index])
     if not _parses(code, flags=0) or "__future__" in code:
         return blocks[index]
@@ -109,7 +109,7 @@ def _fenced_blocks(text: str) -> list[_Block]:
 
 
 def solution_sources(code: str, prompt: str) -> list[str]:
-    """Returns the sources to run, in order. An indented solution continues the prompt; a whole one follows it."""
+    """Returns a coding task's sources to run, in order. An indented solution continues the prompt; others follow it."""
     if _parses(code):
         return [prompt_as_code(prompt), code]
     continued = f"{prompt.rstrip()}\n{code}"
@@ -119,7 +119,7 @@ def solution_sources(code: str, prompt: str) -> list[str]:
 
 
 def prompt_as_code(prompt: str) -> str:
-    """Returns a prompt's imports, helpers and unfinished function in a form that runs, or nothing if it is prose."""
+    """Returns a coding prompt's imports, helpers and unfinished function as runnable Python, or "" if it is prose."""
     for stub in (prompt, f"{prompt.rstrip()}\n    pass", f"{prompt.rstrip()}\n        pass"):
         if _parses(stub, flags=0):
             return stub

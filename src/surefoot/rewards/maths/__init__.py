@@ -21,7 +21,7 @@ _TRUNCATED_LATEX = re.compile(
 
 
 def grade(completion: str, gold: Any) -> Score:
-    """Scores 1 if the final answer is right and 0 if it is wrong or missing. An unreadable gold gives no value."""
+    """Scores a maths reply: 1 if its final answer is right, and 0 if not. An unreadable gold answer gives no value."""
     reason = check_gold(gold)
     if reason:
         return Score(None, "error", reason, excused=True)
@@ -63,7 +63,7 @@ def _is_right(completion: str, gold: str) -> bool:
 
 
 def _gold_option(gold: str) -> Choice | None:
-    """Returns the option that a gold such as `C`, `(c)` or `C) plum` names."""
+    """Returns the multiple-choice option that a gold answer such as `C`, `(c)` or `C) plum` names, or None."""
     if re.fullmatch("[a-e]", gold):
         return Choice(gold.upper(), "")
     option = read_choice(gold)

@@ -36,7 +36,7 @@ warnings.filterwarnings("ignore", module=r"(sympy|mpmath|math_verify|latex2sympy
 
 
 def _time_limited(compare: Callable[..., bool]) -> Callable[..., bool]:
-    """Gives a comparison a cache and a CPU time limit. A timeout raises TimeoutError, and any other error is False."""
+    """Wraps a comparison of maths answers in a cache and a CPU time limit. Errors other than a timeout give False."""
 
     def expire(*_: object) -> None:
         raise TimeoutException  # A BaseException, so it passes through the libraries' own handlers.
@@ -115,7 +115,7 @@ def same_region(golds: tuple[str, ...], answers: tuple[str, ...]) -> bool:
 
 
 def _pieces(region: Any) -> list[Any]:
-    """Returns the intervals and the single points that make up a region."""
+    """Returns the intervals and the single points that make up a SymPy set of real numbers."""
     parts = [region]
     if region.is_Union:
         parts = region.args
@@ -161,13 +161,13 @@ def _parse_expression(text: str) -> Any:
 
 
 def _is_plain_series(text: str) -> bool:
-    """Whether the text has only numbers, operators, single letters and commands that take no free text."""
+    """Whether a LaTeX maths answer has only numbers, operators, single letters and commands that take no free text."""
     commands = re.findall(r"\\([A-Za-z]+)", text)
     return all(map(_SERIES_COMMANDS.fullmatch, commands)) and bool(_SERIES_CHARACTERS.fullmatch(text))
 
 
 def _evaluate(node: Any) -> Any:
-    """Evaluate from the leaves up, exactly, but never write out a huge number."""
+    """Evaluates a SymPy expression exactly, from the leaves up, without ever writing out a huge number."""
     if node.is_Matrix and hasattr(node, "applyfunc") and not node.is_MatrixExpr:
         return node.applyfunc(_evaluate)
     if node.is_Float:
@@ -226,7 +226,7 @@ def _power(base: Any, exponent: Any) -> Any:
 
 
 def _relation_chain(text: str) -> list[Any]:
-    """Splits a chain such as "1 < x < 2" into its relations. Returns none if the text is not a relation."""
+    """Parses a maths answer such as "1 < x < 2" into SymPy relations. Returns none if it is not a relation."""
     sides = split(text, _RELATION)
     if len(sides) == 1 or bracketed(sides[-1]) or re.search(r"\\(?:cup|setminus|mathbb)", text):
         return []
@@ -240,7 +240,7 @@ def _relation_chain(text: str) -> list[Any]:
 
 
 def _covers(chains: list[list[Any]], others: list[list[Any]]) -> bool:
-    """Whether each of `chains` has an equivalent in `others`."""
+    """Whether each equation or chain of inequalities in one maths answer has an equivalent in the other answer."""
     return all(_has_equivalent(chain, others) for chain in chains)
 
 
@@ -254,7 +254,7 @@ def _has_equivalent(chain: list[Any], others: list[list[Any]]) -> bool:
 
 
 def _same_relation(first: Any, second: Any) -> bool:
-    """Whether one relation is the other, multiplied by a constant."""
+    """Whether two SymPy equations or inequalities are the same up to a constant factor."""
     ratio = sympy.simplify(first.lhs / second.lhs)
     if not (ratio.is_number and ratio.is_finite and ratio != 0 and first.free_symbols):
         return False

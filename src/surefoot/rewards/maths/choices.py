@@ -29,7 +29,7 @@ class Choice(NamedTuple):
 
 
 def read_choice(text: str) -> Choice | None:
-    """Returns the option that the text begins with, as in `C) plum`, or None if it begins with none."""
+    """Returns the multiple-choice option that the text begins with, as in `C) plum`, or None if there is none."""
     first, *later = _undecorated(text).strip().split("\n")
     label = _LABEL.fullmatch(first.strip())
     if not label or re.match(r"[\^_]| ?[-+*/=(]\W*\w\W*$", label["text"]):  # Such as "(a) + b".
@@ -41,7 +41,7 @@ def read_choice(text: str) -> Choice | None:
 
 
 def final_choice(reply: str) -> Choice | None:
-    """Returns the option that a reply boxes, or else states last, or else has on its last line."""
+    """Returns the multiple-choice option that a reply boxes, or else states last, or else has on its last line."""
     reply = answer_element(reply)
     marked = marked_answer(reply)
     if marked is not None:
@@ -65,7 +65,7 @@ def _undecorated(text: str) -> str:
 
 
 def _names_another(label: re.Match[str], following_line: str) -> bool:
-    """Whether a second option is offered beside the first, which is a hedge."""
+    """Whether a multiple-choice answer hedges, by offering a second option beside the first."""
     letter = label["closed"] or label["open"]
     letters = "A-J"
     if letter.islower():

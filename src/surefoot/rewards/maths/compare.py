@@ -68,13 +68,13 @@ def _algebra() -> ModuleType:
 
 
 def _compact(text: str) -> str:
-    """Drops `\\text`, the braces of numeric subscripts, and spaces except between digits."""
+    """Strips a LaTeX answer of `\\text`, the braces of numeric subscripts, and spaces except between digits."""
     text = re.sub(r"\\text\{([^{}]*)\}", r"\1", text)
     return re.sub(r"(?<!\d) | (?!\d)", "", re.sub(r"_\{(\d+)\}", r"_\1", text))
 
 
 def _items(text: str) -> list[str]:
-    """Returns the members of a list or set, with `\\pm` expanded and "k=3,4" read as "k=3", "k=4"."""
+    """Splits a maths answer that is a list or set into its members, expanding `\\pm`, and "k=3,4" to "k=3", "k=4"."""
     items = []
     prefix = ""  # The latest left side, such as "k=".
     parts = split(text, ",")
@@ -102,7 +102,7 @@ def _items(text: str) -> list[str]:
 
 
 def _expand_signs(item: str) -> list[str]:
-    """Returns both readings of an item that has `\\pm` or `\\mp`, and otherwise the item alone."""
+    """Returns both readings of a LaTeX answer that has `\\pm` or `\\mp`, and otherwise the answer alone."""
     if not re.search(r"\\(?:pm|mp)(?![a-z])", item):
         return [item]
     readings = []
@@ -113,7 +113,7 @@ def _expand_signs(item: str) -> list[str]:
 
 
 def _is_point(items: list[str]) -> bool:
-    """Whether the items give values to several different variables."""
+    """Whether a maths answer's items assign values to several different variables, as in "x=1, y=2"."""
     variables = set()
     for item in items:
         names = [side for side in split(item, "=")[:-1] if _NAME.fullmatch(side)]
@@ -124,7 +124,7 @@ def _is_point(items: list[str]) -> bool:
 
 
 def _coordinates(items: list[str]) -> list[str]:
-    """Returns the entries of a lone tuple, and otherwise the items themselves."""
+    """Returns the entries of a maths answer that is a single tuple, such as "(1, 2)", and otherwise its items."""
     if len(items) == 1:
         collection = bracketed(split(items[0], "=")[-1])
         if collection and collection.brackets == "()":
@@ -244,7 +244,7 @@ def _same_quantity(gold_text: str, answer_text: str) -> bool:
 
 
 def _same_number(gold: str, answer: str, scale: Fraction) -> bool:
-    """Whether gold = answer * scale."""
+    """Whether a gold maths answer equals the model's answer times `scale`, within a long decimal's rounding."""
     tolerance = max(_rounding_tolerance(gold), _rounding_tolerance(answer) * scale)
     gold_number = plain_number(gold)
     number = plain_number(answer)
@@ -264,7 +264,7 @@ def _same_number(gold: str, answer: str, scale: Fraction) -> bool:
 
 
 def _is_word(text: str) -> bool:
-    """Whether this is words or the letter of a choice, and no formula."""
+    """Whether a maths answer is words or a multiple-choice letter, as opposed to a formula."""
     return bool(re.fullmatch(r"\\text\{[^{}]*\}|[A-Za-z ]{4,}|[一-鿿]+|\(?[A-E]\)?", text))
 
 

@@ -51,7 +51,7 @@ class _Value(NamedTuple):
 
 
 def final_answer(text: str) -> str:
-    """Returns the final answer as a reply wrote it, or an empty string. `text` must not hold the reasoning."""
+    """Extracts the final answer from a maths reply, as written, or returns "". `text` must not hold the reasoning."""
     text = answer_element(text)
     marked = marked_answer(text)
     if marked is not None:
@@ -110,7 +110,7 @@ def _strip_decoration(prose: str) -> str:
 
 
 def _with_variable(text: str, start: int, value: str) -> str:
-    """Returns the value as "x=value" if "x =" stands just before `start`."""
+    """Returns a value found in a maths reply as "x=value" if a variable and "=" stand just before it, at `start`."""
     name = re.search(r"(?:^|[$(]|[,a-z] )([a-z]) ?= ?$", text[max(0, start - 8) : start])
     if name:
         return f"{name[1]}={value}"
@@ -118,7 +118,7 @@ def _with_variable(text: str, start: int, value: str) -> str:
 
 
 def _read_box(text: str, start: int, stop: int) -> tuple[str, int]:
-    """Returns a box's contents and where it ends. A box that never closes is empty."""
+    """Returns the contents of a LaTeX `\\boxed{}` and where it ends. A box that never closes is empty."""
     if not text.startswith("{", start):
         bare = re.match(r"[^\s$]*", text[start:stop])
         if not bare:
@@ -136,7 +136,7 @@ def _read_box(text: str, start: int, stop: int) -> tuple[str, int]:
 
 
 def _unmarked_answer(text: str) -> str:
-    """Returns the value that follows the last "the answer is", or else the last value."""
+    """Returns an unboxed maths reply's answer: the value after the last "the answer is", or else its last value."""
     statements = list(_STATEMENT.finditer(text))
     tail = text[-_WINDOW:]
     if statements:
@@ -157,7 +157,7 @@ def _unmarked_answer(text: str) -> str:
 
 
 def _stated_answer(text: str, statement: re.Match[str]) -> str | None:
-    """Returns the answer in the sentence that `statement` opens, or None if that sentence does not settle it."""
+    """Returns the maths answer in the sentence that a phrase like "the answer is" opens, or None if it gives none."""
     following = _join_display_maths(text[statement.end() :][:_WINDOW])
     sentence = re.split(r"\.\s|\n", following)[0]
     # A bare "Answer:" often opens the working instead of closing it.
@@ -179,23 +179,23 @@ def _stated_answer(text: str, statement: re.Match[str]) -> str | None:
 
 
 def _join_display_maths(text: str) -> str:
-    """Puts each displayed formula on one line."""
+    """Puts each LaTeX display formula in the text on one line."""
     return re.sub(r"(?:\\\[|\$\$).+?(?:\\\]|\$\$)", lambda formula: " ".join(formula[0].split()), text, flags=re.S)
 
 
 def _range_as_hedge(sentence: str) -> str:
-    """Reads "3 to 5" as "3 or 5"."""
+    """Rewrites a maths answer that starts with a range, "3 to 5", as "3 or 5", so that it counts as two guesses."""
     return re.sub(r"^([\d.]+) to (?=\d)", r"\1 or ", sentence)
 
 
 def _is_bare_answer(sentence: str) -> bool:
-    """Whether the sentence is only a formula, or only one word."""
+    """Whether a sentence of a maths reply is only a formula or one word, and so can be taken whole as the answer."""
     is_formula = not _PROSE.search(sentence) and not _SUMS.fullmatch(sentence)
     return is_formula or bool(re.fullmatch(r"[A-Za-z]+(?:-[a-z]+)?\.?|[一-鿿]+\.?", sentence.strip()))
 
 
 def _find_values(text: str) -> list[_Value]:
-    """Returns each number or formula with its position. Neighbours such as "9 or 10" stay together."""
+    """Returns each number or formula in a maths reply with its position. Neighbours such as "9 or 10" stay together."""
     values: list[_Value] = []
     previous_end = 0
     previous_is_result = False
@@ -219,7 +219,7 @@ def _find_values(text: str) -> list[_Value]:
 
 
 def _continues_list(text: str, previous: _Value, gap_start: int, gap_end: int, is_sum: bool) -> bool:
-    """Whether the value after the gap is listed together with the one before it."""
+    """Whether two neighbouring values in a maths reply form one list, judging by the words between them."""
     joiner = _JOINS_VALUES.fullmatch(text, gap_start, gap_end)
     if not joiner:
         return False

@@ -73,7 +73,7 @@ def to_half_width(text: str) -> str:
 
 
 def normalize(text: str) -> str:
-    """Rewrites an answer with one spelling for each symbol, and without delimiters or decoration."""
+    """Rewrites a LaTeX maths answer with one spelling for each symbol, and without delimiters or decoration."""
     if text.isascii() and text.isdigit():
         return text
     text = " ".join(to_half_width(text).translate(_SYMBOLS).split()).rstrip(".")
@@ -110,7 +110,7 @@ def plain_number(text: str) -> Fraction | None:
 
 
 def split(text: str, separator: str) -> list[str]:
-    """Split at each match of `separator` that is outside all brackets."""
+    """Splits a maths expression at each match of the regex `separator` that is outside all brackets."""
     parts = []
     depth = 0
     start = 0
@@ -134,7 +134,7 @@ class Bracketed(NamedTuple):
 
 
 def bracketed(text: str) -> Bracketed | None:
-    """Parses text that is wholly one set, tuple, interval or matrix. Returns None for anything else."""
+    """Parses a maths answer that is wholly one set, tuple, interval or matrix. Returns None for anything else."""
     matrix = re.fullmatch(r"[(\[]? ?\\begin\{(?:[pb]?matrix\}|array\}\{\w+\})(.*)\\end\{\w+\} ?[)\]]?", text)
     if matrix:
         return _matrix(matrix[1])
@@ -155,7 +155,7 @@ def bracketed(text: str) -> Bracketed | None:
 
 
 def _matrix(body: str) -> Bracketed | None:
-    """Parses a matrix's body into a tuple of its rows."""
+    """Parses a LaTeX matrix's body into a tuple of its rows."""
     if "\\begin" in body:
         return None
     rows = []

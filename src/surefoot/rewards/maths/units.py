@@ -69,7 +69,7 @@ class Quantity(NamedTuple):
 
 
 def quantity(text: str) -> Quantity:
-    """Separates a value from the unit or noun that follows it."""
+    """Splits a maths answer such as "5 km" into its value and the unit or noun that follows it."""
     total = _compound(text)
     if total:
         return total

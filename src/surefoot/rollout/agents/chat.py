@@ -37,13 +37,13 @@ class EpisodeChat(Chat):
         self._last_answer_at = 0.0
 
     def last_active(self) -> float:
-        """Returns when the episode last waited for the model, so that waiting does not count against its timeout."""
+        """Returns when an agent's episode last waited for the model, so that waiting does not count as a timeout."""
         if self._unanswered:
             return time.monotonic()
         return self._last_answer_at
 
     def start(self, request: ChatRequest, is_retry: bool, listener: ProgressListener | None) -> asyncio.Future[Call]:
-        """Starts a call that finishes even if the client leaves. Streams get it whole, so timing decides nothing."""
+        """Starts sampling an agent's chat request, which finishes even if the client leaves. A retry gets the same."""
         if is_retry:  # The client's own timeout has passed.
             for earlier, answer in reversed(self.asked):
                 if earlier == request:
@@ -79,7 +79,7 @@ class EpisodeChat(Chat):
         return replace(self.params, seed=derive_seed(self.params.seed, prompt_key, self._times_asked[prompt_key]))
 
     async def calls(self) -> list[Call]:
-        """Waits for all of the episode's calls, and returns them in the order in which they were made."""
+        """Waits for all the model calls that an agent's episode has made, and returns them in the order of making."""
         return await asyncio.gather(*[answer for _, answer in self.asked])
 
     def cancel(self) -> None:

@@ -78,7 +78,7 @@ class AgentLoop:
     """The chats of the running episodes, by API key."""
 
     async def run(self, group: Group, params: SamplingParams) -> Trajectory:
-        """Plays and grades one episode. `params` has the episode's seed, and the length limit of each call."""
+        """Runs and grades one episode of the user's agent. `params` has its seed, and each call's length limit."""
         pool = self.pool
         template = pool.encoder.template_for(group.example)
         chat = EpisodeChat(self.engine, pool.encoder, template, pool.notices, params, pool.turns.most)

@@ -11,7 +11,7 @@ _QUOTED_CHARACTERS = 40
 
 
 def transcript(calls: Sequence[Call]) -> tuple[Message, ...]:
-    """Lists each message of an episode once, branch by branch. A fork's first message says why, under `fork`."""
+    """Lists each message of an agent's episode once, branch by branch. A branch's first says why, under `fork`."""
     branches: list[list[Message]] = []
     branch_ending_in: dict[bytes, list[Message]] = {}
     holders: dict[bytes, tuple[int, Conversation]] = {}  # The latest call with each prefix, and its reply.
@@ -39,7 +39,7 @@ def transcript(calls: Sequence[Call]) -> tuple[Message, ...]:
 
 
 def _why_it_forks(conversation: Conversation, shared: int, earlier_number: int, earlier: Conversation) -> str:
-    """Explains why a call forks from an earlier one, with which it shares its first `shared` messages."""
+    """Explains why an agent's model call branches off an earlier one after their first `shared` messages."""
     messages = conversation.messages
     other = f"call {earlier_number}"
     if shared == len(messages):

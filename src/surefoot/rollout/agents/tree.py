@@ -13,7 +13,7 @@ from surefoot.rollout.server.chat import Call
 
 
 def trajectory_of(calls: Sequence[Call]) -> Trajectory:
-    """Merges an episode's calls, prompts included, into one trajectory whose tokens do not depend on their order."""
+    """Merges an agent's model calls, prompts included, into one tree-shaped trajectory, whatever their order."""
     if not calls:
         return Trajectory(np.empty(0, np.int32), np.empty(0, bool))
     sampled = [(call.prompt.tokens, choice.generation) for call in calls for choice in call.choices]

@@ -65,7 +65,7 @@ class ChatApi:
         return _json(body)
 
     def _start(self, http: Request, request: ChatRequest, listener: ProgressListener | None) -> asyncio.Future[Call]:
-        """Starts sampling a request. Its key is looked up again, since its episode may have ended meanwhile."""
+        """Starts sampling a chat request, after checking its API key again, as the key's episode may have ended."""
         is_retry = http.headers.get("x-stainless-retry-count", "0") != "0"
         return self._chat(http).start(request, is_retry, listener)
 
@@ -96,7 +96,7 @@ class ChatApi:
 
 
 def _json(body: Json, status: int = 200) -> Response:
-    """Returns a JSON response that asks for no retry. It is ASCII, since a model can write a lone surrogate."""
+    """Returns a JSON HTTP response that tells OpenAI clients not to retry. It is ASCII, in case of a lone surrogate."""
     return Response(json.dumps(body), status, {"x-should-retry": "false"}, "application/json")
 
 
@@ -125,7 +125,7 @@ async def _error_response(http: Request, error: Exception) -> Response:
 
 class _Server(uvicorn.Server):
     def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
-        """Installs no signal handlers, since the run has its own."""
+        """Stops uvicorn from installing signal handlers, since the run has its own."""
         return nullcontext()
 
 
@@ -139,7 +139,7 @@ def listen(port: int = 0) -> socket.socket:
 
 @asynccontextmanager
 async def running(api: ChatApi, listener: socket.socket) -> AsyncIterator[str]:
-    """Serves the API on `listener`, and yields its base URL. The socket is closed at the end."""
+    """Serves the OpenAI-compatible API on the socket `listener`, yields its base URL, and closes it at the end."""
     config = uvicorn.Config(
         api.app(),
         lifespan="off",

@@ -67,7 +67,7 @@ class Chat:
         raise NotImplementedError
 
     def start(self, request: ChatRequest, is_retry: bool, listener: ProgressListener | None) -> asyncio.Future[Call]:
-        """Validates a request, or raises ApiError, and starts sampling. The caller cancels it if the client leaves."""
+        """Validates a chat request, or raises ApiError, and starts sampling it as a task that can be cancelled."""
         conversation = Conversation.of(request, self.template)
         template = self.template.with_variables(conversation.variables)
         prompt = self.history.prompt(conversation, template)

@@ -55,7 +55,7 @@ def read_message(message: Json) -> Message:
 
 
 def meaning(message: Message) -> Json:
-    """Returns a message without what clients change when they resend it: ids, JSON spacing and outer white space."""
+    """Returns a chat message without what clients change on resending it: ids, JSON spacing and outer white space."""
     if message["role"] != "assistant":
         return {"role": message["role"], "text": message["content"]}
     return {

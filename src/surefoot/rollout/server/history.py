@@ -36,7 +36,7 @@ class CachedCall(NamedTuple):
 
 class History:
     def __init__(self, context: int, most_tokens: float = float("inf")) -> None:
-        """Beyond `most_tokens` remembered tokens, the oldest calls are forgotten and their replies are retokenised."""
+        """Caches chat calls' token ids to reuse in later prompts. Beyond `most_tokens`, the oldest are forgotten."""
         self.context = context
         self.most_tokens = most_tokens
         self.calls: OrderedDict[bytes, CachedCall] = OrderedDict()
@@ -67,7 +67,7 @@ class History:
         return prompt
 
     def _continued(self, conversation: Conversation, template: Template, text: str) -> Prompt | None:
-        """Builds the prompt from the token ids of the latest remembered reply that is unchanged, or returns None."""
+        """Builds a chat prompt from the cached token ids of its latest unchanged reply, or returns None."""
         messages = conversation.messages
         replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
         for index in reversed(replies):

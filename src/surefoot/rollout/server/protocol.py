@@ -84,7 +84,7 @@ class ChatRequest(BaseModel):
         return variables
 
     def unsupported(self) -> list[str]:
-        """Returns the names of the parameters that ask for something which the engine cannot do."""
+        """Returns the names of the chat completion request's parameters that the engine cannot honour."""
         names = []
         if self.tool_choice not in (None, "auto", "none"):
             names.append("tool_choice")

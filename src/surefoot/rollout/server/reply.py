@@ -61,7 +61,7 @@ class ReplyReader:
         return Choice(generation, _message(reply, params.seed), finish_reason, kept_tokens, rest)
 
     def settled(self, tokens: list[int], params: SamplingParams) -> Json:
-        """Returns the text of an unfinished reply that no later token can turn into a marker, a stop or a tool call."""
+        """Returns the text of an unfinished reply that is safe to stream: it cannot become a stop, tag or tool call."""
         reply = self._parsed(self.template.decode(tokens).rstrip("\ufffd"), None)
         markers = [*params.stop, *self.template.writer.answer_wrapping]
         if form := self.template.writer.reasoning:

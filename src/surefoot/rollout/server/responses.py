@@ -126,7 +126,7 @@ def _output_items(message: Json) -> Iterator[Json]:
 
 
 def response_events(body: Json) -> str:
-    """Formats a finished response as a stream of server-sent events."""
+    """Formats a finished response of OpenAI's Responses API as a stream of server-sent events."""
     events: list[tuple[str, Json]] = [("created", {"response": body | {"status": "in_progress", "output": []}})]
     for index, item in enumerate(body["output"]):
         events += [(kind, {"output_index": index, **fields}) for kind, fields in _item_events(item)]

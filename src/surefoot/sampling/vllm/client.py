@@ -57,7 +57,7 @@ class Client:
     timeout: float
 
     def call(self, route: str, body: Any = None, timeout: float | None = None) -> Any:
-        """Sends a GET, or with a body a POST, and returns the answer of a route that gives JSON."""
+        """Sends the vLLM server a GET, or with a body a POST, and returns its JSON answer."""
         from httpx2 import HTTPError
 
         method = "GET" if body is None else "POST"
@@ -98,7 +98,7 @@ class Client:
         return self.call("/weight_info")["weight_version"] == update.version
 
     def load(self, update: WeightUpdate) -> None:
-        """Syncs weights or an adapter to the server. The version is set last, once the weights are verified."""
+        """Syncs weights or a LoRA adapter to the vLLM server. The version is set last, once they are verified."""
         if update.masked_ids:
             self.call("/collective_rpc", {"method": "surefoot_mask", "args": [json.dumps(update.masked_ids)]})
         if update.adapter:

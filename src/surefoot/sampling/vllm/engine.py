@@ -41,7 +41,7 @@ class VllmEngine(Engine):
     def __init__(
         self, config: Config, world: World, stop_rules: StopRules, base: str, longest: int, memory_share: float
     ) -> None:
-        """All workers call this together. A server of ours takes `memory_share` of each of its devices."""
+        """Starts or joins vLLM servers. One that we start takes `memory_share` of its GPUs. All workers call this."""
         self.config = config
         self.world = world
         self.stop_rules = stop_rules
@@ -69,7 +69,7 @@ class VllmEngine(Engine):
         """The last prompt's key and request body, so that consecutive siblings encode their images once."""
 
     def _start_on_every_machine(self, longest: int) -> list[str]:
-        """Starts each machine's servers, and returns the URLs of those that this worker uses."""
+        """Starts each machine's vLLM servers, and returns the URLs of those that this worker uses."""
         hostname = ""  # Servers that the user has started are shared by all workers.
         if not self.config.vllm.urls:
             hostname = socket.gethostname()
@@ -192,7 +192,7 @@ class VllmEngine(Engine):
         return client.call("/inference/v1/generate", body)
 
     def _wait_for_weights(self, client: Client, cancelled: threading.Event) -> None:
-        """Waits until the server holds the current weights. A restarted one holds those that the run began with."""
+        """Waits until a vLLM server holds the current weights. A restarted one holds those that the run began with."""
         deadline = time.monotonic() + client.timeout
         while not cancelled.is_set():
             for supervisor in self.supervisors:
@@ -217,7 +217,7 @@ class VllmEngine(Engine):
 def gpu_sets(
     visible: Sequence[str], used: Sequence[int], gpus_per_worker: int, tensor_parallel: int
 ) -> list[list[str]]:
-    """Returns the GPUs of each server on a machine, given the `visible` ones and those `used` by the trainer."""
+    """Returns the GPUs of each vLLM server on a machine, given the `visible` ones and those `used` by the trainer."""
     if gpus_per_worker:
         unused = [gpu for index, gpu in enumerate(visible) if index not in used]
         gpus = unused[: gpus_per_worker * len(used)]

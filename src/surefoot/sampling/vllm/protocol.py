@@ -20,14 +20,14 @@ MAX_BIASED_IDS = 1024
 
 
 def masked_ids(model: Model) -> tuple[int, ...]:
-    """Returns the banned ids if there are too many for a request's `logit_bias`, and else none."""
+    """Returns the banned token ids for the vLLM server to mask, if they are too many for a request's `logit_bias`."""
     if model.banned is None or len(model.banned) <= MAX_BIASED_IDS:
         return ()
     return tuple(model.banned.tolist())
 
 
 def prompt_body(model: Model, prompt: np.ndarray, images: Sequence[ImageSpan]) -> dict[str, Any]:
-    """Returns the prompt's part of a request body, which siblings have in common."""
+    """Returns the prompt's part of a vLLM request body, its token ids and images, which a group's samples share."""
     token_ids, parts = _prompt_with_images(model, prompt, images)
     return {"token_ids": token_ids, "content_parts": parts or None, "return_token_ids": bool(parts)}
 

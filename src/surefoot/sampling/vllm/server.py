@@ -74,7 +74,7 @@ def _max_lora_rank(rank: int) -> int:
 
 
 def _server_environment(gpus: Sequence[str]) -> dict[str, str]:
-    """Returns this process's environment without torchrun's variables, and with the plugin on the path."""
+    """Returns a vLLM server's environment: ours without torchrun's variables, and with our plugin on the path."""
     dropped = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_", "TORCHELASTIC_", "PYTHONPATH")
     environment = {name: value for name, value in os.environ.items() if not name.startswith(dropped)}
     environment |= {
@@ -93,7 +93,7 @@ class ServerProcess:
     """A vLLM server that we started, in a process group that ends when we do, even by SIGKILL."""
 
     def __init__(self, command: Sequence[str], gpus: Sequence[str], log_file: Path, scratch: Path) -> None:
-        """`scratch` must be a folder that only its owner can open. It is removed when the process group ends."""
+        """Starts a vLLM server on a Unix socket in `scratch`, an owner-only folder that is removed when it ends."""
         self.scratch = scratch
         # vLLM's key does not guard the routes that replace its weights, so it gets no port at all.
         address = scratch / f"{log_file.stem}.sock"
@@ -127,7 +127,7 @@ class ServerProcess:
         self.process.wait()
 
     def last_logged_error(self) -> str:
-        """Returns the last error in the server's log, or else its last line."""
+        """Returns the last error in the vLLM server's log, or else its last line."""
         lines = self.log_file.read_text(errors="replace").splitlines()[-200:] or [""]
         errors = [line for line in lines if "Error" in line and "root cause above" not in line]
         return f"{(errors or lines)[-1][-400:]} (see {self.log_file})"
@@ -171,7 +171,7 @@ class ServerSupervisor:
                 self.client.load(update)
 
     def sleep(self) -> None:
-        """Puts the server to sleep, which frees its GPU memory for the trainer."""
+        """Puts the vLLM server to sleep, which frees its GPU memory for the trainer."""
         with self.lock:
             self.is_asleep = True
             self._switch("/sleep?level=1", "go to sleep", "It needs room for its weights in the host's memory.")

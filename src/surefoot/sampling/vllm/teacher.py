@@ -36,7 +36,7 @@ class ServedTeacher:
             self.context = served["max_model_len"] - 1  # vLLM needs room for one new token.
 
     def end_of_turn(self, tokenizer: Any) -> int | None:
-        """Returns the special token that follows an answer under the server's chat template, if it has a template."""
+        """Returns the special token that ends an answer under the teacher server's chat template, if it has one."""
         question = {"role": "user", "content": "a"}
         answered = {"messages": [question, {"role": "assistant", "content": _ANSWER}], "add_generation_prompt": False}
         try:
@@ -50,7 +50,7 @@ class ServedTeacher:
         return next((token for token in closing if token in specials and tokenizer.decode([token]).strip()), None)
 
     def first_other_token(self, tokenizer: Any) -> tuple[int, str] | None:
-        """Returns the first id that the server decodes differently from `tokenizer`, with the server's text."""
+        """Returns the first token id that the teacher's server decodes differently from `tokenizer`, with its text."""
         for start in range(0, len(tokenizer), TOKENS_PER_COMPARISON):
             if found := self._first_other(tokenizer, range(len(tokenizer))[start : start + TOKENS_PER_COMPARISON]):
                 return found

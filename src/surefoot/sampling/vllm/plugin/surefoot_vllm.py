@@ -29,7 +29,7 @@ class FileEngine(WeightTransferEngine):
         """Sets up no connection for weight transfer, since the weights come as files."""
 
     def shutdown(self) -> None:
-        """Does nothing, since there is no connection to close."""
+        """Does nothing, since vLLM's weight transfer through files has no connection to close."""
 
     def start_weight_update(self) -> None:
         initialize_layerwise_reload(self.model)
@@ -52,14 +52,14 @@ class Extension:
     device: torch.device
 
     def surefoot_head_sum(self, columns: str) -> float:
-        """Reads the first columns of this worker's rows of the head, through the product that sampling uses."""
+        """Sums the first `columns` of this vLLM worker's shard of the LM head, as a checksum of a weight sync."""
         head = _head(self.model_runner.get_model())
         one_hot = torch.eye(int(columns), head.embedding_dim, dtype=head.weight.dtype, device=self.device)
         rows = head.shard_indices.num_org_elements
         return head.quant_method.apply(head, one_hot)[:, :rows].double().sum().item()
 
     def surefoot_mask(self, ids: str) -> None:
-        """Bans these token ids, given as JSON, for all later requests."""
+        """Makes this vLLM worker ban these token ids, given as JSON, in all later requests."""
         model = self.model_runner.get_model()
         masked = torch.tensor(json.loads(ids), device=self.device)
 
