@@ -22,7 +22,7 @@ from tiny import (
     portable,
 )
 from torch.distributed.fsdp import FSDPModule
-from worker_cases import CASES, SCORERS, TREE_CASES, TREE_SEEDS, resumable, sizes_for, two_steps
+from worker_cases import CASES, SCORERS, SINGLE_CHECK_SIZES, TREE_CASES, TREE_SEEDS, resumable, sizes_for, two_steps
 
 from surefoot import Run, train
 from surefoot.jobs import train as jobs
@@ -75,7 +75,7 @@ def test_same_samples_and_gradients(results, alone, name):
 
 def test_a_loop_of_ones_own(results, folders, folder):
     steps, samples, gradients = worker_cases.own_loop(folders["llama"], ALONE, folder)
-    for size in (2, 3):
+    for size in SINGLE_CHECK_SIZES:
         got = results[size]["own loop"]
         assert got[1] == samples
         assert_same_tensors(got[2], gradients, 1e-5)
@@ -93,14 +93,14 @@ def test_a_tree_gives_the_log_probs_and_gradients_of_its_sequences_run_alone(res
             assert_same_tensors(gradients, expected_gradients, 1e-5)
 
 
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("size", SINGLE_CHECK_SIZES)
 def test_gradients_are_reduced_once_per_update_where_memory_allows(results, size):
     """The model has three units: two layers, and the rest."""
     once, after_every_pass = results[size]["reductions"]
     assert once == 3 < after_every_pass
 
 
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("size", SINGLE_CHECK_SIZES)
 def test_a_worker_holds_only_its_own_groups(results, size):
     assert sorted(results[size]["groups held"]) == [
         list(range(6 // size * rank, 6 // size * (rank + 1))) for rank in range(size)
@@ -114,7 +114,7 @@ def test_the_samples_of_several_workers_are_written_as_those_of_one(results, fol
 
 
 def test_a_nan_gradient_on_one_worker_is_skipped_by_all(results):
-    for size in (2, 3):
+    for size in SINGLE_CHECK_SIZES:
         assert results[size]["nan"] == [[("nonfinite", True)] * size] * 2
 
 
@@ -122,13 +122,13 @@ def test_one_worker_running_out_of_memory_changes_nothing(results, alone):
     assert_same_steps(results[2]["out of memory"], alone("sft none sequence=1"))
 
 
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("size", SINGLE_CHECK_SIZES)
 def test_what_each_shard_mode_divides(results, size):
     share = pytest.approx(1 / size, rel=0.05)
     assert results[size]["held"] == {"none": [1, 1], "optimizer": [share, 1], "full": [share, share]}
 
 
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("size", SINGLE_CHECK_SIZES)
 def test_no_weight_stays_gathered(results, size):
     assert results[size]["left gathered"] == [0, 0, 0]
 
@@ -164,7 +164,7 @@ def test_a_run_ends_early_at_the_same_step_on_one_and_two_workers_cut_off_or_not
         assert run.best_step == unbroken.best_step
 
 
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("size", SINGLE_CHECK_SIZES)
 def test_sharded_weights_learn_nothing_from_rounding(results, size):
     assert results[size]["no signal"] == [(0, 0, True)] * 2
 

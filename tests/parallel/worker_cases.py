@@ -111,6 +111,7 @@ TREE_CASES = {
     "trees on the general path": ("bloom", "full", 1),
 }
 TREE_SEEDS = range(1, 6)
+SINGLE_CHECK_SIZES = [2, 3] if os.environ.get("SUREFOOT_TEST_ALL") else [2]
 
 
 def sizes_for(name):
@@ -277,6 +278,20 @@ def end_early(model, world, output):
     jobs.train(config, world, lambda: False)
 
 
+def single_checks(models, world, folder):
+    llama = models["llama"]
+    results = {}
+    results["own loop"] = own_loop(llama, world, folder)
+    results["reductions"] = [reductions(llama, world, sync_every_pass) for sync_every_pass in (False, True)]
+    results["groups held"] = groups_held(llama, world)
+    results["nan"] = [nan_on_one_worker(llama, world, shard) for shard in ("none", "full")]
+    results["out of memory"] = out_of_memory_on_one_worker(models, world)
+    results["held"] = {shard: share_held(llama, world, shard) for shard in ("none", "optimizer", "full")}
+    results["left gathered"] = left_gathered(llama, world)
+    results["no signal"] = [gradient_without_signal(llama, world, shard) for shard in ("optimizer", "full")]
+    return results
+
+
 @sharing_graders()
 def work(rank, size, folder):
     models = json.loads((folder / "models.json").read_text())
@@ -286,15 +301,9 @@ def work(rank, size, folder):
     check_collectives(world)
     results = {name: two_steps(name, models, world_for) for name in CASES if size in sizes_for(name)}
     results["experts apart"] = expert_cases.run_all(models, world_for, folder)
-    results["own loop"] = own_loop(llama, world, folder)
     results |= {name: trees(name, models, world_for) for name in TREE_CASES if size in sizes_for(name)}
-    results["reductions"] = [reductions(llama, world, sync_every_pass) for sync_every_pass in (False, True)]
-    results["groups held"] = groups_held(llama, world)
-    results["nan"] = [nan_on_one_worker(llama, world, shard) for shard in ("none", "full")]
-    results["out of memory"] = out_of_memory_on_one_worker(models, world)
-    results["held"] = {shard: share_held(llama, world, shard) for shard in ("none", "optimizer", "full")}
-    results["left gathered"] = left_gathered(llama, world)
-    results["no signal"] = [gradient_without_signal(llama, world, shard) for shard in ("optimizer", "full")]
+    if size in SINGLE_CHECK_SIZES:
+        results |= single_checks(models, world, folder)
     results["corrupted"] = corrupted_transfer(world)
     if size == 2:
         end_early(llama, world, folder / "early-2")
