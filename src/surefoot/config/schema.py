@@ -148,7 +148,7 @@ class Config(Section):
 
     @property
     def distill_by(self) -> str:
-        """`distill.by`, with `auto` decided."""
+        """Whether distillation compares the sampled tokens or whole distributions, with `auto` decided."""
         if self.distill.by != "auto":
             return self.distill.by
         if self.is_teacher_served:

@@ -91,7 +91,7 @@ def _with_null_arguments(fields: Fields, file: str) -> Fields:
 
 
 def _task(fields: Fields, row: Mapping[str, Any], file: str, line: int, name: str) -> Example:
-    """Builds the example for a row of agent training. The row's prompt only serves rewards and reports."""
+    """Reads a data row for an agent, which writes its own prompts. The row's prompt only serves rewards and reports."""
     try:
         exchange = read_exchange(fields, "prompts", [])
     except (UnusableRow, Ambiguous):
