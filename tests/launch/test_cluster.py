@@ -24,8 +24,7 @@ NODES = """
 import sys
 from ray.cluster_utils import Cluster
 sizes = {"num_cpus": 1, "object_store_memory": 10**8}
-unused = {"include_dashboard": False, "include_log_monitor": False, "no_monitor": True}
-cluster = Cluster(initialize_head=True, head_node_args=sizes | unused)
+cluster = Cluster(initialize_head=True, head_node_args=sizes | {"include_dashboard": False})
 second = cluster.add_node(**sizes)
 print(cluster.address, flush=True)
 for _ in sys.stdin:
@@ -37,14 +36,10 @@ cluster.shutdown()
 @contextmanager
 def two_nodes(home):
     """Yields the address, the environment, and a function that removes the second node."""
-    # Ray starts some twenty Pythons, and the garbage collector slows their imports.
-    (home / "site").mkdir()
-    (home / "site" / "sitecustomize.py").write_text("import gc\ngc.set_threshold(1_000_000)\n")
     # Without these, Ray looks for its own address outside, asks cloud metadata services and reports usage.
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     environment = {
         "HOME": str(home),
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(home / "site"), os.environ.get("PYTHONPATH")])),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "disabled://",
