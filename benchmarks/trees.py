@@ -77,4 +77,4 @@ def main(budgets: list[int]) -> None:
 
 
 if __name__ == "__main__":
-    main([int(word) for word in sys.argv[1:]] or [1280, 3000])
+    main([int(word) for word in sys.argv[1:]] or [1280, 3072])

@@ -133,3 +133,11 @@ def graphs(device, monkeypatch):
     yield state
     compiled._compile.cache_clear()
     torch._dynamo.reset()
+
+
+@pytest.fixture
+def plain_cpu(monkeypatch):
+    """Models that are loaded from now on use none of the CPU's kernels, as is needed to stand in for a GPU."""
+    from surefoot.models.probing import probe
+
+    monkeypatch.setattr(probe, "_choose_cpu_kernels", lambda backbone, capabilities: capabilities)

@@ -147,6 +147,7 @@ CASES = {
     "rollout.speculate": reaching(3, "jobs.build.NativeEngine", lambda rules, limits, speculate: speculate),
     "rollout.replay_experts": Case(True, shows_with={"model": "<experts>", "optim.lr": 0.03} | SEVERAL_UPDATES),
     "rollout.engine": Case("transformers", seen_in="passes"),
+    "rollout.precision": Case("int8"),
     "rollout.lag": Case(1),
     "rollout.cache_gb": Case(1e-9, seen_in="passes"),
     "rollout.drop_constant": Case(True, shows_with={"rewards": "toy_rewards:scrambled_if_marked"}),

@@ -16,7 +16,10 @@ from surefoot.sampling.native import scheduler
 from surefoot.sampling.native.engine import NativeEngine
 from surefoot.sampling.native.scheduler import Limits
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+pytestmark = [
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU"),
+    pytest.mark.usefixtures("plain_cpu"),
+]
 GPU = World(torch.device("cuda", 0))
 ROOMY = Limits(cache_slots=4096, rows=64, prefill_tokens=256, decode_steps=16)
 REQUESTS = [

@@ -37,8 +37,10 @@ class Tuning:
     """The partial sort sizes to try for top-k and top-p. Checking whether one was enough costs a host sync."""
     kv_cache_bytes: int | None
     """The size of the KV cache, or None for what the memory plan leaves."""
-    token_budget: int | None
-    """The most tokens in a pass, or None for what free memory holds. On a CPU, longer passes are little faster."""
+    token_budgets: range | None
+    """The budgets to try for a pass's tokens, or None for what free memory holds. A CPU gains little by more."""
+    graph_tokens: tuple[int, ...]
+    """The sizes of a CPU's recorded decoding passes. Each keeps all its activations, and larger ones gain little."""
     process_bytes: float
     """The memory that a process takes for the libraries themselves."""
 
@@ -46,7 +48,7 @@ class Tuning:
 TUNING = {
     "cpu": Tuning(
         tile_rows=128,
-        head_chunk_bytes=2**28,
+        head_chunk_bytes=5 * 2**26,
         softmax_strip_logits=2**20,
         head_block_columns=4096,
         max_decode_rows=256,
@@ -57,7 +59,8 @@ TUNING = {
         static_sampler_memory=False,
         sampler_partial_sorts=(64, 2048),
         kv_cache_bytes=2**30,
-        token_budget=1280,
+        token_budgets=range(3072, 1279, -256),
+        graph_tokens=(1, 4, *range(8, 65, 8)),
         process_bytes=0.65e9,
     ),
     "cuda": Tuning(
@@ -73,7 +76,8 @@ TUNING = {
         static_sampler_memory=True,
         sampler_partial_sorts=(),
         kv_cache_bytes=None,
-        token_budget=None,
+        token_budgets=None,
+        graph_tokens=(),
         process_bytes=1e9,
     ),
 }
@@ -120,6 +124,16 @@ def has_fast_bf16(device: torch.device) -> bool:
         # Some virtual machines hide AMX. Without it, these cores run bf16 at 0.6 times their rate in fp32.
         return bool(features.get("amx_bf16"))
     return has_bf16(device)
+
+
+def has_matrix_unit() -> bool:
+    """Returns whether the CPU has instructions for whole bf16 matrices, which oneDNN uses and our kernels do not."""
+    features = torch.cpu.get_capabilities()
+    return bool(features.get("amx_bf16") or features.get("bf16"))
+
+
+def has_fp8(device: torch.device) -> bool:
+    return is_gpu(device) and torch.cuda.get_device_capability(device) >= (8, 9)
 
 
 def free_memory(device: torch.device) -> int:

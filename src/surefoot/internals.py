@@ -1,7 +1,7 @@
 """The private parts of PyTorch, transformers, PEFT and Ray that surefoot relies on. No other module names any."""
 
 import copy
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -30,6 +30,21 @@ def share_children(source: Any, target: Any) -> Any:
     return target
 
 
+def dispatch_mode(handle: Callable[[Any, Any, Any], Any]) -> Any:
+    """Returns a context in which each of this thread's operators goes to `handle`, with its arguments and keywords."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Mode(TorchDispatchMode):
+        @classmethod
+        def _should_skip_dynamo(cls) -> bool:
+            return False  # Or each call would pay for turning the compiler off.
+
+        def __torch_dispatch__(self, operator: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+            return handle(operator, arguments, options or {})
+
+    return Mode()
+
+
 def set_collective_timeout(group: Any, seconds: float) -> None:
     from torch.distributed.distributed_c10d import _set_pg_timeout
 
@@ -47,11 +62,25 @@ def collectives_entered() -> int:
     return count
 
 
+def torch_library() -> str:
+    """Returns the file of PyTorch's extension module, through which the symbols of its C interface are found."""
+    import torch
+
+    return torch._C.__file__
+
+
 def onednn_linear() -> tuple[Any, Any]:
     """Returns oneDNN's operators that lay out a linear layer's weight, and that multiply by such a weight."""
     import torch
 
     return torch.ops.mkldnn._reorder_linear_weight, torch.ops.mkldnn._linear_pointwise.default
+
+
+def scaled_product(left: Any, right: Any, left_scales: Any, right_scales: Any, bias: Any) -> Any:
+    """Multiplies two FP8 matrices into bf16, with a scale for each row of `left` and each column of `right`."""
+    import torch
+
+    return torch._scaled_mm(left, right, left_scales, right_scales, bias, out_dtype=torch.bfloat16)
 
 
 def softmax_backward(grad: Any, probabilities: Any) -> Any:

@@ -149,6 +149,7 @@ def fake_gpu(total_bytes=80 * 2**30):
     stand_ins = [
         (torch.cuda, "_lazy_init", lambda: None),
         (torch.cuda, "is_bf16_supported", lambda including_emulation=True: True),
+        (torch.cuda, "get_device_capability", lambda device=None: (9, 0)),
         (torch.cuda, "mem_get_info", lambda device=None: (total_bytes - gpu.allocated, total_bytes)),
         (torch.cuda, "synchronize", lambda device=None: gpu.syncs.append("synchronize")),
         (torch.cuda, "set_device", lambda device: None),

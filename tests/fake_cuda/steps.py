@@ -111,6 +111,9 @@ def _passing_probes(runs_them):
             equals_plain_form()
         return True
 
+    def passing(check):
+        return lambda *given, **options: is_usable("", lambda: check(*given, **options))
+
     def packing_obstacle(backbone, obstacle=probe._packing_obstacle):
         if runs_them:
             return obstacle(backbone)
@@ -122,6 +125,8 @@ def _passing_probes(runs_them):
         patch.object(probe, "_packing_obstacle", packing_obstacle),
         patch.object(probe, "is_usable", is_usable),
         patch.object(engine_probe, "is_usable", is_usable),
+        patch.object(engine_probe, "linear_agrees", passing(engine_probe.linear_agrees)),
+        patch.object(engine_probe, "kernels_agree", passing(engine_probe.kernels_agree)),
     ):
         yield
 

@@ -19,6 +19,7 @@ from fake_cuda.steps import run_step, trace_sampling, trace_update
 STEPS = {
     "grpo": {"algorithm": "grpo", "runs_probes": True},
     "ppo": {"algorithm": "ppo", "rollout.speculate": 3} | LORA | RECOMPUTE | TOP_P,
+    "fp8": {"algorithm": "grpo", "rollout.precision": "fp8", "runs_probes": True} | LORA,
 }
 MISTAKES = {
     mistakes.add_a_host_tensor: "on the same device",

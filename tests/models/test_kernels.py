@@ -68,7 +68,7 @@ def test_sinks_reach_tree_attention(tmp_path):
         torch.testing.assert_close(states[sequence], plain(given.tokens[None, sequence]).last_hidden_state[0])
 
 
-def test_a_step_with_compiled_kernels_equals_the_plain_step(models, graphs):
+def test_a_step_with_compiled_kernels_equals_the_plain_step(models, graphs, plain_cpu):
     graphs.inductor = False
     results = []
     for uses_kernels in (False, True):
@@ -83,7 +83,36 @@ def test_a_step_with_compiled_kernels_equals_the_plain_step(models, graphs):
     assert_same_tensors(*results, 1e-5)
 
 
-def test_nothing_is_read_back_between_the_passes_of_an_update(models, monkeypatch):
+@pytest.mark.parametrize(
+    ("family", "algorithm", "changes"),
+    [
+        ("qwen3", "grpo", {"entropy.weight": 0.1, "batch.recompute": True}),
+        ("windowed", "dpo", {}),
+        ("gpt_oss", "sft", {}),
+        ("qwen3_next", "grpo", {"lora.rank": 2}),
+    ],
+)
+def test_a_step_with_the_cpus_kernels_equals_the_plain_step(models, family, algorithm, changes, request):
+    results = []
+    for uses_kernels in (True, False):
+        with trainer_for(models(family), algorithm, **changes) as trainer:
+            assert trainer.policy.backbone.capabilities.cpu_kernels == uses_kernels
+            results.append(take_step(trainer))
+        request.getfixturevalue("plain_cpu")
+    assert results[0][0]["loss"] == pytest.approx(results[1][0]["loss"], abs=1e-5)
+    assert_same_tensors(results[0][2], results[1][2], 1e-5)
+
+
+def test_a_cpu_kernel_that_is_wrong_is_left_with_a_warning(llama, monkeypatch, caplog):
+    monkeypatch.setattr(probe_kernels, "_CPU_VERDICTS", {})
+    monkeypatch.setattr("surefoot.ops.cpu.rowwise._swiglu_backward", lambda grad, gate, up: (grad, grad))
+    with trainer_for(llama, "sft") as trainer:
+        assert not trainer.policy.backbone.capabilities.cpu_kernels
+        assert trainer.policy.backbone.fused_ops == FusedOps()
+    assert "CPU kernels is not used" in caplog.text
+
+
+def test_nothing_is_read_back_between_the_passes_of_an_update(models, monkeypatch, plain_cpu):
     events = []
 
     class Reads(TorchFunctionMode):
@@ -124,7 +153,7 @@ def within(context, function, *arguments):
         return function(*arguments)
 
 
-def test_a_kernel_that_is_wrong_or_fails_is_left_with_a_warning(models, monkeypatch, caplog):
+def test_a_kernel_that_is_wrong_or_fails_is_left_with_a_warning(models, monkeypatch, caplog, plain_cpu):
     def fails(*_):
         raise RuntimeError("no C compiler")
 
@@ -137,7 +166,7 @@ def test_a_kernel_that_is_wrong_or_fails_is_left_with_a_warning(models, monkeypa
     layouts = []
     for name, form in {"rms_norm": fails, "swiglu": wrong_gradient, "rotary": rotary}.items():
         monkeypatch.setitem(probe_kernels.FUSED_OPS, name, replace(probe_kernels.FUSED_OPS[name], compiled=form))
-    monkeypatch.setattr(probe_kernels, "compiled_score_in_chunks", fails)
+    monkeypatch.setattr("surefoot.models.probing.probe.compiled_score_in_chunks", fails)
     monkeypatch.setattr(flex, "supports", lambda _: True)
     monkeypatch.setattr(flex, "tree_mask", lambda layout, *_: layouts.append(layout))
     monkeypatch.setattr(flex, "attend_with_flex", without_window)

@@ -49,9 +49,16 @@ def compiled_kernels(capability):
         max_queries = queries_per_segment(heads // kv_heads, head_size * dtype.itemsize, is_prefill)
         options = kernels.segment_options(query, kv_heads, max_queries, has_softcap)
         name = f"segment_kernel {TYPES[dtype]} {heads}x{head_size} {max_queries} queries"
-        yield name, compile_kernel(kernels.segment_kernel, types_for(dtype), options, capability)
+        yield name, compile_kernel(kernels.segment_kernel, types_for(dtype), options | {"IN_FP8": False}, capability)
+        if capability >= 89 and head_size == 128:
+            yield (
+                f"{name} fp8",
+                compile_kernel(kernels.segment_kernel, types_for(dtype), options | {"IN_FP8": True}, capability),
+            )
     types = types_for(torch.bfloat16)
-    yield "store_kernel", compile_kernel(kernels.store_kernel, types, {"WIDTH": 1024, "BLOCK_WIDTH": 1024}, capability)
+    for in_fp8 in {False, capability >= 89}:
+        constants = {"WIDTH": 1024, "BLOCK_WIDTH": 1024, "IN_FP8": in_fp8}
+        yield f"store_kernel {in_fp8=}", compile_kernel(kernels.store_kernel, types, constants, capability)
     constants = {"HEADS": 32, "HEAD_SIZE": 128, "BLOCK_HEADS": 4, "BLOCK_SIZE": 128, "HAS_SINKS": True}
     yield "merge_kernel", compile_kernel(kernels.merge_kernel, types, constants, capability)
 

@@ -14,6 +14,14 @@ from surefoot.ops.tiles import AttentionParams
 from surefoot.packing.tree import TokenSequence, build_prefix_tree
 
 
+def cpu_form(layout):
+    if torch.cuda.is_available():
+        pytest.skip("the GPU report runs this file, and needs no Numba")
+    from surefoot.ops.cpu.tree import CpuTreeAttention
+
+    return CpuTreeAttention(layout)
+
+
 def random_tree(rng, longest=30):
     """Each sequence leaves an earlier one somewhere."""
     sequences = [[]]
@@ -59,25 +67,29 @@ def assert_equals_plain_attention(attend, tree, params, has_sinks, head_size=8, 
     torch.testing.assert_close(torch.autograd.grad(got, leaves, pull), torch.autograd.grad(expected, leaves, pull))
 
 
+@pytest.mark.parametrize("form", [TreeAttention, cpu_form])
 @pytest.mark.parametrize("seed", range(36))
-def test_tiles(seed, monkeypatch):
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 1 + seed % 5)  # With some, a key head is in two products.
+def test_tiles(form, seed, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1 + seed % 5)  # With some, threads share a key head.
     rng = random.Random(seed)
     monkeypatch.setattr(TreeAttention, "_tile_rows", lambda *_: (3, 8, 64)[seed % 3])
     tree = random_tree(rng)
     params = AttentionParams(0.3, rng.choice([None, 1, 4, 20]), rng.choice([None, 1.5]), chunked=seed % 4 == 0)
     torch.manual_seed(seed)
-    assert_equals_plain_attention(TreeAttention(tree.layout), tree, params, has_sinks=seed % 2)
+    assert_equals_plain_attention(
+        form(tree.layout), tree, params, has_sinks=seed % 2, head_size=(8, 8, 38)[seed // 3 % 3]
+    )
 
 
+@pytest.mark.parametrize("form", [TreeAttention, cpu_form])
 @pytest.mark.parametrize("as_on_a_gpu", [False, True])
-def test_a_branch_that_is_not_finite_leaves_the_others_in_its_tile_alone(as_on_a_gpu, monkeypatch):
+def test_a_branch_that_is_not_finite_leaves_the_others_in_its_tile_alone(form, as_on_a_gpu, monkeypatch):
     monkeypatch.setattr(attention, "is_gpu", lambda _: as_on_a_gpu)
     tree = build_prefix_tree([TokenSequence(np.array([0] * 5 + [branch] * 4)) for branch in (1, 2, 3)])
     query, key, value = (torch.randn(1, 2, 17, 8) for _ in range(3))
     clean = TreeAttention(tree.layout)(0, query, key, value, AttentionParams(1.0))
     value[:, :, 10] = torch.nan
-    got = TreeAttention(tree.layout)(0, query, key, value, AttentionParams(1.0))
+    got = form(tree.layout)(0, query, key, value, AttentionParams(1.0))
     others = [*range(10), *range(13, 17)]
     torch.testing.assert_close(got[:, :, others], clean[:, :, others])
     assert got[:, :, 10:13].isnan().all()

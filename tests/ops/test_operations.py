@@ -8,8 +8,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from surefoot import device
-from surefoot.ops import head, merged_linear
+from surefoot.ops import head
 from surefoot.ops.attention import TreeAttention
+from surefoot.ops.cpu.softmax import score_chunk
 from surefoot.ops.draw import derive_seed, draw
 from surefoot.ops.norm import rms_norm
 from surefoot.ops.swiglu import swiglu
@@ -32,9 +33,10 @@ def test_rms_norm():
     torch.testing.assert_close(torch.autograd.grad(got, inputs, pull), torch.autograd.grad(expected, inputs, pull))
 
 
+@pytest.mark.parametrize("kernel", [None, score_chunk], ids=["plain", "cpu"])
 @pytest.mark.parametrize("uses_entropy", [False, True])
 @pytest.mark.parametrize(("scale", "cap", "temperature"), [(1.0, None, 1.0), (0.5, None, 0.6), (2.0, 3.0, 0.7)])
-def test_chunked_head(scale, cap, temperature, uses_entropy, monkeypatch):
+def test_chunked_head(scale, cap, temperature, uses_entropy, kernel, monkeypatch):
     tuning = replace(device.TUNING["cpu"], head_chunk_bytes=480, softmax_strip_logits=60, head_block_columns=13)
     monkeypatch.setitem(device.TUNING, "cpu", tuning)
     torch.manual_seed(0)
@@ -44,7 +46,7 @@ def test_chunked_head(scale, cap, temperature, uses_entropy, monkeypatch):
     plain = torch.distributions.Categorical(logits=(cap * torch.tanh(logits / cap) if cap else logits) / temperature)
     expected = plain.log_prob(targets), plain.entropy()
     softmax = head.Softmax(scale, cap, temperature, torch.tensor([28, 29]))
-    got = head.score_in_chunks(hidden, weight, bias, targets, softmax, torch.float32)
+    got = head.score_in_chunks(hidden, weight, bias, targets, softmax, torch.float32, kernel=kernel)
     torch.testing.assert_close(got, expected)
     used = 1 + uses_entropy
     torch.testing.assert_close(
@@ -81,23 +83,6 @@ def test_no_tensor_grows_as_the_square_of_the_row():
         return largest.numbers, sum(tile.mask.numel() for tile in attend.tiles[None, False])
 
     assert all(0 < long < 5 * short for short, long in zip(largest_for(500), largest_for(2000), strict=True))
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_prepacked_linear(dtype):
-    layers = torch.nn.ModuleDict({name: torch.nn.Linear(256, 300) for name in ("gate_proj", "up_proj", "other")})
-    first, second = torch.randn(2, 1, 5, 256, dtype=dtype)
-
-    def outputs():
-        return [
-            layer(inputs)
-            for given in ([first] * 3, [first, second, first])
-            for layer, inputs in zip(layers.values(), given, strict=True)
-        ]
-
-    with torch.no_grad(), merged_linear.prepacked(layers.to(dtype), dtype):
-        got = outputs()
-    torch.testing.assert_close(got, outputs(), atol=1e-5 if dtype == torch.float32 else 0.02, rtol=0)
 
 
 @pytest.mark.parametrize("varied", ["keys", "positions"])

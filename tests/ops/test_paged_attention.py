@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 
+from surefoot.device import has_fp8
 from surefoot.ops.paged import segments, tables
 from surefoot.ops.paged.cache import KVCache
 from surefoot.ops.paged.plain import PlainPagedAttention
@@ -42,6 +43,16 @@ def triton_form(cache, spans):
     arrays = (positions, new_slots, *tables.segment_tables(spans, len(positions), 8))
     positions, new_slots, *rest = (torch.as_tensor(array, device=DEVICE) for array in arrays)
     return tables.TritonPagedAttention(cache, positions, new_slots, rest, 8)
+
+
+def cpu_form(cache, spans):
+    if DEVICE.type != "cpu":
+        pytest.skip("the tensors are on a GPU")
+    from surefoot.ops.cpu.paged import MAX_QUERIES, CpuPagedAttention
+
+    plain = PlainPagedAttention(cache, spans)
+    arrays = tables.segment_tables(spans, len(plain.positions), MAX_QUERIES)
+    return CpuPagedAttention(cache, torch.tensor(plain.positions), plain.new_slots, list(map(torch.tensor, arrays)))
 
 
 def attend(form, spans, query, keys, values, params):
@@ -79,7 +90,8 @@ def random_inputs(spans, dtype=torch.float32, heads=6, head_size=24):
     return [each.to(DEVICE, dtype) for each in (query, *torch.randn(2, SLOTS, 2, head_size))]
 
 
-CASES = [(PlainPagedAttention, seed) for seed in range(32)] + [(triton_form, seed) for seed in range(8)]
+CASES = [(form, seed) for form in (PlainPagedAttention, cpu_form) for seed in range(32)]
+CASES += [(triton_form, seed) for seed in range(8)]
 
 
 @pytest.mark.parametrize(("form", "seed"), CASES)
@@ -89,7 +101,7 @@ def test_random_trees(form, seed, monkeypatch):
     rng = random.Random(seed)
     torch.manual_seed(seed)
     spans = random_spans(rng, rng.randint(1, 9), 20)
-    if form is PlainPagedAttention and seed % 5 == 0:
+    if form is not triton_form and seed % 5 == 0:
         spans = random_spans(rng, 3, 150)
     dtype = (torch.float32, torch.bfloat16)[seed % 4 == 3]
     sinks = (None, torch.randn(6, device=DEVICE))[seed // 4 % 2]
@@ -101,8 +113,38 @@ def test_random_trees(form, seed, monkeypatch):
     torch.testing.assert_close(got.double(), one_by_one(spans, *inputs, params), atol=tolerance, rtol=0)
 
 
+def rounded_to(dtype, heads):
+    if dtype == torch.int8:
+        scales = heads.abs().amax(-1, keepdim=True) / 127
+        return (heads / scales).round() * scales
+    return heads.clamp(-448, 448).to(dtype).float()
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize(("form", "dtype"), [(cpu_form, torch.int8), (triton_form, torch.float8_e4m3fn)])
+def test_a_cache_in_8_bits_attends_to_the_rounded_keys_and_values(form, dtype):
+    if DEVICE.type == "cuda" and not has_fp8(DEVICE):
+        pytest.skip("this GPU has no FP8")
+    torch.manual_seed(0)
+    cache = KVCache(1, DEVICE)
+    cache.dtype = dtype
+    cache.grow(40)
+    slots = np.arange(1, 40)
+    query, keys, values = random_inputs([Span(range(39), slots)])
+    # They are exact in 8 bits, as Triton's interpreter rounds in another way than a GPU.
+    keys, values = (rounded_to(dtype, store + store.sign() / 8) for store in (keys, values))
+    values[3, 0, 0] *= 2**14 if dtype != torch.int8 else 1
+    params = AttentionParams(0.3)
+    expected = one_by_one([Span(range(39), slots)], query, keys, rounded_to(dtype, values), params)
+    for new in (slice(0, 38), slice(38, 39)):
+        key, value = (store[slots[new]].transpose(0, 1)[None] for store in (keys, values))
+        got = form(cache, [Span(range(len(slots[new])), slots[: new.stop])])(0, query[:, :, new], key, value, params)
+        torch.testing.assert_close(got.double(), expected[:, :, new], atol=1e-5, rtol=1e-5)
+    assert cache.layers[0][0].dtype == dtype
+
+
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter computes with numpy.
-@pytest.mark.parametrize("form", [PlainPagedAttention, triton_form])
+@pytest.mark.parametrize("form", [PlainPagedAttention, cpu_form, triton_form])
 @pytest.mark.parametrize("spoiled", [1, 2], ids=["key", "value"])
 def test_what_is_not_finite_reaches_only_the_queries_that_see_it(form, spoiled):
     spans = [Span(range(6), np.arange(1, 7)), Span(range(6, 8), np.array([1, 2, 3, 7, 8]))]

@@ -15,7 +15,7 @@ from surefoot.sampling import sampler
 from surefoot.sampling.native import cuda_graphs, probe, step_buffers
 from surefoot.sampling.native.cuda_graphs import CudaGraphRunner, bucket_for
 from surefoot.sampling.native.engine import NativeEngine
-from surefoot.sampling.native.probe import probe_engine
+from surefoot.sampling.native.probe import probe_gpu
 from surefoot.sampling.native.scheduler import Limits
 from surefoot.sampling.transformers_engine import TransformersEngine
 
@@ -26,7 +26,7 @@ FAILS_A_CAPTURE = pytest.mark.skipif(ON_GPU, reason="a failed capture may spoil 
 
 
 @pytest.fixture(autouse=True)
-def streams(monkeypatch):
+def streams(monkeypatch, plain_cpu):
     if ON_GPU:
         yield None
         return
@@ -64,7 +64,7 @@ def test_graphs_are_captured_once_and_follow_new_weights_and_a_cache_that_has_mo
             weight.data.mul_(1.2)
     assert addresses[0] != addresses[1] and results[0][0].logprobs[1] != results[1][0].logprobs[1]
     assert len(captures) == len(engine.runner.graphs.graphs)
-    assert {size for size, _ in engine.runner.graphs.graphs} == {2, 4}
+    assert {size for size, *_ in engine.runner.graphs.graphs} == {2, 4}
     assert ON_GPU or len(streams) == 1
 
 
@@ -99,7 +99,7 @@ def test_more_steps_move_nothing_more_between_host_and_device(policy):
 
 def test_the_probe_turns_on_what_agrees_and_warns_of_what_does_not(tmp_path, caplog, monkeypatch):
     policy = policy_of(save_model(tmp_path, num_hidden_layers=1), WORLD, precision="bf16", lora={"rank": 2})
-    probe_engine(policy)
+    probe_gpu(policy)
     assert policy.backbone.capabilities.paged_kernels and policy.backbone.capabilities.cuda_graphs
     assert policy.backbone.capabilities.compiled_draw
     assert "is not used" not in caplog.text
@@ -108,7 +108,7 @@ def test_the_probe_turns_on_what_agrees_and_warns_of_what_does_not(tmp_path, cap
     call = tables.TritonPagedAttention.__call__
     monkeypatch.setattr(tables.TritonPagedAttention, "__call__", lambda *given: call(*given) * 1.1)
     policy = policy_of(save_model(tmp_path, num_hidden_layers=1), WORLD)
-    probe_engine(policy)
+    probe_gpu(policy)
     assert not policy.backbone.capabilities.paged_kernels and not policy.backbone.capabilities.cuda_graphs
     assert "Triton's paged attention is not used" in caplog.text
     assert not policy.backbone.capabilities.compiled_draw and "The compiled draw is not used" in caplog.text

@@ -17,7 +17,7 @@ from surefoot.sampling.transformers_engine import TransformersEngine
 
 
 @pytest.fixture(autouse=True)
-def resident(monkeypatch):
+def resident(monkeypatch, plain_cpu):
     monkeypatch.setitem(device.TUNING, "cpu", replace(device.TUNING["cpu"], static_sampler_memory=True))
 
 

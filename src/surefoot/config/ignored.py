@@ -167,6 +167,7 @@ def _sampling_rules(config: Config) -> Iterator[Rule]:
         yield Rule("turns.*", "there are no tools, no environment and no agent")
     if config.rollout.engine in ("transformers", "vllm"):
         yield Rule("rollout.cache_gb rollout.speculate", "only the native sampler reads it")
+        yield Rule("rollout.precision", "only the native sampler has 8 bits", "Remove it, or rollout.engine")
     if config.vllm.urls:
         yield Rule("vllm.python vllm.tensor_parallel vllm.memory vllm.options", "the servers are already running")
 

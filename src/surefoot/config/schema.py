@@ -160,7 +160,7 @@ class Config(Section):
         """`loss.importance`, with `auto` decided."""
         if self.loss.importance != "auto":
             return self.loss.importance
-        if self.rollout.lag or self.rollout.engine == "vllm" or self.loss.importance_band:
+        if self.rollout.lag or self.rollout.precision or self.rollout.engine == "vllm" or self.loss.importance_band:
             return "token"
         return "none"
 

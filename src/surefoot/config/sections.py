@@ -85,7 +85,7 @@ class Batch(Section):
     """Prompts (rows) per step, over all workers."""
     tokens: PositiveInt | None = None
     """Most tokens in one forward pass on one worker. Changes memory and speed, never the result. Default: on a
-    CPU 1,280, on a GPU what its free memory holds, or the longest sequence if more."""
+    CPU 1,280 to 3,072 by its memory, on a GPU what its free memory holds, or the longest sequence if more."""
     updates: PositiveInt = 1
     """Mini-batches that a step's prompts are divided into, with one optimizer update each."""
     epochs: PositiveInt = 1
@@ -120,6 +120,9 @@ class Rollout(Section):
     bf16 on the native engine."""
     engine: Literal["auto", "native", "transformers", "vllm"] = "auto"
     """`auto` takes the native sampler when the model passes the probe, and otherwise `transformers`."""
+    precision: Literal["int8", "fp8"] | None = None
+    """The native engine's weights and cache in 8 bits: `int8` on a CPU, `fp8` on a GPU. It turns importance weights on.
+    Evaluations do not use it. Default: the trainer's precision."""
     lag: NonNegativeInt = 0
     """How many steps old the weights are that sample a step. From 1, sampling overlaps the update before it."""
     cache_gb: PositiveFloat | None = None
@@ -209,7 +212,7 @@ class Loss(Section):
     """`file.py:name` of a per-token loss; replaces `surrogate`."""
     importance: Literal["auto", "token", "sequence", "none"] = "auto"
     """Weights each token, or each completion, by the trainer's probability over the sampler's. `auto` is `token` with
-    vLLM, a lag or a band, and otherwise `none`."""
+    vLLM, a lag, 8 bits or a band, and otherwise `none`."""
     importance_cap: PositiveFloat = 2.0
     """Those weights are cut off at this."""
     importance_band: Annotated[list[NonNegativeFloat], Field(min_length=2, max_length=2)] | None = None

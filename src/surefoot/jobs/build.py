@@ -9,7 +9,7 @@ import torch
 
 from surefoot.algorithms.distill import ENDING_STUDENT, DistillSamples
 from surefoot.config import Config
-from surefoot.device import is_gpu, tuning_for
+from surefoot.device import tuning_for
 from surefoot.errors import InputError, log
 from surefoot.groups import trajectories_of
 from surefoot.jobs.inputs import stream_of
@@ -176,7 +176,7 @@ def _load_models(
         rollout = config.rollout
         for role, model in models.items():
             model = replace(model, temperature=rollout.temperature, top_k=rollout.top_k, top_p=rollout.top_p)
-            models[role] = replace(model, banned=banned, as_sampled=True)
+            models[role] = replace(model, banned=banned, as_sampled=True, sampled_in=rollout.precision)
     if "teacher" in models:
         models |= _teacher_and_student(models["teacher"], models["policy"], config, len(inputs.tokenizer))
     if inputs.encoder.template.teacher_stops:
@@ -293,9 +293,11 @@ def _build_engine(setup: JobSetup, policy: Model) -> Engine:
         return VllmEngine(config, setup.world, stop_rules, setup.inputs.spec.base, _longest_sampled(setup), share)
     if settings.engine == "native" and not policy.is_packed:
         raise InputError("rollout.engine=native needs the fast path, which this model cannot take. Use `auto`.")
+    if policy.sampled_in and not policy.is_packed:
+        raise InputError("rollout.precision needs the fast path, which this model cannot take. Remove it.")
     if settings.engine == "transformers" or not policy.is_packed:
         return TransformersEngine(stop_rules)
-    if config.online and is_gpu(backbone.device):
+    if config.online:
         probe_engine(policy)
     speculate = settings.speculate
     if speculate is None:

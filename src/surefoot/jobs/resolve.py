@@ -4,7 +4,10 @@ import datetime
 import json
 from pathlib import Path
 
+import torch
+
 from surefoot.config import Config
+from surefoot.device import has_fp8, is_gpu
 from surefoot.errors import InputError, log
 from surefoot.models.lora.adapters import ALL_LINEAR, EXPERTS
 from surefoot.models.quantized import unquantized_experts
@@ -50,6 +53,19 @@ def with_precision_and_sharding(config: Config, on_gpu: bool, has_bf16: bool, wo
         if needs_shards or (on_gpu and workers > 1 and not config.lora.base_bits):
             shard = "full"
     return config.updated({"precision": precision, "parallel.shard": shard})
+
+
+def check_sampler_precision(config: Config, on: torch.device) -> None:
+    """Refuses a `rollout.precision` that this device or the trainer's precision has no kernels for."""
+    asked = config.rollout.precision
+    if not asked or not config.online:
+        return
+    if asked == "int8" and is_gpu(on):
+        raise InputError("rollout.precision=int8 is for a CPU. On a GPU, set rollout.precision=fp8.")
+    if asked == "fp8" and not is_gpu(on):
+        raise InputError("rollout.precision=fp8 is for a GPU. On a CPU, set rollout.precision=int8.")
+    if asked == "fp8" and not (has_fp8(on) and config.precision == "bf16"):
+        raise InputError("rollout.precision=fp8 needs precision=bf16, and a GPU from Ada or Hopper on. Remove it.")
 
 
 def decided_router_weight(config: Config, stored: StoredRun | None, spec: ModelSpec) -> float:

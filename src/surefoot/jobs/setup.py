@@ -24,6 +24,7 @@ from surefoot.jobs.requests.refusals import refuse_hidden
 from surefoot.jobs.resolve import (
     check_four_bit_base,
     check_lora_targets,
+    check_sampler_precision,
     check_vllm_can_load,
     decided_router_weight,
     with_date,
@@ -183,6 +184,7 @@ def prepare(config: Config, world: World, scratch: str | None = None, trains: bo
         host.keep_freed_memory()
     has_bf16 = all(world.all_gather_object(device.has_fast_bf16(world.device)))
     config = with_precision_and_sharding(config, on_gpu, has_bf16, world.size)
+    check_sampler_precision(config, world.device)
     _report_sequence_parallelism(config.parallel.sequence, world)
     # A run from before version 0.2.0 has trained such an adapter on the unchanged base, and goes on so.
     has_plain_adapters = config.lora.rank > 0 and not (stored and lineage.has_no_record)

@@ -108,10 +108,10 @@ class Optimizer:
         gradients = self._gradients()
         if not self.sharded:
             self.world.all_reduce_each(gradients)
-        if is_gpu(gradients[0].device):  # A few kernels for all. On a CPU, a long norm is less exact than a sum.
+        if is_gpu(gradients[0].device):  # A few kernels for all. On a CPU a long norm is inexact, so rows go apart.
             squared_norms = torch.stack(torch._foreach_norm(gradients)).square()  # [weights]
         else:
-            squared_norms = torch.stack([gradient.square().sum() for gradient in gradients])
+            squared_norms = torch.stack([gradient.norm(dim=-1).square().sum() for gradient in gradients])
         squared_norm = squared_norms.double().sum().to(self.world.device)
         if self.sharded:
             return math.sqrt(self.world.all_reduce(squared_norm))

@@ -14,6 +14,7 @@ MOST_TOKENS = 2**15
 EFFICIENT_TOKENS = 2**13
 """A pass length that keeps a GPU busy. Beyond it, memory does more good elsewhere."""
 TOKEN_STEP = 1024
+CPU_ACTIVATION_SHARE = 1 / 8
 VLLM_SHARE_OF_OWN_GPU = 0.9
 VLLM_SHARE_OF_HOST = 0.4
 
@@ -95,8 +96,8 @@ class _Planner:
         least = least_tokens(config, self.workload)
         if config.batch.tokens:
             return least
-        if self.workload.tuning.token_budget:
-            return max(least, self.workload.tuning.token_budget)
+        if budgets := self.workload.tuning.token_budgets:
+            return max(least, next(filter(self._is_modest, budgets), budgets[-1]))
         allowance = sampler.allowance(config, self.sizes, self.workload)
         spare = max(0.0, self._left_for_sampler(least, sync_every_pass) - allowance.least)
         for budget in range(min(MOST_TOKENS, self._most_tokens), least, -TOKEN_STEP):
@@ -106,6 +107,11 @@ class _Planner:
             if self._update_fits(budget, sync_every_pass, reserved):
                 return budget
         return least
+
+    def _is_modest(self, budget: int) -> bool:
+        """Whether a pass's activations take little of a CPU's memory, which other programs need too."""
+        training = self._phases(budget, sync_every_pass=True)[1]
+        return training["activations"] <= CPU_ACTIVATION_SHARE * self.room
 
     def keeps_whole_gradients(self, budget: int) -> bool:
         """Whether to keep unsharded gradients, which spares a reduction per pass but must not make passes short."""

@@ -95,6 +95,9 @@ def sampling_bytes(config: Config, sizes: ModelSizes, workload: Workload) -> dic
     uses = {"prefill": max(layer, _logit_bytes(config, sizes, workload))}
     if not _keeps_weights(config, workload):
         uses["sampler's copy"] = _weight_copy_bytes(config, sizes, workload)
+    recorded = [tokens for tokens in workload.tuning.graph_tokens if tokens < _decode_rows(workload) + 8]
+    if recorded:
+        uses["recorded passes"] = sizes.layers * inference_bytes(config, sizes, sum(recorded))
     return uses
 
 
@@ -120,6 +123,13 @@ def _logit_bytes(config: Config, sizes: ModelSizes, workload: Workload) -> float
 
 
 def _weight_copy_bytes(config: Config, sizes: ModelSizes, workload: Workload) -> float:
+    copies = _unrounded_copy_bytes(config, sizes, workload)
+    if config.rollout.precision == "fp8":  # Evaluations need the others.
+        copies += sizes.weights - sizes.experts - sizes.vocabulary * sizes.width - sizes.untied_head
+    return copies
+
+
+def _unrounded_copy_bytes(config: Config, sizes: ModelSizes, workload: Workload) -> float:
     size = element_size(config)
     is_sharded = config.parallel.shard != "none" and (workload.workers > 1 or config.parallel.offload)
     if not workload.on_gpu:

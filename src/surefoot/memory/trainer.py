@@ -178,8 +178,6 @@ def _layer_bytes(config: Config, sizes: ModelSizes, workload: Workload) -> float
         if not config.lora.rank and _local_share(config, workload) == 1:
             per_token += 2 * sizes.width * (4 - element_size(config))  # Its two norms' inputs are then fp32.
         return per_token * workload.tokens
-    if config.lora.rank:
-        per_token *= 1.5
     return (per_token + 8 * sizes.width) * workload.tokens
 
 

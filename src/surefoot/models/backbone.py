@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from surefoot.batch import PackedImage, TreeLayout
-from surefoot.device import is_gpu
+from surefoot.device import has_matrix_unit, is_gpu
 from surefoot.internals import attention_name, set_attention_name
 from surefoot.models.lora.active_adapter import using_adapter
 from surefoot.models.lora.dropout import at_positions
@@ -21,7 +21,7 @@ from surefoot.models.pass_state import current_state, holding
 from surefoot.models.patches import attention, recurrent, rope
 from surefoot.models.patches.fuse import FusedOps, fuse
 from surefoot.models.patches.vision import DecoderInput, VisionEncoder, blocks_of, decoder_of
-from surefoot.ops.attention import AttentionFunction
+from surefoot.ops.attention import AttentionFunction, TreeAttention
 from surefoot.ops.head import Softmax
 from surefoot.ops.recurrence import Recurrence
 from surefoot.parallel.shard import Placement, full_tensor
@@ -57,9 +57,13 @@ class Capabilities:
     flex_attention: bool = False
     compiled: frozenset[str] = frozenset()
     """Which of `rms_norm`, `rotary`, `swiglu` and `head` run as compiled kernels."""
+    cpu_kernels: bool = False
+    """Whether the kernels of `ops.cpu` are used, for the update and for sampling."""
     compiled_draw: bool = False
     paged_kernels: bool = False
     cuda_graphs: bool = False
+    eight_bits: bool = False
+    """Whether the sampler's 8-bit kernels were asked for, and work."""
 
     @property
     def packing(self) -> bool:
@@ -202,7 +206,19 @@ class Backbone(nn.Module):
         """Returns the decoder's input for these tokens, with any images embedded."""
         if self.vision is None:
             return DecoderInput(tokens, positions)
-        return self.vision.embed(self.lm, tokens, positions, images)
+        with ExitStack() as modes:
+            if images and self.capabilities.cpu_kernels and self.vision.frozen and not has_matrix_unit():
+                from surefoot.ops.cpu.encoder import EncoderAttention
+
+                modes.enter_context(EncoderAttention())
+            return self.vision.embed(self.lm, tokens, positions, images)
+
+    def attention_of(self, layout: TreeLayout) -> TreeAttention:
+        if self.capabilities.cpu_kernels:
+            from surefoot.ops.cpu.tree import CpuTreeAttention
+
+            return CpuTreeAttention(layout)
+        return TreeAttention(layout, self.capabilities.flex_attention)
 
     def recurrence_of(self, layout: TreeLayout) -> Recurrence | None:
         if not self.state_bytes:
@@ -216,6 +232,7 @@ class Backbone(nn.Module):
         set_attention_name(self.text_config, attention.NAME)
         options: dict[str, Any] = {"surefoot_attend": attend, "surefoot_positions": row.positions}
         if recurrence:
+            recurrence.has_cpu_kernels = self.capabilities.cpu_kernels
             options[recurrent.KEYWORD] = recurrence
         if row.positions.ndim == 1:
             position_ids = row.positions[None]  # [1, tokens]

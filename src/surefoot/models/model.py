@@ -18,7 +18,7 @@ from surefoot.models.padded import forward_padded
 from surefoot.models.patches.fuse import compute_dtype
 from surefoot.models.patches.vision import DecoderInput
 from surefoot.models.shapes import experts_per_token
-from surefoot.ops.attention import AttentionFunction, TreeAttention
+from surefoot.ops.attention import AttentionFunction
 from surefoot.ops.compiled_head import compiled_score_in_chunks
 from surefoot.ops.divergence import TeacherOutput, score_against, score_against_in_chunks
 from surefoot.ops.head import Softmax, chunks, score_in_chunks
@@ -58,6 +58,8 @@ class Model:
     """The weight of the load-balancing loss of a mixture of experts."""
     replays_experts: bool = False
     """Whether the sampler records each token's experts, and training passes replay them."""
+    sampled_in: str | None = None
+    """`int8` or `fp8`, if the native engine is to hold this role's weights and cache in 8 bits."""
     as_sampled: bool = False
     """Whether it scores each token as a sampler saw it. That matters where LongRoPE changes as a sequence grows."""
     teacher: "Model | None" = None
@@ -146,7 +148,7 @@ class Model:
             wants_logits = not (self.head or backbone.capabilities.plain_head)
             return _LocalOutput(forward_padded(backbone, model_input, router, wants_logits, self.as_sampled))
         embedded = backbone.embed(model_input.tokens, model_input.positions, model_input.images)
-        attend: AttentionFunction = TreeAttention(model_input.layout, backbone.capabilities.flex_attention)
+        attend: AttentionFunction = backbone.attention_of(model_input.layout)
         places = model_input.logit_indices
         is_local: Tensor | slice = slice(None)
         gather: Callable[[Tensor], Tensor] = _unchanged
@@ -221,6 +223,10 @@ class Model:
         hidden, weight, bias = head_product(lm_head, hidden)
         if "head" in self.backbone.capabilities.compiled and not softmax.truncates:
             return compiled_score_in_chunks(hidden, weight, bias, targets, softmax, dtype)
+        if self.backbone.capabilities.cpu_kernels and not softmax.truncates:
+            from surefoot.ops.cpu.softmax import score_chunk
+
+            return score_in_chunks(hidden, weight, bias, targets, softmax, dtype, kernel=score_chunk)
         return score_in_chunks(hidden, weight, bias, targets, softmax, dtype, num_kept)
 
 

@@ -57,7 +57,7 @@ def mark_dynamic(tensor: Tensor, typical_size: int, dims: Sequence[int] = (0,)) 
 
 
 def run(function: Callable[..., Any], first: Tensor, *others: Any) -> Any:
-    """Runs `function(first, *others)` compiled, with autocast off."""
+    """Runs a function through `torch.compile`, with autocast off."""
     # The limit is set at each call, since PyTorch keeps its settings by thread.
     with (
         LOCK,

@@ -15,7 +15,7 @@ from surefoot.ops.head import Softmax
 def compiled_draw(
     logits: Tensor, softmax: Softmax, temperatures: Tensor, seeds: Tensor, positions: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Returns the tokens that `draw` would sample from `softmax.logprobs`, and their log-probs."""
+    """Samples a token for each row of logits with a compiled kernel, and returns the tokens and their log-probs."""
     # logits: [rows, vocab], all others and the results: [rows]
     vocab_size = logits.shape[1]
     # The generator stays uncompiled: it needs products that wrap, which a compiler's index arithmetic need not do.

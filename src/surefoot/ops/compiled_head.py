@@ -15,7 +15,7 @@ from surefoot.ops.truncation import BANNED_LOGIT
 def compiled_score_in_chunks(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, softmax: Softmax, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    """Equals `score_in_chunks`, for a softmax that does not truncate."""
+    """Returns the targets' log-probs and the entropy under the LM head, by compiled kernels, with no top-k or top-p."""
     is_banned = banned_mask(softmax, len(weight), hidden.device)
     transform = Transform(softmax.scale, softmax.softcap, softmax.temperature, is_banned)
     return _CompiledHead.apply(hidden.to(dtype), weight, bias, targets, transform)

@@ -82,7 +82,7 @@ def score_against_in_chunks(
     teacher: TeacherOutput,
     dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Equals `score_against(linear(hidden, weight, bias), ...)`, with the products in `dtype`."""
+    """Returns the targets' log-probs, the entropy and the divergence from a teacher, making few logits at a time."""
     teacher_blocks = []
     if teacher.weight is not None:
         states = teacher.states.to(dtype)

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from surefoot.ops.head import exp
-
 BLOCK = 256
+SPLITMIX = (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
+"""The multipliers of the SplitMix64 generator."""
 
 
 def derive_seed(*parts: object) -> int:
@@ -30,7 +30,7 @@ def draw(logprobs: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
     noise = gumbel(seeds, positions, BLOCK + blocks.shape[1])  # [rows, BLOCK + blocks]
     token_noise = noise[:, :BLOCK]
     block_noise = noise[:, BLOCK:]
-    block = (exp(blocks).sum(2).log() + block_noise).argmax(1)  # [rows]
+    block = (blocks.exp().sum(2).log() + block_noise).argmax(1)  # [rows]
     offset = (blocks[torch.arange(rows, device=block.device), block] + token_noise).argmax(1)  # [rows]
     return (block * BLOCK + offset).clamp(max=vocab_size - 1)
 
@@ -43,9 +43,9 @@ def gumbel(seeds: Tensor, positions: Tensor, count: int) -> Tensor:
 
 def random_bits(seeds: Tensor | int, counters: Tensor) -> Tensor:
     """Returns 52 random bits for each counter, from SplitMix64. int64 products wrap as its unsigned ones do."""
-    state = seeds + counters * _signed(0x9E3779B97F4A7C15)
-    state = (state ^ _logical_right_shift(state, 30)) * _signed(0xBF58476D1CE4E5B9)
-    state = (state ^ _logical_right_shift(state, 27)) * _signed(0x94D049BB133111EB)
+    state = seeds + counters * _signed(SPLITMIX[0])
+    state = (state ^ _logical_right_shift(state, 30)) * _signed(SPLITMIX[1])
+    state = (state ^ _logical_right_shift(state, 27)) * _signed(SPLITMIX[2])
     return _logical_right_shift(state ^ _logical_right_shift(state, 31), 12)
 
 

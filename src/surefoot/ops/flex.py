@@ -49,7 +49,7 @@ def block_tables(layout: TreeLayout, window: int | None, chunked: bool = False) 
 
 
 def tree_mask(layout: TreeLayout, window: int | None, device: torch.device, chunked: bool = False) -> TreeMask:
-    """Builds the block mask from the layout, since `create_block_mask` would evaluate every query and key."""
+    """Builds FlexAttention's block mask for a prefix tree, without evaluating every query and key."""
     num_blocks = max(MIN_BLOCKS, math.ceil(len(layout) / BLOCK_SIZE))
     layout = layout.padded(num_blocks * BLOCK_SIZE - len(layout))
 

@@ -1,7 +1,7 @@
 """Computes log-probs and entropy from hidden states in chunks, so that memory never grows as tokens x vocabulary."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -69,13 +69,6 @@ class Softmax:
         return target_logprobs, entropy
 
 
-def exp(logprobs: Tensor) -> Tensor:
-    """Exponentiates, through `exp2` on a CPU, where that can be four times as fast."""
-    if logprobs.is_cpu:
-        return (logprobs * math.log2(math.e)).exp2_()
-    return logprobs.exp()
-
-
 def score_in_chunks(
     hidden: Tensor,
     weight: Tensor,
@@ -84,10 +77,15 @@ def score_in_chunks(
     softmax: Softmax,
     dtype: torch.dtype,
     num_kept: Tensor | None = None,
+    kernel: Callable[..., tuple[Tensor, Tensor]] | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Equals `softmax.score(linear(hidden, weight, bias), targets, num_kept)`, with the products in `dtype`."""
-    all_targets = _Targets(targets, num_kept)
-    return _ChunkedHead.apply(hidden.to(dtype), weight, bias, all_targets, softmax, torch.is_grad_enabled())
+    """Returns the targets' log-probs and the entropy under the LM head, making few logits at a time, in `dtype`.
+
+    A `kernel` takes the place of `score_chunk`.
+    """
+    all_targets = Targets(targets, num_kept)
+    score = kernel or score_chunk
+    return _ChunkedHead.apply(hidden.to(dtype), weight, bias, all_targets, softmax, score, torch.is_grad_enabled())
 
 
 def chunks(hidden: Tensor, weight: Tensor, copies: int = 1) -> list[slice]:
@@ -107,17 +105,17 @@ class VocabBlock(NamedTuple):
     bias: Tensor | None  # [block]
 
 
-class _Targets(NamedTuple):
+class Targets(NamedTuple):
     ids: Tensor  # [rows]
     num_kept: Tensor | None  # [rows]
 
-    def at(self, rows: slice) -> "_Targets":
+    def at(self, rows: slice) -> "Targets":
         if self.num_kept is None:
-            return _Targets(self.ids[rows], None)
-        return _Targets(self.ids[rows], self.num_kept[rows])
+            return Targets(self.ids[rows], None)
+        return Targets(self.ids[rows], self.num_kept[rows])
 
 
-class _OutputGrads(NamedTuple):
+class OutputGrads(NamedTuple):
     logprobs: Tensor  # [rows]
     entropy: Tensor  # [rows]
 
@@ -139,12 +137,12 @@ def block_logits(hidden: Tensor, blocks: Sequence[VocabBlock]) -> list[Tensor]:
     return [linear(hidden, block.weight, block.bias) for block in blocks]  # Each is [rows, block].
 
 
-def _score_chunk(
+def score_chunk(
     logits: list[Tensor],
-    targets: _Targets,
+    targets: Targets,
     softmax: Softmax,
     write_grad: bool,
-    output_grads: _OutputGrads | None = None,
+    output_grads: OutputGrads | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Returns the targets' log-probs and the entropy of one chunk, whose `logits` come in blocks of the vocabulary.
 
@@ -163,7 +161,7 @@ def _score_chunk(
         logprobs = softmax.truncated(softmax.logprobs(strip), *targets.at(rows))
         target_logprobs[rows] = logprobs.gather(1, target_ids)
         # To save memory, `grad` starts as the probabilities p, and `logprobs` is overwritten by p * log p.
-        grad = exp(logprobs)
+        grad = logprobs.exp()
         entropy[rows] = -logprobs.mul_(grad).sum(1, keepdim=True)
         if not write_grad:
             continue
@@ -189,8 +187,9 @@ class _ChunkedHead(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        targets: _Targets,
+        targets: Targets,
         softmax: Softmax,
+        score: Callable[..., tuple[Tensor, Tensor]],
         needs_grad: bool,
     ) -> tuple[Tensor, Tensor]:
         # hidden: [tokens, hidden], weight: [vocab, hidden], bias: [vocab]
@@ -201,10 +200,11 @@ class _ChunkedHead(torch.autograd.Function):
             ctx.last_chunk = None  # Freed before the next is allocated.
             ctx.last_chunk = block_logits(hidden[rows], ctx.blocks)
             write_grad = needs_grad and rows.stop == len(hidden)
-            logprobs[rows], entropy[rows] = _score_chunk(ctx.last_chunk, targets.at(rows), softmax, write_grad)
+            logprobs[rows], entropy[rows] = score(ctx.last_chunk, targets.at(rows), softmax, write_grad)
         ctx.save_for_backward(hidden, weight, bias)
         ctx.targets = targets
         ctx.softmax = softmax
+        ctx.score = score
         ctx.set_materialize_grads(False)
         return logprobs, entropy
 
@@ -213,7 +213,7 @@ class _ChunkedHead(torch.autograd.Function):
         hidden, weight, bias = ctx.saved_tensors
         if grad_logprobs is None:
             grad_logprobs = hidden.new_zeros(len(hidden), dtype=torch.float32)
-        # What `_score_chunk` leaves out of each row's gradient: [tokens, 1]
+        # What `score_chunk` leaves out of each row's gradient: [tokens, 1]
         if grad_entropy is None:
             row_scale = -ctx.softmax.slope * grad_logprobs[:, None]
         else:
@@ -235,9 +235,9 @@ class _ChunkedHead(torch.autograd.Function):
             if grad_logits is None:
                 output_grads = None
                 if grad_entropy is not None:
-                    output_grads = _OutputGrads(grad_logprobs[rows], grad_entropy[rows])
+                    output_grads = OutputGrads(grad_logprobs[rows], grad_entropy[rows])
                 grad_logits = block_logits(hidden[rows], ctx.blocks)
-                _score_chunk(grad_logits, ctx.targets.at(rows), ctx.softmax, write_grad=True, output_grads=output_grads)
+                ctx.score(grad_logits, ctx.targets.at(rows), ctx.softmax, write_grad=True, output_grads=output_grads)
             scaled_hidden = (hidden[rows] * row_scale[rows]).to(hidden.dtype)  # [rows, hidden]
             for block, grad in zip(ctx.blocks, grad_logits, strict=True):
                 grad_hidden[rows].add_(grad @ block.weight)
@@ -248,7 +248,7 @@ class _ChunkedHead(torch.autograd.Function):
         ctx.blocks = None
         if in_place:
             grad_weight = None  # Or autograd would add it a second time.
-        return grad_hidden.mul_(row_scale), grad_weight, grad_bias, None, None, None
+        return grad_hidden.mul_(row_scale), grad_weight, grad_bias, None, None, None, None
 
 
 def zero_grad(tensor: Tensor, needs_grad: bool) -> Tensor | None:

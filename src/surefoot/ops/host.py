@@ -17,7 +17,7 @@ def keep_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)  # Never.
         # Aligning a tensor leaves a sliver beside it. In a fast bin that never merges again, and the freed block is
         # then too short for the next tensor of its size.
         libc.mallopt(_M_MXFAST, 0)

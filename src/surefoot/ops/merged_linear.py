@@ -1,58 +1,25 @@
-"""Quicker linear layers for sampling: one product for those that get the same input, from weights laid out for it."""
+"""Makes one product of the linear layers that get the same input."""
 
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Hashable, Sequence
 from functools import partial
-from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from surefoot.device import has_bf16
-from surefoot.internals import onednn_linear
-
-_MIN_WEIGHTS_TO_PACK = 2**16
 SAME_INPUT = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
-
-
-@contextmanager
-def prepacked(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
-    """Runs CPU linear layers from a copy of their weights in oneDNN's layout, which spares a repacking per token."""
-    groups = []
-    if torch.backends.mkldnn.is_available() and (dtype == torch.float32 or has_bf16(torch.device("cpu"))):
-        groups = _linear_groups(model, lambda weight: weight.is_cpu and weight.numel() >= _MIN_WEIGHTS_TO_PACK)
-    try:
-        for layers in groups:
-            redirect(layers, _packed_product(layers, dtype))
-        yield
-    finally:
-        for layer in chain(*groups):
-            vars(layer).pop("forward", None)
-
-
-def _packed_product(layers: list[nn.Linear], dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
-    weights = [layer.weight.detach().to(dtype) for layer in layers]
-    merged = weights[0]
-    if len(weights) > 1:
-        merged = torch.cat(weights)  # [all outputs, inputs]
-    pack, multiply = onednn_linear()
-    packed = pack(merged, 64)
-    bias = None
-    if layers[0].bias is not None:
-        bias = torch.cat([layer.bias.detach() for layer in layers]).to(dtype)
-
-    def product(inputs: Tensor) -> Tensor:
-        if inputs.dtype != dtype:
-            inputs = inputs.to(dtype)
-        return multiply(inputs, packed, bias, "none", [], "")
-
-    return product
 
 
 def merge_in_place(model: nn.Module, movable: Collection[Tensor]) -> None:
     """Fuses linear layers with the same input. Their `movable` weights become views of one, which follows updates."""
-    for layers in _linear_groups(model, lambda weight: weight in movable):
+
+    def signature(layer: Any) -> Hashable | None:
+        if type(layer) is not nn.Linear or layer.weight not in movable:
+            return None
+        return layer.in_features, layer.bias is None
+
+    for layers in layer_groups(model, signature):
         if len(layers) == 1:
             continue
         bias = None
@@ -69,25 +36,22 @@ def joined(weights: list[Tensor]) -> Tensor:
     return whole
 
 
-def _linear_groups(model: nn.Module, is_wanted: Callable[[Tensor], bool]) -> list[list[nn.Linear]]:
-    """Returns the linear layers whose weight `is_wanted`, with those that usually get the same input in one group."""
+def layer_groups(parent: nn.Module, signature: Callable[[Any], Hashable | None]) -> list[tuple[Any, ...]]:
+    """Returns the layers that have a `signature`. Those with the same one and usually the same input are one group."""
     groups = []
-    for parent in model.modules():
-        ungrouped = {}
-        for name, layer in parent.named_children():
-            if type(layer) is nn.Linear and is_wanted(layer.weight):
-                ungrouped[name] = layer
-        for names in SAME_INPUT:
-            if not ungrouped.keys() >= set(names):
-                continue
-            signatures = {(ungrouped[name].in_features, ungrouped[name].bias is None) for name in names}
-            if len(signatures) == 1:
-                groups.append([ungrouped.pop(name) for name in names])
-        groups += [[layer] for layer in ungrouped.values()]
-    return groups
+    ungrouped = {}
+    for name, child in parent.named_children():
+        if signature(child) is None:
+            groups += layer_groups(child, signature)
+        else:
+            ungrouped[name] = child
+    for names in SAME_INPUT:
+        if ungrouped.keys() >= set(names) and len({signature(ungrouped[name]) for name in names}) == 1:
+            groups.append(tuple(ungrouped.pop(name) for name in names))
+    return list(dict.fromkeys([*groups, *((layer,) for layer in ungrouped.values())]))
 
 
-def redirect(layers: list[nn.Linear], product: Callable[[Tensor], Tensor]) -> None:
+def redirect(layers: Sequence[Any], product: Callable[[Tensor], Tensor]) -> None:
     """Replaces the layers' `forward`, so that each returns its slice of `product`'s output."""
     if len(layers) == 1:
         vars(layers[0])["forward"] = product

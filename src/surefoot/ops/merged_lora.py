@@ -1,13 +1,13 @@
 """LoRA for sampling: three products for all layers that get the same input, in place of three for each."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from surefoot.ops.merged_linear import SAME_INPUT, joined, redirect
+from surefoot.ops.merged_linear import joined, layer_groups, redirect
 
 
 def merge_lora_in_place(model: nn.Module, adapter: str, shared: Mapping[Tensor, Tensor]) -> None:
@@ -16,37 +16,26 @@ def merge_lora_in_place(model: nn.Module, adapter: str, shared: Mapping[Tensor, 
     Their weights become views of the fused ones, which so follow updates. `shared` maps weights with no memory of their
     own to the trainer's frozen ones, which become the views instead, so that the base is never held twice.
     """
-    for parent in model.modules():
-        ungrouped = {}
-        for name, layer in parent.named_children():
-            if _can_merge(layer, adapter, shared):
-                ungrouped[name] = layer
-        groups: list[list[Any]] = []
-        for names in SAME_INPUT:
-            if not ungrouped.keys() >= set(names):
-                continue
-            if len({_signature(ungrouped[name], adapter) for name in names}) == 1:
-                groups.append([ungrouped.pop(name) for name in names])
-        groups += [[layer] for layer in ungrouped.values()]
-        for layers in groups:
-            redirect(layers, _merged_product(layers, adapter, shared))
+
+    def signature(layer: Any) -> Hashable | None:
+        if not is_plain_lora(layer, adapter) or layer.lora_A[adapter].weight in shared:
+            return None
+        return layer.in_features, layer.base_layer.bias is None, layer.scaling[adapter]
+
+    for layers in layer_groups(model, signature):
+        redirect(layers, _merged_product(layers, adapter, shared))
 
 
-def _can_merge(layer: Any, adapter: str, shared: Mapping[Tensor, Tensor]) -> bool:
+def is_plain_lora(layer: Any, adapter: str) -> bool:
+    """Returns whether a layer is a plain linear one, to which `adapter` adds a product of two matrices and no more."""
     from peft.tuners import lora
 
     if type(layer) is not lora.Linear or type(layer.base_layer) is not nn.Linear:
         return False
-    if adapter not in layer.lora_A or adapter in layer.lora_variant or layer.lora_bias[adapter]:
-        return False
-    return layer.lora_A[adapter].weight not in shared
+    return adapter in layer.lora_A and adapter not in layer.lora_variant and not layer.lora_bias[adapter]
 
 
-def _signature(layer: Any, adapter: str) -> tuple[int, bool, float]:
-    return layer.in_features, layer.base_layer.bias is None, layer.scaling[adapter]
-
-
-def _merged_product(layers: list[Any], adapter: str, shared: Mapping[Tensor, Tensor]) -> Callable[[Tensor], Tensor]:
+def _merged_product(layers: Sequence[Any], adapter: str, shared: Mapping[Tensor, Tensor]) -> Callable[[Tensor], Tensor]:
     def merged(weights: list[Tensor]) -> Tensor:
         owners = [shared.get(weight, weight) for weight in weights]
         if len(owners) == 1:

@@ -1,4 +1,4 @@
-"""RMS normalisation as one operation, which keeps only its input for the backward pass."""
+"""RMS normalisation, plain and as a compiled operation that keeps only its input for the backward pass."""
 
 from typing import Any
 
@@ -10,39 +10,7 @@ from surefoot.ops.compiled import run_per_token
 
 def rms_norm(inputs: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
     """Applies RMSNorm in fp32, and returns the result in `dtype`."""
-    inputs = inputs.float()  # [..., hidden]
-    weight = weight.float()  # [hidden]
-    if not inputs.is_cpu:  # On a GPU PyTorch has a fused kernel.
-        return torch.rms_norm(inputs, weight.shape, weight, eps).to(dtype)
-    if torch.is_grad_enabled():
-        return _RmsNorm.apply(inputs, weight, eps, dtype)
-    # The same steps as with a gradient, so that the reference rounds as the policy does.
-    return (inputs * _inverse_rms(inputs, eps)).mul_(weight).to(dtype)
-
-
-def _inverse_rms(inputs: Tensor, eps: float) -> Tensor:
-    return torch.linalg.vector_norm(inputs, dim=-1, keepdim=True).square_().div_(inputs.shape[-1]).add_(eps).rsqrt_()
-
-
-class _RmsNorm(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
-        inverse_rms = _inverse_rms(inputs, eps)
-        ctx.save_for_backward(inputs, weight, inverse_rms)
-        return (inputs * inverse_rms).mul_(weight).to(dtype)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, weight, inverse_rms = ctx.saved_tensors
-        grad = grad.to(torch.float32, copy=True).mul_(inverse_rms)
-        products = (grad * inputs).reshape(-1, len(weight))  # [tokens, hidden]
-        # The gradient's component along the input, which normalising removes: [..., 1]
-        projection = (products @ weight).view_as(inverse_rms) * inverse_rms.square() / len(weight)
-        grad_weight = None
-        if ctx.needs_input_grad[1]:
-            grad_weight = products.sum(0)
-        grad_inputs = grad.mul_(weight).addcmul_(inputs, projection, value=-1)
-        return grad_inputs, grad_weight, None, None
+    return torch.rms_norm(inputs.float(), weight.shape, weight.float(), eps).to(dtype)
 
 
 def compiled_rms_norm(inputs: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> Tensor:

@@ -46,7 +46,7 @@ class StateCache:
         self.layers[layer].index_copy_(0, slots, states)
 
     def grow(self, capacity: int) -> None:
-        """Grows the cache to `capacity` slots besides the empty state's, and keeps what is stored."""
+        """Grows the cache of recurrent states to `capacity` slots and one of zeros, and keeps what is stored."""
         self.num_slots = capacity + 1
         for layer, old in self.layers.items():
             self.layers[layer] = old.new_zeros(self.num_slots, *old.shape[1:])
@@ -93,6 +93,7 @@ class Recurrence:
         self.parents = parents
         self.device = device
         self.cache = cache
+        self.has_cpu_kernels = False
         self.saved_slots = np.array(list(saves or {}), np.int64)
         self.saved_tokens = np.array(list((saves or {}).values()), np.int64)
         is_start = (parents < 0) | (parents != np.arange(len(parents)) - 1)

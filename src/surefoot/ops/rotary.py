@@ -11,33 +11,16 @@ from surefoot.ops.compiled import run_per_token
 
 def rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     """Applies RoPE to [rows, heads, tokens, head size]. Angles are [rows or 1, tokens, head size], with no gradient."""
-    if torch.is_grad_enabled():
-        return _Rotary.apply(_rotate_in_halves, query, key, cos, sin)
-    return _rotate_in_halves(query, key, cos, sin, backward=False)
+    outputs = []
+    for inputs in (query, key):
+        first, second = inputs.chunk(2, -1)
+        outputs.append(inputs * cos[:, None] + torch.cat([-second, first], -1) * sin[:, None])
+    return outputs[0], outputs[1]
 
 
 def compiled_rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     """Applies RoPE with a compiled kernel that reads each tensor once."""
-    return _Rotary.apply(_rotate_compiled, query, key, cos, sin)
-
-
-def _rotate_in_halves(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> tuple[Tensor, Tensor]:
-    """Rotates queries and keys half by half, and allocates nothing but the results."""
-    if cos.shape[0] > 1:  # One row broadcasts as it is.
-        cos = cos[:, None]
-        sin = sin[:, None]
-    first_sin, second_sin = sin.chunk(2, -1)
-    sign = 1
-    if backward:
-        second_sin, first_sin = first_sin, second_sin
-        sign = -1
-    outputs = (query * cos, key * cos)
-    for inputs, output in zip((query, key), outputs, strict=True):
-        first, second = inputs.chunk(2, -1)
-        first_output, second_output = output.chunk(2, -1)
-        first_output.addcmul_(second, first_sin, value=-sign)
-        second_output.addcmul_(first, second_sin, value=sign)
-    return outputs
+    return Rotary.apply(_rotate_compiled, query, key, cos, sin)
 
 
 def _rotate_compiled(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> tuple[Tensor, Tensor]:
@@ -62,7 +45,7 @@ def _rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, backward: bool
     return tuple(outputs)
 
 
-class _Rotary(torch.autograd.Function):
+class Rotary(torch.autograd.Function):
     """RoPE that saves only the angles, since its backward pass is the transposed rotation."""
 
     @staticmethod

@@ -1,6 +1,6 @@
 """Tree attention from plain matrix products, a few queries at a time. It runs on any device.
 
-On a CPU with bf16 this is several times as fast as PyTorch's flash kernel. Memory is linear in the row's length.
+It is the plain twin of FlexAttention and of the CPU's kernel. Memory is linear in the row's length.
 """
 
 from collections.abc import Sequence
@@ -82,12 +82,12 @@ def attend_in_tiles(
     rows = len(tiles[0].mask)
     padding = rows * len(tiles) - tokens
     queries = pad(query[0], (0, 0, 0, padding)).unflatten(1, (-1, rows)).transpose(0, 1)  # [tiles, heads, rows, size]
-    products = key.shape[1] * _copies_for_threads(key, heads * rows)
-    queries = queries.reshape(len(tiles), products, -1, head_size).contiguous()  # [tiles, products, queries, size]
+    kv_heads = key.shape[1]
+    queries = queries.reshape(len(tiles), kv_heads, -1, head_size).contiguous()  # [tiles, kv heads, queries, size]
     kv = pad(torch.cat([key[0] * params.scale, value[0]]), (0, 0, 0, padding + ALIGN))  # [2 x kv heads, tokens, size]
     sinks = params.sinks
     if sinks is not None:
-        sinks = sinks.float().repeat_interleave(rows).view(products, -1)  # [products, queries]
+        sinks = sinks.float().repeat_interleave(rows).view(kv_heads, -1)  # [kv heads, queries]
         # The sink is one more key, at the front. It is a row of the padding, so its key and value are zero.
         sink_range = slice(kv.shape[1] - 1, kv.shape[1])
         tiles = [Tile([sink_range, *tile.key_ranges], tile.mask) for tile in tiles]
@@ -96,23 +96,9 @@ def attend_in_tiles(
     return output[None, :tokens].transpose(1, 2)
 
 
-def _copies_for_threads(key: Tensor, tile_queries: int) -> int:
-    """Returns how many products share a key head: 2 if CPU threads, which take one product each, would else idle."""
-    kv_heads = key.shape[1]
-    threads = torch.get_num_threads()
-    if key.is_cpu and kv_heads % threads and kv_heads < 2 * threads and tile_queries % (2 * kv_heads) == 0:
-        return 2
-    return 1
-
-
-def _per_product(kv: Tensor, products: int) -> Tensor:
-    """Repeats [2 x kv heads, tokens, head size] into [2 x products, tokens, head size]."""
-    return kv[:, None].expand(-1, 2 * products // len(kv), -1, -1).flatten(0, 1)
-
-
 class _TileWeights(NamedTuple):
-    weights: Tensor  # [products, queries, keys]
-    keys: Tensor  # [products, keys, head size]
+    weights: Tensor  # [kv heads, queries, keys]
+    keys: Tensor  # [kv heads, keys, head size]
     values: Tensor
     tanh: Tensor
     """The soft cap's tanh, if there is a cap."""
@@ -141,7 +127,6 @@ class _TiledAttention(torch.autograd.Function):
         ctx: Any, queries: Tensor, kv: Tensor, sinks: Tensor | None, tiles: Sequence[Tile], softcap: float | None
     ) -> Tensor:
         ctx.save_for_backward(queries, kv, sinks)
-        kv = _per_product(kv, queries.shape[1])
         outputs = torch.empty_like(queries)
         for tile, query, output in zip(tiles, queries, outputs, strict=True):
             weights, _, values, _ = _tile_weights(query, kv, sinks, tile, softcap)
@@ -153,8 +138,6 @@ class _TiledAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grads: Tensor) -> tuple[Tensor | None, ...]:
         queries, kv, sinks = ctx.saved_tensors
-        kv_rows = len(kv)
-        kv = _per_product(kv, queries.shape[1])
         grad_queries = torch.empty_like(queries)
         grad_kv = torch.zeros_like(kv, dtype=torch.float32)  # A shared key's gradient is a long sum.
         grad_sinks = None
@@ -168,11 +151,10 @@ class _TiledAttention(torch.autograd.Function):
             if ctx.softcap:
                 grad_logits *= 1 - tanh.square()
             torch.bmm(grad_logits, keys, out=grad_query)
-            tile_grad = kv.new_empty(len(kv), *keys.shape[1:])  # [2 x products, keys, head size]
+            tile_grad = kv.new_empty(len(kv), *keys.shape[1:])  # [2 x kv heads, keys, head size]
             torch.bmm(grad_logits.mT, query, out=tile_grad[: len(keys)])
             torch.bmm(weights.mT, grad, out=tile_grad[len(keys) :])
             sizes = [key_range.stop - key_range.start for key_range in tile.key_ranges]
             for key_range, part in zip(tile.key_ranges, tile_grad.split(sizes, 1), strict=True):
                 grad_kv[:, key_range].add_(part)
-        grad_kv = grad_kv.unflatten(0, (kv_rows, -1)).sum(1)
         return grad_queries, grad_kv.to(kv.dtype), grad_sinks, None, None

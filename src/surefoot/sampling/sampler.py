@@ -82,6 +82,18 @@ def compiled_sample(
     return Drawn(tokens, logprobs, torch.full_like(positions, logits.shape[1]))
 
 
+def cpu_sample(
+    logits: Tensor, softmax: Softmax, params: RowParams, positions: Tensor, features: SamplerFeatures
+) -> Drawn:
+    """Samples with the CPU's kernel, and falls back on `sample` if any row is truncated."""
+    from surefoot.ops.cpu import softmax as kernels
+
+    if features.truncation:
+        return sample(logits, softmax, params, positions, features)
+    tokens, logprobs = kernels.draw(logits, softmax, params.temperatures, params.seeds, positions)
+    return Drawn(tokens, logprobs, torch.full_like(positions, logits.shape[1]))
+
+
 def _sample_strip(
     logits: Tensor, softmax: Softmax, params: RowParams, positions: Tensor, features: SamplerFeatures
 ) -> Drawn:

@@ -55,7 +55,9 @@ class Evaluator:
         request = RolloutRequest(prompts, config.eval.samples, max_tokens, not temperature, tuple(config.rollout.stop))
         # In a run, training decides whether a reward is broken: sampled replies may pass where greedy ones all fail.
         request = replace(request, counts_all=True, may_give_up=not self.learner.optimizers)
-        groups = self.rollouts.run(replace(self.learner.models["policy"], temperature=temperature or 1.0), request)
+        # The score is that of the model which is saved, and not of its copy in 8 bits.
+        policy = replace(self.learner.models["policy"], temperature=temperature or 1.0, sampled_in=None)
+        groups = self.rollouts.run(policy, request)
         metrics = evaluation_metrics(groups)
         tally = RowTally.of(groups)
         if config.teacher:

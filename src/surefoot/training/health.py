@@ -9,7 +9,7 @@ from surefoot.training.divergence import RECENT, DivergenceDetector, divergence_
 from surefoot.training.symptoms import symptoms
 
 NONFINITE_PATIENCE = 3
-LARGEST_GAP = {"fp32": 0.005, "bf16": 0.3}
+LARGEST_GAP = {"fp32": 0.005, "bf16": 0.3, "int8": 0.5, "fp8": 0.5}
 """The largest mean log-prob gap per token that rounding explains, by precision."""
 
 
@@ -37,11 +37,15 @@ class HealthMonitor:
         log.warning(f"Step {step}: an update was skipped, and the weights are untouched. {explanation}")
 
     def check_logprob_gap(self, step: int, gap: float) -> None:
-        if gap > LARGEST_GAP[self.config.precision]:
+        precision = self.config.rollout.precision or self.config.precision
+        if gap > LARGEST_GAP[precision]:
+            advice = "Try rollout.engine=transformers, or precision=fp32."
+            if self.config.rollout.precision:
+                advice = "Remove rollout.precision."
             raise Diagnosis(
                 f"Step {step}: the sampler's log-probs differ from the trainer's by {gap:.3g} per token, more than "
-                f"{self.config.precision} rounding explains, so they are not running the same model. Nothing was "
-                "trained on these samples. Try rollout.engine=transformers, or precision=fp32."
+                f"{precision} rounding explains, so they are not running the same model. Nothing was "
+                f"trained on these samples. {advice}"
             )
 
     def observe(self, metrics: Mapping[str, Any]) -> None:

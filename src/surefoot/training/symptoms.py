@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from surefoot.config import Config
 
 IN_A_ROW = 3
-GAP_FLOOR = {"fp32": 5e-4, "bf16": 0.05}
+GAP_FLOOR = {"fp32": 5e-4, "bf16": 0.05, "int8": 0.15, "fp8": 0.15}
 
 
 class Symptom(NamedTuple):
@@ -47,9 +47,12 @@ def symptoms(metrics: Mapping[str, Any], first: Mapping[str, float], config: Con
     if config.rollout.lag:
         gap_name = "engine_gap"  # logprob_gap includes the updates in between.
     gap = metrics.get(gap_name) or 0.0
-    if gap > max(GAP_FLOOR[config.precision], 3 * first.get(gap_name, 0)):
+    if gap > max(GAP_FLOOR[config.rollout.precision or config.precision], 3 * first.get(gap_name, 0)):
         cause = f"The log-prob gap between sampler and trainer has grown from {first[gap_name]:.2g} to {gap:.2g}"
-        yield Symptom("gap", 1, cause, "Try loss.importance=token, precision=fp32 or a lower optim.lr.")
+        advice = "Try loss.importance=token, precision=fp32 or a lower optim.lr."
+        if config.rollout.precision:
+            advice = "Remove rollout.precision, or lower optim.lr."
+        yield Symptom("gap", 1, cause, advice)
 
     for name, share in metrics.items():
         if name.startswith("reward/") and name.endswith("/cut") and share > 0.1:

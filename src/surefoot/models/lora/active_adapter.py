@@ -5,11 +5,12 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from surefoot.internals import is_grouped, set_active_adapters, swaps_features, with_parts
 from surefoot.models.pass_state import holding, pass_variable
 from surefoot.ops.grouped import LowRank
+from surefoot.ops.merged_lora import is_plain_lora
 
 _ADAPTER = pass_variable("adapter")
 
@@ -34,13 +35,26 @@ class _AdaptersOfPass:
 
 def follow_passes(lm: nn.Module) -> None:
     """Makes the model's LoRA layers use the adapter that the current forward pass has chosen, not a fixed one."""
-    from peft.tuners.lora import LoraLayer, ParamWrapper
+    from peft.tuners.lora import Linear, LoraLayer, ParamWrapper
 
     for layer in lm.modules():
         if isinstance(layer, LoraLayer):
             set_active_adapters(layer, _AdaptersOfPass())
+        if type(layer) is Linear and type(layer.base_layer) is nn.Linear:
+            layer.forward = partial(_run_linear, layer)
         if isinstance(layer, ParamWrapper):
             layer.forward = partial(_run_with_adapted_parameters, layer)
+
+
+def _run_linear(layer: Any, inputs: Tensor) -> Tensor:
+    """Runs a LoRA layer with its update added in place. PEFT's own forward makes three more tensors of that size."""
+    adapter = current_adapter()
+    if adapter is None or not is_plain_lora(layer, adapter):
+        return type(layer).forward(layer, inputs)
+    outputs = layer.base_layer(inputs.flatten(0, -2))  # [tokens, outputs]
+    reduced = layer.lora_A[adapter](layer.lora_dropout[adapter](inputs)).flatten(0, -2)  # [tokens, rank]
+    expand = layer.lora_B[adapter].weight * layer.scaling[adapter]  # [outputs, rank]
+    return outputs.addmm_(reduced.to(outputs.dtype), expand.T.to(outputs.dtype)).unflatten(0, inputs.shape[:-1])
 
 
 def _run_with_adapted_parameters(wrapper: Any, *inputs: Any, **options: Any) -> Any:

@@ -16,7 +16,6 @@ from torch.utils.checkpoint import checkpoint
 from transformers.activations import ACT2FN
 
 from surefoot.models.patches.rebind import globals_used, rebound
-from surefoot.ops.delta_rule import delta_rule_step
 from surefoot.ops.recurrence import Recurrence, Scan
 
 KEYWORD = "surefoot_recurrence"
@@ -104,8 +103,13 @@ def _delta_rule(
     # query, key, value: [1, tokens, heads, head size]; g (the log of the decay) and beta: [1, tokens, heads]
     layer = ("delta rule", layer_idx)
     inputs = [tensor[0] for tensor in (query, key, value, g, beta)]
-    if recurrence.can_step(layer):
-        return delta_rule_step(partial(recurrence.step, layer), inputs, use_qk_l2norm_in_kernel)[None], None
+    if recurrence.has_cpu_kernels:
+        from surefoot.ops.cpu import delta_rule
+
+        if recurrence.cache and recurrence.can_step(layer):
+            stored = (recurrence.cache.layers[layer], recurrence.root_slots)
+            return delta_rule.step(use_qk_l2norm_in_kernel, *stored, *inputs)[None], None
+        return recurrence.scan(layer, partial(delta_rule.scan, use_qk_l2norm_in_kernel), inputs)[None], None
 
     def scan(state: Tensor | None, query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor) -> Any:
         options = {"output_final_state": True, "use_qk_l2norm_in_kernel": use_qk_l2norm_in_kernel}

@@ -1,7 +1,7 @@
 """Compares each compiled kernel with its plain form, at the sizes and precisions that one backbone calls it with."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,6 @@ from surefoot.models.padded import forward_rows
 from surefoot.models.patches.vision import DecoderInput
 from surefoot.ops import flex
 from surefoot.ops.attention import TreeAttention
-from surefoot.ops.compiled_head import compiled_score_in_chunks
 from surefoot.ops.head import score_in_chunks
 from surefoot.ops.norm import compiled_rms_norm, rms_norm
 from surefoot.ops.rotary import compiled_rotary, rotary
@@ -41,6 +40,12 @@ FUSED_OPS = {
     "rotary": Twins("The compiled rotary encoding", rotary, compiled_rotary),
     "swiglu": Twins("The compiled SwiGLU", swiglu, compiled_swiglu),
 }
+
+
+def cpu_ops() -> dict[str, Twins]:
+    from surefoot.ops.cpu import rowwise
+
+    return {name: replace(twins, compiled=getattr(rowwise, name)) for name, twins in FUSED_OPS.items()}
 
 
 @dataclass
@@ -97,6 +102,27 @@ def _likeness(argument: Any) -> Any:
     return argument
 
 
+_CPU_VERDICTS: dict[str, bool] = {}
+"""The verdicts so far, by all that they depend on, since a run's models often have the same shapes."""
+
+
+def cpu_kernels_agree(backbone: Backbone, calls: dict[str, Calls]) -> bool:
+    from surefoot.ops.cpu.softmax import score_chunk
+    from surefoot.ops.cpu.tree import CpuTreeAttention
+
+    precision = backbone.placement.dtype
+    head = backbone.lm.get_output_embeddings()
+    vocab_size = getattr(head, "out_features", 0)
+    key = repr(([list(each.by_signature) for each in calls.values()], precision, vocab_size, backbone.softmax()))
+    if key not in _CPU_VERDICTS:
+        _CPU_VERDICTS[key] = (
+            all(fused_op_agrees(twins, calls[name], precision) for name, twins in cpu_ops().items())
+            and (not vocab_size or head_agrees(backbone, partial(score_in_chunks, kernel=score_chunk)))
+            and attention_agrees(calls["attention"], CpuTreeAttention, [(40, 5), (40, 20), (17, 3), (0, 9)])
+        )
+    return _CPU_VERDICTS[key]
+
+
 def fused_op_agrees(twins: Twins, calls: Calls, precision: torch.dtype) -> bool:
     generator = torch.Generator().manual_seed(0)
     for call in calls:
@@ -109,8 +135,8 @@ def fused_op_agrees(twins: Twins, calls: Calls, precision: torch.dtype) -> bool:
     return True
 
 
-def head_agrees(backbone: Backbone) -> bool:
-    """Returns whether the compiled LM head kernel matches the plain PyTorch one, on a narrow random layer."""
+def head_agrees(backbone: Backbone, fast: Callable[..., Any]) -> bool:
+    """Returns whether a fast LM head kernel matches the plain PyTorch one, on a narrow random layer."""
     vocab_size = backbone.lm.get_output_embeddings().out_features
     precision = backbone.placement.dtype
     generator = torch.Generator().manual_seed(0)
@@ -118,20 +144,27 @@ def head_agrees(backbone: Backbone) -> bool:
     arguments = [_random(shape, like, generator) / 2 for shape in [(24, 32), (vocab_size, 32), (vocab_size,)]]
     targets = torch.randint(vocab_size, (24,), generator=generator, device="cpu").to(backbone.device)
     options: dict[str, Any] = {"targets": targets, "softmax": backbone.softmax(), "dtype": precision}
-    fast = partial(compiled_score_in_chunks, **options)
-    return _agree(fast, partial(score_in_chunks, **options), arguments, len(arguments), precision)
+    return _agree(partial(fast, **options), partial(score_in_chunks, **options), arguments, len(arguments), precision)
 
 
 def flex_agrees(calls: Calls) -> bool:
     """Returns whether FlexAttention equals plain attention, on a tree with full, partial and empty blocks."""
+    for query, *_ in calls:
+        if not flex.supports(query):
+            raise ValueError(f"it has no kernel for heads of size {query.shape[3]} in {query.dtype}")
+    return attention_agrees(calls, partial(TreeAttention, use_flex=True), [(300, 30), (300, 150), (140, 7), (0, 90)])
+
+
+def attention_agrees(
+    calls: Calls, fast: Callable[[TreeLayout], TreeAttention], branches: list[tuple[int, int]]
+) -> bool:
+    """Returns whether a fast attention equals the plain one. Each branch has some shared tokens and some of its own."""
     sequences = []
-    for number, (shared, own) in enumerate([(300, 30), (300, 150), (140, 7), (0, 90)], 1):
+    for number, (shared, own) in enumerate(branches, 1):
         sequences.append(TokenSequence(np.repeat([0, number], [shared, own])))
     layout = build_prefix_tree(sequences).layout
     generator = torch.Generator().manual_seed(0)
     for query, key, scale, has_window, chunked, softcap, has_sinks in calls:
-        if not flex.supports(query):
-            raise ValueError(f"it has no kernel for heads of size {query.shape[3]} in {query.dtype}")
         arguments = []
         for like in (query, key, key):
             arguments.append(_random((1, like.shape[1], len(layout), like.shape[3]), like, generator))
@@ -143,17 +176,18 @@ def flex_agrees(calls: Calls) -> bool:
         if has_window:
             windows.append(3)
         for window in windows:
-            attend = partial(_attend, layout, AttentionParams(scale, window, softcap, chunked=chunked))
-            if not _agree(partial(attend, True), partial(attend, False), arguments, len(arguments), query.dtype):
+            params = AttentionParams(scale, window, softcap, chunked=chunked)
+            forms = [partial(_attend, form(layout), params) for form in (fast, TreeAttention)]
+            if not _agree(forms[0], forms[1], arguments, len(arguments), query.dtype):
                 return False
     return True
 
 
-def _attend(layout: TreeLayout, params: AttentionParams, use_flex: bool, *tensors: Tensor) -> Tensor:
+def _attend(attend: TreeAttention, params: AttentionParams, *tensors: Tensor) -> Tensor:
     query, key, value, *sinks = tensors
     if sinks:
         params = params._replace(sinks=sinks[0])
-    return TreeAttention(layout, use_flex)(0, query, key, value, params)
+    return attend(0, query, key, value, params)
 
 
 def _random(shape: Sequence[int], like: Tensor, generator: torch.Generator) -> Tensor:

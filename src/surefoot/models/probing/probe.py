@@ -21,6 +21,7 @@ from surefoot.models.patches.vision import DecoderInput, decoder_of
 from surefoot.models.precision import in_float32
 from surefoot.models.probing import kernels
 from surefoot.ops.attention import AttentionFunction, TreeAttention
+from surefoot.ops.compiled_head import compiled_score_in_chunks
 from surefoot.ops.paged.cache import KVCache
 from surefoot.ops.paged.plain import PlainPagedAttention
 from surefoot.ops.paged.segments import Span
@@ -44,16 +45,32 @@ def probe(backbone: Backbone, longest: int) -> Capabilities:
     obstacle = attention.obstacle(backbone.text_config, longest)
     if obstacle is None and not plain_head:
         obstacle = "its logits are not a plain function of its last hidden state"
-    try:
-        obstacle = obstacle or _packing_obstacle(backbone)
-    except Exception as error:
-        obstacle = f"it does not run on transformers' attention interface as expected ({first_line(error)})"
-    obstacle = world.all_gather_object(obstacle)[0]
+    obstacle = world.all_gather_object(obstacle or _obstacle_or_error(backbone))[0]
     capabilities = Capabilities(obstacle, plain_head, routing=obstacle is None and _routers_are_seen(backbone))
     backbone.drop_gathered()
     if is_gpu(backbone.device):
         return choose_kernels(backbone, capabilities)
-    return capabilities
+    return _choose_cpu_kernels(backbone, capabilities)
+
+
+def _choose_cpu_kernels(backbone: Backbone, capabilities: Capabilities) -> Capabilities:
+    """Turns on the CPU's kernels if all of them equal their plain forms on every worker."""
+    calls = kernels.record_calls(backbone, probe_input(backbone), capabilities.packing, capabilities.plain_head)
+    with_kernels = replace(capabilities, cpu_kernels=True)
+    obstacle = None
+    if backbone.state_bytes and capabilities.packing:  # Scans have no plain twin but the family's own code.
+        backbone.capabilities = with_kernels
+        obstacle = _obstacle_or_error(backbone)
+        backbone.drop_gathered()
+
+    def agree() -> bool:
+        return obstacle is None and kernels.cpu_kernels_agree(backbone, calls)
+
+    if not all(backbone.placement.world.all_gather_object(is_usable("The set of CPU kernels", agree))):
+        return capabilities
+    for name, twins in kernels.cpu_ops().items():
+        setattr(backbone.fused_ops, name, twins.compiled)
+    return with_kernels
 
 
 @torch.no_grad()
@@ -73,7 +90,7 @@ def choose_kernels(backbone: Backbone, capabilities: Capabilities) -> Capabiliti
             setattr(backbone.fused_ops, name, twins.compiled)
             compiled.add(name)
     has_head = capabilities.plain_head and backbone.lm.get_output_embeddings() is not None
-    if has_head and works("The compiled head", partial(kernels.head_agrees, backbone)):
+    if has_head and works("The compiled head", partial(kernels.head_agrees, backbone, compiled_score_in_chunks)):
         compiled.add("head")
     flex_attention = False
     if capabilities.packing and precision == torch.bfloat16:
@@ -82,7 +99,7 @@ def choose_kernels(backbone: Backbone, capabilities: Capabilities) -> Capabiliti
 
 
 def is_usable(form: str, equals_plain_form: Callable[[], bool]) -> bool:
-    """Returns whether a GPU kernel matches its plain PyTorch version, and warns that the slower one is used if not."""
+    """Returns whether a kernel matches its plain PyTorch version, and warns that the slower one is used if not."""
     try:
         if equals_plain_form():
             return True
@@ -144,6 +161,13 @@ def _routers_are_seen(backbone: Backbone) -> bool:
     with using_routing(routing):
         backbone(lambda: forward_rows(backbone, given, given.sequences).states)
     return len(routing.own_choices) == backbone.num_routers
+
+
+def _obstacle_or_error(backbone: Backbone) -> str | None:
+    try:
+        return _packing_obstacle(backbone)
+    except Exception as error:
+        return f"it does not run on transformers' attention interface as expected ({first_line(error)})"
 
 
 def _packing_obstacle(backbone: Backbone) -> str | None:

@@ -5,12 +5,18 @@ from torch import Tensor
 
 SPARE_SLOT = 0
 """The KV cache slot that belongs to no sequence. Padding is written to it and read from it."""
+CACHE_DTYPES = {None: None, "int8": torch.int8, "fp8": torch.float8_e4m3fn}
+"""The type of the cache, by `rollout.precision`. FP8 has no scale, and holds numbers up to 448."""
+SCALE_BYTES = 4
+"""The room after each head in int8, for its scale in fp32."""
 
 
 class KVCache:
     """Keys and values by slot. Each layer's memory is allocated when the layer first writes."""
 
     def __init__(self, num_layers: int, device: torch.device) -> None:
+        self.dtype: torch.dtype | None = None
+        """One of `CACHE_DTYPES`, where None is the keys' own. It may change while the cache is empty."""
         self.num_slots = 0
         self.layers: dict[int, tuple[Tensor, Tensor]] = {}  # Keys and values: [slots, kv heads, head size]
         self.addresses = torch.zeros(num_layers, 2, dtype=torch.int64, device=device)
@@ -19,7 +25,10 @@ class KVCache:
     def layer(self, index: int, key: Tensor) -> tuple[Tensor, Tensor]:
         """Returns a layer's keys and values, first allocated to match `key` [1, kv heads, tokens, head size]."""
         if index not in self.layers:
-            self._allocate(index, key[0].transpose(0, 1))
+            _, kv_heads, _, size = key.shape
+            if self.dtype == torch.int8:
+                size += SCALE_BYTES
+            self._allocate(index, key.new_empty(0, kv_heads, size, dtype=self.dtype))
         return self.layers[index]
 
     def grow(self, capacity: int) -> None:
@@ -38,6 +47,7 @@ class KVCache:
     def _allocate(self, index: int, like: Tensor) -> None:
         keys = like.new_empty(self.num_slots, *like.shape[1:])
         values = torch.empty_like(keys)
-        values[SPARE_SLOT] = 0
+        keys[SPARE_SLOT].zero_()
+        values[SPARE_SLOT].zero_()
         self.addresses[index] = torch.tensor([keys.data_ptr(), values.data_ptr()], device="cpu")
         self.layers[index] = (keys, values)

@@ -15,8 +15,12 @@ NO_WINDOW = 2**30
 
 
 @triton.jit
-def _cache_pointer(address: tl.tensor, like: tl.tensor) -> tl.tensor:
-    return tl.multiple_of(tl.load(address).to(tl.pointer_type(like.dtype.element_ty)), 16)
+def _cache_pointer(address: tl.tensor, like: tl.tensor, IN_FP8: tl.constexpr) -> tl.tensor:
+    if IN_FP8:
+        pointer = tl.load(address).to(tl.pointer_type(tl.float8e4nv))
+    else:
+        pointer = tl.load(address).to(tl.pointer_type(like.dtype.element_ty))
+    return tl.multiple_of(pointer, 16)
 
 
 @triton.jit
@@ -29,6 +33,7 @@ def store_kernel(
     value_stride: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK_WIDTH: tl.constexpr,
+    IN_FP8: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, BLOCK_WIDTH)
@@ -37,9 +42,13 @@ def store_kernel(
     new_value = tl.load(value + token * value_stride + columns, in_row).to(tl.float32)
     # A weight of 0 times NaN would reach queries that do not see the value. So its key carries the NaN instead.
     is_finite = tl.abs(new_value) < float("inf")
+    if IN_FP8:
+        is_finite &= tl.abs(new_key) < float("inf")
+        new_key = tl.clamp(new_key, -448.0, 448.0)
+        new_value = tl.clamp(new_value, -448.0, 448.0)
     offsets = tl.load(new_slots + token).to(tl.int64) * WIDTH + columns
-    tl.store(_cache_pointer(addresses, key) + offsets, tl.where(is_finite, new_key, float("nan")), in_row)
-    tl.store(_cache_pointer(addresses + 1, key) + offsets, tl.where(is_finite, new_value, 0.0), in_row)
+    tl.store(_cache_pointer(addresses, key, IN_FP8) + offsets, tl.where(is_finite, new_key, float("nan")), in_row)
+    tl.store(_cache_pointer(addresses + 1, key, IN_FP8) + offsets, tl.where(is_finite, new_value, 0.0), in_row)
 
 
 @triton.jit
@@ -65,6 +74,7 @@ def segment_kernel(
     BLOCK_SIZE: tl.constexpr,
     HAS_SOFTCAP: tl.constexpr,
     IN_FP32: tl.constexpr,
+    IN_FP8: tl.constexpr,
 ) -> None:
     """Computes one segment's attention for one key head. Its rows are the queries times that key's query heads."""
     kv_head = tl.program_id(0) % KV_HEADS
@@ -86,8 +96,8 @@ def segment_kernel(
         queries = tl.load(query + query_offsets[:, None] + columns[None, :], in_rows, 0.0)
         if IN_FP32:
             queries = queries.to(tl.float32)
-        keys = _cache_pointer(addresses, query)
-        values = _cache_pointer(addresses + 1, query)
+        keys = _cache_pointer(addresses, query, IN_FP8)
+        values = _cache_pointer(addresses + 1, query, IN_FP8)
 
         # Slots past the newest position may be reserved for later steps, and hold anything.
         stop = tl.minimum(tl.load(segment + 3), tl.max(newest) + 1)
@@ -214,6 +224,7 @@ def paged_attention(
     softcap: float | None,
     sinks: Tensor | None,
     chunked: bool = False,
+    in_fp8: bool = False,
 ) -> Tensor:
     """Stores the keys and values in the cache at `addresses`, and returns attention as [tokens, heads, head size]."""
     segments, partial_queries, slots, partial_starts, partials_by_token = tables
@@ -222,7 +233,7 @@ def paged_attention(
     kv_heads = key.shape[1]
     width = kv_heads * head_size
     store_kernel[(tokens,)](
-        key, value, new_slots, addresses, key.stride(0), value.stride(0), width, triton.next_power_of_2(width)
+        key, value, new_slots, addresses, key.stride(0), value.stride(0), width, triton.next_power_of_2(width), in_fp8
     )
 
     partial_outputs = query.new_empty(len(partial_queries), heads, head_size, dtype=torch.float32)
@@ -231,7 +242,9 @@ def paged_attention(
     inputs = (query, positions, addresses, segments, partial_queries, slots)
     window = window or NO_WINDOW
     settings = (query.stride(0), scale, softcap or 1.0, window, window if chunked else NO_WINDOW)
-    segment_kernel[(len(segments) * kv_heads,)](*inputs, partial_outputs, partial_lses, *settings, **options)
+    segment_kernel[(len(segments) * kv_heads,)](
+        *inputs, partial_outputs, partial_lses, *settings, IN_FP8=in_fp8, **options
+    )
 
     outputs = query.new_empty(tokens, heads, head_size)
     block_heads = 4

@@ -31,7 +31,7 @@ class Segment(NamedTuple):
 
 
 def plan_segments(spans: Sequence[Span], max_queries: int) -> list[Segment]:
-    """Splits the spans into segments, so that each query meets each key of its sequence in exactly one."""
+    """Splits attention into segments of shared keys, so that each query meets each of its keys in exactly one."""
     segments = []
     short_spans = []
     for span in spans:

@@ -88,5 +88,7 @@ class TritonPagedAttention:
 
         self.cache.layer(layer, key)
         pass_tables = (self.positions, self.new_slots, self.tables, self.max_queries)
-        output = paged_attention(query, key, value, self.cache.addresses[layer], *pass_tables, *params)
+        output = paged_attention(
+            query, key, value, self.cache.addresses[layer], *pass_tables, *params, bool(self.cache.dtype)
+        )
         return output.transpose(0, 1)[None]

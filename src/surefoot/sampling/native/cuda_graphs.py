@@ -22,7 +22,7 @@ class CudaGraphRunner:
     """Captures each CUDA graph when it is first needed, and keeps it for the run. All share one memory pool."""
 
     def __init__(self, device: torch.device, may_fall_back: bool = True) -> None:
-        """If `may_fall_back` is false, a failed capture raises its error instead of running eagerly."""
+        """Sets up CUDA graph capture. Unless `may_fall_back`, a failed capture raises instead of running eagerly."""
         self.may_fall_back = may_fall_back
         self.can_capture = True
         self.stream = sampling_stream(device)

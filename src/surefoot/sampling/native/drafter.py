@@ -31,7 +31,7 @@ class _Siblings:
 
 class Drafter:
     def __init__(self, most_tokens: int, tokens_per_weight_read: int) -> None:
-        """A pass over n tokens is taken to cost n plus `tokens_per_weight_read`."""
+        """Sets up n-gram speculation. A pass over n tokens is taken to cost n plus `tokens_per_weight_read`."""
         self.most_tokens = most_tokens
         self.tokens_per_weight_read = tokens_per_weight_read
         self.groups: dict[int, _Siblings] = {}

@@ -12,6 +12,7 @@ from surefoot.errors import RunError, first_line, log
 from surefoot.models.backbone import Backbone
 from surefoot.models.model import Model
 from surefoot.models.shapes import cached_width
+from surefoot.ops.paged.cache import CACHE_DTYPES
 from surefoot.packing.tree import TokenSequence, merge_key
 from surefoot.sampling.completion import StopRules
 from surefoot.sampling.in_process import InProcessEngine, Request
@@ -77,14 +78,18 @@ class NativeEngine(InProcessEngine):
         """Loads new weights of the same model, and resets the cache and the drafter, as in a resumed run."""
         tuning = tuning_for(model.backbone.device)
         if self.weights is None:
-            self.weights = ServedWeights(model.backbone, model.adapter)
+            self.weights = ServedWeights(
+                model.backbone, model.adapter, has_8_bits=model.backbone.capabilities.eight_bits
+            )
             served = replace(model, backbone=self.weights.backbone)
             self.runner = ModelRunner(served)
             if model.backbone.capabilities.cuda_graphs:
                 self.runner.use_graphs(self.limits.rows, self.limits.cache_slots)
         self.sleep()
-        self.weights.load(weight_overrides or {})
-        self.scheduler = Scheduler(self.limits, Drafter(self.speculate, tuning.tokens_per_weight_read))
+        self.weights.load(weight_overrides or {}, in_8_bits=bool(model.sampled_in))
+        self.runner.cache.dtype = CACHE_DTYPES[model.sampled_in]
+        limits = replace(self.limits, cache_slots=int(self.limits.cache_slots / self.runner.slot_share()))
+        self.scheduler = Scheduler(limits, Drafter(self.speculate, tuning.tokens_per_weight_read))
         self.stats = EngineStats()
 
     def sleep(self) -> None:
@@ -125,13 +130,15 @@ class NativeEngine(InProcessEngine):
     def _grow_cache(self) -> None:
         is_static = tuning_for(self.runner.backbone.device).static_sampler_memory
         scheduler = self.scheduler
-        for slots, memory in ((scheduler.cache, self.runner.cache), (scheduler.states, self.runner.states)):
+        to_come = sum(sequence.tokens_left for sequence in scheduler.running)
+        parts = ((scheduler.cache, self.runner.cache, to_come), (scheduler.states, self.runner.states, 0))
+        for slots, memory, expected in parts:
             if slots.high_water < memory.num_slots:
                 continue
             if is_static:
                 memory.grow(slots.capacity)
-            else:
-                memory.grow(min(slots.capacity, 2 * slots.high_water))
+            else:  # Growing copies the cache, while pages that are never written cost nothing.
+                memory.grow(min(slots.capacity, 2 * slots.high_water + expected))
 
     def _advance(self, scheduled: Pass, result: PassResult) -> None:
         self.stats.passes += scheduled.steps

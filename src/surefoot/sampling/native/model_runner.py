@@ -11,15 +11,17 @@ from surefoot.models.moe.routing import Routing, using_routing
 from surefoot.models.patches.vision import DecoderInput
 from surefoot.models.shapes import head_size, key_width, layer_configs, query_width
 from surefoot.ops.attention import AttentionFunction
-from surefoot.ops.paged.cache import KVCache
+from surefoot.ops.paged.cache import SCALE_BYTES, KVCache
 from surefoot.ops.paged.plain import PlainPagedAttention
+from surefoot.ops.paged.segments import Span
 from surefoot.ops.paged.tables import TritonPagedAttention, queries_per_segment, segment_tables
 from surefoot.ops.recurrence import Recurrence, StateCache
+from surefoot.sampling.native.cpu_graphs import CpuGraphRunner
 from surefoot.sampling.native.cuda_graphs import CudaGraphRunner, bucket_for
 from surefoot.sampling.native.inputs import draw_rows, spans_of, state_parents, token_arrays, token_ids, with_images
 from surefoot.sampling.native.sequence import Pass, PassResult
 from surefoot.sampling.native.step_buffers import StepBuffers
-from surefoot.sampling.sampler import Drawn, RowParams, SamplerFeatures, compiled_sample, sample
+from surefoot.sampling.sampler import Drawn, RowParams, SamplerFeatures, compiled_sample, cpu_sample, sample
 
 
 class ModelRunner:
@@ -33,6 +35,9 @@ class ModelRunner:
         self.group = max(query_width(layer) // key_width(layer) for layer in layers)
         self.head_bytes = max(map(head_size, layers)) * self.backbone.placement.dtype.itemsize
         self.graphs: CudaGraphRunner | None = None
+        self.cpu_graphs: CpuGraphRunner | None = None
+        if self.backbone.capabilities.cpu_kernels and not (self.backbone.state_bytes or self.backbone.num_experts):
+            self.cpu_graphs = CpuGraphRunner(lambda inputs, attention: self._forward(inputs, attention)[0])
 
     def use_graphs(self, max_tokens: int, cache_slots: int, may_fall_back: bool = True) -> None:
         """Turns on CUDA graphs for decoding passes of up to `max_tokens`."""
@@ -40,12 +45,33 @@ class ModelRunner:
         self.buffers = StepBuffers.static(bucket_for(max_tokens), cache_slots, self.backbone.device)
         self.expert_buffers = self._expert_buffers(bucket_for(max_tokens))
 
+    def slot_share(self) -> float:
+        """Returns the most memory that a slot of the cache takes, as a share of one in the compute precision."""
+        if self.cache.dtype is None:
+            return 1.0
+        size = min(map(head_size, layer_configs(self.backbone.text_config)))
+        return (size + SCALE_BYTES * (self.cache.dtype == torch.int8)) / size / self.backbone.placement.dtype.itemsize
+
     def release(self) -> None:
+        if self.cpu_graphs:
+            self.cpu_graphs.release()
         self.cache.release()
         self.states.release()
 
     def max_queries(self, is_prefill: bool) -> int:
         return queries_per_segment(self.group, self.head_bytes, is_prefill)
+
+    def kernel_attention(
+        self, spans: list[Span], positions: Tensor, new_slots: Tensor, is_prefill: bool
+    ) -> AttentionFunction:
+        if not self.backbone.capabilities.cpu_kernels:
+            max_queries = self.max_queries(is_prefill)
+            tables = list(map(self._tensor, segment_tables(spans, len(positions), max_queries)))
+            return TritonPagedAttention(self.cache, positions, new_slots, tables, max_queries)
+        from surefoot.ops.cpu.paged import MAX_QUERIES, CpuPagedAttention
+
+        tables = list(map(self._tensor, segment_tables(spans, len(positions), MAX_QUERIES)))
+        return CpuPagedAttention(self.cache, positions, new_slots, tables)
 
     def run(self, scheduled: Pass) -> PassResult:
         if self.uses_kernels and not scheduled.has_prefill and not self.backbone.state_bytes:
@@ -82,27 +108,36 @@ class ModelRunner:
         logits = self.backbone.lm.get_output_embeddings()(hidden)  # [rows, vocab]
         if self.backbone.capabilities.compiled_draw:
             return compiled_sample(logits, self.model.softmax, params, positions, features)
+        if self.backbone.capabilities.cpu_kernels:
+            return cpu_sample(logits, self.model.softmax, params, positions, features)
         return sample(logits, self.model.softmax, params, positions, features)
 
     def _single_step(self, scheduled: Pass) -> tuple[Tensor, ...]:
-        arrays = token_arrays(scheduled, scheduled.num_tokens)
-        inputs = DecoderInput(self._tensor(token_ids(scheduled.chunks)), self._tensor(arrays.rotary_positions[0]))
+        graph_size = None
+        if self.cpu_graphs and not scheduled.has_prefill:
+            graph_size = self.cpu_graphs.size_for(scheduled.num_tokens)
+        size = graph_size or scheduled.num_tokens
+        arrays = token_arrays(scheduled, size)
+        ids = token_ids(scheduled.chunks) + [0] * (size - scheduled.num_tokens)
+        inputs = DecoderInput(self._tensor(ids), self._tensor(arrays.rotary_positions[0]))
         if self.backbone.vision and scheduled.has_prefill:
             inputs = with_images(self.backbone, scheduled, inputs)
         spans = spans_of(scheduled)
         attention: AttentionFunction
-        if self.uses_kernels:
-            max_queries = self.max_queries(scheduled.has_prefill)
-            tables = list(map(self._tensor, segment_tables(spans, scheduled.num_tokens, max_queries)))
+        if self.uses_kernels or self.backbone.capabilities.cpu_kernels:
             positions = self._tensor(arrays.positions[0])
-            new_slots = self._tensor(arrays.new_slots[0])
-            attention = TritonPagedAttention(self.cache, positions, new_slots, tables, max_queries)
+            attention = self.kernel_attention(
+                spans, positions, self._tensor(arrays.new_slots[0]), scheduled.has_prefill
+            )
         else:
             attention = PlainPagedAttention(self.cache, spans)
         recurrence = None
         if self.backbone.state_bytes:
             recurrence = Recurrence(state_parents(scheduled), self.backbone.device, self.states, scheduled.state_saves)
-        hidden, *experts = self._forward(inputs, attention, recurrence)
+        if self.cpu_graphs and graph_size:
+            hidden, *experts = [self.cpu_graphs.run(inputs, attention)]
+        else:
+            hidden, *experts = self._forward(inputs, attention, recurrence)
         rows, draw_positions, params = draw_rows(scheduled)
         if not rows:
             return (hidden[:0, 0],) * 3
@@ -136,7 +171,7 @@ class ModelRunner:
         for index in range(scheduled.steps):
             buffers.token_arrays.copy_(by_step[index])
             if graphs:
-                graphs.run((size, features), step)
+                graphs.run((size, features, self.cache.dtype), step)
             else:
                 step()
             for result, output in zip(results, outputs, strict=True):

@@ -1,7 +1,6 @@
 """The weights that the native engine samples from, in a copy of the model's modules that is its own."""
 
 from collections.abc import Mapping
-from contextlib import ExitStack
 
 import torch
 from torch import Tensor, nn
@@ -10,16 +9,17 @@ from surefoot.device import tuning_for
 from surefoot.models.backbone import Backbone
 from surefoot.models.moe.experts import expert_weights
 from surefoot.models.precision import unrounded_weights
-from surefoot.ops.merged_linear import merge_in_place, prepacked
+from surefoot.ops.merged_linear import merge_in_place
 from surefoot.ops.merged_lora import merge_lora_in_place
 from surefoot.parallel.shard import full_tensor
+from surefoot.sampling.native.packed_layers import PackedLayers
 
 
 class ServedWeights:
     """The sampler's weights. On a GPU they keep their addresses, for CUDA graphs. On a CPU they are freed after use."""
 
-    def __init__(self, source: Backbone, adapter: str | None) -> None:
-        """The weights may be used only in passes that apply `adapter`."""
+    def __init__(self, source: Backbone, adapter: str | None, has_8_bits: bool = False) -> None:
+        """Copies the trainer's modules for sampling. They may be used only in passes that apply `adapter`."""
         self.source = source
         self.backbone = source.weightless_copy()
         self.backbone.capabilities = source.capabilities
@@ -28,10 +28,13 @@ class ServedWeights:
         """The resident weights that cannot be the trainer's own, since those change, are sharded or are in fp32."""
         self.tied_weight: Tensor | None = None
         """The embeddings' copy in fp32, if the head is to follow it in the compute precision."""
-        self.packed = ExitStack()
+        self.packed: PackedLayers | None = None
+        if has_8_bits or (source.capabilities.cpu_kernels and not self.is_resident):
+            self.packed = PackedLayers(self.backbone.lm, adapter, source.placement.dtype)
         if self.is_resident:
             self._allocate()
             self._untie_head()
+        if self.is_resident and not self.packed:
             self._merge(adapter)
 
     def _allocate(self) -> None:
@@ -65,7 +68,7 @@ class ServedWeights:
                 shared[self.backbone.get_parameter(name)] = weight
         merge_lora_in_place(self.backbone.lm, adapter, shared)
 
-    def load(self, overrides: Mapping[str, Tensor]) -> None:
+    def load(self, overrides: Mapping[str, Tensor], in_8_bits: bool = False) -> None:
         """Copies in the trainer's current weights, or their overrides. All workers call this together."""
         source = self.source
         gathered_dtype = source.placement.dtype if source.sharded else None
@@ -80,10 +83,11 @@ class ServedWeights:
                 self.backbone.set_weight(name, current, gathered_dtype)
         if self.tied_weight is not None:
             self.backbone.lm.get_output_embeddings().weight.data.copy_(self.tied_weight)
-        if not self.is_resident:
-            self.packed.enter_context(prepacked(self.backbone.lm, source.placement.dtype))
+        if self.packed:
+            self.packed.load(in_8_bits)
 
     def release(self) -> None:
+        if self.packed:
+            self.packed.release()
         if not self.is_resident:
-            self.packed.close()
             self.backbone.drop_weights()

@@ -1,0 +1,1 @@
+"""Kernels for the CPU, which Numba compiles on first use and PyTorch's own threads run."""
