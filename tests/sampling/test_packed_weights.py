@@ -3,6 +3,7 @@
 import json
 import logging
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from surefoot.sampling.native import cpu_graphs, packed_layers
 from surefoot.sampling.native.engine import NativeEngine
 from surefoot.sampling.native.probe import probe_engine
 from surefoot.sampling.native.scheduler import Limits
+from surefoot.sampling.native.weights import ServedWeights
 from surefoot.sampling.transformers_engine import TransformersEngine
 
 ENDLESS = replace(RULES, token_ids=frozenset())
@@ -94,13 +96,18 @@ def test_the_samples_are_the_same_on_any_number_of_threads(llama, monkeypatch):
     assert results[0] == results[1] == results[2]
 
 
-def test_an_update_far_below_a_bf16_step_survives_on_average():
-    base = torch.randn(700, 300, generator=torch.Generator().manual_seed(0)).bfloat16().float()
-    assert torch.equal(packed_layers._rounded_without_bias(base.clone()).float(), base)
-    moved = base * (1 + 2**-12)
-    assert torch.equal(moved.bfloat16().float(), base)
-    kept = (packed_layers._rounded_without_bias(moved).float() / base - 1).mean()
-    assert kept == pytest.approx(2**-12, rel=0.05)
+@pytest.mark.parametrize("in_8_bits", [False, True])
+def test_packed_lora_layers_in_bf16_give_the_trainers_outputs(tmp_path, in_8_bits):
+    lora = {"rank": 3, "targets": ["q_proj", "down_proj"]}
+    policy = policy_of(save_model(tmp_path, "qwen2"), precision="bf16", lora=lora)
+    move_weights(policy)
+    served = ServedWeights(policy.backbone, policy.adapter)
+    served.load({}, in_8_bits)
+    for name in ("self_attn.q_proj", "self_attn.k_proj", "mlp.down_proj"):
+        packed, plain = (each.lm.get_submodule(f"model.layers.0.{name}") for each in (served.backbone, policy.backbone))
+        inputs = torch.randn(1, 5, plain.in_features).bfloat16()
+        expected = policy.run(partial(plain, inputs)).float()
+        assert (packed(inputs) - expected).norm() < (0.02 if in_8_bits else 0.005) * expected.norm()
 
 
 def test_a_cpu_with_a_matrix_unit_gets_onednn(monkeypatch):

@@ -1,12 +1,13 @@
-"""Runs the sampler's linear layers from packed weights: fused, with LoRA folded in, and maybe in 8 bits."""
+"""Runs the sampler's linear layers from packed weights: fused, with LoRA built in, and maybe in 8 bits."""
 
 from collections.abc import Callable, Hashable
-from functools import cache, partial
+from functools import partial
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from surefoot.device import has_matrix_unit, is_gpu
 from surefoot.internals import onednn_linear
@@ -17,7 +18,6 @@ from surefoot.ops.merged_lora import is_plain_lora
 
 ROUTERS = ("gate", "router")
 """The names of layers that choose experts. They never get 8 bits, since a small error there changes a whole output."""
-_DITHER_SIZE = 2**16
 
 
 class PackedLayers:
@@ -39,13 +39,17 @@ class PackedLayers:
             return
         for layers in self.groups:
             is_rounded = in_8_bits and layers[0] not in self.routers
-            weight = _joined([self._weight_of(layer, is_rounded) for layer in layers])  # [all outputs, inputs]
+            # In bf16, LoRA that is folded into a weight would round otherwise than in the trainer.
+            folds = is_rounded or self.dtype == torch.float32
+            weight = _joined([self._weight_of(layer, folds) for layer in layers])  # [all outputs, inputs]
             bias = None
             if unwrapped(layers[0]).bias is not None:
                 bias = _joined([unwrapped(layer).bias for layer in layers])
             if layers in self.resident:
                 product = self.resident[layers]
                 product.load(weight, bias)
+            elif not folds and any(layer is not unwrapped(layer) for layer in layers):
+                product = self._beside_adapter(layers, weight, bias)
             else:
                 product = packed_product(weight, bias, self.dtype, is_rounded)
             if self.on_gpu:
@@ -68,17 +72,28 @@ class PackedLayers:
                 return None
         return base.in_features, base.bias is None
 
-    def _weight_of(self, layer: Any, in_8_bits: bool) -> Tensor:
+    def _weight_of(self, layer: Any, folds: bool) -> Tensor:
         weight = unwrapped(layer).weight
-        if layer is unwrapped(layer):
+        if layer is unwrapped(layer) or not folds:
             # Also before 8 bits, or the sampler would follow small updates that the trainer's passes round away.
             return weight.to(self.dtype)
-        # The factors are rounded as the trainer's passes round them.
-        factors = [matrices[self.adapter].weight.to(self.dtype).float() for matrices in (layer.lora_B, layer.lora_A)]
-        merged = weight.to(torch.float32, copy=True).addmm_(*factors, alpha=layer.scaling[self.adapter])
-        if in_8_bits or self.dtype == torch.float32:
-            return merged
-        return _rounded_without_bias(merged)
+        return weight.to(torch.float32, copy=True).addmm_(*(factor.float() for factor in self._factors_of(layer)))
+
+    def _factors_of(self, layer: Any) -> tuple[Tensor, Tensor]:
+        """Returns a layer's scaled LoRA matrices, [outputs, rank] and [rank, inputs]. A plain layer has rank 0."""
+        if layer is unwrapped(layer):
+            return layer.weight[:, :0].to(self.dtype), layer.weight[:0].to(self.dtype)
+        expand = layer.lora_B[self.adapter].weight.to(self.dtype) * layer.scaling[self.adapter]
+        return expand, layer.lora_A[self.adapter].weight.to(self.dtype)
+
+    def _beside_adapter(self, layers: tuple[Any, ...], weight: Tensor, bias: Tensor | None) -> Callable[..., Tensor]:
+        """Returns the product of LoRA layers whose update is added to the base's rounded output, as in training."""
+        expands, reduces = zip(*map(self._factors_of, layers), strict=True)
+        padding = sum(map(len, reduces)) % 2
+        reduce = packed_product(pad(torch.cat(reduces), (0, 0, 0, padding)), None, self.dtype, in_8_bits=False)
+        expand = packed_product(pad(torch.block_diag(*expands), (0, padding)), None, self.dtype, in_8_bits=False)
+        base = packed_product(weight, bias, self.dtype, in_8_bits=False)
+        return lambda inputs: base(inputs).add_(expand(reduce(inputs)))
 
 
 def packed_product(weight: Tensor, bias: Tensor | None, dtype: torch.dtype, in_8_bits: bool) -> Any:
@@ -103,20 +118,3 @@ def _joined(tensors: list[Tensor]) -> Tensor:
     if len(tensors) == 1:
         return tensors[0]
     return torch.cat(tensors)
-
-
-def _rounded_without_bias(weight: Tensor) -> Tensor:
-    """Rounds to bf16, up or down by chance. Rounding to the nearest would drop every small update to a bf16 weight."""
-    bits = weight.view(torch.int32).view(-1)
-    dither = _dither()
-    whole = len(bits) - len(bits) % len(dither)
-    bits[:whole].view(-1, len(dither)).add_(dither)
-    bits[whole:].add_(dither[: len(bits) - whole])
-    bits.bitwise_and_(-(2**16))
-    return weight.bfloat16()
-
-
-@cache
-def _dither() -> Tensor:
-    """Returns a fixed random number of 16 bits for each of `_DITHER_SIZE` consecutive weights."""
-    return torch.randperm(_DITHER_SIZE, generator=torch.Generator().manual_seed(0), dtype=torch.int32, device="cpu")
