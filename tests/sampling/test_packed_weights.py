@@ -110,6 +110,19 @@ def test_packed_lora_layers_in_bf16_give_the_trainers_outputs(tmp_path, in_8_bit
         assert (packed(inputs) - expected).norm() < (0.02 if in_8_bits else 0.005) * expected.norm()
 
 
+def test_a_small_lora_update_is_rounded_as_in_the_trainer(llama):
+    policy = policy_of(llama, precision="bf16", lora={"rank": 2})
+    torch.manual_seed(0)
+    plain = policy.backbone.lm.model.layers[0].mlp.down_proj
+    plain.lora_B[policy.adapter].weight.data.normal_(0, 0.01 * plain.base_layer.weight.float().std().item())
+    served = ServedWeights(policy.backbone, policy.adapter)
+    served.load({})
+    inputs = torch.randn(1, 50, plain.in_features).bfloat16()
+    expected = policy.run(partial(plain, inputs))
+    assert (expected != plain.base_layer(inputs)).float().mean() > 0.1
+    assert (served.backbone.lm.model.layers[0].mlp.down_proj(inputs) == expected).float().mean() > 0.97
+
+
 def test_a_cpu_with_a_matrix_unit_gets_onednn(monkeypatch):
     if not surefoot.device.has_bf16(torch.device("cpu")):
         pytest.skip("oneDNN has no bf16 on this processor")
