@@ -78,9 +78,7 @@ class NativeEngine(InProcessEngine):
         """Loads new weights of the same model, and resets the cache and the drafter, as in a resumed run."""
         tuning = tuning_for(model.backbone.device)
         if self.weights is None:
-            self.weights = ServedWeights(
-                model.backbone, model.adapter, has_8_bits=model.backbone.capabilities.eight_bits
-            )
+            self.weights = ServedWeights(model.backbone, model.adapter)
             served = replace(model, backbone=self.weights.backbone)
             self.runner = ModelRunner(served)
             if model.backbone.capabilities.cuda_graphs:
@@ -130,15 +128,15 @@ class NativeEngine(InProcessEngine):
     def _grow_cache(self) -> None:
         is_static = tuning_for(self.runner.backbone.device).static_sampler_memory
         scheduler = self.scheduler
-        to_come = sum(sequence.tokens_left for sequence in scheduler.running)
-        parts = ((scheduler.cache, self.runner.cache, to_come), (scheduler.states, self.runner.states, 0))
-        for slots, memory, expected in parts:
+        parts = ((scheduler.cache, self.runner.cache, scheduler.running), (scheduler.states, self.runner.states, ()))
+        for slots, memory, growing in parts:
             if slots.high_water < memory.num_slots:
                 continue
             if is_static:
                 memory.grow(slots.capacity)
             else:  # Growing copies the cache, while pages that are never written cost nothing.
-                memory.grow(min(slots.capacity, 2 * slots.high_water + expected))
+                to_come = sum(sequence.tokens_left for sequence in growing)
+                memory.grow(min(slots.capacity, 2 * slots.high_water + to_come))
 
     def _advance(self, scheduled: Pass, result: PassResult) -> None:
         self.stats.passes += scheduled.steps

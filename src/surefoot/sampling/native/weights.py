@@ -18,7 +18,7 @@ from surefoot.sampling.native.packed_layers import PackedLayers
 class ServedWeights:
     """The sampler's weights. On a GPU they keep their addresses, for CUDA graphs. On a CPU they are freed after use."""
 
-    def __init__(self, source: Backbone, adapter: str | None, has_8_bits: bool = False) -> None:
+    def __init__(self, source: Backbone, adapter: str | None) -> None:
         """Copies the trainer's modules for sampling. They may be used only in passes that apply `adapter`."""
         self.source = source
         self.backbone = source.weightless_copy()
@@ -29,7 +29,7 @@ class ServedWeights:
         self.tied_weight: Tensor | None = None
         """The embeddings' copy in fp32, if the head is to follow it in the compute precision."""
         self.packed: PackedLayers | None = None
-        if has_8_bits or (source.capabilities.cpu_kernels and not self.is_resident):
+        if source.capabilities.eight_bits or (source.capabilities.cpu_kernels and not self.is_resident):
             self.packed = PackedLayers(self.backbone.lm, adapter, source.placement.dtype)
         if self.is_resident:
             self._allocate()
