@@ -26,7 +26,6 @@ _TYPES = {
     torch.float32: types.CPointer(types.float32),
     torch.bfloat16: types.CPointer(types.uint16),
     torch.int8: types.CPointer(types.int8),
-    torch.uint8: types.CPointer(types.uint8),
     torch.int32: types.CPointer(types.int32),
     torch.int64: types.CPointer(types.int64),
 }

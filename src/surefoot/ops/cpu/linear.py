@@ -17,6 +17,7 @@ from surefoot.ops.cpu.simd import (
     full,
     helper,
     load,
+    load_first,
     padded,
     pointer_like,
     quantize,
@@ -60,13 +61,14 @@ class PackedLinear:
         _quantize_weight(self.outputs, weight.numel(), weight, rounded, self.columns, weight.shape[1])
         return rounded
 
-    def __call__(self, inputs: Tensor) -> Tensor:
+    def __call__(self, inputs: Tensor, add_to: Tensor | None = None) -> Tensor:
+        """Returns the layer's outputs, or adds them in place to the contiguous `add_to` and returns that."""
         if inputs.shape[-1] != self.inputs:
             raise ValueError(f"A linear layer with {self.inputs} inputs was given {inputs.shape[-1]}.")
         if inputs.dtype != self.dtype or not inputs.is_contiguous():
             inputs = inputs.to(self.dtype).contiguous()
         rows = inputs.numel() // self.inputs
-        outputs = inputs.new_empty((*inputs.shape[:-1], self.outputs))
+        outputs = inputs.new_empty((*inputs.shape[:-1], self.outputs)) if add_to is None else add_to
         scales = self.unscaled
         blocks = 1
         if self.in_int8:
@@ -76,7 +78,7 @@ class PackedLinear:
             _quantize_rows(rows, rows * self.inputs, inputs, rounded, scales, self.inputs, blocks)
             inputs = rounded
         tasks = -(-rows // CHUNK_ROWS) * padded(self.outputs) // LANES
-        sizes = (rows, self.outputs, self.words, blocks, self.in_int8 * (blocks + 1))
+        sizes = (rows, self.outputs, self.words, blocks, self.in_int8 * (blocks + 1), add_to is not None)
         _product(tasks, rows * self.outputs * self.words, inputs, scales, self.panels, self.columns, outputs, *sizes)
         return outputs
 
@@ -153,6 +155,7 @@ def _product(
     words: int,
     blocks: int,
     scale_stride: int,
+    adds: bool,
 ) -> None:
     sums = scratch(ROWS * LANES, np.float32)
     for task in tasks:
@@ -184,6 +187,9 @@ def _product(
                 _ONE_ROW(*arguments)
             for index in range(count):
                 result = load(sums + index * LANES) * load(columns + column) + load(columns + (padded(width) + column))
-                store_first(outputs + ((row + index) * width + column), result, width - column)
+                target = outputs + ((row + index) * width + column)
+                if adds:
+                    result += load_first(target, width - column)
+                store_first(target, result, width - column)
             row += count
             ahead += words * ahead_stride

@@ -64,14 +64,15 @@ class ModelRunner:
     def kernel_attention(
         self, spans: list[Span], positions: Tensor, new_slots: Tensor, is_prefill: bool
     ) -> AttentionFunction:
+        def tables(max_queries: int) -> list[Tensor]:
+            return list(map(self._tensor, segment_tables(spans, len(positions), max_queries)))
+
         if not self.backbone.capabilities.cpu_kernels:
             max_queries = self.max_queries(is_prefill)
-            tables = list(map(self._tensor, segment_tables(spans, len(positions), max_queries)))
-            return TritonPagedAttention(self.cache, positions, new_slots, tables, max_queries)
+            return TritonPagedAttention(self.cache, positions, new_slots, tables(max_queries), max_queries)
         from surefoot.ops.cpu.paged import MAX_QUERIES, CpuPagedAttention
 
-        tables = list(map(self._tensor, segment_tables(spans, len(positions), MAX_QUERIES)))
-        return CpuPagedAttention(self.cache, positions, new_slots, tables)
+        return CpuPagedAttention(self.cache, positions, new_slots, tables(MAX_QUERIES))
 
     def run(self, scheduled: Pass) -> PassResult:
         if self.uses_kernels and not scheduled.has_prefill and not self.backbone.state_bytes:

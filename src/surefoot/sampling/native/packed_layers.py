@@ -88,12 +88,14 @@ class PackedLayers:
 
     def _beside_adapter(self, layers: tuple[Any, ...], weight: Tensor, bias: Tensor | None) -> Callable[..., Tensor]:
         """Returns the product of LoRA layers whose update is added to the base's rounded output, as in training."""
+        from surefoot.ops.cpu.linear import PackedLinear
+
         expands, reduces = zip(*map(self._factors_of, layers), strict=True)
         padding = sum(map(len, reduces)) % 2
-        reduce = packed_product(pad(torch.cat(reduces), (0, 0, 0, padding)), None, self.dtype, in_8_bits=False)
-        expand = packed_product(pad(torch.block_diag(*expands), (0, padding)), None, self.dtype, in_8_bits=False)
+        reduce = PackedLinear(pad(torch.cat(reduces), (0, 0, 0, padding)), None, self.dtype)
+        expand = PackedLinear(pad(torch.block_diag(*expands), (0, padding)), None, self.dtype)
         base = packed_product(weight, bias, self.dtype, in_8_bits=False)
-        return lambda inputs: base(inputs).add_(expand(reduce(inputs)))
+        return lambda inputs: expand(reduce(inputs), add_to=base(inputs))
 
 
 def packed_product(weight: Tensor, bias: Tensor | None, dtype: torch.dtype, in_8_bits: bool) -> Any:

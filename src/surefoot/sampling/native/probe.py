@@ -128,8 +128,7 @@ def kernels_agree(model: Model, precision: str | None = None) -> bool:
             # The plain form in fp32, since in bf16 it rounds large logits more than the kernels do.
             expected = plain(layer, query.float(), key.float(), value.float(), params)
             got = kernels(layer, query, key, value, params)
-            is_close = (got - expected).norm() <= tolerance * expected.norm()
-            agreements.append(bool(is_close | ~expected.isfinite().all()))  # Overflow is diagnosed later, on real rows.
+            agreements.append(bool((got - expected).norm() <= tolerance * expected.norm()))
             return got
 
         model.run(lambda: backbone.forward_packed(DecoderInput(plain.new_slots, positions), attend))
