@@ -28,7 +28,7 @@ PARTS = {
     "trees": ["trees.py", "agent_episodes.py tree"],
     "overlap": ["overlap.py"],
     "episodes": ["episodes.py"],
-    "workers": ["memory.py", "planner.py", "exchange.py"],
+    "workers": ["memory.py", "simulated/planner.py", "simulated/exchange.py"],
     "lengths": [
         f"shapes.py tiny batch.prompts=1 rollout.samples=4 steps=1 rollout.max_tokens={tokens}"
         for tokens in (2048, 4096, 8192)

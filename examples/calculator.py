@@ -58,7 +58,6 @@ def recipe(folder: Path, tools: list) -> list[float]:
         batch={"prompts": 2},
         rollout={"max_tokens": 128},
         turns={"most": 2},
-        optim={"lr": 1e-5},
         eval={"data": problems("held-out", 50)},
         output=folder / "grpo",
     )

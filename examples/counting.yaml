@@ -7,6 +7,5 @@ steps: 80
 images:
   processor: {do_image_splitting: false, size: {longest_edge: 512}}  # One tile for each picture.
 rollout: {max_tokens: 4}
-optim: {lr: 7.0e-6, schedule: linear}
 eval:
   data: [runs/counting/held-out.jsonl, runs/counting/shuffled.jsonl]

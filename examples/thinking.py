@@ -65,7 +65,6 @@ def main() -> None:
         steps=6,
         batch={"prompts": 6},
         rollout={"max_tokens": 32},
-        optim={"lr": 2e-5, "schedule": "linear"},
         eval={"data": held_out},
         output=folder / "grpo",
     )

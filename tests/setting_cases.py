@@ -217,6 +217,7 @@ CASES = {
     "pretrain.weight": Case(0.1, {"pretrain.data": rows_for("sft", 2)}),
     "optim.name": Case("adafactor"),
     "optim.lr": Case(0.02),
+    "optim.target_kl": Case(1e-4, needs={"optim.lr": "auto"}),
     "optim.betas": Case((0.5, 0.5)),
     "optim.eps": Case(0.1),
     "optim.weight_decay": Case(0.5),

@@ -5,5 +5,4 @@ data: runs/parcels/data/train.jsonl
 rewards: exact
 output: runs/parcels/grpo
 batch: {prompts: 2}
-optim: {lr: 1.0e-5}
 eval: {data: runs/parcels/data/held-out.jsonl}

@@ -8,7 +8,6 @@ steps: 200
 limits: {prompt_tokens: 1024}
 batch: {prompts: 128, recompute: true}
 rollout: {samples: 8, max_tokens: 8192}
-optim: {lr: 1.0e-6, warmup: 10}
 parallel: {shard: full, timeout: 7200}
 checkpoint: {every: 10}
 eval: {holdout: 0.05, every: 20}

@@ -11,5 +11,4 @@ limits: {prompt_tokens: 1024}
 batch: {prompts: 32}
 rollout: {samples: 8, max_tokens: 1024}
 lora: {rank: 16}
-optim: {lr: 1.0e-5, warmup: 10}
 eval: {holdout: 0.05, every: 20}

@@ -10,7 +10,7 @@ rollout:
   max_tokens: 24
   stages: {8: 36}
   drop_constant: true
-optim: {lr: 2.0e-5, weight_decay: 0.01}
+optim: {weight_decay: 0.01}
 # In so few steps the controller needs a higher target, and larger moves, than in the full recipe.
 entropy: {target: 0.5, delta: 0.02, max_weight: 0.1}
 eval: {data: runs/reasoning-data/test.parquet, every: 7}

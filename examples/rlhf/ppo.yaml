@@ -10,4 +10,3 @@ rollout: {max_tokens: 24}
 loss: {kl: 0.05}
 shaping: {clip: 5}
 lora: {rank: 8}
-optim: {lr: 5.0e-4}

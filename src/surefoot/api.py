@@ -66,6 +66,11 @@ def training_config(request: Request) -> Config:
             f"rollout.samples=1 gives {config.algorithm} nothing to compare a completion with, so nothing would be "
             "learned. Set rollout.samples=8, or use algorithm=ppo or reinforce_pp."
         )
+    if config.optim.lr == "auto" and not config.online:
+        raise InputError(
+            f"optim.lr=auto is steered by a policy's own samples, and algorithm={config.algorithm} has none. Give a "
+            "number, or find one with `surefoot sweep --over optim.lr=1e-5,1e-4,1e-3`."
+        )
     if config.algorithm == "reward" and config.pretrain.data and not stored_run(config.output):
         raise InputError("pretrain.data needs a language-model head, which a reward model does not have. Remove it.")
     refuse_ignored(config, request)

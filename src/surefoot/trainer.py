@@ -33,6 +33,7 @@ Rows = Iterable[Mapping[str, Any] | str]
 LogProbs = list[list[Tensor]]
 """Log-probs by group and trajectory, with one value for each trained token."""
 
+DEFAULT_LR = 1e-6
 _SETTINGS = (
     "model columns template chat_template_kwargs date rewards tools environment agent steps seed device precision "
     "workers remote_code limits.tokens limits.prompt_tokens images.* batch.prompts batch.tokens batch.recompute "
@@ -187,11 +188,12 @@ class Trainer:
         if lr is not None and not 0 <= lr < math.inf:
             raise InputError(f"lr={lr} must be a finite number that is not negative.")
         self.step += 1
+        full_lr = self._learner.optimizers["policy"].lr
         if lr is None:
             steps = max(self.config.steps or 0, self.step, int(settings.warmup) + 1)
-            lr = settings.lr * lr_scale_at(settings, self.step, steps)
+            lr = full_lr * lr_scale_at(settings, self.step, steps)
         try:
-            norm = self._learner.optim_step(lr / settings.lr).get("policy", 0.0)
+            norm = self._learner.optim_step(lr / full_lr).get("policy", 0.0)
         finally:
             self._drop_gradients()
             self._fresh_samples.clear()
@@ -256,6 +258,10 @@ def _trainer_config(settings: dict[str, Any], reference: bool) -> Config:
     if not config.model:
         raise InputError("The setting model is missing. Give it, as in model='HuggingFaceTB/SmolLM2-135M-Instruct'.")
     refuse_others(config, {"agent": config.agent}, _SETTINGS, "a Trainer, where your loop decides it")
+    if config.optim.lr == "auto":
+        if "lr" in config.optim.model_fields_set:
+            raise InputError("optim.lr=auto needs the loop of `train`. Give a number, here or to optim_step.")
+        config = config.updated({"optim.lr": config.for_lora(DEFAULT_LR)})
     if config.optim.schedule != "constant" and not config.steps:
         raise InputError(f"optim.schedule={config.optim.schedule} needs the run's length. Give steps too.")
     if 0 < config.optim.warmup < 1 and not config.steps:

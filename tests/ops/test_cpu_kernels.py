@@ -104,6 +104,8 @@ def test_packed_linear(dtype, rows, shape):
     assert got.dtype == dtype
     tolerance = 2**-8 if dtype == torch.bfloat16 else 1e-5
     torch.testing.assert_close(got.float(), linear(inputs, weight, bias), rtol=tolerance, atol=2e-5)
+    added = PackedLinear(weight, bias, dtype)(inputs, add_to=got.clone())
+    torch.testing.assert_close(added.float(), got + linear(inputs, weight, bias), rtol=tolerance, atol=4e-5)
 
 
 def rounded_to_int8(rows):

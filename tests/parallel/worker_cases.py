@@ -72,6 +72,7 @@ CASES = GRID | {
         "dpo",
         FULL | {"data": [row | {"system": "in common"} for row in rows_for("dpo", 6)], "parallel.sequence": 2},
     ),
+    "a steered rate": ("llama", "grpo", FULL | {"optim.lr": "auto", "steps": 2, "parallel.sequence": 2}),
     "kto": ("llama", "kto", FULL),
     "orpo": ("llama", "dpo", {"loss.preference": "orpo"}),
     "gdpo, dppo, a band and a reward per group": (

@@ -18,7 +18,6 @@ SETTINGS = {
     "steps": 18,
     "batch": {"prompts": 8},
     "rollout": {"samples": 8, "max_tokens": 32, "temperature": 0.8},
-    "optim": {"lr": 3e-5, "schedule": "linear"},
 }
 TRAINING_PROBLEMS = 1200
 HELD_OUT_PROBLEMS = 100

@@ -65,6 +65,20 @@ def train(words: Words = None) -> None:
 
 
 @app.command(context_settings=_TAKES_SETTINGS)
+def sweep(
+    over: Annotated[list[str], typer.Option(metavar="KEY=A,B,C", help="A setting and its values. It may be repeated.")],
+    words: Words = None,
+) -> None:
+    """Train each combination of values, give up the worse early, and print the best run's folder. It resumes."""
+    from surefoot.cli.sweep import run_sweep
+    from surefoot.jobs.requests.request import Request
+    from surefoot.reporting.console import messages_to_stderr
+
+    with messages_to_stderr():
+        print(run_sweep(Request.of_words(words or []), over).path)
+
+
+@app.command(context_settings=_TAKES_SETTINGS)
 def check(
     words: Words = None,
     devices: Annotated[int | None, typer.Option(min=1, help="With --gb: only say whether it fits so many.")] = None,

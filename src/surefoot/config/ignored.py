@@ -180,6 +180,8 @@ def _common_rules(config: Config) -> Iterator[Rule]:
         yield Rule("loss.tokens", "no supplied reply is trained", "Remove it, or use algorithm=sft")
     if not config.optim.weight_decay:
         yield Rule("optim.no_decay", "nothing decays")
+    if config.optim.lr != "auto":
+        yield Rule("optim.target_kl", "the learning rate is fixed", "Remove it, or set optim.lr=auto", "optim.lr")
     if not config.optim.warmup:
         yield Rule("optim.warmup_from_zero", "there is no warm-up")
     if not config.pretrain.data:

@@ -115,8 +115,8 @@ def load_config(settings: Mapping[str, Any]) -> Config:
         config = Config.model_validate(merge(preset, settings))
     except ValidationError as error:
         raise InputError("\n".join(_explain(problem) for problem in error.errors()[:5])) from None
-    if config.lora.rank and "lr" not in settings.get("optim", {}):
-        config = config.updated({"optim.lr": config.optim.lr * 10})
+    if config.optim.lr != "auto" and "lr" not in settings.get("optim", {}):
+        config = config.updated({"optim.lr": config.for_lora(config.optim.lr)})
     return config.updated({"output": config.output or f"runs/{config.algorithm}"})
 
 

@@ -28,8 +28,8 @@ AGENT_PRESET: dict[str, Any] = {"turns": {"most": 256, "timeout": 300}, "limits"
 PRESETS: dict[str, dict[str, Any]] = {
     "sft": {"optim": {"lr": 2e-5}},
     "reward": {"optim": {"lr": 2e-5}},
-    "dpo": {},
-    "kto": {},
+    "dpo": {"optim": {"lr": 1e-6}},
+    "kto": {"optim": {"lr": 1e-6}},
     "ppo": {
         "rollout": {"samples": 1},
         "advantage": {"baseline": "critic", "scale": "none", "whiten": True},

@@ -175,6 +175,12 @@ class Config(Section):
             return min(self.longest_completion, 2 * self.turns.reply_tokens + self.turns.observation_tokens)
         return self.longest_completion
 
+    def for_lora(self, lr: float) -> float:
+        """Returns a default learning rate, made ten times as high if the run trains an adapter."""
+        if self.lora.rank:
+            return lr * 10
+        return lr
+
     def max_tokens_at(self, step: int) -> int:
         begun = [first for first in self.rollout.stages if first <= step]
         if not begun:

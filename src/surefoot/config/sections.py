@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -12,6 +13,8 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    ValidationError,
+    WrapValidator,
 )
 
 from surefoot.config.specs import DataList, Options, Section
@@ -42,6 +45,14 @@ def _count_or_share(value: float) -> float:
     if value != int(value):
         raise ValueError("expected a whole number, or a share below 1")
     return int(value)
+
+
+def _rate_or_auto(value: Any, validate: Callable[[Any], Any]) -> Any:
+    """Validates a learning rate, with one message in place of one for each of its two types."""
+    try:
+        return validate(value)
+    except ValidationError:
+        raise ValueError("expected a finite number that is not negative, or auto") from None
 
 
 def _pattern(text: str) -> str:
@@ -292,8 +303,11 @@ class Pretrain(Section):
 class Optim(Section):
     name: Literal["adamw", "adafactor"] = "adamw"
     """Adafactor keeps almost no state."""
-    lr: NonNegativeFloat = 1e-6
-    """Learning rate. With LoRA the default is ten times as high."""
+    lr: Annotated[NonNegativeFloat | Literal["auto"], WrapValidator(_rate_or_auto)] = "auto"
+    """Learning rate. Under `auto`, a run that samples steers it by how far each step moves the policy. Other methods
+    have a number as their default, which is ten times as high with LoRA."""
+    target_kl: PositiveFloat | None = None
+    """The KL per token by which a step should move the policy under `auto`. Default: 1 / steps, and at most 0.02."""
     betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (0.9, 0.999)
     """AdamW's decay rates."""
     eps: PositiveFloat = 1e-8
@@ -313,6 +327,10 @@ class Optim(Section):
     """How the learning rate falls after the warm-up."""
     ema: Annotated[float, Field(gt=0, lt=1)] | None = None
     """Keep a moving average of the policy with this decay per step, and write it to `final-ema/`."""
+
+    def target_for(self, steps: int) -> float:
+        """Returns `optim.target_kl` for a run of this length. If steps add up as in a random walk, all go as far."""
+        return self.target_kl or min(0.02, 1 / steps)
 
 
 class Lora(Section):

@@ -46,6 +46,7 @@ from surefoot.training.evaluation import Evaluator
 from surefoot.training.health import HealthMonitor
 from surefoot.training.loop import TrainingLoop
 from surefoot.training.sources import DatasetSource, LaggedRolloutSource, RolloutSource, StepSource
+from surefoot.training.step_size import FIRST_GUESS, StepSize
 
 RESET_TOKENS = 4096
 """The most tokens that an environment's `reset` is assumed to add to a prompt, without `limits.prompt_tokens`."""
@@ -100,6 +101,7 @@ def build_training_loop(setup: JobSetup, components: Components) -> TrainingLoop
         pretrain_source,
         setup.algorithm,
         components.learner,
+        StepSize(config, setup.steps, components.learner),
         build_evaluator(setup, components),
         HealthMonitor(config, divergence),
     )
@@ -236,7 +238,8 @@ def _longest_sampled(setup: JobSetup) -> int:
 
 
 def _build_optimizers(config: Config, models: Mapping[str, Model], world: World) -> dict[str, Optimizer]:
-    learning_rates = {"policy": config.optim.lr, "critic": config.critic.lr or config.optim.lr}
+    policy_lr = config.for_lora(FIRST_GUESS) if config.optim.lr == "auto" else config.optim.lr
+    learning_rates = {"policy": policy_lr, "critic": config.critic.lr or policy_lr}
     optimizers = {}
     for role, lr in learning_rates.items():
         if role in models:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from surefoot.config import Config
+from surefoot.config import Config, load_config
 from surefoot.device import has_fp8, is_gpu
 from surefoot.errors import InputError, log
 from surefoot.models.lora.adapters import ALL_LINEAR, EXPERTS
@@ -40,6 +40,13 @@ def with_episode_limits(config: Config, stored: StoredRun | None) -> Config:
     reply_tokens = turns.reply_tokens or config.rollout.max_tokens
     max_tokens = turns.most * reply_tokens + (turns.most - 1) * (turns.observation_tokens + MARKUP_TOKENS)
     return config.updated({"rollout.max_tokens": max_tokens, "turns.reply_tokens": reply_tokens})
+
+
+def with_stored_rate(config: Config, stored: StoredRun | None) -> Config:
+    """Keeps the learning rate of a resumed run that began with a number, unless `optim.lr` is given."""
+    if stored is None or "lr" in config.optim.model_fields_set or config.optim.target_kl:
+        return config
+    return config.updated({"optim.lr": load_config(stored.settings).optim.lr})
 
 
 def with_precision_and_sharding(config: Config, on_gpu: bool, has_bf16: bool, workers: int) -> Config:

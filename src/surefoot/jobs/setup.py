@@ -30,6 +30,7 @@ from surefoot.jobs.resolve import (
     with_date,
     with_episode_limits,
     with_precision_and_sharding,
+    with_stored_rate,
 )
 from surefoot.jobs.revisions import with_revisions
 from surefoot.jobs.teacher import resolve_teacher
@@ -176,6 +177,7 @@ def prepare(config: Config, world: World, scratch: str | None = None, trains: bo
     kept = KeptModels.of(stored)
     config = with_date(config, stored, world)
     config = with_episode_limits(config, stored)
+    config = with_stored_rate(config, stored)
     config = with_revisions(config, stored, world)
     if scratch:
         config = config.updated({"output": scratch})

@@ -1,5 +1,6 @@
 """`surefoot train` and `surefoot replay`, as each worker runs them."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import partial
@@ -27,7 +28,15 @@ from surefoot.training.stops import StopGuard
 from surefoot.training.supervisor import Callback, Supervisor
 
 
-def train(config: Config, world: World, stop_requested: Callable[[], bool], callbacks: Sequence[Callback] = ()) -> None:
+def train(
+    config: Config,
+    world: World,
+    stop_requested: Callable[[], bool],
+    callbacks: Sequence[Callback] = (),
+    pause_share: float = 1.0,
+    evaluated_like: Path | None = None,
+) -> None:
+    """Trains or resumes a run. A sweep pauses it after a share of its steps, and lends it a first evaluation."""
     folder = Path(config.output or "").expanduser()
     # How a worker that ran out of memory tells its restarted successors.
     budget_file = folder / f".halved-from-{config.batch.tokens or 'default'}"
@@ -47,14 +56,17 @@ def train(config: Config, world: World, stop_requested: Callable[[], bool], call
         log.info(f"{config.algorithm}: {setup.steps} steps on {workers} in {setup.config.precision}, into {folder}")
         loop = build_training_loop(setup, components)
         guard = StopGuard(recorder, stop_requested, loop.tensors, loop.tensors_version)
+        pause_at = math.ceil(pause_share * setup.steps)
         try:
-            Supervisor(loop, recorder, guard, callbacks).run()
+            has_ended = Supervisor(loop, recorder, guard, callbacks, pause_at, evaluated_like).run()
         except OutOfMemoryInCollective as error:
             own_file = folder / f"{budget_file.name}.{world.rank}"
             write_atomically(own_file, [str(error.budget)])
             own_file.replace(budget_file)
             raise
         components.rollouts.failures.summary()
+        if not has_ended:
+            return
         _save_final_models(setup, components.learner, recorder)
         world.on_main(lambda: budget_file.unlink(missing_ok=True))
         recorder.log_summary(loop.health.state["advice"])

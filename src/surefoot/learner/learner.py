@@ -12,6 +12,7 @@ from torch import Tensor
 from surefoot.algorithms import Term
 from surefoot.errors import RunError
 from surefoot.groups import Group
+from surefoot.learner.flop import PassCost
 from surefoot.learner.microbatches import MicrobatchRunner, MicrobatchSchedule
 from surefoot.learner.optimizer import Optimizer
 from surefoot.learner.term_runner import TermRunner, Totals
@@ -63,6 +64,9 @@ class Learner:
         self.starting_roles = [role for role in models if role == "reference"]
         """The frozen roles that have the policy's initial weights, and get the same input as the policy."""
         self._roles_with_gradients: set[str] = set()
+        self.costs = {role: PassCost.of(model) for role, model in models.items()}
+        self.flop = 0
+        """The least FLOP of all passes so far, over all workers."""
 
     @property
     def policy_weights(self) -> Mapping[str, Tensor]:
@@ -76,6 +80,7 @@ class Learner:
                 scored = self.served[role].add_column(scored, name)
             else:
                 scored = self.runner.add_column(scored, name, self.models[role])
+                self.flop += self.costs[role].forward(groups)
         return scored
 
     def forward_backward(self, terms: Sequence[Term], accumulate: bool = False) -> ForwardBackwardResult:
@@ -108,9 +113,17 @@ class Learner:
             return totals
 
         totals = self.runner.run_within_memory(plan, work)
+        self.flop += sum(map(self._flop_of, terms))
         self._roles_with_gradients = {self._optimizer_of(term.role) for term in trained_terms}
         # Workers that share their micro-batches hold the same numbers.
         return _combined(self.world.all_gather_object(totals)[:: self.world.cp_size])
+
+    def _flop_of(self, term: Term) -> int:
+        cost = self.costs[term.role]
+        flop = cost.forward_backward(term.groups) if term.weight else cost.forward(term.groups)
+        if self.models[term.role].teacher:
+            flop += self.costs["teacher"].forward(term.groups)
+        return flop
 
     def _optimizer_of(self, role: str) -> str:
         """Returns the model role, such as critic, whose optimizer trains `role`: its own, or else the policy's."""

@@ -64,6 +64,8 @@ class Optimizer:
         # On a CPU, gradients made anew in each step would lie scattered among the activations, and splinter the heap.
         self.keeps_gradients = not is_gpu(world.device) and not self.sharded
         self.updates = 0
+        self.last_lr = 0.0
+        """The rate of the last update."""
         self.moments: dict[str, Tensor] = {}
         for name, weight in weights.items():
             if settings.name == "adamw":
@@ -128,6 +130,27 @@ class Optimizer:
         else:
             self._adafactor(lr)
         self.updates += 1
+        self.last_lr = lr
+
+    @torch.no_grad()
+    def rescale(self, lr: float) -> None:
+        """Moves the weights to where the last update would have put them at this rate. Its gradients must remain."""
+        if math.isclose(lr, self.last_lr):
+            return
+        further = lr - self.last_lr
+        self.last_lr = lr
+        beta1, beta2 = self.settings.betas
+        root_bias = math.sqrt(1 - beta2**self.updates)
+        for name, weight in self.weights.items():
+            shard = local_tensor(weight)
+            if self.decays[name]:
+                shard.mul_(1 - further * self.decays[name])
+            if self.settings.name == "adamw":
+                mean = local_tensor(self.moments[f"mean/{name}"])
+                root = local_tensor(self.moments[f"square/{name}"]).sqrt().add_(self.settings.eps * root_bias)
+                shard.addcdiv_(mean, root, value=-further * root_bias / (1 - beta1**self.updates))
+            else:
+                shard.sub_(shard_like(self._adafactor_update(name, full_tensor(weight.grad)), weight), alpha=further)
 
     def _adamw(self, lr: float, decay: float) -> None:
         """Takes an AdamW step on this worker's shards of the weights that have this weight decay."""
@@ -169,12 +192,19 @@ class Optimizer:
             gradient = full_tensor(weight.grad)
             square = gradient.square() + 1e-30
             if weight.ndim < 2:
-                update = gradient * self.moments[f"square/{name}"].lerp_(square, one_minus_beta2).rsqrt()
+                self.moments[f"square/{name}"].lerp_(square, one_minus_beta2)
             else:
-                rows = self.moments[f"rows/{name}"].lerp_(square.mean(-1), one_minus_beta2)
-                columns = self.moments[f"columns/{name}"].lerp_(square.mean(-2), one_minus_beta2)
-                row_scale = (rows / rows.mean(-1, keepdim=True)).rsqrt()[..., None]  # [..., rows, 1]
-                column_scale = columns.rsqrt()[..., None, :]  # [..., 1, columns]
-                update = gradient * row_scale * column_scale
-            update /= update.square().mean().sqrt().clamp(min=1.0)
+                self.moments[f"rows/{name}"].lerp_(square.mean(-1), one_minus_beta2)
+                self.moments[f"columns/{name}"].lerp_(square.mean(-2), one_minus_beta2)
+            update = self._adafactor_update(name, gradient)
             local_tensor(weight).mul_(1 - lr * self.decays[name]).sub_(shard_like(update, weight), alpha=lr)
+
+    def _adafactor_update(self, name: str, gradient: Tensor) -> Tensor:
+        if gradient.ndim < 2:
+            update = gradient * self.moments[f"square/{name}"].rsqrt()
+        else:
+            rows = self.moments[f"rows/{name}"]
+            row_scale = (rows / rows.mean(-1, keepdim=True)).rsqrt()[..., None]  # [..., rows, 1]
+            column_scale = self.moments[f"columns/{name}"].rsqrt()[..., None, :]  # [..., 1, columns]
+            update = gradient * row_scale * column_scale
+        return update.div_(update.square().mean().sqrt().clamp(min=1.0))

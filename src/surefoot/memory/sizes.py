@@ -10,7 +10,7 @@ import torch
 from surefoot.config import Config
 from surefoot.device import Tuning, is_gpu, tuning_for
 from surefoot.internals import is_grouped
-from surefoot.models.patches.recurrent import state_bytes
+from surefoot.models.patches.recurrent import convolved_width, state_bytes
 from surefoot.models.patches.vision import decoder_of, tower_of
 from surefoot.models.precision import unrounded_weights
 from surefoot.models.shapes import (
@@ -45,6 +45,8 @@ class ModelSizes:
     """The number of weights in the LM head, or 0 if it is tied to the embeddings."""
     state_bytes: int = 0
     """The bytes of one sequence's recurrent state, over all layers that have one."""
+    convolved_width: int = 0
+    """The width of one token's inputs to the recurrent layers, summed over them."""
     query_width: int = 0
     routed_width: int = 0
     """The width of what one token sends to its experts, summed over the layers."""
@@ -77,6 +79,7 @@ class ModelSizes:
             experts=fused_expert_weights(lm),
             untied_head=untied_head,
             state_bytes=state_bytes(decoder_of(lm)),
+            convolved_width=convolved_width(decoder_of(lm)),
             query_width=sum(map(query_width, layers)) // len(layers),
             routed_width=sum(map(is_grouped, lm.modules())) * experts_per_token(layers[-1]) * config.hidden_size,
             by_name=tuple((name, weight.numel()) for name, weight in lm.named_parameters(remove_duplicate=False)),

@@ -19,6 +19,10 @@ BACKWARD_LAYERS = 0.4
 BYTES_PER_LOGIT = 12
 """The working bytes for each logit in the strip that is going through the softmax."""
 BYTES_PER_TRUNCATED_LOGIT = 32
+BYTES_PER_CONVOLVED = 18
+"""What a recurrent layer saves for each channel of a token, mostly in fp32, as counted on Qwen3.5's delta rule."""
+ROUTED_COPIES = 4
+"""The further copies of a routed token that a CPU's experts save, as counted on gpt-oss."""
 
 
 def _is_offloaded(config: Config, workload: Workload) -> bool:
@@ -172,12 +176,14 @@ def _activation_bytes(config: Config, sizes: ModelSizes, workload: Workload) -> 
 def _layer_bytes(config: Config, sizes: ModelSizes, workload: Workload) -> float:
     """Returns the bytes that one layer saves for its backward pass."""
     per_token: float = sizes.linear_widths * element_size(config)
+    per_token += BYTES_PER_CONVOLVED * sizes.convolved_width / sizes.layers
     if workload.on_gpu:
         if expert_workers(config, workload) > 1:  # Routed tokens are held as they were sent, and as they arrived.
             per_token += 2 * sizes.routed_width / sizes.layers * element_size(config)
         if not config.lora.rank and _local_share(config, workload) == 1:
             per_token += 2 * sizes.width * (4 - element_size(config))  # Its two norms' inputs are then fp32.
         return per_token * workload.tokens
+    per_token += ROUTED_COPIES * sizes.routed_width / sizes.layers * element_size(config)
     return (per_token + 8 * sizes.width) * workload.tokens
 
 

@@ -28,8 +28,17 @@ def layer_configs(config: Any) -> list[Any]:
 
 def cached_width(config: Any) -> int:
     """Returns the width of one token's keys, summed over all attention layers."""
+    return sum(map(key_width, _attention_layers(config)))
+
+
+def attending_width(config: Any) -> int:
+    """Returns the width of one token's queries, summed over all attention layers."""
+    return sum(map(query_width, _attention_layers(config)))
+
+
+def _attention_layers(config: Any) -> list[Any]:
     layers = enumerate(layer_configs(config))
-    return sum(key_width(layer) for index, layer in layers if layer_kind(config, index) not in OTHER_LAYERS)
+    return [layer for index, layer in layers if layer_kind(config, index) not in OTHER_LAYERS]
 
 
 def query_width(layer: Any) -> int:

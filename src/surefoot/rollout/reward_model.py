@@ -16,6 +16,7 @@ from surefoot.data.rows.messages import UnusableRow
 from surefoot.data.template import Template
 from surefoot.errors import InputError
 from surefoot.groups import Example, Group, ImageSpan, Reply, Score, Trajectory, common_prefix_len
+from surefoot.learner.flop import PassCost
 from surefoot.learner.microbatches import MicrobatchRunner
 from surefoot.models.classifier import Classifier
 from surefoot.models.model import Model
@@ -75,6 +76,9 @@ class RewardModel:
         self.sources = reward.sources
         self.model = model
         self.runner = runner
+        self.cost = PassCost.of(model)
+        self.flop = 0
+        """The least FLOP of all its passes so far, over all workers."""
         self.tokenizer = spec.load_tokenizer()
         self.limit = min(spec.context or 2**30, self.tokenizer.model_max_length)
         self.label = -1
@@ -110,6 +114,7 @@ class RewardModel:
         if isinstance(self.model, Classifier):
             tokens = [sequence.tokens[:-1] for sequence in sequences.values()]
             values = dict(zip(sequences, self.model.scores(tokens, self.runner.budget, self.label), strict=True))
+            self.flop += self.cost.per_token * sum(self.runner.world.all_gather_object(sum(map(len, tokens))))
         else:
             values = self._read_head(self.model, groups, sequences)
         for key, value in values.items():
@@ -152,6 +157,7 @@ class RewardModel:
             encoded[index] = replace(group, owner=groups[index].owner)
         if any(group.owner is not None for group in groups):
             encoded = exchange.share_new_groups(self.runner.world, encoded)
+        self.flop += self.cost.forward(list(encoded.values()))
         scored = dict(zip(encoded, self.runner.add_column(list(encoded.values()), "score", model), strict=True))
         values = {}
         for index, keys in keys_by_group.items():

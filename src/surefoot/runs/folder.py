@@ -210,3 +210,12 @@ def step_of(file: Path) -> int | None:
     if number is None:
         return None
     return int(number[1])
+
+
+def copy_evaluated_rows(source: Path, target: Path, last_step: int) -> None:
+    """Copies the samples and row scores of a run's evaluations up to a step into another run."""
+    for file in [*source.glob("samples/eval-*.jsonl"), *source.glob("scores/*.jsonl")]:
+        step = step_of(file)
+        if step is not None and step <= last_step:
+            (target / file.parent.name).mkdir(exist_ok=True)
+            shutil.copyfile(file, target / file.relative_to(source))

@@ -121,9 +121,12 @@ class DivergenceDetector:
 
 
 def divergence_advice(evidence: str, config: Config) -> str:
-    rates = f"optim.lr={config.optim.lr:g}"
     if "value_loss" in evidence and config.critic.lr:
         rates = f"critic.lr={config.critic.lr:g}"
+    elif config.optim.lr == "auto":
+        return "The steps may be too large. Start again in another folder, with an optim.target_kl below `step_kl`."
+    else:
+        rates = f"optim.lr={config.optim.lr:g}"
     return (
         "The usual cause is too high a learning rate. Start again in another folder with a tenth of "
         f"{rates}, or with optim.warmup."

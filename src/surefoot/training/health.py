@@ -27,6 +27,7 @@ class HealthMonitor:
             "warned": [],
             "advice": [],
             "diverged_at": None,
+            "has_checked_rate": False,
         }
         """The monitor's state, which checkpoints hold. `idle` and `nonfinite` count steps in a row."""
         self.overflow = ""
@@ -47,6 +48,19 @@ class HealthMonitor:
                 f"{precision} rounding explains, so they are not running the same model. Nothing was "
                 f"trained on these samples. {advice}"
             )
+
+    def is_rate_check_due(self) -> bool:
+        """Whether to check a fixed learning rate. Adam's first two updates are larger than those that follow."""
+        return self.state["updated"] >= 2 and not self.state["has_checked_rate"]
+
+    def check_rate(self, step: int, too_small_kl: float | None, target: float) -> None:
+        self.state["has_checked_rate"] = True
+        if too_small_kl is not None:
+            cause = (
+                f"optim.lr={self.config.optim.lr:g} is too low to move the policy: a step changes it by a KL of "
+                f"{too_small_kl:.0e} per token, and a run of this length needs about {target:.0e}"
+            )
+            self._warn_once("rate", step, cause, "Set optim.lr=auto.")
 
     def observe(self, metrics: Mapping[str, Any]) -> None:
         state = self.state

@@ -11,7 +11,6 @@ from surefoot.algorithms import Algorithm, Sft, Term
 from surefoot.config import Config
 from surefoot.groups import Group
 from surefoot.learner.learner import Learner, all_finite
-from surefoot.learner.optimizer import lr_scale_at
 from surefoot.models.lora.dropout import lora_dropout
 from surefoot.ops.draw import derive_seed
 from surefoot.parallel import exchange
@@ -19,6 +18,8 @@ from surefoot.reporting.metrics import means_by_name
 from surefoot.training.evaluation import Evaluator
 from surefoot.training.health import HealthMonitor
 from surefoot.training.sources import DatasetSource, StepData, StepSource
+from surefoot.training.step_kl import StepKl
+from surefoot.training.step_size import StepSize
 from surefoot.training.stops import StopGuard
 
 
@@ -31,6 +32,7 @@ class TrainingLoop:
     pretrain_source: DatasetSource | None
     algorithm: Algorithm
     learner: Learner
+    step_size: StepSize
     evaluator: Evaluator
     health: HealthMonitor
     current_data: StepData | None = None
@@ -43,12 +45,14 @@ class TrainingLoop:
     def step(self, step: int, guard: StopGuard | None = None) -> tuple[dict[str, Any], list[Group]]:
         """Runs one training step, from getting its data to the optimizer, and returns its metrics and samples."""
         started = time.perf_counter()
+        flop_before = self.learner.flop
         data = self._next_data(step, guard)  # 1 to 3: take prompts, sample, score.
         metrics = {"step": step, **data.metrics}
         metrics |= self.train_on(data.groups, step)  # 4 to 7
         metrics |= self.algorithm.state
         self.algorithm.observe(metrics)
         self.health.observe(metrics)  # 8
+        metrics["flop"] = metrics.get("flop", 0) + self.learner.flop - flop_before
         metrics["seconds"] = time.perf_counter() - started
         metrics["seconds_update"] = metrics["seconds"] - metrics.get("seconds_rollout", 0.0)
         return metrics, data.sampled
@@ -71,15 +75,20 @@ class TrainingLoop:
         groups = self.algorithm.add_columns(groups, self.learner.forward)  # 4
         groups, metrics = self.algorithm.advantages(groups, step)  # 5
         groups, counts = self.algorithm.normalize(exchange.share_stubs(world, groups))
+        self.step_size.begin(step, counts.get("signal", 0) / max(1, counts.get("completions", 0)))
         return metrics | counts | self._update(groups, step)
 
     def _update(self, groups: Sequence[Group], step: int) -> dict[str, Any]:
         learner = self.learner
-        lr_scale = lr_scale_at(self.config.optim, step, self.steps)
+        meter = None
+        step_kl = None
         records = []
         counts = {"updates": 0, "tokens_computed": 0, "tokens_flat": 0}
         reason_to_skip = "no_signal"
         for number, terms in enumerate(self._objectives(groups, step)):
+            is_first = not counts["updates"]
+            if is_first and (meter := self.step_size.meter(terms[0], groups, step)):
+                terms = [meter.term, *terms[1:]]
             seed = derive_seed(self.config.seed, "dropout", step, number)
             with lora_dropout(self.config.lora.dropout, seed, learner.world.device):
                 result = learner.forward_backward(terms)  # 6
@@ -91,21 +100,35 @@ class TrainingLoop:
                     self.health.check_logprob_gap(step, result.metrics.get("logprob_gap", 0.0))
                 if self.algorithm.should_stop_updates(result.metrics):
                     break
-                norms = learner.optim_step(lr_scale)  # 7
+                norms = learner.optim_step(self.step_size.scale)  # 7
             if not all_finite(result.metrics | norms):
                 self.health.report_nonfinite(step, learner.explain_nonfinite(result))
                 reason_to_skip = "nonfinite"
                 continue
             records.append(result.metrics | _norm_metrics(norms))
             counts["updates"] += bool(norms)
+            if is_first and meter:
+                step_kl = self._judge_rate(meter, step)
+        if meter and counts["updates"] and (counts["updates"] > 1 or step_kl is None):
+            step_kl = meter.measure()
         learner.free_gradients()
         metrics: dict[str, Any] = {"loss": 0.0, "grad_norm": 0.0} | means_by_name(records)
-        metrics |= {"lr": self.config.optim.lr * lr_scale} | counts
+        metrics |= {"lr": self.step_size.rate} | counts
+        if self.config.online:
+            metrics["step_kl"] = step_kl
         if counts["updates"]:
             learner.update_ema()
         else:
             metrics["skipped"] = reason_to_skip
         return metrics
+
+    def _judge_rate(self, meter: StepKl, step: int) -> float | None:
+        """Steers the learning rate by a step's first update and returns its KL, or checks a fixed rate once."""
+        if self.step_size.is_auto:
+            return self.step_size.steer(meter)
+        if self.health.is_rate_check_due():
+            self.health.check_rate(step, self.step_size.too_small_kl(meter), self.config.optim.target_for(self.steps))
+        return None
 
     def _objectives(self, groups: Sequence[Group], step: int) -> Iterator[list[Term]]:
         """Yields the loss terms of each optimizer update in a training step. Mini-batches take every n-th group."""
@@ -147,6 +170,7 @@ class TrainingLoop:
             **self.positions(),
             "updates": self.learner.state_dict(),
             "algorithm": self.algorithm.state,
+            "step_size": self.step_size.state_dict(),
             "watch": self.health.state,
             "ended_at": self.ended_at,
             "owes_evaluation": self.owes_evaluation,
@@ -159,6 +183,7 @@ class TrainingLoop:
         self.learner.load_state_dict(state["updates"])
         for name in self.algorithm.state.keys() & state["algorithm"].keys():
             self.algorithm.state[name] = state["algorithm"][name]
+        self.step_size.load_state_dict(state.get("step_size", {}))
         self.health.state |= state["watch"]
         self.ended_at = state.get("ended_at")
         self.owes_evaluation = state.get("owes_evaluation", False)

@@ -22,7 +22,16 @@ from surefoot.reporting.loggers import Loggers
 from surefoot.reporting.summary import closing_lines, evaluation_line
 from surefoot.runs.changes import LENGTH, Change, first_step_of_objective
 from surefoot.runs.checkpoints import Checkpoint, CheckpointManager
-from surefoot.runs.folder import BATCH, FINAL_STEP, Run, as_line, replace_folder, scores_file, write_atomically
+from surefoot.runs.folder import (
+    BATCH,
+    FINAL_STEP,
+    Run,
+    as_line,
+    copy_evaluated_rows,
+    replace_folder,
+    scores_file,
+    write_atomically,
+)
 from surefoot.runs.ranking import Ranking, mean_by_step
 from surefoot.runs.row_scores import write_row_scores
 from surefoot.runs.writer import RunWriter
@@ -109,10 +118,20 @@ class RunRecorder:
             record = {"step": step, "data": name, **metrics}
             self.writer.samples(step, sampled, name)
             self.world.on_main(partial(write_row_scores, scores_file(self.writer.path, step, name), rows))
-            self.writer.append("eval.jsonl", record)
-            self.loggers.send(record, f"eval/{name}/")
-            self.evaluations.append(json.loads(as_line(record)))  # As a resumed run will read it.
-            log.info(evaluation_line(record, self.config.eval.metric))
+            self._log_evaluation(record)
+
+    def _log_evaluation(self, record: Mapping[str, Any]) -> None:
+        self.writer.append("eval.jsonl", record)
+        self.loggers.send(record, f"eval/{record['data']}/")
+        self.evaluations.append(json.loads(as_line(record)))  # As a resumed run will read it.
+        log.info(evaluation_line(record, self.config.eval.metric))
+
+    def copy_first_evaluation(self, other: Path) -> None:
+        """Takes over another run's evaluation before training, with its samples and the score of each row."""
+        self.world.on_main(lambda: copy_evaluated_rows(other, self.writer.path, last_step=0))
+        for record in self.world.on_main(lambda: Run(other).evaluations):
+            if record["step"] == 0:
+                self._log_evaluation(record)
 
     def log_summary(self, advice: Sequence[str]) -> None:
         if self.world.is_main:

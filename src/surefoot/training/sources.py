@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -13,6 +14,7 @@ from surefoot import device
 from surefoot.config import Config
 from surefoot.data.stream import Stream
 from surefoot.groups import Group, Trajectory, filter_trajectories, trajectories_of
+from surefoot.learner.flop import PassCost
 from surefoot.learner.microbatches import MicrobatchRunner
 from surefoot.models.model import Model
 from surefoot.parallel.exchange import Key
@@ -71,6 +73,7 @@ class RolloutSource(StepSource):
 
     def next_step(self, step: int) -> StepData:
         started = time.perf_counter()
+        scored_before = self._reward_model_flop()
         settings = self.config.rollout
         sampled: list[Group] = []
         kept: list[Group] = []
@@ -91,8 +94,16 @@ class RolloutSource(StepSource):
         metrics = rollout_metrics(sampled, self.labels)
         metrics |= {"entropy": None, "logprob_gap": None}  # The update measures these, unless every group was dropped.
         metrics |= {"groups": len(kept), "max_tokens": self.config.max_tokens_at(step)}
+        metrics["flop"] = self.cost.forward(sampled) + self._reward_model_flop() - scored_before
         metrics["seconds_rollout"] = time.perf_counter() - started
         return StepData(kept + given, metrics, sampled)
+
+    @cached_property
+    def cost(self) -> PassCost:
+        return PassCost.of(self.policy)
+
+    def _reward_model_flop(self) -> int:
+        return sum(model.flop for model in self.rollouts.reward_models.values())
 
     def _num_sampled(self, rows: Mapping[int, Group]) -> int:
         """Returns how many of a step's rows are sampled. Distillation may take the given replies of the others."""

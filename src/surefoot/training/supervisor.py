@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -24,17 +25,25 @@ class Supervisor:
     recorder: RunRecorder
     guard: StopGuard
     callbacks: Sequence[Callback]
+    pause_at: int
+    """The step after which to evaluate, save and return, although the run may not be finished."""
+    evaluated_like: Path | None = None
+    """Another run whose evaluation before training is also this run's."""
 
-    def run(self) -> None:
+    def run(self) -> bool:
+        """Trains up to the pause or the run's end, and returns whether it has ended."""
         loop = self.loop
         step = self._resume()
         with Progress(step, loop.steps, self.recorder.world.is_main) as progress, closing(loop.source):
-            while step < loop.last_step:
+            while step < min(loop.last_step, self.pause_at):
                 step += 1
                 self._take_step(step, progress)
+        if step < loop.last_step:
+            return False
         loop.health.conclude()
         if not self.recorder.has_evaluated(step):
             self.recorder.log_evaluations(step, loop.evaluator.run())
+        return True
 
     def _resume(self) -> int:
         """Loads the run's checkpoint if it has one, and returns the last step that is done."""
@@ -47,6 +56,8 @@ class Supervisor:
             loop.load_state_dict(saved.state)
         self.recorder.begin(step, loop.last_step)
         loop.health.recall(self.recorder.comparable_metrics())
+        if step == 0 and self.evaluated_like:
+            self.recorder.copy_first_evaluation(self.evaluated_like)
         if step == 0 or loop.owes_evaluation:
             self._evaluate(step)
         return step
@@ -69,7 +80,7 @@ class Supervisor:
         if is_last and not diagnosis:
             guard.is_reward_broken = False  # No later step will give it up.
             guard.save()
-        elif diagnosis or self.recorder.is_checkpoint_due(step, metrics["seconds"]):
+        elif diagnosis or step == self.pause_at or self.recorder.is_checkpoint_due(step, metrics["seconds"]):
             guard.save_if_finite()
         if diagnosis:
             raise self._keep_evidence(step, positions, diagnosis)
@@ -80,7 +91,7 @@ class Supervisor:
         """Runs the callbacks and any evaluation that is due. Returns whether the run is to stop before its end."""
         loop = self.loop
         step = metrics["step"]
-        loop.owes_evaluation = step == loop.steps or self.recorder.is_evaluation_due(step)
+        loop.owes_evaluation = step in (loop.steps, self.pause_at) or self.recorder.is_evaluation_due(step)
         self._mark_as_good(step)
         if self.callbacks and not self.recorder.world.on_main(partial(_goes_on, self.callbacks, metrics)):
             loop.ended_at = step

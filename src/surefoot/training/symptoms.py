@@ -19,6 +19,7 @@ class Symptom(NamedTuple):
 
 def symptoms(metrics: Mapping[str, Any], first: Mapping[str, float], config: Config) -> Iterator[Symptom]:
     """Yields signs in a step's `metrics` that training is going wrong. `first` has each metric's first value."""
+    lower_rate = "lower optim.target_kl" if config.optim.lr == "auto" else "lower optim.lr"
     if metrics.get("signal") == 0:
         cause = "Each prompt's completions all get the same reward, so there is no reward signal and nothing is learned"
         yield Symptom("signal", IN_A_ROW, cause, "Read samples/, and try the reward with `surefoot grade`.")
@@ -26,12 +27,12 @@ def symptoms(metrics: Mapping[str, Any], first: Mapping[str, float], config: Con
     entropy = metrics.get("entropy") or 0.0
     if metrics.get("entropy") is not None and entropy < min(0.1, 0.1 * first["entropy"]):
         cause = f"Entropy has collapsed from {first['entropy']:.2g} to {entropy:.2g}, so samples barely differ any more"
-        yield Symptom("entropy", 1, cause, "Unless the task is solved, set entropy.target or lower optim.lr.")
+        yield Symptom("entropy", 1, cause, f"Unless the task is solved, set entropy.target or {lower_rate}.")
 
     kl = metrics.get("kl") or 0.0
     if kl > 1:
         cause = f"KL from the starting model has exploded to {kl:.2g} per token, so the reward may be being exploited"
-        yield Symptom("kl", 1, cause, "Read samples/, and raise loss.kl or lower optim.lr.")
+        yield Symptom("kl", 1, cause, f"Read samples/, and raise loss.kl or {lower_rate}.")
 
     if metrics.get("empty", 0) > 0.5:
         cause = f"{metrics['empty']:.0%} of the answers are empty"
@@ -49,9 +50,9 @@ def symptoms(metrics: Mapping[str, Any], first: Mapping[str, float], config: Con
     gap = metrics.get(gap_name) or 0.0
     if gap > max(GAP_FLOOR[config.rollout.precision or config.precision], 3 * first.get(gap_name, 0)):
         cause = f"The log-prob gap between sampler and trainer has grown from {first[gap_name]:.2g} to {gap:.2g}"
-        advice = "Try loss.importance=token, precision=fp32 or a lower optim.lr."
+        advice = f"Try loss.importance=token, precision=fp32 or a {lower_rate}."
         if config.rollout.precision:
-            advice = "Remove rollout.precision, or lower optim.lr."
+            advice = f"Remove rollout.precision, or {lower_rate}."
         yield Symptom("gap", 1, cause, advice)
 
     for name, share in metrics.items():

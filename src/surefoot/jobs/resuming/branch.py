@@ -1,6 +1,5 @@
 """`resume_from`: a new run's folder gets another run's checkpoint and history, and then resumes like any other."""
 
-import shutil
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from surefoot.jobs.setup import JobSetup
 from surefoot.redaction import hide_secrets
 from surefoot.runs.changes import Change
 from surefoot.runs.checkpoints import Checkpoint, CheckpointManager, differences, open_checkpoint
-from surefoot.runs.folder import CHANGES, ORIGIN, Run, as_line, read_lines, step_of, write_atomically
+from surefoot.runs.folder import CHANGES, ORIGIN, Run, as_line, copy_evaluated_rows, read_lines, write_atomically
 from surefoot.runs.stored import run_folder_of
 from surefoot.runs.writer import RunWriter
 
@@ -69,11 +68,7 @@ def begin_branch(start: Checkpoint, setup: JobSetup, writer: RunWriter, checkpoi
     for name in ("metrics.jsonl", "eval.jsonl", CHANGES):
         records = [record for record in read_lines(old / name) if record["step"] <= start.step]
         write_atomically(writer.path / name, map(as_line, hide_secrets(records) if name == CHANGES else records))
-    for file in [*old.glob("samples/eval-*.jsonl"), *old.glob("scores/*.jsonl")]:
-        step = step_of(file)
-        if step is not None and step <= start.step:
-            (writer.path / file.parent.name).mkdir(exist_ok=True)
-            shutil.copyfile(file, writer.path / file.relative_to(old))
+    copy_evaluated_rows(old, writer.path, start.step)
     write_atomically(writer.path / ORIGIN, [as_line({"run": str(old), "step": start.step})])
     checkpoints.copy(start.path, replace(start, path=checkpoints.path_of(start.step)))
 

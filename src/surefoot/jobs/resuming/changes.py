@@ -95,7 +95,9 @@ def check_steps_remain(saved: Checkpoint, changes: Sequence[Change], setup: JobS
 
 def _length_is_true(saved: Checkpoint, setup: JobSetup, folder: Path) -> bool:
     """Returns whether a checkpoint's learning rate schedule so far was that of a run meant to end at its step."""
-    if setup.config.optim.schedule == "constant" and not 0 < setup.config.optim.warmup < 1:
+    optim = setup.config.optim
+    is_steered_alike = optim.target_for(saved.state.get("steps", setup.steps)) == optim.target_for(setup.steps)
+    if optim.schedule == "constant" and not 0 < optim.warmup < 1 and (optim.lr != "auto" or is_steered_alike):
         return True
     if "steps" in saved.state:
         return bool(saved.state["steps"] == saved.step)

@@ -32,6 +32,12 @@ def mixers_of(decoder: nn.Module) -> list[Any]:
     return [module for module in decoder.modules() if CONVOLUTION in globals_used(type(module).forward)]
 
 
+def convolved_width(decoder: nn.Module) -> int:
+    """Returns the channels that one token brings to the recurrent layers' convolutions, summed over the layers."""
+    layers = [layer for mixer in mixers_of(decoder) for layer in mixer.modules()]
+    return sum(layer.in_channels for layer in layers if isinstance(layer, nn.Conv1d))
+
+
 def state_bytes(decoder: nn.Module) -> int:
     """Returns the bytes of recurrent state that one sequence takes, in fp32."""
     count = 0

@@ -131,7 +131,8 @@ def kernels_agree(model: Model, precision: str | None = None) -> bool:
             agreements.append(bool((got - expected).norm() <= tolerance * expected.norm()))
             return got
 
-        model.run(lambda: backbone.forward_packed(DecoderInput(plain.new_slots, positions), attend))
+        tokens = plain.new_slots % backbone.text_config.vocab_size
+        model.run(lambda: backbone.forward_packed(DecoderInput(tokens, positions), attend))
 
     compare(prefill)
     compare(decode)

@@ -1,0 +1,149 @@
+"""Steers `optim.lr=auto` by how far an update moves the policy, and tells when a fixed rate is too low.
+
+A small update's KL grows with the square of its rate. docs/algorithms.md gives the rule and its reasons.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from surefoot.algorithms import Term
+from surefoot.config import Config
+from surefoot.groups import Group
+from surefoot.learner.flop import tokens_of
+from surefoot.learner.learner import Learner
+from surefoot.learner.optimizer import lr_scale_at
+from surefoot.training.step_kl import StepKl
+
+FIRST_GUESS = 1e-5
+"""The rate that `auto` tries first, and that a critic has until then."""
+MEASURED_SHARE = 0.06
+"""The share of a step's tokens on which its KL is measured."""
+SEARCH_SHARE = 0.25
+"""That share in the step that finds the first rate."""
+MEASURABLE_KL = {"fp32": 0.0, "bf16": 0.005}
+"""The least KL that rounding does not drown. A smaller update is stretched to it while it is measured."""
+STRETCH_EVERY = 4
+"""The steps between two measurements that need a long stretch, which costs two more passes over the weights."""
+TOLERANCE = 2.0
+"""The factor by which the first update's KL may miss its aim."""
+HARMFUL_KL = 0.25
+"""A later update is rescaled only above this KL, since measurements vary tenfold from step to step."""
+TRUSTED_TOKENS = 16
+"""A measurement on fewer tokens rescales no later update, and steers less."""
+LARGEST_RESCALE = 10.0
+TRIES = 6
+GAIN = 0.25
+"""The share of the way to the measured rate, on a log scale, that a short run goes at each measurement."""
+LEAST_GAIN = 0.05
+"""That share in a long run, where the rate has more time to follow."""
+TOO_LOW = 8
+"""A fixed rate is too low if `auto` would take this many times as much."""
+
+
+class StepSize:
+    """Sets the optimizers' rates for each step. All workers call each method together."""
+
+    def __init__(self, config: Config, steps: int, learner: Learner) -> None:
+        self.config = config
+        self.steps = steps
+        self.learner = learner
+        self.policy = learner.optimizers["policy"]
+        self.is_auto = config.optim.lr == "auto"
+        self.updates = min(config.batch.updates, config.batch.prompts) * config.batch.epochs
+        # Momentum makes a step's updates point the same way, so their distances add up.
+        self.target = config.optim.target_for(steps) / self.updates**2
+        self.unit_rate = 0.0
+        """The rate at which an update would have a KL of 1, or 0 until that has been measured."""
+        self.most_signal = 0.0
+        """The largest share of a step's completions that have had an advantage."""
+        self.scale = 1.0
+        """The factor on the rate in the current step."""
+
+    @property
+    def rate(self) -> float:
+        return self.policy.lr * self.scale
+
+    def begin(self, step: int, signal: float) -> None:
+        """Sets the learning rates of a step, in which this share of the completions has an advantage."""
+        self.scale = lr_scale_at(self.config.optim, step, self.steps)
+        if not self.is_auto:
+            return
+        self.most_signal = max(self.most_signal, signal)
+        if signal:
+            # Clipping and Adam would make the gradient of a few groups as large a step as that of all.
+            self.scale *= math.sqrt(signal / self.most_signal)
+        if not self.unit_rate:
+            return
+        self.policy.lr = self.unit_rate * math.sqrt(self.target)
+        if "critic" in self.learner.optimizers and not self.config.critic.lr:
+            self.learner.optimizers["critic"].lr = self.policy.lr
+
+    def state_dict(self) -> dict[str, float]:
+        return {"unit_rate": self.unit_rate, "most_signal": self.most_signal}
+
+    def load_state_dict(self, state: Mapping[str, float]) -> None:
+        self.unit_rate = state.get("unit_rate", 0.0)
+        self.most_signal = state.get("most_signal", 0.0)
+
+    def meter(self, term: Term, groups: Sequence[Group], step: int) -> StepKl | None:
+        """Returns the meter for a step whose first update trains `term`, or None if the step is not measured."""
+        if not (self.config.online and term.weight and term.groups and term.role != "critic" and self.rate):
+            return None
+        share = MEASURED_SHARE
+        if self.is_auto and not self.unit_rate:
+            share = SEARCH_SHARE
+        elif self.is_auto and self._stretch() > 2 and step % STRETCH_EVERY:
+            return None
+        return StepKl(self.learner, term, step, share * tokens_of(groups))
+
+    def _stretch(self) -> float:
+        """Returns the factor on this step's rate that brings an update which meets its target to a measurable KL."""
+        return max(1.0, math.sqrt(MEASURABLE_KL[self.config.precision] / self.target) / self.scale)
+
+    def steer(self, meter: StepKl) -> float:
+        """Measures the update that has just been made, rescales it if it is far off, and returns its KL."""
+        stretch = self._stretch()
+        aim = self.target * (self.scale * stretch) ** 2
+        lowest, highest = aim / TOLERANCE, aim * TOLERANCE
+        trust = min(1.0, meter.tokens / TRUSTED_TOKENS) ** 2
+        if self.unit_rate:
+            lowest = 0.0
+            highest = max(highest, HARMFUL_KL) if trust == 1 else math.inf
+        rate = self.rate * stretch
+        for tries_left in reversed(range(TRIES)):
+            self.policy.rescale(rate)
+            kl = meter.measure()
+            coarse_kl = _coarse(kl, aim)
+            if lowest <= coarse_kl <= highest or not tries_left:
+                break
+            rate *= math.sqrt(aim / coarse_kl)
+        measured = rate / math.sqrt(coarse_kl)
+        if self.unit_rate:
+            gain = trust * min(GAIN, max(LEAST_GAIN, 5 / self.steps))
+            self.unit_rate *= min(max(measured / self.unit_rate, 1 / 2), 2) ** gain
+        else:
+            self.unit_rate = measured
+        self.policy.rescale(rate / stretch)
+        self.policy.lr = rate / stretch / self.scale
+        return kl / stretch**2
+
+    def too_small_kl(self, meter: StepKl) -> float | None:
+        """Returns the KL of a step at the full fixed rate if that is far below the target, just after an update."""
+        stretch = 1.0
+        kl = meter.measure()
+        if kl < MEASURABLE_KL[self.config.precision]:
+            stretch = TOO_LOW * self._stretch()
+            self.policy.rescale(self.rate * stretch)
+            kl = meter.measure()
+            self.policy.rescale(self.rate)
+        kl /= (stretch * self.scale) ** 2
+        if kl * TOO_LOW**2 < self.target:
+            return kl * self.updates**2
+        return None
+
+
+def _coarse(kl: float, aim: float) -> float:
+    """Returns a measured KL within bounds and on a coarse scale, so that rounding errors do not reach the rate."""
+    if not kl < aim * LARGEST_RESCALE**2:
+        return aim * LARGEST_RESCALE**2
+    return aim * 2 ** (round(2 * math.log2(max(kl / aim, LARGEST_RESCALE**-2))) / 2)
