@@ -21,6 +21,7 @@ import surefoot
 from surefoot.runs.folder import read_lines
 
 TASKS = [{"kind": kind, "prompt": "c"} for kind in ("converses", "summarises", "delegates", "drops_reasoning")]
+STEERED = {"optim.lr": "auto", "optim.target_kl": 1e-5}
 JOBS = ("ppo", "agent", "distill", "lag")
 
 
@@ -68,7 +69,7 @@ def settings_of(job, folder):
         return settings_for(model, "ppo", **shared, loss={"kl_target": 0.01})
     if job == "agent":
         shared |= {"agent": "toy_agents:any_kind", "data": TASKS, "eval.data": TASKS[:1], "rollout.samples": 2}
-        return settings_for(model, **shared)
+        return settings_for(model, **shared | STEERED)
     if job == "distill":
         return settings_for(model, "distill", **shared, teacher=save_model(folder / "teacher", "qwen3"))
     return settings_for(model, **shared | {"rollout.lag": 1, "lora.rank": 2, "environment": "toy_rewards:Nagging"})
