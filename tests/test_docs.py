@@ -51,6 +51,7 @@ def write_what_the_manual_names(model):
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist(problems), f"{name}.parquet")
     write_jsonl(Path("tasks.jsonl"), [{"question": "c", "answer": "4"}])
     write_jsonl(Path("chats.jsonl"), rows_for("sft", 3))
+    write_jsonl(Path("test.jsonl"), rows_for("sft", 6)[3:])
     write_jsonl(Path("pairs.jsonl"), rows_for("dpo", 220))
     noise(0).save("chart.png")
     write_jsonl(Path("charts.jsonl"), [problems[0] | {"image": "chart.png"}])
@@ -86,7 +87,7 @@ def test_the_commands_in_the_manual_run(models, tmp_path, monkeypatch, capsys):
         if name == "demo" or "vllm" in line or "examples/reasoning" in line:
             load_config(merge(DEMO_SETTINGS if name == "demo" else {}, read_settings(words)))
             continue
-        if name in ("train", "eval", "check", "sample"):
+        if name in ("train", "eval", "check", "sample", "sweep"):
             words += ["steps=1", "rollout.max_tokens=3", *[f"output=runs/{number}"] * Path("runs/grpo").exists()]
         monkeypatch.setattr(sys, "argv", ["surefoot", name, *words])
         try:

@@ -21,6 +21,7 @@ from race_tasks import TASKS
 from transformers import AutoTokenizer, TrainerCallback
 
 from surefoot.config import load_config
+from surefoot.device import has_fast_bf16
 
 SEQUENCES_PER_PASS = 16
 
@@ -71,6 +72,7 @@ def main(name: str, rate: str, prompts: str, seed: str, folder: str) -> None:
     config = load_config(settings_of(task, [f"batch.prompts={prompts}"], int(seed), Path(folder)))
     tokenizer = AutoTokenizer.from_pretrained(config.model, padding_side="left")
     rewards = batched(pkgutil.resolve_name(task.settings["rewards"]), tokenizer)
+    is_bf16 = has_fast_bf16(torch.device("cpu"))
     sampling = {"temperature": config.rollout.temperature, "top_k": 0}
 
     def evaluate() -> float:
@@ -78,7 +80,7 @@ def main(name: str, rate: str, prompts: str, seed: str, folder: str) -> None:
         chats = [row["prompt"] for row in rows]
         inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
         trainer.model.eval()
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast("cpu", torch.bfloat16, enabled=is_bf16):
             length = config.rollout.max_tokens
             tokens = trainer.model.generate(**inputs, **sampling, do_sample=True, max_new_tokens=length, use_cache=True)
         trainer.model.train()
@@ -97,7 +99,7 @@ def main(name: str, rate: str, prompts: str, seed: str, folder: str) -> None:
             max_completion_length=config.rollout.max_tokens,
             gradient_checkpointing=False,
             model_init_kwargs={"dtype": "float32"},  # With autocast, which matches our bf16 on fp32 weights.
-            bf16=True,
+            bf16=is_bf16,
             use_cpu=True,
             logging_steps=1,
             save_strategy="no",

@@ -38,7 +38,9 @@ def test_a_branch_with_another_rate_keeps_the_reference_and_outlives_the_old_run
     copy = Run(shutil.copytree(old.path, tmp_path / "old"))
     branch = surefoot.train(resume_from=copy.checkpoints[2], optim={"lr": 0.002}, steps=3, output=tmp_path / "new")
     # Step 3 samples and is measured before the new rate has moved anything.
-    assert without_times(branch.metrics)[2] == without_times(old.metrics)[2] | {"lr": 0.002}
+    step_kl = branch.metrics[2]["step_kl"]
+    assert without_times(branch.metrics)[2] == without_times(old.metrics)[2] | {"lr": 0.002, "step_kl": step_kl}
+    assert step_kl < old.metrics[2]["step_kl"] / 10
     assert branch.metrics[2]["kl"] > 1e-3
     assert [(each["step"], each["name"], each["new"]) for each in branch.changes] == [
         (3, "steps", 3),

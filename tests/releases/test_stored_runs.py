@@ -22,6 +22,7 @@ RELEASES = {
     "format-1-452504d": ["defaults", "defaults_lora", "agent", "distill", "branch", "trainer"],
 }
 UNCHANGED = [name for names in RELEASES.values() for name in names if name not in ("reencoded", "trainer")]
+TOO_LOW_RATE = ("grpo", "ppo", "defaults", "defaults_lora", "agent")
 
 
 @pytest.fixture
@@ -61,12 +62,15 @@ def test_the_same_command_resumes_as_its_own_release_did(stored, name, capsys):
 
 
 @pytest.mark.parametrize("name", UNCHANGED)
-def test_its_config_file_resumes_it_with_no_new_warning(stored, name):
+def test_its_config_file_resumes_it_and_warns_only_of_a_low_rate(stored, name):
     folder, expected = stored(name)
-    warnings = (folder / "warnings.jsonl").read_text()
+    warnings = (folder / "warnings.jsonl").read_text().splitlines()
     run = surefoot.train(folder / "config.yaml")
     assert_has_lines(run.metrics, expected["metrics"])
-    assert (folder / "warnings.jsonl").read_text() == warnings
+    now = (folder / "warnings.jsonl").read_text().splitlines()
+    if name in TOO_LOW_RATE:
+        assert "is too low to move the policy" in now.pop()
+    assert now == warnings
 
 
 @pytest.mark.parametrize("name", [*UNCHANGED, "reencoded"])

@@ -18,6 +18,8 @@ from surefoot.parallel.exchange import Key
 
 SIBLINGS = 4
 """The most trajectories that are measured under one prompt."""
+TRUSTED_TOKENS = 16
+"""A measurement on fewer trained tokens rescales no later update, and steers less."""
 MOST_PER_TOKEN = 0.5
 """The most that one token counts. Otherwise a rare one, whose probability an update multiplies, decides the mean."""
 _SLOT = "step_kl_slot"
@@ -32,7 +34,7 @@ class StepKl:
         self.unwatched = term
         self.keys = _choose(term.groups, step, tokens)
         self.tokens = sum(term.groups[index].trajectories[sibling].num_loss_tokens for index, sibling in self.keys)
-        self.seen: list[tuple[Tensor, Tensor]] = []
+        self.seen: list[Tensor] = []  # [2, loss tokens] each: slots and log-probs
         self.groups: list[Group] = []
         self.before = torch.zeros(0)  # [chosen tokens]
 
@@ -59,7 +61,7 @@ class StepKl:
         return groups
 
     def _recording_loss(self, batch: Batch, scores: Scores) -> Loss:
-        self.seen.append((batch.columns[_SLOT], scores.values.detach()))
+        self.seen.append(torch.stack([batch.columns[_SLOT], scores.values.detach()]))
         return self.unwatched.loss(batch, scores)
 
     def measure(self) -> float:
@@ -78,7 +80,8 @@ class StepKl:
                 self.groups.append(group.with_trajectories(chosen))
         self.groups = exchange.replicate(world, self.groups)
         own: dict[int, float] = {}
-        for slots, values in self.seen:
+        if self.seen:
+            slots, values = torch.cat(self.seen, dim=1).cpu()
             is_chosen = slots >= 0
             own.update(zip(slots[is_chosen].long().tolist(), values[is_chosen].tolist(), strict=True))
         for others in world.all_gather_object(dict(own)):
@@ -87,14 +90,17 @@ class StepKl:
 
 
 def _choose(groups: Sequence[Group], step: int, tokens: float) -> set[Key]:
-    """Takes trajectories until they have `tokens`, and at least one. Each step begins at another group."""
+    """Takes trajectories until they have `tokens`. Each step begins at another group."""
     keys: set[Key] = set()
+    trained = 0
     for offset in range(len(groups)):
         index = (step + offset) % len(groups)
         tokens -= len(groups[index].prompt)
         for sibling, trajectory in enumerate(groups[index].trajectories[:SIBLINGS]):
             tokens -= trajectory.num_tokens
-            if keys and tokens < 0:
+            # The first prompt is paid for in any case, so its short replies cost little more.
+            if tokens < 0 and (offset or trained >= TRUSTED_TOKENS):
                 return keys
             keys.add((index, sibling))
+            trained += trajectory.num_loss_tokens
     return keys

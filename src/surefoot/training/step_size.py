@@ -12,7 +12,7 @@ from surefoot.groups import Group
 from surefoot.learner.flop import tokens_of
 from surefoot.learner.learner import Learner
 from surefoot.learner.optimizer import lr_scale_at
-from surefoot.training.step_kl import StepKl
+from surefoot.training.step_kl import TRUSTED_TOKENS, StepKl
 
 FIRST_GUESS = 1e-5
 """The rate that `auto` tries first, and that a critic has until then."""
@@ -28,8 +28,6 @@ TOLERANCE = 2.0
 """The factor by which the first update's KL may miss its aim."""
 HARMFUL_KL = 0.25
 """A later update is rescaled only above this KL, since measurements vary tenfold from step to step."""
-TRUSTED_TOKENS = 16
-"""A measurement on fewer tokens rescales no later update, and steers less."""
 LARGEST_RESCALE = 10.0
 TRIES = 6
 GAIN = 0.25
