@@ -162,7 +162,7 @@ REAL = {
 KEPT_OUT = ("tool", "sentiment")
 """The tasks that no choice of a default has seen."""
 TINY = {
-    "tiny-reverse": tiny_task(lambda text: text[::-1], "letters_right", 4, 0.8),
-    "tiny-largest": tiny_task(lambda text: max(text) + min(text), "begins_right", 2, 0.8),
+    "tiny-reverse": tiny_task(lambda text: text[::-1], "letters_right", 4, 0.45),
+    "tiny-largest": tiny_task(lambda text: max(text) + min(text), "begins_right", 2, 0.45),
 }
 TASKS = REAL | TINY

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # From a spreadsheet to a model that fills in support tickets: bash examples/tickets/run.sh [FOLDER]
-# tickets.csv is generated from templates, and about a tenth of its `wants` are wrong on purpose.
+# Both files are generated from templates. In tickets.csv, about a tenth of the `wants` are wrong on purpose.
 set -euo pipefail
 here=$(dirname "$0")
 runs=${1:-runs/tickets}
@@ -9,16 +9,16 @@ runs=${1:-runs/tickets}
 surefoot train "$here/sft.yaml" data="$here/tickets.csv" output="$runs/sft"
 surefoot export "$runs/sft" --best --to "$runs/sft-best"
 
-# GRPO goes on from the best checkpoint.
-surefoot train "$here/grpo.yaml" data="$here/tickets.csv" output="$runs/grpo" \
+# GRPO goes on from the best checkpoint, with harder messages.
+surefoot train "$here/grpo.yaml" data="$here/harder.csv" output="$runs/grpo" \
   model="$runs/sft-best" rewards="$here/rewards.py:fields"
 
-# The second half again, at another rate.
-surefoot train resume_from="$runs/grpo/checkpoints/step-000005" optim.lr=2e-4 output="$runs/faster"
+# The second half again, in smaller steps.
+surefoot train resume_from="$runs/grpo/checkpoints/step-000005" optim.target_kl=0.002 output="$runs/gentler"
 
-surefoot compare "$runs/sft" "$runs/grpo" "$runs/faster"
-surefoot report "$runs/sft" "$runs/grpo" "$runs/faster" --to "$runs/report.html"
-surefoot export "$runs/faster" --best --merge --to "$runs/model"
+surefoot compare "$runs/sft" "$runs/grpo" "$runs/gentler"
+surefoot report "$runs/sft" "$runs/grpo" "$runs/gentler" --to "$runs/report.html"
+surefoot export "$runs/grpo" --best --merge --to "$runs/model"
 
 python - "$runs/model" <<'END'
 import sys

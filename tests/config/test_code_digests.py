@@ -116,3 +116,23 @@ def test_an_object_is_the_same_in_a_script_a_notebook_a_copy_and_another_process
         [sys.executable, "-c", script], capture_output=True, text=True, env=os.environ | {"PYTHONHASHSEED": "7"}
     )
     assert done.stdout.strip() == expected, done.stderr
+
+
+@pytest.mark.parametrize("line", ["from .native import *", "from .native import native"])
+def test_a_package_may_import_from_a_compiled_module(tmp_path, line):
+    (tmp_path / "helpers").mkdir()
+    (tmp_path / "mine.py").write_text("import helpers\ndef f(): return helpers.native(helpers.SCALE)")
+    digests = set()
+    for scale in (1, 2):
+        (tmp_path / "helpers" / "__init__.py").write_text(f"{line}\nSCALE = {scale}")
+        digests.add(source_digest(f"{tmp_path}/mine.py:f"))
+    assert len(digests) == 2
+
+
+def test_a_change_at_the_end_of_a_long_chain_of_calls_is_seen(tmp_path):
+    chain = "".join(f"def f{n}(): return f{n + 1}()\n" for n in range(600))
+    digests = set()
+    for last in ("int", "float"):
+        (tmp_path / "mine.py").write_text(f"{chain}f600 = {last}")
+        digests.add(source_digest(f"{tmp_path}/mine.py:f0"))
+    assert len(digests) == 2

@@ -12,6 +12,7 @@ from pathlib import Path
 from surefoot.plugins import split_reference
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
+NameInFile = tuple[Path, str]
 
 EVERYTHING = "*"
 
@@ -104,6 +105,16 @@ class _Reader:
 
     def follow(self, file: Path, name: str) -> None:
         """Collects the Python statements that a name in `file` depends on. The name may be dotted: `helpers.clean`."""
+        # A stack, since chains can be longer than Python's. Stored digests depend on the order being depth first.
+        stack = [self._visit(file, name)]
+        while stack:
+            if needed := next(stack[-1], None):
+                stack.append(self._visit(*needed))
+            else:
+                stack.pop()
+
+    def _visit(self, file: Path, name: str) -> Iterator[NameInFile]:
+        """Collects the statements that define a name in `file`, and yields the names that they use."""
         if (file, name) in self.followed:
             return
         self.followed.add((file, name))
@@ -112,21 +123,21 @@ class _Reader:
         first = name.partition(".")[0]
         for statement in self.bodies[file]:
             if isinstance(statement, ast.Import | ast.ImportFrom):
-                self._follow_import(file, statement, name)
+                yield from self._imported(file, statement, name)
             elif first == EVERYTHING or first in _affected_by(statement):
-                self._use(file, statement, name)
+                yield from self._use(file, statement, name)
 
-    def _use(self, file: Path, statement: ast.stmt, wanted: str) -> None:
+    def _use(self, file: Path, statement: ast.stmt, wanted: str) -> Iterator[NameInFile]:
         self.used.add(statement)
         names = list(_names_in(statement))
         for node in ast.walk(statement):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 for name in [wanted, *names]:
-                    self._follow_import(file, node, name)
+                    yield from self._imported(file, node, name)
         for name in names:
-            self.follow(file, name)
+            yield file, name
 
-    def _follow_import(self, file: Path, statement: ast.Import | ast.ImportFrom, name: str) -> None:
+    def _imported(self, file: Path, statement: ast.Import | ast.ImportFrom, name: str) -> Iterator[NameInFile]:
         for alias in statement.names:
             bound = alias.asname or alias.name
             if bound == EVERYTHING:
@@ -138,14 +149,14 @@ class _Reader:
             else:
                 continue
             level = getattr(statement, "level", 0)
-            if module := getattr(statement, "module", None):
-                target = f"{module}.{target}"
-            self._follow_into(file, target, level)
+            module = getattr(statement, "module", None)
+            yield from self._resolved(file, module.split(".") if module else [], target, level)
 
-    def _follow_into(self, file: Path, target: str, level: int) -> None:
+    def _resolved(self, file: Path, module: list[str], target: str, level: int) -> Iterator[NameInFile]:
         """Traces an imported, dotted Python name into its source file, which is its longest prefix that is a module."""
-        parts = target.split(".")
-        for length in range(len(parts), -1, -1):
+        parts = [*module, *target.split(".")]
+        # A compiled module has no source. Going on to its package could lead back to this import without end.
+        for length in range(len(parts), len(module) - 1, -1):
             found = None
             if level:
                 found = _module_file(file.parents[level - 1].joinpath(*parts[:length]))
@@ -153,7 +164,7 @@ class _Reader:
                 found = _find_module(".".join(parts[:length]), [self.root.parent])
             if found:
                 if level or not is_installed(found):
-                    self.follow(found, ".".join(parts[length:]) or EVERYTHING)
+                    yield found, ".".join(parts[length:]) or EVERYTHING
                 return
 
 
