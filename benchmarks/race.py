@@ -10,7 +10,7 @@ import json
 import math
 import subprocess
 import sys
-from itertools import product
+from itertools import accumulate, product
 from pathlib import Path
 from statistics import fmean, geometric_mean, variance
 
@@ -21,6 +21,17 @@ from race_tasks import KEPT_OUT, REAL, TASKS
 
 MISSED = 2
 """A run that misses its target counts as this many times what it has spent."""
+WINDOW = 0.05
+"""The share of a run's steps over which its training reward is averaged, to see a collapse."""
+
+
+def has_collapsed(result: dict) -> bool:
+    """Returns whether the training reward has risen, and then lost half of its highest value."""
+    rewards = [step[0] for step in result["steps"]]
+    size = max(4, round(WINDOW * len(rewards)))
+    means = [fmean(rewards[start : start + size]) for start in range(0, len(rewards) - size + 1, size)]
+    peaks = accumulate(means, max)
+    return any(mean < peak / 2 and peak > max(means) / 2 for mean, peak in zip(means, peaks, strict=True))
 
 
 def costs(result: dict, target: float) -> tuple[float, float]:
@@ -36,9 +47,9 @@ def log_flops(results: list[dict], target: float) -> list[float]:
 def table_row(label: str, results: list[dict], target: float) -> str:
     flop, seconds = map(geometric_mean, zip(*(costs(result, target) for result in results), strict=True))
     arrived = sum(cost_of(result["curve"], target) is not None for result in results)
-    last = ""
+    last = "|"
     if all(result["has_ended"] for result in results):
-        last = f"{fmean(result['curve'][-1][-1] for result in results):.2f}"
+        last = f"{fmean(result['curve'][-1][-1] for result in results):.2f} | {sum(map(has_collapsed, results))}"
     return f"| {label} | {flop / 1e12:.3g} | {seconds:.0f} | {arrived} of {len(results)} | {last} |"
 
 
@@ -61,14 +72,14 @@ def race(name: str, arguments: argparse.Namespace) -> dict[str, tuple[float, flo
         print(table_row(changes or "The defaults", results, task.target), flush=True)
         return log_flops(results, task.target)
 
-    print(f"\n| {name}, to {task.target} | TFLOP | Seconds | Arrived | Last score |")
+    print(f"\n| {name}, to {task.target} | TFLOP | Seconds | Arrived | Last score | Collapsed |")
     grid = product(arguments.rates or task.rates, arguments.batches)
     swept = {(rate, prompts): enter(f"optim.lr={rate:g} batch.prompts={prompts}") for rate, prompts in grid}
     best = min(swept, key=lambda point: fmean(swept[point]))
     baseline = swept[best]
     if arguments.peer:
         results = [trl_run(name, *best, seed, arguments) for seed in range(arguments.seeds)]
-        print(f"| TRL | | {geometric_mean(costs(result, task.target)[1] for result in results):.0f} | | |")
+        print(f"| TRL | | {geometric_mean(costs(result, task.target)[1] for result in results):.0f} | | | |")
     gains = {}
     for changes in ["", *arguments.also]:
         own = enter(changes)

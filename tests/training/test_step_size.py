@@ -98,6 +98,12 @@ def test_a_long_run_takes_smaller_steps(model):
     assert 4 < short / long < 10  # The root of 0.02 over 1 / 2000 is 6.3.
 
 
+def test_a_long_run_reaches_its_target_as_early_as_a_short_one(model):
+    settings = AUTO | {"optim.target_kl": 1e-3}
+    short, long = ([step["lr"] for step in steps_of(model, 12, **settings, steps=steps)] for steps in (12, 2000))
+    assert long == short and long[-1] > 1.5 * long[0]
+
+
 def test_in_bf16_rounding_does_not_pass_for_movement(model, on_all_tokens):
     """The target lies far below what bf16 can measure."""
     settings = AUTO | {"optim.target_kl": 1e-7}

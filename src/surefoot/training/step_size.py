@@ -31,9 +31,10 @@ HARMFUL_KL = 0.25
 LARGEST_RESCALE = 10.0
 TRIES = 6
 GAIN = 0.25
-"""The share of the way to the measured rate, on a log scale, that a short run goes at each measurement."""
+"""The share of the way to the measured rate, on a log scale, that each early measurement goes."""
+EARLY_MEASUREMENTS = 20
+"""Adam's first updates are its largest, so the rate must climb at first. After this many measurements the gain falls."""
 LEAST_GAIN = 0.05
-"""That share in a long run, where the rate has more time to follow."""
 TOO_LOW = 8
 """A fixed rate is too low if `auto` would take this many times as much."""
 
@@ -52,6 +53,8 @@ class StepSize:
         self.target = config.optim.target_for(steps) / self.updates**2
         self.unit_rate = 0.0
         """The rate at which an update would have a KL of 1, or 0 until that has been measured."""
+        self.measurements = 0.0
+        """The measurements that have steered the rate, each counted by how far it was trusted."""
         self.most_signal = 0.0
         """The largest share of a step's completions that have had an advantage."""
         self.scale = 1.0
@@ -77,10 +80,11 @@ class StepSize:
             self.learner.optimizers["critic"].lr = self.policy.lr
 
     def state_dict(self) -> dict[str, float]:
-        return {"unit_rate": self.unit_rate, "most_signal": self.most_signal}
+        return {"unit_rate": self.unit_rate, "measurements": self.measurements, "most_signal": self.most_signal}
 
     def load_state_dict(self, state: Mapping[str, float]) -> None:
         self.unit_rate = state.get("unit_rate", 0.0)
+        self.measurements = state.get("measurements", 0.0)
         self.most_signal = state.get("most_signal", 0.0)
 
     def meter(self, term: Term, groups: Sequence[Group], step: int) -> StepKl | None:
@@ -117,7 +121,8 @@ class StepSize:
             rate *= math.sqrt(aim / coarse_kl)
         measured = rate / math.sqrt(coarse_kl)
         if self.unit_rate:
-            gain = trust * min(GAIN, max(LEAST_GAIN, 5 / self.steps))
+            self.measurements += trust
+            gain = trust * max(LEAST_GAIN, GAIN * min(1.0, EARLY_MEASUREMENTS / self.measurements))
             self.unit_rate *= min(max(measured / self.unit_rate, 1 / 2), 2) ** gain
         else:
             self.unit_rate = measured
