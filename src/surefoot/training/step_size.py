@@ -33,7 +33,7 @@ TRIES = 6
 GAIN = 0.25
 """The share of the way to the measured rate, on a log scale, that each early measurement goes."""
 EARLY_MEASUREMENTS = 20
-"""Adam's first updates are its largest, so the rate must climb at first. After this many measurements the gain falls."""
+"""Adam's first updates are its largest, so the rate must climb at first. After this many, the gain falls."""
 LEAST_GAIN = 0.05
 TOO_LOW = 8
 """A fixed rate is too low if `auto` would take this many times as much."""
