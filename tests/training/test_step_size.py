@@ -93,6 +93,29 @@ def test_auto_meets_its_target_from_the_first_step_on(model, on_all_tokens, chan
     assert target / 3 < median(kls[6:]) < target * 3
 
 
+@pytest.mark.parametrize(
+    ("changes", "excess"),
+    [
+        ({}, 10),
+        ({"optim.betas": [0.75, 0.999]}, 4),
+        ({"optim.betas": [0.99, 0.999]}, 10),
+        ({"optim.name": "adafactor"}, 1),
+    ],
+    ids=str,
+)
+def test_the_first_update_passes_the_default_target_by_the_span_of_momentum(model, on_all_tokens, changes, excess):
+    (default,) = steps_of(model, 1, **AUTO, **changes, steps=2000)
+    (given,) = steps_of(model, 1, **AUTO, **changes, **{"steps": 2000, "optim.target_kl": 1 / 2000})
+    assert excess / 1.5 < default["step_kl"] * 2000 < excess * 1.5
+    assert 1 / 2.5 < given["step_kl"] * 2000 < 2.5
+
+
+def test_the_default_starts_near_the_rate_at_which_it_settles(model, on_all_tokens):
+    steps = steps_of(model, 24, **AUTO, steps=2000)
+    assert 1 / 2 < steps[-1]["lr"] / steps[0]["lr"] < 2
+    assert 1 / 2 < 2000 * median(step["step_kl"] for step in steps[12:]) < 2
+
+
 def test_a_long_run_takes_smaller_steps(model):
     short, long = (steps_of(model, 1, **AUTO, steps=steps)[0]["lr"] for steps in (10, 2000))
     assert 4 < short / long < 10  # The root of 0.02 over 1 / 2000 is 6.3.

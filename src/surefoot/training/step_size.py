@@ -33,8 +33,10 @@ TRIES = 6
 GAIN = 0.25
 """The share of the way to the measured rate, on a log scale, that each early measurement goes."""
 EARLY_MEASUREMENTS = 20
-"""Adam's first updates are its largest, so the rate must climb at first. After this many, the gain falls."""
+"""The gain falls after this many measurements."""
 LEAST_GAIN = 0.05
+EARLY_UPDATES = 10
+"""The most updates that may pass the default target, while Adam's momentum fills."""
 TOO_LOW = 8
 """A fixed rate is too low if `auto` would take this many times as much."""
 
@@ -52,7 +54,7 @@ class StepSize:
         # Momentum makes a step's updates point the same way, so their distances add up.
         self.target = config.optim.target_for(steps) / self.updates**2
         self.unit_rate = 0.0
-        """The rate at which an update would have a KL of 1, or 0 until that has been measured."""
+        """The rate at which an update after the early ones would have a KL of 1, or 0 until that is measured."""
         self.measurements = 0.0
         """The measurements that have steered the rate, each counted by how far it was trusted."""
         self.most_signal = 0.0
@@ -71,8 +73,8 @@ class StepSize:
             return
         self.most_signal = max(self.most_signal, signal)
         if signal:
-            # Clipping and Adam would make the gradient of a few groups as large a step as that of all.
-            self.scale *= math.sqrt(signal / self.most_signal)
+            # Clipping and Adam would make a few groups' gradient a full step, which can harm all the other prompts.
+            self.scale *= signal / self.most_signal
         if not self.unit_rate:
             return
         self.policy.lr = self.unit_rate * math.sqrt(self.target)
@@ -102,33 +104,56 @@ class StepSize:
         """Returns the factor on this step's rate that brings an update which meets its target to a measurable KL."""
         return max(1.0, math.sqrt(MEASURABLE_KL[self.config.precision] / self.target) / self.scale)
 
+    def _early_excess(self) -> float:
+        """Returns how many times the target the last update may move the policy.
+
+        At one rate, the KL of Adam's t-th update falls as 1 / t while its momentum fills. To hold the KL level instead
+        would start a run at a third of its rate.
+        """
+        optim = self.config.optim
+        if optim.target_kl or optim.name != "adamw":
+            return 1.0
+        momentum_span = min(EARLY_UPDATES, 1 / (1 - optim.betas[0]))
+        return max(1.0, momentum_span / self.policy.updates)
+
     def steer(self, meter: StepKl) -> float:
         """Measures the update that has just been made, rescales it if it is far off, and returns its KL."""
         stretch = self._stretch()
         aim = self.target * (self.scale * stretch) ** 2
-        lowest, highest = aim / TOLERANCE, aim * TOLERANCE
-        trust = min(1.0, meter.tokens / TRUSTED_TOKENS) ** 2
-        if self.unit_rate:
-            lowest = 0.0
-            highest = max(highest, HARMFUL_KL) if trust == 1 else math.inf
+        excess = self._early_excess()
         rate = self.rate * stretch
+        if not self.unit_rate:
+            # The search aims at the target itself, since a larger KL no longer grows with the square of the rate.
+            rate, kl = self._rescale_within(meter, rate, aim, aim / TOLERANCE, aim * TOLERANCE)
+            self.unit_rate = rate / math.sqrt(_coarse(kl, aim))
+            if excess > 1:
+                rate = self.unit_rate * math.sqrt(aim * excess)
+                rate, kl = self._rescale_within(meter, rate, aim * excess, 0.0, _harmful_kl(aim * excess))
+                self.unit_rate = rate / math.sqrt(aim)
+        else:
+            aim *= excess
+            trust = min(1.0, meter.tokens / TRUSTED_TOKENS) ** 2
+            rate, kl = self._rescale_within(meter, rate, aim, 0.0, _harmful_kl(aim) if trust == 1 else math.inf)
+            self._move_towards(rate / math.sqrt(_coarse(kl, aim) / excess), trust)
+        self.policy.rescale(rate / stretch)
+        self.policy.lr = rate / stretch / self.scale
+        return kl / stretch**2
+
+    def _rescale_within(self, meter: StepKl, rate: float, aim: float, low: float, high: float) -> tuple[float, float]:
+        """Rescales the last update from this rate towards `aim` until its KL is in bounds. Returns its rate and KL."""
         for tries_left in reversed(range(TRIES)):
             self.policy.rescale(rate)
             kl = meter.measure()
             coarse_kl = _coarse(kl, aim)
-            if lowest <= coarse_kl <= highest or not tries_left:
+            if low <= coarse_kl <= high or not tries_left:
                 break
             rate *= math.sqrt(aim / coarse_kl)
-        measured = rate / math.sqrt(coarse_kl)
-        if self.unit_rate:
-            self.measurements += trust
-            gain = trust * max(LEAST_GAIN, GAIN * min(1.0, EARLY_MEASUREMENTS / self.measurements))
-            self.unit_rate *= min(max(measured / self.unit_rate, 1 / 2), 2) ** gain
-        else:
-            self.unit_rate = measured
-        self.policy.rescale(rate / stretch)
-        self.policy.lr = rate / stretch / self.scale
-        return kl / stretch**2
+        return rate, kl
+
+    def _move_towards(self, unit_rate: float, trust: float) -> None:
+        self.measurements += trust
+        gain = trust * max(LEAST_GAIN, GAIN * min(1.0, EARLY_MEASUREMENTS / self.measurements))
+        self.unit_rate *= min(max(unit_rate / self.unit_rate, 1 / 2), 2) ** gain
 
     def too_small_kl(self, meter: StepKl) -> float | None:
         """Returns the KL of a step at the full fixed rate if that is far below the target, just after an update."""
@@ -143,6 +168,10 @@ class StepSize:
         if kl * TOO_LOW**2 < self.target:
             return kl * self.updates**2
         return None
+
+
+def _harmful_kl(aim: float) -> float:
+    return max(aim * TOLERANCE, HARMFUL_KL)
 
 
 def _coarse(kl: float, aim: float) -> float:
