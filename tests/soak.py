@@ -21,8 +21,9 @@ import surefoot
 from surefoot.runs.folder import read_lines
 
 TASKS = [{"kind": kind, "prompt": "c"} for kind in ("converses", "summarises", "delegates", "drops_reasoning")]
+AGENT = {"agent": "toy_agents:any_kind", "data": TASKS, "eval.data": TASKS[:1], "rollout.samples": 2}
 STEERED = {"optim.lr": "auto", "optim.target_kl": 1e-5}
-JOBS = ("ppo", "agent", "distill", "lag")
+JOBS = ("ppo", "agent", "distill", "lag", "carry", "carried-agent")
 
 
 def saved_step(run):
@@ -68,8 +69,11 @@ def settings_of(job, folder):
     if job == "ppo":
         return settings_for(model, "ppo", **shared, loss={"kl_target": 0.01})
     if job == "agent":
-        shared |= {"agent": "toy_agents:any_kind", "data": TASKS, "eval.data": TASKS[:1], "rollout.samples": 2}
-        return settings_for(model, **shared | STEERED)
+        return settings_for(model, **shared | AGENT | STEERED)
+    if job == "carried-agent":
+        return settings_for(model, **shared | AGENT | {"rollout.carry": 10, "rollout.lag": 1})
+    if job == "carry":
+        return settings_for(model, **shared | STEERED | {"rollout.carry": 9, "environment": "toy_rewards:Nagging"})
     if job == "distill":
         return settings_for(model, "distill", **shared, teacher=save_model(folder / "teacher", "qwen3"))
     return settings_for(model, **shared | {"rollout.lag": 1, "lora.rank": 2, "environment": "toy_rewards:Nagging"})

@@ -245,7 +245,7 @@ def without_times(metrics):
 
 def portable(metrics):
     """What no plan changes. How many tokens are computed depends on which sequences meet in a pass or a cache."""
-    counts = ("tokens_computed", "tokens_prefilled")
+    counts = ("tokens_computed", "tokens_prefilled", "decode_passes")
     return [{key: value for key, value in line.items() if key not in counts} for line in without_times(metrics)]
 
 

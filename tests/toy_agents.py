@@ -89,3 +89,7 @@ if __name__ == "__main__":
     print("a line that is not the result")
     reply = asks_once(json.load(sys.stdin)["prompt"], os.environ["OPENAI_BASE_URL"], os.environ["OPENAI_API_KEY"])
     print(len(reply))
+
+
+def never_the_same(base_url, api_key):
+    return converses(str(SystemRandom().randrange(10**6)), base_url, api_key, turns=2)

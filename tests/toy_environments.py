@@ -129,3 +129,17 @@ class Erratic:
     def close(self):
         self.helper.kill()
         note(self.folder, "closed")
+
+
+class Counted:
+    """Notes each step that it takes, and asks again twice."""
+
+    def reset(self, row):
+        self.folder = row["folder"]
+        self.asked = 0
+
+    def step(self, reply):
+        self.asked += 1
+        with Path(self.folder, "steps").open("a") as file:
+            file.write("x")
+        return f"{self.asked}?", reply.count("a"), self.asked == 3

@@ -104,6 +104,7 @@ CASES = GRID | {
         "grpo",
         FULL | {"data": HALF_CONSTANT, "rewards": "toy_rewards:scrambled_if_marked"},
     ),
+    "carry": ("llama", "grpo", FULL | {"rollout.carry": 7}),
 }
 TREE_CASES = {
     "trees": ("windowed", "none", 1),

@@ -137,10 +137,11 @@ def test_in_bf16_rounding_does_not_pass_for_movement(model, on_all_tokens):
 def test_a_step_with_few_groups_that_teach_is_smaller(model):
     with trainer_for(model, **AUTO) as loop:
         loop.step(1)
-        loop.step_size.begin(2, signal=1.0)
+        completions = loop.config.batch.prompts * loop.config.rollout.samples
+        loop.step_size.begin(2, completions)
         full = loop.step_size.rate
-        loop.step_size.begin(2, signal=0.25)
-        assert loop.step_size.rate == pytest.approx(full / 2)
+        loop.step_size.begin(2, completions / 4)
+        assert loop.step_size.rate == pytest.approx(full / 4)
 
 
 def test_a_harmful_update_is_taken_back(model, on_all_tokens):

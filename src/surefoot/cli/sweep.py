@@ -27,7 +27,7 @@ MOST_HALVINGS = 3
 DEFAULT_EVALUATION = {"holdout": 0.1, "rows": 200}
 _AFTER_STEP_0 = (
     "steps epochs optim.* batch.* advantage.* entropy.* critic.* shaping.* pretrain.* rollout.samples rollout.lag "
-    "rollout.drop_constant rollout.refill lora.rank lora.alpha lora.targets lora.dropout"
+    "rollout.carry rollout.drop_constant rollout.refill lora.rank lora.alpha lora.targets lora.dropout"
 )
 """The settings that cannot change the evaluation before training."""
 

@@ -138,7 +138,7 @@ def _policy_loss_rules(config: Config) -> Iterator[Rule]:
     if config.batch.updates * config.batch.epochs == 1:
         unmoved = "with one update a step, the model has not moved yet"
         yield Rule("loss.stop_kl critic.clip", unmoved)
-        if loss.surrogate != "dppo" or not (config.rollout.lag or config.rollout.engine == "vllm"):
+        if loss.surrogate != "dppo" or not (config.is_off_policy or config.rollout.engine == "vllm"):
             yield Rule("loss.clip_*", unmoved)
     if not loss.kl:
         yield Rule("loss.kl_in loss.kl_horizon", "there is no KL term", "Remove it, or add loss.kl=0.02", "loss.kl")

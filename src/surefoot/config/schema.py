@@ -156,11 +156,16 @@ class Config(Section):
         return "distribution"
 
     @property
+    def is_off_policy(self) -> bool:
+        """Whether a step trains on tokens that older weights have drawn."""
+        return bool(self.rollout.lag or self.rollout.carry)
+
+    @property
     def importance(self) -> str:
         """`loss.importance`, with `auto` decided."""
         if self.loss.importance != "auto":
             return self.loss.importance
-        if self.rollout.lag or self.rollout.precision or self.rollout.engine == "vllm" or self.loss.importance_band:
+        if self.is_off_policy or self.rollout.precision or self.rollout.engine == "vllm" or self.loss.importance_band:
             return "token"
         return "none"
 

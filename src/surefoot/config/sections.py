@@ -136,6 +136,9 @@ class Rollout(Section):
     Evaluations do not use it. Default: the trainer's precision."""
     lag: NonNegativeInt = 0
     """How many steps old the weights are that sample a step. From 1, sampling overlaps the update before it."""
+    carry: NonNegativeInt = 0
+    """Most tokens that a reply draws in one step, with the turns before it. The rest is drawn in later steps, and a
+    step trains the groups that have ended. 0 is off."""
     cache_gb: PositiveFloat | None = None
     """Memory for the sampler's keys and values on one worker. Default: 1 on a CPU, and by the plan on a GPU."""
     drop_constant: bool = False
@@ -223,7 +226,7 @@ class Loss(Section):
     """`file.py:name` of a per-token loss; replaces `surrogate`."""
     importance: Literal["auto", "token", "sequence", "none"] = "auto"
     """Weights each token, or each completion, by the trainer's probability over the sampler's. `auto` is `token` with
-    vLLM, a lag, 8 bits or a band, and otherwise `none`."""
+    vLLM, a lag, carry, 8 bits or a band, and otherwise `none`."""
     importance_cap: PositiveFloat = 2.0
     """Those weights are cut off at this."""
     importance_band: Annotated[list[NonNegativeFloat], Field(min_length=2, max_length=2)] | None = None

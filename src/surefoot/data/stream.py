@@ -30,14 +30,20 @@ class Stream:
 
     def next_batch(self) -> dict[int, Group]:
         """Returns the next batch of groups, keyed by position in the data order. An epoch's last may be short."""
-        epoch, start = divmod(self.position, sum(self.counts))
+        left_in_epoch = sum(self.counts) - self.position % sum(self.counts)
+        positions = range(self.position, self.position + min(self.size, left_in_epoch))
+        batch = {position: self.at(position) for position in positions}
+        self.position += len(batch)
+        return batch
+
+    def at(self, position: int) -> Group:
+        """Returns the group at a position in the data order."""
+        epoch, place = divmod(position, sum(self.counts))
         if self._epoch != epoch:
             self._epoch_rows = self._order(epoch)
             self._epoch = epoch
-        groups = [self.sets[number][index] for number, index in self._epoch_rows[start : start + self.size].tolist()]
-        batch = dict(enumerate(groups, self.position))
-        self.position += len(batch)
-        return batch
+        number, index = self._epoch_rows[place].tolist()
+        return self.sets[number][index]
 
     def _order(self, epoch: int) -> np.ndarray:
         """Returns an epoch's rows in training order, as [rows, 2]: the data set's index, and the row's index in it."""

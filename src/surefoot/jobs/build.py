@@ -31,6 +31,7 @@ from surefoot.parallel.world import World
 from surefoot.reporting.sources import file_labels
 from surefoot.rewards import AGENT
 from surefoot.rewards.names import rewards_by_name
+from surefoot.rollout.carry import CarryingRunner
 from surefoot.rollout.reward_model import RewardModel
 from surefoot.rollout.runner import RolloutRunner
 from surefoot.sampling.base import Engine
@@ -44,8 +45,9 @@ from surefoot.sampling.vllm.weights import check_adapter
 from surefoot.training.divergence import DivergenceDetector
 from surefoot.training.evaluation import Evaluator
 from surefoot.training.health import HealthMonitor
+from surefoot.training.lagged_source import LaggedRolloutSource
 from surefoot.training.loop import TrainingLoop
-from surefoot.training.sources import DatasetSource, LaggedRolloutSource, RolloutSource, StepSource
+from surefoot.training.sources import DatasetSource, RolloutSource, StepSource
 from surefoot.training.step_size import FIRST_GUESS, StepSize
 
 RESET_TOKENS = 4096
@@ -316,6 +318,9 @@ def _build_source(setup: JobSetup, components: Components) -> StepSource:
         return DatasetSource(stream)
     labels = file_labels(example for data in setup.inputs.train for example in data.examples)
     rollouts = components.rollouts
+    if config.rollout.carry:
+        rollouts = CarryingRunner(**vars(rollouts), carry=config.rollout.carry)
+        setup.resources.callback(rollouts.close)
     if config.rollout.lag:
         runner = components.learner.runner
         return LaggedRolloutSource(stream, config, rollouts, components.policy, labels, runner, setup.steps)

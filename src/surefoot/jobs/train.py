@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -92,11 +93,10 @@ def replay(config: Config, world: World) -> dict[str, Any]:
         if saved:
             identity = identity_of(setup)
             check_same_run(with_todays_checksums(saved, identity, setup), identity)
-            checkpoints.load(saved, loop.tensors())
             state = saved.state
             if saved.step == stop["step"]:  # The data goes back to where it stood before that step.
                 state = state | {name: stop[name] for name in ("position", "pretrain_position")}
-            loop.load_state_dict(state)
+            loop.load(checkpoints, replace(saved, state=state))
             first_step = min(saved.step + 1, stop["step"])
         with closing(loop.source):
             for step in range(first_step, stop["step"] + 1):

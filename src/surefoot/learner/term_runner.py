@@ -104,6 +104,8 @@ class TermRunner:
         if "teacher" in self.unmoved_from and scores.divergence is not None:
             scores = scores._replace(divergence=0 * scores.divergence)
         loss, metrics = term.loss(batch, scores)
+        if "is_fresh" in batch.columns and "logprob_gap" in metrics:  # Older tokens differ by the updates since, too.
+            metrics["logprob_gap"] = metrics["logprob_gap"][batch.columns["is_fresh"].bool()]
         objective = loss / term.count
         if scores.router_probs is not None:
             metrics["router_loss"], count = self._router_loss(batch, scores.router_probs)

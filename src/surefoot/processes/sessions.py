@@ -40,6 +40,8 @@ class SessionPool(ProcessHost):
         self._cores = asyncio.Semaphore(max(2, cores))  # One call that spins must not hold up all the others.
         self._admitting = asyncio.Lock()
         self._live: set[Session] = set()
+        self.paused = 0
+        """How many sessions wait for the next training step. No new session may wait for them to end."""
         self._has_warned = False
 
     def start(self) -> Failure | None:
@@ -66,7 +68,7 @@ class SessionPool(ProcessHost):
             await self._cores.acquire()
             return
         async with self._admitting:
-            while len(self._live) > 1 and usage.available_memory() < SPARE_MEMORY:
+            while len(self._live) - self.paused > 1 and usage.available_memory() < SPARE_MEMORY:
                 await asyncio.sleep(0.05)
             await self._places.acquire()
             self._live.add(session)

@@ -91,7 +91,7 @@ class Progress:
             if metrics.get(name) is not None:
                 parts.append(f"{name} {metrics[name]:.3f}")
         if metrics.get("sampled"):
-            parts.append(f"length {metrics['completion_tokens'] / metrics['sampled']:.0f}")
+            parts.append(f"length {metrics['length']:.0f}")
             parts.append(f"truncated {metrics['truncated']:.0%}")
         if metrics.get("failed"):
             parts.append(f"failed {metrics['failed']} of {metrics['sampled']}")

@@ -13,6 +13,8 @@ from surefoot.rewards import status
 
 def rollout_metrics(groups: Sequence[Group], labels: Labels | None = None) -> dict[str, Any]:
     trajectories = list(trajectories_of(groups))
+    if not trajectories:  # Under `rollout.carry`, no group has ended.
+        return {"reward": None, "sampled": 0, "prompt_tokens": 0, "completion_tokens": 0, "failed": 0}
     summaries = [trajectory.summary for trajectory in trajectories]
     means = means_by_name(_reward_records(groups, labels or {}))
     if any(summary.num_turns for summary in summaries):
@@ -27,6 +29,7 @@ def rollout_metrics(groups: Sequence[Group], labels: Labels | None = None) -> di
         "sampled": len(trajectories),
         "prompt_tokens": sum(len(group.prompt) for group in groups),
         "completion_tokens": sum(trajectory.num_tokens for trajectory in trajectories),
+        "length": fmean(trajectory.num_tokens for trajectory in trajectories),
         "tokens_prefilled": sum(trajectory.tokens_prefilled for trajectory in trajectories),
         "truncated": stops["length"] / len(trajectories),
         "empty": fmean(summary.is_empty for summary in summaries),

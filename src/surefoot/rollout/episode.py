@@ -29,6 +29,7 @@ class Episode:
     score: Score | None = None
     """The environment's total reward so far, or its failure."""
     truncated: bool = False
+    last_turn_seed: int = 0
     ends_in_stop_token: bool = False
     """Whether the model's last turn ends in a stop token."""
 

@@ -76,21 +76,25 @@ class RolloutRunner:
 
     async def _run_episodes(self, model: Model, request: RolloutRequest) -> dict[Key, Trajectory]:
         """Runs this worker's episodes concurrently, so that none waits for another."""
+        episodes = self.own_episodes(model, request)
+        async with self.episode_loop() as loop:
+            trajectories = await asyncio.gather(*[loop.run(group, params) for group, params in episodes.values()])
+        return dict(zip(episodes, trajectories, strict=True))
+
+    def own_episodes(self, model: Model, request: RolloutRequest) -> dict[Key, tuple[Group, SamplingParams]]:
+        """Returns the prompt and the sampling parameters of each episode that this worker plays."""
         params = SamplingParams(0, request.max_tokens, model.temperature, model.top_k, model.top_p, request.stop)
         if request.greedy:
             params = replace(params, temperature=0.0, top_k=0, top_p=1.0)
         prompts = list(request.prompts.items())
         episodes = {}
-        async with self._episode_loop() as loop:
-            for number in self.world.local_range(len(prompts) * request.samples):
-                index, sibling = divmod(number, request.samples)
-                label, group = prompts[index]
-                episodes[index, sibling] = loop.run(
-                    group, replace(params, seed=derive_seed(label, sibling), group=index)
-                )
-            return dict(zip(episodes, await asyncio.gather(*episodes.values()), strict=True))
+        for number in self.world.local_range(len(prompts) * request.samples):
+            index, sibling = divmod(number, request.samples)
+            label, group = prompts[index]
+            episodes[index, sibling] = (group, replace(params, seed=derive_seed(label, sibling), group=index))
+        return episodes
 
-    def _episode_loop(self) -> AbstractAsyncContextManager[TurnLoop | AgentLoop]:
+    def episode_loop(self) -> AbstractAsyncContextManager[TurnLoop | AgentLoop]:
         if self.agent:
             return self.agent.loop(self.engine, self.graders, self.cancelled)
         turns = TurnLoop(self.engine, self.template, self.context, self.graders, self.environments, self.cancelled)

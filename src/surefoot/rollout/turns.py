@@ -58,7 +58,8 @@ class TurnLoop:
         max_tokens = episode.tokens_left
         if self.environments:
             max_tokens = min(max_tokens, self.environments.config.turns.reply_tokens or max_tokens)
-        params = replace(params, seed=episode.turn_seed, max_tokens=max_tokens)
+        params = replace(params, seed=episode.turn_seed, max_tokens=max_tokens, follows=episode.last_turn_seed)
+        episode.last_turn_seed = params.seed
         generation = await self.engine.generate(episode.context(), params, episode.group.images)
         if self.cancelled.is_set():
             raise RunError(STOPPED)

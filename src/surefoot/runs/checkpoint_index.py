@@ -21,7 +21,7 @@ _ALLOWED = {
     ),
     "torch.distributed.checkpoint.filesystem": ("_StorageInfo",),
     "torch.serialization": ("_get_layout",),
-    "torch": ("Size", "float32"),
+    "torch": ("Size", "float32", "int64", "int32", "int16", "uint8"),
 }
 
 

@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
@@ -149,6 +150,18 @@ class CheckpointManager:
         self.world.on_all(lambda: bool(reader.read_metadata()))
         with _without_single_process_warning():
             dcp.load(dict(tensors), storage_reader=reader, no_dist=self.world.size == 1)
+
+    def read(self, saved: Checkpoint, prefix: str) -> dict[str, Tensor]:
+        """Returns a checkpoint's tensors whose names begin with `prefix`, whole and on the host."""
+        reader = SafeReader(saved.path)
+        tensors = {}
+        for name, stored in reader.read_metadata().state_dict_metadata.items():
+            if name.startswith(prefix):
+                tensors[name] = torch.empty(stored.size, dtype=stored.properties.dtype, device="cpu")
+        if tensors:
+            with _without_single_process_warning():
+                dcp.load(tensors, storage_reader=reader, no_dist=True)
+        return tensors
 
 
 def open_checkpoint(path: Path, world: World) -> Checkpoint:

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
@@ -32,6 +32,10 @@ class SamplingParams:
     """An id shared by requests that are likely to be alike, such as siblings. It changes speed, never the sample."""
     on_tokens: Callable[[list[int]], None] | None = None
     """A callback that gets the completion's tokens whenever it has grown and has not ended."""
+    earlier: tuple[int, ...] = ()
+    """The prompt's last tokens, if they begin this reply. Positions count them, and a stop string may start there."""
+    follows: int = 0
+    """The seed of the reply that this one follows in its conversation. Under `rollout.carry` they share a limit."""
 
     @property
     def truncates(self) -> bool:
@@ -50,15 +54,25 @@ class Generation:
     """How many tokens the engine prefilled for this request, not counting prefix cache hits."""
     experts: np.ndarray | None = None  # [tokens, routers, k]
     """The experts chosen in the forward pass that sampled each token, if they were recorded."""
+    steps: np.ndarray | None = None
+    """The training step that drew each token, under `rollout.carry`."""
+
+    def arrays(self) -> dict[str, Any]:
+        """Returns the fields that have an entry for each token."""
+        names = ("tokens", "logprobs", "num_kept", "experts", "steps")
+        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
     def columns(self) -> dict[str, np.ndarray]:
         """Returns a completion's per-token arrays: sampler log-probs, top-k/top-p counts and routed experts."""
-        columns = {"sampler": self.logprobs, "num_kept": self.num_kept, "experts": self.experts}
+        columns = {"sampler": self.logprobs, "num_kept": self.num_kept, "experts": self.experts, "step": self.steps}
         return {name: column for name, column in columns.items() if column is not None}
 
 
 class Engine:
     """A sampling engine that lasts for the run. While `serving`, it takes requests at any time, on one event loop."""
+
+    decode_passes = 0
+    """How many passes of the model the engine has run, or 0 if it cannot tell."""
 
     def update_weights(self, model: Model, weight_overrides: Mapping[str, Tensor] | None = None) -> None:
         """Syncs the model's weights, or their overrides, to the sampling engine. All workers call this together."""
@@ -84,33 +98,43 @@ class Engine:
         self.sleep()  # Not after an error, since the other workers would not join it.
 
 
+class EventLoop:
+    """An event loop that runs only when asked, so that its tasks can wait from one call to the next."""
+
+    def __init__(self) -> None:
+        # With a factory, the thread's own loop stays set, which `asyncio.run` would unset.
+        self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+
+    def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """Runs a coroutine in this thread, or in a new one if this thread has a running loop, as in a notebook."""
+        if not _has_running_loop():
+            return self._runner.run(coroutine)
+        loop = self._runner.get_loop()
+        task = loop.create_task(coroutine)
+        with ThreadPoolExecutor(1) as thread:
+            try:
+                return thread.submit(loop.run_until_complete, task).result()
+            except KeyboardInterrupt:
+                loop.call_soon_threadsafe(task.cancel)
+                raise
+
+    def close(self) -> None:
+        if not _has_running_loop():
+            self._runner.close()
+            return
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(self._runner.close).result()
+
+
 def run_to_completion(coroutine: Coroutine[Any, Any, T]) -> T:
-    """Runs a coroutine in this thread, or in a new one if this thread has a running event loop, as in a notebook."""
+    """Runs a coroutine on an event loop of its own."""
+    with closing(EventLoop()) as loop:
+        return loop.run(coroutine)
+
+
+def _has_running_loop() -> bool:
     try:
         asyncio.get_running_loop()
     except RuntimeError:
-        pass
-    else:
-        return _run_in_thread(coroutine)
-    # With a factory, the thread's own loop stays set, which `asyncio.run` would unset.
-    with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
-        return runner.run(coroutine)
-
-
-def _run_in_thread(coroutine: Coroutine[Any, Any, T]) -> T:
-    loop = asyncio.new_event_loop()
-    task = loop.create_task(coroutine)
-
-    async def wait() -> T:
-        return await task
-
-    def run() -> T:
-        with asyncio.Runner(loop_factory=lambda: loop) as runner:
-            return runner.run(wait())
-
-    with ThreadPoolExecutor(1) as thread:
-        try:
-            return thread.submit(run).result()
-        except KeyboardInterrupt:
-            loop.call_soon_threadsafe(task.cancel)
-            raise
+        return False
+    return True

@@ -17,9 +17,11 @@ class StopRules:
 
 
 class Completion:
-    def __init__(self, params: SamplingParams, rules: StopRules) -> None:
+    def __init__(self, params: SamplingParams, rules: StopRules, counts_kept: bool = True) -> None:
         self.params = params
         self.rules = rules
+        self.counts_kept = counts_kept
+        """Whether the engine tells among how many tokens each one was drawn."""
         self.tokens: list[int] = []
         self.logprobs: list[float] = []
         self.num_kept: list[int] = []
@@ -59,13 +61,15 @@ class Completion:
 
     def _cut_at_stop_string(self, old_length: int) -> None:
         # A token has at least one byte, so a string that ends in a new token begins after this one.
-        start = max(0, old_length - max(len(stop.encode()) for stop in self.params.stop))
+        start = old_length - max(len(stop.encode()) for stop in self.params.stop)
+        earlier = list(self.params.earlier[start:]) if start < 0 else []
         length = len(self.tokens)
         if self.finish_reason == "stop_token":
             length -= 1  # The stop token is not part of the text.
 
         def has_stop_string(end: int) -> bool:
-            return end_of_stop_string(self.rules.decode(self.tokens[start:end]), self.params.stop) is not None
+            text = self.rules.decode(earlier + self.tokens[max(0, start) : end])
+            return end_of_stop_string(text, self.params.stop) is not None
 
         if length > old_length and has_stop_string(length):
             end = next(filter(has_stop_string, range(old_length + 1, length + 1)))
@@ -75,7 +79,7 @@ class Completion:
     def generation(self, tokens_prefilled: int) -> Generation:
         assert self.finish_reason
         num_kept = None
-        if self.params.truncates and len(self.num_kept) == len(self.tokens):
+        if self.params.truncates and self.counts_kept:
             num_kept = np.array(self.num_kept, np.int32)
         experts = None
         if self.experts:

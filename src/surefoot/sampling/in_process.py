@@ -53,7 +53,8 @@ class InProcessEngine(Engine):
         request = Request(prompt, images, Completion(params, self.stop_rules), loop.create_future())
         self.add(request)
         self._unanswered.add(request)
-        if self._stepping is None or self._stepping.done():
+        # Under `rollout.carry`, an earlier task may lie on a loop that stands still.
+        if self._stepping is None or self._stepping.done() or self._stepping.get_loop() is not loop:
             self._stepping = loop.create_task(self._step_until_idle())
         try:
             return await request.future
@@ -64,7 +65,7 @@ class InProcessEngine(Engine):
         while True:
             for _ in range(_LOOP_TURNS):
                 await asyncio.sleep(0)
-            if not self._unanswered:
+            if not self._unanswered or self._stepping is not asyncio.current_task():
                 return
             try:
                 with torch.no_grad():

@@ -62,6 +62,7 @@ class TransformersEngine(InProcessEngine):
             raise RunError(f"Out of memory while sampling; lower rollout.max_tokens. ({first_line(error)})") from None
         finally:
             lm.generation_config = saved
+        self.decode_passes += max(len(request.completion.tokens) for request in siblings)
         for request in siblings:
             request.finish(tokens_prefilled=len(request.prompt))
 
@@ -72,13 +73,14 @@ def _complete(model: Model, siblings: Sequence[Request]) -> None:
     softmax = model.softmax_of_own_logits
     params = [request.params for request in siblings]
     row_params = RowParams.of(params, backbone.device)
+    drawn_earlier = torch.tensor([len(row.earlier) for row in params], device=backbone.device)  # [siblings]
 
     def is_finished() -> bool:
         return all(request.completion.finish_reason for request in siblings)
 
     def sample_next(ids: Tensor, logits: Tensor) -> Tensor:
         # ids: [siblings, length], logits: [siblings, vocab]
-        positions = torch.full_like(row_params.seeds, ids.shape[1] - len(prompt))
+        positions = drawn_earlier + ids.shape[1] - len(prompt)
         drawn = sample(logits, softmax, row_params, positions, SamplerFeatures.of(params))
         for request, *draws in zip(siblings, *(tensor[:, None].tolist() for tensor in drawn), strict=True):
             if not request.completion.finish_reason:

@@ -65,6 +65,8 @@ class HealthMonitor:
     def observe(self, metrics: Mapping[str, Any]) -> None:
         state = self.state
         skipped = metrics.get("skipped")
+        if skipped == "unfinished":  # The step has nothing to judge.
+            return
         state["skipped" if skipped else "updated"] += 1
         self._count_streak("nonfinite", skipped == "nonfinite")
         self._count_streak("idle", bool(skipped) or metrics.get("signal") == 0)
@@ -116,7 +118,7 @@ class HealthMonitor:
             return f"The run made no update, because its steps were not finite. {self.overflow}"
         if self.state["nonfinite"] >= NONFINITE_PATIENCE:
             return f"{self.state['nonfinite']} steps in a row were not finite. {self.overflow}"
-        if self.state["idle"] < self.config.patience:
+        if self.state["idle"] < self.config.patience or metrics.get("skipped") == "unfinished":
             return None
         if metrics.get("reward") is None:
             cause = "no reward applied to the samples, or the graders failed"
@@ -134,7 +136,9 @@ class HealthMonitor:
         skipped = self.state["skipped"]
         if not updated and self.state["nonfinite"]:
             raise RunError("The run made no update, because its steps were not finite. See `surefoot replay`.")
-        if not updated:
+        if not updated and not skipped:
+            log.warning("The run made no update, as no group has ended. Give it more steps, or raise rollout.carry.")
+        elif not updated:
             log.warning("The run made no update, for lack of a reward signal: final/ is the model that it began with.")
         elif skipped:
             log.warning(f"{skipped} of {updated + skipped} steps made no update; see `skipped` in metrics.jsonl.")

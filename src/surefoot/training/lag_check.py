@@ -1,6 +1,8 @@
 """With a lag, the trainer's weights are newer than those that sampled. This compares the engine with the older ones."""
 
 from collections.abc import Mapping, Sequence
+from itertools import chain
+from statistics import fmean
 
 import numpy as np
 from torch import Tensor
@@ -16,10 +18,15 @@ TOKENS_PER_PROMPT = 32
 
 
 def engine_gap(
-    groups: Sequence[Group], step: int, policy: Model, past: Mapping[str, Tensor], runner: MicrobatchRunner
+    groups: Sequence[Group],
+    step: int,
+    policy: Model,
+    past: Mapping[str, Tensor],
+    runner: MicrobatchRunner,
+    is_carried: bool,
 ) -> float | None:
     """Returns the mean log-prob gap between the sampler and the trainer with the `past` weights, on a few samples."""
-    chosen = _choose_samples(groups, step, max(PROMPTS, runner.world.size))
+    chosen = _choose_samples(groups, step, max(PROMPTS, runner.world.size), is_carried)
     if not chosen:
         return None
     # Each worker swaps its own shards, so no weights are gathered and no further copy is kept.
@@ -28,23 +35,30 @@ def engine_gap(
         scored = runner.add_column(chosen, "trainer", policy)
     finally:
         _swap_weights(policy, past)
-    total_gap = 0.0
+    own = []
     for trajectory in trajectories_of(scored):
         if not trajectory.is_remote:
-            total_gap += float(np.abs(trajectory.columns["trainer"] - trajectory.columns["sampler"]).sum())
-    num_tokens = sum(trajectory.num_loss_tokens for trajectory in trajectories_of(scored))
-    return sum(runner.world.all_gather_object(total_gap)) / num_tokens
+            columns = trajectory.columns
+            gaps = np.abs(columns["trainer"] - columns["sampler"])
+            if "is_fresh" in columns:  # Still older weights drew the others.
+                gaps = gaps[columns["is_fresh"]]
+            own += gaps.tolist()
+    everyones = list(chain.from_iterable(runner.world.all_gather_object(own)))
+    return fmean(everyones) if everyones else None
 
 
-def _choose_samples(groups: Sequence[Group], step: int, prompts: int) -> list[Group]:
+def _choose_samples(groups: Sequence[Group], step: int, prompts: int, is_carried: bool) -> list[Group]:
     """Picks a few completions for checking the sampler's log-probs, from other batch positions at each step."""
     usable = filter_trajectories(groups, lambda trajectory: trajectory.stop != "nonfinite")
     chosen = []
     for offset in range(min(prompts, len(usable))):
         group = usable[(step * prompts + offset) % len(usable)]
-        tokens = np.cumsum([trajectory.num_loss_tokens for trajectory in group.trajectories])
+        trajectories = list(group.trajectories)
+        if is_carried:  # The longest ended last, so it has tokens of this step.
+            trajectories.sort(key=lambda trajectory: -trajectory.num_loss_tokens)
+        tokens = np.cumsum([trajectory.num_loss_tokens for trajectory in trajectories])
         needed = int(np.searchsorted(tokens, TOKENS_PER_PROMPT)) + 1
-        chosen.append(group.with_trajectories(group.trajectories[:needed]))
+        chosen.append(group.with_trajectories(trajectories[:needed]))
     return chosen
 
 

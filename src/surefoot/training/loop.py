@@ -15,6 +15,8 @@ from surefoot.models.lora.dropout import lora_dropout
 from surefoot.ops.draw import derive_seed
 from surefoot.parallel import exchange
 from surefoot.reporting.metrics import means_by_name
+from surefoot.rollout import carried_replies
+from surefoot.runs.checkpoints import Checkpoint, CheckpointManager
 from surefoot.training.evaluation import Evaluator
 from surefoot.training.health import HealthMonitor
 from surefoot.training.sources import DatasetSource, StepData, StepSource
@@ -49,12 +51,15 @@ class TrainingLoop:
         data = self._next_data(step, guard)  # 1 to 3: take prompts, sample, score.
         metrics = {"step": step, **data.metrics}
         metrics |= self.train_on(data.groups, step)  # 4 to 7
+        if metrics.get("sampled") == 0 and "skipped" in metrics:
+            metrics["skipped"] = "unfinished"
         metrics |= self.algorithm.state
         self.algorithm.observe(metrics)
         self.health.observe(metrics)  # 8
         metrics["flop"] = metrics.get("flop", 0) + self.learner.flop - flop_before
         metrics["seconds"] = time.perf_counter() - started
         metrics["seconds_update"] = metrics["seconds"] - metrics.get("seconds_rollout", 0.0)
+        self.source.end_step()
         return metrics, data.sampled
 
     def _next_data(self, step: int, guard: StopGuard | None) -> StepData:
@@ -75,7 +80,7 @@ class TrainingLoop:
         groups = self.algorithm.add_columns(groups, self.learner.forward)  # 4
         groups, metrics = self.algorithm.advantages(groups, step)  # 5
         groups, counts = self.algorithm.normalize(exchange.share_stubs(world, groups))
-        self.step_size.begin(step, counts.get("signal", 0) / max(1, counts.get("completions", 0)))
+        self.step_size.begin(step, counts.get("signal", 0))
         return metrics | counts | self._update(groups, step)
 
     def _update(self, groups: Sequence[Group], step: int) -> dict[str, Any]:
@@ -176,7 +181,13 @@ class TrainingLoop:
             "owes_evaluation": self.owes_evaluation,
         }
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load(self, checkpoints: CheckpointManager, saved: Checkpoint) -> None:
+        """Goes on from a checkpoint. All workers call this together."""
+        checkpoints.load(saved, self.tensors())
+        self._load_state_dict(saved.state)
+        self.source.restore(checkpoints.read(saved, carried_replies.PREFIX))
+
+    def _load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.source.stream.position = state["position"]
         if self.pretrain_source:
             self.pretrain_source.stream.position = state["pretrain_position"]

@@ -1,28 +1,27 @@
 """Where each step's groups come from: a data set as it is, or its prompts with sampled and graded trajectories."""
 
 import time
-from collections.abc import Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from itertools import groupby
+from typing import Any
 
 from torch import Tensor
 
-from surefoot import device
 from surefoot.config import Config
 from surefoot.data.stream import Stream
-from surefoot.groups import Group, Trajectory, filter_trajectories, trajectories_of
+from surefoot.errors import InputError
+from surefoot.groups import Group, filter_trajectories, trajectories_of
 from surefoot.learner.flop import PassCost
-from surefoot.learner.microbatches import MicrobatchRunner
 from surefoot.models.model import Model
-from surefoot.parallel.exchange import Key
-from surefoot.parallel.shard import local_tensor
 from surefoot.reporting.metrics import rollout_metrics
 from surefoot.reporting.sources import Labels
+from surefoot.rollout.carried_replies import Label, Replies, as_tensors, from_tensors
+from surefoot.rollout.carry import CarryingRunner
 from surefoot.rollout.runner import RolloutRequest, RolloutRunner
-from surefoot.training.lag_check import engine_gap
+from surefoot.training.staleness import staleness, tokens_read_again
 
 
 @dataclass
@@ -46,9 +45,15 @@ class StepSource:
     def look_ahead(self, step: int) -> None:
         """Starts preparing the next training step's data in advance, once this step's samples have been accepted."""
 
+    def end_step(self) -> None:
+        """Makes the step's changes part of what a checkpoint holds."""
+
     def tensors(self) -> dict[str, Tensor]:
         """Returns the tensors that a checkpoint must hold for this source of training data, besides its position."""
         return {}
+
+    def restore(self, unfinished: Mapping[str, Tensor]) -> None:
+        """Takes up the unfinished groups that a checkpoint holds, once the stream is at the checkpoint's position."""
 
     def wait_until_idle(self) -> None:
         """Waits until any background sampling has ended, so that the engine is free for an evaluation."""
@@ -71,6 +76,14 @@ class RolloutSource(StepSource):
     policy: Model
     labels: Labels
 
+    def __post_init__(self) -> None:
+        self.carrier = self.rollouts if isinstance(self.rollouts, CarryingRunner) else None
+        self.carried: Replies = {}
+        """The unfinished groups' replies as the last whole step left them. Sampling may have gone on since."""
+        self.carried_now: Replies = {}
+        self.decode_passes = 0
+        """The engine's passes for the current step."""
+
     def next_step(self, step: int) -> StepData:
         started = time.perf_counter()
         scored_before = self._reward_model_flop()
@@ -78,23 +91,37 @@ class RolloutSource(StepSource):
         sampled: list[Group] = []
         kept: list[Group] = []
         given: list[Group] = []
+        begun = 0
         for refill in range(1 + settings.refill):
             rows = self.stream.next_batch()
             if not refill:
                 given = [row.given for row in list(rows.values())[self._num_sampled(rows) :] if row.given]
-            groups = self._sample(self._request(rows, step))
+            request = self._request(rows, step)
+            groups = self._sample(request)
+            begun += len(request.prompts)
             sampled += groups
             for group in self._trainable(groups):
                 is_constant = len({trajectory.reward for trajectory in group.trajectories}) == 1
                 if not (settings.drop_constant and is_constant):
                     kept.append(group)
-            if len(kept) + len(given) >= self.config.batch.prompts:
+            dropped = len(sampled) - len(kept)
+            if begun - dropped + len(given) >= self.config.batch.prompts:
                 break
-        kept = kept[: self.config.batch.prompts - len(given)]
+        if self.carrier:
+            self.carried_now = self.carrier.replies()
+        else:
+            kept = kept[: self.config.batch.prompts - len(given)]
         metrics = rollout_metrics(sampled, self.labels)
         metrics |= {"entropy": None, "logprob_gap": None}  # The update measures these, unless every group was dropped.
         metrics |= {"groups": len(kept), "max_tokens": self.config.max_tokens_at(step)}
         metrics["flop"] = self.cost.forward(sampled) + self._reward_model_flop() - scored_before
+        metrics["decode_passes"] = max(self.rollouts.world.all_gather_object(self.decode_passes)) or None
+        self.decode_passes = 0
+        if self.config.is_off_policy:
+            metrics["staleness"] = staleness(self.rollouts.world, kept, step, settings.lag)
+        if self.carrier:
+            metrics["flop"] += self.cost.per_token * tokens_read_again(self.rollouts.world, sampled)
+            metrics["unfinished"] = len(self.carrier.unfinished)
         metrics["seconds_rollout"] = time.perf_counter() - started
         return StepData(kept + given, metrics, sampled)
 
@@ -119,89 +146,50 @@ class RolloutSource(StepSource):
     def _request(self, rows: Mapping[int, Group], step: int) -> RolloutRequest:
         prompts = {}
         for position, group in list(rows.items())[: self._num_sampled(rows)]:
-            prompts[self.config.seed, step, position] = group
+            prompts[Label(self.config.seed, step, position)] = group
+        return self._request_for(prompts, step)
+
+    def _request_for(self, prompts: Mapping[Label, Group], step: int) -> RolloutRequest:
         settings = self.config.rollout
         return RolloutRequest(prompts, settings.samples, self.config.max_tokens_at(step), stop=tuple(settings.stop))
 
     def _sample(self, request: RolloutRequest) -> list[Group]:
-        return self.rollouts.run(self.policy, request)
+        with self._counting_passes():
+            return self.rollouts.run(self.policy, request)
 
+    @contextmanager
+    def _counting_passes(self) -> Iterator[None]:
+        before = self.rollouts.engine.decode_passes
+        yield
+        self.decode_passes += self.rollouts.engine.decode_passes - before
 
-class _Prefetch(NamedTuple):
-    request: RolloutRequest
-    sampled: Future[dict[Key, Trajectory]]
-
-
-@dataclass
-class LaggedRolloutSource(RolloutSource):
-    """Step s is sampled with the weights from `rollout.lag` steps before, while step s - 1 makes its update.
-
-    Those weights are its whole state. What is sampled ahead can always be sampled again, with the same result.
-    """
-
-    runner: MicrobatchRunner
-    steps: int
-
-    def __post_init__(self) -> None:
-        self.weights = self.policy.trained_weights()
-        self.past_weights: list[dict[str, Tensor]] = []
-        """The policy's weights from the last `rollout.lag` steps, oldest first."""
-        for _ in range(self.config.rollout.lag):
-            self.past_weights.append({name: weight.detach().clone() for name, weight in self.weights.items()})
-        self.prefetch: _Prefetch | None = None
-        self.serving = ExitStack()
-        self.thread = ThreadPoolExecutor(1)
-
-    def next_step(self, step: int) -> StepData:
-        data = super().next_step(step)
-        data.metrics["engine_gap"] = engine_gap(data.sampled, step, self.policy, self.past_weights[0], self.runner)
-        return data
-
-    def look_ahead(self, step: int) -> None:
-        self.version += 1
-        newest = self.past_weights.pop(0)
-        for name, weight in self.weights.items():
-            local_tensor(newest[name]).copy_(local_tensor(weight))
-        self.past_weights.append(newest)
-        if step < self.steps:
-            self._start_prefetch(step + 1)
-
-    def _start_prefetch(self, step: int) -> None:
-        position = self.stream.position
-        request = self.rollouts.reset_environments(self._request(self.stream.next_batch(), step))
-        self.stream.position = position  # A checkpoint must not count these prompts as done.
-        self.serving.enter_context(self.rollouts.engine.serving(self.policy, self.past_weights[0]))
-        device.synchronize(self.policy.backbone.device)  # The thread must not read weights that are still on their way.
-        self.prefetch = _Prefetch(request, self.thread.submit(self._sample_in_thread, request))
-
-    def _sample_in_thread(self, request: RolloutRequest) -> dict[Key, Trajectory]:
-        device.use_sampling_stream(self.policy.backbone.device)
-        return self.rollouts.generate_and_grade(self.policy, request)
-
-    def _sample(self, request: RolloutRequest) -> list[Group]:
-        prefetch = self.prefetch
-        if prefetch is None:
-            return self.rollouts.run(self.policy, request, self.past_weights[0])
-        self.wait_until_idle()
-        self.prefetch = None
-        return self.rollouts.gather_and_score(self.policy, prefetch.request, prefetch.sampled.result())
+    def end_step(self) -> None:
+        if self.carrier:
+            self.carried = self.carried_now
+            self.version += 1
 
     def tensors(self) -> dict[str, Tensor]:
-        tensors = {}
-        for index, weights in enumerate(self.past_weights):
-            for name, weight in weights.items():
-                tensors[f"policy/past{index}/{name}"] = weight
-        return tensors
+        return as_tensors(self.carried, self.rollouts.world.rank)
 
-    def wait_until_idle(self) -> None:
-        if self.prefetch:
-            self.prefetch.sampled.result()
-        self.serving.close()
+    def restore(self, unfinished: Mapping[str, Tensor]) -> None:
+        replies = from_tensors(unfinished, self.config.seed)
+        # A branch with other data, or a replay, has set the position back.
+        labels = sorted({label for label, _ in replies if label.position < self.stream.position})
+        if not labels:
+            return
+        if not self.carrier:
+            raise InputError(
+                f"The checkpoint has {len(labels)} unfinished groups, which need rollout.carry. To end them in the "
+                f"next step and carry no others, set rollout.carry={self.config.longest_completion}."
+            )
+        for step, own in groupby(labels, lambda label: label.step):
+            request = self._request_for({label: self.stream.at(label.position) for label in own}, step)
+            self.carrier.add(self.policy, self.rollouts.reset_environments(request), replies)
+        self.carried = self.carrier.replies()
 
     def close(self) -> None:
-        self.rollouts.cancelled.set()
-        self.thread.shutdown()
-        self.rollouts.cancelled.clear()
+        if self.carrier:
+            self.carrier.close()
 
 
 def _with_neutral_rewards(group: Group) -> Group:

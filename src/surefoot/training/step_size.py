@@ -58,7 +58,7 @@ class StepSize:
         self.measurements = 0.0
         """The measurements that have steered the rate, each counted by how far it was trusted."""
         self.most_signal = 0.0
-        """The largest share of a step's completions that have had an advantage."""
+        """The largest share of a full step's completions that have had an advantage."""
         self.scale = 1.0
         """The factor on the rate in the current step."""
 
@@ -66,11 +66,12 @@ class StepSize:
     def rate(self) -> float:
         return self.policy.lr * self.scale
 
-    def begin(self, step: int, signal: float) -> None:
-        """Sets the learning rates of a step, in which this share of the completions has an advantage."""
+    def begin(self, step: int, with_signal: float) -> None:
+        """Sets the learning rates of a step in which this many completions have an advantage."""
         self.scale = lr_scale_at(self.config.optim, step, self.steps)
         if not self.is_auto:
             return
+        signal = min(1.0, with_signal / (self.config.batch.prompts * self.config.rollout.samples))
         self.most_signal = max(self.most_signal, signal)
         if signal:
             # Clipping and Adam would make a few groups' gradient a full step, which can harm all the other prompts.

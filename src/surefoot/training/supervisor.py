@@ -52,8 +52,7 @@ class Supervisor:
         step = 0
         if saved:
             step = saved.step
-            self.recorder.checkpoints.load(saved, loop.tensors())
-            loop.load_state_dict(saved.state)
+            loop.load(self.recorder.checkpoints, saved)
         self.recorder.begin(step, loop.last_step)
         loop.health.recall(self.recorder.comparable_metrics())
         if step == 0 and self.evaluated_like:

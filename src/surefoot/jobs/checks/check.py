@@ -129,7 +129,7 @@ def _with_small_steps(setup: JobSetup) -> Config:
     config = setup.config
     prompts = min(config.batch.prompts, max(PROMPTS, setup.world.size))
     max_tokens = min(config.rollout.max_tokens, NEW_TOKENS)
-    rollout = config.rollout.updated({"stages": {}, "drop_constant": False, "refill": 0, "lag": 0})
+    rollout = config.rollout.updated({"stages": {}, "drop_constant": False, "refill": 0, "lag": 0, "carry": 0})
     config = config.updated({"rollout": rollout, "steps": setup.steps})
     return config.updated({"batch.prompts": prompts, "rollout.max_tokens": max_tokens})
 

@@ -8,9 +8,11 @@ from dataclasses import replace
 from surefoot.data.encode import Encoder
 from surefoot.data.template import Template
 from surefoot.ops.draw import derive_seed
-from surefoot.rollout.server.chat import Call, Chat, Notices, ProgressListener
+from surefoot.rollout.server.chat import Call, Chat, Notices, ProgressListener, choice_seed
+from surefoot.rollout.server.conversation import Conversation, meaning
 from surefoot.rollout.server.history import History, Prompt
 from surefoot.rollout.server.protocol import ApiError, ChatRequest
+from surefoot.rollout.server.reply import ReplyReader
 from surefoot.sampling.base import Engine, SamplingParams
 
 
@@ -33,6 +35,8 @@ class EpisodeChat(Chat):
         """An error from the engine, which ends the run and not only the episode."""
         self.reached_limit = False
         self._times_asked: Counter[int] = Counter()
+        self._seeds: dict[tuple[bytes, str], int] = {}
+        """Each reply's seed, by the conversation that it answers and its text. Clients may drop its other parts."""
         self._unanswered = 0
         self._last_answer_at = 0.0
 
@@ -77,6 +81,23 @@ class EpisodeChat(Chat):
         prompt_key = derive_seed(prompt.tokens.tobytes())
         self._times_asked[prompt_key] += 1
         return replace(self.params, seed=derive_seed(self.params.seed, prompt_key, self._times_asked[prompt_key]))
+
+    async def _answer(
+        self,
+        request: ChatRequest,
+        conversation: Conversation,
+        prompt: Prompt,
+        params: SamplingParams,
+        reader: ReplyReader,
+        listener: ProgressListener | None,
+    ) -> Call:
+        for digest, message in zip(conversation.digests, conversation.messages[1:], strict=False):
+            if message["role"] == "assistant":
+                params = replace(params, follows=self._seeds.get((digest, meaning(message)["text"]), 0))
+        call = await super()._answer(request, conversation, prompt, params, reader, listener)
+        for index, reply in enumerate(call.replies):
+            self._seeds[conversation.digests[-1], meaning(reply)["text"]] = choice_seed(params, index)
+        return call
 
     async def calls(self) -> list[Call]:
         """Waits for all the model calls that an agent's episode has made, and returns them in the order of making."""

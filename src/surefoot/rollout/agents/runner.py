@@ -122,6 +122,7 @@ class AgentLoop:
         finally:
             del self.chats[key]
             playing.cancel()
+            await asyncio.wait([playing])  # Its place is free only once its process has ended.
 
     def _failed(self, failure: Failure) -> Score:
         if failure.timed_out:

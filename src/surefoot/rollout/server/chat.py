@@ -40,6 +40,11 @@ class Call:
         return [read_message(choice.message) for choice in self.choices]
 
 
+def choice_seed(params: SamplingParams, index: int) -> int:
+    """Returns the seed of one of a request's `n` choices."""
+    return derive_seed(params.seed, index)
+
+
 @dataclass
 class Notices:
     """Warns once of each request parameter that the server ignores."""
@@ -112,7 +117,7 @@ class Chat:
             listener(index, reader.settled(tokens, params))
 
         async def sample(index: int) -> Choice:
-            own = replace(params, seed=derive_seed(params.seed, index))
+            own = replace(params, seed=choice_seed(params, index))
             if listener:
                 own = replace(own, on_tokens=partial(report, index))
             return reader.choice(await self.engine.generate(prompt.tokens, own), own)

@@ -140,6 +140,7 @@ class NativeEngine(InProcessEngine):
 
     def _advance(self, scheduled: Pass, result: PassResult) -> None:
         self.stats.passes += scheduled.steps
+        self.decode_passes += scheduled.steps
         first = 0
         for draws in scheduled.draws:
             own = slice(first, first + len(draws.rows) * scheduled.steps)

@@ -39,7 +39,7 @@ def token_arrays(scheduled: Pass, num_tokens: int) -> TokenArrays:
         positions[:, rows] = own
         rotary_positions[:, rows] = own + sequence.position_offset
         new_slots[:, rows] = np.where(own == wanted, sequence.slots[own], SPARE_SLOT)
-        draw_positions[:, rows] = own + 1 - len(sequence.request.prompt)
+        draw_positions[:, rows] = own + 1 - sequence.reply_start
         first += count
     return TokenArrays(*arrays)
 
@@ -83,7 +83,7 @@ class DrawRows(NamedTuple):
 def draw_rows(scheduled: Pass) -> DrawRows:
     found = DrawRows([], [], [])
     for sequence, rows, _ in scheduled.draws:
-        num_drawn = len(sequence.completion.tokens)
+        num_drawn = len(sequence) - sequence.reply_start
         found.rows.extend(rows)
         found.positions.extend(range(num_drawn, num_drawn + len(rows)))
         found.params.extend([sequence.params] * len(rows))

@@ -29,6 +29,7 @@ class Sequence:
         self.request = request
         self.completion = request.completion
         self.params = request.params
+        self.reply_start = len(request.prompt) - len(request.params.earlier)
         self.keys = prompt_keys
         """The tokens so far as prefix cache keys, in which the placeholders of different images differ."""
         self.node: Node | None = None

@@ -175,7 +175,8 @@ class VllmEngine(Engine):
             for attempt in range(1, MAX_ATTEMPTS + 1):
                 try:
                     response = await asyncio.wrap_future(self.threads.submit(self._post, client, body, cancelled))
-                    return parse_response(response, prompt, bool(images), Completion(params, self.stop_rules))
+                    completion = Completion(params, self.stop_rules, counts_kept=False)
+                    return parse_response(response, prompt, bool(images), completion)
                 except Unreachable as error:
                     last_error = error
                     await asyncio.sleep(POLL_SECONDS * attempt)

@@ -11,6 +11,7 @@ import numpy as np
 from surefoot.errors import RunError
 from surefoot.groups import ImageSpan
 from surefoot.models.model import Model
+from surefoot.ops.draw import derive_seed
 from surefoot.sampling.base import Generation, SamplingParams
 from surefoot.sampling.completion import Completion
 from surefoot.sampling.vllm.client import Unreachable
@@ -36,8 +37,11 @@ def sampling_body(model: Model, params: SamplingParams, stop_ids: frozenset[int]
     logit_bias = None
     if model.banned is not None and len(model.banned) <= MAX_BIASED_IDS:
         logit_bias = dict.fromkeys(model.banned.tolist(), -1e9)
+    seed = params.seed
+    if params.earlier:  # vLLM's generator cannot skip ahead, and would repeat the noise of the reply's first tokens.
+        seed = derive_seed(seed, len(params.earlier))
     return {
-        "seed": params.seed % 2**63,
+        "seed": seed % 2**63,
         "temperature": params.temperature,
         "top_k": params.top_k,
         "top_p": params.top_p,
