@@ -149,6 +149,7 @@ CASES = {
     "rollout.engine": Case("transformers", seen_in="passes"),
     "rollout.precision": Case("int8"),
     "rollout.lag": Case(1),
+    "model_config": Case({"rope_theta": 5.0}),
     "rollout.carry": Case(5),
     "rollout.cache_gb": Case(1e-9, seen_in="passes"),
     "rollout.drop_constant": Case(True, shows_with={"rewards": "toy_rewards:scrambled_if_marked"}),

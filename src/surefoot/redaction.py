@@ -8,7 +8,17 @@ from typing import Any
 HIDDEN = "<hidden>"
 SHORTEST_KNOWN = 8
 """The shortest secret that is also hidden where nothing names it. A shorter one may be an ordinary word."""
-_USERS_TEXT = ("prompt", "system", "template", "chat_template_kwargs", "columns", "add_tokens", "stop", "pattern")
+_USERS_TEXT = (
+    "prompt",
+    "system",
+    "template",
+    "chat_template_kwargs",
+    "columns",
+    "add_tokens",
+    "stop",
+    "pattern",
+    "model_config",
+)
 """These settings hold words for a model, so they are kept as they are."""
 _SECRET_NAME = re.compile(
     r"(^|_)(api_?keys?|(access|private|secret|auth|license|subscription)_key|secrets?|passw(or)?d|pass(phrase)?|pwd"

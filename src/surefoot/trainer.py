@@ -41,7 +41,8 @@ _SETTINGS = (
     "rollout.engine rollout.cache_gb vllm.* turns.* optim.name optim.lr optim.betas optim.weight_decay optim.clip "
     "optim.warmup optim.schedule lora.rank lora.alpha lora.targets lora.modules_to_save lora.base_bits "
     "parallel.shard parallel.offload parallel.sequence parallel.timeout grading.* prompt system add_tokens "
-    "output revisions parallel.experts rollout.replay_experts optim.eps optim.no_decay optim.warmup_from_zero"
+    "model_config output revisions parallel.experts rollout.replay_experts optim.eps optim.no_decay "
+    "optim.warmup_from_zero"
 )
 
 

@@ -11,6 +11,7 @@ from tiny import settings_for, tokens_of, trainer_for
 import surefoot
 from surefoot import InputError, RunError
 from surefoot.config import load_config
+from surefoot.models.spec import ModelSpec
 from surefoot.sampling.vllm import client, engine, server
 
 
@@ -86,7 +87,8 @@ def test_vllm_serve_starts_in_a_build_with_another_name_and_no_api_server_module
 
 def test_the_server_loads_the_commit_that_the_run_has_pinned():
     config = load_config({"precision": "bf16", "revisions": "owner/model@abc"})
-    command = server.server_command(config, "owner/model", 100, 0.5, sleeps=False, on_cpu=True)
+    spec = ModelSpec("model", "owner/model", None, None, is_classifier=False)
+    command = server.server_command(config, spec, 100, 0.5, sleeps=False, on_cpu=True)
     assert command[4:6] == ["serve", "owner/model"] and "--revision=abc" in command
 
 

@@ -170,7 +170,9 @@ def test_an_environment_takes_each_step_once(llama, tmp_path):
     assert len(ended) == 10 and len((tmp_path / "steps").read_text()) == turns > 100
 
 
-@pytest.mark.parametrize("changes", [NAGGING, AGENT | {"data": TASKS[:1], "rollout.max_tokens": 4}], ids=["environment", "agent"])
+@pytest.mark.parametrize(
+    "changes", [NAGGING, AGENT | {"data": TASKS[:1], "rollout.max_tokens": 4}], ids=["environment", "agent"]
+)
 def test_few_places_give_the_same_run(llama, tmp_path, changes, capfd):
     changes = changes | {"rollout.carry": 7, "rollout.samples": 2, "batch.prompts": 1, "steps": 3}
     changes["eval"] = {"data": changes.get("data", rows_for("grpo", 1)), "every": 2}

@@ -126,7 +126,7 @@ def setting_names(model: type[BaseModel] = Config, prefix: str = "") -> list[str
         if isinstance(field.default, BaseModel):
             names += setting_names(type(field.default), f"{name}.")
         else:
-            names.append(prefix + name)
+            names.append(prefix + (field.alias or name))
     return names
 
 
@@ -143,7 +143,7 @@ def settings_matching(patterns: str) -> tuple[str, ...]:
 
 
 def value_of(config: Config, name: str) -> Any:
-    return attrgetter(name)(config)
+    return attrgetter("overrides" if name == "model_config" else name)(config)
 
 
 def _explain(problem: Mapping[str, Any]) -> str:
@@ -186,7 +186,7 @@ def _suggestion(key: str) -> str:
 
 def shown_settings(config: Config) -> dict[str, Any]:
     """Returns the config as plain data with secrets hidden, the only form in which it leaves the process."""
-    return hide_secrets(config.model_dump(mode="json"))
+    return hide_secrets(config.model_dump(mode="json", by_alias=True))
 
 
 def dump_settings(settings: Mapping[str, Any]) -> str:

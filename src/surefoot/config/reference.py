@@ -56,7 +56,7 @@ def _table(section: BaseModel, prefix: str) -> str:
         if get_origin(field.annotation) is Literal:
             choices = ", ".join(f"`{choice}`" for choice in get_args(field.annotation))
             meaning += f" One of {choices}."
-        rows.append(f"| `{prefix}{name}` | {shown_default} | {meaning} |")
+        rows.append(f"| `{prefix}{field.alias or name}` | {shown_default} | {meaning} |")
     return "\n".join(rows) + "\n"
 
 

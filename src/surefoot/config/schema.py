@@ -41,6 +41,10 @@ from surefoot.config.specs import Code, CodeList, DataList, Options, RewardList,
 class Config(Section):
     model: PathText = ""
     """Hub name, folder, PEFT adapter folder, or an earlier run's folder or checkpoint."""
+    # pydantic has taken the name that users know.
+    overrides: Options = Field(default_factory=dict, alias="model_config")
+    """Changes to the model's config, as in `model_config.rope_scaling={rope_type: yarn, factor: 4}`. They are saved
+    with the model."""
     resume_from: PathText | None = None
     """A run or checkpoint whose weights, optimizer state and place in the data a new `output` starts with. Without
     `model`, its settings are taken too."""

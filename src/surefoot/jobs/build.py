@@ -295,7 +295,7 @@ def _build_engine(setup: JobSetup, policy: Model) -> Engine:
                 "This run trains the rows of some tokens, which vLLM cannot load. Go on with rollout.engine=native."
             )
         share = setup.memory_plan.vllm_share
-        return VllmEngine(config, setup.world, stop_rules, setup.inputs.spec.base, _longest_sampled(setup), share)
+        return VllmEngine(config, setup.world, stop_rules, setup.inputs.spec, _longest_sampled(setup), share)
     if settings.engine == "native" and not policy.is_packed:
         raise InputError("rollout.engine=native needs the fast path, which this model cannot take. Use `auto`.")
     if policy.sampled_in and not policy.is_packed:

@@ -72,6 +72,8 @@ def write_checkpoint(source: Path, target: Path) -> None:
     run = Run(saved.path.parent.parent)
     settings = run.settings
     settings["loss"] = settings.get("loss", {}) | {"router": None}  # It changes nothing that is written.
+    # The run may have changed the model's config since this checkpoint.
+    settings["model_config"] = saved.state.get("definition", {}).get("settings", {}).get("model_config", {})
     config = load_config(settings)
     start = model_folder(KeptModels(run.path, settings).find(MODEL, config.model))
     spec = policy_spec(config, start)

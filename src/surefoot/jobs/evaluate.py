@@ -109,12 +109,15 @@ def _announce(setup: JobSetup) -> None:
 
 def _add_reference(setup: JobSetup, reference: str) -> None:
     """Adds reference log-probs to the held-out rows. It runs before the policy loads, so both are never in memory."""
+    reference_overrides = setup.config.overrides
     for run in (stored_run(run_folder_of(setup.config.model)), setup.stored):
         reference = KeptModels.of(run).find(MODEL, reference)
+        if run and not reference_overrides:
+            reference_overrides = run.settings.get("model_config", {})
     spec = resolve_model(
         model_folder(reference), "the run's model", setup.config.remote_code, revisions=setup.given.revisions
     )
-    spec = replace(spec, add_tokens=setup.inputs.spec.add_tokens)
+    spec = replace(spec.with_overrides(reference_overrides), add_tokens=setup.inputs.spec.add_tokens)
     learner = build_components(replace(setup, inputs=replace(setup.inputs, spec=spec)), trains=False).learner
     for data in setup.inputs.held_out:
         data.groups = learner.forward(data.groups, {"reference": "policy"})

@@ -28,9 +28,9 @@ def load_options(config: Config, trainable: bool, longest: int = 0, written_toke
 
 
 def policy_spec(config: Config, folder: str, weights: bool = True) -> ModelSpec:
-    """Returns the spec of the policy in `folder`, which `config.model` resolved to, with the run's added tokens."""
+    """Returns the spec of the policy in `folder`, which `config.model` resolved to, with the run's own changes."""
     spec = resolve_model(folder, remote_code=config.remote_code, revisions=config.revisions, weights=weights)
-    return replace(spec, add_tokens=tuple(config.add_tokens))
+    return replace(spec.with_overrides(config.overrides), add_tokens=tuple(config.add_tokens))
 
 
 def encoder_for(config: Config, spec: ModelSpec, dialogue: bool) -> Encoder:

@@ -26,7 +26,7 @@ from surefoot.sampling.base import SamplingParams, run_to_completion
 _SETTINGS = (
     "model template chat_template_kwargs date device precision remote_code limits.tokens batch.tokens vllm.* "
     "rollout.max_tokens rollout.temperature rollout.top_p rollout.top_k rollout.stop rollout.engine rollout.cache_gb "
-    "rollout.speculate rollout.precision revisions prompt system"
+    "rollout.speculate rollout.precision revisions prompt system model_config"
 )
 
 

@@ -16,7 +16,7 @@ GPUS_IN_A_MACHINE = 8
 
 def advice(config: Config, sizes: ModelSizes, workload: Workload) -> str:
     """Returns a sentence with the first settings that fit in memory. Those that alter the result are tried last."""
-    settings = config.model_dump()
+    settings = config.model_dump(by_alias=True)
     changes: dict[str, Any] = {}
     for step in _remedies(config, sizes, workload):
         changes |= step

@@ -143,6 +143,10 @@ def _apply_changes(content: dict[str, Any], before: dict[str, Any], after: dict[
         if key == "text_config" and key in before:
             # Older multimodal configs have the decoder's settings at the top.
             _apply_changes(content.get(key) or content, before[key], value)
+        elif key == "rope_parameters" and key not in content:  # Older readers know only these two names.
+            rope = dict(value.get("full_attention", value))
+            content["rope_theta"] = rope.pop("rope_theta", None)
+            content["rope_scaling"] = rope
         else:
             content[key] = value
 

@@ -2,14 +2,17 @@
 
 import json
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from surefoot.config.parse import merge
 from surefoot.config.revisions import by_repository, is_commit
 from surefoot.errors import InputError, first_line
+from surefoot.models.base_files import find_file, read_json
+from surefoot.models.overrides import OVERRIDES_FILE, differences, overridden
 
 HEAD_FILE = "score.safetensors"
 """The head of a reward model for which transformers has no classifier class."""
@@ -38,6 +41,16 @@ class ModelSpec:
     """Whether its adapter holds whole modules or some tokens' embeddings, besides LoRA's matrices and a head."""
     changes_base: bool = False
     """Whether PEFT changes the base's weights when it loads the adapter, as it does for PiSSA."""
+    overrides: Mapping[str, Any] = field(default_factory=dict)
+    """The settings in which `config` differs from the config that lies with `base`."""
+    is_changed: bool = False
+    """Whether `model_config` has made it another model than the one that was saved."""
+
+    def with_overrides(self, overrides: Mapping[str, Any]) -> "ModelSpec":
+        """Returns the spec with these changes to its config."""
+        config = overridden(self.config, overrides)
+        changes = differences(self.config.to_dict(), config.to_dict())
+        return replace(self, config=config, overrides=merge(self.overrides, changes), is_changed=bool(changes))
 
     @property
     def is_own_adapter(self) -> bool:
@@ -79,6 +92,8 @@ class ModelSpec:
 
     def has_base_of(self, other: "ModelSpec") -> bool:
         """Returns whether two specs have the same base weights. Each run keeps a copy, so their folders may differ."""
+        if self.overrides != other.overrides:
+            return False
         if self.base == other.base:
             return self.revision == other.revision
         checksums = {sampled_checksum(Path(spec.base)) for spec in (self, other)}
@@ -205,6 +220,8 @@ def resolve_model(
         given, base, adapter_path, config, is_classifier, remote_code, quantized, revision, pinned.get(name_or_path)
     )
     spec = replace(spec, changes_base=_changes_base(adapter))
+    if adapter is not None and (file := find_file(name_or_path, OVERRIDES_FILE, spec.adapter_revision)):
+        spec = replace(spec.with_overrides(read_json(file)), is_changed=False)
     if adapter and (adapter.get("trainable_token_indices") or without_heads(adapter.get("modules_to_save"))):
         return replace(spec, has_own_weights=True)
     return spec

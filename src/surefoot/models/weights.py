@@ -86,12 +86,23 @@ def _loading_options(spec: ModelSpec, classifier: bool, merge: bool, four_bit: P
         options["dtype"] = torch.float32
     if classifier and (spec.adapter or not spec.is_classifier):
         options["num_labels"] = 1
+    options = with_overrides(options, spec)
     if getattr(layer_config(spec.config.get_text_config(), 0), "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # The default, SDPA, drops the cap.
     options |= quantized.dequantizing_options(spec.config, spec.given)
     if four_bit:
         options |= quantized.four_bit_options(four_bit)
     return options
+
+
+def with_overrides(options: dict[str, Any], spec: ModelSpec) -> dict[str, Any]:
+    """Returns keywords for `from_pretrained` that also give it the spec's config, if the base has another."""
+    if not spec.overrides:
+        return options
+    others = dict(options)
+    config = copy.deepcopy(spec.config)
+    config.num_labels = others.pop("num_labels", config.num_labels)
+    return others | {"config": config}
 
 
 def _check_missing_weights(lm: Any, spec: ModelSpec, missing: Collection[str], classifier: bool) -> None:

@@ -107,7 +107,7 @@ def _scored_at(run: Run, step: int | None) -> dict[str, Scored]:
 
 def _as_text(settings: Mapping[str, Any]) -> dict[str, str]:
     """Returns each of a run's settings as text by its dotted name. One that is newer than the run gets its default."""
-    defaults = Config().model_dump(mode="json")
+    defaults = Config().model_dump(mode="json", by_alias=True)
     texts = {}
     for name in setting_names():
         section, _, key = name.rpartition(".")

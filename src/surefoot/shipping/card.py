@@ -134,6 +134,8 @@ class Card:
             head = [f"from peft import {loader.replace('Auto', 'AutoPeft')}"]
             head.append(f"from transformers import {', '.join(imports[1:])}")
             loader = loader.replace("Auto", "AutoPeft")
+        if self.spec.overrides:  # The adapter was trained with these, and its base lacks them.
+            options += f", **{dict(self.spec.overrides)!r}"
         return [
             *head,
             "",

@@ -13,6 +13,7 @@ from surefoot.data.template import Template
 from surefoot.errors import InputError
 from surefoot.models import base_files
 from surefoot.models.base_files import CONFIG, GENERATION_CONFIG, copy_files, read_json, write_json
+from surefoot.models.overrides import OVERRIDES_FILE
 from surefoot.models.patches.processors import load_image_processor
 from surefoot.models.saving.base_record import BASE_RECORD
 from surefoot.models.saving.save import follow_umask, save_generation_config, save_whole
@@ -51,6 +52,7 @@ def write_draft(spec: ModelSpec, order: Order, training: Mapping[str, Any], scra
     copy_files(source, draft, [CONFIG, GENERATION_CONFIG, "adapter_config.json", BASE_RECORD, *_OWN_FILES])
     if spec.adapter:
         copy_adapter(spec, draft, order.dtype)
+        copy_files(source, draft, [OVERRIDES_FILE])
     else:
         copy_whole(source, draft, order.dtype, may_move=source.is_relative_to(scratch))
     _drop_local_paths(draft)

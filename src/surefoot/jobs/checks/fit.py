@@ -5,6 +5,7 @@ import math
 from surefoot.config import Config
 from surefoot.jobs.checkpoint_models import model_folder
 from surefoot.jobs.checks.findings import Finding, describe_memory
+from surefoot.jobs.loading import policy_spec
 from surefoot.jobs.resolve import check_four_bit_base, with_precision_and_sharding
 from surefoot.memory import ModelSizes, Workload, advice, estimate
 from surefoot.memory.traffic import bytes_sent
@@ -16,6 +17,8 @@ def check_fit(config: Config, devices: int, gigabytes: float) -> list[Finding]:
     config, sizes, workload = planned(config, devices, gigabytes)
     text = f"{sizes.weights / 1e9:.2f} billion weights; taking sequences of up to {workload.longest} tokens"
     findings = [Finding("model", "ok", text)]
+    if problem := _beyond_the_context(config):
+        findings = [Finding("model", "failed", problem)]
     if workload.workers > 1:
         text = f"Each worker sends about {describe_memory(bytes_sent(config, sizes, workload))} in a training pass"
         findings.append(Finding("traffic", "ok", text))
@@ -28,14 +31,27 @@ def check_fit(config: Config, devices: int, gigabytes: float) -> list[Finding]:
 
 def planned(config: Config, devices: int, gigabytes: float) -> tuple[Config, ModelSizes, Workload]:
     """Returns the resolved config, the model's sizes and the workload, from which memory is estimated."""
-    spec = resolve_model(
-        model_folder(config.model), remote_code=config.remote_code, revisions=config.revisions, weights=False
-    )
+    spec = policy_spec(config, model_folder(config.model), weights=False)
     check_four_bit_base(config, None, spec)
     sizes = ModelSizes.of(spec)
     workers = max(1, devices // (1 + config.vllm.gpus_per_worker))
     workload = _workload(config, sizes, workers, gigabytes * 1e9)
     return with_precision_and_sharding(config, workload.on_gpu, has_bf16=True, workers=workers), sizes, workload
+
+
+def _beyond_the_context(config: Config) -> str | None:
+    """Says why the lengths that the settings ask for do not fit the model's context, or returns None."""
+    context = policy_spec(config, model_folder(config.model), weights=False).context
+    asked = config.limits.tokens or 0
+    if config.online and not asked:
+        asked = (config.limits.prompt_tokens or 1) + config.longest_completion
+    if not context or asked <= context:
+        return None
+    factor = math.ceil(asked / context)
+    return (
+        f"Sequences of {asked} tokens would be cut at the model's context of {context}. Shorten them, or lengthen "
+        f"that with model_config, as in 'model_config.rope_scaling={{rope_type: yarn, factor: {factor}}}'."
+    )
 
 
 def _longest_prompt(config: Config) -> int:

@@ -18,7 +18,7 @@ from surefoot.training.evaluation import evaluation_temperature
 _SCORING = (
     "rewards environment agent tools turns.* algorithm_class eval.data eval.holdout eval.rows eval.samples "
     "eval.temperature eval.max_tokens columns prompt system template chat_template_kwargs date limits.* images.* "
-    "grading.* rollout.stop distill.divergence distill.hint loss.tokens"
+    "grading.* rollout.stop distill.divergence distill.hint loss.tokens model_config"
 )
 _NOT_SCORING = ("the code of loss.function", "the code of advantage.function", "the data's columns")
 

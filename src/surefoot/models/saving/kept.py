@@ -17,6 +17,7 @@ from surefoot.models.base_files import (
     write_json,
     write_once,
 )
+from surefoot.models.overrides import OVERRIDES_FILE, overridden
 from surefoot.models.saving.base_record import BASE_RECORD, BaseRecord, base_name
 from surefoot.models.spec import PROOF_FILE, ModelSpec
 from surefoot.models.weights import load_weights
@@ -35,6 +36,7 @@ _SETTINGS_FILES = (
     "step.txt",
     BASE_RECORD,
     PROOF_FILE,
+    OVERRIDES_FILE,
 )
 
 
@@ -76,7 +78,7 @@ def with_four_bit_base(spec: ModelSpec, folder: Path, placement: Placement) -> M
         write_base(load_weights(alone, classifier=is_classifier, merge=False, four_bit=placement), spec, staging)
 
     write_once(folder / FOUR_BIT_BASE, write)
-    config = type(spec.config).from_pretrained(folder / FOUR_BIT_BASE)
+    config = overridden(type(spec.config).from_pretrained(folder / FOUR_BIT_BASE), spec.overrides)
     return replace(spec, base=str(folder / FOUR_BIT_BASE), config=config, quantized=None, revision=None)
 
 

@@ -100,7 +100,8 @@ def check_loaded(model: Model, spec: ModelSpec) -> None:
     """Refuses a loaded model that does not repeat the test scores that were saved with it. All workers call this."""
     world = model.backbone.placement.world
     proof = world.on_main(lambda: Proof.of(spec))
-    if proof is None or proof.is_scalar != bool(model.head):  # A new head has no scores to repeat.
+    # A new head, or a config that was changed on purpose, has no scores to repeat.
+    if proof is None or proof.is_scalar != bool(model.head) or spec.is_changed:
         return
     if proof.vocabulary > model.backbone.lm.get_input_embeddings().weight.shape[0]:
         raise InputError(f"{spec.given} has fewer embeddings than it was trained with. Copy or export it again.")

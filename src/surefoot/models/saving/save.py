@@ -16,6 +16,7 @@ from surefoot.models import base_files, quantized
 from surefoot.models.base_files import GENERATION_CONFIG, find_file, read_json, write_json
 from surefoot.models.lora import adapter_files
 from surefoot.models.model import Model
+from surefoot.models.overrides import OVERRIDES_FILE
 from surefoot.models.patches.processors import save_processor
 from surefoot.models.saving import base_record, weight_files
 from surefoot.models.saving.tokenizer_files import save_tokenizer
@@ -84,6 +85,9 @@ def _write(
         save_file({"score.weight": tensors.pop("score.weight")}, target / HEAD_FILE)
     if model.adapter:
         adapter_files.save(lm, model.adapter, tensors, spec.base, target, portable=True, revision=spec.revision)
+        if spec.overrides:
+            write_json(target / OVERRIDES_FILE, dict(spec.overrides))
+            log.info(f"Other programs do not read an adapter's {OVERRIDES_FILE}. For them, `surefoot export --merge`.")
     else:
         buffers = dict(lm.named_buffers())
         stored = {name: buffers[name] for name in lm.state_dict() if name in buffers}

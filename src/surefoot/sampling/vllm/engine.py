@@ -23,6 +23,7 @@ from surefoot.device import empty_cache, gpu_count, is_gpu
 from surefoot.errors import InputError, RunError
 from surefoot.groups import ImageSpan
 from surefoot.models.model import Model
+from surefoot.models.spec import ModelSpec
 from surefoot.parallel.world import World
 from surefoot.sampling.base import Engine, Generation, SamplingParams
 from surefoot.sampling.completion import Completion, StopRules
@@ -39,13 +40,13 @@ CHECK_SECONDS = 1.0
 
 class VllmEngine(Engine):
     def __init__(
-        self, config: Config, world: World, stop_rules: StopRules, base: str, longest: int, memory_share: float
+        self, config: Config, world: World, stop_rules: StopRules, spec: ModelSpec, longest: int, memory_share: float
     ) -> None:
         """Starts or joins vLLM servers. One that we start takes `memory_share` of its GPUs. All workers call this."""
         self.config = config
         self.world = world
         self.stop_rules = stop_rules
-        self.base = base
+        self.spec = spec
         self.memory_share = memory_share
         on_gpu = is_gpu(world.device)
         if config.lora.rank and config.precision == "fp32" and on_gpu:
@@ -103,7 +104,7 @@ class VllmEngine(Engine):
             self.folder = Path(tempfile.mkdtemp(prefix=".surefoot-weights-"))
             on_cpu = not is_gpu(self.world.device)
             for number, gpus in enumerate(self._gpu_sets(used_gpus)):
-                command = server_command(config, self.base, longest, self.memory_share, self.sleeps, on_cpu)
+                command = server_command(config, self.spec, longest, self.memory_share, self.sleeps, on_cpu)
                 log_file = run_folder / "vllm" / f"server-{self.world.rank}-{number}.log"
                 process = ServerProcess(command, gpus, log_file, self.folder)
                 self.supervisors.append(
@@ -142,7 +143,7 @@ class VllmEngine(Engine):
                 shutil.rmtree(self.folder / self.update.version, ignore_errors=True)
             version_folder = self.folder / version
             version_folder.mkdir()
-        self.update = write_update(model, weight_overrides or {}, self.base, version, version_folder)
+        self.update = write_update(model, weight_overrides or {}, self.spec.base, version, version_folder)
         empty_cache()
         self.world.all_gather_object(None)  # Every worker has now freed its memory.
         self.world.on_all(self._publish)

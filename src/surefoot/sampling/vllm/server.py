@@ -14,6 +14,7 @@ from pathlib import Path
 from surefoot.config import Config
 from surefoot.config.revisions import by_repository
 from surefoot.errors import InputError, RunError, first_line, log
+from surefoot.models.spec import ModelSpec
 from surefoot.processes.guard import Guard
 from surefoot.sampling.vllm.client import SERVED_NAME, Client, Unreachable, WeightUpdate
 from surefoot.web import UNIX
@@ -26,9 +27,10 @@ _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
 
 def server_command(
-    config: Config, base: str, longest: int, memory_share: float, sleeps: bool, on_cpu: bool
+    config: Config, spec: ModelSpec, longest: int, memory_share: float, sleeps: bool, on_cpu: bool
 ) -> list[str]:
     settings = config.vllm
+    base = spec.base
     options = {
         "served-model-name": SERVED_NAME,
         "dtype": {"bf16": "bfloat16", "fp32": "float32"}[config.precision],
@@ -53,6 +55,8 @@ def server_command(
     if config.lora.rank:
         options["max-lora-rank"] = _max_lora_rank(config.lora.rank)
         switches["enable-lora"] = True
+    if spec.overrides:
+        options["hf-overrides"] = json.dumps(spec.overrides)
     revision = by_repository(config.revisions).get(base)
     if revision:
         options |= {"revision": revision, "tokenizer-revision": revision}
