@@ -22,6 +22,10 @@ class Stopped(RunError):
     """The run was asked to stop, and has saved."""
 
 
+class ServerLost(RunError):
+    """vLLM has lost weights that only all workers together can send, so they must start again."""
+
+
 class Diagnosis(RunError):
     """A failure that all workers found in one step's batch, so that the step can be replayed."""
 

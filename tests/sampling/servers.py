@@ -7,6 +7,9 @@ from contextlib import contextmanager
 import pytest
 from stand_in import StandIn
 
+from surefoot.internals import as_stored
+from surefoot.sampling.vllm import weights
+
 
 @contextmanager
 def stand_in(folder):
@@ -28,3 +31,12 @@ def engine_settings(engine, folder):
         yield {"rollout.engine": engine, "vllm": {"python": python, "options": ["--enforce-eager"]}}
     else:
         yield {"rollout.engine": engine}
+
+
+def leave_out(part_of_name, monkeypatch):
+    """Makes later updates lack the tensors with this in their names."""
+
+    def all_but_it(lm, part):
+        return {name: tensor for name, tensor in as_stored(lm, part).items() if part_of_name not in name}
+
+    monkeypatch.setattr(weights, "as_stored", all_but_it)

@@ -1,8 +1,10 @@
 """Answers the routes that surefoot uses as vLLM does, from a transformers model. POST /fault makes it misbehave."""
 
 import argparse
+import base64
 import json
 import os
+import pickle
 import socket
 import threading
 from functools import cache
@@ -48,7 +50,14 @@ class StandIn(ThreadingHTTPServer):
             case "/update_weights" if self.faults.get("unknown weight"):
                 return 500
             case "/update_weights":
-                self.model.load_state_dict(load_file(body["update_info"]["path"]), strict=False)
+                self.load(body["update_info"])
+            case "/start_weight_update":
+                self.arrived = set()
+            case "/collective_rpc" if body["method"] == "surefoot_missing":
+                missing = {name for name, _ in self.model.named_parameters()} - self.arrived
+                if self.model.config.tie_word_embeddings:
+                    missing.discard("lm_head.weight")
+                return {"results": [json.dumps(sorted(missing))]}
             case "/finish_weight_update":
                 if self.model.config.tie_word_embeddings and not self.faults.get("stale head"):
                     self.model.lm_head.weight.copy_(self.model.get_input_embeddings().weight)
@@ -67,6 +76,7 @@ class StandIn(ThreadingHTTPServer):
                 self.logits.cache_clear()
                 return {"success": True}
             case "/v1/load_lora_adapter":
+                self.last_adapter = body
                 base = AutoModelForCausalLM.from_pretrained(self.folder)
                 self.adapters.setdefault(body["lora_name"], PeftModel.from_pretrained(base, body["lora_path"]))
             case "/v1/unload_lora_adapter":
@@ -74,6 +84,17 @@ class StandIn(ThreadingHTTPServer):
             case "/v1/models":
                 return {"data": [{"id": name} for name in ("surefoot", *self.adapters)]}
         return {}
+
+    def load(self, info):
+        """A test's IPC handle is the tensor itself."""
+        if "path" in info:
+            tensors = load_file(info["path"])
+        else:
+            handles = pickle.loads(base64.b64decode(info["ipc_handles_pickled"]))
+            tensors = {name: each["gpu"] for name, each in zip(info["names"], handles, strict=True)}
+            assert [list(tensor.shape) for tensor in tensors.values()] == info["shapes"]
+        self.arrived |= tensors.keys()
+        self.model.load_state_dict(tensors, strict=False)
 
     def score(self, prompt):
         if statuses := self.faults.get("statuses"):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from engine_requests import generate, siblings
-from servers import engine_settings
+from servers import engine_settings, leave_out
 from tiny import (
     ALONE,
     CHARACTERS,
@@ -21,7 +21,9 @@ from tiny import (
     save_model,
     trainer_for,
 )
+from tiny_families import save_family
 
+from surefoot import RunError
 from surefoot.sampling.vllm.teacher import ServedTeacher
 
 ENGINES = ["native", "transformers", "stand-in", "vllm"]
@@ -160,3 +162,42 @@ def test_a_server_with_a_key_and_more_banned_ids_than_a_request_can_name(engine,
         lines = [trainer.step(step)[0] for step in (1, 2)]
         drawn = sampled(trainer, siblings([30], 8, max_tokens=8))
     assert max(each.tokens.max() for each in drawn) < 64 and max(line["logprob_gap"] for line in lines) < 1e-3
+
+
+def save_for_vllm(folder, family):
+    """vLLM's kernels need wider layers than the other tests have."""
+    sizes = {"hidden_size": 64, "head_dim": 64, "num_attention_heads": 2, "intermediate_size": 64}
+    if family == "qwen3_moe":
+        sizes["moe_intermediate_size"] = 32
+    return save_family(folder, family, **sizes)
+
+
+@pytest.mark.parametrize(
+    ("family", "left_out"),
+    [("gpt_oss", "1.self_attn.sinks"), ("qwen3_moe", "1.mlp.experts.2.up_proj"), ("qwen2", "0.self_attn.k_proj.bias")],
+)
+def test_vllm_gets_every_weight_and_misses_none_unseen(family, left_out, tmp_path, monkeypatch):
+    folder = save_for_vllm(tmp_path / "model", family)
+    changes = {"output": tmp_path / "run", "rows": 3, "rollout.carry": 8}
+    with engine_settings("vllm", folder) as settings, trainer_for(folder, **settings, **changes) as trainer:
+        lines = [trainer.step(step)[0] for step in range(1, 9)][1:]
+        assert all(line["updates"] and line["logprob_gap"] < 2e-4 for line in lines), lines
+        leave_out(left_out, monkeypatch)
+        with pytest.raises(RunError, match="left 1 weights"):
+            trainer.step(9)
+
+
+def test_vllm_follows_an_adapter_on_fused_experts(tmp_path):
+    folder = save_for_vllm(tmp_path / "model", "qwen3_moe")
+    changes = {"lora": {"rank": 2, "targets": ["q_proj", "experts"]}, "optim.lr": 0.05, "output": tmp_path / "run"}
+    changes |= {"loss.kl": 1e-9, "precision": "bf16", "rows": 3}
+    with engine_settings("vllm", folder) as settings, trainer_for(folder, **settings, **changes) as trainer:
+        lines = [trainer.step(step)[0] for step in (1, 2, 3)]
+    assert max(line["logprob_gap"] for line in lines) < 0.06 and lines[2]["kl"] > 0.2
+
+
+def test_vllm_takes_the_models_changed_config(tmp_path):
+    folder = save_for_vllm(tmp_path / "model", "llama")
+    changes = {"model_config.rope_scaling": {"rope_type": "yarn", "factor": 4}, "output": tmp_path / "run", "rows": 2}
+    with engine_settings("vllm", folder) as settings, trainer_for(folder, **settings, **changes) as trainer:
+        assert trainer.step(1)[0]["logprob_gap"] < 2e-4

@@ -2,17 +2,22 @@
 
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import psutil
 import pytest
-from servers import stand_in
+import torch
+from servers import leave_out, stand_in
 from tiny import settings_for, tokens_of, trainer_for
 
 import surefoot
 from surefoot import InputError, RunError
 from surefoot.config import load_config
+from surefoot.launch.failures import FailureReport, WorkersLost, diagnose
 from surefoot.models.spec import ModelSpec
-from surefoot.sampling.vllm import client, engine, server
+from surefoot.sampling.base import SamplingParams, run_to_completion
+from surefoot.sampling.vllm import client, engine, gpu_transfer, server, weights
 
 
 @pytest.fixture(autouse=True)
@@ -64,12 +69,70 @@ def test_a_prefix_cache_that_a_request_holds_is_still_cleared(llama):
     assert given.routes.count("/reset_prefix_cache?reset_running_requests=true") == 2
 
 
-def test_lora_on_fused_experts_is_refused_before_a_server_is_started(models, tmp_path):
-    settings = settings_for(models("qwen3_moe"), lora={"rank": 2}, **as_python(tmp_path, "echo 'Error: started'"))
-    with pytest.raises(InputError, match="fused experts"):
-        surefoot.train(**settings)
-    with pytest.raises(RunError, match="Error: started"):
-        surefoot.train(**settings | {"lora.targets": ["q_proj", "o_proj"]})
+def test_vllm_is_told_of_lora_on_fused_experts(models, tmp_path):
+    model = models("qwen3_moe")
+    lora = {"rank": 2, "targets": ["q_proj", "experts"]}
+    with pytest.raises(RunError, match="Error: True"):
+        script = 'case "$*" in *--enable-mixed-moe-lora-format*) echo "Error: True";; esac'
+        surefoot.train(**settings_for(model, lora=lora, **as_python(tmp_path, script)))
+    with stand_in(model) as (given, settings), trainer_for(model, rows=1, lora=lora, **settings) as trainer:
+        assert max(trainer.step(step)[0]["logprob_gap"] for step in (1, 2)) < 1e-5
+    assert given.last_adapter["is_3d_lora_weight"] is True
+
+
+def test_a_weight_that_does_not_arrive_is_caught_before_it_is_sampled_from(llama, monkeypatch):
+    with stand_in(llama) as (given, settings), trainer_for(llama, rows=1, **settings) as trainer:
+        leave_out("layers.1.mlp.up_proj", monkeypatch)
+        with pytest.raises(RunError, match=r"left 1 weights .* such as model\.layers\.1\.mlp\.up_proj"):
+            trainer.step(1)
+    assert "/inference/v1/generate" not in given.routes
+
+
+def test_the_groups_are_spread_evenly_over_the_servers(llama, monkeypatch):
+    with stand_in(llama) as (first, settings), stand_in(llama) as (second, _):
+        settings["vllm.urls"] = [first.url, second.url]
+        with trainer_for(llama, rows=4, **settings) as trainer, trainer.rollouts.engine.serving(trainer.policy):
+            vllm = trainer.rollouts.engine
+            with monkeypatch.context() as patch:
+                for rank in range(4):  # As four workers with a group each.
+                    patch.setattr(vllm, "world", SimpleNamespace(rank=rank))
+                    run_to_completion(vllm.generate(np.array([30]), SamplingParams(0, 1, group=rank)))
+    assert [each.routes.count("/inference/v1/generate") for each in (first, second)] == [2, 2]
+
+
+def through_gpus(vllm, monkeypatch):
+    """Makes an engine on a CPU take a GPU's way, with each tensor as its own handle."""
+    monkeypatch.setattr(weights, "PART_BYTES", 10_000)
+    monkeypatch.setattr(gpu_transfer, "reduce_tensor", lambda tensor: (None, tensor))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(uuid="gpu"))
+    vllm.uses_files = False
+    vllm.sleeps = True
+    vllm.own_gpus = [torch.device("cpu")]
+
+
+def test_on_a_gpu_the_weights_take_no_file_and_sleep_drops_them(llama, monkeypatch):
+    with stand_in(llama) as (given, settings), trainer_for(llama, rows=2, **settings) as trainer:
+        through_gpus(trainer.rollouts.engine, monkeypatch)
+        assert max(trainer.step(step)[0]["logprob_gap"] for step in (1, 2)) < 1e-5
+        assert not list(trainer.rollouts.engine.folder.iterdir())
+    assert given.routes.count("/update_weights") > 4 and given.routes.count("/sleep?level=2") == 2
+    assert given.routes.index("/wake_up") < given.routes.index("/start_weight_update")
+
+
+def test_sleep_keeps_the_base_under_an_adapter(llama):
+    with stand_in(llama) as (given, settings), trainer_for(llama, rows=1, lora={"rank": 2}, **settings) as trainer:
+        trainer.rollouts.engine.sleeps = True
+        trainer.step(1)
+    assert "/sleep?level=1" in given.routes
+
+
+def test_on_a_gpu_a_dead_server_restarts_the_workers(llama, tmp_path, monkeypatch):
+    settings = as_python(tmp_path, f'shift 3; exec {sys.executable} {Path(__file__).with_name("stand_in.py")} "$@"')
+    with trainer_for(llama, rows=1, **settings) as trainer, pytest.raises(RunError, match="vLLM died") as caught:
+        through_gpus(trainer.rollouts.engine, monkeypatch)
+        trainer.rollouts.engine.clients[0].call("/fault", {"die": True})
+        trainer.step(1)
+    assert isinstance(diagnose({0: FailureReport.of(caught.value)}, {}, [], 60), WorkersLost)
 
 
 def test_vllm_serve_starts_in_a_build_with_another_name_and_no_api_server_module(llama, tmp_path):

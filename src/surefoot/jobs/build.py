@@ -41,7 +41,6 @@ from surefoot.sampling.native.probe import probe_engine
 from surefoot.sampling.transformers_engine import TransformersEngine
 from surefoot.sampling.vllm.engine import VllmEngine
 from surefoot.sampling.vllm.teacher import ServedTeacher
-from surefoot.sampling.vllm.weights import check_adapter
 from surefoot.training.divergence import DivergenceDetector
 from surefoot.training.evaluation import Evaluator
 from surefoot.training.health import HealthMonitor
@@ -289,13 +288,12 @@ def _build_engine(setup: JobSetup, policy: Model) -> Engine:
     template = setup.inputs.encoder.template
     stop_rules = StopRules(template.stop_ids(configured_eos), template.decode)
     if settings.engine == "vllm" and config.online:
-        check_adapter(policy)
         if base_rows(backbone.lm):
             raise InputError(
                 "This run trains the rows of some tokens, which vLLM cannot load. Go on with rollout.engine=native."
             )
         share = setup.memory_plan.vllm_share
-        return VllmEngine(config, setup.world, stop_rules, setup.inputs.spec, _longest_sampled(setup), share)
+        return VllmEngine(config, policy, stop_rules, setup.inputs.spec, _longest_sampled(setup), share)
     if settings.engine == "native" and not policy.is_packed:
         raise InputError("rollout.engine=native needs the fast path, which this model cannot take. Use `auto`.")
     if policy.sampled_in and not policy.is_packed:

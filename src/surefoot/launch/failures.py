@@ -3,11 +3,12 @@
 import re
 import time
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Self
 
-from surefoot.errors import RESUMES, STOPPED, InputError, RunError, first_line, log
+from surefoot.errors import RESUMES, STOPPED, InputError, RunError, ServerLost, first_line, log
 from surefoot.launch.progress import Progress
 
 GRACE_SECONDS = 3.0
@@ -49,6 +50,8 @@ class FailureReport:
     def of(cls, error: BaseException) -> Self:
         if isinstance(error, InputError):
             return cls("input", str(error))
+        if isinstance(error, ServerLost):
+            return cls("device", str(error))
         if isinstance(error, RunError):
             return cls("run", str(error))
         if isinstance(error, KeyboardInterrupt):
@@ -155,6 +158,18 @@ def diagnose(
             missing = f"worker {', '.join(map(str, behind[:8]))}"
         return WorkersLost(f"Worker {cause.rank} lost contact with {missing} ({cause.message})")
     return WorkersLost(f"The workers could not be started or reached ({otherwise})")
+
+
+@contextmanager
+def naming_lost_contact(rank: int) -> Iterator[None]:
+    """Explains a failed collective in a worker that has no launcher of ours to report to, as under torchrun."""
+    try:
+        yield
+    except Exception as error:
+        report = FailureReport.of(error)
+        if report.kind not in ("contact", "timeout"):
+            raise
+        raise RunError(f"Worker {rank} lost contact with the others ({report.message}). {RESUMES}") from None
 
 
 def with_restarts(attempt: Callable[[], Any], restarts: int, stop_requested: Callable[[], bool]) -> Any:

@@ -8,6 +8,7 @@ from surefoot.collector import gc_paused
 from surefoot.data.progress import announce_large_data
 from surefoot.errors import InputError
 from surefoot.jobs.requests.refusals import refuse_hidden
+from surefoot.launch.failures import naming_lost_contact
 from surefoot.launch.job import Job, StopSignal, is_under_torchrun
 from surefoot.reporting.console import messages_to_stderr
 
@@ -47,7 +48,8 @@ def _launch_here(job: Job, stop: StopSignal) -> Any:
         world_size = int(os.environ["WORLD_SIZE"])
         if config.workers not in (None, world_size):
             raise InputError(f"workers={config.workers}, but torchrun started {world_size}. Leave workers out.")
-        return worker.run_in_group(job, stop, "env://")
+        with naming_lost_contact(int(os.environ["RANK"])):
+            return worker.run_in_group(job, stop, "env://")
 
     gpus_per_worker = 1 + config.vllm.gpus_per_worker
     count = config.workers or max(1, gpus // gpus_per_worker)

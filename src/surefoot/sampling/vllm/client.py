@@ -40,13 +40,15 @@ class Unreachable(Exception):
 
 @dataclass(frozen=True)
 class WeightUpdate:
-    """One version of the policy, as files that a server can read."""
+    """One version of the policy. Its files, if it has any, can be loaded again after a restart."""
 
     version: str
     parts: tuple[Path, ...] = ()
     head_sum: float = 0.0
     """The sum of the head's first columns, in the server's precision."""
     adapter: Path | None = None
+    is_fused: bool = False
+    """Whether the adapter has one pair of matrices for all of a layer's experts."""
     masked_ids: tuple[int, ...] = ()
     """Ids that the server must never draw, where they are too many for each request to name."""
 
@@ -98,25 +100,57 @@ class Client:
         return self.call("/weight_info")["weight_version"] == update.version
 
     def load(self, update: WeightUpdate) -> None:
-        """Syncs weights or a LoRA adapter to the vLLM server. The version is set last, once they are verified."""
+        """Makes the vLLM server load an update's files."""
+        if update.adapter:
+            self._load_adapter(update)
+            return
+        self.begin_update()
+        for part in update.parts:
+            self.send_part({"path": str(part)})
+        self.finish_update(update)
+
+    def begin_update(self) -> None:
+        self.call("/start_weight_update", {})
+
+    def send_part(self, update_info: dict[str, Any]) -> None:
+        self.call("/update_weights", {"update_info": update_info})
+
+    def finish_update(self, update: WeightUpdate) -> None:
+        """Ends an update of all weights. The server's version is set last, once they are verified."""
+        self.call("/finish_weight_update", {})
+        self._verify_arrivals()
+        self._verify_head(update)
+        self._mask(update)
+        self._reset_caches()
+        self.call("/update_weight_version", {"new_version": update.version})
+        self._verify_version(update)
+
+    def _load_adapter(self, update: WeightUpdate) -> None:
+        self._mask(update)
+        # Under a name that it has seen, vLLM would keep the old adapter.
+        for old in self.adapters():
+            self.call("/v1/unload_lora_adapter", {"lora_name": old})
+        self._reset_caches()
+        body = {"lora_name": update.version, "lora_path": str(update.adapter), "is_3d_lora_weight": update.is_fused}
+        self.call("/v1/load_lora_adapter", body)
+        self._verify_version(update)
+
+    def _mask(self, update: WeightUpdate) -> None:
         if update.masked_ids:
             self.call("/collective_rpc", {"method": "surefoot_mask", "args": [json.dumps(update.masked_ids)]})
-        if update.adapter:
-            # Under a name that it has seen, vLLM would keep the old adapter.
-            for old in self.adapters():
-                self.call("/v1/unload_lora_adapter", {"lora_name": old})
-            self._reset_caches()
-            self.call("/v1/load_lora_adapter", {"lora_name": update.version, "lora_path": str(update.adapter)})
-        else:
-            self.call("/start_weight_update", {})
-            for part in update.parts:
-                self.call("/update_weights", {"update_info": {"path": str(part)}})
-            self.call("/finish_weight_update", {})
-            self._verify_head(update)
-            self._reset_caches()
-            self.call("/update_weight_version", {"new_version": update.version})
+
+    def _verify_version(self, update: WeightUpdate) -> None:
         if not self.has_weights(update):
             raise RunError(f"The vLLM server at {self.url} accepted new weights, and does not hold them.")
+
+    def _verify_arrivals(self) -> None:
+        by_worker = self.call("/collective_rpc", {"method": "surefoot_missing"})["results"]
+        missing = sorted({name for names in by_worker for name in json.loads(names)})
+        if missing:
+            raise RunError(
+                f"An update left {len(missing)} weights in the vLLM server at {self.url} stale or half written, such "
+                f"as {missing[0]}, so nothing was sampled from it. Use rollout.engine=native, or LoRA."
+            )
 
     def _reset_caches(self) -> None:
         """Clears the encoder and prefix caches, with retries: vLLM refuses while any request holds a block."""

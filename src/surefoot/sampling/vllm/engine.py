@@ -8,7 +8,7 @@ import socket
 import tempfile
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -16,21 +16,22 @@ from typing import Any
 from uuid import uuid4
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from surefoot.config import Config
 from surefoot.device import empty_cache, gpu_count, is_gpu
-from surefoot.errors import InputError, RunError
+from surefoot.errors import InputError, RunError, ServerLost
 from surefoot.groups import ImageSpan
 from surefoot.models.model import Model
 from surefoot.models.spec import ModelSpec
-from surefoot.parallel.world import World
 from surefoot.sampling.base import Engine, Generation, SamplingParams
 from surefoot.sampling.completion import Completion, StopRules
+from surefoot.sampling.vllm import gpu_transfer
 from surefoot.sampling.vllm.client import SERVED_NAME, Client, Unreachable, WeightUpdate
-from surefoot.sampling.vllm.protocol import parse_response, prompt_body, sampling_body
+from surefoot.sampling.vllm.protocol import masked_ids, parse_response, prompt_body, sampling_body
 from surefoot.sampling.vllm.server import POLL_SECONDS, ServerProcess, ServerSupervisor, server_command
-from surefoot.sampling.vllm.weights import write_update
+from surefoot.sampling.vllm.weights import has_fused_adapter, send_weights, write_update
 
 MAX_CONCURRENT_REQUESTS = 512
 MAX_ATTEMPTS = 5
@@ -40,9 +41,11 @@ CHECK_SECONDS = 1.0
 
 class VllmEngine(Engine):
     def __init__(
-        self, config: Config, world: World, stop_rules: StopRules, spec: ModelSpec, longest: int, memory_share: float
+        self, config: Config, policy: Model, stop_rules: StopRules, spec: ModelSpec, longest: int, memory_share: float
     ) -> None:
         """Starts or joins vLLM servers. One that we start takes `memory_share` of its GPUs. All workers call this."""
+        world = policy.backbone.placement.world
+        self.model = policy
         self.config = config
         self.world = world
         self.stop_rules = stop_rules
@@ -53,7 +56,12 @@ class VllmEngine(Engine):
             raise InputError("On a GPU, vLLM has no LoRA in fp32. Set precision=bf16, or rollout.engine=native.")
         shares_gpus = on_gpu and not config.vllm.gpus_per_worker and not config.vllm.urls
         self.sleeps = shares_gpus and not config.rollout.lag
+        self.uses_files = not on_gpu or bool(config.vllm.urls or policy.adapter)
         self.supervisors: list[ServerSupervisor] = []
+        self.local_ranks: list[int] = []
+        """The workers on this machine."""
+        self.own_gpus: list[torch.device] = []
+        """The GPUs of vLLM's on which this worker puts the weights."""
         self.folder: Path | None = None
         self.update = WeightUpdate("")
         self.threads = ThreadPoolExecutor(MAX_CONCURRENT_REQUESTS)
@@ -74,13 +82,16 @@ class VllmEngine(Engine):
         hostname = ""  # Servers that the user has started are shared by all workers.
         if not self.config.vllm.urls:
             hostname = socket.gethostname()
-        local_ranks = []
         used_gpus = []
         for rank, (other_hostname, gpu) in enumerate(self.world.all_gather_object((hostname, self.world.device.index))):
             if other_hostname == hostname:
-                local_ranks.append(rank)
+                self.local_ranks.append(rank)
                 used_gpus.append(gpu)
-        first_local_rank = local_ranks[0]
+        first_local_rank = self.local_ranks[0]
+        if not self.uses_files:
+            indices = vllm_gpus(gpu_count(), used_gpus, self.config.vllm.gpus_per_worker)
+            own = indices[self.local_ranks.index(self.world.rank) :: len(self.local_ranks)]
+            self.own_gpus = [torch.device(self.world.device.type, index) for index in own]
 
         def start_if_first() -> list[str]:
             if self.world.rank != first_local_rank:
@@ -103,8 +114,9 @@ class VllmEngine(Engine):
         else:
             self.folder = Path(tempfile.mkdtemp(prefix=".surefoot-weights-"))
             on_cpu = not is_gpu(self.world.device)
+            is_fused = has_fused_adapter(self.model)
+            command = server_command(config, self.spec, longest, self.memory_share, self.sleeps, on_cpu, is_fused)
             for number, gpus in enumerate(self._gpu_sets(used_gpus)):
-                command = server_command(config, self.spec, longest, self.memory_share, self.sleeps, on_cpu)
                 log_file = run_folder / "vllm" / f"server-{self.world.rank}-{number}.log"
                 process = ServerProcess(command, gpus, log_file, self.folder)
                 self.supervisors.append(
@@ -126,39 +138,68 @@ class VllmEngine(Engine):
     def _sleep(self) -> None:
         if self.sleeps:
             for supervisor in self.supervisors:
-                supervisor.sleep()
+                supervisor.sleep(keeps_weights=bool(self.model.adapter))
 
     def _wake_up(self) -> None:
+        empty_cache()
+        self.world.all_gather_object(None)  # Every worker has now freed its memory.
         if self.sleeps:
-            for supervisor in self.supervisors:
-                supervisor.wake_up()
+            self._on_each_server(ServerSupervisor.wake_up)
 
     def update_weights(self, model: Model, weight_overrides: Mapping[str, Tensor] | None = None) -> None:
         version = self.world.on_main(lambda: f"{SERVED_NAME}-{uuid4().hex[:12]}")
         for supervisor in self.supervisors:
             supervisor.update = None
+        if self.uses_files:
+            self._update_through_files(model, weight_overrides or {}, version)
+        else:
+            self._update_through_gpus(model, weight_overrides or {}, version)
+        self.model = model
+        self.checked_at = {}
+        self.last_prompt = ((), {})
+
+    def _update_through_files(self, model: Model, weight_overrides: Mapping[str, Tensor], version: str) -> None:
         version_folder = None
         if self.folder:
             if self.update.version:
                 shutil.rmtree(self.folder / self.update.version, ignore_errors=True)
             version_folder = self.folder / version
             version_folder.mkdir()
-        self.update = write_update(model, weight_overrides or {}, self.spec.base, version, version_folder)
+        self.update = write_update(model, weight_overrides, self.spec.base, version, version_folder)
+        self._wake_up()
+        self._on_each_server(lambda supervisor: supervisor.publish(self.update))
+
+    def _update_through_gpus(self, model: Model, weight_overrides: Mapping[str, Tensor], version: str) -> None:
+        def send(part: dict[str, Tensor]) -> None:
+            everyones = self.world.all_gather_object(gpu_transfer.share(part, self.own_gpus))
+            info = gpu_transfer.update_info(part, [everyones[rank] for rank in self.local_ranks])
+            self._on_each_server(lambda supervisor: supervisor.client.send_part(info))
+
+        self._wake_up()
+        self._on_each_server(ServerSupervisor.wait_until_healthy)
+        self._on_each_server(lambda supervisor: supervisor.client.begin_update())
+        head_sum = send_weights(model, weight_overrides, send)
+        self.update = WeightUpdate(version, head_sum=head_sum, masked_ids=masked_ids(model))
+        self._on_each_server(lambda supervisor: supervisor.client.finish_update(self.update))
+        for supervisor in self.supervisors:
+            supervisor.update = self.update
         empty_cache()
-        self.world.all_gather_object(None)  # Every worker has now freed its memory.
-        self.world.on_all(self._publish)
-        self.model = model
-        self.checked_at = {}
-        self.last_prompt = ((), {})
+
+    def _on_each_server(self, action: Callable[[ServerSupervisor], None]) -> None:
+        """Runs `action` for all servers of all machines at once. All workers call this together."""
+
+        def on_own_servers() -> None:
+            try:
+                with ThreadPoolExecutor() as pool:
+                    list(pool.map(action, self.supervisors))
+            except Unreachable as error:
+                raise ServerLost(f"vLLM failed during an update: {error}") from None
+
+        self.world.on_all(on_own_servers)
 
     def sleep(self) -> None:
         self.world.all_gather_object(None)
         self.world.on_all(self._sleep)
-
-    def _publish(self) -> None:
-        self._wake_up()
-        with ThreadPoolExecutor() as pool:
-            list(pool.map(lambda supervisor: supervisor.publish(self.update), self.supervisors))
 
     async def generate(
         self, prompt: np.ndarray, params: SamplingParams, images: Sequence[ImageSpan] = ()
@@ -170,7 +211,7 @@ class VllmEngine(Engine):
         if self.update.adapter:
             body["model"] = self.update.version
         # Siblings and their later turns go to one server, whose prefix cache then holds their prompt once.
-        client = self.clients[(self.world.rank + params.group) % len(self.clients)]
+        client = self.clients[params.group % len(self.clients)]
         cancelled = threading.Event()
         try:
             for attempt in range(1, MAX_ATTEMPTS + 1):
@@ -199,7 +240,7 @@ class VllmEngine(Engine):
         while not cancelled.is_set():
             for supervisor in self.supervisors:
                 if supervisor.failure:
-                    raise RunError(supervisor.failure)
+                    raise supervisor.failure
             with suppress(Unreachable):
                 if client.has_weights(self.update):
                     return
@@ -216,15 +257,18 @@ class VllmEngine(Engine):
             shutil.rmtree(self.folder, ignore_errors=True)
 
 
+def vllm_gpus(count: int, used: Sequence[int], gpus_per_worker: int) -> list[int]:
+    """Returns the indices of the GPUs that vLLM runs on, among `count` of which the trainer has `used` some."""
+    if not gpus_per_worker:
+        return list(used)
+    return [index for index in range(count) if index not in used][: gpus_per_worker * len(used)]
+
+
 def gpu_sets(
     visible: Sequence[str], used: Sequence[int], gpus_per_worker: int, tensor_parallel: int
 ) -> list[list[str]]:
     """Returns the GPUs of each vLLM server on a machine, given the `visible` ones and those `used` by the trainer."""
-    if gpus_per_worker:
-        unused = [gpu for index, gpu in enumerate(visible) if index not in used]
-        gpus = unused[: gpus_per_worker * len(used)]
-    else:
-        gpus = [visible[index] for index in used]
+    gpus = [visible[index] for index in vllm_gpus(len(visible), used, gpus_per_worker)]
     if not gpus or len(gpus) % tensor_parallel:
         raise InputError(
             f"vllm.tensor_parallel={tensor_parallel} does not divide the {len(gpus)} GPUs that this machine has for "

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from surefoot.config import Config
 from surefoot.config.revisions import by_repository
-from surefoot.errors import InputError, RunError, first_line, log
+from surefoot.errors import InputError, RunError, ServerLost, first_line, log
 from surefoot.models.spec import ModelSpec
 from surefoot.processes.guard import Guard
 from surefoot.sampling.vllm.client import SERVED_NAME, Client, Unreachable, WeightUpdate
@@ -27,7 +27,13 @@ _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
 
 def server_command(
-    config: Config, spec: ModelSpec, longest: int, memory_share: float, sleeps: bool, on_cpu: bool
+    config: Config,
+    spec: ModelSpec,
+    longest: int,
+    memory_share: float,
+    sleeps: bool,
+    on_cpu: bool,
+    adapts_experts: bool = False,
 ) -> list[str]:
     settings = config.vllm
     base = spec.base
@@ -55,6 +61,7 @@ def server_command(
     if config.lora.rank:
         options["max-lora-rank"] = _max_lora_rank(config.lora.rank)
         switches["enable-lora"] = True
+        switches["enable-mixed-moe-lora-format"] = adapts_experts
     if spec.overrides:
         options["hf-overrides"] = json.dumps(spec.overrides)
     revision = by_repository(config.revisions).get(base)
@@ -85,6 +92,7 @@ def _server_environment(gpus: Sequence[str]) -> dict[str, str]:
         "PYTHONPATH": str(Path(__file__).with_name("plugin")),
         "VLLM_SERVER_DEV_MODE": "1",
         "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
+        "VLLM_ALLOW_INSECURE_SERIALIZATION": "1",  # IPC handles are pickled. Only our user can open the socket.
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_HOST_IP": "127.0.0.1",
     }
@@ -148,7 +156,7 @@ class ServerSupervisor:
         self.process = process
         self.restarts = restarts
         self.update: WeightUpdate | None = None
-        self.failure: str | None = None
+        self.failure: RunError | None = None
         self.is_asleep = False
         self.last_healthy_at = math.inf
         self.lock = threading.Lock()
@@ -174,11 +182,20 @@ class ServerSupervisor:
             with suppress(Unreachable):  # The thread loads it once the server is back.
                 self.client.load(update)
 
-    def sleep(self) -> None:
-        """Puts the vLLM server to sleep, which frees its GPU memory for the trainer."""
+    def sleep(self, keeps_weights: bool) -> None:
+        """Puts the vLLM server to sleep, which frees its GPU memory. Weights that it keeps wait on the host."""
         with self.lock:
             self.is_asleep = True
-            self._switch("/sleep?level=1", "go to sleep", "It needs room for its weights in the host's memory.")
+            route = f"/sleep?level={1 if keeps_weights else 2}"
+            self._switch(route, "go to sleep", "With LoRA it needs room for its weights in the host's memory.")
+
+    def wait_until_healthy(self) -> None:
+        """Waits for any restart of the server."""
+        deadline = time.monotonic() + self.client.timeout
+        while not self.client.is_healthy():
+            if self.failure or time.monotonic() > deadline:
+                raise self.failure or RunError(f"vLLM was not back in {self.client.timeout:g} s.")
+            time.sleep(POLL_SECONDS)
 
     def wake_up(self) -> None:
         with self.lock:
@@ -203,10 +220,12 @@ class ServerSupervisor:
                     self._restore()
                 except Unreachable:
                     continue
-                except (RunError, InputError) as error:
-                    self.failure = str(error)
+                except RunError as error:
+                    self.failure = error
+                except InputError as error:
+                    self.failure = RunError(str(error))
                 except Exception as error:  # Whoever waits for this server must hear of it.
-                    self.failure = first_line(error)
+                    self.failure = RunError(first_line(error))
 
     def _restore(self) -> None:
         if self.is_asleep:  # A new server would start awake, and take the memory that the trainer is using.
@@ -222,6 +241,8 @@ class ServerSupervisor:
                 raise RunError(
                     f"vLLM died, and no restart is left (parallel.restarts): {self.process.last_logged_error()}"
                 )
+            if self.update and not (self.update.parts or self.update.adapter):
+                raise ServerLost(f"vLLM died: {self.process.last_logged_error()}")
             log.warning(f"vLLM died, and is started again: {self.process.last_logged_error()}")
             self.restarts -= 1
             self.process.start()

@@ -1,47 +1,41 @@
 """Runs inside vLLM's workers, perhaps in another environment, so it imports nothing from surefoot.
 
-It adds a backend to vLLM's weight-transfer API that reads each part of an update from a safetensors file. That works
-the same on GPUs and CPUs, shared or not, and between different versions of torch.
+It extends vLLM's IPC weight transfer: a part may also be a safetensors file, and all that arrives is counted.
 """
 
 import json
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from safetensors.torch import load_file
+from surefoot_arrivals import Arrivals
 from vllm.distributed.weight_transfer import WeightTransferEngineFactory
-from vllm.distributed.weight_transfer.base import WeightTransferEngine, WeightTransferInitInfo, WeightTransferUpdateInfo
+from vllm.distributed.weight_transfer.ipc_engine import IPCWeightTransferEngine
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
-from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
 
 
-@dataclass
-class Part(WeightTransferUpdateInfo):
-    path: str
-
-
-class FileEngine(WeightTransferEngine):
-    init_info_cls = WeightTransferInitInfo
-    update_info_cls = Part
-
-    def init_transfer_engine(self, init_info: Any) -> None:
-        """Sets up no connection for weight transfer, since the weights come as files."""
-
-    def shutdown(self) -> None:
-        """Does nothing, since vLLM's weight transfer through files has no connection to close."""
+class CheckedEngine(IPCWeightTransferEngine):
+    arrivals: Arrivals
 
     def start_weight_update(self) -> None:
-        initialize_layerwise_reload(self.model)
+        named = dict(self.model.named_parameters(remove_duplicate=False))
+        tied = named.keys() - dict(self.model.named_parameters()).keys()
+        if self.device.type == "cpu":  # There vLLM packs the experts only when it makes their kernel.
+            for module in self.model.modules():
+                if getattr(getattr(module, "quant_method", None), "moe_kernel", None):
+                    module.quant_method.moe_kernel = None
+        super().start_weight_update()
+        self.arrivals = Arrivals(self.model, tied)
 
     def update_weights(self, update_info: dict[str, Any]) -> None:
-        self.receive_weights(self.parse_update_info(update_info))  # vLLM's version also waits for an accelerator.
-
-    def receive_weights(self, update_info: Part) -> None:
-        self.model.load_weights(load_file(update_info.path, str(self.device)).items())
+        with self.arrivals:
+            if "path" in update_info:
+                self.model.load_weights(load_file(update_info["path"], str(self.device)).items())
+            else:
+                super().update_weights(update_info)
 
     def finish_weight_update(self) -> None:
-        finalize_layerwise_reload(self.model, self.model_config)
+        super().finish_weight_update()
         # On a CPU the head multiplies by a packed copy, which is not renewed when it is tied to the embedding.
         head = _head(self.model)
         head.quant_method.process_weights_after_loading(head)
@@ -49,7 +43,12 @@ class FileEngine(WeightTransferEngine):
 
 class Extension:
     model_runner: Any
+    weight_transfer_engine: CheckedEngine
     device: torch.device
+
+    def surefoot_missing(self) -> str:
+        """Names, as JSON, this vLLM worker's parameters that the last update has not written in full."""
+        return json.dumps(self.weight_transfer_engine.arrivals.missing())
 
     def surefoot_head_sum(self, columns: str) -> float:
         """Sums the first `columns` of this vLLM worker's shard of the LM head, as a checksum of a weight sync."""
@@ -81,4 +80,4 @@ def _head(model: Any) -> Any:
     return embeddings[0]
 
 
-WeightTransferEngineFactory.register_engine("surefoot", FileEngine)
+WeightTransferEngineFactory.register_engine("surefoot", CheckedEngine)
