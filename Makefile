@@ -50,9 +50,10 @@ test-floors:
 test-gpu: .venv/installed-dev
 	HF_HUB_OFFLINE=1 $(BIN)/pytest tests/test_gpu.py
 
-# Installs nothing. It runs on the PYTHON that is given, or else on .venv's if there is one. PARTS picks some parts.
+# Installs nothing. It runs on the PYTHON that is given, or else on .venv's if there is one. PARTS picks some parts,
+# and DEADLINE bounds the seconds of all.
 gpu-report:
-	$(or $(if $(filter file,$(origin PYTHON)),$(wildcard $(BIN)/python)),$(PYTHON)) benchmarks/gpu_report.py $(PARTS)
+	$(or $(if $(filter file,$(origin PYTHON)),$(wildcard $(BIN)/python)),$(PYTHON)) benchmarks/gpu_report.py $(PARTS) $(if $(DEADLINE),--deadline $(DEADLINE))
 
 # Every figure of docs/performance.md. DATA holds the public data sets, and VLLM is the Python of an environment with vLLM.
 performance: .venv/installed-dev

@@ -4,11 +4,15 @@ import json
 import sys
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import cache
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from itertools import product
 from pathlib import Path
 from statistics import fmean
+from unittest import mock
 
+import numpy as np
 import peft
 import shapes
 import torch
@@ -17,7 +21,14 @@ from shapes import DEVICE, PROMPT_TOKENS
 from workloads import matmul_rate
 
 from surefoot import device
+from surefoot.config import Config
+from surefoot.jobs.checks.fit import planned
+from surefoot.ops.paged.cache import KVCache
+from surefoot.ops.paged.segments import Span
+from surefoot.ops.paged.tables import TritonPagedAttention, queries_per_segment, segment_tables
+from surefoot.ops.tiles import AttentionParams
 from surefoot.rollout.runner import RolloutRequest
+from surefoot.simulation.step import Lengths, simulate_step
 
 ON_GPU = device.is_gpu(DEVICE)
 DTYPE = torch.bfloat16 if device.has_fast_bf16(DEVICE) else torch.float32
@@ -40,8 +51,9 @@ class Workload:
     samples: int
     new_tokens: int
     lora_rank: int
-    plain_rows: int
+    plain_rows: int = 0
     """Sequences in one pass of the plain training step."""
+    offload: bool = False
 
     @property
     def rows(self) -> int:
@@ -50,7 +62,9 @@ class Workload:
     def __str__(self) -> str:
         trained = f"LoRA of rank {self.lora_rank}" if self.lora_rank else "all weights trained"
         prompts = f"{self.prompts} prompts of {PROMPT_TOKENS} tokens"
-        return f"{prompts} × {self.samples} samples of {self.new_tokens}, {trained}"
+        if self.offload:
+            trained += " through FSDP2 with offload"
+        return f"`{self.shape}`: {prompts} × {self.samples} samples of {self.new_tokens}, {trained}"
 
     def update_flop(self) -> float:
         """The least that the update needs: each prompt once, and no gradient for a frozen weight."""
@@ -75,7 +89,14 @@ WORKLOADS = {
     "tiny": Workload("tiny", prompts=2, samples=4, new_tokens=64, lora_rank=0, plain_rows=4),
     "0.6b": Workload("0.6b", prompts=16, samples=8, new_tokens=512, lora_rank=0, plain_rows=8),
     "8b": Workload("8b", prompts=8, samples=8, new_tokens=512, lora_rank=16, plain_rows=4),
+    "long": Workload("0.6b", prompts=2, samples=8, new_tokens=8192, lora_rank=0),
+    "experts": Workload("experts", prompts=8, samples=8, new_tokens=256, lora_rank=16),
+    "offload": Workload("0.6b", prompts=8, samples=8, new_tokens=256, lora_rank=0, offload=True),
 }
+if not ON_GPU:
+    WORKLOADS["long"] = replace(WORKLOADS["tiny"], prompts=1, new_tokens=256)
+    WORKLOADS["experts"] = replace(WORKLOADS["tiny"], shape="tiny-experts")
+    WORKLOADS["offload"] = replace(WORKLOADS["tiny"], offload=True)
 
 
 def seconds_of(work: Callable[[], object]) -> float:
@@ -149,10 +170,71 @@ def learn() -> Iterator[dict]:
     yield {"summary": f"{change} {forms_in_use(trainer)}"}
 
 
+def simulated_figures(workload: Workload, config: Config) -> dict:
+    """What the simulator says of the same step on an H100."""
+    config = config.updated({"device": "cuda", "precision": "bf16", "limits.prompt_tokens": PROMPT_TOKENS})
+    step = simulate_step(*planned(config, 1, 80), Lengths(PROMPT_TOKENS, workload.new_tokens))
+    return {
+        "decode_rate": step.reply_tokens / step.sampling.seconds,
+        "update_rate": step.reply_tokens / step.update_seconds,
+        "peak_gb": step.peak_bytes / 1e9,
+    }
+
+
+def attention() -> Iterator[dict]:
+    """Times a layer's paged attention for 8B's heads, in groups of 8 replies, at each size of `segment_kernel`."""
+    from triton.runtime.errors import OutOfResources
+
+    from surefoot.ops.paged import kernels
+
+    rows, keys, repeats = (128, 2048, 50) if ON_GPU else (2, 8, 1)
+    heads, kv_heads, size = (32, 8, 128) if ON_GPU else (4, 1, 16)
+    spans = []
+    for row in range(rows):
+        prompt = 1 + row // 8 * PROMPT_TOKENS + np.arange(PROMPT_TOKENS)
+        own = 1 + rows * PROMPT_TOKENS + row * keys + np.arange(keys)
+        spans.append(Span(range(row, row + 1), np.concatenate([prompt, own])))
+    query, key = (torch.randn(1, count, rows, size, dtype=DTYPE, device=DEVICE) for count in (heads, kv_heads))
+    cache = KVCache(1, DEVICE)
+    cache.grow(rows * (PROMPT_TOKENS + keys))
+    for stored in cache.layer(0, key):
+        stored.normal_()
+    positions = torch.full((rows,), PROMPT_TOKENS + keys - 1, device=DEVICE)
+    new_slots = torch.tensor([span.slots[-1] for span in spans], device=DEVICE)
+    read = (rows * keys + rows / 8 * PROMPT_TOKENS) * 2 * kv_heads * size * DTYPE.itemsize
+    options_for = kernels.segment_options
+
+    def share_of_bandwidth(queries: int, changes: dict) -> float:
+        tables = [torch.as_tensor(table, device=DEVICE) for table in segment_tables(spans, rows, queries)]
+        attend = TritonPagedAttention(cache, positions, new_slots, tables, queries)
+        once = partial(attend, 0, query, key, key, AttentionParams(size**-0.5, None, None, None))
+        with mock.patch.object(
+            kernels, "segment_options", lambda *given, **named: options_for(*given, **named) | changes
+        ):
+            once()  # Compiles.
+            return read * repeats / seconds_of(lambda: [once() for _ in range(repeats)]) / peaks()[1]
+
+    today = share_of_bandwidth(queries_per_segment(heads // kv_heads, size * DTYPE.itemsize, is_prefill=False), {})
+    shares = {}
+    grid = product((4, 8), (32, 64, 128), (2, 4), (3, 5)) if ON_GPU else [(4, 64, 4, 3)]
+    for queries, block_keys, warps, stages in grid:
+        sizes = f"{queries} queries, {block_keys} keys, {warps} warps, {stages} stages"
+        with suppress(OutOfResources):
+            changes = {"BLOCK_KEYS": block_keys, "num_warps": warps, "num_stages": stages}
+            shares[sizes] = share_of_bandwidth(queries, changes)
+            print(f"{sizes}: {shares[sizes]:.0%}")
+        best = "; ".join(f"{shares[name]:.0%} with {name}" for name in sorted(shares, key=shares.get)[:-4:-1])
+        yield {"summary": f"Today's sizes reach {today:.0%} of the bandwidth. The best reach {best}."}
+
+
 def surefoot(workload: Workload) -> Iterator[dict]:
     settings = {"steps": 2, "batch.prompts": workload.prompts, "lora.rank": workload.lora_rank}
     settings["rollout"] = {"samples": workload.samples, "max_tokens": workload.new_tokens}
+    if workload.offload:
+        settings["parallel"] = {"offload": True, "shard": "full"}
     with shapes.trainer_for(workload.shape, settings) as trainer:
+        if not workload.offload:  # The formula knows nothing of it.
+            yield {"simulated": simulated_figures(workload, trainer.config)}
         source = trainer.source
         steps = [trainer.step(step + 1)[0] for step in range(settings["steps"])]
         for metrics in steps:
@@ -212,7 +294,7 @@ def plain(workload: Workload) -> Iterator[dict]:
 def main(part: str, saved: Path) -> None:
     """Each figure is saved as soon as it is there, since the next may fail."""
     shape, _, name = part.rpartition("-")
-    measure = {function.__name__: function for function in (machine, learn, surefoot, generate, plain)}[name]
+    measure = {function.__name__: function for function in (machine, learn, attention, surefoot, generate, plain)}[name]
     arguments = [WORKLOADS[shape]] if shape else []
     peaks()  # While the device is empty.
     if ON_GPU:

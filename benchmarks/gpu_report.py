@@ -1,14 +1,16 @@
 """`make gpu-report`: tests, a run that must learn, and speeds, as Markdown. It needs no network and installs nothing.
 
-python benchmarks/gpu_report.py [PART ...] [--output FOLDER]
+python benchmarks/gpu_report.py [PART ...] [--output FOLDER] [--deadline SECONDS]
 
 Each part is a process of its own. One that fails or runs out of time is recorded, and the next goes on.
 """
 
 import argparse
 import json
+import math
 import os
 import sys
+import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -36,13 +38,14 @@ COLUMNS = {
     "flop_share": ("Of peak FLOP", "{:.0%}"),
     "peak_gb": ("Peak memory, GB", "{:.1f}"),
 }
+_STORED = "<!-- results: "
 
 
 def parts_for(shapes: tuple[str, ...]) -> list[str]:
-    parts = ["machine", *TESTS, "learn"]
-    for shape in shapes:
-        parts += [f"{shape}-{subject}" for subject in SUBJECTS]
-    return parts
+    """Our own times come first, since a deadline may cut the rest."""
+    ours = [f"{workload}-surefoot" for workload in (*shapes, "long", "experts", "offload")]
+    peers = [f"{shape}-{subject}" for shape in shapes for subject in ("generate", "plain")]
+    return ["machine", *ours, "attention", *peers, "learn", *TESTS]
 
 
 def command_for(part: str, figures: Path) -> list[str]:
@@ -51,35 +54,30 @@ def command_for(part: str, figures: Path) -> list[str]:
     return [sys.executable, str(ROOT / "benchmarks" / "gpu_parts.py"), part, str(figures)]
 
 
-def run_part(part: str, folder: Path) -> dict:
-    """Leaves its output in PART.log, and its result in PART.json."""
-    saved = folder / f"{part}.json"
-    saved.unlink(missing_ok=True)
-    log = folder / f"{part}.log"
+def run_part(part: str, log: Path, seconds: float) -> dict:
+    """Runs a part for at most `seconds`, adds its output to the log, and returns its result."""
     paths = [str(ROOT / "src"), *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONPATH": os.pathsep.join(paths), "PYTHONUNBUFFERED": "1"}
     environment["TRITON_INTERPRET"] = "0" if HAS_GPU else "1"
     began = time.monotonic()
-    with log.open("w") as output:
+    with tempfile.TemporaryDirectory() as scratch, log.open("a") as output:
+        print(f"\n==== {part}", file=output, flush=True)
+        saved = Path(scratch, "figures.json")
         process = psutil.Popen(command_for(part, saved), cwd=ROOT, env=environment, stdout=output, stderr=output)
         try:
-            status = process.wait(TIME_LIMIT)
+            status = process.wait(seconds)
         except psutil.TimeoutExpired:
             status = None
             _kill_with_children(process)
-    result = {}
-    if saved.exists():  # A part that fails may have measured something first.
-        result = json.loads(saved.read_text())
+        result = json.loads(saved.read_text()) if saved.exists() else {}  # One that fails may have measured first.
     last_line = log.read_text(errors="replace").strip().rpartition("\n")[2][:300]
     if status is None:
-        result["failure"] = f"It was stopped after {TIME_LIMIT} s."
+        result["failure"] = f"It was stopped after {seconds:.0f} s."
     elif status:
         result["failure"] = f"{last_line} (exit status {int(status)})"
     elif part in TESTS:
         result["summary"] = last_line
-    result["seconds"] = time.monotonic() - began
-    saved.write_text(json.dumps(result))
-    return result
+    return result | {"seconds": time.monotonic() - began}
 
 
 def _kill_with_children(process: psutil.Popen) -> None:
@@ -95,25 +93,37 @@ def outcome(result: dict) -> str:
     return result["summary"]
 
 
-def markdown(folder: Path) -> str:
-    """Of every part that has a result in the folder, so that parts can be taken one at a time."""
+def figures_of(result: dict) -> dict[str, str]:
+    """Returns each measured figure as text, by its column's title, with any simulated one beside it."""
+    cells = {}
+    for name, (title, form) in COLUMNS.items():
+        cells[title] = form.format(result[name]) if name in result else ""
+        if name in result.get("simulated", ()):
+            cells[title] += f" (simulated H100: {form.format(result['simulated'][name])})"
+    return cells
+
+
+def markdown(results: dict[str, dict]) -> str:
     parts = [["Part", "Seconds", "Result"]]
-    speeds = [["Shape", "What runs", *(title for title, _ in COLUMNS.values())]]
-    for part in parts_for(SHAPES):
-        if not (folder / f"{part}.json").exists():
-            continue
-        result = json.loads((folder / f"{part}.json").read_text())
-        if "seconds" not in result:  # The report itself was stopped during this part.
-            continue
+    speeds = [["Workload", "What runs", *(title for title, _ in COLUMNS.values())]]
+    for part in filter(results.get, parts_for(SHAPES)):
+        result = results[part]
         parts.append([f"`{part}`", f"{result['seconds']:.0f}", outcome(result)])
-        if not result.keys() & COLUMNS.keys():
-            continue
-        shape, subject = part.split("-")
-        row = [f"`{shape}`", SUBJECTS[subject]]
-        for name, (_, form) in COLUMNS.items():
-            row.append(form.format(result[name]) if name in result else "")
-        speeds.append(row)
+        if result.keys() & COLUMNS.keys():
+            workload, subject = part.split("-")
+            speeds.append([f"`{workload}`", SUBJECTS[subject], *figures_of(result).values()])
     return "\n".join(_table(rows) for rows in (speeds, parts) if len(rows) > 1)
+
+
+def save(results: dict[str, dict], report: Path) -> None:
+    """The report ends with its own results, so that parts can be taken again one at a time."""
+    stored = json.dumps(results).replace(">", r"\u003e")
+    report.write_text(f"{markdown(results)}\n{_STORED}{stored} -->\n")
+
+
+def stored_in(report: Path) -> dict[str, dict]:
+    text = report.read_text() if report.exists() else ""
+    return json.loads(text.partition(_STORED)[2].removesuffix(" -->\n") or "{}")
 
 
 def _table(rows: list[list[str]]) -> str:
@@ -127,25 +137,32 @@ def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts_for(SHAPES)))
     parser.add_argument("--output", type=Path, default=ROOT / "runs" / "gpu-report")
+    parser.add_argument("--deadline", type=float, default=math.inf, help="the seconds that all parts may take")
     options = parser.parse_args(arguments)
     for part in options.parts:
         if part not in parts_for(SHAPES):
             parser.error(f"there is no part {part}. Choose from {', '.join(parts_for(SHAPES))}.")
     folder = options.output.resolve()
     folder.mkdir(parents=True, exist_ok=True)
-    parts = options.parts
-    if not parts:
-        for part in parts_for(SHAPES):
-            (folder / f"{part}.json").unlink(missing_ok=True)
-        parts = parts_for(("0.6b", "8b") if HAS_GPU else ("tiny",))
-    results = []
+    report = folder / "report.md"
+    log = folder / "report.log"
+    results = stored_in(report) if options.parts else {}
+    if not results:
+        log.unlink(missing_ok=True)
+    parts = options.parts or parts_for(("0.6b", "8b") if HAS_GPU else ("tiny",))
+    deadline = time.monotonic() + options.deadline
     for part in parts:
         print(f"{part}: ", end="", flush=True)
-        results.append(run_part(part, folder))
-        print(outcome(results[-1]), flush=True)
-        (folder / "report.md").write_text(markdown(folder))
-    print(f"\n{markdown(folder)}\nThis is saved as {folder / 'report.md'}, beside each part's log.")
-    return int(any("failure" in result for result in results))
+        left = deadline - time.monotonic()
+        result = {"failure": "The deadline came first.", "seconds": 0}
+        if left > 0:
+            result = results[part] = run_part(part, log, min(TIME_LIMIT, left))
+        results.setdefault(part, result)
+        figures = [f" {title}: {cell}." for title, cell in figures_of(result).items() if cell]
+        print(outcome(result), *figures, sep="", flush=True)
+        save(results, report)
+    print(f"\n{markdown(results)}\nThis is saved as {report}, beside its log.")
+    return int(any("failure" in results[part] for part in parts))
 
 
 if __name__ == "__main__":

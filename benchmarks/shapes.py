@@ -19,6 +19,8 @@ from surefoot.config.parse import merge
 from surefoot.device import empty_cache, is_gpu, select_device
 from surefoot.jobs.build import build_components, build_training_loop
 from surefoot.jobs.setup import prepare
+from surefoot.launch.job import Job
+from surefoot.launch.worker import join
 from surefoot.parallel.world import World
 
 NAMES = (
@@ -37,11 +39,17 @@ SHAPES = {
     "7b": ("llama", 152064, 3584, 18944, 28, 28, 4, 128, False),
     "0.6b": ("qwen3", 151936, 1024, 3072, 28, 16, 8, 128, True),
     "8b": ("qwen3", 151936, 4096, 12288, 36, 32, 8, 128, False),
+    "llama-8b": ("llama", 128256, 4096, 14336, 32, 32, 8, 128, False),
+    "tiny-experts": ("qwen3_moe", 1024, 256, 768, 4, 4, 2, 64, True),
+    "experts": ("qwen3_moe", 151936, 2048, 6144, 6, 32, 4, 128, False),
 }
-"""A family and its sizes. `0.5b` and `7b` have Qwen2.5's, and `0.6b` and `8b` Qwen3's."""
+"""A family and its sizes. `0.5b` and `7b` have Qwen2.5's, `0.6b` and `8b` Qwen3's, and `llama-8b` Llama 3.1's.
+
+`experts` is Qwen3-30B-A3B with 6 of its 48 layers.
+"""
 SMALL = {"batch.prompts": 32}
 LARGE = {"batch.prompts": 16, "lora.rank": 16}
-SETTINGS = {"tiny": {}, "0.5b": SMALL, "7b": LARGE, "0.6b": SMALL, "8b": LARGE}
+SETTINGS = {"0.5b": SMALL, "7b": LARGE, "0.6b": SMALL, "8b": LARGE}
 PROMPT_TOKENS = 200
 DEVICE = select_device("auto", 0)
 transformers.utils.logging.disable_progress_bar()
@@ -51,13 +59,18 @@ def config_for(shape: str) -> transformers.PreTrainedConfig:
     """It has no end token, so every completion runs to its limit."""
     family, *values = SHAPES[shape]
     sizes = dict(zip(NAMES, values, strict=True))
+    if shape == "tiny-experts":
+        sizes |= {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
     return transformers.AutoConfig.for_model(family, **sizes, max_position_embeddings=32768, eos_token_id=None)
 
 
 def matrix_weights(config: transformers.PreTrainedConfig) -> tuple[int, int]:
     """How many weights a token is multiplied by, in the layers and in the head."""
     attention = 2 * (config.num_attention_heads + config.num_key_value_heads) * config.head_dim
-    layer = config.hidden_size * (attention + 3 * config.intermediate_size)
+    inner = config.intermediate_size
+    if config.model_type == "qwen3_moe":
+        inner = config.num_experts_per_tok * config.moe_intermediate_size
+    layer = config.hidden_size * (attention + 3 * inner)
     return config.num_hidden_layers * layer, config.vocab_size * config.hidden_size
 
 
@@ -90,8 +103,12 @@ def trainer_for(shape: str, changes: dict):
         save_random_model(shape, folder)
         gc.collect()
         empty_cache()
-        settings = {"model": folder, "data": rows, "rewards": "workloads:text_hash"} | SETTINGS[shape]
-        with prepare(load_config(merge(merge({}, settings), changes)), World(DEVICE)) as setup:
+        settings = {"model": folder, "data": rows, "rewards": "workloads:text_hash"} | SETTINGS.get(shape, {})
+        config = load_config(merge(merge({}, settings), changes))
+        world = World(DEVICE)
+        if config.parallel.offload:  # FSDP2 needs a process group, even of one.
+            world = join(Job("train", config), DEVICE, init_method=f"file://{folder}/group", rank=0, world_size=1)
+        with prepare(config, world) as setup:
             yield build_training_loop(setup, build_components(setup))
 
 

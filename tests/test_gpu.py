@@ -31,8 +31,7 @@ REQUESTS = [
 
 @pytest.mark.parametrize("algorithm", ["sft", "reward", "dpo", "ppo", "grpo"])
 @pytest.mark.parametrize("family", ["qwen3", "qwen2_5_vl"])
-def test_a_gpu_gives_the_cpus_step(models, family, algorithm, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+def test_a_gpu_gives_the_cpus_step(models, family, algorithm):
     results = []
     for world in (ALONE, GPU):
         with trainer_for(

@@ -10,12 +10,12 @@ SAVE = "import json, sys, time; json.dump({}, open(sys.argv[1], 'w')); "
 
 @pytest.fixture
 def report(tmp_path, monkeypatch):
-    def run(programs):
+    def run(programs, *options):
         """(exit status, the saved report)."""
         monkeypatch.setattr(
             gpu_report, "command_for", lambda part, saved: [sys.executable, "-c", programs[part], saved]
         )
-        return gpu_report.main([*programs, "--output", str(tmp_path)]), (tmp_path / "report.md").read_text()
+        return gpu_report.main([*programs, *options, "--output", str(tmp_path)]), (tmp_path / "report.md").read_text()
 
     return run
 
@@ -40,6 +40,21 @@ def test_a_part_that_hangs_is_stopped_and_can_be_taken_again_alone(report, monke
     assert status == 1 and "It was stopped after" in text
     status, text = report({"learn": SAVE.format({"summary": "It learnt."})})
     assert status == 0 and "3 passed" in text and "It learnt." in text and "Failed" not in text
+
+
+def test_a_deadline_loses_no_figure_and_leaves_one_report_and_one_log(report, tmp_path, capsys):
+    figures = {"decode_rate": 900, "simulated": {"decode_rate": 1000}, "summary": "Done --> here."}
+    programs = {"8b-surefoot": SAVE.format(figures), "learn": "import time; time.sleep(600)", "step-tests": "print(1)"}
+    status, text = report(programs, "--deadline", "3")
+    assert status == 1 and "| 900 (simulated H100: 1,000) |" in text
+    assert "It was stopped after" in text and "The deadline came first" in text
+    assert "8b-surefoot: Done --> here. Decoding, tokens/s: 900" in capsys.readouterr().out.splitlines()[0]
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["report.log", "report.md"]
+    assert "Done --> here" in report({"step-tests": "print(1)"})[1]
+
+
+def test_our_own_times_come_first():
+    assert gpu_report.parts_for(("0.6b", "8b"))[:3] == ["machine", "0.6b-surefoot", "8b-surefoot"]
 
 
 def test_the_test_files_that_it_names_exist():

@@ -1,4 +1,4 @@
-"""Speeds up the import of torch and transformers, and the reading of many rows."""
+"""Pauses the garbage collector for long imports, the reading of many rows and the capture of CUDA graphs."""
 
 import gc
 from collections.abc import Iterator

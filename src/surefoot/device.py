@@ -136,6 +136,12 @@ def has_fp8(device: torch.device) -> bool:
     return is_gpu(device) and torch.cuda.get_device_capability(device) >= (8, 9)
 
 
+def use_exact_fp32() -> None:
+    """Makes this process's fp32 products and convolutions IEEE ones. Many images turn TF32 on for all programs."""
+    torch.set_float32_matmul_precision("highest")
+    torch.backends.cudnn.allow_tf32 = False
+
+
 def free_memory(device: torch.device) -> int:
     if is_gpu(device):
         empty_cache()

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from tiny import trainer_for
 
 from surefoot import device
 
@@ -25,3 +26,11 @@ def test_bf16_counts_as_fast_unless_a_xeon_hides_its_amx(monkeypatch, name, feat
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: capabilities)
     assert device.has_bf16(CPU) == has_it
     assert device.has_fast_bf16(CPU) == is_faster
+
+
+def test_fp32_products_are_exact_whatever_the_process_had_set(llama):
+    torch.set_float32_matmul_precision("high")  # As TORCH_ALLOW_TF32_CUBLAS_OVERRIDE=1 leaves it.
+    torch.backends.cudnn.allow_tf32 = True
+    with trainer_for(llama, "sft") as trainer:
+        assert trainer.policy.is_packed
+        assert not torch.backends.cuda.matmul.allow_tf32 and not torch.backends.cudnn.allow_tf32

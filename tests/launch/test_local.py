@@ -94,6 +94,17 @@ def test_a_short_soak(tmp_path):
     assert done.returncode == 0 and done.stdout.count("2 kills") == 4, done.stdout + done.stderr
 
 
+def test_a_cut_link_under_torchrun_is_named(llama, monkeypatch):
+    def cut(*_):
+        raise RuntimeError("[../gloo/transport/tcp/pair.cc:534] Connection closed by peer [127.0.0.1]:4711")
+
+    for name, value in {"RANK": "1", "LOCAL_RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr("surefoot.launch.worker.run_in_group", cut)
+    with pytest.raises(surefoot.RunError, match=r"Worker 1 lost contact with the others .*closed by peer.*resumes"):
+        surefoot.train(**settings_for(llama))
+
+
 def test_the_cause_wins_over_its_symptoms():
     contact = FailureReport.of(RuntimeError("[gloo/transport/tcp/pair.cc] Connection closed by peer"))
 

@@ -44,6 +44,21 @@ def test_rotary(rows, angle_rows, device):
     assert_same(rotary, apply_rotary_pos_emb, rotary_shapes(rows, 5, angle_rows), device)
 
 
+def test_the_engines_functions_compile_under_a_function_mode(graphs):
+    class Watching(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            return function(*args, **(kwargs or {}))
+
+    inputs = [torch.randn(shape, device=graphs.device) for shape in rotary_shapes(1, 5, 1)]
+    logits = torch.randn(3, 300, device=graphs.device)
+    seeds = torch.arange(3, device=graphs.device)
+    with Watching():
+        rotated = compiled_rotary(*inputs)
+        tokens, _ = compiled_draw(logits, Softmax(), torch.ones(3, device=graphs.device), seeds, seeds)
+    torch.testing.assert_close(rotated, rotary(*inputs))
+    assert torch.equal(tokens, draw(logits.log_softmax(1), seeds, seeds))
+
+
 def test_compiled_rotary(graphs):
     for rows, tokens in SIZES:
         assert_same(compiled_rotary, apply_rotary_pos_emb, rotary_shapes(rows, tokens, 1), graphs.device)

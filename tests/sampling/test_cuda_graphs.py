@@ -1,5 +1,6 @@
 """The engine as it runs on a GPU: kernels, several steps at a time, buckets and replay. A CPU has stand-ins."""
 
+import gc
 from dataclasses import replace
 
 import pytest
@@ -98,7 +99,8 @@ def test_more_steps_move_nothing_more_between_host_and_device(policy):
 
 
 def test_the_probe_turns_on_what_agrees_and_warns_of_what_does_not(tmp_path, caplog, monkeypatch):
-    policy = policy_of(save_model(tmp_path, num_hidden_layers=1), WORLD, precision="bf16", lora={"rank": 2})
+    model = save_model(tmp_path, num_hidden_layers=1, head_dim=16)  # FlexAttention's probe warns of smaller heads.
+    policy = policy_of(model, WORLD, precision="bf16", lora={"rank": 2})
     probe_gpu(policy)
     assert policy.backbone.capabilities.paged_kernels and policy.backbone.capabilities.cuda_graphs
     assert policy.backbone.capabilities.compiled_draw
@@ -153,6 +155,12 @@ def test_a_capture_begins_with_no_idle_blocks_and_is_tried_again_after_out_of_me
         runner.run("key", step)
     runner.run("key", step)
     assert events == ["step", "empty", "step"] * 2 and "key" in runner.graphs
+
+
+def test_nothing_is_collected_during_a_capture():
+    collects = []
+    CudaGraphRunner(WORLD.device).run("key", lambda: collects.append(gc.isenabled()))
+    assert collects[:2] == [True, False] and gc.isenabled()  # The first run warms up.
 
 
 def test_buckets_are_few_and_waste_little():

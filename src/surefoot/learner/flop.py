@@ -28,9 +28,9 @@ class PassCost:
     @classmethod
     def of(cls, model: Model | Classifier) -> Self:
         if isinstance(model, Classifier):
-            return cls(2 * _active_weights(model.lm, model.lm.config), 0, 0)
+            return cls(2 * active_weights(model.lm, model.lm.config), 0, 0)
         config = model.backbone.text_config
-        body = _active_weights(decoder_of(model.backbone.lm), config)
+        body = active_weights(decoder_of(model.backbone.lm), config)
         head = 0 if model.head else config.hidden_size * config.vocab_size
         return cls(2 * body, 2 * head, 4 * attending_width(config), trains_all=not model.adapter)
 
@@ -68,7 +68,7 @@ def _keys_seen(groups: Sequence[Group]) -> int:
     return count
 
 
-def _active_weights(module: nn.Module, config: Any) -> int:
+def active_weights(module: nn.Module, config: Any) -> int:
     """Counts the weights in the matrices that a token passes through, without adapters and embeddings."""
     module = getattr(module, "base_layer", module)
     if isinstance(module, nn.Embedding):
@@ -81,4 +81,4 @@ def _active_weights(module: nn.Module, config: Any) -> int:
             count += weight.numel() // len(weight) * experts_per_token(config)
         elif weight.ndim == 2:
             count += weight.numel()
-    return count + sum(_active_weights(child, config) for child in module.children())
+    return count + sum(active_weights(child, config) for child in module.children())

@@ -10,6 +10,7 @@ import torch
 from surefoot.config import Config
 from surefoot.device import Tuning, is_gpu, tuning_for
 from surefoot.internals import is_grouped
+from surefoot.learner.flop import active_weights
 from surefoot.models.patches.recurrent import convolved_width, state_bytes
 from surefoot.models.patches.vision import decoder_of, tower_of
 from surefoot.models.precision import unrounded_weights
@@ -17,6 +18,7 @@ from surefoot.models.shapes import (
     cached_width,
     experts_per_token,
     fused_expert_weights,
+    is_fused_experts,
     key_width,
     layer_configs,
     query_width,
@@ -50,6 +52,10 @@ class ModelSizes:
     query_width: int = 0
     routed_width: int = 0
     """The width of what one token sends to its experts, summed over the layers."""
+    active: int = 0
+    """The number of weights in the decoder's matrices that a token is multiplied by."""
+    routed_share: float = 0.0
+    """The share of a layer's experts that a token goes to."""
     by_name: tuple[tuple[str, int], ...] = ()
     """The number of elements in each weight, by name. A tied weight appears under both of its names."""
 
@@ -64,6 +70,7 @@ class ModelSizes:
             tower += sum(weight.numel() for weight in module.parameters())
             module.requires_grad_(False)
         head = lm.get_output_embeddings()
+        stacks = [weight for module in filter(is_fused_experts, lm.modules()) for weight in module.parameters()]
         untied_head = 0
         if head is not None and not getattr(lm.config, "tie_word_embeddings", False):
             untied_head = head.weight.numel()
@@ -82,6 +89,8 @@ class ModelSizes:
             convolved_width=convolved_width(decoder_of(lm)),
             query_width=sum(map(query_width, layers)) // len(layers),
             routed_width=sum(map(is_grouped, lm.modules())) * experts_per_token(layers[-1]) * config.hidden_size,
+            active=active_weights(decoder_of(lm), config),
+            routed_share=experts_per_token(layers[-1]) / len(stacks[0]) if stacks else 0.0,
             by_name=tuple((name, weight.numel()) for name, weight in lm.named_parameters(remove_duplicate=False)),
         )
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from surefoot.config.sections import Images, Lora
 from surefoot.data.image_processor import ImageProcessor
+from surefoot.device import use_exact_fp32
 from surefoot.errors import InputError, log
 from surefoot.models.backbone import Backbone
 from surefoot.models.classifier import Classifier, is_decoder
@@ -124,6 +125,7 @@ class ModelLoader:
 
     def place(self) -> None:
         """Moves and shards each loaded model, probes its fast paths, and checks that it repeats its saved scores."""
+        use_exact_fp32()  # For the probes, and for precision=fp32.
         if self.uses_lora:
             for backbone in self.specs:
                 adapters.train_only(backbone.lm, self.trained_adapters.get(backbone, []))

@@ -31,7 +31,7 @@ def _draw(
     padding = (0, -logits.shape[1] % BLOCK)
     is_banned = pad(is_banned, padding, value=True)
     inputs = Transform(scale, softcap, temperatures, is_banned).apply(pad(logits, padding))
-    block_lses = inputs.unflatten(1, (-1, BLOCK)).logsumexp(2)  # [rows, blocks]
+    block_lses = torch.unflatten(inputs, 1, (-1, BLOCK)).logsumexp(2)  # [rows, blocks]
     block = (block_lses + noise[:, BLOCK:]).argmax(1, keepdim=True)  # [rows, 1]
 
     # The chosen block is transformed again, since a second reader of `inputs` would have them stored.

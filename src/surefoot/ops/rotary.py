@@ -34,13 +34,14 @@ def _rotate_compiled(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, backw
 def _rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> tuple[Tensor, ...]:
     """Rotates queries and keys [tokens, heads, head size] by angles [tokens, head size]."""
     signs = torch.arange(-1, 2, 2, device=sin.device)[:, None]  # [2, 1]
-    cos = cos.float().unflatten(1, (1, 2, -1))  # [tokens, 1, 2, half]
-    sin = sin.float().unflatten(1, (1, 2, -1)) * signs
+    # Dynamo cannot trace the method of this name under a function mode.
+    cos = torch.unflatten(cos.float(), 1, (1, 2, -1))  # [tokens, 1, 2, half]
+    sin = torch.unflatten(sin.float(), 1, (1, 2, -1)) * signs
     if backward:
         sin = sin.flip(2)
     outputs = []
     for inputs in (query, key):
-        halves = inputs.float().unflatten(2, (2, -1))  # [tokens, heads, 2, half]
+        halves = torch.unflatten(inputs.float(), 2, (2, -1))  # [tokens, heads, 2, half]
         outputs.append((halves * cos + halves.flip(2) * sin).flatten(2).to(inputs.dtype))
     return tuple(outputs)
 

@@ -74,7 +74,7 @@ def closing_lines(run: Run, advice: Iterable[str]) -> list[str]:
         lines.append(verdict)
     if run.best and not run.ranking.has_not_improved:
         lines += _overfitting(run)
-    if unfinished := next(reversed(run.metrics), {}).get("unfinished"):
+    if unfinished := sum(line.get("unfinished", 0) for line in run.metrics[-1:]):
         lines.append(f"{unfinished} groups are unfinished. The checkpoint has them, and more steps would train them.")
     for text in advice:
         lines.append(f"To try: {text}")

@@ -10,6 +10,7 @@ from surefoot.jobs.resolve import check_four_bit_base, with_precision_and_shardi
 from surefoot.memory import ModelSizes, Workload, advice, estimate
 from surefoot.memory.traffic import bytes_sent
 from surefoot.models.spec import resolve_model
+from surefoot.simulation.step import Lengths, simulate_step
 
 
 def check_fit(config: Config, devices: int, gigabytes: float) -> list[Finding]:
@@ -25,8 +26,22 @@ def check_fit(config: Config, devices: int, gigabytes: float) -> list[Finding]:
     needed = estimate(config, sizes, workload)
     text = f"about {describe_memory(needed)} on each of {devices} devices with {gigabytes:g} GB"
     if sum(needed.values()) <= workload.device_bytes:
-        return [*findings, Finding("memory", "ok", f"It fits: {text}")]
+        return [*findings, *_step_time(config, sizes, workload), Finding("memory", "ok", f"It fits: {text}")]
     return [*findings, Finding("memory", "failed", f"It does not fit: {text}. {advice(config, sizes, workload)}")]
+
+
+def _step_time(config: Config, sizes: ModelSizes, workload: Workload) -> list[Finding]:
+    """Simulates a step, if the run samples on GPUs of its own."""
+    if not (config.online and workload.on_gpu) or config.vllm.urls:
+        return []
+    lengths = Lengths(max(1, workload.prompt // 4), config.longest_completion / 2)
+    step = simulate_step(config, sizes, workload, lengths, is_quick=True)
+    text = (
+        f"Simulated on H100s, with replies of {lengths.mean_reply:.0f} tokens on average, a step takes about "
+        f"{step.seconds:.0f} s, of which sampling is {step.sampling.seconds:.0f} s. An engine decodes up to "
+        f"{step.sampling.most_rows} replies at once, and {step.sampling.mean_rows:.0f} on average."
+    )
+    return [Finding("time", "ok", text)]
 
 
 def planned(config: Config, devices: int, gigabytes: float) -> tuple[Config, ModelSizes, Workload]:

@@ -145,7 +145,7 @@ def plain_scores(lm: Any, head: Tensor | None, proof: Proof, device: torch.devic
 
 
 def _is_exact(model: Model) -> bool:
-    """Whether a model's scores come from unrounded fp32 weights. On a GPU they never count so, because of TF32."""
+    """Whether a model's scores come from unrounded fp32 weights. A GPU's never count so, as that is untried."""
     backbone = model.backbone
     if is_gpu(backbone.device):
         return False

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from surefoot.collector import gc_paused
 from surefoot.device import empty_cache, is_out_of_memory, sampling_stream
 from surefoot.errors import first_line, log
 
@@ -53,6 +54,7 @@ class CudaGraphRunner:
         finally:
             torch.cuda.current_stream().wait_stream(self.stream)
 
+    @gc_paused()  # A dropped engine's graphs die in a collection, and freeing one would spoil the capture.
     def _capture(self, step: Callable[[], None]) -> Any:
         empty_cache()  # The pool cannot use the allocator's idle blocks, and none can be freed during a capture.
         graph = torch.cuda.CUDAGraph()
