@@ -24,6 +24,7 @@ from tiny import (
 from tiny_families import save_family
 
 from surefoot import RunError
+from surefoot.parallel.world import World
 from surefoot.sampling.vllm.teacher import ServedTeacher
 
 ENGINES = ["native", "transformers", "stand-in", "vllm"]
@@ -187,11 +188,13 @@ def test_vllm_gets_every_weight_and_misses_none_unseen(family, left_out, tmp_pat
             trainer.step(9)
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="vLLM has its kernels for this only on a GPU")
 def test_vllm_follows_an_adapter_on_fused_experts(tmp_path):
     folder = save_for_vllm(tmp_path / "model", "qwen3_moe")
     changes = {"lora": {"rank": 2, "targets": ["q_proj", "experts"]}, "optim.lr": 0.05, "output": tmp_path / "run"}
     changes |= {"loss.kl": 1e-9, "precision": "bf16", "rows": 3}
-    with engine_settings("vllm", folder) as settings, trainer_for(folder, **settings, **changes) as trainer:
+    gpu = World(torch.device("cuda", 0))
+    with engine_settings("vllm", folder) as given, trainer_for(folder, "grpo", gpu, **given, **changes) as trainer:
         lines = [trainer.step(step)[0] for step in (1, 2, 3)]
     assert max(line["logprob_gap"] for line in lines) < 0.06 and lines[2]["kl"] > 0.2
 

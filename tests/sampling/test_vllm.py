@@ -15,7 +15,7 @@ import surefoot
 from surefoot import InputError, RunError
 from surefoot.config import load_config
 from surefoot.launch.failures import FailureReport, WorkersLost, diagnose
-from surefoot.models.spec import ModelSpec
+from surefoot.models.spec import ModelSpec, resolve_model
 from surefoot.sampling.base import SamplingParams, run_to_completion
 from surefoot.sampling.vllm import client, engine, gpu_transfer, server, weights
 
@@ -72,9 +72,11 @@ def test_a_prefix_cache_that_a_request_holds_is_still_cleared(llama):
 def test_vllm_is_told_of_lora_on_fused_experts(models, tmp_path):
     model = models("qwen3_moe")
     lora = {"rank": 2, "targets": ["q_proj", "experts"]}
-    with pytest.raises(RunError, match="Error: True"):
-        script = 'case "$*" in *--enable-mixed-moe-lora-format*) echo "Error: True";; esac'
-        surefoot.train(**settings_for(model, lora=lora, **as_python(tmp_path, script)))
+    with pytest.raises(InputError, match="On a CPU, vLLM has no LoRA on experts"):
+        surefoot.train(**settings_for(model, lora=lora, **as_python(tmp_path, "echo 'Error: started'")))
+    config = load_config({"precision": "bf16", "lora": lora})
+    command = server.server_command(config, resolve_model(model), 9, 0.5, True, on_cpu=False, adapts_experts=True)
+    assert "--enable-mixed-moe-lora-format" in command
     with stand_in(model) as (given, settings), trainer_for(model, rows=1, lora=lora, **settings) as trainer:
         assert max(trainer.step(step)[0]["logprob_gap"] for step in (1, 2)) < 1e-5
     assert given.last_adapter["is_3d_lora_weight"] is True

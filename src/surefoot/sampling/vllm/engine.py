@@ -54,6 +54,8 @@ class VllmEngine(Engine):
         on_gpu = is_gpu(world.device)
         if config.lora.rank and config.precision == "fp32" and on_gpu:
             raise InputError("On a GPU, vLLM has no LoRA in fp32. Set precision=bf16, or rollout.engine=native.")
+        if has_fused_adapter(policy) and not on_gpu and not config.vllm.urls:
+            raise InputError("On a CPU, vLLM has no LoRA on experts. Remove them from lora.targets, or rollout.engine.")
         shares_gpus = on_gpu and not config.vllm.gpus_per_worker and not config.vllm.urls
         self.sleeps = shares_gpus and not config.rollout.lag
         self.uses_files = not on_gpu or bool(config.vllm.urls or policy.adapter)
