@@ -18,6 +18,7 @@ def settings_of(task: Task, changes: list[str], seed: int, folder: Path) -> dict
 
     train, held_out = task.rows()
     settings = {"model": task.model(folder), "data": train, "eval.data": held_out, "seed": seed}
+    settings["output"] = str(folder / "unused")  # Or a run in the default folder would be taken for this one.
     settings = merge(merge(settings, task.settings), read_settings(changes, takes_file=False))
     config = load_config(settings)
     steps = task.completions // (config.batch.prompts * config.rollout.samples)

@@ -167,7 +167,7 @@ def test_a_server_with_a_key_and_more_banned_ids_than_a_request_can_name(engine,
 
 def save_for_vllm(folder, family):
     """vLLM's kernels need wider layers than the other tests have."""
-    sizes = {"hidden_size": 64, "head_dim": 64, "num_attention_heads": 2, "intermediate_size": 64}
+    sizes = {"hidden_size": 128, "head_dim": 64, "num_attention_heads": 2, "intermediate_size": 64}
     if family == "qwen3_moe":
         sizes["moe_intermediate_size"] = 32
     return save_family(folder, family, **sizes)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from statistics import fmean
 
 import numpy as np
 import torch
@@ -34,6 +35,7 @@ class StepKl:
         self.unwatched = term
         self.keys = _choose(term.groups, step, tokens)
         self.tokens = sum(term.groups[index].trajectories[sibling].num_loss_tokens for index, sibling in self.keys)
+        self.mean_length = fmean(trajectory.num_loss_tokens for trajectory in trajectories_of(term.groups))
         self.seen: list[Tensor] = []  # [2, loss tokens] each: slots and log-probs
         self.groups: list[Group] = []
         self.before = torch.zeros(0)  # [chosen tokens]

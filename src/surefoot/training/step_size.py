@@ -30,13 +30,16 @@ HARMFUL_KL = 0.25
 """A later update is rescaled only above this KL, since measurements vary tenfold from step to step."""
 LARGEST_RESCALE = 10.0
 TRIES = 6
-GAIN = 0.25
-"""The share of the way to the measured rate, on a log scale, that each early measurement goes."""
-EARLY_MEASUREMENTS = 20
-"""The gain falls after this many measurements."""
+FIRST_WEIGHT = 3
+"""The rate is a mean of all measurements on a log scale, in which the first counts this many times."""
 LEAST_GAIN = 0.05
+"""The least weight of the newest measurement."""
 EARLY_UPDATES = 10
 """The most updates that may pass the default target, while Adam's momentum fills."""
+USUAL_LENGTH = 16
+"""Shorter replies may pass the default target in proportion, as each of their tokens decides more."""
+MOST_FOR_LENGTH = 4
+LARGEST_AIM = 0.2
 TOO_LOW = 8
 """A fixed rate is too low if `auto` would take this many times as much."""
 
@@ -105,23 +108,26 @@ class StepSize:
         """Returns the factor on this step's rate that brings an update which meets its target to a measurable KL."""
         return max(1.0, math.sqrt(MEASURABLE_KL[self.config.precision] / self.target) / self.scale)
 
-    def _early_excess(self) -> float:
+    def _excess(self, meter: StepKl) -> float:
         """Returns how many times the target the last update may move the policy.
 
         At one rate, the KL of Adam's t-th update falls as 1 / t while its momentum fills. To hold the KL level instead
         would start a run at a third of its rate.
         """
         optim = self.config.optim
-        if optim.target_kl or optim.name != "adamw":
+        if optim.target_kl:
             return 1.0
-        momentum_span = min(EARLY_UPDATES, 1 / (1 - optim.betas[0]))
-        return max(1.0, momentum_span / self.policy.updates)
+        momentum_span = 1.0
+        if optim.name == "adamw":
+            momentum_span = min(EARLY_UPDATES, 1 / (1 - optim.betas[0]))
+        for_length = min(max(USUAL_LENGTH / meter.mean_length, 1.0), MOST_FOR_LENGTH)
+        return min(for_length * max(1.0, momentum_span / self.policy.updates), LARGEST_AIM / self.target)
 
     def steer(self, meter: StepKl) -> float:
         """Measures the update that has just been made, rescales it if it is far off, and returns its KL."""
         stretch = self._stretch()
         aim = self.target * (self.scale * stretch) ** 2
-        excess = self._early_excess()
+        excess = self._excess(meter)
         rate = self.rate * stretch
         if not self.unit_rate:
             # The search aims at the target itself, since a larger KL no longer grows with the square of the rate.
@@ -153,7 +159,7 @@ class StepSize:
 
     def _move_towards(self, unit_rate: float, trust: float) -> None:
         self.measurements += trust
-        gain = trust * max(LEAST_GAIN, GAIN * min(1.0, EARLY_MEASUREMENTS / self.measurements))
+        gain = trust * max(LEAST_GAIN, 1 / (FIRST_WEIGHT + self.measurements))
         self.unit_rate *= min(max(unit_rate / self.unit_rate, 1 / 2), 2) ** gain
 
     def too_small_kl(self, meter: StepKl) -> float | None:
