@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: install demo test test-all test-vllm test-agents test-trl test-manual test-ship test-floors test-gpu gpu-report performance lint docs
+.PHONY: install demo test test-all test-vllm test-agents test-environments test-trl test-manual test-ship test-floors test-gpu gpu-report performance lint docs
 
 install: .venv/installed
 
@@ -22,8 +22,14 @@ test-vllm: .venv/installed-dev
 	SUREFOOT_TEST_VLLM=$(or $(VLLM),$(abspath $(BIN)/python)) $(BIN)/pytest -v tests/sampling/test_contract.py tests/rollout/test_frameworks.py -k vllm
 
 test-agents: .venv/installed-dev
-	$(INSTALL) openai-agents langgraph langchain-openai smolagents
-	$(BIN)/pytest -v tests/rollout/test_frameworks.py
+	$(INSTALL) openai-agents langgraph langchain-openai smolagents pydantic-ai-slim dspy litellm 'lm-eval[api]'
+	$(BIN)/pytest -v tests/rollout/test_frameworks.py tests/rollout/test_text_completions.py
+
+# In an environment of its own, since verifiers needs older versions of mcp and openai.
+test-environments:
+	$(PYTHON) -m venv build/environments
+	build/environments/bin/pip install --quiet --disable-pip-version-check -e '.[openenv,verifiers]' openenv hypothesis pytest
+	build/environments/bin/pytest -v tests/rollout/test_libraries.py
 
 test-trl: .venv/installed-dev
 	$(INSTALL) trl

@@ -105,6 +105,18 @@ def roomy(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def byte_model(tmp_path_factory):
+    """It can read and write any text."""
+    from real_templates import tokenizer_for
+    from tiny import TEMPLATE, save_model
+
+    tokenizer = tokenizer_for(TEMPLATE)
+    ends = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
+    sizes = {"vocab_size": len(tokenizer), "max_position_embeddings": 8000, "hidden_size": 32, "head_dim": 32}
+    return save_model(tmp_path_factory.mktemp("bytes"), tokenizer=tokenizer, num_attention_heads=1, **ends, **sizes)
+
+
+@pytest.fixture(scope="session")
 def device():
     """A GPU if there is one."""
     from surefoot.device import select_device

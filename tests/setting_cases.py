@@ -80,6 +80,11 @@ def in_pool(value, module, argument, **rest):
     return reaching(value, f"{module}.ProcessPool", argument, **rest)
 
 
+def in_endpoint(value):
+    agent = {"agent": "toy_agents:asks_once"}
+    return reaching(value, "rollout.server.listening.listen", lambda endpoint: endpoint, needs=agent)
+
+
 def in_sessions(value, argument):
     return reaching(value, "rollout.environment_pool.SessionPool", argument, needs=TURNS)
 
@@ -102,6 +107,8 @@ CASES = {
     "tools": Case("<plugins>:add", shows_with={"model": "<talkative>"}),
     "environment": Case("toy_rewards:Nagging"),
     "agent": Case("toy_agents:asks_once"),
+    "endpoint.host": in_endpoint("127.0.0.2"),
+    "endpoint.url": in_endpoint("http://localhost"),
     "output": reaching("elsewhere", "runs.writer.RunWriter.claim", lambda writer: writer.path.name),
     "steps": Case(1),
     "epochs": Case(0.5),
@@ -178,6 +185,7 @@ CASES = {
     "advantage.per_reward": Case(True, shows_with={"rewards": ["toy_rewards:scrambled", "toy_rewards:ends@9"]}),
     "advantage.step_std": Case("rewards"),
     "advantage.whiten": Case(True),
+    "advantage.turn_discount": Case(0.5, needs=TURNS),
     "advantage.gamma": Case(0.5),
     "advantage.lam": Case(0.5, CRITIC),
     "advantage.function": Case("<plugins>:ranks"),

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from surefoot.device import is_gpu
 from surefoot.groups import ImageSpan
@@ -42,6 +43,32 @@ class PackedImage(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Support:
+    """The tokens among which each target was drawn, where the sampler did not take all."""
+
+    num_kept: Tensor | None = None  # [targets]
+    """The size of the top-k or top-p set, if the sampler reported it."""
+    mask_ids: Tensor | None = None  # [targets]
+    masks: Tensor | None = None  # [distinct masks, bytes]
+    """The tokens that a grammar allowed, with a bit for each."""
+
+    def __getitem__(self, rows: Tensor | slice) -> "Support":
+        num_kept, mask_ids = (None if each is None else each[rows] for each in (self.num_kept, self.mask_ids))
+        return Support(num_kept, mask_ids, self.masks)
+
+    def allowed(self, width: int) -> Tensor | None:
+        """Returns the tokens that a grammar allowed, as [targets, width], or None if there was no grammar."""
+        if self.masks is None:
+            return None
+        bits = 1 << torch.arange(8, dtype=torch.uint8, device=self.masks.device)
+        is_allowed = (self.masks[self.mask_ids][:, :, None] & bits).bool().flatten(1)
+        return pad(is_allowed, (0, width - is_allowed.shape[1]))
+
+
+ALL_TOKENS = Support()
+
+
+@dataclass(frozen=True)
 class ModelInput:
     """One forward pass: a row of tokens without padding. Only `packing` builds it."""
 
@@ -60,8 +87,7 @@ class ModelInput:
     """Each root-to-leaf sequence, as indices into `tokens`."""
     sequence_ids: Tensor  # [loss tokens]
     """The sequence that each target was taken from."""
-    num_kept: Tensor | None = None  # [loss tokens]
-    """The size of the top-k or top-p set that each target was drawn from, if the sampler reported it."""
+    support: Support = ALL_TOKENS
     experts: Tensor | None = None  # [loss tokens, routers, k]
     """The experts that the sampler routed to at each of `logit_indices`, if it reported them."""
     hinted: "ModelInput | None" = None

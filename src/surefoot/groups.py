@@ -123,6 +123,13 @@ class Leaf(NamedTuple):
     """The length of the prefix that this leaf shares with the leaf before it."""
 
 
+class TurnReward(NamedTuple):
+    """One of the model's turns, and what the environment gave for it."""
+
+    num_tokens: int
+    reward: float
+
+
 class ColumnStats(NamedTuple):
     mean: float
     variance: float
@@ -163,7 +170,7 @@ class Trajectory:
     """Each reward's score, by the reward's name."""
     columns: Mapping[str, ndarray] = field(default_factory=dict)
     """One number per loss token: `sampler`, `old` and `reference` log-probs, `num_kept` under top-k or top-p,
-    `value`, `advantage` and `target`."""
+    `value`, `advantage` and `target`. Under a grammar, `allowed` has each token's mask, or None."""
     images: tuple[ImageSpan, ...] = ()
     turns: tuple[Message, ...] = ()
     """The text of a multi-turn episode: what the model wrote and what it was told."""
@@ -178,6 +185,7 @@ class Trajectory:
     """The number of tool calls whose process crashed, or ran out of time or memory."""
     observations_cut: int = 0
     """The number of observations that lost their middle to `turns.observation_tokens`."""
+    turn_rewards: tuple[TurnReward, ...] = ()
     call_lengths: tuple[int, ...] = ()
     """The number of loss tokens in each reply that an agent was given, in the order of `tokens`."""
     forked_calls: int | None = None

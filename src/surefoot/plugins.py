@@ -15,6 +15,8 @@ FROM_PYTHON = "<python>"
 COMMAND = "cmd:"
 MCP = "mcp:"
 GYMNASIUM = "gymnasium:"
+OPENENV = "openenv:"
+VERIFIERS = "verifiers:"
 
 
 def is_mcp_server(tool: Any) -> bool:

@@ -42,7 +42,7 @@ _SETTINGS = (
     "optim.warmup optim.schedule lora.rank lora.alpha lora.targets lora.modules_to_save lora.base_bits "
     "parallel.shard parallel.offload parallel.sequence parallel.timeout grading.* prompt system add_tokens "
     "model_config output revisions parallel.experts rollout.replay_experts optim.eps optim.no_decay "
-    "optim.warmup_from_zero"
+    "optim.warmup_from_zero endpoint.*"
 )
 
 

@@ -7,6 +7,7 @@ import torch
 from torch.nn.functional import linear
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from surefoot.batch import ALL_TOKENS
 from surefoot.device import tuning_for
 from surefoot.ops.divergence import TeacherOutput, divergence, score_against, score_against_in_chunks
 from surefoot.ops.head import Softmax
@@ -37,9 +38,9 @@ def test_chunks_change_nothing_and_hold_no_logits_for_all_tokens(kind, monkeypat
     teacher = TeacherOutput(torch.randn(101, 4), torch.randn(85, 4), None, Softmax(banned=banned), kind)
     weights = torch.randn(3, 101)
 
-    expected = torch.stack(score_against(linear(*leaves), targets, None, softmax, teacher))
+    expected = torch.stack(score_against(linear(*leaves), targets, ALL_TOKENS, softmax, teacher))
     with LargestTensor() as largest:
-        got = torch.stack(score_against_in_chunks(*leaves, targets, None, softmax, teacher, torch.float32))
+        got = torch.stack(score_against_in_chunks(*leaves, targets, ALL_TOKENS, softmax, teacher, torch.float32))
         gradients = torch.autograd.grad(got, leaves, weights)
     torch.testing.assert_close(got, expected)
     torch.testing.assert_close(gradients, torch.autograd.grad(expected, leaves, weights), atol=1e-4, rtol=1e-4)

@@ -8,6 +8,7 @@ import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from surefoot import device
+from surefoot.batch import Support
 from surefoot.ops.head import Softmax, score_in_chunks
 from surefoot.ops.truncation import kept_tokens
 from surefoot.sampling.base import SamplingParams
@@ -66,6 +67,6 @@ def test_the_trainer_normalises_over_the_kept_tokens_and_the_target(sampler_has_
     plain = torch.distributions.Categorical(logits=logits.masked_fill(~mask, -1e9))
     expected = plain.log_prob(targets), plain.entropy()
     softmax = Softmax(temperature=2.0, top_k=20, top_p=0.8)
-    got = score_in_chunks(hidden, weight, None, targets, softmax, torch.float32, num_kept)
+    got = score_in_chunks(hidden, weight, None, targets, softmax, torch.float32, Support(num_kept))
     torch.testing.assert_close(got, expected)
     torch.testing.assert_close(torch.autograd.grad(got, inputs, pulls), torch.autograd.grad(expected, inputs, pulls))

@@ -59,7 +59,7 @@ def test_the_gradient_is_that_of_each_call_trained_alone(kind, thinker, monkeypa
 
     async def recorded(self, example, chat):
         result = await play(self, example, chat)
-        episodes.append((result, await chat.calls()))
+        episodes.append((result, chat.calls()))
         return result
 
     monkeypatch.setattr(AgentLoop, "_play", recorded)
@@ -173,9 +173,9 @@ def test_a_command_is_an_agent(llama):
     assert [episode.reward - 1 for episode in as_answer.trajectories] == lengths
 
 
-def test_it_learns_and_says_once_what_it_cannot_honour(llama, tmp_path, capsys):
+def test_it_learns_and_says_once_that_the_runs_own_sampling_wins(llama, tmp_path, capsys):
     async def agent(topic, base_url, api_key):
-        (reply,) = toy_agents.chat(base_url, api_key, [toy_agents.user(topic)], temperature=0, presence_penalty=1)
+        (reply,) = toy_agents.chat(base_url, api_key, [toy_agents.user(topic)], temperature=0)
         return reply["content"].count("a") / max(1, len(reply["content"]))
 
     changes = {"data": [{"topic": "c"}], "rewards": [], "rollout": {"samples": 16, "max_tokens": 5}, "optim.lr": 2e-2}
@@ -183,7 +183,7 @@ def test_it_learns_and_says_once_what_it_cannot_honour(llama, tmp_path, capsys):
     rewards = [line["reward"] for line in run.metrics]
     assert rewards[0] < 0.1 and rewards[-1] > 0.4
     said = capsys.readouterr().err
-    assert said.count("'temperature' is ignored") == said.count("'presence_penalty' is ignored") == 1
+    assert said.count("'temperature' is ignored") == 1
     assert json.loads(next(tmp_path.glob("samples/step-*")).read_text().splitlines()[0])["turns"][0]["content"] == "c"
 
 

@@ -6,9 +6,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from real_templates import tokenizer_for
 from scripted_turns import call
-from tiny import TEMPLATE, save_model, settings_for, trainer_for
+from tiny import settings_for, trainer_for
 
 import surefoot
 from surefoot.sampling.base import Generation
@@ -20,15 +19,16 @@ PACKAGES = {
     "langgraph": "langchain-openai",
     "smolagents": "smolagents",
 }
+CLIENTS = {
+    "on_parse": "openai",
+    "on_anthropic": "anthropic",
+    "on_langchain": "langchain-openai",
+    "on_agents_sdk_typed": "openai-agents",
+    "on_pydantic_ai": "pydantic-ai-slim",
+    "on_dspy": "dspy",
+    "on_litellm": "litellm",
+}
 ROWS = [{"question": "Find parcel 1234.", "answer": "Oslo"}]
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    tokenizer = tokenizer_for(TEMPLATE)
-    ends = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
-    sizes = {"vocab_size": len(tokenizer), "max_position_embeddings": 8000, "hidden_size": 32, "head_dim": 32}
-    return save_model(tmp_path_factory.mktemp("bytes"), tokenizer=tokenizer, num_attention_heads=1, **ends, **sizes)
 
 
 def agent_on(framework):
@@ -38,7 +38,7 @@ def agent_on(framework):
 
 
 @pytest.mark.parametrize("framework", PACKAGES)
-def test_it_uses_its_tools_and_its_result_is_graded(framework, model, monkeypatch):
+def test_it_uses_its_tools_and_its_result_is_graded(framework, byte_model, monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLES)
     from parcels import city_of, truck_of
 
@@ -49,13 +49,13 @@ def test_it_uses_its_tools_and_its_result_is_graded(framework, model, monkeypatc
         script[-1] = call("final_answer", answer=city)
     prompts = []
 
-    async def generate(prompt, params):
+    async def generate(prompt, params, images=()):
         prompts.append(tokenizer.decode(prompt.tolist()))
         tokens = np.array(tokenizer.encode(script[len(prompts) - 1] + "<|end|>"), np.int32)
         return Generation(tokens, np.zeros(len(tokens), np.float32), "stop_token")
 
     changes = {"data": [ROWS[0] | {"answer": city}], "rewards": "exact", "rollout": {"samples": 1}}
-    with trainer_for(model, "reinforce_pp", agent=agent_on(framework), **changes) as trainer:
+    with trainer_for(byte_model, "reinforce_pp", agent=agent_on(framework), **changes) as trainer:
         tokenizer = trainer.inputs.tokenizer
         trainer.rollouts.engine.generate = generate
         data = trainer.source.next_step(1)
@@ -65,11 +65,11 @@ def test_it_uses_its_tools_and_its_result_is_graded(framework, model, monkeypatc
     assert data.metrics["forks"] == (2 if framework == "smolagents" else 0)
 
 
-def assert_trains(model, framework, output, gap, **changes):
+def assert_trains(byte_model, framework, output, gap, **changes):
     changes |= {"data": ROWS, "rollout.samples": 3, "rollout.max_tokens": 6, "steps": 2, "output": output}
     # Of the tokens, since a framework may give no result for a reply that was cut off.
     run = surefoot.train(
-        **settings_for(model, agent=agent_on(framework), rewards=lambda tokens: sum(tokens), **changes)
+        **settings_for(byte_model, agent=agent_on(framework), rewards=lambda tokens: sum(tokens), **changes)
     )
     for line in run.metrics:
         assert line["grader_errors"] == line["grader_timeouts"] == 0
@@ -77,13 +77,25 @@ def assert_trains(model, framework, output, gap, **changes):
 
 
 @pytest.mark.parametrize("framework", PACKAGES)
-def test_it_trains(framework, model, tmp_path):
-    assert_trains(model, framework, tmp_path, 1e-5)
+def test_it_trains(framework, byte_model, tmp_path):
+    assert_trains(byte_model, framework, tmp_path, 1e-5)
 
 
-def test_it_trains_on_vllm(model, tmp_path):
+@pytest.mark.parametrize("client", CLIENTS)
+def test_a_client_that_asks_for_a_structure_gets_it_and_trains(client, byte_model, tmp_path):
+    if not any(importlib.metadata.distributions(name=CLIENTS[client])):
+        pytest.skip(f"{CLIENTS[client]} is not installed; see `make test-agents`")
+    agent = f"{Path(__file__).with_name('structured_agents')}/{client}.py:solve"
+    changes = {"data": ROWS, "rollout.samples": 6, "rollout.max_tokens": 200, "steps": 2, "output": tmp_path}
+    run = surefoot.train(**settings_for(byte_model, agent=agent, rewards=[], **changes))
+    for line in run.metrics:
+        assert line["grader_errors"] == line["grader_timeouts"] == 0 and line["turns"] == 1
+        assert line["grad_norm"] > 0 and line["logprob_gap"] < 1e-5
+
+
+def test_it_trains_on_vllm(byte_model, tmp_path):
     python = os.environ.get("SUREFOOT_TEST_VLLM")
     if not python:
         pytest.skip("SUREFOOT_TEST_VLLM does not name the Python of an environment with vLLM")
     vllm = {"python": python, "options": ["--enforce-eager"]}
-    assert_trains(model, "openai", tmp_path, 1e-4, vllm=vllm, **{"rollout.engine": "vllm"})
+    assert_trains(byte_model, "openai", tmp_path, 1e-4, vllm=vllm, **{"rollout.engine": "vllm"})

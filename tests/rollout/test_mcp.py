@@ -39,6 +39,15 @@ def test_each_episode_has_its_own_server_of_a_command(roomy):
     assert "server failed" in death and [each.tool_failures for each in group.trajectories] == [0, 1]
 
 
+def test_structured_content_is_shown_and_a_result_that_breaks_its_schema_costs_only_itself(roomy):
+    script = [call("tally", amount=2), call("weigh", as_promised=True), call("weigh", as_promised=False)]
+    with trainer_for(roomy, tools=f"mcp:{shlex.join(SERVER)}") as trainer:
+        group, _ = play(trainer, [[*script, call("tally", amount=3), "done"]])
+    first, whole, broken, last = observations(group.trajectories[0])
+    assert (first, whole, last) == ("2", 'Weighed.\n{"grams": 7}', "5")
+    assert broken.startswith("Error: ") and group.trajectories[0].tool_failures == 0
+
+
 def test_a_server_at_a_url_stands_beside_functions(roomy):
     def double(number: int):
         return 2 * number

@@ -25,6 +25,7 @@ from tiny_families import save_family
 
 from surefoot import RunError
 from surefoot.parallel.world import World
+from surefoot.sampling.grammar import vocabulary_of
 from surefoot.sampling.vllm.teacher import ServedTeacher
 
 ENGINES = ["native", "transformers", "stand-in", "vllm"]
@@ -79,6 +80,24 @@ def test_ids_log_probs_stops_and_seeds_with_each_requests_own_parameters(trainer
     assert {each.finish_reason for each in results} == {"stop_token", "length"}
     (again,) = sampled(trainer, requests[10:11])
     assert again.tokens.tolist() == results[10].tokens.tolist() != results[9].tokens.tolist()
+
+
+@pytest.mark.parametrize("trainer", ["native", "transformers", "vllm"], indirect=True)
+def test_a_grammar_is_kept_and_log_probs_are_over_what_it_allows(trainer, folder):
+    tokenizer = trainer.inputs.tokenizer
+    grammar = vocabulary_of(tokenizer).compiled(f'start: "x" /[c-e]/ /[0-3]/ <[{END}]>')
+    allowed = [tokenizer.convert_tokens_to_ids(list(choices)) for choices in ("x", "cde", "0123")] + [[END]]
+    requests = siblings(range(30, 36), 6, max_tokens=9, temperature=1.5, grammar=grammar)
+    *results, free = sampled(trainer, requests + siblings(range(30, 36), 1, max_tokens=4))
+    for each in results:
+        logprobs = plain(trainer, folder, [*range(30, 36), *each.tokens[:-1]], 1.5)[5:]
+        expected = [
+            row[token] - np.logaddexp.reduce(row[ids])
+            for row, token, ids in zip(logprobs, each.tokens, allowed, strict=True)
+        ]
+        assert all(token in ids for token, ids in zip(each.tokens, allowed, strict=True))
+        np.testing.assert_allclose(each.logprobs, expected, atol=1e-3)
+    assert len({tuple(each.tokens) for each in results}) > 1 and free.tokens[0] not in allowed[0]
 
 
 @pytest.mark.parametrize("trainer", ["stand-in", "vllm"], indirect=True)

@@ -56,6 +56,23 @@ def relative_per_reward(
     return outcomes
 
 
+def relative_per_turn(trajectories: Sequence[Trajectory], shaped: np.ndarray, settings: Advantage) -> list[np.ndarray]:
+    """Returns the advantage of each turn of each episode: its return, relative to all turns of the group.
+
+    What the environment did not give for a turn, such as other rewards and penalties, belongs to the last one.
+    """
+    assert settings.turn_discount is not None
+    returns = []
+    for trajectory, total in zip(trajectories, shaped, strict=True):
+        rewards = np.array([turn.reward for turn in trajectory.turn_rewards] or [0.0])  # [turns]
+        rewards[-1] += round(total - rewards.sum(), 12)
+        returns.append(discounted_sums(rewards, settings.turn_discount))
+    ends = np.cumsum([len(own) for own in returns])
+    if all(np.array_equal(own, returns[0]) for own in returns) and settings.baseline != "none":
+        return [np.zeros_like(own) for own in returns]  # Only their places would set these turns apart.
+    return np.split(relative_to_group(np.concatenate(returns), settings), ends[:-1])
+
+
 def discounted_sums(terms: np.ndarray, factor: float) -> np.ndarray:
     """Returns sums[t] = terms[t] + factor * sums[t + 1], in a logarithmic number of vector steps."""
     sums = terms.astype(np.float64)

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from surefoot.algorithms.advantages import (
     gae,
     has_signal,
     relative_per_reward,
+    relative_per_turn,
     relative_to_group,
     shaped_reward,
     whiten,
@@ -26,6 +28,8 @@ from surefoot.errors import InputError, first_line
 from surefoot.groups import Group, Trajectory, filter_trajectories, trajectories_of
 
 Plugin = Callable[..., Any]
+Outcomes = np.ndarray | list[np.ndarray]
+"""A group's advantages: one for each trajectory, or one for each of its turns."""
 
 
 class PolicyGradient(Algorithm):
@@ -61,7 +65,7 @@ class PolicyGradient(Algorithm):
         outcomes = [self._outcomes(group, self.config.max_tokens_at(step)) for group in groups]
         scale = self._step_std(groups, outcomes)
         groups = [
-            group.with_trajectories(map(self._with_token_advantages, group.trajectories, own / scale))
+            group.with_trajectories(map(partial(self._with_token_advantages, scale), group.trajectories, own))
             for group, own in zip(groups, outcomes, strict=True)
         ]
         if self.config.rollout.mask_truncated is True:  # They have counted in the group's baseline.
@@ -74,18 +78,20 @@ class PolicyGradient(Algorithm):
         trajectories = list(trajectories_of(groups))
         return groups, {"completions": len(trajectories), "signal": sum(map(has_signal, trajectories))}
 
-    def _step_std(self, groups: Sequence[Group], outcomes: Sequence[np.ndarray]) -> float:
+    def _step_std(self, groups: Sequence[Group], outcomes: Sequence[Outcomes]) -> float:
         values = [trajectory.reward or 0.0 for trajectory in trajectories_of(groups)]
         if self.config.advantage.step_std == "none" or len(values) < 2:
             return 1.0
         if self.config.advantage.step_std == "advantages":
-            values = np.concatenate(outcomes).tolist()
+            values = np.hstack([outcome for own in outcomes for outcome in own]).tolist()
         return float(np.std(values, ddof=1)) + 1e-4  # As in TRL, whose setting this is.
 
-    def _outcomes(self, group: Group, limit: int) -> np.ndarray:
+    def _outcomes(self, group: Group, limit: int) -> Outcomes:
         rewards = np.array([shaped_reward(trajectory, self.config.shaping, limit) for trajectory in group.trajectories])
         has_failed = [trajectory.failure is not None for trajectory in group.trajectories]
         rewards[has_failed] = rewards.min()  # Or crashing early would escape a length penalty.
+        if self.config.advantage.turn_discount is not None and self.config.environment:
+            return relative_per_turn(group.trajectories, rewards, self.config.advantage)
         if self.advantage_function:
             outcomes = np.asarray(_call("advantage", self.advantage_function, rewards.shape, rewards), np.float64)
         elif self.config.advantage.per_reward:
@@ -95,7 +101,7 @@ class PolicyGradient(Algorithm):
             outcomes = relative_to_group(rewards, self.config.advantage)
         return outcomes
 
-    def _with_token_advantages(self, trajectory: Trajectory, outcome: float) -> Trajectory:
+    def _with_token_advantages(self, scale: float, trajectory: Trajectory, outcome: np.ndarray) -> Trajectory:
         if trajectory.is_remote:
             return trajectory
         settings = self.config.advantage
@@ -103,7 +109,10 @@ class PolicyGradient(Algorithm):
         token_rewards = np.zeros(trajectory.num_loss_tokens)
         if self.kl_in_reward:
             token_rewards -= self.kl_weight * (columns["old"] - columns["reference"])
-        token_rewards[-1] += outcome
+        if np.size(outcome) > 1:
+            by_turn = np.repeat(outcome / scale, [turn.num_tokens for turn in trajectory.turn_rewards])
+            return trajectory.with_columns(advantage=by_turn + discounted_sums(token_rewards, settings.gamma))
+        token_rewards[-1] += outcome.item() / scale
         if not self.has_critic:
             return trajectory.with_columns(advantage=discounted_sums(token_rewards, settings.gamma))
         advantage = gae(token_rewards, columns["value"], settings.gamma, settings.lam)

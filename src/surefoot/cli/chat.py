@@ -14,7 +14,8 @@ HELP = "Type a message. /new forgets the conversation, /system TEXT begins one w
 
 
 def run_chat(model: str, settings: dict[str, Any]) -> None:
-    with served(model, settings) as chat:
+    with served(model, settings) as completer:
+        chat = completer.chat
         print(HELP, file=sys.stderr)
         messages: list[Json] = []
         task = chat.task

@@ -87,7 +87,7 @@ def _offline_rules(config: Config) -> Iterator[Rule]:
         "Remove it, or use algorithm=grpo or ppo",
     )
     yield Rule(
-        "rollout.* vllm.* turns.* grading.* eval.samples eval.temperature eval.max_tokens patience",
+        "rollout.* vllm.* endpoint.* turns.* grading.* eval.samples eval.temperature eval.max_tokens patience",
         f"algorithm={config.algorithm} samples nothing",
     )
 
@@ -115,6 +115,8 @@ def _advantage_rules(config: Config) -> Iterator[Rule]:
     if advantage.baseline != "critic":
         fix = "Remove it, or use algorithm=ppo or advantage.baseline=critic"
         yield Rule("critic.* advantage.lam", "the run has no critic", fix)
+    if not config.environment:
+        yield Rule("advantage.turn_discount", "only an environment rewards single turns", "Remove it")
     if advantage.function:
         yield Rule("advantage.scale", "advantage.function replaces it")
         yield Rule("advantage.per_reward", "advantage.function replaces it", "Remove one of the two")
@@ -165,6 +167,8 @@ def _sampling_rules(config: Config) -> Iterator[Rule]:
         yield Rule("prompt system", "an agent writes its own prompts", "Remove it")
     elif not config.tools and not config.environment:
         yield Rule("turns.*", "there are no tools, no environment and no agent")
+    if not config.agent:
+        yield Rule("endpoint.*", "there is no agent", "Remove it")
     if config.rollout.engine in ("transformers", "vllm"):
         yield Rule("rollout.cache_gb rollout.speculate", "only the native sampler reads it")
         yield Rule("rollout.precision", "only the native sampler has 8 bits", "Remove it, or rollout.engine")

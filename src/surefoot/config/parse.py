@@ -16,6 +16,7 @@ from surefoot.config.presets import AGENT_PRESET, PRESETS
 from surefoot.config.schema import Config
 from surefoot.config.specs import DataSpec, RewardSpec
 from surefoot.errors import InputError
+from surefoot.plugins import VERIFIERS
 from surefoot.redaction import hide_secrets
 
 _REFUSED = {
@@ -108,6 +109,9 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]
 
 def load_config(settings: Mapping[str, Any]) -> Config:
     settings = merge({}, settings)
+    if str(settings.get("environment")).startswith(VERIFIERS) and not settings.get("agent"):
+        task_set = settings.pop("environment")  # It calls the model as an agent does, and brings its rows.
+        settings = {"data": task_set} | settings | {"agent": task_set}
     preset = PRESETS.get(str(settings.get("algorithm", "grpo")), {})
     if settings.get("agent"):
         preset = merge(preset, AGENT_PRESET)

@@ -19,6 +19,7 @@ from surefoot.config.sections import (
     Checkpoint,
     Critic,
     Distill,
+    Endpoint,
     Entropy,
     Eval,
     Grading,
@@ -77,7 +78,8 @@ class Config(Section):
     tools: CodeList = Field(default_factory=list)
     """Functions that the model may call: `file.py:name`, `python` for the sandbox, `mcp:COMMAND` or `mcp:URL`."""
     environment: Code | None = None
-    """`file.py:Name` of a class with `reset` and `step`, or `gymnasium:ID`. It answers the turns and gives rewards."""
+    """`file.py:Name` of a class with `reset` and `step`, `gymnasium:ID`, `openenv:URL` or `verifiers:NAME`. It answers
+    the turns and gives rewards."""
     agent: Code | None = None
     """Your own program, which calls the model with an OpenAI client: `file.py:name` or `cmd:COMMAND`."""
     output: PathText | None = None
@@ -116,6 +118,7 @@ class Config(Section):
     rollout: Rollout = Rollout()
     vllm: Vllm = Vllm()
     turns: Turns = Turns()
+    endpoint: Endpoint = Endpoint()
     shaping: Shaping = Shaping()
     advantage: Advantage = Advantage()
     loss: Loss = Loss()
@@ -229,6 +232,11 @@ class Config(Section):
             raise ValueError(f"algorithm={self.algorithm} samples nothing for `agent` to ask for. Use grpo or ppo.")
         if self.agent and (self.tools or self.environment):
             raise ValueError("An agent runs its own tools and environment. Remove `tools` and `environment`.")
+        by_episode = self.advantage.baseline == "critic" or self.advantage.function or self.advantage.per_reward
+        if self.advantage.turn_discount is not None and self.environment and by_episode:
+            raise ValueError(
+                "advantage.turn_discount works with no critic, advantage.function or advantage.per_reward. Remove it."
+            )
         if (band := self.loss.importance_band) and not band[0] < 1 < band[1]:
             raise ValueError(f"loss.importance_band={band} must lie around 1, or it masks a sampler that is right.")
         if self.loss.kl_target and not self.loss.kl:

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
 
 from pydantic import (
     AfterValidator,
@@ -107,6 +108,14 @@ class Batch(Section):
     """Activation checkpointing: much less memory for a third more compute."""
 
 
+def _host_and_port(url: str) -> str:
+    url = url.replace(":{port}", "")
+    parts = urlsplit(url)
+    if parts.scheme != "http" or not parts.hostname or parts.port == 0 or parts.path.rstrip("/") not in ("", "/v1"):
+        raise ValueError("give it as http://HOST or http://HOST:PORT")
+    return url
+
+
 class Rollout(Section):
     samples: PositiveInt = 8
     """Completions per prompt."""
@@ -164,6 +173,14 @@ class Vllm(Section):
     """More words for vLLM's command line, such as `--enforce-eager`."""
 
 
+class Endpoint(Section):
+    host: Annotated[str, Field(pattern=r"^([\w.-]+|[\da-fA-F]*:[\da-fA-F]*:[\da-fA-F:]*)$")] = "127.0.0.1"
+    """The address on which the agents' endpoint listens. `0.0.0.0` lets containers and other machines reach it."""
+    url: Annotated[str, AfterValidator(_host_and_port)] | None = None
+    """The address that agents are told, such as `http://host.docker.internal`. With a port, each worker takes the first
+    free one from there on. Default: `endpoint.host` and any free port."""
+
+
 class Turns(Section):
     most: PositiveInt = 8
     """The model's turns in one completion. `rollout.max_tokens` bounds them and all observations together. For an
@@ -202,6 +219,9 @@ class Advantage(Section):
     """Then divide by the sample standard deviation of all of the step's rewards, or of its completions' advantages."""
     whiten: bool = False
     """Bring the step's per-token advantages to mean 0 and variance 1."""
+    turn_discount: Share | None = None
+    """Credit each turn with the environment's reward for it, plus this times the next turn's return. Unset, an episode
+    has one advantage."""
     gamma: Share = 1.0
     """Discount per token."""
     lam: Share = 0.95

@@ -64,7 +64,7 @@ class RewardSpec(Section):
     """The data sources whose rows this reward grades. Empty means all."""
     options: dict[str, Any] = Field(default_factory=dict)
     per_group: bool = False
-    """Call the function once for each prompt, with lists that hold all of its completions."""
+    """Call the function once for each prompt, with lists that hold all of its completions. `judge` then ranks them."""
     function: Callable[..., Any] | None = Field(default=None, exclude=True, repr=False)
     """The reward itself, when given from Python."""
 

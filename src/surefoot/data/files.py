@@ -20,8 +20,9 @@ from surefoot.data.readers.formats import check_row_sizes, read_file
 from surefoot.data.readers.text import NumberedRows, column_key
 from surefoot.data.reasoning_gym import SPLIT_SEEDS, generate_rows, task_of
 from surefoot.data.rows.columns import COLUMN_NAMES
+from surefoot.data.task_sets import task_rows
 from surefoot.errors import InputError, first_line, import_extra, log
-from surefoot.plugins import FROM_PYTHON
+from surefoot.plugins import FROM_PYTHON, VERIFIERS
 
 _DATA_FILE = re.compile(r"\.(jsonl?|ndjson|csv|tsv|parquet|pkl|pickle)(\.gz)?$", re.IGNORECASE)
 _OTHER_FILE = re.compile(r"\.(txt|gz|xlsx?|zip|arrow|ya?ml)$", re.IGNORECASE)
@@ -64,6 +65,8 @@ def data_name(spec: DataSpec) -> str:
         return "data" + spec.name.removeprefix(FROM_PYTHON)
     if spec.name.startswith(REASONING_GYM):
         return task_of(spec)
+    if spec.name.startswith(VERIFIERS):
+        return spec.name.removeprefix(VERIFIERS).partition("?")[0]
     if spec.rows is not None or is_hub_name(spec.name):
         return spec.name
     path = Path(os.path.abspath(os.path.expanduser(spec.name)))
@@ -112,6 +115,8 @@ def _sources(spec: DataSpec, names: Collection[str], revision: str | None) -> It
         yield spec.name, check_row_sizes(generate_rows(spec.updated({"split": split})), spec.name)
     elif spec.options:
         raise InputError(f"{spec.name} takes no options: only {REASONING_GYM}TASK does. Remove them.")
+    elif spec.name.startswith(VERIFIERS):
+        yield spec.name.partition("?")[0], task_rows(spec.name)
     elif spec.rows is not None:
         yield spec.name, _python_rows(spec.rows, spec)
     elif spec.name.startswith(FROM_PYTHON):

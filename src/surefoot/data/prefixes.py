@@ -38,7 +38,8 @@ def merge_sequences(sequences: Sequence[Trajectory], prompt_len: int) -> Traject
 def _with_branch(tree: Trajectory, sequence: Trajectory, prompt_len: int) -> Trajectory:
     tokens = sequence.tokens[prompt_len:]
     loss_mask = sequence.loss_mask[prompt_len:]
-    shared = max((_shared_part(tree, path, tokens, loss_mask) for path in tree.paths()), key=len)
+    paths = [path[: _before_another_image(tree, path, sequence, prompt_len)] for path in tree.paths()]
+    shared = max((_shared_part(tree, path, tokens, loss_mask) for path in paths), key=len)
     merged_mask = np.concatenate([tree.loss_mask, loss_mask[len(shared) :]])
     merged_mask[shared] |= loss_mask[: len(shared)]
     parent = -1
@@ -55,6 +56,13 @@ def _with_branch(tree: Trajectory, sequence: Trajectory, prompt_len: int) -> Tra
         images=tuple(images),
         forks=(*tree.forks, Fork(len(tree.tokens), parent)),
     )
+
+
+def _before_another_image(tree: Trajectory, path: np.ndarray, sequence: Trajectory, prompt_len: int) -> int:
+    """Counts a path's tokens before the first image that the sequence does not have there. Placeholders are alike."""
+    own = {image.start: image.identity for image in sequence.images}
+    others = [image.start for image in tree.images_along(path, prompt_len) if own.get(image.start) != image.identity]
+    return min(others, default=prompt_len + len(path)) - prompt_len
 
 
 def _shared_part(tree: Trajectory, path: np.ndarray, tokens: np.ndarray, loss_mask: np.ndarray) -> np.ndarray:

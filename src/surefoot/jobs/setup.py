@@ -216,7 +216,7 @@ def prepare(config: Config, world: World, scratch: str | None = None, trains: bo
         check_vllm_can_load(config, inputs.spec)
         environments = None
         if config.online and (config.tools or config.environment):
-            environments = EnvironmentPool(config, inputs.encoder, inputs.tools, processes)
+            environments = EnvironmentPool(config, inputs.encoder, inputs.tools, processes, world.size)
             resources.callback(environments.pool.close)
         agent = None
         if config.agent:

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from surefoot.batch import ModelInput, Scores
+from surefoot.batch import ModelInput, Scores, Support
 from surefoot.models.backbone import Backbone, DecoderOutput
 from surefoot.models.lora.dropout import lora_dropout
 from surefoot.models.lora.own_weights import head_product
@@ -83,6 +83,10 @@ class Model:
         return replace(self.softmax, scale=1.0, softcap=None)
 
     @property
+    def vocab_size(self) -> int:
+        return self.backbone.text_config.vocab_size
+
+    @property
     def experts_per_token(self) -> int:
         return experts_per_token(self.backbone.text_config)
 
@@ -119,27 +123,41 @@ class Model:
     def _score(self, model_input: ModelInput, hits: bool, router: bool, teacher: TeacherOutput | None) -> Scores:
         output, is_local, gather, experts = self._decode(model_input, router)
         targets = model_input.targets[is_local]
-        num_kept = model_input.num_kept
-        if num_kept is not None:
-            num_kept = num_kept[is_local]
+        support = model_input.support[is_local]
         if teacher:
             teacher = teacher._replace(states=teacher.states[is_local])
-            scores = self._scores_against(teacher, output.states, targets, num_kept)
+            scores = self._scores_against(teacher, output.states, targets, support)
         else:
-            scores = Scores(*self._values_and_entropy(output.states, targets, num_kept, hits))
+            scores = Scores(*self._values_and_entropy(output.states, targets, support, hits))
         if self.ends is not None:
-            scores = scores._replace(values=self._with_one_end(scores.values, output.states, targets, num_kept))
+            scores = scores._replace(values=self._with_one_end(scores.values, output.states, targets, support))
         if output.router_logits is not None:
             scores = scores._replace(router_probs=output.router_logits.float().softmax(2))
         return scores._replace(experts=experts).map(gather)
 
-    def _with_one_end(self, values: Tensor, hidden: Tensor, targets: Tensor, num_kept: Tensor | None) -> Tensor:
+    def likeliest(self, model_input: ModelInput, count: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns the targets' untempered log-probs, and the log-probs and ids [targets, count] of the likeliest."""
+
+        def work() -> tuple[Tensor, Tensor, Tensor]:
+            states = self._decode(model_input, router=False).output.states
+            head = self.backbone.lm.get_output_embeddings()
+            parts = []
+            for rows in chunks(states, head.weight):
+                if self.backbone.capabilities.plain_head:
+                    logprobs = self.backbone.softmax(1.0, None).logprobs(head(states[rows]))
+                else:
+                    logprobs = states[rows].float().log_softmax(1)
+                parts.append((logprobs.gather(1, model_input.targets[rows, None])[:, 0], *logprobs.topk(count, 1)))
+            values, top_values, top_ids = map(torch.cat, zip(*parts, strict=True))
+            return values, top_values, top_ids
+
+        return self.run(work)
+
+    def _with_one_end(self, values: Tensor, hidden: Tensor, targets: Tensor, support: Support) -> Tensor:
         assert self.ends is not None
         places = torch.isin(targets, self.ends).nonzero()[:, 0]  # [endings]
         rows = places.repeat_interleave(len(self.ends))  # [endings x end tokens]
-        if num_kept is not None:
-            num_kept = num_kept[rows]
-        each_end, _ = self._values_and_entropy(hidden[rows], self.ends.repeat(len(places)), num_kept, hits=False)
+        each_end, _ = self._values_and_entropy(hidden[rows], self.ends.repeat(len(places)), support[rows], hits=False)
         return values.index_copy(0, places, each_end.view(-1, len(self.ends)).logsumexp(1))
 
     def _decode(self, model_input: ModelInput, router: bool) -> _LocalOutput:
@@ -191,20 +209,18 @@ class Model:
         with lora_dropout(0.0, 0, backbone.device):  # The teacher may be the student's own adapter.
             return TeacherOutput(*self.run(work), softmax, divergence, self.ends)
 
-    def _scores_against(
-        self, teacher: TeacherOutput, hidden: Tensor, targets: Tensor, num_kept: Tensor | None
-    ) -> Scores:
+    def _scores_against(self, teacher: TeacherOutput, hidden: Tensor, targets: Tensor, support: Support) -> Scores:
         if self.backbone.capabilities.plain_head:
             hidden, weight, bias = head_product(self.backbone.lm.get_output_embeddings(), hidden)
             values, entropy, divergence = score_against_in_chunks(
-                hidden, weight, bias, targets, num_kept, self.softmax, teacher, compute_dtype(hidden)
+                hidden, weight, bias, targets, support, self.softmax, teacher, compute_dtype(hidden)
             )
         else:
-            values, entropy, divergence = score_against(hidden, targets, num_kept, self.softmax_of_own_logits, teacher)
+            values, entropy, divergence = score_against(hidden, targets, support, self.softmax_of_own_logits, teacher)
         return Scores(values, entropy, divergence=divergence)
 
     def _values_and_entropy(
-        self, hidden: Tensor, targets: Tensor, num_kept: Tensor | None, hits: bool
+        self, hidden: Tensor, targets: Tensor, support: Support, hits: bool
     ) -> tuple[Tensor, Tensor]:
         no_entropy = hidden.new_zeros(len(hidden), dtype=torch.float32)
         if self.head:
@@ -213,7 +229,7 @@ class Model:
         if not self.backbone.capabilities.plain_head:  # `hidden` is the model's own logits.
             if hits:
                 return (hidden.argmax(1) == targets).float(), no_entropy
-            return self.softmax_of_own_logits.score(hidden, targets, num_kept)
+            return self.softmax_of_own_logits.score(hidden, targets, support)
         lm_head = self.backbone.lm.get_output_embeddings()
         if hits:
             likeliest = [lm_head(hidden[rows]).argmax(1) for rows in chunks(hidden, lm_head.weight)]
@@ -221,13 +237,14 @@ class Model:
         softmax = self.softmax
         dtype = compute_dtype(hidden)
         hidden, weight, bias = head_product(lm_head, hidden)
-        if "head" in self.backbone.capabilities.compiled and not softmax.truncates:
+        takes_all = not softmax.truncates and support.masks is None
+        if "head" in self.backbone.capabilities.compiled and takes_all:
             return compiled_score_in_chunks(hidden, weight, bias, targets, softmax, dtype)
-        if self.backbone.capabilities.cpu_kernels and not softmax.truncates:
+        if self.backbone.capabilities.cpu_kernels and takes_all:
             from surefoot.ops.cpu.softmax import score_chunk
 
             return score_in_chunks(hidden, weight, bias, targets, softmax, dtype, kernel=score_chunk)
-        return score_in_chunks(hidden, weight, bias, targets, softmax, dtype, num_kept)
+        return score_in_chunks(hidden, weight, bias, targets, softmax, dtype, support)
 
 
 def _outlasting(weight: Tensor | None, backbone: Backbone) -> Tensor | None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, pad
 
+from surefoot.batch import Support
 from surefoot.device import tuning_for
 from surefoot.ops.head import Softmax, VocabBlock, block_logits, chunks, split_vocab, zero_grad
 from surefoot.ops.truncation import BANNED_LOGIT
@@ -56,7 +57,7 @@ def divergence(student: Tensor, teacher: Tensor, kind: str) -> Tensor:
 
 
 def score_against(
-    logits: Tensor, targets: Tensor, num_kept: Tensor | None, softmax: Softmax, teacher: TeacherOutput
+    logits: Tensor, targets: Tensor, support: Support, softmax: Softmax, teacher: TeacherOutput
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the targets' log-probs, the entropy and the divergence, each [tokens], from `logits` [tokens, vocab]."""
     teacher_logits = teacher.states
@@ -67,7 +68,7 @@ def score_against(
     logprobs = softmax.logprobs(logits)
     teacher_logprobs = with_one_end(teacher.softmax.logprobs(teacher_logits), teacher.ends)
     distance = divergence(with_one_end(logprobs, teacher.ends), teacher_logprobs, teacher.divergence)
-    logprobs = softmax.truncated(logprobs, targets, num_kept)
+    logprobs = softmax.truncated(logprobs, targets, support)
     entropy = -(logprobs.exp() * logprobs).sum(1)
     return logprobs.gather(1, targets[:, None])[:, 0], entropy, distance
 
@@ -77,7 +78,7 @@ def score_against_in_chunks(
     weight: Tensor,
     bias: Tensor | None,
     targets: Tensor,
-    num_kept: Tensor | None,
+    support: Support,
     softmax: Softmax,
     teacher: TeacherOutput,
     dtype: torch.dtype,
@@ -88,7 +89,7 @@ def score_against_in_chunks(
         states = teacher.states.to(dtype)
         teacher_blocks = split_vocab(states, teacher.weight, teacher.bias)
         teacher = teacher._replace(states=states)
-    scorer = _StripScorer(targets, num_kept, softmax, teacher._replace(weight=None, bias=None), teacher_blocks)
+    scorer = _StripScorer(targets, support, softmax, teacher._replace(weight=None, bias=None), teacher_blocks)
     return _ChunkedDivergence.apply(hidden.to(dtype), weight, bias, scorer)
 
 
@@ -101,7 +102,7 @@ class _Strip(NamedTuple):
 
 class _StripScorer(NamedTuple):
     targets: Tensor
-    num_kept: Tensor | None
+    support: Support
     softmax: Softmax
     teacher: TeacherOutput
     teacher_blocks: Sequence[VocabBlock]
@@ -119,11 +120,8 @@ class _StripScorer(NamedTuple):
             yield _Strip(in_chunk, slice(start, stop), own, teachers)
 
     def score(self, strip: _Strip) -> tuple[Tensor, Tensor, Tensor]:
-        num_kept = None
-        if self.num_kept is not None:
-            num_kept = self.num_kept[strip.rows]
         teacher = self.teacher._replace(states=strip.teacher_logits)
-        return score_against(strip.logits, self.targets[strip.rows], num_kept, self.softmax, teacher)
+        return score_against(strip.logits, self.targets[strip.rows], self.support[strip.rows], self.softmax, teacher)
 
 
 class _ChunkedDivergence(torch.autograd.Function):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from surefoot.batch import ALL_TOKENS, Support
 from surefoot.device import tuning_for
 from surefoot.ops.truncation import BANNED_LOGIT, kept_tokens, renormalized
 
@@ -24,7 +25,7 @@ class Softmax:
     top_k: int = 0
     top_p: float = 1.0
 
-    def logprobs(self, logits: Tensor, temperatures: Tensor | None = None) -> Tensor:
+    def logprobs(self, logits: Tensor, temperatures: Tensor | None = None, allowed: Tensor | None = None) -> Tensor:
         """Returns log-probs before top-k and top-p. `temperatures` [rows, 1] override the softmax's own."""
         logits = logits.float()
         temperature = self.temperature if temperatures is None else temperatures
@@ -34,21 +35,26 @@ class Softmax:
             logits = logits * (self.scale / temperature)
         if self.banned is not None:
             logits = logits.index_fill(-1, self.banned, BANNED_LOGIT)
+        if allowed is not None:  # [rows, vocab]
+            logits = torch.where(allowed, logits, BANNED_LOGIT)
         return logits.log_softmax(-1)
 
     @property
     def truncates(self) -> bool:
         return self.top_k > 0 or self.top_p < 1
 
-    def truncated(self, logprobs: Tensor, targets: Tensor, num_kept: Tensor | None) -> Tensor:
-        """Applies top-k and top-p, or keeps the sampler's `num_kept` tokens. The target stays, for a finite ratio."""
-        # logprobs: [tokens, vocab], targets and num_kept: [tokens]
+    def truncated(self, logprobs: Tensor, targets: Tensor, support: Support) -> Tensor:
+        """Applies any grammar's masks, and then top-k and top-p. The target stays, for a finite ratio."""
+        # logprobs: [tokens, vocab], targets: [tokens]
+        allowed = support.allowed(logprobs.shape[1])
+        if allowed is not None:
+            logprobs = renormalized(logprobs, allowed)
         if not self.truncates:
             return logprobs
         top_k = torch.full_like(targets, self.top_k)
         top_p = logprobs.new_full(targets.shape, self.top_p)
-        if num_kept is not None:
-            top_k = num_kept
+        if support.num_kept is not None:
+            top_k = support.num_kept
             top_p = torch.ones_like(top_p)
         is_kept = kept_tokens(logprobs, top_k, top_p).scatter_(1, targets[:, None], True)
         return renormalized(logprobs, is_kept)
@@ -61,9 +67,9 @@ class Softmax:
     def softcap_derivative(self, logits: Tensor) -> Tensor:
         return 1 - torch.tanh(logits.float() * (self.scale / (self.softcap or math.inf))) ** 2
 
-    def score(self, logits: Tensor, targets: Tensor, num_kept: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def score(self, logits: Tensor, targets: Tensor, support: Support = ALL_TOKENS) -> tuple[Tensor, Tensor]:
         """Returns the targets' log-probs and the entropy, each [tokens], from `logits` [tokens, vocab]."""
-        logprobs = self.truncated(self.logprobs(logits), targets, num_kept)
+        logprobs = self.truncated(self.logprobs(logits), targets, support)
         target_logprobs = logprobs.gather(1, targets[:, None])[:, 0]
         entropy = -(logprobs.exp() * logprobs).sum(1)
         return target_logprobs, entropy
@@ -76,14 +82,14 @@ def score_in_chunks(
     targets: Tensor,
     softmax: Softmax,
     dtype: torch.dtype,
-    num_kept: Tensor | None = None,
+    support: Support = ALL_TOKENS,
     kernel: Callable[..., tuple[Tensor, Tensor]] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Returns the targets' log-probs and the entropy under the LM head, making few logits at a time, in `dtype`.
 
     A `kernel` takes the place of `score_chunk`.
     """
-    all_targets = Targets(targets, num_kept)
+    all_targets = Targets(targets, support)
     score = kernel or score_chunk
     return _ChunkedHead.apply(hidden.to(dtype), weight, bias, all_targets, softmax, score, torch.is_grad_enabled())
 
@@ -107,12 +113,10 @@ class VocabBlock(NamedTuple):
 
 class Targets(NamedTuple):
     ids: Tensor  # [rows]
-    num_kept: Tensor | None  # [rows]
+    support: Support
 
     def at(self, rows: slice) -> "Targets":
-        if self.num_kept is None:
-            return Targets(self.ids[rows], None)
-        return Targets(self.ids[rows], self.num_kept[rows])
+        return Targets(self.ids[rows], self.support[rows])
 
 
 class OutputGrads(NamedTuple):

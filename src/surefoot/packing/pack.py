@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from surefoot.batch import Batch, ModelInput
+from surefoot.batch import Batch, ModelInput, Support
 from surefoot.groups import Group, Trajectory
 from surefoot.packing.planner import MicroBatch
 from surefoot.packing.tree import TokenSequence, build_prefix_tree
@@ -48,13 +48,16 @@ def pack(groups: Sequence[Group], micro_batch: MicroBatch, device: torch.device,
     lengths = [trajectory.num_loss_tokens for trajectory in trajectories]
     columns = {}
     for name in trajectories[0].columns:
-        columns[name] = _tensor([trajectory.columns[name] for trajectory in trajectories], device, torch.float32)
+        if name != "allowed":
+            columns[name] = _tensor([trajectory.columns[name] for trajectory in trajectories], device, torch.float32)
+    support = _masks_of(trajectories, device)
+    if "num_kept" in columns:
+        support = replace(support, num_kept=columns["num_kept"].long())
     inputs = []
     start = 0
     for count in micro_batch[0].leaves_per_pass or [len(branches)]:
         model_input = _model_input(branches[start : start + count], device)
-        if "num_kept" in columns:
-            model_input = replace(model_input, num_kept=columns["num_kept"][model_input.batch_indices].long())
+        model_input = replace(model_input, support=support[model_input.batch_indices])
         if "experts" in columns:
             model_input = replace(model_input, experts=columns["experts"][model_input.batch_indices].long())
         inputs.append(model_input)
@@ -73,6 +76,22 @@ def pack(groups: Sequence[Group], micro_batch: MicroBatch, device: torch.device,
         pairs=_tensor([np.array(pairs, np.int64)], device).view(-1, 2),
         keys=tuple(keys),
     )
+
+
+def _masks_of(trajectories: Sequence[Trajectory], device: torch.device) -> Support:
+    """Returns the tokens that a grammar allowed for each loss token, with each distinct mask once."""
+    if not any("allowed" in trajectory.columns for trajectory in trajectories):
+        return Support()
+    numbers: dict[bytes | None, int] = {None: 0}
+    ids = []
+    for trajectory in trajectories:
+        masks = trajectory.columns.get("allowed", [None] * trajectory.num_loss_tokens)
+        ids += [numbers.setdefault(mask, len(numbers)) for mask in masks]
+    rows = [np.frombuffer(mask, np.uint8) for mask in numbers if mask]
+    if not rows:
+        return Support()
+    table = np.stack([np.full_like(rows[0], 255), *rows])
+    return Support(None, _tensor([np.array(ids)], device), _tensor([table], device, torch.uint8))
 
 
 def pack_sequences(sequences: Sequence[TokenSequence], device: torch.device) -> ModelInput:

@@ -30,6 +30,7 @@ def stub(trajectory: Trajectory) -> Trajectory:
         tokens_prefilled=trajectory.tokens_prefilled,
         tool_failures=trajectory.tool_failures,
         observations_cut=trajectory.observations_cut,
+        turn_rewards=trajectory.turn_rewards,
         call_lengths=trajectory.call_lengths,
         failure=trajectory.failure,
         stand_ins=trajectory.stand_ins,

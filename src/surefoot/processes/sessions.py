@@ -40,6 +40,8 @@ class SessionPool(ProcessHost):
         self._cores = asyncio.Semaphore(max(2, cores))  # One call that spins must not hold up all the others.
         self._admitting = asyncio.Lock()
         self._live: set[Session] = set()
+        self.ends_children = False
+        """Whether what a session has started ends with it. A tool may start a server that other episodes use."""
         self.paused = 0
         """How many sessions wait for the next training step. No new session may wait for them to end."""
         self._has_warned = False
@@ -140,6 +142,7 @@ class Session:
         process = self._processes.get(name)
         if process is None:
             process = WorkerProcess(pool._report_close_failure)
+            process.ends_children = pool.ends_children
             self._processes[name] = process
             await pool.load(process, slowest_poll)
         process.send(request)

@@ -24,6 +24,7 @@ class WorkerProcess(ProcessHandle):
     def __init__(self, on_close_failure: Callable[[str], None] = log.debug) -> None:
         super().__init__()
         self.memory_limit = float("inf")
+        self.ends_children = False
         self._answer: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
         self._extended_seconds = 0.0
         self._on_close_failure = on_close_failure
@@ -102,6 +103,8 @@ class WorkerProcess(ProcessHandle):
         if self._writer is None:
             return
         if self._reading is not None:
+            if self.ends_children and self.pid and not self.exited.done():
+                self._tree()
             with suppress(OSError):
                 self._writer.write_eof()
             interrupts = interrupts or self.exited.done()
@@ -114,8 +117,7 @@ class WorkerProcess(ProcessHandle):
                 interrupts = True
                 self._signal(signal.SIGKILL)
                 await asyncio.wait([self.exited], timeout=GRACE_SECONDS)
-            # After a clean end its subprocesses go on, since one may be a server that other episodes use.
-            if interrupts and self.pid:
+            if (interrupts or self.ends_children) and self.pid:
                 with suppress(ProcessLookupError, PermissionError):
                     os.killpg(self.pid, signal.SIGKILL)
                 for descendant in self._descendants.values():

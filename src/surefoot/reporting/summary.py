@@ -156,7 +156,7 @@ def _overfitting(run: Run) -> Iterator[str]:
 def _change_in_training(metrics: Sequence[Mapping[str, Any]]) -> Iterator[str]:
     """Describes how a training metric moved from the first steps to the last, for a run with no held-out rows."""
     for name in ("teacher_kl", "reward", "loss"):
-        values = [line[name] for line in metrics if line.get(name) is not None]
+        values = [line[name] for line in metrics if line.get(name) is not None and line.get("completions") != 0]
         count = min(WINDOW, len(values) // 2)
         if count < 2:
             continue

@@ -33,8 +33,9 @@ OTHER_TOOLS_NAMES = {"accuracy": "math"}
 
 def is_function(spec: RewardSpec) -> bool:
     """Returns whether a reward is a function, as opposed to a reward model. Refuses an unknown name."""
-    if spec.per_group and (spec.name in BUILT_IN or not (spec.function or split_reference(spec.name)[1])):
-        raise InputError(f"rewards: per_group is for a function of your own, as file.py:name, and not for {spec.name}.")
+    is_own = spec.name not in BUILT_IN and (spec.function or split_reference(spec.name)[1])
+    if spec.per_group and not is_own and spec.name != "judge":
+        raise InputError(f"rewards: per_group is for a function of your own or for judge, and not for {spec.name}.")
     if spec.function is not None or spec.name in BUILT_IN:
         return True
     if spec.name.startswith(FROM_PYTHON):

@@ -102,7 +102,8 @@ class CarriedEpisode(Engine):
     async def generate(
         self, prompt: np.ndarray, params: SamplingParams, images: Sequence[ImageSpan] = ()
     ) -> Generation:
-        key = derive_seed(params.seed, zlib.crc32(prompt.tobytes()), params.max_tokens, self.settings)
+        asked = (zlib.crc32(prompt.tobytes()), params.max_tokens, params.grammar and params.grammar.lark)
+        key = derive_seed(params.seed, asked, self.settings)
         self._to_play_back.discard(key)
         while True:
             reply = self.replies.get(key)
@@ -132,6 +133,8 @@ class CarriedEpisode(Engine):
     ) -> Generation:
         """Draws the next tokens of a reply, each marked with this step."""
         earlier = reply.tokens if reply else prompt[:0]
+        if params.grammar and not self.engine.continues_grammars:
+            most_tokens = params.max_tokens
         max_tokens = min(most_tokens, params.max_tokens - len(earlier))
         params = replace(params, max_tokens=max_tokens, earlier=tuple(earlier.tolist()))
         self._drawing += 1

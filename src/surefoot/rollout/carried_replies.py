@@ -32,16 +32,22 @@ Replies = Mapping[tuple[Label, int], Mapping[int, Generation]]
 def as_tensors(replies: Replies, rank: int) -> dict[str, Tensor]:
     table = []
     arrays = defaultdict(list)
+    masks: dict[bytes, int] = {}
     for (label, sibling), own in replies.items():
         for key, reply in own.items():
             reason = _REASONS.index(reply.finish_reason)
             table.append([label.step, label.position, sibling, key, reason, reply.tokens_prefilled, len(reply.tokens)])
-            for name, array in reply.arrays().items():
+            mask_ids = np.full(len(reply.tokens), -1, np.int32)
+            if reply.allowed is not None:
+                mask_ids[:] = [masks.setdefault(mask, len(masks)) for mask in reply.allowed]
+            for name, array in (reply.arrays() | {"allowed": mask_ids}).items():
                 arrays[name].append(array)
     if not table:
         return {}
     joined = {name: np.concatenate(parts) for name, parts in arrays.items()}
     joined["table"] = np.array(table, np.int64)
+    if masks:
+        joined["masks"] = np.stack([np.frombuffer(mask, np.uint8) for mask in masks])
     return {f"{PREFIX}{rank}/{name}": torch.from_numpy(array) for name, array in joined.items()}
 
 
@@ -54,9 +60,12 @@ def from_tensors(tensors: Mapping[str, Tensor], seed: int) -> Replies:
     replies: defaultdict[tuple[Label, int], dict[int, Generation]] = defaultdict(dict)
     for arrays in by_rank.values():
         start = 0
+        masks = np.array([row.tobytes() for row in arrays.pop("masks", ())], object)
         for step, position, sibling, key, reason, prefilled, length in arrays.pop("table").tolist():
             own = {name: array[start : start + length].copy() for name, array in arrays.items()}
-            reply = Generation(finish_reason=_REASONS[reason], tokens_prefilled=prefilled, **own)
+            mask_ids = own.pop("allowed")
+            allowed = masks[mask_ids] if (mask_ids >= 0).any() else None
+            reply = Generation(finish_reason=_REASONS[reason], tokens_prefilled=prefilled, allowed=allowed, **own)
             replies[Label(seed, step, position), sibling][key] = reply
             start += length
     return dict(replies)

@@ -17,12 +17,14 @@ from surefoot.errors import InputError
 from surefoot.groups import Group, Message, Score, Trajectory
 from surefoot.ops.draw import derive_seed
 from surefoot.parallel.world import World
+from surefoot.plugins import OPENENV
 from surefoot.processes.calls import Failure
 from surefoot.processes.sessions import Session, SessionPool
 from surefoot.replies import ToolCall
 from surefoot.rollout.environment_worker import EnvironmentWorker, Outcome, Start
 from surefoot.rollout.episode import Episode
 from surefoot.rollout.mcp_tools import CONNECT_SECONDS
+from surefoot.rollout.openenv_env import OpenEnvServer
 from surefoot.rollout.tools import Toolset
 from surefoot.sampling.base import run_to_completion
 
@@ -32,16 +34,26 @@ TOOLS = "tools"
 """The name of the tools' process. It is not the environment's, which therefore survives a tool's crash."""
 
 
+def _concurrency(config: Config, workers: int) -> int:
+    """Returns how many episodes a worker plays at once: `turns.concurrency`, or its share of an OpenEnv server."""
+    wanted = config.turns.concurrency
+    if not str(config.environment).startswith(OPENENV):
+        return wanted
+    episodes = min(wanted * workers, config.batch.prompts * config.rollout.samples)
+    limit = OpenEnvServer(str(config.environment).removeprefix(OPENENV)).sessions_allowed(episodes)
+    return max(1, min(wanted, limit // workers))
+
+
 class EnvironmentPool:
-    def __init__(self, config: Config, encoder: Encoder, tools: Toolset, cores: int) -> None:
+    def __init__(self, config: Config, encoder: Encoder, tools: Toolset, cores: int, workers: int) -> None:
         self.config = config
         self.encoder = encoder
         self.tools = tools
         encoder.template.check_episodes(tools.schemas, environment=bool(config.environment))
         worker = EnvironmentWorker(config.tools, tools.servers, config.environment or None, config.turns.env)
         processes = bool(config.tools) + bool(config.environment)
-        turns = config.turns
-        self.pool = SessionPool(worker, turns.concurrency, cores, turns.timeout, config.grading.memory_gb, processes)
+        concurrency = _concurrency(config, workers)
+        self.pool = SessionPool(worker, concurrency, cores, config.turns.timeout, config.grading.memory_gb, processes)
         try:
             if failure := self.pool.start():
                 raise InputError(failure.detail.removeprefix("tools: "))
@@ -181,6 +193,7 @@ class EnvironmentPool:
             return False
         assert episode.score
         episode.score = Score((episode.score.value or 0.0) + outcome.reward)
+        episode.step_rewards[len(episode.outline)] = outcome.reward
         episode.truncated = outcome.truncated
         return not outcome.done
 

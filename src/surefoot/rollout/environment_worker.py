@@ -14,7 +14,7 @@ import cloudpickle
 from pydantic import ValidationError, validate_call
 
 from surefoot.errors import InputError, first_line
-from surefoot.plugins import GYMNASIUM, load_function
+from surefoot.plugins import GYMNASIUM, OPENENV, load_function
 from surefoot.processes.seeding import find_generators, seed_generators, seed_global_generators
 from surefoot.processes.worker import resolved
 from surefoot.rollout import gymnasium_env
@@ -158,6 +158,10 @@ def _load_environment(spec: Any) -> Any:
     if isinstance(spec, str):
         if spec.startswith(GYMNASIUM):
             return gymnasium_env.RegisteredEnvironment(spec.removeprefix(GYMNASIUM))
+        if spec.startswith(OPENENV):
+            from surefoot.rollout.openenv_env import OpenEnvServer
+
+            return OpenEnvServer(spec.removeprefix(OPENENV))
         environment = load_function(spec, "environment")
     if not (hasattr(environment, "reset") and hasattr(environment, "step")):
         raise InputError("environment must be a class with the methods reset(row) and step(reply).")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from surefoot.data.template import Template, TurnOutline
-from surefoot.groups import Fork, Group, Message, Score, Trajectory
+from surefoot.groups import Fork, Group, Message, Score, Trajectory, TurnReward
 from surefoot.ops.draw import derive_seed
 
 
@@ -28,6 +28,8 @@ class Episode:
     observations_cut: int = 0
     score: Score | None = None
     """The environment's total reward so far, or its failure."""
+    step_rewards: dict[int, float] = field(default_factory=dict)
+    """The environment's reward for each of the model's turns that it has answered, by the turn's index."""
     truncated: bool = False
     last_turn_seed: int = 0
     ends_in_stop_token: bool = False
@@ -78,6 +80,10 @@ class Episode:
         columns = {}
         for name in self.parts[0].columns:
             columns[name] = np.concatenate([part.columns[name] for part in self.parts if part.columns])
+        credits = []
+        if self.step_rewards:
+            for index, turn in enumerate(self.parts[::2]):
+                credits.append(TurnReward(len(turn.tokens), self.step_rewards.get(index, 0.0)))
         return Trajectory(
             np.concatenate([part.tokens for part in self.parts]),
             np.concatenate([part.loss_mask for part in self.parts]),
@@ -92,4 +98,5 @@ class Episode:
             tokens_prefilled=sum(part.tokens_prefilled for part in self.parts),
             tool_failures=self.tool_failures,
             observations_cut=self.observations_cut,
+            turn_rewards=tuple(credits),
         )

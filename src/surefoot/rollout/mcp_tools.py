@@ -6,7 +6,7 @@ import shlex
 import sys
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from typing import Any
 
 from surefoot.errors import InputError, first_line, import_extra
@@ -67,11 +67,13 @@ class McpConnections:
         except (Exception, asyncio.CancelledError) as error:
             if isinstance(error, self.mcp.MCPError) and error.code != self.mcp.types.CONNECTION_CLOSED:
                 return f"Error: {error.message}"
+            if type(error) is RuntimeError and "structured content" in str(error):  # The SDK checks the output schema.
+                return f"Error: {str(error).splitlines()[0]}"
             del self.clients[server]  # The next call connects again.
             raise InputError(f"the tool's server failed ({_describe(error)})") from None
         text = "\n".join(map(_as_text, result.content))
-        if not result.content and result.structured_content is not None:
-            text = json.dumps(result.structured_content, ensure_ascii=False)
+        if result.structured_content is not None and not _repeats(result.content, result.structured_content):
+            text = "\n".join(filter(None, [text, json.dumps(result.structured_content, ensure_ascii=False)]))
         if result.is_error:
             return f"Error: {text}"
         return text
@@ -106,6 +108,18 @@ def _as_text(block: Any) -> str:
     if hasattr(resource, "uri"):
         return f"[{resource.uri}]"
     return f"[{block.type}]"
+
+
+def _repeats(blocks: Sequence[Any], structured: Any) -> bool:
+    """Returns whether a result's text says what its structured content does, as the specification advises."""
+    texts = list(map(_as_text, blocks))
+    values = list(texts)
+    for index, text in enumerate(texts):
+        with suppress(ValueError, RecursionError):
+            values[index] = json.loads(text)
+    if isinstance(structured, dict) and list(structured) == ["result"] and structured not in values:
+        structured = structured["result"]  # So the SDK wraps what is not an object.
+    return bool(texts) and structured in (*texts, *values, texts, values)
 
 
 def _describe(error: BaseException) -> str:

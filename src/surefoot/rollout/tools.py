@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from surefoot.data.template.schemas import alternatives
 from surefoot.errors import InputError, first_line
 from surefoot.plugins import is_mcp_server, load_function, name_of
 from surefoot.rollout import mcp_tools
@@ -78,7 +79,11 @@ def _describe_function(tool: Callable[..., Any]) -> dict[str, Any]:
 
 def _trimmed(schema: dict[str, Any]) -> dict[str, Any]:
     """Returns a tool's JSON schema of parameters without titles and other keys that would only cost tokens."""
+    if "$ref" in schema:  # Many templates show only what stands under `properties`.
+        first, *others = alternatives(schema, schema)
+        schema = schema if others else first
     for parameter in schema.setdefault("properties", {}).values():
         if isinstance(parameter, dict):
             parameter.pop("title", None)
-    return {key: schema[key] for key in ("type", "properties", "required", "$defs", "definitions") if key in schema}
+    kept = ("type", "properties", "required", "$defs", "definitions", "$ref", "oneOf", "anyOf", "allOf")
+    return {key: schema[key] for key in kept if key in schema}

@@ -12,10 +12,12 @@ from torch import Tensor
 
 from surefoot.groups import ImageSpan
 from surefoot.models.model import Model
+from surefoot.sampling.grammar import Grammar
 
 T = TypeVar("T")
 
-FinishReason = Literal["stop_token", "stop_string", "length", "nonfinite"]
+FinishReason = Literal["stop_token", "stop_string", "length", "nonfinite", "grammar"]
+"""Why a completion ended. With `grammar`, its parser has met a limit, and the reply counts as cut off."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +36,7 @@ class SamplingParams:
     """A callback that gets the completion's tokens whenever it has grown and has not ended."""
     earlier: tuple[int, ...] = ()
     """The prompt's last tokens, if they begin this reply. Positions count them, and a stop string may start there."""
+    grammar: Grammar | None = None
     follows: int = 0
     """The seed of the reply that this one follows in its conversation. Under `rollout.carry` they share a limit."""
 
@@ -56,21 +59,26 @@ class Generation:
     """The experts chosen in the forward pass that sampled each token, if they were recorded."""
     steps: np.ndarray | None = None
     """The training step that drew each token, under `rollout.carry`."""
+    allowed: np.ndarray | None = None
+    """Under a grammar, the `Mask` of each draw."""
 
     def arrays(self) -> dict[str, Any]:
         """Returns the fields that have an entry for each token."""
-        names = ("tokens", "logprobs", "num_kept", "experts", "steps")
+        names = ("tokens", "logprobs", "num_kept", "experts", "steps", "allowed")
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
     def columns(self) -> dict[str, np.ndarray]:
         """Returns a completion's per-token arrays: sampler log-probs, top-k/top-p counts and routed experts."""
         columns = {"sampler": self.logprobs, "num_kept": self.num_kept, "experts": self.experts, "step": self.steps}
+        columns["allowed"] = self.allowed
         return {name: column for name, column in columns.items() if column is not None}
 
 
 class Engine:
     """A sampling engine that lasts for the run. While `serving`, it takes requests at any time, on one event loop."""
 
+    continues_grammars = True
+    """Whether a reply under a grammar can go on from `earlier` tokens."""
     decode_passes = 0
     """How many passes of the model the engine has run, or 0 if it cannot tell."""
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from surefoot.sampling.base import FinishReason, Generation, SamplingParams
+from surefoot.sampling.grammar import Mask, Matcher
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,14 @@ class Completion:
         self.num_kept: list[int] = []
         self.experts: list[np.ndarray] = []
         self.finish_reason: FinishReason | None = None
+        self.matcher = Matcher(params.grammar, params.earlier) if params.grammar else None
+        self.masks: list[Mask] = []
+
+    def next_masks(self, draft: Sequence[int] = ()) -> Sequence[Mask | None]:
+        """Returns what the next token may be, and the one after each of a draft's. None allows any."""
+        if self.matcher is None:
+            return [None] * (1 + len(draft))
+        return self.matcher.masks_along(draft)
 
     def extend(
         self,
@@ -42,6 +51,11 @@ class Completion:
             if not is_finite:
                 self.finish_reason = "nonfinite"
                 break
+            if self.matcher:
+                self.masks.append(self.matcher.mask())
+                if not self.matcher.advance(token):
+                    self.finish_reason = "grammar"
+                    break
             self.tokens.append(token)
             if token in self.rules.token_ids:
                 self.finish_reason = "stop_token"
@@ -86,7 +100,8 @@ class Completion:
             experts = np.concatenate(self.experts)
         tokens = np.array(self.tokens, np.int32)
         logprobs = np.array(self.logprobs, np.float32)
-        return Generation(tokens, logprobs, self.finish_reason, num_kept, tokens_prefilled, experts)
+        allowed = np.array(self.masks[: len(tokens)], object) if self.matcher else None
+        return Generation(tokens, logprobs, self.finish_reason, num_kept, tokens_prefilled, experts, allowed=allowed)
 
 
 def end_of_stop_string(text: str, stops: Sequence[str]) -> int | None:

@@ -62,13 +62,21 @@ class Drawn(NamedTuple):
     num_kept: Tensor
 
 
-def sample(logits: Tensor, softmax: Softmax, params: RowParams, positions: Tensor, features: SamplerFeatures) -> Drawn:
-    """Samples one token per row of `logits` [rows, vocab]. `positions` count each row's earlier draws."""
+def sample(
+    logits: Tensor,
+    softmax: Softmax,
+    params: RowParams,
+    positions: Tensor,
+    features: SamplerFeatures,
+    allowed: Tensor | None = None,
+) -> Drawn:
+    """Samples a token per row of `logits` [rows, vocab], among the `allowed`. `positions` count earlier draws."""
     strip_rows = max(1, tuning_for(logits.device).softmax_strip_logits // logits.shape[1])
     strips = []
     for start in range(0, len(logits), strip_rows):
         rows = slice(start, start + strip_rows)
-        strips.append(_sample_strip(logits[rows], softmax, params.at(rows), positions[rows], features))
+        own = None if allowed is None else allowed[rows]
+        strips.append(_sample_strip(logits[rows], softmax, params.at(rows), positions[rows], features, own))
     return Drawn(*map(torch.cat, zip(*strips, strict=True)))
 
 
@@ -95,10 +103,15 @@ def cpu_sample(
 
 
 def _sample_strip(
-    logits: Tensor, softmax: Softmax, params: RowParams, positions: Tensor, features: SamplerFeatures
+    logits: Tensor,
+    softmax: Softmax,
+    params: RowParams,
+    positions: Tensor,
+    features: SamplerFeatures,
+    allowed: Tensor | None,
 ) -> Drawn:
     is_greedy = params.temperatures == 0
-    logprobs = softmax.logprobs(logits, torch.where(is_greedy, 1.0, params.temperatures)[:, None])
+    logprobs = softmax.logprobs(logits, torch.where(is_greedy, 1.0, params.temperatures)[:, None], allowed)
     if features.truncation:
         partial_sorts = tuning_for(logits.device).sampler_partial_sorts
         is_kept = kept_tokens(logprobs, params.top_k, params.top_p, partial_sorts, features.most_kept)

@@ -18,6 +18,7 @@ from surefoot.models.model import Model
 from surefoot.models.patches.rope import long_rope_threshold
 from surefoot.models.patches.vision import decoder_of
 from surefoot.sampling.completion import StopRules
+from surefoot.sampling.grammar import allowed_tokens
 from surefoot.sampling.in_process import InProcessEngine, Request
 from surefoot.sampling.sampler import RowParams, SamplerFeatures, sample
 
@@ -81,7 +82,9 @@ def _complete(model: Model, siblings: Sequence[Request]) -> None:
     def sample_next(ids: Tensor, logits: Tensor) -> Tensor:
         # ids: [siblings, length], logits: [siblings, vocab]
         positions = drawn_earlier + ids.shape[1] - len(prompt)
-        drawn = sample(logits, softmax, row_params, positions, SamplerFeatures.of(params))
+        masks = [None if each.completion.finish_reason else each.completion.next_masks()[0] for each in siblings]
+        allowed = allowed_tokens(masks, logits.shape[1], logits.device)
+        drawn = sample(logits, softmax, row_params, positions, SamplerFeatures.of(params), allowed)
         for request, *draws in zip(siblings, *(tensor[:, None].tolist() for tensor in drawn), strict=True):
             if not request.completion.finish_reason:
                 request.completion.extend(*draws)

@@ -12,6 +12,7 @@ from typing import Any
 from surefoot.data.template.discover import TAG
 from surefoot.data.template.json_calls import WriteCalls, malformed
 from surefoot.data.template.render import Tools
+from surefoot.data.template.schemas import JSON_TYPES, alternatives
 from surefoot.internals import parse_json_dialect
 from surefoot.replies import ToolCall
 
@@ -19,14 +20,6 @@ MOST_TRIES = 1000
 """The most places at which a value may end that are tried, since each try reads the value again."""
 _NAME = r"[\w.\-/]+"
 _KEY = r"""[^\s<>=:,(){}\[\]"'][^\n<>=:,(){}\[\]"']{0,200}?"""
-_JSON_TYPES = {
-    bool: {"boolean"},
-    int: {"integer", "number"},
-    float: {"number"},
-    list: {"array"},
-    dict: {"object"},
-    type(None): {"null"},
-}
 
 
 @dataclass(frozen=True)
@@ -71,20 +64,19 @@ class KeyedCalls:
         position = _expect(_loose(self.start), text, position).end()
         while True:
             name = _expect(rf"\s*({_NAME})", text, position)
-            properties = schemas.get(name[1], {}).get("properties") or {}
             arguments = {}
             first_key = f"(?P<key>{_loose(self.before_first_key)})(?={self._key_pattern})"
             delimiter = _expect(f"{first_key}|{self._call_end_pattern(self.no_arguments)}", text, name.end())
             while delimiter.lastgroup == "key":
                 key = _expect(f"({self._key_pattern})", text, delimiter.end())
-                schema = properties.get(key[1].strip(), {})
-                arguments[key[1].strip()], delimiter = self._read_value(text, key.end(), schema)
+                types = _types_of(key[1].strip(), schemas.get(name[1]))
+                arguments[key[1].strip()], delimiter = self._read_value(text, key.end(), types)
             calls.append(ToolCall(name[1], arguments))
             position = delimiter.end()
             if delimiter.lastgroup == "end":
                 return position
 
-    def _read_value(self, text: str, position: int, schema: Any) -> tuple[Any, re.Match[str]]:
+    def _read_value(self, text: str, position: int, types: set[str]) -> tuple[Any, re.Match[str]]:
         """Reads a tool call's argument up to the first delimiter before which it is well-formed, as it may hold one."""
         for kind in dict.fromkeys((self.strings, self.others)):
             opening = re.compile(_before_value(kind.after_key)).match(text, position)
@@ -94,24 +86,23 @@ class KeyedCalls:
             ends = re.compile(f"{next_key}|{self._call_end_pattern(kind)}").finditer(text, opening.end())
             for end in islice(ends, MOST_TRIES):
                 with suppress(ValueError):
-                    return self._decode(text[opening.end() : end.start()], kind, schema), end
+                    return self._decode(text[opening.end() : end.start()], kind, types), end
         raise ValueError("the value does not end")
 
-    def _decode(self, text: str, kind: Delimiters, schema: Any) -> Any:
+    def _decode(self, text: str, kind: Delimiters, types: set[str]) -> Any:
         if self.strings == self.others:
-            return self._by_schema(text, schema)
+            return self._by_schema(text, types)
         if kind == self.others:
             return self._literal(text)
         if self.escapes:
             return json.loads(f'"{text}"', strict=False)
         return text
 
-    def _by_schema(self, text: str, schema: Any) -> Any:
+    def _by_schema(self, text: str, allowed: set[str]) -> Any:
         """Decodes a tool call's unquoted argument by the tool's schema, which tells the number 7 from the text "7"."""
-        allowed = _types_of(schema)
         with suppress(ValueError):
             value = self._literal(text)
-            if not isinstance(value, str) and ("string" not in allowed or allowed & _JSON_TYPES[type(value)]):
+            if not isinstance(value, str) and ("string" not in allowed or JSON_TYPES[type(value)] in allowed):
                 return value
         return text
 
@@ -168,16 +159,13 @@ def _after_value(delimiter: str) -> str:
     return f"(?:{re.escape(delimiter.removesuffix(body))})?{_loose(body)}"
 
 
-def _types_of(schema: Any) -> set[str]:
-    if not isinstance(schema, dict):
-        return set()
-    declared = schema.get("type", [])
-    types = {declared} if isinstance(declared, str) else set(declared)
-    for option in (*schema.get("anyOf", ()), *schema.get("oneOf", ())):
-        types |= _types_of(option)
-    if any(isinstance(choice, str) for choice in schema.get("enum", ())):
-        types.add("string")
-    return types
+def _types_of(key: str, parameters: Any) -> set[str]:
+    """Returns the JSON types that a tool's schema allows for one of its arguments."""
+    types = set()
+    for option in alternatives(parameters, parameters):
+        schema = (option.get("properties") or {}).get(key)
+        types |= {each.get("type", "") for each in alternatives(schema, parameters)}
+    return types | {"integer"} if "number" in types else types
 
 
 def learn_keyed_calls(write: WriteCalls, parallel: bool) -> KeyedCalls | None:

@@ -20,7 +20,7 @@ from surefoot.data.encoded import EncodedDataset
 from surefoot.data.files import data_name
 from surefoot.data.rows.digests import plain
 from surefoot.jobs.setup import JobSetup
-from surefoot.plugins import COMMAND, MCP, is_mcp_server, name_of
+from surefoot.plugins import COMMAND, MCP, OPENENV, is_mcp_server, name_of
 from surefoot.redaction import hide_secrets
 from surefoot.rewards.names import BUILT_IN, rewards_by_name
 from surefoot.sampling.vllm.teacher import ServedTeacher
@@ -28,7 +28,7 @@ from surefoot.sampling.vllm.teacher import ServedTeacher
 LEAVE_THE_RESULT = (
     "output device workers cluster loggers remote_code patience limits.skipped batch.tokens batch.recompute "
     "rollout.cache_gb rollout.speculate vllm.* parallel.* checkpoint.* grading.workers turns.concurrency "
-    "eval.filter_to resume_from"
+    "eval.filter_to resume_from endpoint.*"
 )
 """The settings that do not affect a run's result. Any other counts, also one that is added later."""
 KNOWN_BY_CONTENT = "model teacher data pretrain.data revisions"
@@ -102,6 +102,8 @@ def settings_of(config: Config) -> dict[str, Any]:
 def _code_name(code: Any) -> str:
     if is_mcp_server(code):
         return MCP  # Its port or path may move.
+    if isinstance(code, str) and code.startswith(OPENENV):
+        return OPENENV  # So may this one's.
     if isinstance(code, str):
         return hide_secrets(code).rpartition(":")[2]
     return name_of(code)

@@ -1,9 +1,10 @@
 """Answers the calls of one episode. What is sampled depends on a call's content, never on when it arrives."""
 
 import asyncio
+import secrets
 import time
 from collections import Counter
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from surefoot.data.encode import Encoder
 from surefoot.data.template import Template
@@ -14,6 +15,17 @@ from surefoot.rollout.server.history import History, Prompt
 from surefoot.rollout.server.protocol import ApiError, ChatRequest
 from surefoot.rollout.server.reply import ReplyReader
 from surefoot.sampling.base import Engine, SamplingParams
+
+MODEL_NAME = "policy"
+"""How the name of an episode's model begins. Frameworks read meaning into real names."""
+
+
+@dataclass
+class _Asked:
+    request: ChatRequest
+    answer: asyncio.Future[Call]
+    delivery: asyncio.Future[Call]
+    """The answer as its latest client waits for it. It is cancelled if that client has left."""
 
 
 class EpisodeChat(Chat):
@@ -30,7 +42,9 @@ class EpisodeChat(Chat):
         super().__init__(engine, encoder, template, History(encoder.limit), notices)
         self.params = params
         self.max_calls = max_calls
-        self.asked: list[tuple[ChatRequest, asyncio.Future[Call]]] = []
+        self.asked: list[_Asked] = []
+        # A client's cache, such as DSPy's, may know a request by its model and messages alone.
+        self.model_name = f"{MODEL_NAME}-{secrets.token_hex(8)}"
         self.failure: BaseException | None = None
         """An error from the engine, which ends the run and not only the episode."""
         self.reached_limit = False
@@ -47,11 +61,14 @@ class EpisodeChat(Chat):
         return self._last_answer_at
 
     def start(self, request: ChatRequest, is_retry: bool, listener: ProgressListener | None) -> asyncio.Future[Call]:
-        """Starts sampling an agent's chat request, which finishes even if the client leaves. A retry gets the same."""
-        if is_retry:  # The client's own timeout has passed.
-            for earlier, answer in reversed(self.asked):
-                if earlier == request:
-                    return asyncio.shield(answer)
+        """Starts sampling an agent's chat request, which finishes even if the client leaves. A retry gets that one."""
+        alike = [asked for asked in self.asked if asked.request == request]
+        again = [asked for asked in alike if asked.delivery.cancelled()]
+        if is_retry:  # The client's own timeout has passed, perhaps just as its answer was sent.
+            again += [asked for asked in reversed(alike) if asked.delivery.done()]
+        if again:
+            again[0].delivery = asyncio.shield(again[0].answer)
+            return again[0].delivery
         if len(self.asked) >= self.max_calls:
             self.reached_limit = True
             raise ApiError(400, f"The episode has made its {self.max_calls} calls (turns.most).", "too_many_calls")
@@ -60,10 +77,10 @@ class EpisodeChat(Chat):
         except ApiError as error:
             self.reached_limit |= error.code == "context_length_exceeded"
             raise
-        self.asked.append((request, answer))
+        self.asked.append(_Asked(request, answer, asyncio.shield(answer)))
         self._unanswered += 1
         answer.add_done_callback(self._on_answer)
-        return asyncio.shield(answer)
+        return self.asked[-1].delivery
 
     def _on_answer(self, answer: asyncio.Future[Call]) -> None:
         self._last_answer_at = time.monotonic()
@@ -99,10 +116,11 @@ class EpisodeChat(Chat):
             self._seeds[conversation.digests[-1], meaning(reply)["text"]] = choice_seed(params, index)
         return call
 
-    async def calls(self) -> list[Call]:
-        """Waits for all the model calls that an agent's episode has made, and returns them in the order of making."""
-        return await asyncio.gather(*[answer for _, answer in self.asked])
+    def calls(self) -> list[Call]:
+        """Returns the calls whose answers the agent has been given, in the order of making."""
+        deliveries = [asked.delivery for asked in self.asked]
+        return [delivery.result() for delivery in deliveries if delivery.done() and not delivery.cancelled()]
 
     def cancel(self) -> None:
-        for _, answer in self.asked:
-            answer.cancel()
+        for asked in self.asked:
+            asked.answer.cancel()

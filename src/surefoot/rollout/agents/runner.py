@@ -24,8 +24,6 @@ from surefoot.rollout.agents.worker import AgentWorker, Endpoint, columns_of
 from surefoot.rollout.server.chat import Call, Notices
 from surefoot.sampling.base import Engine, SamplingParams, run_to_completion
 
-MODEL_NAME = "policy"
-"""The model name that agents get. Frameworks read meaning into real names, such as a provider before a slash."""
 _DESCRIPTORS = 4
 """The file descriptors that an episode needs, for its process and a few connections."""
 _POLL_SECONDS = 0.25
@@ -37,12 +35,14 @@ class AgentPool:
     def __init__(self, config: Config, encoder: Encoder, cores: int) -> None:
         self.encoder = encoder
         self.turns = config.turns
+        self.endpoint = config.endpoint
         self.notices = Notices()
         self.columns = config.columns
         self.withholds_gold = bool(config.rewards) and str(config.agent).startswith(COMMAND)
-        worker = AgentWorker(config.agent, bool(config.rewards), config.turns.env)
+        worker = AgentWorker(config.agent, bool(config.rewards), config.turns.env, config.turns.most)
         memory_gb = config.grading.memory_gb
         self.sessions = SessionPool(worker, self.turns.concurrency, cores, self.turns.timeout, memory_gb, _DESCRIPTORS)
+        self.sessions.ends_children = True
         if failure := self.sessions.start():
             self.sessions.close()
             raise InputError(failure.detail)
@@ -60,10 +60,11 @@ class AgentPool:
     @asynccontextmanager
     async def loop(self, engine: Engine, graders: Graders, cancelled: threading.Event) -> AsyncIterator["AgentLoop"]:
         """Runs the OpenAI-compatible server during a step, and yields the loop that plays its episodes."""
-        from surefoot.rollout.server.app import ChatApi, listen, running
+        from surefoot.rollout.server.app import ChatApi
+        from surefoot.rollout.server.listening import listen, running
 
         chats: dict[str, EpisodeChat] = {}
-        async with running(ChatApi(MODEL_NAME, chats.get), listen()) as base_url:
+        async with running(ChatApi(chats.get), listen(self.endpoint), self.endpoint) as base_url:
             yield AgentLoop(self, engine, graders, cancelled, base_url, chats)
 
 
@@ -84,7 +85,7 @@ class AgentLoop:
         chat = EpisodeChat(self.engine, pool.encoder, template, pool.notices, params, pool.turns.most)
         try:
             result = await self._play(group.example, chat)
-            calls = await chat.calls()
+            calls = chat.calls()
         finally:
             chat.cancel()
         trajectory = replace(trajectory_of(calls), turns=transcript(calls))
@@ -106,7 +107,7 @@ class AgentLoop:
 
         async def play() -> str | float | Failure:
             async with self.pool.sessions.session() as session:
-                endpoint = Endpoint(self.base_url, key, MODEL_NAME)
+                endpoint = Endpoint(self.base_url, key, chat.model_name)
                 return await session.call("play", example, endpoint, chat.params.seed, last_active=chat.last_active)
 
         self.chats[key] = chat

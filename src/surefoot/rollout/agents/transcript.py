@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from os.path import commonprefix
 
+from surefoot.data.template.render import IMAGE
 from surefoot.groups import Message
 from surefoot.rollout.server.chat import Call
 from surefoot.rollout.server.conversation import Conversation, meaning
@@ -35,7 +36,11 @@ def transcript(calls: Sequence[Call]) -> tuple[Message, ...]:
             branch += new_messages
             branch_ending_in[digests[-1]] = branch
             holders |= dict.fromkeys(digests, (number, conversation))
-    return tuple(message for branch in branches for message in branch)
+    return tuple(_readable(message) for branch in branches for message in branch)
+
+
+def _readable(message: Message) -> Message:
+    return message | {"content": message["content"].replace(IMAGE, "<image>")}
 
 
 def _why_it_forks(conversation: Conversation, shared: int, earlier_number: int, earlier: Conversation) -> str:
@@ -56,6 +61,8 @@ def _why_it_forks(conversation: Conversation, shared: int, earlier_number: int, 
     before = meaning(earlier.messages[shared])
     if now == before and conversation.tools != earlier.tools:
         return f"offers other tools than {other}"
+    if now == before and conversation.variables == earlier.variables:
+        return f"has another image in {place} than {other}"
     if now == before:
         return f"has other chat_template_kwargs than {other}"
     name = next(name for name in now if now[name] != before.get(name))

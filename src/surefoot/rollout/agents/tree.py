@@ -10,21 +10,24 @@ from surefoot.data.prefixes import merge_sequences
 from surefoot.groups import Fork, Group, Trajectory, common_prefix_len
 from surefoot.parallel.world import World
 from surefoot.rollout.server.chat import Call
+from surefoot.rollout.server.history import Prompt
 
 
 def trajectory_of(calls: Sequence[Call]) -> Trajectory:
     """Merges an agent's model calls, prompts included, into one tree-shaped trajectory, whatever their order."""
     if not calls:
         return Trajectory(np.empty(0, np.int32), np.empty(0, bool))
-    sampled = [(call.prompt.tokens, choice.generation) for call in calls for choice in call.choices]
+    sampled = [(call.prompt, choice.generation) for call in calls for choice in call.choices]
     # A prompt sorts before all that extend it, so the replies enter the tree in this order, as the columns must.
-    sampled.sort(key=lambda each: (each[0].tobytes(), each[1].tokens.tobytes()))
+    sampled.sort(key=lambda each: (each[0].tokens.tobytes(), each[1].tokens.tobytes(), _sources(each[0])))
     sequences = []
     for prompt, generation in sampled:
-        tokens = np.concatenate([prompt, generation.tokens])
-        sequences.append(Trajectory(tokens, np.arange(len(tokens)) >= len(prompt)))
+        tokens = np.concatenate([prompt.tokens, generation.tokens])
+        sequences.append(Trajectory(tokens, np.arange(len(tokens)) >= len(prompt.tokens), images=prompt.images))
     generations = [generation for _, generation in sampled]
     parts = [generation.columns() for generation in generations]
+    if any("allowed" in part for part in parts):
+        parts = [{"allowed": np.full(len(part["sampler"]), None)} | part for part in parts]
     columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
     stop: Literal["end", "length", "nonfinite"] = "end"
@@ -40,6 +43,10 @@ def trajectory_of(calls: Sequence[Call]) -> Trajectory:
         forked_calls=sum(not call.prompt.continues for call in calls) - 1,
         tokens_prefilled=sum(generation.tokens_prefilled for generation in generations),
     )
+
+
+def _sources(prompt: Prompt) -> list[str]:
+    return [image.source for image in prompt.images]
 
 
 def with_shared_prompts(world: World, groups: Sequence[Group]) -> list[Group]:
@@ -60,7 +67,8 @@ def _with_shared_prompt(group: Group) -> Group:
     for trajectory in trajectories:
         first_trained = int(trajectory.loss_mask.argmax())
         first_fork = min((fork.parent + 1 for fork in trajectory.forks), default=first_trained)
-        prompt = prompt[: min(first_trained, first_fork, common_prefix_len(prompt, trajectory.tokens))]
+        first_image = min((image.start for image in trajectory.images), default=first_trained)
+        prompt = prompt[: min(first_trained, first_fork, first_image, common_prefix_len(prompt, trajectory.tokens))]
     shortened = [_without_start(trajectory, len(prompt)) for trajectory in group.trajectories]
     return replace(group, prompt=prompt.copy(), trajectories=tuple(shortened))
 

@@ -6,20 +6,21 @@ import os
 import reprlib
 import shlex
 import shutil
-import subprocess
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from numbers import Number, Real
 from typing import Any, NamedTuple
+from urllib.parse import urlsplit
 
 from surefoot.binding import ByName
 from surefoot.errors import InputError
 from surefoot.groups import Example
-from surefoot.plugins import COMMAND, load_function
+from surefoot.plugins import COMMAND, VERIFIERS, load_function
 from surefoot.processes.calls import Failure
 from surefoot.processes.plain_environment import plain_environment
 from surefoot.processes.seeding import seed_global_generators
 from surefoot.processes.worker import resolved
+from surefoot.rollout.agents.command import run_command
 
 
 class Endpoint(NamedTuple):
@@ -29,22 +30,23 @@ class Endpoint(NamedTuple):
 
 
 class AgentWorker:
-    def __init__(self, agent: Any, has_rewards: bool, variables: Sequence[str]) -> None:
+    def __init__(self, agent: Any, has_rewards: bool, variables: Sequence[str], max_calls: int) -> None:
         self.agent = agent
         self.has_rewards = has_rewards
         self.variables = variables
+        self.max_calls = max_calls
         self.command: list[str] = []
 
     def load(self) -> None:
-        # A proxy could not reach this machine's own address.
-        for name in ("no_proxy", "NO_PROXY"):
-            others = os.environ.get(name) or os.environ.get(name.swapcase())
-            if others != "*":
-                os.environ[name] = ",".join(filter(None, [others, "127.0.0.1"]))
+        _bypass_proxies("127.0.0.1")
         if isinstance(self.agent, str) and self.agent.startswith(COMMAND):
             self.command = _command(self.agent.removeprefix(COMMAND))
             return
-        if isinstance(self.agent, str):
+        if isinstance(self.agent, str) and self.agent.startswith(VERIFIERS):
+            from surefoot.rollout.agents.task_set import TaskSetAgent
+
+            self.agent = TaskSetAgent(self.agent, self.max_calls).play
+        elif isinstance(self.agent, str):
             self.agent = load_function(self.agent, "agent")
         self.function = ByName(self.agent)
         if not (self.function.takes("base_url") and self.function.takes("api_key")):
@@ -65,6 +67,7 @@ class AgentWorker:
     def play(self, example: Example, endpoint: Endpoint, seed: int) -> str | float | Failure:
         """Runs the agent on one row, and returns the text for the rewards to grade, the reward itself, or a failure."""
         seed_global_generators(seed)
+        _bypass_proxies(urlsplit(endpoint.base_url).hostname or "")
         if self.command:
             return self._run_command(example, endpoint)
         offered = columns_of(example) | {"row": dict(example.row)} | endpoint._asdict()
@@ -72,14 +75,13 @@ class AgentWorker:
 
     def _run_command(self, example: Example, endpoint: Endpoint) -> str | float | Failure:
         variables = plain_environment(self.variables)
-        variables |= {f"OPENAI_{name.upper()}": value for name, value in endpoint._asdict().items()}
+        for maker in ("OPENAI", "ANTHROPIC"):
+            variables |= {f"{maker}_{name.upper()}": value for name, value in endpoint._asdict().items()}
+        variables["ANTHROPIC_BASE_URL"] = endpoint.base_url.removesuffix("/v1")
         line = json.dumps(dict(example.row), default=str) + "\n"
-        done = subprocess.run(
-            self.command, input=line, env=variables, capture_output=True, encoding="utf-8", errors="replace"
-        )
-        if done.returncode:
-            return Failure(f"The command ended with status {done.returncode}: {_last_line(done.stderr)[:500]}")
-        result = _last_line(done.stdout)
+        status, result, error = run_command(self.command, line, variables)
+        if status:
+            return Failure(f"The command ended with status {status}: {error[:500]}")
         if self.has_rewards:  # Even {"score": 1} may be the model's own words.
             return result
         for parse in (float, json.loads):
@@ -123,5 +125,9 @@ def _command(line: str) -> list[str]:
     return words
 
 
-def _last_line(output: str) -> str:
-    return output.rstrip().rpartition("\n")[2]
+def _bypass_proxies(host: str) -> None:
+    """Keeps requests to the endpoint from a proxy, which could not reach it."""
+    for name in ("no_proxy", "NO_PROXY"):
+        hosts = (os.environ.get(name) or os.environ.get(name.swapcase()) or "").split(",")
+        if hosts != ["*"]:
+            os.environ[name] = ",".join(dict.fromkeys(filter(None, [*hosts, host])))

@@ -13,6 +13,7 @@ from surefoot.data.template import Template
 from surefoot.errors import InputError, log
 from surefoot.groups import Message
 from surefoot.ops.draw import derive_seed
+from surefoot.rollout.server.constraints import grammar_for
 from surefoot.rollout.server.conversation import Conversation, read_message
 from surefoot.rollout.server.history import CachedCall, History, Prompt
 from surefoot.rollout.server.protocol import ApiError, ChatRequest, Json
@@ -66,22 +67,26 @@ class Chat:
     template: Template
     history: History
     notices: Notices
+    model_name: str = field(default="", kw_only=True)
 
     def sampling_params(self, request: ChatRequest, prompt: Prompt) -> SamplingParams:
         """Returns the sampling parameters for a request, before its own length limit and stop strings are applied."""
         raise NotImplementedError
 
-    def start(self, request: ChatRequest, is_retry: bool, listener: ProgressListener | None) -> asyncio.Future[Call]:
-        """Validates a chat request, or raises ApiError, and starts sampling it as a task that can be cancelled."""
+    def read(self, request: ChatRequest) -> tuple[Conversation, Template, Prompt]:
         conversation = Conversation.of(request, self.template)
         template = self.template.with_variables(conversation.variables)
-        prompt = self.history.prompt(conversation, template)
+        return conversation, template, self.history.prompt(conversation, template)
+
+    def start(self, request: ChatRequest, is_retry: bool, listener: ProgressListener | None) -> asyncio.Future[Call]:
+        """Validates a chat request, or raises ApiError, and starts sampling it as a task that can be cancelled."""
+        request.refuse_unsupported()
+        conversation, template, prompt = self.read(request)
         reader = self._reader(request, conversation, template, prompt)
-        for name in request.unsupported():
-            self.notices.ignored(name, "the model's own distribution is sampled, with nothing forced or added")
+        grammar = grammar_for(request, conversation.tools, template, reader.prompt_end)
         for name in request.template_variables.keys() - conversation.variables.keys():
             self.notices.ignored(name, "the chat template never reads it")
-        params = self.sampling_params(request, prompt)
+        params = replace(self.sampling_params(request, prompt), grammar=grammar)
         return asyncio.create_task(self._answer(request, conversation, prompt, params, reader, listener))
 
     def _reader(
@@ -97,7 +102,8 @@ class Chat:
         except (UnusableRow, InputError) as reason:
             raise ApiError(400, f"The request cannot be used: {reason}", "invalid_value") from None
         parallel_calls = template.writer.renderer.style.parallel_calls and request.parallel_tool_calls is not False
-        return ReplyReader(self.template, template.prompt_end(prompt.tokens), tools, parallel_calls)
+        prompt_end = template.prompt_end(prompt.tokens)
+        return ReplyReader(self.template, prompt_end, tools, parallel_calls, bool(request.logprobs))
 
     async def _answer(
         self,
@@ -120,7 +126,7 @@ class Chat:
             own = replace(params, seed=choice_seed(params, index))
             if listener:
                 own = replace(own, on_tokens=partial(report, index))
-            return reader.choice(await self.engine.generate(prompt.tokens, own), own)
+            return reader.choice(await self.engine.generate(prompt.tokens, own, prompt.images), own)
 
         choices = await asyncio.gather(*map(sample, range(request.n or 1)))
         was_cut = any(choice.generation.finish_reason == "length" for choice in choices)

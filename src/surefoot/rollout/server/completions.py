@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Iterator
 from surefoot.errors import first_line
 from surefoot.rollout.server.chat import Call
 from surefoot.rollout.server.protocol import ApiError, ChatRequest, Json, server_sent_event
+from surefoot.rollout.server.reply import Choice
 
 _TEXT_FIELDS = ("reasoning_content", "content")
 
@@ -16,10 +17,18 @@ _TEXT_FIELDS = ("reasoning_content", "content")
 def completion(request: ChatRequest, call: Call) -> Json:
     choices = []
     for index, choice in enumerate(call.choices):
-        choices.append(
-            {"index": index, "message": choice.message, "finish_reason": choice.finish_reason, "logprobs": None}
-        )
-    return _envelope("chat.completion", _new_id(), request.model, choices) | {"usage": _usage(call)}
+        choices.append({"index": index, "message": choice.message, **_ending(choice)})
+    return envelope("chat.completion", request.model, choices) | {"usage": _usage(call)}
+
+
+def _ending(choice: Choice) -> Json:
+    return {"finish_reason": choice.finish_reason, "stop_reason": choice.stop_string, "logprobs": choice.logprobs}
+
+
+async def chunk_events(chunks: AsyncIterator[Json]) -> AsyncIterator[str]:
+    async for chunk in chunks:
+        yield server_sent_event(chunk)
+    yield "data: [DONE]\n\n"
 
 
 def engine_failure(error: Exception) -> ApiError:
@@ -29,7 +38,7 @@ def engine_failure(error: Exception) -> ApiError:
 class ChunkStream:
     def __init__(self, request: ChatRequest) -> None:
         self.request = request
-        self.id = _new_id()
+        self.envelope = envelope("chat.completion.chunk", request.model, [])
         self.settled: dict[int, Json] = {}
         self.sent: defaultdict[tuple[int, str], str] = defaultdict(str)
         """The text that has been streamed so far, by (choice, field)."""
@@ -39,7 +48,7 @@ class ChunkStream:
         self.settled[index] = settled
         self.has_news.set()
 
-    async def events(self, answer: asyncio.Future[Call]) -> AsyncIterator[str]:
+    async def chunks(self, answer: asyncio.Future[Call]) -> AsyncIterator[Json]:
         answer.add_done_callback(lambda _: self.has_news.set())
         try:
             for index in range(self.request.n or 1):
@@ -53,22 +62,21 @@ class ChunkStream:
             for chunk in self._ending(answer.result()):
                 yield chunk
         except Exception as error:
-            yield server_sent_event(engine_failure(error).body())
+            yield engine_failure(error).body()
         finally:
             answer.cancel()
-        yield "data: [DONE]\n\n"
 
-    def _ending(self, call: Call) -> Iterator[str]:
+    def _ending(self, call: Call) -> Iterator[Json]:
         for index, choice in enumerate(call.choices):
             yield from self._new_text(index, choice.message)
             for number, tool_call in enumerate(choice.message.get("tool_calls", ())):
                 yield self._chunk(index, {"tool_calls": [{"index": number, **tool_call}]})
-            yield self._chunk(index, {}, choice.finish_reason)
+            yield self._chunk(index, {}, **_ending(choice))
         options = self.request.stream_options
         if options and options.include_usage:
-            yield server_sent_event(self._envelope([]) | {"usage": _usage(call)})
+            yield self.envelope | {"usage": _usage(call)}
 
-    def _new_text(self, index: int, message: Json) -> Iterator[str]:
+    def _new_text(self, index: int, message: Json) -> Iterator[Json]:
         for name in _TEXT_FIELDS:
             text = message.get(name) or ""
             sent = self.sent[index, name]
@@ -76,23 +84,19 @@ class ChunkStream:
                 self.sent[index, name] = text
                 yield self._chunk(index, {name: text.removeprefix(sent)})
 
-    def _chunk(self, index: int, delta: Json, finish_reason: str | None = None) -> str:
-        choice = {"index": index, "delta": delta, "finish_reason": finish_reason, "logprobs": None}
-        return server_sent_event(self._envelope([choice]))
-
-    def _envelope(self, choices: list[Json]) -> Json:
-        return _envelope("chat.completion.chunk", self.id, self.request.model, choices)
+    def _chunk(self, index: int, delta: Json, **ending: object) -> Json:
+        choice = {"index": index, "delta": delta, "finish_reason": None, "logprobs": None, **ending}
+        return self.envelope | {"choices": [choice]}
 
 
-def _new_id() -> str:
-    return f"chatcmpl-{uuid.uuid4().hex}"
-
-
-def _envelope(kind: str, completion_id: str, model: str, choices: list[Json]) -> Json:
+def envelope(kind: str, model: str, choices: list[Json]) -> Json:
+    completion_id = f"chatcmpl-{uuid.uuid4().hex}"
     return {"id": completion_id, "object": kind, "created": int(time.time()), "model": model, "choices": choices}
 
 
-def _usage(call: Call) -> Json:
-    read = len(call.prompt.tokens)
-    written = sum(len(choice.generation.tokens) for choice in call.choices)
+def usage(read: int, written: int) -> Json:
     return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+
+
+def _usage(call: Call) -> Json:
+    return usage(len(call.prompt.tokens), sum(len(choice.generation.tokens) for choice in call.choices))

@@ -11,8 +11,11 @@ FinishReason = Literal["stop", "length", "tool_calls"]
 
 MAX_CHOICES = 128
 MAX_STOP_STRINGS = 16
-_WITHOUT_EFFECT = {"user", "metadata", "store", "service_tier", "prompt_cache_key", "safety_identifier"}
-_NEUTRAL = {"response_format": {"type": "text"}, "repetition_penalty": 1, "modalities": ["text"]}
+_WITHOUT_EFFECT = {
+    *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "inference_geo"),
+    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_control", "context_management"),
+}
+_NEUTRAL = {"repetition_penalty": 1, "best_of": 1, "modalities": ["text"], "verbosity": "medium"}
 """The values that ask for nothing. Any other parameter asks for nothing if it is null, 0, false or empty."""
 
 _StopString = Annotated[str, Field(max_length=1000)]
@@ -45,32 +48,46 @@ class StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
-class ChatRequest(BaseModel):
+class SamplingRequest(BaseModel):
+    """What chat and text completions both take."""
+
     model_config = ConfigDict(extra="allow", allow_inf_nan=False)
 
-    messages: list[Json] = Field(min_length=1)
     model: str = ""
-    tools: list[Json] | None = None
-    tool_choice: Literal["auto", "none", "required"] | Json | None = None
-    parallel_tool_calls: bool | None = None
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] | None = None
     stop: _StopString | Annotated[list[_StopString], Field(max_length=MAX_STOP_STRINGS)] | None = None
-    max_tokens: PositiveInt | None = None
-    max_completion_tokens: PositiveInt | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     temperature: NonNegativeFloat | None = None
-    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     top_k: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
     seed: int | None = None
-    reasoning_effort: str | None = None
-    chat_template_kwargs: Json | None = None
 
     @property
     def stop_strings(self) -> tuple[str, ...]:
         if isinstance(self.stop, list):
             return tuple(filter(None, self.stop))
         return tuple(filter(None, [self.stop]))
+
+    def refuse_unsupported(self) -> None:
+        """Refuses any other parameter that asks for something, since the reply would not be the one asked for."""
+        for name, value in (self.model_extra or {}).items():
+            if value and value != _NEUTRAL.get(name) and name not in _WITHOUT_EFFECT:
+                message = f"This server cannot honour {name[:60]!r}. Leave it out."
+                raise ApiError(400, message, "unsupported_parameter", name[:60])
+
+
+class ChatRequest(SamplingRequest):
+    messages: list[Json] = Field(min_length=1)
+    tools: list[Json] | None = None
+    tool_choice: Literal["auto", "none", "required"] | Json | None = None
+    parallel_tool_calls: bool | None = None
+    response_format: Json | None = None
+    max_tokens: PositiveInt | None = None
+    max_completion_tokens: PositiveInt | None = None
+    logprobs: bool | None = None
+    reasoning_effort: str | None = None
+    chat_template_kwargs: Json | None = None
 
     @property
     def token_limit(self) -> int | None:
@@ -83,15 +100,20 @@ class ChatRequest(BaseModel):
             variables.setdefault("reasoning_effort", self.reasoning_effort)
         return variables
 
-    def unsupported(self) -> list[str]:
-        """Returns the names of the chat completion request's parameters that the engine cannot honour."""
-        names = []
-        if self.tool_choice not in (None, "auto", "none"):
-            names.append("tool_choice")
-        for name, value in (self.model_extra or {}).items():
-            if value and value != _NEUTRAL.get(name) and name not in _WITHOUT_EFFECT:
-                names.append(name)
-        return names
+    @property
+    def answer_schema(self) -> Json | None:
+        """The JSON schema that the answer must follow, or None for free text."""
+        form = self.response_format or {"type": "text"}
+        if form.get("type") == "text":
+            return None
+        if form.get("type") == "json_object":
+            return {"type": "object"}
+        described = form.get("json_schema", form)  # The Responses API has the schema one level higher.
+        schema = described.get("schema", {}) if isinstance(described, dict) else None
+        if form.get("type") == "json_schema" and isinstance(schema, dict):
+            return schema
+        message = "response_format must have the type text, json_object, or json_schema with a schema."
+        raise ApiError(400, message, "invalid_value", "response_format")
 
 
 def parse_body(kind: type[R], body: bytes | Json) -> R:

@@ -23,6 +23,8 @@ class Choice(NamedTuple):
     """The ids that lie wholly within the reply's text. None if the client is not given all that they say."""
     rest: str = ""
     """The reply's text after the kept tokens."""
+    stop_string: str | None = None
+    logprobs: Json | None = None
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class ReplyReader:
     tools: Tools
     """The tools whose calls are parsed, or None if no calls are looked for."""
     parallel_calls: bool
+    gives_logprobs: bool = False
 
     def choice(self, generation: Generation, params: SamplingParams) -> Choice:
         tokens = generation.tokens
@@ -39,8 +42,10 @@ class ReplyReader:
             tokens = tokens[:-1]
         text = self.template.decode(tokens.tolist())
         rest = ""
+        stop_string = None
         if generation.finish_reason == "stop_string":
-            text = text[: min((text.index(stop) for stop in params.stop if stop in text), default=None)]
+            stop_string = min((stop for stop in params.stop if stop in text), key=text.index, default=None)
+            text = text.partition(stop_string)[0] if stop_string else text
             while not text.startswith(kept_text := self.template.decode(tokens.tolist())):
                 tokens = tokens[:-1]
             rest = text[len(kept_text) :]
@@ -54,11 +59,20 @@ class ReplyReader:
             kept_tokens = None
 
         finish_reason: FinishReason = "stop"
-        if generation.finish_reason in ("length", "nonfinite"):
+        if generation.finish_reason in ("length", "nonfinite", "grammar"):
             finish_reason = "length"
         elif reply.calls:
             finish_reason = "tool_calls"
-        return Choice(generation, _message(reply, params.seed), finish_reason, kept_tokens, rest)
+        message = _message(reply, params.seed)
+        logprobs = self._logprobs(tokens, generation.logprobs) if self.gives_logprobs else None
+        return Choice(generation, message, finish_reason, kept_tokens, rest, stop_string, logprobs)
+
+    def _logprobs(self, tokens: np.ndarray, logprobs: np.ndarray) -> Json:
+        content = []
+        for token, logprob in zip(tokens.tolist(), logprobs.tolist(), strict=False):
+            text = self.template.decode([token])
+            content.append({"token": text, "logprob": logprob, "bytes": None, "top_logprobs": []})
+        return {"content": content, "refusal": None}
 
     def settled(self, tokens: list[int], params: SamplingParams) -> Json:
         """Returns the text of an unfinished reply that is safe to stream: it cannot become a stop, tag or tool call."""

@@ -29,6 +29,7 @@ class ResponsesRequest(BaseModel):
     text: Json | None = None
     include: list[str] | None = None
     truncation: str | None = None
+    """A prompt that is too long is refused, whatever this says."""
 
     def as_chat(self) -> ChatRequest:
         parameters = dict(self.model_extra or {})
@@ -41,7 +42,7 @@ class ResponsesRequest(BaseModel):
         parameters["max_tokens"] = self.max_output_tokens
         parameters["reasoning_effort"] = (self.reasoning or {}).get("effort")
         parameters["response_format"] = (self.text or {}).get("format")
-        parameters["truncation"] = self.truncation == "auto"
+        parameters["verbosity"] = (self.text or {}).get("verbosity")
         parameters["n"] = 1
         return parse_body(ChatRequest, parameters)
 

@@ -16,6 +16,8 @@ from surefoot.ops.paged.plain import PlainPagedAttention
 from surefoot.ops.paged.segments import Span
 from surefoot.ops.paged.tables import TritonPagedAttention, queries_per_segment, segment_tables
 from surefoot.ops.recurrence import Recurrence, StateCache
+from surefoot.ops.truncation import BANNED_LOGIT
+from surefoot.sampling.grammar import allowed_tokens
 from surefoot.sampling.native.cpu_graphs import CpuGraphRunner
 from surefoot.sampling.native.cuda_graphs import CudaGraphRunner, bucket_for
 from surefoot.sampling.native.inputs import draw_rows, spans_of, state_parents, token_arrays, token_ids, with_images
@@ -34,6 +36,8 @@ class ModelRunner:
         self.states = StateCache()
         self.group = max(query_width(layer) // key_width(layer) for layer in layers)
         self.head_bytes = max(map(head_size, layers)) * self.backbone.placement.dtype.itemsize
+        self.vocab_size = model.vocab_size
+        self.mask_buffers: dict[int, Tensor] = {}
         self.graphs: CudaGraphRunner | None = None
         self.cpu_graphs: CpuGraphRunner | None = None
         if self.backbone.capabilities.cpu_kernels and not (self.backbone.state_bytes or self.backbone.num_experts):
@@ -105,8 +109,19 @@ class ModelRunner:
     def _tensor(self, numbers: np.ndarray | list[int]) -> Tensor:
         return torch.as_tensor(numbers, device=self.backbone.device)
 
-    def _sample(self, hidden: Tensor, params: RowParams, positions: Tensor, features: SamplerFeatures) -> Drawn:
+    def _allowed(self, scheduled: Pass) -> Tensor | None:
+        """Returns the tokens that grammars allow at each of a pass's draws, as [draws, vocab]."""
+        masks = [mask for sequence, _, draft in scheduled.draws for mask in sequence.completion.next_masks(draft)]
+        return allowed_tokens(masks, self.vocab_size, self.backbone.device)
+
+    def _sample(
+        self, hidden: Tensor, params: RowParams, positions: Tensor, features: SamplerFeatures, allowed: Tensor | None
+    ) -> Drawn:
         logits = self.backbone.lm.get_output_embeddings()(hidden)  # [rows, vocab]
+        if allowed is not None and self.model.softmax.softcap:  # The cap would bring a banned logit back.
+            return sample(logits, self.model.softmax, params, positions, features, allowed)
+        if allowed is not None:
+            logits = torch.where(allowed, logits, BANNED_LOGIT)
         if self.backbone.capabilities.compiled_draw:
             return compiled_sample(logits, self.model.softmax, params, positions, features)
         if self.backbone.capabilities.cpu_kernels:
@@ -144,7 +159,10 @@ class ModelRunner:
             return (hidden[:0, 0],) * 3
         row_params = RowParams.of(params, self.backbone.device)
         places = self._tensor(rows)
-        drawn = self._sample(hidden[places], row_params, self._tensor(draw_positions), SamplerFeatures.of(params))
+        features = SamplerFeatures.of(params)
+        drawn = self._sample(
+            hidden[places], row_params, self._tensor(draw_positions), features, self._allowed(scheduled)
+        )
         return (*drawn, *(chosen[places] for chosen in experts))
 
     def _decode_on_device(self, scheduled: Pass) -> tuple[Tensor, ...]:
@@ -168,11 +186,14 @@ class ModelRunner:
         buffers.load(token_ids(scheduled.chunks), params, tables)
         by_step = self._tensor(np.stack(token_arrays(scheduled, size), 1))  # [steps, 4, size]
         results = [output.new_empty(scheduled.steps, *output.shape) for output in outputs]
-        step = partial(self._decode_step, buffers, outputs, max_queries, features)
+        allowed = self._allowed(scheduled)
+        if allowed is not None:
+            allowed = self._in_mask_buffer(allowed, size)
+        step = partial(self._decode_step, buffers, outputs, max_queries, features, allowed)
         for index in range(scheduled.steps):
             buffers.token_arrays.copy_(by_step[index])
             if graphs:
-                graphs.run((size, features, self.cache.dtype), step)
+                graphs.run((size, features, self.cache.dtype, allowed is None), step)
             else:
                 step()
             for result, output in zip(results, outputs, strict=True):
@@ -180,12 +201,25 @@ class ModelRunner:
             buffers.token_ids.copy_(buffers.drawn.tokens)
         return tuple(result[:, : scheduled.num_tokens].transpose(0, 1).flatten(0, 1) for result in results)
 
+    def _in_mask_buffer(self, allowed: Tensor, size: int) -> Tensor:
+        """Copies a pass's masks to where the graph of its size reads them."""
+        rows = 1 << (size - 1).bit_length()
+        if rows not in self.mask_buffers:
+            self.mask_buffers[rows] = allowed.new_ones(rows, self.vocab_size)
+        self.mask_buffers[rows][: len(allowed)] = allowed
+        return self.mask_buffers[rows][:size]
+
     def _decode_step(
-        self, buffers: StepBuffers, outputs: list[Tensor], max_queries: int, features: SamplerFeatures
+        self,
+        buffers: StepBuffers,
+        outputs: list[Tensor],
+        max_queries: int,
+        features: SamplerFeatures,
+        allowed: Tensor | None,
     ) -> None:
         positions, rotary_positions, new_slots, draw_positions = buffers.token_arrays
         attention = TritonPagedAttention(self.cache, positions, new_slots, buffers.tables, max_queries)
         hidden, *experts = self._forward(DecoderInput(buffers.token_ids, rotary_positions), attention)
-        drawn = self._sample(hidden, buffers.params, draw_positions, features)
+        drawn = self._sample(hidden, buffers.params, draw_positions, features, allowed)
         for output, tensor in zip(outputs, (*drawn, *experts), strict=True):
             output.copy_(tensor)

@@ -81,6 +81,8 @@ class Scheduler:
             draft: tuple[int, ...] = ()
             if may_draft:
                 draft = self.drafter.propose(sequence, len(decoding))[: len(sequence.slots) - len(sequence)]
+            if draft and sequence.completion.matcher:
+                draft = sequence.completion.matcher.allowed_part(draft)
             rows = scheduled.add(Chunk(sequence, len(sequence) - 1, 1 + len(draft), draft))
             scheduled.draws.append(Draws(sequence, rows, draft))
             if sequence.state_slot is not None:
@@ -98,6 +100,8 @@ class Scheduler:
     def _steps_until_host_sync(self, scheduled: Pass, may_draft: bool) -> int:
         if any(draws.draft for draws in scheduled.draws):
             self.steps_since_draft = 0
+            return 1
+        if any(draws.sequence.completion.matcher for draws in scheduled.draws):  # The host makes each mask.
             return 1
         steps = min(self.limits.decode_steps, max(draws.sequence.tokens_left for draws in scheduled.draws))
         if may_draft:  # Drafting needs a host sync, so syncs grow rare only as drafts keep failing to turn up.

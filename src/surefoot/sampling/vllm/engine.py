@@ -40,6 +40,8 @@ CHECK_SECONDS = 1.0
 
 
 class VllmEngine(Engine):
+    continues_grammars = False
+
     def __init__(
         self, config: Config, policy: Model, stop_rules: StopRules, spec: ModelSpec, longest: int, memory_share: float
     ) -> None:

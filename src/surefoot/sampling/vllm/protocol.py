@@ -55,6 +55,7 @@ def sampling_body(model: Model, params: SamplingParams, stop_ids: frozenset[int]
         "ignore_eos": True,
         "logprobs": 0,
         "logit_bias": logit_bias,
+        "structured_outputs": params.grammar and {"grammar": params.grammar.lark},
     }
 
 

@@ -47,6 +47,7 @@ def server_command(
         "generation-config": "vllm",
         "worker-extension-cls": "surefoot_vllm.Extension",
         "weight-transfer-config": json.dumps({"backend": "surefoot"}),
+        "structured-outputs-config": json.dumps({"backend": "guidance"}),  # It must make the trainer's masks.
         "mm-processor-kwargs": json.dumps(config.images.processor),
     }
     switches = {
