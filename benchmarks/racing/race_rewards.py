@@ -1,5 +1,6 @@
 """The race's rewards and its tool. Reward processes import this, so it stays light."""
 
+import random
 import re
 from collections import Counter
 
@@ -30,3 +31,15 @@ def letters_right(completion: str, answer: str) -> float:
 
 def begins_right(completion: str, answer: str) -> float:
     return float(completion.startswith(answer))
+
+
+class Quiz:
+    """Asks six times for the letter after a random one, and pays a sixth for each that is right."""
+
+    def reset(self, row: dict) -> str:
+        self.questions = random.choices("abcd", k=6)
+        return self.questions[0]
+
+    def step(self, reply: str) -> tuple[str, float, bool]:
+        is_right = reply == chr(ord(self.questions.pop(0)) + 1)
+        return "".join(self.questions[:1]), is_right / 6, not self.questions

@@ -86,7 +86,7 @@ def test_a_client_that_asks_for_a_structure_gets_it_and_trains(client, byte_mode
     if not any(importlib.metadata.distributions(name=CLIENTS[client])):
         pytest.skip(f"{CLIENTS[client]} is not installed; see `make test-agents`")
     agent = f"{Path(__file__).with_name('structured_agents')}/{client}.py:solve"
-    changes = {"data": ROWS, "rollout.samples": 6, "rollout.max_tokens": 200, "steps": 2, "output": tmp_path}
+    changes = {"data": ROWS, "rollout.samples": 12, "rollout.max_tokens": 200, "steps": 2, "output": tmp_path}
     run = surefoot.train(**settings_for(byte_model, agent=agent, rewards=[], **changes))
     for line in run.metrics:
         assert line["grader_errors"] == line["grader_timeouts"] == 0 and line["turns"] == 1

@@ -142,7 +142,7 @@ def serve(
         str | None, typer.Option(metavar="KEY", envvar="SUREFOOT_API_KEY", help="Default: a new one.")
     ] = None,
 ) -> None:
-    """Serve a model's chat completions, as OpenAI's API does, on 127.0.0.1. Prints the base URL and the key."""
+    """Serve a model through OpenAI's and Anthropic's APIs, by default on 127.0.0.1. Prints the base URL and the key."""
     from surefoot.config import read_settings
     from surefoot.jobs.serve import run_server
 

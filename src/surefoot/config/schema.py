@@ -81,7 +81,7 @@ class Config(Section):
     """`file.py:Name` of a class with `reset` and `step`, `gymnasium:ID`, `openenv:URL` or `verifiers:NAME`. It answers
     the turns and gives rewards."""
     agent: Code | None = None
-    """Your own program, which calls the model with an OpenAI client: `file.py:name` or `cmd:COMMAND`."""
+    """Your own program, which calls the model with an OpenAI or Anthropic client: `file.py:name` or `cmd:COMMAND`."""
     output: PathText | None = None
     """The run folder. Default: `runs/<algorithm>`."""
     steps: PositiveInt | None = None

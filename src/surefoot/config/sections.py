@@ -331,7 +331,7 @@ class Optim(Section):
     have a number as their default, which is ten times as high with LoRA."""
     target_kl: PositiveFloat | None = None
     """The KL per token by which a step should move the policy under `auto`. Default: 1 / steps, and at most 0.02,
-    with more for the first ten updates."""
+    with more for the first ten updates and for replies of under 16 tokens."""
     betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (0.9, 0.999)
     """AdamW's decay rates."""
     eps: PositiveFloat = 1e-8
