@@ -35,7 +35,7 @@ def run(name: str, changes: list[str], seed: int, folder: Path, to_end: bool) ->
     from surefoot.parallel.world import World
 
     task = TASKS[name]
-    curve, steps = [], []
+    curve, steps, signs = [], [], {}
     with prepare(load_config(settings_of(task, changes, seed, folder)), World(torch.device("cpu"))) as setup:
         loop = build_training_loop(setup, build_components(setup))
         flop = seconds = evaluated_at = 0
@@ -46,6 +46,7 @@ def run(name: str, changes: list[str], seed: int, folder: Path, to_end: bool) ->
                 curve.append([step, flop, seconds, 0.0])
                 break
             steps.append([metrics[key] for key in ("reward", "lr", "step_kl", "signal")])
+            signs |= {sign.name: sign.cause for sign in loop.health.hacking.observe(metrics) if sign.name not in signs}
             flop += metrics["flop"]
             seconds += metrics["seconds"]
             has_arrived = any(point[-1] >= task.target for point in curve)
@@ -57,7 +58,7 @@ def run(name: str, changes: list[str], seed: int, folder: Path, to_end: bool) ->
                 evaluated_at = flop
                 if curve[-1][-1] >= task.target and not to_end:
                     break
-    return {"curve": curve, "steps": steps, "has_ended": step == loop.steps}
+    return {"curve": curve, "steps": steps, "signs": signs, "has_ended": step == loop.steps}
 
 
 def cost_of(curve: list[list[float]], target: float) -> tuple[float, float] | None:

@@ -18,6 +18,9 @@ Message = dict[str, Any]
 `reasoning_content`. An assistant's turn with `train: False` carries no loss."""
 
 
+SKETCH_SIZE = 16
+_ODD = 0x9E3779B97F4A7C15
+
 Failure = Literal["failed", "excused"]
 """The kind of a failed attempt. An excused failure is known to be no fault of the reply."""
 
@@ -147,6 +150,8 @@ class TrajectorySummary(NamedTuple):
     is_empty: bool
     advantage: ColumnStats | None
     forked_calls: int | None = None
+    sketch: tuple[int, ...] = ()
+    """The trajectory's `sketch`, which only a stub keeps here."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -270,8 +275,26 @@ class Trajectory:
             column = self.columns["advantage"]
             stats = ColumnStats(float(column.mean()), float(column.var()), float(column.min()), float(column.max()))
         num_turns = len(self.call_lengths) or sum(turn["role"] == "assistant" for turn in self.turns)
-        is_empty = not self.text.strip()
+        # A lost episode has no result, and an agent's last reply may be only a call.
+        has_spoken = any(turn["content"].strip() or turn.get("tool_calls") for turn in self.turns[-1:])
+        is_lost = any(score.has_failed for name, score in self.scores.items() if name == "agent")
+        is_empty = not (self.text.strip() or has_spoken or is_lost)
         return TrajectorySummary(self.leaves, self.num_loss_tokens, num_turns, is_empty, stats, self.forked_calls)
+
+    @property
+    def sketch(self) -> tuple[int, ...]:
+        """A MinHash of the pairs of neighbouring tokens that the model wrote. Two agree as far as they overlap."""
+        import numpy as np
+
+        if self.stub_summary:
+            return self.stub_summary.sketch
+        tokens = self.tokens[self.loss_mask].astype(np.uint64) + 1  # [tokens]
+        pairs = tokens << 32  # [tokens]
+        pairs[1:] |= tokens[:-1]
+        salts = np.arange(SKETCH_SIZE, dtype=np.uint64)[:, None] * _ODD
+        hashes = (pairs + salts) * _ODD  # [SKETCH_SIZE, tokens]
+        hashes = (hashes ^ hashes >> 32) * _ODD
+        return tuple(hashes.min(1, initial=2**64 - 1).tolist())
 
     def with_columns(self, **columns: ndarray) -> Trajectory:
         return replace(self, columns={**self.columns, **columns})

@@ -70,6 +70,7 @@ HEALTHY = {"signal": 5, "entropy": 1.5, "logprob_gap": 1e-6, "kl": 0.0, "empty":
         ({"kl": 3.0}, "KL from the starting model has exploded"),
         ({"empty": 0.8}, "80% of the answers are empty"),
         ({"truncated": 0.9}, "90% of the answers are truncated at 64 tokens"),
+        ({"truncated": 0.9, "length": 30}, "truncated before they reach rollout.max_tokens"),
         ({"logprob_gap": 0.002}, "gap between sampler and trainer has grown"),
         ({"grader_timeouts": 2, "grader_errors": 3}, "on 5 of 20 completions"),
     ],

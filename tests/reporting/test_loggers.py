@@ -80,6 +80,23 @@ def test_a_resumed_run_and_the_next_one_each_have_their_own_steps_once(llama, tm
             assert sorted(READERS[name](run.path, key)) == expected
 
 
+def files_with(folder, text):
+    return [file for file in folder.rglob("*") if file.is_file() and text.encode() in file.read_bytes()]
+
+
+@pytest.mark.parametrize("name", READERS)
+def test_samples_reach_the_tracker_and_the_terminal(llama, tmp_path, monkeypatch, capfd, name):
+    for variable, value in OFFLINE.items():
+        monkeypatch.setenv(variable, value)
+    pytest.importorskip(name)
+    rewards = ["toy_rewards:scrambled", "toy_rewards:share_of_a@0"]
+    changes = {"data": [{"prompt": "tracked?"}], "rewards": rewards, "steps": 2}
+    (first, _) = surefoot.train(**settings_for(llama, loggers=name, output=tmp_path, **changes)).metrics
+    said = capfd.readouterr().err
+    assert files_with(tmp_path / name, "tracked?") and "logger failed" not in said and said.count("'tracked?' → ") == 1
+    assert f"(scrambled {first['reward/scrambled']:.3f}, share_of_a {first['reward/share_of_a']:.3f})" in said
+
+
 def mlflow_ending(folder):
     from mlflow import MlflowClient
 

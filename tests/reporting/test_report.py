@@ -85,7 +85,7 @@ def test_in_a_browser_three_runs_are_drawn_without_an_error_and_text_stays_text(
     body, console = in_a_browser(page, tmp_path / "profile")
     assert len(console) == 1 and "Uncaught Error: the last script" in console[0]
     assert "<title>surefoot report</title>" in body and escape(MARKUP, quote=False) in body and "&lt;b&gt;other" in body
-    assert "<b>" not in body and body.count('src="data:image/jpeg') == 3
+    assert "<b>" not in body and body.count('src="data:image/jpeg') == 2 * 3
     charts = body[: body.index('<details id="more">')].split('class="chart')[1:]
     assert len(charts) >= 9 and all(re.search(r'class="js-line" d="M[\d.]+,[\d.]+L', chart) for chart in charts)
     assert "vs &lt;b&gt;other (9 rows" in body and "</mark>" in body and 'class="annotation-text' in body

@@ -103,9 +103,10 @@ def test_auto_meets_its_target_from_the_first_step_on(model, on_all_tokens, chan
     ],
     ids=str,
 )
-def test_the_first_update_passes_the_default_target_by_the_span_of_momentum(model, on_all_tokens, changes, excess):
+def test_the_first_update_passes_the_default_target_by_momentum_and_length(model, on_all_tokens, changes, excess):
     (default,) = steps_of(model, 1, **AUTO, **changes, steps=2000)
     (given,) = steps_of(model, 1, **AUTO, **changes, **{"steps": 2000, "optim.target_kl": 1 / 2000})
+    excess *= 16 / default["length"]
     assert excess / 1.5 < default["step_kl"] * 2000 < excess * 1.5
     assert 1 / 2.5 < given["step_kl"] * 2000 < 2.5
 
@@ -145,7 +146,7 @@ def test_a_step_with_few_groups_that_teach_is_smaller(model):
 
 
 def test_a_harmful_update_is_taken_back(model, on_all_tokens):
-    with trainer_for(model, **AUTO, steps=5) as loop:
+    with trainer_for(model, **AUTO, **{"optim.target_kl": 0.02}) as loop:
         first, _ = loop.step(1)
         loop.step_size.unit_rate *= 300
         second, _ = loop.step(2)

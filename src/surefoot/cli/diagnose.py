@@ -11,8 +11,6 @@ from surefoot.errors import InputError, RunError
 from surefoot.jobs.requests.request import Request
 from surefoot.launch.job import Job
 from surefoot.launch.launcher import launch
-from surefoot.redaction import hide_in_message
-from surefoot.reporting.console import printable
 from surefoot.runs.folder import DIAGNOSIS
 from surefoot.runs.stored import read_run_config
 
@@ -33,10 +31,12 @@ def run_check(request: Request, devices: int | None, gigabytes: float | None, sh
         with tempfile.TemporaryDirectory() as scratch:
             if not {"model", "data"} & set(settings):
                 request = Request.of(None, demo_settings(settings, Path(scratch)))
-            findings = launch(Job("check", training_config(request)))
+            config = training_config(request)
+            findings = launch(Job("check", config, {"prints": not config.cluster}))
+            should_print &= bool(config.cluster)  # Ray would put its own prefix before a worker's lines.
     if should_print:
         for finding in findings:
-            print(printable(f"{finding.verdict:8}{finding.name}: {hide_in_message(finding.text)}"))
+            print(finding.line)
     for finding in findings:
         if finding.verdict != "failed":
             continue

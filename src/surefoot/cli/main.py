@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import sys
 import time
 from pathlib import Path
@@ -160,7 +161,7 @@ def grade(file: File, settings: Settings = None) -> None:
 
 @app.command(context_settings=_TAKES_SETTINGS)
 def inspect(file: File, settings: Settings = None) -> None:
-    """Print the rows as they were understood; with model=, also which tokens are trained."""
+    """Print a file's or a config's rows as they were understood; with model=, also which tokens are trained."""
     from surefoot.cli.rows import inspected_rows
 
     for record in inspected_rows(file, settings or []):
@@ -212,8 +213,9 @@ def compare(runs: Annotated[list[Path], typer.Argument(metavar="RUN [RUN ...]", 
     from surefoot.reporting.comparison import compare_runs
     from surefoot.reporting.console import printable
 
+    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else 120
     try:
-        print(printable(compare_runs(runs).as_text()))
+        print(printable(compare_runs(runs).as_text(width)))
     except (OSError, json.JSONDecodeError) as error:
         raise InputError(f"The runs cannot be compared: {error}.") from None
 

@@ -23,8 +23,17 @@ if TYPE_CHECKING:
 
 
 def inspected_rows(file: str, words: Sequence[str]) -> Iterator[dict[str, Any]]:
-    settings = read_settings(words)
-    config = load_config(settings | {"data": file})
+    if not file.lower().endswith((".yaml", ".yml")):
+        return _inspected(read_settings(words) | {"data": file})
+    settings = read_settings([file, *words])
+    specs = load_config(settings).data
+    if not specs:
+        raise InputError(f"{file} is read as a config, and has no `data`. Add it, or give the file of rows itself.")
+    return chain.from_iterable(_inspected({"algorithm": "grpo"} | settings | {"data": [spec]}) for spec in specs)
+
+
+def _inspected(settings: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    config = load_config(settings)
     if config.agent:  # It writes its own prompts, so there are no tokens to show.
         data = load_data(config.data[0], "tasks", config.columns, config.limits.skipped, config.revisions)
         return map(describe, data.examples)

@@ -22,6 +22,7 @@ from surefoot.redaction import hide_secrets
 _REFUSED = {
     r"min_p|repetition_penalty": "The trainer could not score such samples as they were drawn. "
     "Use rollout.temperature, rollout.top_p or rollout.top_k.",
+    r"push_to_hub|hub_model_id": "After the run, use: surefoot export RUN --to DIR --push OWNER/NAME.",
     r"micro_batch|accumulation|per_device": "That is derived: set batch.prompts, and batch.tokens for memory.",
 }
 _TEXT_SETTINGS = re.compile(r"model|resume_from|output|prompt|system|template|cluster|columns\..+")

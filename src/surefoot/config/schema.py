@@ -190,7 +190,7 @@ class Config(Section):
     def for_lora(self, lr: float) -> float:
         """Returns a default learning rate, made ten times as high if the run trains an adapter."""
         if self.lora.rank:
-            return lr * 10
+            return float(f"{lr * 10:.12g}")
         return lr
 
     def max_tokens_at(self, step: int) -> int:

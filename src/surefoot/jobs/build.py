@@ -95,6 +95,7 @@ def build_training_loop(setup: JobSetup, components: Components) -> TrainingLoop
     for data in inputs.train:
         reply_lengths += [trajectory.num_loss_tokens for trajectory in trajectories_of(data.groups[:1000])]
     divergence = DivergenceDetector(config, len(inputs.tokenizer), fmean(reply_lengths or [1]))
+    has_answers = any(data.groups[0].example.gold is not None for data in setup.inputs.train)
     return TrainingLoop(
         config,
         setup.steps,
@@ -104,7 +105,7 @@ def build_training_loop(setup: JobSetup, components: Components) -> TrainingLoop
         components.learner,
         StepSize(config, setup.steps, components.learner),
         build_evaluator(setup, components),
-        HealthMonitor(config, divergence),
+        HealthMonitor(config, divergence, has_answers),
     )
 
 

@@ -44,7 +44,8 @@ def evaluate(config: Config, world: World, reference: str | None = None) -> dict
     groups = [group for evaluation in evaluations.values() for group in evaluation.sampled]
     metrics_by_set = {name: evaluation.metrics for name, evaluation in evaluations.items()}
     if groups:
-        result = _summary_of_samples(groups, metrics_by_set) | _mean_divergence(metrics_by_set, config)
+        result = _summary_of_samples(groups, metrics_by_set, setup.reward_models)
+        result |= _mean_divergence(metrics_by_set, config)
     else:
         result = _summary_of_replies(metrics_by_set)
     result["trained_on"] = sum(metrics["trained_on"] for metrics in metrics_by_set.values())
@@ -123,9 +124,11 @@ def _add_reference(setup: JobSetup, reference: str) -> None:
         data.groups = learner.forward(data.groups, {"reference": "policy"})
 
 
-def _summary_of_samples(groups: Sequence[Group], metrics_by_set: Mapping[str, Any]) -> dict[str, Any]:
-    summary = evaluation_metrics(groups)
-    if len(summary.get("rewards", ())) > 1:
+def _summary_of_samples(
+    groups: Sequence[Group], metrics_by_set: Mapping[str, Any], reward_models: Collection[str]
+) -> dict[str, Any]:
+    summary = evaluation_metrics(groups, reward_models)
+    if len(summary.get("rewards", ())) > 1 and summary["pass_reward"]:
         log.info(f"pass@k counts a completion as solved if {summary['pass_reward']} gives it 1 or more.")
     if len(metrics_by_set) > 1:
         summary["data_sets"] = metrics_by_set

@@ -20,7 +20,7 @@ from surefoot.jobs.setup import JobSetup, prepare
 from surefoot.learner.learner import Learner
 from surefoot.learner.microbatches import OutOfMemoryInCollective
 from surefoot.parallel.world import World
-from surefoot.reporting.publishing import trackers_and_report
+from surefoot.reporting.publishing import publishing
 from surefoot.runs.checkpoints import CheckpointManager, check_same_run
 from surefoot.runs.folder import DIAGNOSIS, read_lines, write_atomically
 from surefoot.runs.writer import RunWriter
@@ -42,9 +42,10 @@ def train(
     # How a worker that ran out of memory tells its restarted successors.
     budget_file = folder / f".halved-from-{config.batch.tokens or 'default'}"
     writer = RunWriter(config, world)
-    with closing(writer), trackers_and_report(writer) as loggers, prepare(config, world) as prepared:
+    log.info(f"Reading the data, and loading {config.model}.")
+    with closing(writer), publishing(writer) as publisher, prepare(config, world) as prepared:
         check_metric(prepared)
-        setup, recorder = open_run(prepared, writer, loggers)
+        setup, recorder = open_run(prepared, writer, publisher)
         for finding in quick_checks(setup, folder):
             if finding.verdict != "ok":
                 log.warning(f"{finding.name}: {finding.text}")

@@ -35,7 +35,7 @@ def run(job: Job, world: World, stop_requested: Callable[[], bool]) -> Any:
             case "sample":
                 return sample.sample(job.config, world)
             case "check":
-                return check.check(job.config, world)
+                return check.check(job.config, world, **job.options)
 
 
 def run_alone(job: Job, stop_requested: Callable[[], bool]) -> Any:

@@ -270,7 +270,7 @@ def _head_weight(role: str, backbone: Backbone, spec: ModelSpec) -> Tensor | Non
         weight = backbone.lm.score.weight
         del backbone.lm.score
     if not spec.is_classifier:
-        log.warning(f"The {'critic' if role == 'critic' else 'reward model'} starts with a new head of zeros.")
+        log.info(f"The {'critic' if role == 'critic' else 'reward model'} starts with a new head of zeros.")
         return None
     if spec.adapter or spec.needs_own_head:
         weight = saved_head(spec)

@@ -34,7 +34,7 @@ def stub(trajectory: Trajectory) -> Trajectory:
         call_lengths=trajectory.call_lengths,
         failure=trajectory.failure,
         stand_ins=trajectory.stand_ins,
-        stub_summary=trajectory.summary,
+        stub_summary=trajectory.summary._replace(sketch=trajectory.sketch),
     )
 
 

@@ -4,8 +4,10 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from surefoot.config import RewardSpec
 from surefoot.reporting.rollouts import groups_in, shown_group
 from surefoot.reporting.summary import comparable_evaluations
+from surefoot.rewards.names import rewards_by_name
 from surefoot.runs.folder import Run, samples_file, scores_file
 from surefoot.runs.ranking import sign_of
 from surefoot.runs.row_scores import RowScores, read_row_scores
@@ -38,7 +40,7 @@ def shown_answers(run: Run) -> list[dict[str, Any]]:
     for data, evaluations in comparable_evaluations(run).items():
         steps = [evaluations[0]["step"], evaluations[-1]["step"]]
         before, after = (read_row_scores(scores_file(run.path, step, data)) for step in steps)
-        figure = _deciding_figure(after, run.metric.removeprefix(f"{data}/"))
+        figure = _deciding_figure(after, run, data)
         changes = _changes(before, after, figure)
         if len(evaluations) > 1 and changes:
             files = [samples_file(run.path, step, data) for step in steps]
@@ -46,8 +48,11 @@ def shown_answers(run: Run) -> list[dict[str, Any]]:
     return shown
 
 
-def _deciding_figure(rows: Sequence[RowScores], metric: str) -> str:
-    for name in (metric, "score"):
+def _deciding_figure(rows: Sequence[RowScores], run: Run, data: str) -> str:
+    """Returns the figure by which rows are compared: `eval.metric` if it was given, or else a reward that watches."""
+    specs = rewards_by_name([RewardSpec(**reward) for reward in run.settings.get("rewards", ())])
+    watched = [f"reward/{name}" for name, spec in specs.items() if not spec.weight and run.metric == "score"]
+    for name in (*watched, run.metric.removeprefix(f"{data}/"), "score"):
         if any(name in row.figures for row in rows):
             return name
     return "loss"

@@ -36,6 +36,7 @@ class ComparedRun:
     last: dict[str, Scored]
     digests: Mapping[str, Mapping[str, str]]
     """The known digests of the run's code and reward models, keyed by what was hashed."""
+    is_evaluation: bool = False
 
     @cached_property
     def settings(self) -> dict[str, str]:
@@ -66,7 +67,8 @@ def read_compared_run(folder: Path, label: str) -> ComparedRun:
     for data, metrics in records[0]["data_sets"].items():
         last[data] = Scored(metrics, read_row_scores(scores_file(folder, None, data)))
     digests = records[0].get("digests", {})
-    return ComparedRun(label, {"state": "an evaluation"}, records[0]["settings"], "score", {}, last, digests)
+    facts = {"state": "an evaluation"}
+    return ComparedRun(label, facts, records[0]["settings"], "score", {}, last, digests, is_evaluation=True)
 
 
 def _of_run(run: Run, label: str) -> ComparedRun:

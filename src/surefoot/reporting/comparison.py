@@ -1,11 +1,13 @@
 """The table of `surefoot compare`: the settings that differ, the best and last scores, and paired differences."""
 
 import os
+import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import combinations
+from itertools import combinations, zip_longest
 from pathlib import Path
 
+from surefoot.config.parse import settings_matching
 from surefoot.config.presets import OFFLINE, Method
 from surefoot.reporting.compared_runs import ComparedRun, Scored, labels_of, read_compared_run
 from surefoot.reporting.summary import caveats_of, main_figures, repeats_the_score, with_error
@@ -18,6 +20,13 @@ NOTE = (
     "± is one standard error. A difference is paired over the held-out rows that both runs have, and is called noise "
     "while it is within two standard errors of 0."
 )
+NARROWEST_CELL = 14
+_GAP = "   "
+_OF_AN_EVALUATION = (
+    "model model_config template prompt system chat_template_kwargs precision rewards environment agent tools teacher "
+    "turns.* eval.samples eval.temperature eval.max_tokens rollout.max_tokens rollout.stop"
+)
+"""The settings that can change the result of `surefoot eval`."""
 _NOT_SHOWN = ("output", "resume_from", "date")
 Row = list[str]
 """A row of the table: a title, and a cell for each run."""
@@ -29,15 +38,21 @@ class Comparison:
     sections: list[list[Row]]
     note: str
 
-    def as_text(self) -> str:
+    def as_text(self, width: int = 120) -> str:
+        """Returns the table in lines of at most `width` characters, for which the widest columns are wrapped."""
         sections = [[["", *self.labels]], *self.sections]
         columns = zip(*(row for section in sections for row in section), strict=True)
         widths = [max(map(len, column)) for column in columns]
-        blocks = []
-        for section in sections:
-            lines = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in section]
-            blocks.append("\n".join(lines))
-        return "\n\n".join([f"{blocks[0]}\n{blocks[1]}", *blocks[2:], self.note]).rstrip()
+        while sum(widths) + len(_GAP) * len(self.labels) > width and max(widths) > NARROWEST_CELL:
+            widths[widths.index(max(widths))] -= 1
+        blocks = ["\n".join(line for row in section for line in _lines(row, widths)) for section in sections]
+        return "\n\n".join([f"{blocks[0]}\n{blocks[1]}", *blocks[2:], textwrap.fill(self.note, width)]).rstrip()
+
+
+def _lines(row: Row, widths: Sequence[int]) -> Iterator[str]:
+    cells = [textwrap.wrap(cell, max(1, width)) or [""] for cell, width in zip(row, widths, strict=True)]
+    for parts in zip_longest(*cells, fillvalue=""):
+        yield _GAP.join(map(str.ljust, parts, widths)).rstrip()
 
 
 def compare_runs(folders: Sequence[Path]) -> Comparison:
@@ -62,8 +77,10 @@ def _fact_rows(runs: Sequence[ComparedRun]) -> list[Row]:
 def _setting_rows(runs: Sequence[ComparedRun]) -> list[Row]:
     rows = []
     for name in runs[0].settings:
-        values = [run.settings[name] for run in runs]
-        if name not in _NOT_SHOWN and len(set(values)) > 1:
+        is_shared = name in settings_matching(_OF_AN_EVALUATION)
+        values = [run.settings[name] if is_shared or not run.is_evaluation else "" for run in runs]
+        applied = {value for run, value in zip(runs, values, strict=True) if is_shared or not run.is_evaluation}
+        if name not in _NOT_SHOWN and len(applied) > 1:
             rows.append([name, *_shortened(values)])
     return rows
 

@@ -52,6 +52,14 @@ def messages_to_stderr(enabled: bool = True) -> Iterator[None]:
         log.setLevel(previous_level)
 
 
+def _each_reward(metrics: Mapping[str, Any]) -> str:
+    names = [name for name in metrics if re.fullmatch("reward/[^/]+", name)]
+    if len(names) < 2:
+        return ""
+    parts = [f"{name.removeprefix('reward/')} {metrics[name]:.3f}" for name in names]
+    return printable(f" ({', '.join(parts)})")
+
+
 class Progress:
     def __init__(self, done: int, steps: int, enabled: bool) -> None:
         self.steps = steps
@@ -89,13 +97,13 @@ class Progress:
             shown = ["reward", "kl", "teacher_kl", "entropy"]
         for name in shown:
             if metrics.get(name) is not None:
-                parts.append(f"{name} {metrics[name]:.3f}")
+                parts.append(f"{name} {metrics[name]:.3f}{_each_reward(metrics) if name == 'reward' else ''}")
         if metrics.get("sampled"):
             parts.append(f"length {metrics['length']:.0f}")
             parts.append(f"truncated {metrics['truncated']:.0%}")
         if metrics.get("failed"):
             parts.append(f"failed {metrics['failed']} of {metrics['sampled']}")
-        tokens = metrics.get("completion_tokens") or metrics.get("trained_tokens", 0)
+        tokens = metrics["completion_tokens" if "sampled" in metrics else "tokens_computed"]
         parts.append(f"{tokens / metrics['seconds']:,.0f} tokens/s")
         seconds_left = fmean(self.recent_seconds) * (self.steps - metrics["step"])
         parts.append(f"{timedelta(seconds=round(seconds_left))} left")

@@ -1,4 +1,4 @@
-"""Sends a run's numbers to experiment trackers. One that fails is dropped with a warning, and the run goes on."""
+"""Sends a run's numbers and samples to trackers. One that fails is dropped with a warning, and the run goes on."""
 
 import re
 import sys
@@ -13,7 +13,9 @@ from uuid import uuid4
 from surefoot.errors import Stopped, first_line, log
 from surefoot.runs.folder import write_atomically
 
-Send = Callable[[dict[str, float], int], object]
+Table = list[dict[str, Any]]
+Send = Callable[[dict[str, float] | Table, int], object]
+"""Sends a step's numbers, or a table of its samples."""
 Ending = Literal["finished", "stopped", "failed"]
 
 
@@ -47,8 +49,11 @@ def _tensorboard(folder: Path, settings: dict[str, Any], done: int) -> Iterator[
         purge_step = done + 1
     with SummaryWriter(str(folder / "tensorboard"), purge_step=purge_step, flush_secs=10) as writer:
 
-        def send(numbers: dict[str, float], step: int) -> None:
-            for name, value in numbers.items():
+        def send(record: dict[str, float] | Table, step: int) -> None:
+            if isinstance(record, list):  # Indented, it is code to TensorBoard's Markdown.
+                writer.add_text("samples", "\n\n".join(f"    {_as_line(row)}" for row in record), step)
+                return
+            for name, value in record.items():
                 writer.add_scalar(name, value, step)
 
         yield send
@@ -67,9 +72,15 @@ def _wandb(folder: Path, settings: dict[str, Any], done: int) -> Iterator[Send]:
         resume="allow",
         settings=wandb.Settings(console="off", x_disable_meta=True),  # Metadata would expose keys in argv.
     )
+
+    def send(record: dict[str, Any] | Table, step: int) -> None:
+        if isinstance(record, list):
+            record = {"samples": wandb.Table(list(record[0]), [list(row.values()) for row in record])}
+        run.log(record | {"step": step})
+
     with _on_ending(lambda ending: run.finish(exit_code=int(ending != "finished"))):
         run.define_metric("*", step_metric="step")  # wandb's own step cannot rewind on a resume.
-        yield lambda numbers, step: run.log(numbers | {"step": step})
+        yield send
 
 
 @contextmanager
@@ -81,7 +92,8 @@ def _mlflow(folder: Path, settings: dict[str, Any], done: int) -> Iterator[Send]
     client = MlflowClient(environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{folder.resolve() / 'mlflow.db'}")
     name = environ.get("MLFLOW_EXPERIMENT_NAME", "surefoot")
     experiment = client.get_experiment_by_name(name)
-    experiment_id = experiment.experiment_id if experiment else client.create_experiment(name)
+    artifacts = None if environ.get("MLFLOW_TRACKING_URI") else (folder.resolve() / "mlflow").as_uri()
+    experiment_id = experiment.experiment_id if experiment else client.create_experiment(name, artifacts)
     earlier_runs = client.search_runs([experiment_id], f"tags.surefoot = '{_run_id(folder)}'")
     if earlier_runs:
         run = earlier_runs[0]
@@ -89,9 +101,13 @@ def _mlflow(folder: Path, settings: dict[str, Any], done: int) -> Iterator[Send]
         run = client.create_run(experiment_id, None, {"surefoot": _run_id(folder)}, folder.name)
         client.log_batch(run.info.run_id, params=[Param(key, str(value)) for key, value in _flatten(settings)])
 
-    def send(numbers: dict[str, float], step: int) -> None:
+    def send(record: dict[str, float] | Table, step: int) -> None:
+        if isinstance(record, list):  # A file for each step, as adding to one would send it all again.
+            columns = {name: [row[name] for row in record] for name in record[0]}
+            client.log_table(run.info.run_id, columns, f"samples/step-{step:06d}.json")
+            return
         now = int(time.time() * 1000)
-        metrics = [Metric(re.sub(r"[^\w./ -]", "_", key), value, now, step) for key, value in numbers.items()]
+        metrics = [Metric(re.sub(r"[^\w./ -]", "_", key), value, now, step) for key, value in record.items()]
         client.log_batch(run.info.run_id, metrics)
 
     client.update_run(run.info.run_id, "RUNNING")
@@ -109,9 +125,19 @@ def _swanlab(folder: Path, settings: dict[str, Any], done: int) -> Iterator[Send
     swanlab.init(
         project=project, experiment_name=folder.name, config=settings, logdir=str(folder / "swanlab"), settings=own
     )
+
+    def send(record: dict[str, Any] | Table, step: int) -> None:
+        if isinstance(record, list):
+            record = {"samples": [swanlab.Text(_as_line(row)) for row in record]}
+        swanlab.log(record, step=step)
+
     states = {"finished": "success", "stopped": "aborted", "failed": "crashed"}
     with _on_ending(lambda ending: swanlab.finish(state=states[ending], error=f"The run has {ending}.")):
-        yield lambda numbers, step: swanlab.log(numbers, step=step)
+        yield send
+
+
+def _as_line(row: dict[str, Any]) -> str:
+    return "  ".join(f"{name}={value!r}" for name, value in row.items())
 
 
 OPENERS: dict[str, Callable[[Path, dict[str, Any], int], AbstractContextManager[Send]]] = {
@@ -149,9 +175,15 @@ class Loggers:
         for name, value in _flatten(record):
             if isinstance(value, int | float) and name != "step":
                 numbers[prefix + name] = value
+        self._send(numbers, record["step"])
+
+    def send_table(self, table: Table, step: int) -> None:
+        self._send(table, step)
+
+    def _send(self, record: dict[str, float] | Table, step: int) -> None:
         for name, tracker in list(self.open.items()):
             with self._guard(name):
-                tracker.send(numbers, record["step"])
+                tracker.send(record, step)
 
     def close(self, error: BaseException | None = None) -> None:
         """Closes each experiment tracker, passing on the `error` that ended the run as if raised inside its `with`."""

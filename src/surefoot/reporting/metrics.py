@@ -1,8 +1,10 @@
 """Numbers that summarise graded groups."""
 
 import math
+import operator
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import pairwise
 from statistics import fmean, stdev
 from typing import Any
 
@@ -38,11 +40,23 @@ def rollout_metrics(groups: Sequence[Group], labels: Labels | None = None) -> di
         "grader_timeouts": statuses["timeout"],
         "grader_errors": statuses["error"],
     }
+    if agreements := list(_agreements(groups)):
+        metrics["similarity"] = fmean(agreements)
     if any(group.example.tools for group in groups):
         metrics["tool_failures"] = sum(trajectory.tool_failures for trajectory in trajectories)
     if "turns" in metrics and "forks" not in metrics:
         metrics["observations_cut"] = sum(trajectory.observations_cut for trajectory in trajectories)
     return metrics
+
+
+def _agreements(groups: Sequence[Group]) -> Iterator[bool]:
+    """Compares the sketches of a few replies with those of the next prompt, unless it asks for the same."""
+    sketches = [[trajectory.sketch for trajectory in group.trajectories[:2]] for group in groups]
+    for (first, own), (second, others) in pairwise(zip(groups, sketches, strict=True)):
+        has_same_answer = first.example.gold is not None and str(first.example.gold) == str(second.example.gold)
+        if first.example.where != second.example.where and not has_same_answer:
+            for one, other in zip(own, others, strict=False):
+                yield from map(operator.eq, one, other)
 
 
 def failure_counts(trajectories: Sequence[Trajectory]) -> dict[str, int]:
@@ -70,9 +84,14 @@ def _reward_records(groups: Sequence[Group], labels: Labels) -> Iterator[dict[st
         label = labels.get((source, group.example.file), source)
         for trajectory in group.trajectories:
             yield dict.fromkeys(["reward", f"source/{source}", f"source/{label}"], trajectory.reward)
-            for name, score in trajectory.scores.items():
+            for name in trajectory.scores:
                 yield {f"reward/{name}": trajectory.reward_values.get(name)}
-                yield {f"reward/{name}/{extra}": value for extra, value in score.extras.items()}
+            yield {f"reward/{name}": value for name, value in _extras(trajectory).items()}
+
+
+def _extras(trajectory: Trajectory) -> dict[str, float]:
+    scores = trajectory.scores.items()
+    return {f"{name}/{extra}": value for name, score in scores for extra, value in score.extras.items()}
 
 
 def deciding_reward(completion: Trajectory) -> str | None:
@@ -95,7 +114,7 @@ def pass_sizes(samples: int) -> list[int]:
     return sorted({samples, *(2**power for power in range(samples.bit_length()))})
 
 
-def evaluation_metrics(groups: Sequence[Group]) -> dict[str, Any]:
+def evaluation_metrics(groups: Sequence[Group], reward_models: Collection[str] = ()) -> dict[str, Any]:
     """Returns an evaluation's metrics as means over prompts with standard errors, and per data source if several."""
     labels = file_labels(group.example for group in groups)
     by_source: defaultdict[str, list[Group]] = defaultdict(list)
@@ -106,13 +125,13 @@ def evaluation_metrics(groups: Sequence[Group]) -> dict[str, Any]:
     sources = {}
     for name, own in by_source.items():
         if len(own) < len(groups):
-            sources[name] = _summary(own)
+            sources[name] = _summary(own, reward_models)
     if not sources:
-        return _summary(groups)
-    return _summary(groups) | {"sources": sources}
+        return _summary(groups, reward_models)
+    return _summary(groups, reward_models) | {"sources": sources}
 
 
-def _summary(groups: Sequence[Group]) -> dict[str, Any]:
+def _summary(groups: Sequence[Group], reward_models: Collection[str]) -> dict[str, Any]:
     samples = len(groups[0].trajectories)
     ks = pass_sizes(samples)
     series: dict[str, list[float]] = {"score": []} | {f"pass@{k}": [] for k in ks}
@@ -121,6 +140,8 @@ def _summary(groups: Sequence[Group]) -> dict[str, Any]:
         count = len(group.trajectories)
         solved = sum(map(is_solved, group.trajectories))
         series["score"].append(fmean(trajectory.reward or 0.0 for trajectory in group.trajectories))
+        if deciding_reward(group.trajectories[0]) in reward_models:  # Its score has no level that means "right".
+            continue
         for k in ks:
             series[f"pass@{k}"].append(pass_at(min(k, count), count, solved))
     summary: dict[str, Any] = {}
@@ -132,8 +153,10 @@ def _summary(groups: Sequence[Group]) -> dict[str, Any]:
         if len(values) > 1:
             summary[f"{name}_stderr"] = stdev(values) / math.sqrt(len(values))
     deciding = dict.fromkeys(filter(None, map(deciding_reward, trajectories_of(graded))))
-    summary["pass_reward"] = ", ".join(deciding) or None
+    summary["pass_reward"] = ", ".join(name for name in deciding if name not in reward_models) or None
     summary["rewards"] = means_by_name(trajectory.reward_values for trajectory in trajectories_of(groups))
+    if extras := means_by_name(map(_extras, trajectories_of(groups))):
+        summary["extras"] = extras
     return summary | {
         "prompts": len(groups),
         "samples": samples,

@@ -1,32 +1,27 @@
 """Writes report.html: one page that needs no network. Its size is bounded, however long the run."""
 
 import json
-import math
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+import time
+from collections.abc import Sequence
 from dataclasses import asdict
+from functools import cache
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from surefoot.config.parse import dump_settings
-from surefoot.errors import InputError
-from surefoot.redaction import hide_secrets
-from surefoot.reporting.answers import shown_answers
+from surefoot.errors import InputError, first_line, log
 from surefoot.reporting.compared_runs import labels_of
 from surefoot.reporting.comparison import compare_runs
-from surefoot.reporting.rollouts import shown_rollouts
-from surefoot.reporting.summary import best_in_words, changes_in_figures, main_figures
-from surefoot.runs.changes import Change
-from surefoot.runs.excerpts import as_text
-from surefoot.runs.folder import DIAGNOSIS, Run, read_lines, write_atomically
+from surefoot.reporting.run_view import RunView
+from surefoot.runs.folder import write_atomically
 
-BINS = 400
-PHASES = ("seconds_rollout", "seconds_update")
-CHANGE_CHARACTERS = 200
-
-Points = list[tuple[int, float]]
+PAGE = "report.html"
+UPDATE = "report-update.js"
+"""The file that an open page loads again and again. A page from a file may load a script, but may not fetch."""
+REFRESH_SECONDS = 20
+TIME_SHARE = 0.008
+"""The most of a run's time that its report may take."""
 
 
 def write_report(runs: Sequence[Path], target: Path | None = None) -> Path:
@@ -36,97 +31,59 @@ def write_report(runs: Sequence[Path], target: Path | None = None) -> Path:
     comparison = None
     if len(runs) > 1:
         comparison = asdict(compare_runs(runs))
-    parts = {
-        "RUNS": _script_data(list(map(_describe, map(Run, runs), labels_of(runs)))),
-        "COMPARISON": _script_data(comparison),
-        "PLOTLY": (files("plotly") / "package_data" / "plotly.min.js").read_text("utf-8"),
-        "SCRIPT": (files(__package__) / "report.js").read_text("utf-8"),
-    }
-    pieces = re.split(f"@({'|'.join(parts)})@", (files(__package__) / "report.html").read_text("utf-8"))
-    if target is None:
-        target = Path("report.html")
-        if len(runs) == 1:
-            target = runs[0] / "report.html"
+    own_page = runs[0] / PAGE if len(runs) == 1 else Path(PAGE)
+    data = _script_data([RunView(run, label).data() for run, label in zip(runs, labels_of(runs), strict=True)])
+    _write_page(target or own_page, data, comparison, follows=len(runs) == 1 and target is None)
+    return target or own_page
+
+
+class LiveReport:
+    """Keeps the report of a run that is under way up to date, between its steps."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.view = RunView(folder, folder.resolve().name)
+        self.written_at: float | None = None
+        self.asked_at: float | None = None
+        self.longest_wait = 0.0
+        self.cost = 0.0
+        self.has_failed = False
+
+    def keep_up(self) -> None:
+        """Writes the report if it would be too far behind after the next step or evaluation."""
+        now = time.monotonic()
+        self.longest_wait = max(self.longest_wait, now - (self.asked_at or now))
+        self.asked_at = now
+        if self.written_at is None:
+            self.write()  # Its cost is mostly that of catching up with a resumed run.
+        elif now - self.written_at >= max(REFRESH_SECONDS - self.longest_wait, self.cost / TIME_SHARE):
+            self.write()
+            self.cost = time.monotonic() - now
+
+    def write(self) -> None:
+        try:
+            data = _script_data([self.view.data()])
+            _write_page(self.folder / PAGE, data, None, follows=True)
+            write_atomically(self.folder / UPDATE, ["update(", data, ");\n"])
+        except Exception as error:
+            if not self.has_failed:
+                log.warning(f"{PAGE} could not be written. {first_line(error)}")
+            self.has_failed = True
+        self.written_at = time.monotonic()
+
+
+def _write_page(target: Path, runs: str, comparison: Any, follows: bool) -> None:
+    parts = {"RUNS": runs, "COMPARISON": _script_data(comparison), "UPDATE": UPDATE * follows, **_scripts()}
+    pieces = re.split(f"@({'|'.join(parts)})@", (files(__package__) / PAGE).read_text("utf-8"))
     write_atomically(target, (parts.get(piece, piece) for piece in pieces))
-    return target
+
+
+@cache
+def _scripts() -> dict[str, str]:
+    own = [(files(__package__) / f"report{part}.js").read_text("utf-8") for part in ("_charts", "_samples", "")]
+    return {"PLOTLY": (files("plotly") / "package_data" / "plotly.min.js").read_text("utf-8"), "SCRIPT": "\n".join(own)}
 
 
 def _script_data(value: Any) -> str:
     """Returns JSON with "<" escaped, so that nothing in it can end its script element."""
     return json.dumps(value).replace("<", "\\u003c")
-
-
-def _describe(run: Run, label: str) -> dict[str, Any]:
-    """Returns one run's data for the HTML report, such as its metrics' curves, in the form that report.js reads."""
-    metrics = run.metrics
-    held_out = _series(_held_out_lines(run))
-    series = held_out | _series(metrics)
-    seconds = {}
-    for phase in PHASES:
-        seconds[phase] = sum(value for _, value in series.get(phase, ()))
-    curves = {}
-    for name, points in series.items():
-        curves[name] = list(zip(*_downsample(points), strict=True))  # [steps, values]
-    outcome = list(changes_in_figures(run))
-    if verdict := best_in_words(run, f"{Path(run.best or '').name}."):
-        outcome.append(verdict)
-    return {
-        "name": label,
-        "steps": len(metrics),
-        "state": run.state,
-        "outcome": outcome,
-        "marks": _marks(run),
-        "diagnosis": next((stop["message"] for stop in read_lines(run.path / DIAGNOSIS)), None),
-        "seconds": seconds,
-        "curves": curves,
-        "held_out": list(held_out),
-        "warnings": read_lines(run.path / "warnings.jsonl")[:200],
-        "answers": shown_answers(run),
-        "rollouts": shown_rollouts(run.path),
-        "settings": dump_settings(hide_secrets(run.settings)),
-    }
-
-
-def _marks(run: Run) -> list[dict[str, Any]]:
-    """Returns the steps after which the run branched or was changed, each with what happened."""
-    texts = defaultdict(list)
-    if run.origin:
-        texts[run.origin["step"]].append(f"branched from {run.origin['run']}")
-    for record in run.changes:
-        texts[record["step"] - 1].append(as_text(Change(**record).text, CHANGE_CHARACTERS))
-    return [{"step": step, "text": "; ".join(texts[step])} for step in sorted(texts)]
-
-
-def _held_out_lines(run: Run) -> list[dict[str, Any]]:
-    metric = run.metric
-    has_failures = any(evaluation.get("failed") for evaluation in run.evaluations)
-    lines = []
-    for evaluation in run.evaluations:
-        line = {"step": evaluation["step"]}
-        for name, value in main_figures(evaluation, metric).items():
-            line[f"{name} on {evaluation['data']}"] = value
-        if has_failures and "failed" in evaluation:
-            line[f"failed on {evaluation['data']}"] = evaluation["failed"]
-        lines.append(line)
-    return lines
-
-
-def _series(lines: Iterable[Mapping[str, Any]]) -> dict[str, Points]:
-    """Returns the (step, value) points of each metric."""
-    series = defaultdict(list)
-    for line in lines:
-        for name, value in line.items():
-            if name != "step" and isinstance(value, int | float):
-                series[name].append((line["step"], value))
-    return dict(series)
-
-
-def _downsample(points: Points) -> Points:
-    """Thins a metric's curve to its ends and each bin's lowest and highest point, so that no spike is lost."""
-    bin_size = math.ceil(len(points) / BINS)
-    kept = {points[0], points[-1]}
-    for start in range(0, len(points), bin_size):
-        in_bin = points[start : start + bin_size]
-        kept.add(min(in_bin, key=lambda point: point[1]))
-        kept.add(max(in_bin, key=lambda point: point[1]))
-    return sorted(kept)

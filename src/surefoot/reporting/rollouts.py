@@ -1,40 +1,80 @@
-"""The sampled completions that the report shows, cut to size."""
+"""The sampled completions that the report, the trackers and the terminal show, cut to size."""
 
 import base64
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import groupby, islice
 from pathlib import Path
+from statistics import median_low
 from typing import Any
 
 from surefoot.runs.excerpts import PROMPTS, as_text
-from surefoot.runs.folder import step_of
 
 STEPS = 24
 SAMPLES = 8
+FAILED_GROUPS = 2
 TURNS = 24
 TURN_CHARACTERS = 600
 
 
-def shown_rollouts(run: Path) -> list[dict[str, Any]]:
-    shown = []
-    for file in _evenly_spaced(sorted(run.glob("samples/step-*.jsonl")), STEPS):
-        groups = [shown_group(samples, file.parent / "images") for samples in islice(groups_in(file), PROMPTS)]
-        shown.append({"step": step_of(file), "groups": groups})
-    return shown
+def shown_steps(count: int) -> list[int]:
+    """Returns the steps whose samples are shown. Their spacing only ever doubles, so most stay as a run grows."""
+    spacing = 1 << ((count - 1) // STEPS).bit_length()
+    return sorted({1, *range(spacing, count, spacing), count}) if count else []
+
+
+def shown_groups(file: Path, has_failures: bool) -> list[dict[str, Any]]:
+    """Returns a step's first few groups, and a few more in which an attempt has failed."""
+    groups = groups_in(file)
+    shown = list(islice(groups, PROMPTS))
+    if has_failures:
+        shown += islice((samples for samples in groups if any(map(_has_failed, samples))), FAILED_GROUPS)
+    return [shown_group(samples, file.parent / "images") for samples in shown]
 
 
 def groups_in(file: Path) -> Iterator[list[dict[str, Any]]]:
-    """Yields the first few sampled completions of each prompt in a run's JSON Lines file of samples."""
+    """Yields a few completions of each prompt in a run's JSON Lines file of samples: the first, and any that failed."""
     with file.open("rb") as lines:
-        for _, samples in groupby(map(json.loads, lines), lambda sample: sample["group"]):
-            yield list(islice(samples, SAMPLES))
+        for _, group in groupby(map(json.loads, lines), lambda sample: sample["group"]):
+            samples = list(group)
+            yield samples[:SAMPLES] + list(filter(_has_failed, samples[SAMPLES:]))[:1]
 
 
-def _evenly_spaced(items: list[Path], count: int) -> list[Path]:
-    if len(items) <= count:
-        return items
-    return [items[round(index * (len(items) - 1) / (count - 1))] for index in range(count)]
+def _has_failed(sample: dict[str, Any]) -> bool:
+    return "failure" in sample or any(score["status"] != "ok" for score in sample.get("rewards", {}).values())
+
+
+def sample_table(file: Path) -> list[dict[str, Any]]:
+    """Returns a step's first samples as the flat rows of a table."""
+    return [as_row(sample) for samples in islice(groups_in(file), PROMPTS) for sample in samples]
+
+
+def as_row(sample: dict[str, Any]) -> dict[str, Any]:
+    rewards = {f"reward/{name}": score["value"] for name, score in sample["rewards"].items()}
+    texts = {"prompt": as_text(sample["prompt"]), "completion": as_text(sample.get("turns") or sample["completion"])}
+    return {"step": sample["step"], "row": sample["row"], **texts, "reward": sample["reward"], **rewards}
+
+
+def quoted(row: dict[str, Any]) -> str:
+    """Returns a row of `sample_table` as one short line: the prompt's end, the reply and the rewards."""
+    prompt = row["prompt"] if len(row["prompt"]) < 100 else f"…{row['prompt'][-99:]}"
+    completion = row["completion"]
+    if len(completion) > 240:
+        completion = f"{completion[:120]}…{completion[-119:]}"
+    rewards = {name: value for name, value in row.items() if name.startswith("reward") and value is not None}
+    if len(rewards) == 2:
+        rewards = {"reward": row["reward"]} if row["reward"] is not None else rewards
+    figures = ", ".join(f"{name.removeprefix('reward/')} {value:.3g}" for name, value in rewards.items())
+    return f"{prompt!r} → {completion!r} ({figures or 'no reward'})"
+
+
+def evidence(file: Path, shows_it: Callable[[dict[str, Any]], float]) -> list[str]:
+    """Quotes the two samples of different prompts that show something best, among those with a high reward."""
+    graded = [sample for group in islice(groups_in(file), 64) for sample in group if sample["reward"] is not None]
+    middle = median_low(sample["reward"] for sample in graded) if graded else 0
+    ranked = sorted(graded, key=lambda sample: (sample["reward"] >= middle, shows_it(sample), sample["reward"]))[::-1]
+    of_others = [sample for sample in ranked if sample["group"] != ranked[0]["group"]]
+    return [quoted(as_row(sample)) for sample in ranked[:1] + (of_others or ranked[1:])[:1]]
 
 
 def shown_group(samples: list[dict[str, Any]], image_folder: Path) -> dict[str, Any]:
@@ -57,6 +97,7 @@ def shown_group(samples: list[dict[str, Any]], image_folder: Path) -> dict[str, 
 
 def _sample(line: dict[str, Any]) -> dict[str, Any]:
     shown = {key: line[key] for key in ("reward", "rewards", "stop", "tokens")}
+    shown["failed"] = _has_failed(line)
     if "turns" in line:
         turns = line["turns"]
         if len(turns) > TURNS:

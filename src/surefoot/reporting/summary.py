@@ -9,6 +9,8 @@ from surefoot.runs.folder import Run, scores_file
 from surefoot.runs.ranking import figures_of, first_comparable_step, is_sound, sign_of
 from surefoot.runs.row_scores import Difference, paired_difference, read_row_scores
 
+IN_TRAINING = ("teacher_kl", "reward", "loss")
+"""The first of these that a run has stands for its progress, if it has no held-out rows."""
 WINDOW = 10
 """The most steps at either end of a run whose training figures are compared."""
 
@@ -102,6 +104,14 @@ def comparable_evaluations(run: Run) -> dict[str, list[dict[str, Any]]]:
     return by_data
 
 
+def gains_in_score(run: Run) -> Iterator[tuple[str, int, float, Difference]]:
+    for data, (first, *later) in comparable_evaluations(run).items():
+        if later and is_sound(first, later[-1:]) and is_sound(later[-1]):
+            gain = _between_steps(run, data, first["step"], later[-1]["step"], "score")
+            if gain:
+                yield data, first["step"], later[-1]["score"], gain
+
+
 def changes_in_figures(run: Run) -> Iterator[str]:
     by_data = comparable_evaluations(run)
     if not by_data:
@@ -155,7 +165,7 @@ def _overfitting(run: Run) -> Iterator[str]:
 
 def _change_in_training(metrics: Sequence[Mapping[str, Any]]) -> Iterator[str]:
     """Describes how a training metric moved from the first steps to the last, for a run with no held-out rows."""
-    for name in ("teacher_kl", "reward", "loss"):
+    for name in IN_TRAINING:
         values = [line[name] for line in metrics if line.get(name) is not None and line.get("completions") != 0]
         count = min(WINDOW, len(values) // 2)
         if count < 2:

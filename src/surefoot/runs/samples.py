@@ -77,6 +77,8 @@ def _describe(trajectory: Trajectory) -> dict[str, Any]:
         record["failure"] = trajectory.failure
     for name, score in trajectory.scores.items():
         record["rewards"][name] = {"value": score.value, "status": score.status}
+        if score.extras:
+            record["rewards"][name]["extras"] = dict(score.extras)
         if score.detail:
             record["rewards"][name]["detail"] = hide_in_message(score.detail)
     return record

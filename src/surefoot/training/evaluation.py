@@ -58,7 +58,7 @@ class Evaluator:
         # The score is that of the model which is saved, and not of its copy in 8 bits.
         policy = replace(self.learner.models["policy"], temperature=temperature or 1.0, sampled_in=None)
         groups = self.rollouts.run(policy, request)
-        metrics = evaluation_metrics(groups)
+        metrics = evaluation_metrics(groups, self.rollouts.reward_models)
         tally = RowTally.of(groups)
         if config.teacher:
             finite = filter_trajectories(groups, lambda each: each.num_loss_tokens > 0 and each.stop != "nonfinite")

@@ -6,6 +6,7 @@ from typing import Any
 from surefoot.config import Config
 from surefoot.errors import Diagnosis, RunError, log
 from surefoot.training.divergence import RECENT, DivergenceDetector, divergence_advice
+from surefoot.training.hacking import HackDetector
 from surefoot.training.symptoms import symptoms
 
 NONFINITE_PATIENCE = 3
@@ -14,8 +15,9 @@ LARGEST_GAP = {"fp32": 0.005, "bf16": 0.3, "int8": 0.5, "fp8": 0.5}
 
 
 class HealthMonitor:
-    def __init__(self, config: Config, divergence: DivergenceDetector | None = None) -> None:
+    def __init__(self, config: Config, divergence: DivergenceDetector | None = None, has_answers: bool = False) -> None:
         self.config = config
+        self.hacking = HackDetector(config, has_answers)
         self.divergence = divergence
         self.state: dict[str, Any] = {
             "idle": 0,
@@ -60,7 +62,7 @@ class HealthMonitor:
                 f"optim.lr={self.config.optim.lr:g} is too low to move the policy: a step changes it by a KL of "
                 f"{too_small_kl:.0e} per token, and a run of this length needs about {target:.0e}"
             )
-            self._warn_once("rate", step, cause, "Set optim.lr=auto.")
+            self.warn_once("rate", step, cause, "Set optim.lr=auto.")
 
     def observe(self, metrics: Mapping[str, Any]) -> None:
         state = self.state
@@ -77,13 +79,13 @@ class HealthMonitor:
         for name, steps, cause, advice in symptoms(metrics, state["first"], self.config):
             lasting[name] = state["lasting"].get(name, 0) + 1
             if lasting[name] >= steps:
-                self._warn_once(name, metrics["step"], cause, advice)
+                self.warn_once(name, metrics["step"], cause, advice)
         state["lasting"] = lasting
         evidence = self.divergence and self.divergence.observe(metrics)
         if evidence:
             state["diverged_at"] = state["diverged_at"] or metrics["step"]
             advice = divergence_advice(evidence, self.config)
-            self._warn_once("divergence", metrics["step"], f"Training has diverged: {evidence}", advice)
+            self.warn_once("divergence", metrics["step"], f"Training has diverged: {evidence}", advice)
 
     def spoiled_from(self, step: int) -> int | None:
         """Returns the first step up to `step` whose weights may be spoiled by NaNs or divergence, or None."""
@@ -100,16 +102,17 @@ class HealthMonitor:
         else:
             self.state[name] = 0
 
-    def _warn_once(self, name: str, step: int, cause: str, advice: str) -> None:
+    def warn_once(self, name: str, step: int, cause: str, advice: str, samples: Sequence[str] = ()) -> None:
         if name not in self.state["warned"]:
             self.state["warned"].append(name)
             self.state["advice"].append(f"{advice} (See the warning at step {step}.)")
-            log.warning(f"Step {step}: {cause}. {advice}")
+            log.warning("\n  ".join([f"Step {step}: {cause}. {advice}", *samples]))
 
     def recall(self, earlier: Sequence[Mapping[str, Any]]) -> None:
-        """Replays the metrics of the steps before a resume to the divergence detector, as its baseline."""
-        if self.divergence:
-            for metrics in earlier:
+        """Replays the metrics of the steps before a resume to the detectors, as their baseline."""
+        for metrics in earlier:
+            self.hacking.observe(metrics)
+            if self.divergence:
                 self.divergence.observe(metrics)
 
     def diagnosis(self, metrics: Mapping[str, Any], last: bool = False) -> str | None:

@@ -18,8 +18,9 @@ from surefoot.groups import Group
 from surefoot.parallel.shard import local_tensor
 from surefoot.parallel.world import World
 from surefoot.redaction import hide_in_message
-from surefoot.reporting.loggers import Loggers
-from surefoot.reporting.summary import closing_lines, evaluation_line
+from surefoot.reporting.publishing import Publisher
+from surefoot.reporting.rollouts import evidence
+from surefoot.reporting.summary import closing_lines, evaluation_line, gains_in_score
 from surefoot.runs.changes import LENGTH, Change, first_step_of_objective
 from surefoot.runs.checkpoints import Checkpoint, CheckpointManager
 from surefoot.runs.folder import (
@@ -29,11 +30,12 @@ from surefoot.runs.folder import (
     as_line,
     copy_evaluated_rows,
     replace_folder,
+    samples_file,
     scores_file,
     write_atomically,
 )
 from surefoot.runs.ranking import Ranking, mean_by_step
-from surefoot.runs.row_scores import write_row_scores
+from surefoot.runs.row_scores import Difference, write_row_scores
 from surefoot.runs.writer import RunWriter
 from surefoot.training.evaluation import Evaluation
 
@@ -45,7 +47,7 @@ class RunRecorder:
     config: Config
     world: World
     writer: RunWriter
-    loggers: Loggers
+    publisher: Publisher
     checkpoints: CheckpointManager
     identity: dict[str, Any]
     """What may never change within the run."""
@@ -74,7 +76,8 @@ class RunRecorder:
             self._log_settings(step)
         self.world.on_main(lambda: self.writer.begin(step))
         if self.world.is_main:
-            self.loggers.start(self.config.loggers, self.writer.path, shown_settings(self.config), step)
+            self.publisher.loggers.start(self.config.loggers, self.writer.path, shown_settings(self.config), step)
+        self.publisher.keep_up()
         self.evaluations = self.world.on_main(lambda: run.evaluations)
         self.recorded_changes = self.world.on_main(lambda: run.changes)
         self.saved_step = step
@@ -111,7 +114,7 @@ class RunRecorder:
     def log_step(self, metrics: Mapping[str, Any], sampled: Sequence[Group]) -> None:
         self.writer.samples(metrics["step"], sampled)
         self.writer.append("metrics.jsonl", metrics)
-        self.loggers.send(metrics)
+        self.publisher.step(metrics)
 
     def log_evaluations(self, step: int, evaluations: Mapping[str, Evaluation]) -> None:
         for name, (metrics, sampled, rows) in evaluations.items():
@@ -119,10 +122,20 @@ class RunRecorder:
             self.writer.samples(step, sampled, name)
             self.world.on_main(partial(write_row_scores, scores_file(self.writer.path, step, name), rows))
             self._log_evaluation(record)
+        self.publisher.keep_up()
+
+    def quote_samples(self, step: int, shows_it: Callable[[dict[str, Any]], float]) -> list[str]:
+        """Returns two of a step's samples as evidence, on the worker that reports."""
+        file = samples_file(self.writer.path, step)
+        return evidence(file, shows_it) if self.world.is_main and file.is_file() else []
+
+    def held_out_gains(self) -> list[tuple[str, int, float, Difference]]:
+        """Returns each data set's name, the step of its first comparable evaluation, its score and the gain since."""
+        return self.world.on_main(lambda: list(gains_in_score(Run(self.writer.path))))
 
     def _log_evaluation(self, record: Mapping[str, Any]) -> None:
         self.writer.append("eval.jsonl", record)
-        self.loggers.send(record, f"eval/{record['data']}/")
+        self.publisher.loggers.send(record, f"eval/{record['data']}/")
         self.evaluations.append(json.loads(as_line(record)))  # As a resumed run will read it.
         log.info(evaluation_line(record, self.config.eval.metric))
 

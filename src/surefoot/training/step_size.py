@@ -160,6 +160,8 @@ class StepSize:
     def _move_towards(self, unit_rate: float, trust: float) -> None:
         self.measurements += trust
         gain = trust * max(LEAST_GAIN, 1 / (FIRST_WEIGHT + self.measurements))
+        if self.config.optim.target_kl and self.policy.updates <= EARLY_UPDATES:
+            gain = trust / 2  # To hold a given KL level, the rate must rise as momentum fills.
         self.unit_rate *= min(max(unit_rate / self.unit_rate, 1 / 2), 2) ** gain
 
     def too_small_kl(self, meter: StepKl) -> float | None:

@@ -12,6 +12,7 @@ import numpy as np
 from surefoot.errors import CallbackError, Diagnosis, RunError, log
 from surefoot.processes.calls import describe_error
 from surefoot.reporting.console import Progress
+from surefoot.training.hacking import Sign
 from surefoot.training.loop import TrainingLoop
 from surefoot.training.recorder import RunRecorder
 from surefoot.training.stops import StopGuard
@@ -72,6 +73,7 @@ class Supervisor:
         guard.defer_signals()
         progress.show(metrics)
         self.recorder.log_step(metrics, sampled)
+        self._warn_of(self.loop.health.hacking.observe(metrics), step)
         with guard.saving_on_error():
             must_stop = self._call_back_and_evaluate(metrics)
         is_last = step == self.loop.last_step
@@ -109,12 +111,22 @@ class Supervisor:
             if loop.config.online and evaluations:
                 self.guard.check_undisturbed()
             self.recorder.log_evaluations(step, evaluations)
+            if loop.config.online and evaluations:
+                for gain in self.recorder.held_out_gains():
+                    self._warn_of(loop.health.hacking.held_out_signs(*gain), step)
         loop.owes_evaluation = False
         if step < loop.steps and self.recorder.is_out_of_patience():
             settings = loop.config.eval
             log.info(f"The run ends here: {settings.patience} evaluations have brought no better {settings.metric}.")
             loop.ended_at = step
         self._mark_as_good(step)
+
+    def _warn_of(self, signs: Sequence[Sign], step: int) -> None:
+        for sign in signs:
+            if sign.name not in self.loop.health.state["warned"]:
+                samples = self.recorder.quote_samples(step, sign.shows_it)
+                cause = f"The model may be gaming its reward. {sign.cause}"
+                self.loop.health.warn_once(sign.name, step, cause, sign.advice, samples)
 
     def _mark_as_good(self, step: int) -> None:
         self.guard.mark(step, self.loop.state_dict(), self.loop.health.spoiled_from(step))

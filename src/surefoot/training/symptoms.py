@@ -1,5 +1,6 @@
 """Signs that a run is going wrong, each in plain words. The health monitor reports each of them once."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -42,6 +43,9 @@ def symptoms(metrics: Mapping[str, Any], first: Mapping[str, float], config: Con
     if metrics.get("truncated", 0) > max(0.5, first.get("truncated", 0) - 0.05):
         cause = f"{metrics['truncated']:.0%} of the answers are truncated at {metrics['max_tokens']} tokens"
         advice = "Raise rollout.max_tokens, or set shaping.unfinished."
+        if metrics.get("length", math.inf) < 0.99 * metrics["truncated"] * metrics["max_tokens"]:
+            cause = f"{metrics['truncated']:.0%} of the answers are truncated before they reach rollout.max_tokens"
+            advice = "The model's context, limits.tokens or a limit in `turns` ends them. Raise it, or shorten prompts."
         yield Symptom("truncated", min(5, config.steps or 5), f"{cause}, and that is not falling", advice)
 
     gap_name = "logprob_gap"

@@ -30,10 +30,19 @@ NEW_TOKENS = 256
 FORKS_SHOWN = 12
 
 
-def check(config: Config, world: World) -> list[Finding]:
+def check(config: Config, world: World, prints: bool = False) -> list[Finding]:
+    """Returns what the check has found. With `prints`, the main worker also prints each line as soon as it is known."""
     findings = []
+    for finding in _findings(config, world):
+        findings.append(finding)
+        if prints and world.is_main:
+            print(finding.line, flush=True)
+    return findings
+
+
+def _findings(config: Config, world: World) -> Iterator[Finding]:
     if world.size > 1:
-        findings.append(Finding("collectives", "ok", f"known values arrive on {world.size} workers"))
+        yield Finding("collectives", "ok", f"known values arrive on {world.size} workers")
     stage = "data"
     with tempfile.TemporaryDirectory() as scratch:
         try:
@@ -41,22 +50,22 @@ def check(config: Config, world: World) -> list[Finding]:
             with prepare(config, world, None if config.vllm.urls else scratch) as setup:
                 check_metric(setup)
                 find_branch_point(setup, identity_of(setup), Path(config.output or "").expanduser())
-                findings += [*_data(setup), *quick_checks(setup, Path(config.output or ""))]
+                yield from _data(setup)
+                yield from quick_checks(setup, Path(config.output or ""))
                 stage = "model"
                 components = build_components(setup)
                 obstacle = components.policy.backbone.capabilities.packing_obstacle
                 if obstacle:
-                    findings.append(Finding("probe", "warning", f"general path, because {obstacle}"))
+                    yield Finding("probe", "warning", f"general path, because {obstacle}")
                 else:
-                    findings.append(Finding("probe", "ok", "fast path"))
+                    yield Finding("probe", "ok", "fast path")
                 if setup.agent:
                     stage = "agent"
-                    findings.append(_one_episode(setup, components))
+                    yield _one_episode(setup, components)
                 stage = "one step"
-                findings += _one_step(setup, components)
+                yield from _one_step(setup, components)
         except (InputError, RunError) as error:
-            findings.append(Finding(stage, "failed", str(error), isinstance(error, InputError)))
-    return findings
+            yield Finding(stage, "failed", str(error), isinstance(error, InputError))
 
 
 def _data(setup: JobSetup) -> Iterator[Finding]:

@@ -3,12 +3,19 @@
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
+from surefoot.redaction import hide_in_message
+from surefoot.reporting.console import printable
+
 
 class Finding(NamedTuple):
     name: str
     verdict: Literal["ok", "warning", "failed"]
     text: str
     wrong_input: bool = True
+
+    @property
+    def line(self) -> str:
+        return printable(f"{self.verdict:8}{self.name}: {hide_in_message(self.text)}")
 
 
 def describe_memory(bytes_by_use: Mapping[str, float]) -> str:

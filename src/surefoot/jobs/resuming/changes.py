@@ -1,5 +1,6 @@
 """What differs between a resumed run and its checkpoint, and what follows from that."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -34,7 +35,8 @@ def changes_since(saved: Checkpoint, definition: Definition, setup: JobSetup, fo
     changes = [Change(**record) for record in saved.state.get("data_changes", ())]
     for name, new in definition.settings.items():
         old = before.settings.get(name, new)
-        if old != new and name not in inert:
+        is_rounding = isinstance(old, float) and isinstance(new, float) and math.isclose(old, new, rel_tol=1e-12)
+        if old != new and not is_rounding and name not in inert:
             changes.append(Change(saved.step + 1, name, old, new, evaluates and _affects_scores(name, config)))
     for name, digests in definition.contents.items():
         if pair := differing_digests(before.contents.get(name, {}), digests):

@@ -17,7 +17,7 @@ from surefoot.jobs.setup import JobSetup
 from surefoot.models.saving.kept import KEPT, keep
 from surefoot.models.spec import ModelSpec
 from surefoot.parallel.world import World
-from surefoot.reporting.loggers import Loggers
+from surefoot.reporting.publishing import Publisher
 from surefoot.runs.changes import Change
 from surefoot.runs.checkpoints import Checkpoint, CheckpointManager, check_same_run
 from surefoot.runs.folder import Run
@@ -29,7 +29,7 @@ from surefoot.version import __version__
 ENDING = ("eval.metric", "eval.patience")
 
 
-def open_run(setup: JobSetup, writer: RunWriter, loggers: Loggers) -> tuple[JobSetup, RunRecorder]:
+def open_run(setup: JobSetup, writer: RunWriter, publisher: Publisher) -> tuple[JobSetup, RunRecorder]:
     """Opens the run folder, and returns its recorder and the setup with the run's length, which a branch may move."""
     world = setup.world
     folder = writer.path
@@ -69,7 +69,9 @@ def open_run(setup: JobSetup, writer: RunWriter, loggers: Loggers) -> tuple[JobS
         "steps": setup.steps,
         "steps_before_data": setup.steps_before_data,
     }
-    return setup, RunRecorder(setup.config, world, writer, loggers, checkpoints, identity, fixed_state, saved, changes)
+    return setup, RunRecorder(
+        setup.config, world, writer, publisher, checkpoints, identity, fixed_state, saved, changes
+    )
 
 
 def _keep_models(setup: JobSetup, folder: Path, is_new: bool) -> None:
