@@ -27,10 +27,11 @@ def main_figures(evaluation: Mapping[str, Any], metric: str = "score") -> dict[s
 
 
 def repeats_the_score(evaluation: Mapping[str, Any], figure: str) -> bool:
-    """Whether an evaluation metric is the run's only reward and equals the overall score, as at a weight of 1."""
+    """Whether an evaluation metric is a reward that equals the overall score, as the only one with a weight does."""
     figures = figures_of(evaluation)
     rewards = [name for name in figures if name.startswith("reward/")]
-    return rewards == [figure] and math.isclose(figures[figure], figures.get("score", math.nan))
+    equal = [name for name in rewards if math.isclose(figures[name], figures.get("score", math.nan))]
+    return equal == [figure]
 
 
 def with_error(evaluation: Mapping[str, Any], figure: str) -> str:

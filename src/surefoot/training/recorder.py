@@ -195,6 +195,7 @@ class RunRecorder:
         self.checkpoints.save(checkpoint, tensors, spared)
         self.saved_step = step
         self.saved_at = time.monotonic()
+        self.publisher.keep_up()
 
     def publish(self, name: str, write: Callable[[Path], None]) -> None:
         """Creates the folder `name` in the run atomically: it appears only once `write` has filled it."""
