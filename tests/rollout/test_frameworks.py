@@ -81,21 +81,26 @@ def test_it_trains(framework, byte_model, tmp_path):
     assert_trains(byte_model, framework, tmp_path, 1e-5)
 
 
-@pytest.mark.parametrize("client", CLIENTS)
-def test_a_client_that_asks_for_a_structure_gets_it_and_trains(client, byte_model, tmp_path):
+def assert_gets_its_structure(byte_model, client, output, gap, **changes):
     if not any(importlib.metadata.distributions(name=CLIENTS[client])):
         pytest.skip(f"{CLIENTS[client]} is not installed; see `make test-agents`")
     agent = f"{Path(__file__).with_name('structured_agents')}/{client}.py:solve"
-    changes = {"data": ROWS, "rollout.samples": 12, "rollout.max_tokens": 200, "steps": 2, "output": tmp_path}
+    changes |= {"data": ROWS, "rollout.samples": 12, "rollout.max_tokens": 200, "steps": 2, "output": output}
     run = surefoot.train(**settings_for(byte_model, agent=agent, rewards=[], **changes))
     for line in run.metrics:
         assert line["grader_errors"] == line["grader_timeouts"] == 0 and line["turns"] == 1
-        assert line["grad_norm"] > 0 and line["logprob_gap"] < 1e-5
+        assert line["grad_norm"] > 0 and line["logprob_gap"] < gap
 
 
-def test_it_trains_on_vllm(byte_model, tmp_path):
+@pytest.mark.parametrize("client", CLIENTS)
+def test_a_client_that_asks_for_a_structure_gets_it_and_trains(client, byte_model, tmp_path):
+    assert_gets_its_structure(byte_model, client, tmp_path, 1e-5)
+
+
+@pytest.mark.parametrize(("check", "client"), [(assert_trains, "openai"), (assert_gets_its_structure, "on_parse")])
+def test_it_trains_on_vllm(check, client, byte_model, tmp_path):
     python = os.environ.get("SUREFOOT_TEST_VLLM")
     if not python:
         pytest.skip("SUREFOOT_TEST_VLLM does not name the Python of an environment with vLLM")
     vllm = {"python": python, "options": ["--enforce-eager"]}
-    assert_trains(byte_model, "openai", tmp_path, 1e-4, vllm=vllm, **{"rollout.engine": "vllm"})
+    check(byte_model, client, tmp_path, 1e-4, vllm=vllm, **{"rollout.engine": "vllm"})

@@ -82,8 +82,9 @@ def test_ids_log_probs_stops_and_seeds_with_each_requests_own_parameters(trainer
     assert again.tokens.tolist() == results[10].tokens.tolist() != results[9].tokens.tolist()
 
 
-@pytest.mark.parametrize("trainer", ["native", "transformers", "vllm"], indirect=True)
+@pytest.mark.parametrize("trainer", ["native", "transformers"], indirect=True)
 def test_a_grammar_is_kept_and_log_probs_are_over_what_it_allows(trainer, folder):
+    """vLLM cannot read this tokenizer for a grammar, so test_frameworks.py has its test."""
     tokenizer = trainer.inputs.tokenizer
     grammar = vocabulary_of(tokenizer).compiled(f'start: "x" /[c-e]/ /[0-3]/ <[{END}]>')
     allowed = [tokenizer.convert_tokens_to_ids(list(choices)) for choices in ("x", "cde", "0123")] + [[END]]
