@@ -8,8 +8,10 @@ from tiny import rows_for, settings_for, write_jsonl
 
 import surefoot
 from surefoot.config import load_config
+from surefoot.config.paths import with_absolute_paths
 from surefoot.errors import InputError
 from surefoot.jobs.checks import check
+from surefoot.rewards.names import BUILT_IN
 
 
 def test_check_prints_what_it_knows_of_the_data_before_it_loads_the_model(command, llama, monkeypatch, capsys):
@@ -73,3 +75,11 @@ def test_compare_fits_a_terminal_and_lists_no_training_setting_for_an_evaluation
     status, out, _ = command("compare run scored")
     assert status == 0 and max(map(len, out.splitlines())) <= 120
     assert re.search(r"rollout.max_tokens +4 +5", out) and "optim.lr" not in out and "\nsteps" not in out
+
+
+def test_a_reward_models_folder_is_stored_in_full_and_a_built_in_name_is_not(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("scorer", *BUILT_IN):
+        Path(name).mkdir()
+    config = with_absolute_paths(load_config({"rewards": ["scorer", *BUILT_IN]}))
+    assert [spec.name for spec in config.rewards] == [str(tmp_path / "scorer"), *BUILT_IN]

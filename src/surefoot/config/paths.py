@@ -11,6 +11,8 @@ from surefoot.config.schema import Config
 
 CODE_SETTINGS = ("algorithm_class", "environment", "agent", "advantage.function", "loss.function")
 """The settings that each name one piece of the user's code."""
+BUILT_IN_NAMES = ("math", "code", "exact", "format", "cosine", "repetition", "judge", "reasoning_gym", "python")
+"""The built-in rewards and the built-in tool, which win over a folder of the same name."""
 
 
 def with_absolute_paths(config: Config) -> Config:
@@ -37,8 +39,7 @@ def with_code_at(config: Config, place: Callable[[Path], Path]) -> Config:
             file = _absolute(stem + extension)
             if os.path.isfile(file):
                 return f"{place(Path(file))}{name_suffix}"
-        # A bare word may be a built-in reward, which wins over a folder of that name.
-        if not reference or reference.isalpha() or reference == "reasoning_gym":
+        if not reference or reference in BUILT_IN_NAMES:
             return reference
         return _absolute(reference)
 
