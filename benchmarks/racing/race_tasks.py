@@ -160,7 +160,7 @@ REAL = {
     "sentiment": Task(split(complaint, 400), {"rewards": SENTIMENT, "rollout.max_tokens": 16}, 4.0, 1280),
 }
 KEPT_OUT = ("tool", "sentiment")
-"""The tasks that no choice of a default has seen."""
+"""The tasks that a search for defaults leaves out. Their results have been seen all the same."""
 TINY = {
     "tiny-reverse": tiny_task(lambda text: text[::-1], "letters_right", 4, 0.45),
     "tiny-largest": tiny_task(lambda text: max(text) + min(text), "begins_right", 2, 0.45),

@@ -1,7 +1,7 @@
 """`optim.lr=auto`, `step_kl`, `flop`, and the warning of a fixed rate that is too low."""
 
 import logging
-from statistics import median
+from statistics import fmean, median
 
 import numpy as np
 import pytest
@@ -151,6 +151,16 @@ def test_a_harmful_update_is_taken_back(model, on_all_tokens):
         loop.step_size.unit_rate *= 300
         second, _ = loop.step(2)
     assert second["step_kl"] < 1.2 * step_size.HARMFUL_KL and second["lr"] < 20 * first["lr"]
+
+
+def test_a_policy_that_is_sure_of_its_format_keeps_it(model, tmp_path):
+    """Only the last letter is open, so the KL per token is small until the rest breaks."""
+    rows = [{"prompt": prompt, "completion": f"the answer is {letter}"} for prompt in "cd" for letter in "xy"]
+    sft = surefoot.train(**settings_for(model, "sft", data=rows, steps=300, output=tmp_path, **{"optim.lr": 1e-2}))
+    changes = {"data": rows[::2], "rollout": {"samples": 16, "max_tokens": 20}, "steps": 6}
+    with trainer_for(str(sft.final), **AUTO | changes, rewards=lambda completion: completion.count("x")) as loop:
+        texts = [each.text for step in range(1, 4) for group in loop.step(step)[1] for each in group.trajectories]
+    assert fmean(text.startswith("the answer is ") for text in texts[32:]) > 0.9 and loop.step_size.ceiling
 
 
 def test_with_no_rate_given_a_tiny_model_learns(model, tmp_path):

@@ -1,5 +1,6 @@
 """Measures how far a step's updates move the policy, on a few of the trajectories that they train."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
@@ -23,6 +24,11 @@ TRUSTED_TOKENS = 16
 """A measurement on fewer trained tokens rescales no later update, and steers less."""
 MOST_PER_TOKEN = 0.5
 """The most that one token counts. Otherwise a rare one, whose probability an update multiplies, decides the mean."""
+SURE = math.log(0.95)
+LOSS_PER_TOKEN = 0.02
+"""The log-prob that sure tokens may lose in an update, on average. Healthy updates take under a third of it."""
+LEAST_LOSS = 1.0
+"""What they may lose together in any case, since few may have been measured."""
 _SLOT = "step_kl_slot"
 
 
@@ -39,6 +45,7 @@ class StepKl:
         self.seen: list[Tensor] = []  # [2, loss tokens] each: slots and log-probs
         self.groups: list[Group] = []
         self.before = torch.zeros(0)  # [chosen tokens]
+        self.after = torch.zeros(0)  # [chosen tokens]
 
     @property
     def term(self) -> Term:
@@ -72,7 +79,18 @@ class StepKl:
             self._gather()
         scored = self.learner.forward(self.groups, {"after": self.unwatched.role})
         after = np.concatenate([trajectory.columns["after"] for trajectory in trajectories_of(scored)])
-        return k3(self.before, torch.from_numpy(after).double()).clamp(max=MOST_PER_TOKEN).mean().item()
+        self.after = torch.from_numpy(after).double()
+        return k3(self.before, self.after).clamp(max=MOST_PER_TOKEN).mean().item()
+
+    @property
+    def has_broken_habits(self) -> bool:
+        """Whether, at the last measurement, tokens that the policy was sure of had become far less likely.
+
+        One such token ruins a command or a call. The KL hardly shows it, as it stays flat until their margin is gone.
+        """
+        is_sure = self.before > SURE  # [chosen tokens]
+        lost = (self.before - self.after)[is_sure].sum()
+        return bool(lost > max(LEAST_LOSS, LOSS_PER_TOKEN * is_sure.sum()))
 
     def _gather(self) -> None:
         world = self.learner.world

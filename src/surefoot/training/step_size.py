@@ -40,8 +40,11 @@ USUAL_LENGTH = 16
 """Shorter replies may pass the default target in proportion, as each of their tokens decides more."""
 MOST_FOR_LENGTH = 4
 LARGEST_AIM = 0.2
+CEILING_GROWTH = 1.02
+"""The factor by which the ceiling on the rate rises in a step."""
 TOO_LOW = 8
 """A fixed rate is too low if `auto` would take this many times as much."""
+_STATE = ("unit_rate", "measurements", "most_signal", "ceiling")
 
 
 class StepSize:
@@ -62,6 +65,8 @@ class StepSize:
         """The measurements that have steered the rate, each counted by how far it was trusted."""
         self.most_signal = 0.0
         """The largest share of a full step's completions that have had an advantage."""
+        self.ceiling = 0.0
+        """The highest rate since an update has broken the policy's habits, or 0 if none has."""
         self.scale = 1.0
         """The factor on the rate in the current step."""
 
@@ -81,17 +86,17 @@ class StepSize:
             self.scale *= signal / self.most_signal
         if not self.unit_rate:
             return
-        self.policy.lr = self.unit_rate * math.sqrt(self.target)
+        self.ceiling = min(self.ceiling * CEILING_GROWTH, 1.0)
+        self.policy.lr = min(self.unit_rate * math.sqrt(self.target), self.ceiling or math.inf)
         if "critic" in self.learner.optimizers and not self.config.critic.lr:
             self.learner.optimizers["critic"].lr = self.policy.lr
 
     def state_dict(self) -> dict[str, float]:
-        return {"unit_rate": self.unit_rate, "measurements": self.measurements, "most_signal": self.most_signal}
+        return {name: getattr(self, name) for name in _STATE}
 
     def load_state_dict(self, state: Mapping[str, float]) -> None:
-        self.unit_rate = state.get("unit_rate", 0.0)
-        self.measurements = state.get("measurements", 0.0)
-        self.most_signal = state.get("most_signal", 0.0)
+        for name in _STATE:
+            setattr(self, name, state.get(name, 0.0))
 
     def meter(self, term: Term, groups: Sequence[Group], step: int) -> StepKl | None:
         """Returns the meter for a step whose first update trains `term`, or None if the step is not measured."""
@@ -142,6 +147,9 @@ class StepSize:
             trust = min(1.0, meter.tokens / TRUSTED_TOKENS) ** 2
             rate, kl = self._rescale_within(meter, rate, aim, 0.0, _harmful_kl(aim) if trust == 1 else math.inf)
             self._move_towards(rate / math.sqrt(_coarse(kl, aim) / excess), trust)
+        if meter.has_broken_habits:
+            rate, kl = self._back_off(meter, rate)
+            self.ceiling = rate / stretch / self.scale
         self.policy.rescale(rate / stretch)
         self.policy.lr = rate / stretch / self.scale
         return kl / stretch**2
@@ -155,6 +163,17 @@ class StepSize:
             if low <= coarse_kl <= high or not tries_left:
                 break
             rate *= math.sqrt(aim / coarse_kl)
+        return rate, kl
+
+    def _back_off(self, meter: StepKl, rate: float) -> tuple[float, float]:
+        """Halves the last update until it breaks no habit, and then once more. Returns its rate and KL."""
+        for _ in range(TRIES):
+            was_harmless = not meter.has_broken_habits
+            rate /= 2
+            self.policy.rescale(rate)
+            kl = meter.measure()
+            if was_harmless:
+                break
         return rate, kl
 
     def _move_towards(self, unit_rate: float, trust: float) -> None:
