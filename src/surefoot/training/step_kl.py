@@ -89,8 +89,8 @@ class StepKl:
         One such token ruins a command or a call. The KL hardly shows it, as it stays flat until their margin is gone.
         """
         is_sure = self.before > SURE  # [chosen tokens]
-        lost = (self.before - self.after)[is_sure].sum()
-        return bool(lost > max(LEAST_LOSS, LOSS_PER_TOKEN * is_sure.sum()))
+        lost = (self.before - self.after)[is_sure].sum().item()
+        return lost > max(LEAST_LOSS, LOSS_PER_TOKEN * is_sure.sum().item())
 
     def _gather(self) -> None:
         world = self.learner.world
