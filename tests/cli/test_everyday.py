@@ -53,7 +53,7 @@ def test_a_reward_model_has_a_true_speed_no_warning_and_no_pass_rate(llama, tmp_
     said = capsys.readouterr().err
     (line,) = reward.metrics
     assert f" {line['tokens_computed'] / line['seconds']:,.0f} tokens/s" in said and line["tokens_computed"] > 100
-    assert said.startswith("Reading the data") and "new head" in said and "warning: The reward model" not in said
+    assert said.startswith("Loading ") and "new head" in said and "warning: The reward model" not in said
     result = surefoot.evaluate(model=llama, data=rows_for("grpo", 2), rewards=reward.final, output=tmp_path / "eval")
     assert result["score"] is not None and result["pass@1"] is None
 

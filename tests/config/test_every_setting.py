@@ -149,7 +149,7 @@ class Lab:
 
 def skip_what_no_case_reads(patch):
     """These would take much of a tiny run's time, and have their own tests."""
-    patch.setattr("surefoot.reporting.publishing.write_report", lambda runs: None)
+    patch.setattr("surefoot.reporting.report.LiveReport.write", lambda report: None)
     patch.setattr("surefoot.training.recorder.closing_lines", lambda *_: [])
     patch.setattr("surefoot.models.probing.probe._packing_obstacle", lambda backbone: None)
 

@@ -111,7 +111,7 @@ def test_a_reward_model_and_a_pair_score_load_with_it(llama, tmp_path, monkeypat
         rows = rows_for(algorithm, 3, seed=1)
         settings = settings_for(llama, algorithm, model_config=YARN, steps=1, output=tmp_path / algorithm)
         run = surefoot.train(**settings, eval={"data": rows})
-        again = surefoot.evaluate(model=str(run.path), algorithm=algorithm, data=rows, precision="fp32")
+        again = surefoot.evaluate(run.path / "config.yaml", model=str(run.path), output=tmp_path / "eval")
         assert again["loss"] == pytest.approx(run.evaluations[-1]["loss"], abs=1e-4)
 
 

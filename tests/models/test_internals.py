@@ -17,6 +17,7 @@ from surefoot import internals
 
 DOCUMENTED = {"_asdict", "_fields", "_replace", "_exit", "_dynamo", "_check", "_foreach_norm", "_foreach_mul_"}
 PYTHONS_OWN = {"_clear", "_run_exitfuncs"}
+DISPATCH_MODE = "torch.utils._python_dispatch._get_current_dispatch_mode"
 PRIVATE_MODULES = ("transformers.core_model_loading", "transformers.utils.chat_parsing")
 
 
@@ -49,6 +50,8 @@ def test_no_other_module_names_a_private_part_of_a_library():
     ours = {name for tree in trees.values() for name in own_names(tree)}
     found = {path.name: names for path, tree in trees.items() if (names := set(foreign_names(tree, ours)))}
     assert {"_attn_implementation", "_parameters", "_weight_conversions"} <= found.pop("internals.py")
+    # It runs inside vLLM, where surefoot is not installed, and `make test-vllm` tries these.
+    assert found.pop("surefoot_arrivals.py") == {"_C", "_cdata", "_layerwise_process", DISPATCH_MODE}
     assert not found
 
 

@@ -162,7 +162,8 @@ def two_steps(name, models, world_for):
         changes["teacher"] = models[changes["teacher"]]
     world = world_for(load_config(settings_for("", **changes)).parallel.sequence)
     with trainer_for(models[family], algorithm, world, **changes) as trainer:
-        steps = [take_step(trainer, step) for step in (1, 2)]
+        count = 3 if trainer.config.rollout.carry else 2  # With carry, no group ends in the first.
+        steps = [take_step(trainer, step) for step in range(1, count + 1)][-2:]
     return [(metrics, tokens_of(groups), gradients) for metrics, groups, gradients in steps]
 
 

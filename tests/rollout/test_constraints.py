@@ -105,12 +105,16 @@ async def test_what_cannot_be_honoured_is_refused(options, said):
         await ask(client, presence_penalty=0, top_p=0, user="someone")
 
 
-def mixed_agent(base_url, api_key):
-    """Its first reply is under a schema and its second is free."""
-    (first,) = toy_agents.chat(base_url, api_key, QUESTION, response_format=FORMAT)
-    (second,) = toy_agents.chat(base_url, api_key, [*QUESTION, first, *QUESTION], max_tokens=5)
-    jsonschema.validate(json.loads(first["content"]), SCHEMA)
-    return first["content"] + second["content"]
+@pytest.fixture
+def mixed_agent():
+    def agent(base_url, api_key):
+        """Its first reply is under a schema and its second is free."""
+        (first,) = toy_agents.chat(base_url, api_key, QUESTION, response_format=FORMAT)
+        (second,) = toy_agents.chat(base_url, api_key, [*QUESTION, first, *QUESTION], max_tokens=5)
+        jsonschema.validate(json.loads(first["content"]), SCHEMA)
+        return first["content"] + second["content"]
+
+    return agent
 
 
 def allowed_by_llguidance(tokenizer, call, tokens):
@@ -129,7 +133,7 @@ def allowed_by_llguidance(tokenizer, call, tokens):
 
 
 @pytest.mark.parametrize("changes", [{}, {"rollout.engine": "transformers", "batch.tokens": 150}])
-def test_the_gradient_is_that_of_plain_pytorch_with_the_same_masks(changes, byte_model):
+def test_the_gradient_is_that_of_plain_pytorch_with_the_same_masks(changes, mixed_agent, byte_model):
     settings = {
         "agent": mixed_agent,
         "rewards": lambda completion: len(completion),
@@ -167,7 +171,7 @@ def test_the_gradient_is_that_of_plain_pytorch_with_the_same_masks(changes, byte
 @pytest.mark.parametrize(
     "changes", [{"rollout.top_p": 0.8, "loss.kl": 0.1, "batch.epochs": 2}, {"rollout.carry": 16}, {"rollout.lag": 1}]
 )
-def test_a_constrained_run_resumes_exactly(changes, byte_model, tmp_path):
+def test_a_constrained_run_resumes_exactly(changes, mixed_agent, byte_model, tmp_path):
     changes = changes | {"agent": mixed_agent, "rollout.max_tokens": 90, "rollout.samples": 3, "batch.prompts": 1}
     unbroken = surefoot.train(**settings_for(byte_model, output=tmp_path / "unbroken", steps=5, **changes))
     for steps in (2, 5):

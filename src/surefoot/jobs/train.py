@@ -42,13 +42,13 @@ def train(
     # How a worker that ran out of memory tells its restarted successors.
     budget_file = folder / f".halved-from-{config.batch.tokens or 'default'}"
     writer = RunWriter(config, world)
-    log.info(f"Reading the data, and loading {config.model}.")
     with closing(writer), publishing(writer) as publisher, prepare(config, world) as prepared:
         check_metric(prepared)
         setup, recorder = open_run(prepared, writer, publisher)
         for finding in quick_checks(setup, folder):
             if finding.verdict != "ok":
                 log.warning(f"{finding.name}: {finding.text}")
+        log.info(f"Loading {config.model}.")
         components = build_components(setup)
         budget = world.on_main(lambda: budget_file.exists() and int(budget_file.read_text()))
         if budget:

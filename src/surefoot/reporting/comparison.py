@@ -1,6 +1,7 @@
 """The table of `surefoot compare`: the settings that differ, the best and last scores, and paired differences."""
 
 import os
+import re
 import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -50,9 +51,10 @@ class Comparison:
 
 
 def _lines(row: Row, widths: Sequence[int]) -> Iterator[str]:
-    cells = [textwrap.wrap(cell, max(1, width)) or [""] for cell, width in zip(row, widths, strict=True)]
+    joined = [re.sub("(?:(?<= vs)|(?<=±)) ", "\0", cell).replace(" ±", "\0±") for cell in row]  # No line ends there.
+    cells = [textwrap.wrap(cell, max(1, width)) or [""] for cell, width in zip(joined, widths, strict=True)]
     for parts in zip_longest(*cells, fillvalue=""):
-        yield _GAP.join(map(str.ljust, parts, widths)).rstrip()
+        yield _GAP.join(map(str.ljust, parts, widths)).replace("\0", " ").rstrip()
 
 
 def compare_runs(folders: Sequence[Path]) -> Comparison:

@@ -89,7 +89,7 @@ class StepKl:
         One such token ruins a command or a call. The KL hardly shows it, as it stays flat until their margin is gone.
         """
         is_sure = self.before > SURE  # [chosen tokens]
-        lost = (self.before - self.after)[is_sure].sum().item()
+        lost = torch.where(is_sure, self.before - self.after, 0.0).sum().item()
         return lost > max(LEAST_LOSS, LOSS_PER_TOKEN * is_sure.sum().item())
 
     def _gather(self) -> None:

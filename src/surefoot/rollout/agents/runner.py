@@ -33,6 +33,9 @@ class AgentPool:
     """The pool of processes that play an agent's episodes, which lasts for the whole run."""
 
     def __init__(self, config: Config, encoder: Encoder, cores: int) -> None:
+        from surefoot.rollout.server.listening import listen
+
+        listen(config.endpoint).close()  # A wrong address is refused before the model loads.
         self.encoder = encoder
         self.turns = config.turns
         self.endpoint = config.endpoint
