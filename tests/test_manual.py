@@ -118,6 +118,8 @@ def run_command(words):
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", TUTORIAL, *GUIDES], ids=lambda page: page.stem)
 def test_the_page_can_be_followed(page, clone):
+    if page.stem == "coding-agent" and not os.environ.get("SUREFOOT_TEST_MANUAL"):
+        pytest.skip("its demonstrations need bubblewrap and take a minute; `make test-manual` runs it")
     for before, language, text in blocks_of(page):
         if language == "sh":
             for line in text.replace("\\\n", " ").splitlines():

@@ -19,7 +19,7 @@ def test_a_server_that_cannot_sleep_or_wake_stops_the_run(llama, route, action):
         supervisor = ServerSupervisor(Client(given.url, 10), None, 0)
         given.faults["fails"] = [route]
         with pytest.raises(RunError, match=f"cannot {action}: .* with status 500"):
-            supervisor.sleep()
+            supervisor.sleep(keeps_weights=True)
             supervisor.wake_up()
 
 
@@ -32,7 +32,7 @@ def test_a_server_that_fails_at_sleep_is_ended_and_not_replaced_during_the_updat
         try:
             supervisor.wait_for_start()
             given.faults["engine dead"] = True
-            supervisor.sleep()
+            supervisor.sleep(keeps_weights=True)
             time.sleep(0.2)
             assert first.poll() is not None and process.process is first
             assert "failed to go to sleep" in caplog.text and "status 503" in caplog.text
