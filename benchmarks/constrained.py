@@ -15,9 +15,9 @@ from surefoot.rollout.server.constraints import grammar_for
 from surefoot.rollout.server.protocol import ChatRequest
 from surefoot.sampling.base import SamplingParams
 
-PROMPTS = 8
+PROMPTS = 4
 SAMPLES = 8
-TOKENS = 48
+TOKENS = 24
 STEP = {"type": "object", "properties": {"says": {"type": "string"}, "value": {"type": "integer"}}}
 STEP |= {"required": ["says", "value"], "additionalProperties": False}
 SCHEMA = {"type": "array", "items": STEP, "minItems": TOKENS}
