@@ -18,6 +18,8 @@ Message = dict[str, Any]
 `reasoning_content`. An assistant's turn with `train: False` carries no loss."""
 
 
+SKETCHED = 2
+"""The first trajectories of a group, whose sketches are compared with other groups'."""
 SKETCH_SIZE = 16
 _ODD = 0x9E3779B97F4A7C15
 
@@ -275,10 +277,9 @@ class Trajectory:
             column = self.columns["advantage"]
             stats = ColumnStats(float(column.mean()), float(column.var()), float(column.min()), float(column.max()))
         num_turns = len(self.call_lengths) or sum(turn["role"] == "assistant" for turn in self.turns)
-        # A lost episode has no result, and an agent's last reply may be only a call.
+        # An agent's last reply may be only a call.
         has_spoken = any(turn["content"].strip() or turn.get("tool_calls") for turn in self.turns[-1:])
-        is_lost = any(score.has_failed for name, score in self.scores.items() if name == "agent")
-        is_empty = not (self.text.strip() or has_spoken or is_lost)
+        is_empty = not (self.text.strip() or has_spoken)
         return TrajectorySummary(self.leaves, self.num_loss_tokens, num_turns, is_empty, stats, self.forked_calls)
 
     @property
@@ -320,6 +321,8 @@ class Group:
     """The prompt as the teacher is shown it, if that differs from the student's."""
     given: Group | None = None
     """The row with its own reply, where distillation may train on that in place of samples."""
+    max_tokens: int | None = None
+    """The length limit of the step that began it, where it may be trained in a later one."""
 
     def with_trajectories(self, trajectories: Iterable[Trajectory]) -> Group:
         """Returns a copy of the group with other trajectories."""

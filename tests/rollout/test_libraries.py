@@ -78,6 +78,13 @@ def test_an_openenv_server_gives_its_rewards_and_a_bad_action_is_only_an_error(e
     assert bad.startswith("Error: ") and "message: Field required" in bad
 
 
+@NEEDS_OPENENV
+def test_reasoning_does_not_reach_an_openenv_server(echo, roomy):
+    with trainer_for(roomy, environment=f"openenv:{echo}", rewards=[], turns={"most": 1}) as trainer:
+        group, _ = play(trainer, [["<think>abc</think>de"], ["<think>abc"]])
+    assert [episode.reward for episode in group.trajectories] == pytest.approx([0.2, 0.0])
+
+
 def test_a_missing_openenv_server_is_named(llama):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))

@@ -1,5 +1,6 @@
 import copy
 from collections import Counter
+from dataclasses import replace
 from statistics import fmean
 
 import numpy as np
@@ -81,6 +82,22 @@ def test_weights_that_stand_still_give_each_prompt_once_with_the_same_replies(ll
     assert drawn(plain[:2]) <= drawn(carried) <= drawn(plain)
     assert drawn(carried).total() + carried[-1][0]["unfinished"] == 12
     assert max(metrics["staleness"] or 0 for metrics, _ in carried) > 0.5
+
+
+def test_a_carried_group_is_shaped_by_the_limit_that_it_was_sampled_under(llama):
+    rollout = {"carry": 4, "max_tokens": 6, "stages": {2: 60}}
+    with trainer_for(llama, steps=2, rollout=rollout, shaping={"overlong": 0.5}, batch={"prompts": 2}) as trainer:
+        trainer.step(1)
+        _, groups = trainer.step(2)
+        trainer.source.close()
+        (group, *_) = groups
+        cut = group.trajectories[0]
+        short = replace(cut, tokens=cut.tokens[:3], loss_mask=cut.loss_mask[:3], columns={})
+        (shaped,), _ = trainer.algorithm.advantages([group.with_trajectories([cut, short])], 2)
+    assert cut.num_tokens == 6
+    assert [each.columns["advantage"][0] for each in shaped.trajectories] == pytest.approx(
+        [-(0.5**0.5), 0.5**0.5], 1e-4
+    )
 
 
 def test_a_stop_string_may_lie_across_two_steps(tmp_path):

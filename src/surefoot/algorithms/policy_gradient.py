@@ -62,7 +62,7 @@ class PolicyGradient(Algorithm):
 
     def advantages(self, groups: list[Group], step: int) -> tuple[list[Group], dict[str, float]]:
         groups = filter_trajectories(groups, lambda trajectory: trajectory.reward is not None)
-        outcomes = [self._outcomes(group, self.config.max_tokens_at(step)) for group in groups]
+        outcomes = [self._outcomes(group, group.max_tokens or self.config.max_tokens_at(step)) for group in groups]
         scale = self._step_std(groups, outcomes)
         groups = [
             group.with_trajectories(map(partial(self._with_token_advantages, scale), group.trajectories, own))

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from surefoot.groups import Group, Trajectory
+from surefoot.groups import SKETCHED, Group, Trajectory
 from surefoot.parallel.world import World
 
 T = TypeVar("T")
@@ -19,7 +19,7 @@ Key = tuple[int, int]
 _NO_TOKENS = np.empty(0, np.int32)
 
 
-def stub(trajectory: Trajectory) -> Trajectory:
+def stub(trajectory: Trajectory, is_sketched: bool = False) -> Trajectory:
     """Returns a trajectory without its tokens or anything else that grows with its length."""
     return Trajectory(
         _NO_TOKENS,
@@ -34,7 +34,7 @@ def stub(trajectory: Trajectory) -> Trajectory:
         call_lengths=trajectory.call_lengths,
         failure=trajectory.failure,
         stand_ins=trajectory.stand_ins,
-        stub_summary=trajectory.summary._replace(sketch=trajectory.sketch),
+        stub_summary=trajectory.summary._replace(sketch=trajectory.sketch if is_sketched else ()),
     )
 
 
@@ -84,7 +84,7 @@ def share_stubs(world: World, groups: Sequence[Group]) -> list[Group]:
     owned = {}
     for index, group in enumerate(groups):
         if group.owner == world.rank:
-            owned[index] = [stub(trajectory) for trajectory in group.trajectories]
+            owned[index] = [stub(each, sibling < SKETCHED) for sibling, each in enumerate(group.trajectories)]
     return _with_others_trajectories(world, groups, owned)
 
 

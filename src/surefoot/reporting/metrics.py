@@ -8,9 +8,9 @@ from itertools import pairwise
 from statistics import fmean, stdev
 from typing import Any
 
-from surefoot.groups import Group, Trajectory, filter_trajectories, trajectories_of
+from surefoot.groups import SKETCHED, Group, Trajectory, filter_trajectories, trajectories_of
 from surefoot.reporting.sources import Labels, file_labels
-from surefoot.rewards import status
+from surefoot.rewards import AGENT, status
 
 
 def rollout_metrics(groups: Sequence[Group], labels: Labels | None = None) -> dict[str, Any]:
@@ -34,7 +34,7 @@ def rollout_metrics(groups: Sequence[Group], labels: Labels | None = None) -> di
         "length": fmean(trajectory.num_tokens for trajectory in trajectories),
         "tokens_prefilled": sum(trajectory.tokens_prefilled for trajectory in trajectories),
         "truncated": stops["length"] / len(trajectories),
-        "empty": fmean(summary.is_empty for summary in summaries),
+        "empty": fmean(each.summary.is_empty and not _is_lost(each) for each in trajectories),
         **failure_counts(trajectories),
         "nonfinite": stops["nonfinite"],
         "grader_timeouts": statuses["timeout"],
@@ -49,9 +49,14 @@ def rollout_metrics(groups: Sequence[Group], labels: Labels | None = None) -> di
     return metrics
 
 
+def _is_lost(trajectory: Trajectory) -> bool:
+    """Returns whether an agent's episode has failed, so that its missing result says nothing about the model."""
+    return AGENT in trajectory.scores and trajectory.scores[AGENT].has_failed
+
+
 def _agreements(groups: Sequence[Group]) -> Iterator[bool]:
     """Compares the sketches of a few replies with those of the next prompt, unless it asks for the same."""
-    sketches = [[trajectory.sketch for trajectory in group.trajectories[:2]] for group in groups]
+    sketches = [[trajectory.sketch for trajectory in group.trajectories[:SKETCHED]] for group in groups]
     for (first, own), (second, others) in pairwise(zip(groups, sketches, strict=True)):
         has_same_answer = first.example.gold is not None and str(first.example.gold) == str(second.example.gold)
         if first.example.where != second.example.where and not has_same_answer:

@@ -3,7 +3,7 @@
 import base64
 import json
 from collections.abc import Callable, Iterator
-from itertools import groupby, islice
+from itertools import groupby, islice, takewhile
 from pathlib import Path
 from statistics import median_low
 from typing import Any
@@ -51,7 +51,12 @@ def sample_table(file: Path) -> list[dict[str, Any]]:
 
 def as_row(sample: dict[str, Any]) -> dict[str, Any]:
     rewards = {f"reward/{name}": score["value"] for name, score in sample["rewards"].items()}
-    texts = {"prompt": as_text(sample["prompt"]), "completion": as_text(sample.get("turns") or sample["completion"])}
+    prompt = sample["prompt"]
+    turns = sample.get("turns", [])
+    if not prompt:  # An agent writes its own, at the start of its turns.
+        prompt = list(takewhile(lambda turn: turn["role"] != "assistant", turns))
+        turns = turns[len(prompt) :]
+    texts = {"prompt": as_text(prompt), "completion": as_text(turns or sample["completion"])}
     return {"step": sample["step"], "row": sample["row"], **texts, "reward": sample["reward"], **rewards}
 
 

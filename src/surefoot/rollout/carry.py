@@ -40,7 +40,8 @@ class CarryingRunner(RolloutRunner):
 
     def add(self, model: Model, request: RolloutRequest, recorded: Replies) -> None:
         """Takes in a request's prompts, with any replies that they have already drawn."""
-        self.unfinished |= request.prompts
+        for label, group in request.prompts.items():
+            self.unfinished[label] = replace(group, max_tokens=request.max_tokens)
         labels = list(request.prompts)
         # A reply that was drawn under other settings has other columns, and is not played back.
         settings = derive_seed(

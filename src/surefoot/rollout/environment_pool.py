@@ -34,10 +34,14 @@ TOOLS = "tools"
 """The name of the tools' process. It is not the environment's, which therefore survives a tool's crash."""
 
 
+def _is_openenv(config: Config) -> bool:
+    return str(config.environment).startswith(OPENENV)
+
+
 def _concurrency(config: Config, workers: int) -> int:
     """Returns how many episodes a worker plays at once: `turns.concurrency`, or its share of an OpenEnv server."""
     wanted = config.turns.concurrency
-    if not str(config.environment).startswith(OPENENV):
+    if not _is_openenv(config):
         return wanted
     episodes = min(wanted * workers, config.batch.prompts * config.rollout.samples)
     limit = OpenEnvServer(str(config.environment).removeprefix(OPENENV)).sessions_allowed(episodes)
@@ -115,7 +119,10 @@ class EnvironmentPool:
             return self._observe(episode, calls, await self._use_tools(episode, session, calls, seed))
         if not has_environment:
             return False
-        outcome = await session.call("step", turn.text, seed)
+        action = turn.text
+        if turn.reply and _is_openenv(self.config):  # A server cannot know how the model marks its reasoning.
+            action = turn.reply.answer
+        outcome = await session.call("step", action, seed)
         return self._apply_step(episode, outcome) and self._observe(episode, calls, [outcome.observation])
 
     def _calls(self, turn: Trajectory) -> tuple[ToolCall, ...]:

@@ -103,8 +103,8 @@ class OpenEnvEpisode:
         return _observation(answer), float(answer["reward"] or 0), answer["done"]
 
     def _action(self, reply: str) -> Json | None:
-        """Reads a reply, after any reasoning, as a JSON object or else as the action's one required field."""
-        text = _FENCE.sub("", reply.rpartition("</think>")[2].strip())
+        """Reads a reply as a JSON object or else as the action's one required field."""
+        text = _FENCE.sub("", reply.strip())
         value = text
         with suppress(ValueError, RecursionError):
             value = json.loads(text)

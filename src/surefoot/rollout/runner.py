@@ -124,7 +124,7 @@ class RolloutRunner:
             for sibling, trajectory in enumerate(group.trajectories):
                 if trajectory.stop != "nonfinite" and not failure_of(trajectory.scores, self.reward_weights):
                     keys.append((index, sibling))
-                    own.append(self._sample_of(group, trajectory, max_tokens))
+                    own.append(self._sample_of(group, trajectory, group.max_tokens or max_tokens))
             samples.append(own)
         scores = chain.from_iterable(self.graders.grade_groups(samples))
         return _with_scores(groups, dict(zip(keys, scores, strict=True)))

@@ -1,8 +1,6 @@
 """With a lag, the trainer's weights are newer than those that sampled. This compares the engine with the older ones."""
 
 from collections.abc import Mapping, Sequence
-from itertools import chain
-from statistics import fmean
 
 import numpy as np
 from torch import Tensor
@@ -35,16 +33,18 @@ def engine_gap(
         scored = runner.add_column(chosen, "trainer", policy)
     finally:
         _swap_weights(policy, past)
-    own = []
+    total = 0.0
+    count = 0
     for trajectory in trajectories_of(scored):
         if not trajectory.is_remote:
             columns = trajectory.columns
             gaps = np.abs(columns["trainer"] - columns["sampler"])
             if "is_fresh" in columns:  # Still older weights drew the others.
                 gaps = gaps[columns["is_fresh"]]
-            own += gaps.tolist()
-    everyones = list(chain.from_iterable(runner.world.all_gather_object(own)))
-    return fmean(everyones) if everyones else None
+            total += gaps.sum(dtype=np.float64).item()
+            count += len(gaps)
+    total, count = map(sum, zip(*runner.world.all_gather_object((total, count)), strict=True))
+    return total / count if count else None
 
 
 def _choose_samples(groups: Sequence[Group], step: int, prompts: int, is_carried: bool) -> list[Group]:

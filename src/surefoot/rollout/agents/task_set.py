@@ -2,6 +2,7 @@
 
 import os
 import sys
+from copy import deepcopy
 from statistics import fmean
 from typing import Any
 
@@ -20,13 +21,14 @@ class TaskSetAgent:
 
         sys.modules[_HARNESS] = task_set_harness  # verifiers finds a harness by a module's top-level name.
         with explained(reference):
-            settings = environment_settings(reference)
-            config = self.verifiers.resolve_env_config(environment_settings(reference))
+            given = environment_settings(reference)
+            config = self.verifiers.resolve_env_config(deepcopy(given))
+            settings = deepcopy(given)
             for role in config.agent_harnesses():
                 settings = merge({role: _local_defaults(config, role, max_turns)}, settings)
             self.environment = self.verifiers.load_environment(self.verifiers.resolve_env_config(settings))
             self.tasks = tasks_of(self.environment.taskset)
-        self._refuse_open_shells(environment_settings(reference))
+        self._refuse_open_shells(given)
 
     def _refuse_open_shells(self, given: dict[str, Any]) -> None:
         config = self.environment.config
