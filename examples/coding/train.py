@@ -15,8 +15,8 @@ import surefoot
 
 
 def demonstration(task: dict, rng: random.Random) -> dict:
-    """Half of them make the right edit and the others guess, so that SFT leaves GRPO something to find."""
-    edit = task["solution"] if rng.random() < 0.5 else rng.choice(sorted(KINDS))
+    """A fifth of them know the right edit and the others guess, so that SFT leaves GRPO something to find."""
+    edit = task["solution"] if rng.random() < 0.2 else rng.choice(sorted(KINDS))
     messages = [{"role": "system", "content": shell_agent.INSTRUCTION}, {"role": "user", "content": shell_agent.TASK}]
     with tempfile.TemporaryDirectory() as scratch:
         shell_agent.set_up(Path(scratch), task["source"], task["shown_test"])
@@ -39,7 +39,7 @@ def train(folder: Path) -> surefoot.Run:
     return surefoot.train(
         model=sft,
         agent=f"{shell_agent.__file__}:solve",
-        data=repairs(NAMES, 48, seed=1),
+        data=repairs(NAMES, 72, seed=1),
         eval={"data": repairs(HELD_OUT_NAMES, 40, seed=2)},
         batch={"prompts": 6},
         rollout={"samples": 6, "max_tokens": 32},

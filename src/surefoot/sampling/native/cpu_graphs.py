@@ -1,4 +1,8 @@
-"""Replays a decoder's pass on a CPU as the list of kernels that it ran, which spares transformers' Python."""
+"""Replays a decoder's pass on a CPU as the list of kernels that it ran, which spares transformers' Python.
+
+Passes of up to 64 tokens are recorded, except for models with experts or states. The first replay is compared with a
+plain pass.
+"""
 
 from collections import Counter
 from collections.abc import Callable

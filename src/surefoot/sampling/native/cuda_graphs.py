@@ -1,4 +1,8 @@
-"""Replays the decoding step from CUDA graphs, which spares launching each kernel from Python."""
+"""Replays the decoding step from CUDA graphs, which spares launching each kernel from Python.
+
+Batch sizes are rounded up, and each keeps its graph for the run. The graphs stay valid because new weights are copied
+into the old ones' memory, and the kernels look up the cache's address on the device. A pass with a prefill has none.
+"""
 
 from collections.abc import Callable, Hashable
 from contextlib import suppress

@@ -1,4 +1,7 @@
-"""Joins the scheduler, the model runner and the weights into an engine."""
+"""Joins the scheduler, the model runner and the weights into an engine.
+
+Its steps run on the event loop of its callers, since a second thread would compete for the cores that PyTorch uses.
+"""
 
 import gc
 from collections.abc import Mapping

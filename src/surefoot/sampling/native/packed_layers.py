@@ -1,4 +1,9 @@
-"""Runs the sampler's linear layers from packed weights: fused, with LoRA built in, and maybe in 8 bits."""
+"""Runs the sampler's linear layers from packed weights: fused, with LoRA built in, and maybe in 8 bits.
+
+On a CPU, LoRA is folded into the weights in fp32 and int8. In bf16 its update is added to the base's rounded output, as
+the trainer does, since any more exact sum nearly triples the log-prob gap. On a GPU, query, key and value are one
+product, and so are gate and up, unless the base has 4 bits. With LoRA the base stays in the trainer's memory.
+"""
 
 from collections.abc import Callable, Hashable
 from functools import partial
