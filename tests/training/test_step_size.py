@@ -93,6 +93,14 @@ def test_auto_meets_its_target_from_the_first_step_on(model, on_all_tokens, chan
     assert target / 3 < median(kls[6:]) < target * 3
 
 
+def test_no_update_rewrites_more_than_a_tenth_of_loras_first_matrix(model):
+    with trainer_for(model, **AUTO, lora={"rank": 1, "alpha": 0.1}) as loop:
+        firsts = [weight for name, weight in loop.learner.policy_weights.items() if "q_proj.lora_A" in name]
+        size = torch.cat(firsts).square().mean().sqrt().item()
+        rates = [loop.step(step)[0]["lr"] for step in (1, 2, 3)]
+    assert rates[0] == max(rates) == pytest.approx(size / 10, rel=0.2)
+
+
 @pytest.mark.parametrize(
     ("changes", "excess"),
     [

@@ -42,6 +42,8 @@ MOST_FOR_LENGTH = 4
 LARGEST_AIM = 0.2
 CEILING_GROWTH = 1.02
 """The factor by which the ceiling on the rate rises in a step."""
+LORA_SHARE = 0.1
+"""The most that an update moves LoRA's first matrix, as a share of its initial size, under the default target."""
 TOO_LOW = 8
 """A fixed rate is too low if `auto` would take this many times as much."""
 _STATE = ("unit_rate", "measurements", "most_signal", "ceiling")
@@ -67,6 +69,11 @@ class StepSize:
         """The largest share of a full step's completions that have had an advantage."""
         self.ceiling = 0.0
         """The highest rate since an update has broken the policy's habits, or 0 if none has."""
+        self.highest = math.inf
+        """The highest rate for LoRA. Its first update moves one matrix alone, so its KL understates the next ones'."""
+        if config.lora.rank and not config.optim.target_kl:
+            width = learner.models["policy"].backbone.text_config.hidden_size
+            self.highest = LORA_SHARE / math.sqrt(3 * width)  # That matrix begins uniform within 1 / sqrt(width).
         self.scale = 1.0
         """The factor on the rate in the current step."""
 
@@ -81,13 +88,13 @@ class StepSize:
             return
         signal = min(1.0, with_signal / (self.config.batch.prompts * self.config.rollout.samples))
         self.most_signal = max(self.most_signal, signal)
-        if signal:
-            # Clipping and Adam would make a few groups' gradient a full step, which can harm all the other prompts.
-            self.scale *= signal / self.most_signal
+        # Clipping and Adam would make a few groups' gradient a full step, which can harm all the other prompts.
+        calm = signal / self.most_signal if signal else 1.0
+        self.scale *= calm
         if not self.unit_rate:
             return
         self.ceiling = min(self.ceiling * CEILING_GROWTH, 1.0)
-        self.policy.lr = min(self.unit_rate * math.sqrt(self.target), self.ceiling or math.inf)
+        self.policy.lr = min(self.unit_rate * math.sqrt(self.target), self.ceiling or math.inf, self.highest / calm)
         if "critic" in self.learner.optimizers and not self.config.critic.lr:
             self.learner.optimizers["critic"].lr = self.policy.lr
 
@@ -142,6 +149,10 @@ class StepSize:
                 rate = self.unit_rate * math.sqrt(aim * excess)
                 rate, kl = self._rescale_within(meter, rate, aim * excess, 0.0, _harmful_kl(aim * excess))
                 self.unit_rate = rate / math.sqrt(aim)
+            if rate > self.highest * self.scale * stretch:
+                rate = self.highest * self.scale * stretch
+                self.policy.rescale(rate)
+                kl = meter.measure()
         else:
             aim *= excess
             trust = min(1.0, meter.tokens / TRUSTED_TOKENS) ** 2
