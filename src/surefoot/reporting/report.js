@@ -25,7 +25,8 @@ function showSummary(parent, run, index) {
   marks().forEach((mark, at) => {
     if (mark.index === index) add(card, "div", "outcome", `Mark ${at + 1}, after step ${mark.step}: ${mark.text}`).style.color = colour(index);
   });
-  add(card, "div", "quiet", `sampling ${duration(run.seconds.seconds_rollout)}, updates ${duration(run.seconds.seconds_update)}`);
+  const sampling = run.seconds.seconds_rollout ? `sampling ${duration(run.seconds.seconds_rollout)}, ` : "";
+  add(card, "div", "quiet", `${sampling}updates ${duration(run.seconds.seconds_update)}`);
 }
 
 function showWarnings(parent, run) {

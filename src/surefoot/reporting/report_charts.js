@@ -48,6 +48,8 @@ function tracesOf(run, index, name) {
   const line = { color: colour(index), width: 1.6 };
   const curve = { x, y, line, mode: x.length < 30 ? "lines+markers" : "lines", marker: { size: 4 }, hovertemplate: "%{y:.4g}<extra></extra>" };
   if (!run.errors[name]) return [curve];
+  // A band needs two points, and a run may have only its first evaluation for a long time.
+  if (x.length === 1) return [{ ...curve, error_y: { type: "constant", value: 2 * (run.errors[name][x[0]] ?? 0), color: line.color } }];
   const edge = (sign) => ({ x, y: y.map((value, at) => value + 2 * sign * (run.errors[name][x[at]] ?? 0)), mode: "lines", line: { width: 0 }, hoverinfo: "skip" });
   return [edge(-1), { ...edge(1), fill: "tonexty", fillcolor: `${colour(index)}26` }, curve];
 }
@@ -73,7 +75,9 @@ function chart(parent, name) {
   const traces = runs.flatMap((run, index) => tracesOf(run, index, name));
   const yaxis = axisFor(name, traces);
   heading.textContent = name + (runs.some((run) => run.errors[name]) ? " (± 2 standard errors)" : "") + (yaxis.type ? " (log scale)" : "");
-  area.pending = { traces, layout: { ...marksOn(name), yaxis } };
+  const last = Math.max(1, ...traces.map((trace) => trace.x.at(-1)));
+  const xaxis = { zeroline: false, ...(last < 6 && { dtick: 1, range: [-0.2, last + 0.2] }) };
+  area.pending = { traces, layout: { ...marksOn(name), xaxis, yaxis } };
   draw(area);
   return card;
 }
