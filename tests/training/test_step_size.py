@@ -16,6 +16,7 @@ from surefoot.config.sections import Optim
 from surefoot.errors import InputError
 from surefoot.learner.optimizer import Optimizer
 from surefoot.training import step_kl, step_size
+from surefoot.training.step_kl import StepKl
 
 AUTO = {"optim.lr": "auto"}
 
@@ -169,6 +170,18 @@ def test_a_policy_that_is_sure_of_its_format_keeps_it(model, tmp_path):
     with trainer_for(str(sft.final), **AUTO | changes, rewards=lambda completion: completion.count("x")) as loop:
         texts = [each.text for step in range(1, 4) for group in loop.step(step)[1] for each in group.trajectories]
     assert fmean(text.startswith("the answer is ") for text in texts[32:]) > 0.9 and loop.step_size.ceiling
+
+
+@pytest.mark.parametrize(
+    ("sure", "losses", "others", "change", "is_broken"),
+    [(66, [0.95, 0.95, 0.94, 0.18, 0.12], 62, 0.6, False), (244, [7.5] * 8, 9, 0.6, True)],
+    ids=["a large update that teaches arithmetic", "a small KL that breaks a command"],
+)
+def test_only_a_loss_that_the_kl_hides_counts_as_a_broken_habit(sure, losses, others, change, is_broken):
+    meter = StepKl.__new__(StepKl)
+    meter.before = torch.tensor([-0.01] * sure + [-2.0] * others)
+    meter.after = meter.before - torch.tensor(losses + [0.0] * (sure - len(losses)) + [change] * others)
+    assert meter.has_broken_habits == is_broken
 
 
 def test_with_no_rate_given_a_tiny_model_learns(model, tmp_path):

@@ -26,7 +26,7 @@ MOST_PER_TOKEN = 0.5
 """The most that one token counts. Otherwise a rare one, whose probability an update multiplies, decides the mean."""
 SURE = math.log(0.95)
 LOSS_PER_TOKEN = 0.02
-"""The log-prob that sure tokens may lose in an update, on average. Healthy updates take under a third of it."""
+"""The log-prob that sure tokens may lose in an update, on average."""
 LEAST_LOSS = 1.0
 """What they may lose together in any case, since few may have been measured."""
 _SLOT = "step_kl_slot"
@@ -80,17 +80,21 @@ class StepKl:
         scored = self.learner.forward(self.groups, {"after": self.unwatched.role})
         after = np.concatenate([trajectory.columns["after"] for trajectory in trajectories_of(scored)])
         self.after = torch.from_numpy(after).double()
-        return k3(self.before, self.after).clamp(max=MOST_PER_TOKEN).mean().item()
+        return self._kls().mean().item()
+
+    def _kls(self) -> Tensor:
+        return k3(self.before, self.after).clamp(max=MOST_PER_TOKEN)  # [chosen tokens]
 
     @property
     def has_broken_habits(self) -> bool:
         """Whether, at the last measurement, tokens that the policy was sure of had become far less likely.
 
         One such token ruins a command or a call. The KL hardly shows it, as it stays flat until their margin is gone.
+        A loss within the KL belongs to an ordinary update. In a break it is about ten times the KL.
         """
         is_sure = self.before > SURE  # [chosen tokens]
         lost = torch.where(is_sure, self.before - self.after, 0.0).sum().item()
-        return lost > max(LEAST_LOSS, LOSS_PER_TOKEN * is_sure.sum().item())
+        return lost > max(LEAST_LOSS, LOSS_PER_TOKEN * is_sure.sum().item(), self._kls().sum().item())
 
     def _gather(self) -> None:
         world = self.learner.world
