@@ -27,7 +27,7 @@ WINDOW = 0.05
 
 def has_collapsed(result: dict) -> bool:
     """Returns whether the training reward has risen, and then lost half of its highest value."""
-    rewards = [step[0] for step in result["steps"]]
+    rewards = [step[0] for step in result["steps"] if step[0] is not None]
     size = max(4, round(WINDOW * len(rewards)))
     means = [fmean(rewards[start : start + size]) for start in range(0, len(rewards) - size + 1, size)]
     peaks = accumulate(means, max)

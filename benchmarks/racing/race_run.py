@@ -45,12 +45,12 @@ def run(name: str, changes: list[str], seed: int, folder: Path, to_end: bool) ->
             except RunError:  # It has diverged.
                 curve.append([step, flop, seconds, 0.0])
                 break
-            steps.append([metrics[key] for key in ("reward", "lr", "step_kl", "signal")])
+            steps.append([metrics[key] for key in ("reward", "lr", "step_kl", "signal", "sampled")])
             signs |= {sign.name: sign.cause for sign in loop.health.hacking.observe(metrics) if sign.name not in signs}
             flop += metrics["flop"]
             seconds += metrics["seconds"]
             has_arrived = any(point[-1] >= task.target for point in curve)
-            is_near = bool(curve) or metrics["reward"] >= (1 - NEAR) * task.target
+            is_near = bool(curve) or (metrics["reward"] or 0) >= (1 - NEAR) * task.target
             is_due = is_near and flop >= GROWTH * evaluated_at and not has_arrived
             if is_due or step == loop.steps:
                 (evaluation,) = loop.evaluator.run().values()

@@ -44,7 +44,7 @@ The reference may be empty."""
 GROUP_ENDING = """
 
 Give a better response a higher mark.
-End with one line for each of the {count} responses, "Response ID: N", where N is from 0 to {scale:g}."""
+End with one line for each of the {count} responses, as in "Response 1: N", where N is from 0 to {scale:g}."""
 GROUP_ATTEMPTS = 3
 FIELD = re.compile(r"\{([A-Za-z_]\w*)\}")
 NUMBER = r"-?\d+(?:\.\d+)?"
