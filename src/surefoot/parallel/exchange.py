@@ -19,7 +19,7 @@ Key = tuple[int, int]
 _NO_TOKENS = np.empty(0, np.int32)
 
 
-def stub(trajectory: Trajectory, is_sketched: bool = False) -> Trajectory:
+def stub(trajectory: Trajectory, is_sketched: bool = True) -> Trajectory:
     """Returns a trajectory without its tokens or anything else that grows with its length."""
     return Trajectory(
         _NO_TOKENS,
