@@ -8,7 +8,7 @@ from itertools import pairwise
 from statistics import fmean, stdev
 from typing import Any
 
-from surefoot.groups import SKETCHED, Group, Trajectory, filter_trajectories, trajectories_of
+from surefoot.groups import SKETCHED, Group, Trajectory, TrajectorySummary, filter_trajectories, trajectories_of
 from surefoot.reporting.sources import Labels, file_labels
 from surefoot.rewards import AGENT, status
 
@@ -34,7 +34,7 @@ def rollout_metrics(groups: Sequence[Group], labels: Labels | None = None) -> di
         "length": fmean(trajectory.num_tokens for trajectory in trajectories),
         "tokens_prefilled": sum(trajectory.tokens_prefilled for trajectory in trajectories),
         "truncated": stops["length"] / len(trajectories),
-        "empty": fmean(each.summary.is_empty and not _is_lost(each) for each in trajectories),
+        "empty": fmean(map(_is_empty, trajectories, summaries)),
         **failure_counts(trajectories),
         "nonfinite": stops["nonfinite"],
         "grader_timeouts": statuses["timeout"],
@@ -49,9 +49,10 @@ def rollout_metrics(groups: Sequence[Group], labels: Labels | None = None) -> di
     return metrics
 
 
-def _is_lost(trajectory: Trajectory) -> bool:
-    """Returns whether an agent's episode has failed, so that its missing result says nothing about the model."""
-    return AGENT in trajectory.scores and trajectory.scores[AGENT].has_failed
+def _is_empty(trajectory: Trajectory, summary: TrajectorySummary) -> bool:
+    """Returns whether the model wrote nothing. The missing result of an agent that has failed does not count."""
+    is_lost = AGENT in trajectory.scores and trajectory.scores[AGENT].has_failed
+    return summary.is_empty and not is_lost
 
 
 def _agreements(groups: Sequence[Group]) -> Iterator[bool]:
