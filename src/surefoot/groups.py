@@ -23,6 +23,8 @@ SKETCHED = 2
 SKETCH_SIZE = 16
 _ODD = 0x9E3779B97F4A7C15
 
+Key = tuple[int, int]
+"""Identifies a trajectory as (group index, sibling index)."""
 Failure = Literal["failed", "excused"]
 """The kind of a failed attempt. An excused failure is known to be no fault of the reply."""
 
@@ -350,6 +352,10 @@ def common_prefix_len(first: ndarray, second: ndarray) -> int:
 def trajectories_of(groups: Sequence[Group]) -> Iterator[Trajectory]:
     for group in groups:
         yield from group.trajectories
+
+
+def loss_tokens_of(groups: Sequence[Group]) -> int:
+    return sum(trajectory.num_loss_tokens for trajectory in trajectories_of(groups))
 
 
 def filter_trajectories(groups: Sequence[Group], keep: Callable[[Trajectory], bool]) -> list[Group]:

@@ -9,7 +9,7 @@ from surefoot.algorithms.base import Algorithm, Forward, Loss, Term
 from surefoot.algorithms.policy_gradient import Plugin, PolicyGradient
 from surefoot.batch import Batch, Scores
 from surefoot.config import Config
-from surefoot.groups import Group, trajectories_of
+from surefoot.groups import Group, loss_tokens_of
 
 ENDING_STUDENT = "ending_student"
 """The role of the policy with all end tokens counted as one, for a teacher that ends with another token."""
@@ -104,8 +104,7 @@ def _divergence_term(groups: Sequence[Group]) -> Term:
         divergence = _divergence(batch, scores)
         return divergence.sum(), {"teacher_kl": divergence}
 
-    tokens = sum(trajectory.num_loss_tokens for trajectory in trajectories_of(groups))
-    return Term("loss", "student", groups, tokens, loss, per_token=True)
+    return Term("loss", "student", groups, loss_tokens_of(groups), loss, per_token=True)
 
 
 def _with_teacher_column(groups: Sequence[Group], forward: Forward, ends_differ: bool) -> list[Group]:

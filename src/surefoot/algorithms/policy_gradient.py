@@ -25,7 +25,7 @@ from surefoot.batch import Batch, Scores
 from surefoot.config import Config
 from surefoot.device import is_out_of_memory
 from surefoot.errors import InputError, first_line
-from surefoot.groups import Group, Trajectory, filter_trajectories, trajectories_of
+from surefoot.groups import Group, Trajectory, filter_trajectories, loss_tokens_of, trajectories_of
 
 Plugin = Callable[..., Any]
 Outcomes = np.ndarray | list[np.ndarray]
@@ -132,8 +132,7 @@ class PolicyGradient(Algorithm):
         count = self._count(groups, step)
         terms = [Term("loss", "policy", measured_groups, count, self._policy_loss, weight, per_token=per_token)]
         if self.has_critic:
-            tokens = sum(trajectory.num_loss_tokens for trajectory in trajectories_of(groups))
-            terms.append(Term("value_loss", "critic", groups, tokens, self._value_loss, per_token=True))
+            terms.append(Term("value_loss", "critic", groups, loss_tokens_of(groups), self._value_loss, per_token=True))
         return terms
 
     def _count(self, groups: Sequence[Group], step: int) -> int:

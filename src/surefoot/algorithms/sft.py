@@ -5,15 +5,14 @@ from dataclasses import replace
 
 from surefoot.algorithms.base import Algorithm, Loss, Term
 from surefoot.batch import Batch, Scores
-from surefoot.groups import Group, trajectories_of
+from surefoot.groups import Group, loss_tokens_of
 
 
 class Sft(Algorithm):
     encoding = "demonstration"
 
     def terms(self, groups: Sequence[Group], step: int) -> list[Term]:
-        tokens = sum(trajectory.num_loss_tokens for trajectory in trajectories_of(groups))
-        return [Term("loss", "policy", groups, tokens, _likelihood, per_token=True)]
+        return [Term("loss", "policy", groups, loss_tokens_of(groups), _likelihood, per_token=True)]
 
     def evaluation_terms(self, groups: Sequence[Group]) -> list[Term]:
         terms = self.terms(groups, 0)

@@ -10,10 +10,7 @@ from torch import Tensor
 from surefoot.algorithms.base import Loss, Term
 from surefoot.batch import Batch, Scores
 from surefoot.errors import InputError
-from surefoot.groups import Group
-
-Key = tuple[int, int]
-"""Identifies a trajectory as (group index, sibling index)."""
+from surefoot.groups import Group, Key
 
 
 def as_token_weights(groups: Sequence[Group], advantages: Sequence[Sequence[Any]]) -> dict[Key, np.ndarray]:

@@ -6,8 +6,9 @@ from typing import Any, Self
 
 from torch import nn
 
-from surefoot.groups import Group, trajectories_of
+from surefoot.groups import Group, loss_tokens_of, trajectories_of
 from surefoot.models.classifier import Classifier
+from surefoot.models.lora.own_weights import unwrapped
 from surefoot.models.model import Model
 from surefoot.models.patches.vision import decoder_of
 from surefoot.models.shapes import attending_width, experts_per_token, is_fused_experts
@@ -42,8 +43,7 @@ class PassCost:
         return (2 + self.trains_all) * self._linear(groups) + 3 * self.per_key * _keys_seen(groups)
 
     def _linear(self, groups: Sequence[Group]) -> int:
-        targets = sum(trajectory.num_loss_tokens for trajectory in trajectories_of(groups))
-        return self.per_token * tokens_of(groups) + self.per_target * targets
+        return self.per_token * tokens_of(groups) + self.per_target * loss_tokens_of(groups)
 
 
 def tokens_of(groups: Sequence[Group]) -> int:
@@ -70,7 +70,7 @@ def _keys_seen(groups: Sequence[Group]) -> int:
 
 def active_weights(module: nn.Module, config: Any) -> int:
     """Counts the weights in the matrices that a token passes through, without adapters and embeddings."""
-    module = getattr(module, "base_layer", module)
+    module = unwrapped(module)
     if isinstance(module, nn.Embedding):
         return 0
     if isinstance(module, nn.Linear):  # Its weight may be packed in 4 bits.

@@ -10,7 +10,7 @@ import torch
 from surefoot import device
 from surefoot.batch import Batch, ModelInput, Scores
 from surefoot.errors import RunError, first_line, log
-from surefoot.groups import Group
+from surefoot.groups import Group, Key
 from surefoot.models.model import Model
 from surefoot.packing.pack import dummy_input, pack
 from surefoot.packing.planner import GroupShape, Plan, num_passes, plan_micro_batches
@@ -99,7 +99,7 @@ class MicrobatchRunner:
         )
         wanted = []
         for micro_batches in plan:
-            keys: set[exchange.Key] = set()
+            keys: set[Key] = set()
             for micro_batch in micro_batches:
                 for item in micro_batch:
                     keys.update((item.group, sibling) for sibling in item.siblings)
@@ -134,8 +134,8 @@ class MicrobatchRunner:
     def add_column(self, groups: Sequence[Group], name: str, model: Model) -> list[Group]:
         """Adds a column with the model's log-prob or value for each loss token, on the workers that hold the group."""
 
-        def score(schedule: MicrobatchSchedule) -> dict[exchange.Key, torch.Tensor]:
-            values: dict[exchange.Key, torch.Tensor] = {}
+        def score(schedule: MicrobatchSchedule) -> dict[Key, torch.Tensor]:
+            values: dict[Key, torch.Tensor] = {}
             for batch, scores in schedule.forward(model):
                 parts = scores.values.cpu().split(batch.lengths.tolist())
                 values.update(zip(batch.keys, parts, strict=True))

@@ -10,12 +10,10 @@ from typing import TypeVar
 
 import numpy as np
 
-from surefoot.groups import SKETCHED, Group, Trajectory
+from surefoot.groups import SKETCHED, Group, Key, Trajectory
 from surefoot.parallel.world import World
 
 T = TypeVar("T")
-Key = tuple[int, int]
-"""Identifies a trajectory as (group index, sibling index)."""
 _NO_TOKENS = np.empty(0, np.int32)
 
 

@@ -28,7 +28,7 @@ class Sample:
     """All text after the prompt in a multi-turn episode, without special tokens."""
 
     @classmethod
-    def of(cls, example: Example, trajectory: Trajectory, max_tokens: int) -> "Sample":
+    def of(cls, example: Example, trajectory: Trajectory, max_tokens: int | None) -> "Sample":
         """Builds a reward function's input from a trajectory, with only the tokens that the model wrote."""
         tokens = tuple(trajectory.tokens[trajectory.loss_mask].tolist())
         finished = trajectory.stop == "end"

@@ -6,10 +6,9 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass, field, replace
 
 from surefoot.errors import log
-from surefoot.groups import Group, Trajectory, map_trajectories
+from surefoot.groups import Group, Key, Trajectory, map_trajectories
 from surefoot.models.model import Model
 from surefoot.ops.draw import derive_seed
-from surefoot.parallel.exchange import Key
 from surefoot.processes.sessions import SessionPool
 from surefoot.rollout.agents.runner import AgentLoop
 from surefoot.rollout.carried_episode import CarriedEpisode, Play

@@ -15,7 +15,7 @@ from surefoot.data.prefixes import share_prompt
 from surefoot.data.rows.messages import UnusableRow
 from surefoot.data.template import Template
 from surefoot.errors import InputError
-from surefoot.groups import Example, Group, ImageSpan, Reply, Score, Trajectory, common_prefix_len
+from surefoot.groups import Example, Group, ImageSpan, Key, Reply, Score, Trajectory, common_prefix_len
 from surefoot.learner.flop import PassCost
 from surefoot.learner.microbatches import MicrobatchRunner
 from surefoot.models.classifier import Classifier
@@ -23,7 +23,6 @@ from surefoot.models.model import Model
 from surefoot.models.patches.processors import load_image_processor
 from surefoot.models.spec import ModelSpec, resolve_model
 from surefoot.parallel import exchange
-from surefoot.parallel.exchange import Key
 
 
 def _label_ids(spec: ModelSpec) -> dict[str, int]:
@@ -72,7 +71,6 @@ class RewardModel:
         policy_template: Template,
     ) -> None:
         self.policy_template = policy_template
-        self.name = reward.name
         self.sources = reward.sources
         self.model = model
         self.runner = runner

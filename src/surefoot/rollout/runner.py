@@ -12,12 +12,11 @@ from torch import Tensor
 
 from surefoot.data.template import Template
 from surefoot.errors import Overflow, log
-from surefoot.groups import Group, Score, Trajectory, trajectories_of
+from surefoot.groups import Group, Key, Score, Trajectory, trajectories_of
 from surefoot.models.model import Model
 from surefoot.models.overflow import explain_overflow
 from surefoot.ops.draw import derive_seed
 from surefoot.parallel import exchange
-from surefoot.parallel.exchange import Key
 from surefoot.parallel.world import World
 from surefoot.rewards import FailureLog, Sample, failure_of, with_rewards
 from surefoot.rewards.graders import Graders
@@ -106,7 +105,7 @@ class RolloutRunner:
         if self.agent:
             groups = with_shared_prompts(self.world, groups)
         if self.graders.per_group:
-            groups = self._grade_groups(groups, request.max_tokens)
+            groups = self._grade_groups(groups)
         for name, reward_model in self.reward_models.items():
             groups = _with_scores(groups, {key: {name: score} for key, score in reward_model.score(groups).items()})
         groups = exchange.share_stubs(self.world, groups)
@@ -115,7 +114,7 @@ class RolloutRunner:
         self.failures.record((trajectory.scores for trajectory in trajectories_of(groups)), request.may_give_up)
         return groups
 
-    def _grade_groups(self, groups: Sequence[Group], max_tokens: int) -> list[Group]:
+    def _grade_groups(self, groups: Sequence[Group]) -> list[Group]:
         """Adds the scores of per-group rewards, leaving out trajectories that have already failed."""
         keys = []
         samples = []
@@ -124,15 +123,16 @@ class RolloutRunner:
             for sibling, trajectory in enumerate(group.trajectories):
                 if trajectory.stop != "nonfinite" and not failure_of(trajectory.scores, self.reward_weights):
                     keys.append((index, sibling))
-                    own.append(self._sample_of(group, trajectory, group.max_tokens or max_tokens))
+                    own.append(self._sample_of(group, trajectory))
             samples.append(own)
         scores = chain.from_iterable(self.graders.grade_groups(samples))
         return _with_scores(groups, dict(zip(keys, scores, strict=True)))
 
-    def _sample_of(self, group: Group, trajectory: Trajectory, max_tokens: int) -> Sample:
+    def _sample_of(self, group: Group, trajectory: Trajectory) -> Sample:
+        """Returns the input of a per-group reward. None of those is offered the length limit."""
         if self.agent:
-            return Sample.of(group.example, trajectory, max_tokens)
-        return sample_of(self.template, group, trajectory, max_tokens)
+            return Sample.of(group.example, trajectory, max_tokens=None)
+        return sample_of(self.template, group, trajectory, max_tokens=None)
 
     def _report_overflow(self, model: Model, groups: Sequence[Group]) -> None:
         broken = []

@@ -91,7 +91,7 @@ class TurnLoop:
         )
 
 
-def sample_of(template: Template, group: Group, trajectory: Trajectory, max_tokens: int) -> Sample:
+def sample_of(template: Template, group: Group, trajectory: Trajectory, max_tokens: int | None) -> Sample:
     """Builds the reward functions' input from an episode's trajectory. Its tokens include the observations."""
     tokens = trajectory.tokens[max(trajectory.paths(), key=len)].tolist()
     whole_text = ""

@@ -9,7 +9,7 @@ from surefoot.algorithms import Algorithm, Term
 from surefoot.algorithms.distill import held_out_term
 from surefoot.config import Config
 from surefoot.data.encoded import EncodedDataset
-from surefoot.groups import Group, filter_trajectories, trajectories_of
+from surefoot.groups import Group, filter_trajectories, loss_tokens_of
 from surefoot.learner.learner import Learner
 from surefoot.reporting.metrics import evaluation_metrics
 from surefoot.rollout.runner import RolloutRequest, RolloutRunner
@@ -80,7 +80,7 @@ class Evaluator:
             "score": measured.get("accuracy"),  # A class of the user's need not measure it.
             "loss": measured.get("loss"),
             "prompts": len(data.groups),
-            "tokens": sum(trajectory.num_loss_tokens for trajectory in trajectories_of(data.groups)),
+            "tokens": loss_tokens_of(data.groups),
         }
         if self.config.teacher:
             metrics |= divergence_metrics(measured.get("teacher_kl"), self.config)

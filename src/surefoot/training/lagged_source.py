@@ -8,9 +8,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from surefoot import device
-from surefoot.groups import Group, Trajectory
+from surefoot.groups import Group, Key, Trajectory
 from surefoot.learner.microbatches import MicrobatchRunner
-from surefoot.parallel.exchange import Key
 from surefoot.parallel.shard import local_tensor
 from surefoot.rollout.runner import RolloutRequest
 from surefoot.training.lag_check import engine_gap

@@ -13,7 +13,7 @@ from torch import Tensor
 from surefoot.config import Config
 from surefoot.data.stream import Stream
 from surefoot.errors import InputError
-from surefoot.groups import Group, filter_trajectories, trajectories_of
+from surefoot.groups import Group, filter_trajectories, loss_tokens_of
 from surefoot.learner.flop import PassCost
 from surefoot.models.model import Model
 from surefoot.reporting.metrics import rollout_metrics
@@ -65,8 +65,7 @@ class StepSource:
 class DatasetSource(StepSource):
     def next_step(self, step: int) -> StepData:
         groups = list(self.stream.next_batch().values())
-        trained_tokens = sum(trajectory.num_loss_tokens for trajectory in trajectories_of(groups))
-        return StepData(groups, {"trained_tokens": trained_tokens})
+        return StepData(groups, {"trained_tokens": loss_tokens_of(groups)})
 
 
 @dataclass

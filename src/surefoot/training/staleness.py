@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from surefoot.groups import Group, trajectories_of
+from surefoot.groups import Group, loss_tokens_of, trajectories_of
 from surefoot.parallel.world import World
 
 
 def staleness(world: World, groups: Sequence[Group], step: int, lag: int) -> float | None:
     """Returns the mean age, in steps, of the weights that drew the groups' trained tokens."""
-    tokens = sum(trajectory.num_loss_tokens for trajectory in trajectories_of(groups))
+    tokens = loss_tokens_of(groups)
     if not tokens:
         return None
     total = 0

@@ -13,10 +13,9 @@ from surefoot.algorithms import Term
 from surefoot.algorithms.base import Loss
 from surefoot.algorithms.losses import k3
 from surefoot.batch import Batch, Scores
-from surefoot.groups import Group, trajectories_of
+from surefoot.groups import Group, Key, trajectories_of
 from surefoot.learner.learner import Learner
 from surefoot.parallel import exchange
-from surefoot.parallel.exchange import Key
 
 SIBLINGS = 4
 """The most trajectories that are measured under one prompt."""
