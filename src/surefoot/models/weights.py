@@ -15,6 +15,7 @@ from surefoot.errors import InputError, first_line
 from surefoot.internals import is_grouped
 from surefoot.models import quantized
 from surefoot.models.backbone import Backbone
+from surefoot.models.base_files import GENERATION_CONFIG
 from surefoot.models.lora import adapter_files
 from surefoot.models.new_tokens import add_embeddings
 from surefoot.models.shapes import layer_config
@@ -57,7 +58,7 @@ def load_weights(spec: ModelSpec, *, classifier: bool, merge: bool, four_bit: Pl
         add_embeddings(lm, spec)
     if merge:
         lm = adapter_files.merge(lm, spec)
-    if spec.adapter and Path(spec.adapter, "generation_config.json").exists() and lm.can_generate():
+    if spec.adapter and Path(spec.adapter, GENERATION_CONFIG).exists() and lm.can_generate():
         lm.generation_config = _generation_config(spec)
     return lm
 
@@ -86,23 +87,23 @@ def _loading_options(spec: ModelSpec, classifier: bool, merge: bool, four_bit: P
         options["dtype"] = torch.float32
     if classifier and (spec.adapter or not spec.is_classifier):
         options["num_labels"] = 1
-    options = with_overrides(options, spec)
-    if getattr(layer_config(spec.config.get_text_config(), 0), "attn_logit_softcapping", None):
-        options["attn_implementation"] = "eager"  # The default, SDPA, drops the cap.
+    options = with_config(options, spec)
     options |= quantized.dequantizing_options(spec.config, spec.given)
     if four_bit:
         options |= quantized.four_bit_options(four_bit)
     return options
 
 
-def with_overrides(options: dict[str, Any], spec: ModelSpec) -> dict[str, Any]:
-    """Returns keywords for `from_pretrained` that also give it the spec's config, if the base has another."""
-    if not spec.overrides:
-        return options
-    others = dict(options)
-    config = copy.deepcopy(spec.config)
-    config.num_labels = others.pop("num_labels", config.num_labels)
-    return others | {"config": config}
+def with_config(options: dict[str, Any], spec: ModelSpec) -> dict[str, Any]:
+    """Returns keywords for `from_pretrained` that also give it the spec's config, and an attention that follows it."""
+    options = dict(options)
+    if getattr(layer_config(spec.config.get_text_config(), 0), "attn_logit_softcapping", None):
+        options["attn_implementation"] = "eager"  # The default, SDPA, drops the cap.
+    if spec.overrides:
+        config = copy.deepcopy(spec.config)
+        config.num_labels = options.pop("num_labels", config.num_labels)
+        options["config"] = config
+    return options
 
 
 def _check_missing_weights(lm: Any, spec: ModelSpec, missing: Collection[str], classifier: bool) -> None:

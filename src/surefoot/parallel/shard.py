@@ -91,6 +91,13 @@ def local_tensor(tensor: Any) -> Tensor:
     return tensor.detach()
 
 
+def swap_values(first: Tensor, second: Tensor) -> None:
+    """Swaps the values in this worker's shards of two tensors."""
+    kept = local_tensor(first).clone()
+    local_tensor(first).copy_(local_tensor(second))
+    local_tensor(second).copy_(kept)
+
+
 def full_tensor(tensor: Any, dtype: torch.dtype | None = None) -> Tensor:
     """Returns the whole tensor, gathering it if it is sharded. All workers must then call this together."""
     tensor = tensor.detach().to(dtype or tensor.dtype)

@@ -8,7 +8,7 @@ from torch import Tensor
 from surefoot.groups import Group, filter_trajectories, trajectories_of
 from surefoot.learner.microbatches import MicrobatchRunner
 from surefoot.models.model import Model
-from surefoot.parallel.shard import local_tensor
+from surefoot.parallel.shard import swap_values
 
 PROMPTS = 4
 TOKENS_PER_PROMPT = 32
@@ -65,6 +65,4 @@ def _choose_samples(groups: Sequence[Group], step: int, prompts: int, is_carried
 def _swap_weights(policy: Model, past: Mapping[str, Tensor]) -> None:
     policy.backbone.drop_gathered()
     for name, weight in policy.trained_weights().items():
-        present = local_tensor(weight).clone()
-        local_tensor(weight).copy_(local_tensor(past[name]))
-        local_tensor(past[name]).copy_(present)
+        swap_values(weight, past[name])

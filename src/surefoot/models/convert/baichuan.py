@@ -1,12 +1,12 @@
 """Baichuan-7B and Baichuan2-7B: Llama with q, k and v in one matrix. Baichuan2 normalises the rows of its head."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from surefoot.models.base_files import GENERATION_CONFIG, read_json
 from surefoot.models.convert.base import Conversion, NamedTensors, Unmappable, split_attention
 from surefoot.models.convert.tokenizer import tokenizer_from
 
@@ -40,15 +40,9 @@ def convert(original: dict[str, Any], source: Path) -> Conversion:
     return Conversion(config, _tokenizer(source), tensors)
 
 
-def _read_optional_json(file: Path) -> dict[str, Any]:
-    if not file.exists():
-        return {}
-    return json.loads(file.read_bytes())
-
-
 def _tokenizer(source: Path) -> Any:
-    settings = _read_optional_json(source / "tokenizer_config.json")
-    generation = _read_optional_json(source / "generation_config.json")
+    settings = read_json(source / "tokenizer_config.json")
+    generation = read_json(source / GENERATION_CONFIG)
     prefix = []
     if settings.get("add_bos_token"):
         prefix.append("<s>")

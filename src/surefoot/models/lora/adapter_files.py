@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from surefoot.errors import InputError, first_line
-from surefoot.models.lora.own_weights import ROWS, WHOLE, modules_named
+from surefoot.models.lora.own_weights import ROWS, WHOLE, modules_named, unwrapped
 from surefoot.models.patches.vision import decoder_of, has_tower
 from surefoot.models.spec import ModelSpec
 
@@ -166,7 +166,7 @@ def _untie(lm: Any) -> None:
     if output is None:
         return
     if output.weight is lm.get_input_embeddings().weight:
-        output = getattr(output, "base_layer", output)
+        output = unwrapped(output)
         output.weight = nn.Parameter(output.weight.detach().clone(), requires_grad=False)
     lm.config.tie_word_embeddings = False
     lm.config.get_text_config().tie_word_embeddings = False

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from surefoot.data.rows.task import TASK_FILE
 from surefoot.links import link_or_copy
 from surefoot.models import quantized
 from surefoot.models.base_files import (
@@ -28,11 +29,11 @@ KEPT = "kept-models"
 FOUR_BIT_BASE = "four-bit-base"
 _WEIGHTS = (".safetensors", ".bin")
 _SETTINGS_FILES = (
-    "config.json",
-    "generation_config.json",
+    CONFIG,
+    GENERATION_CONFIG,
     "adapter_config.json",
     "*.index.json",
-    "surefoot.json",
+    TASK_FILE,
     "step.txt",
     BASE_RECORD,
     PROOF_FILE,
@@ -94,7 +95,7 @@ def write_base(lm: Any, spec: ModelSpec, target: Path) -> None:
         config["quantization_config"] = settings
     write_json(target / CONFIG, config)
     copy_files(source, target)
-    copy_files(source, target, [GENERATION_CONFIG, "surefoot.json"])
+    copy_files(source, target, [GENERATION_CONFIG, TASK_FILE])
     replace(BaseRecord.saved_in(source), name=base_name(spec)).save(target)
 
 

@@ -13,7 +13,7 @@ from surefoot.models.precision import in_float32
 from surefoot.models.quantized import keep_four_bit_layout
 from surefoot.models.saving.proof import Proof, plain_scores
 from surefoot.models.spec import ModelSpec
-from surefoot.models.weights import auto_class, saved_head, with_overrides
+from surefoot.models.weights import auto_class, saved_head, with_config
 
 
 @torch.no_grad()
@@ -42,9 +42,7 @@ def _load(spec: ModelSpec, proof: Proof) -> Any:
 
     is_classifier = spec.is_classifier and not spec.needs_own_head
     options: dict[str, Any] = {"num_labels": 1} if is_classifier else {}
-    if getattr(spec.config.get_text_config(), "attn_logit_softcapping", None):
-        options["attn_implementation"] = "eager"  # The default, SDPA, drops the cap.
-    options = with_overrides(options, spec)
+    options = with_config(options, spec)
     lm = auto_class(spec, is_classifier).from_pretrained(
         spec.base, revision=spec.revision, dtype="auto", trust_remote_code=spec.remote_code, **options
     )

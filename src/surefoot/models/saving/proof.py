@@ -17,7 +17,7 @@ from surefoot.models.model import Model
 from surefoot.models.patches.vision import decoder_of
 from surefoot.models.precision import in_float32
 from surefoot.models.spec import PROOF_FILE, ModelSpec
-from surefoot.parallel.shard import local_tensor
+from surefoot.parallel.shard import swap_values
 
 LENGTH = 32
 NEW_TOKENS = 8
@@ -160,10 +160,7 @@ def _standing_in(model: Model, weights: Mapping[str, Tensor]) -> Iterator[None]:
     def swap() -> None:
         for name, weight in weights.items():
             if weight is not model.backbone.weights[name]:
-                own = local_tensor(model.backbone.weights[name])
-                kept = own.clone()
-                own.copy_(local_tensor(weight))
-                local_tensor(weight).copy_(kept)
+                swap_values(model.backbone.weights[name], weight)
 
     swap()
     try:
