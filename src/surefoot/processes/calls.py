@@ -8,13 +8,8 @@ from typing import Any, Protocol
 
 from surefoot.errors import InputError, first_line
 
-_LIBRARY_FOLDERS = (
-    sysconfig.get_path("stdlib"),
-    sysconfig.get_path("purelib"),
-    sysconfig.get_path("platlib"),
-    str(Path(__file__).parents[1]),
-    "<frozen",
-)
+INSTALL_FOLDERS = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
+_LIBRARY_FOLDERS = (*INSTALL_FOLDERS, str(Path(__file__).parents[1]), "<frozen")
 
 
 class Service(Protocol):

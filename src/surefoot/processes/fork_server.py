@@ -7,7 +7,6 @@ import pickle
 import signal
 import socket
 import sys
-import sysconfig
 import threading
 import time
 from collections.abc import Sequence
@@ -21,7 +20,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from surefoot.processes.calls import Failure, describe_error
+from surefoot.processes.calls import INSTALL_FOLDERS, Failure, describe_error
 from surefoot.processes.usage import process_tree
 from surefoot.processes.worker import serve_calls
 
@@ -168,9 +167,8 @@ def _end_all(workers: set[int], grace: float) -> None:
 
 
 def _installed_modules() -> list[str]:
-    folders = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
     names = []
     for name, module in list(sys.modules.items()):
-        if str(getattr(module, "__dict__", {}).get("__file__")).startswith(folders):
+        if str(getattr(module, "__dict__", {}).get("__file__")).startswith(INSTALL_FOLDERS):
             names.append(name)
     return names

@@ -9,7 +9,7 @@ import pickle
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from functools import cache, lru_cache
-from typing import Any, Literal
+from typing import Any
 
 from surefoot.config.specs import REASONING_GYM, Section
 from surefoot.errors import InputError, first_line, import_extra
@@ -17,11 +17,10 @@ from surefoot.groups import Example, Score
 from surefoot.processes.seeding import seed_global_generators
 from surefoot.rewards.base import Reward, Sample
 from surefoot.rewards.code.forks import ForkServer, Outcome
-from surefoot.rewards.code.sandbox import Limits, SandboxError
+from surefoot.rewards.code.sandbox import Isolation, Limits, SandboxError
 
 SECONDS = 20.0
 _COMPARES_TUPLES = {"arc_agi", "rearc"}
-Isolation = Literal["landlock", "none"]
 
 
 class ReasoningGym(Section, Reward):

@@ -18,6 +18,7 @@ from typing import IO, Any, Literal
 
 from surefoot.rewards.code.seccomp import MACHINES, build_filter
 
+Isolation = Literal["landlock", "none"]
 Status = Literal["ok", "failed", "timeout", "output_limit", "thread_limit"]
 START_SECONDS = 10.0
 """How long the interpreter may take to start. The program's own clock starts after that."""
@@ -36,7 +37,7 @@ class Limits:
     seconds: float = 6.0
     memory_mb: int = 2048
     output_mb: int = 16
-    isolation: Literal["landlock", "none"] = "landlock"
+    isolation: Isolation = "landlock"
 
 
 @dataclass(frozen=True)
