@@ -1,8 +1,4 @@
-"""Draws tokens with randomness that depends on a key and a position alone, never on the batch or the device.
-
-The draw is Gumbel-max in two levels: a block of 256 tokens, and then a token in it. It cannot assert, and rounding
-flips it only when two candidates all but tie.
-"""
+"""Draws tokens with randomness that depends on a key and a position alone, never on the batch or the device."""
 
 import hashlib
 

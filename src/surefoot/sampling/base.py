@@ -68,7 +68,7 @@ class Generation:
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
     def columns(self) -> dict[str, np.ndarray]:
-        """Returns a completion's per-token arrays: sampler log-probs, top-k/top-p counts and routed experts."""
+        """Returns a completion's per-token arrays besides its ids, by their names in `Trajectory.columns`."""
         columns = {"sampler": self.logprobs, "num_kept": self.num_kept, "experts": self.experts, "step": self.steps}
         columns["allowed"] = self.allowed
         return {name: column for name, column in columns.items() if column is not None}

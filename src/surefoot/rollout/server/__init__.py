@@ -1,1 +1,1 @@
-"""An OpenAI-compatible server on the engine, used both to train agents and by `surefoot serve`."""
+"""A server of OpenAI's and Anthropic's APIs on the engine, used both to train agents and by `surefoot serve`."""

@@ -1,4 +1,4 @@
-"""The chat completions API: its requests, its answers and its errors."""
+"""The requests of the chat completions API, and the errors and stream events that all routes share."""
 
 import json
 from typing import Annotated, Any, Literal, TypeVar
