@@ -130,3 +130,11 @@ def test_gguf_goes_through_llama_cpps_converter(lora, tmp_path, monkeypatch):
     export(lora.final, tmp_path / "out", merge=False, gguf="Q8_0")
     assert json.loads((tmp_path / "out" / "model-q8_0.gguf").read_text()) == ["--model-name=out", "--outtype", "q8_0"]
     assert (tmp_path / "out" / "Modelfile").read_text().startswith("FROM ./model-q8_0.gguf\n")
+
+
+def test_an_export_is_checked_before_its_gguf_is_made(lora, tmp_path, monkeypatch):
+    monkeypatch.setenv("LLAMA_CPP", str(tmp_path))
+    (tmp_path / "convert_hf_to_gguf.py").write_text("raise SystemExit('It was converted first')")
+    monkeypatch.setattr("peft.tuners.lora.Linear.get_delta_weight", lambda layer, name: 0 * layer.weight)
+    with pytest.raises(InputError, match="is not the model that was trained"):
+        export(lora.final, tmp_path / "out", merge=False, dtype="fp32", gguf="f16")

@@ -22,9 +22,9 @@ from surefoot.parallel.world import World
 from surefoot.reporting.summary import best_in_words
 from surefoot.runs.checkpoints import open_checkpoint
 from surefoot.runs.folder import FINAL_STEP, Run
-from surefoot.runs.stored import MANIFEST, checkpoints_in, is_run_config, run_folder_of
+from surefoot.runs.stored import MANIFEST, checkpoints_in, final_or_itself, is_run_config, run_folder_of
 from surefoot.shipping import staging
-from surefoot.shipping.draft import Order, write_draft
+from surefoot.shipping.draft import Order, add_gguf, write_draft
 from surefoot.shipping.gguf import Converter
 from surefoot.shipping.hub import Repository
 from surefoot.shipping.training_record import TRAINING_RECORD, record_of
@@ -89,6 +89,8 @@ def _write(source: Path, target: Path, order: Order, repository: Repository | No
             repository.open()
         draft = write_draft(spec, order, _training_record(source), scratch)
         _check(draft, source, order)
+        if order.converter:
+            add_gguf(draft, order.name, order.converter)
         if spec.adapter and not order.merge:
             bring_base(draft, spec.base, target)
         if repository:
@@ -122,9 +124,7 @@ def _chosen(source: Path, best: bool) -> Path:
         source = _best_checkpoint(source)
     if (source / MANIFEST).exists() or checkpoints_in(source / "checkpoints"):
         return open_checkpoint(source, World(torch.device("cpu"))).path
-    if (source / "final").is_dir():
-        source = source / "final"
-    return source.resolve()
+    return final_or_itself(source).resolve()
 
 
 def _best_checkpoint(folder: Path) -> Path:

@@ -57,6 +57,11 @@ def run_folder_of(name: str | Path) -> Path:
     return path
 
 
+def final_or_itself(folder: Path) -> Path:
+    """Returns the final model of a run's folder, or else the given folder itself."""
+    return folder / "final" if (folder / "final").is_dir() else folder
+
+
 def stored_run(output: str | Path | None) -> StoredRun | None:
     """Returns the run in a folder, or None if it has saved nothing to resume from."""
     folder = Path(output or "").expanduser()

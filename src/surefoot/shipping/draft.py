@@ -41,7 +41,7 @@ class Order:
 
 
 def write_draft(spec: ModelSpec, order: Order, training: Mapping[str, Any], scratch: Path) -> Path:
-    """Builds an exported model's whole folder inside `scratch`, and returns it. Weights in `scratch` may be moved."""
+    """Builds an export's folder, but for its GGUF, inside `scratch` and returns it. Weights there may be moved."""
     if order.merge and spec.adapter:
         _write_merged(spec, scratch / "merged")
         spec = resolve_model(str(scratch / "merged"), "RUN")
@@ -68,10 +68,14 @@ def write_draft(spec: ModelSpec, order: Order, training: Mapping[str, Any], scra
     Card(order.name, spec, task, training, template, gguf).write(draft)
     if not spec.adapter and not spec.is_classifier:
         write_modelfile(draft, f"./{gguf}" if gguf else ".", template, saved_template, task.system)
-    if order.converter:
-        order.converter.convert(draft, order.name, spec.has_tower, _own_end_id(template))
     follow_umask(draft)
     return draft
+
+
+def add_gguf(draft: Path, name: str, converter: Converter) -> None:
+    spec = resolve_model(str(draft), "RUN")
+    template, _ = _templates_of(spec)
+    converter.convert(draft, name, spec.has_tower, _own_end_id(template))
 
 
 def _write_merged(spec: ModelSpec, target: Path) -> None:
