@@ -45,6 +45,13 @@ def test_check_says_what_is_wrong_and_how_to_mend_it(command, models, tmp_path):
     )
 
 
+def test_a_checkpoint_can_be_the_teacher_when_only_the_fit_is_checked(command, llama):
+    assert command(f"train model={llama} {JOB} rewards=toy_rewards:scrambled steps=1 output=run")[0] == 0
+    line = f"check model={llama} {JOB} algorithm=distill teacher=run/checkpoints/step-000001 limits.tokens=64"
+    status, out, _ = command(f"{line} device=cpu --gb 80")
+    assert status == 0 and "It fits" in out
+
+
 def test_check_says_from_a_config_alone_what_would_fit(command):
     transformers.LlamaConfig().save_pretrained("7b")
     line = "check model=7b algorithm=ppo rewards=runs/reward --devices {} --gb {} {}"

@@ -95,7 +95,8 @@ def _workload(config: Config, sizes: ModelSizes, workers: int, device_bytes: flo
         if is_model and not config.lora.rank:
             scorer_weights = [sizes.weights]  # Assumes one reward model, as large as the policy.
     if config.teacher and config.teacher != "self" and not config.is_teacher_served:
-        teacher = resolve_model(config.teacher, "teacher", config.remote_code, weights=False)
+        folder = model_folder(config.teacher)
+        teacher = resolve_model(folder, "teacher", config.remote_code, revisions=config.revisions, weights=False)
         scorer_weights.append(ModelSizes.of(teacher).weights)
     return Workload(
         device=device,
