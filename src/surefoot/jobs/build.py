@@ -13,7 +13,7 @@ from surefoot.device import tuning_for
 from surefoot.errors import InputError, log
 from surefoot.groups import trajectories_of
 from surefoot.jobs.inputs import stream_of
-from surefoot.jobs.loading import load_options
+from surefoot.jobs.loading import compute_dtype, load_options
 from surefoot.jobs.setup import JobSetup
 from surefoot.jobs.teacher import check_teacher_context, longest_hint
 from surefoot.jobs.written_tokens import written_token_ids
@@ -65,15 +65,15 @@ class Components:
         return self.learner.models["policy"]
 
 
-def build_components(setup: JobSetup, trains: bool = True) -> Components:
+def build_components(setup: JobSetup) -> Components:
     config = setup.config
     world = setup.world
     budget = setup.budget  # While the device's memory is still free.
     placement = _placement(config, world)
-    models, reward_models = _load_models(setup, placement, trains)
+    models, reward_models = _load_models(setup, placement)
     runner = MicrobatchRunner(world, budget, setup.inputs.longest, placement.shard != "none" or world.cp_size > 1)
     learner = Learner(models, runner, {})
-    if trains:
+    if setup.trains:
         optimizers = _build_optimizers(config, models, world)
         learner = Learner(models, runner, optimizers, config.optim.ema, setup.memory_plan.sync_every_pass)
     if isinstance(setup.algorithm, DistillSamples):
@@ -122,7 +122,7 @@ def build_evaluator(setup: JobSetup, components: Components) -> Evaluator:
 
 
 def _placement(config: Config, world: World) -> Placement:
-    dtype = torch.bfloat16 if config.precision == "bf16" else torch.float32
+    dtype = compute_dtype(config)
     if world.size == 1 and not config.parallel.offload:
         return Placement(world, dtype)
     parallel = config.parallel
@@ -130,12 +130,11 @@ def _placement(config: Config, world: World) -> Placement:
     return Placement(world, dtype, parallel.shard, parallel.offload, expert_mesh)
 
 
-def _load_models(
-    setup: JobSetup, placement: Placement, trains: bool
-) -> tuple[dict[str, Model], dict[str, Model | Classifier]]:
+def _load_models(setup: JobSetup, placement: Placement) -> tuple[dict[str, Model], dict[str, Model | Classifier]]:
     """Loads a job's models, and returns them by role, such as policy or reference, and the reward models by name."""
     config = setup.config
     inputs = setup.inputs
+    trains = setup.trains
     roles: Collection[str] = ()
     if trains:
         roles = setup.algorithm.columns.values()
@@ -143,7 +142,7 @@ def _load_models(
     hint = longest_hint(inputs)
     if setup.teacher:
         check_teacher_context(setup.teacher, _longest_sequence(setup), hint)
-    options = load_options(config, trains, _longest_sequence(setup) + hint, written_token_ids(setup) if trains else ())
+    options = load_options(config, trains, _longest_sequence(setup) + hint, written_token_ids(setup))
     if config.lora.base_bits:
         options = replace(options, four_bit_base=inputs.kept_spec)
     if not trains and inputs.held_out and config.rollout.engine != "vllm":

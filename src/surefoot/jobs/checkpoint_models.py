@@ -13,7 +13,7 @@ from surefoot.config import Config, load_config
 from surefoot.data.rows.task import Task
 from surefoot.data.template import Template
 from surefoot.errors import InputError, first_line, log
-from surefoot.jobs.loading import WRITTEN_TOKENS, encoder_for, load_options, policy_spec, task_for
+from surefoot.jobs.loading import WRITTEN_TOKENS, compute_dtype, encoder_for, load_options, policy_spec, task_for
 from surefoot.jobs.model_sources import MODEL, KeptModels
 from surefoot.models.base_files import write_cached
 from surefoot.models.loader import ModelLoader
@@ -66,7 +66,7 @@ def warn_if_taken_further(name: str) -> None:
 
 
 def write_checkpoint(source: Path, target: Path) -> None:
-    """Writes the model of a checkpoint, or of a run's newest checkpoint, as a folder."""
+    """Writes the model of a checkpoint as a folder."""
     world = World(torch.device("cpu"))
     saved = open_checkpoint(source, world)
     run = Run(saved.path.parent.parent)
@@ -98,8 +98,7 @@ def keep_start(spec: ModelSpec, config: Config, folder: Path, device: torch.devi
     spec = keep(spec, folder, MODEL)
     if not config.lora.base_bits:
         return spec
-    dtype = torch.bfloat16 if config.precision == "bf16" else torch.float32
-    return with_four_bit_base(spec, folder, Placement(World(device), dtype))
+    return with_four_bit_base(spec, folder, Placement(World(device), compute_dtype(config)))
 
 
 def save_proven(

@@ -37,7 +37,7 @@ def evaluate(config: Config, world: World, reference: str | None = None) -> dict
         _announce(setup)
         if reference and "reference" in setup.algorithm.columns:
             _add_reference(setup, reference)
-        components = build_components(setup, trains=False)
+        components = build_components(setup)
         evaluations = build_evaluator(setup, components).run()
         components.rollouts.failures.summary()
         digests = world.on_main(lambda: definition_of(setup).contents)
@@ -119,7 +119,7 @@ def _add_reference(setup: JobSetup, reference: str) -> None:
         model_folder(reference), "the run's model", setup.config.remote_code, revisions=setup.given.revisions
     )
     spec = replace(spec.with_overrides(reference_overrides), add_tokens=setup.inputs.spec.add_tokens)
-    learner = build_components(replace(setup, inputs=replace(setup.inputs, spec=spec)), trains=False).learner
+    learner = build_components(replace(setup, inputs=replace(setup.inputs, spec=spec))).learner
     for data in setup.inputs.held_out:
         data.groups = learner.forward(data.groups, {"reference": "policy"})
 

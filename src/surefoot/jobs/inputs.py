@@ -79,9 +79,7 @@ class Inputs:
         save_proven(model, weights, self.encoder.template, self.kept_spec or self.spec, self.task, target)
 
 
-def read_inputs(
-    config: Config, model: str, encoding: str, graders: Graders, lineage: Lineage, cp_size: int = 1
-) -> Inputs:
+def read_inputs(config: Config, model: str, encoding: str, graders: Graders, lineage: Lineage, cp_size: int) -> Inputs:
     """Reads and tokenises a job's data. `model` is the folder or Hub name that `config.model` stands for."""
     if config.agent:
         encoding = "task"

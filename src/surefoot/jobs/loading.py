@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import torch
+
 from surefoot.config import Config
 from surefoot.config.revisions import by_repository
 from surefoot.data.encode import Encoder
@@ -15,7 +17,7 @@ from surefoot.models.loader import LoadOptions
 from surefoot.models.new_tokens import rows_needed
 from surefoot.models.patches.processors import load_image_processor
 from surefoot.models.spec import ModelSpec, is_hub_model, resolve_model
-from surefoot.runs.stored import continued_run
+from surefoot.runs.stored import continued_run, final_or_itself
 
 WRITTEN_TOKENS = "lora.written_tokens"
 """The key of `LoadOptions.written_tokens` in a run's identity. A checkpoint without it has none."""
@@ -25,6 +27,10 @@ def load_options(config: Config, trainable: bool, longest: int = 0, written_toke
     scalar_head = config.algorithm == "reward"
     recompute = config.batch.recompute
     return LoadOptions(trainable, scalar_head, config.lora, config.images, recompute, longest, tuple(written_tokens))
+
+
+def compute_dtype(config: Config) -> torch.dtype:
+    return torch.bfloat16 if config.precision == "bf16" else torch.float32
 
 
 def policy_spec(config: Config, folder: str, weights: bool = True) -> ModelSpec:
@@ -65,15 +71,12 @@ def task_for(config: Config, model: str) -> Task:
     """Returns a job's prompt format and system message: those in the settings, or else those saved with `model`."""
     if config.agent:
         return NO_TASK
-    folder = Path(model).expanduser()
-    if (folder / "final").is_dir():
-        folder = folder / "final"
     task = NO_TASK
     if is_hub_model(model):
         if file := find_file(model, TASK_FILE, by_repository(config.revisions).get(model)):
             task = Task.saved_in(file.parent)
     elif model:
-        task = Task.saved_in(folder)
+        task = Task.saved_in(final_or_itself(Path(model).expanduser()))
     if config.prompt is not None:
         task = replace(task, prompt=config.prompt, is_prompt_saved=False)
     elif task.prompt:

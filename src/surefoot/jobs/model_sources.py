@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from surefoot.models.saving.kept import KEPT
 from surefoot.models.spec import sampled_checksum
-from surefoot.runs.stored import StoredRun
+from surefoot.runs.stored import StoredRun, final_or_itself
 
 MODEL = "model"
 
@@ -45,9 +45,7 @@ class KeptModels:
 
     def has_changed(self, name: str) -> bool:
         """Tells whether the model folder `name` now holds other weights than those that the run began with."""
-        folder = Path(name).expanduser()
-        if (folder / "final").is_dir():
-            folder = folder / "final"
+        folder = final_or_itself(Path(name).expanduser())
         kept = Path(self.find(MODEL, name))
         return kept.parent.name == KEPT and sampled_checksum(folder) not in (0, sampled_checksum(kept))
 

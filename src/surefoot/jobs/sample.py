@@ -17,7 +17,7 @@ def sample(config: Config, world: World) -> list[dict[str, Any]]:
         tempfile.TemporaryDirectory() as scratch,
         prepare(config, world, None if config.vllm.urls else scratch, trains=False) as setup,
     ):
-        evaluations = build_evaluator(setup, build_components(setup, trains=False)).run()
+        evaluations = build_evaluator(setup, build_components(setup)).run()
     groups = [group for evaluation in evaluations.values() for group in evaluation.sampled]
     return [_record(group, trajectory) for group in replicate(world, groups) for trajectory in group.trajectories]
 

@@ -33,7 +33,7 @@ _SETTINGS = (
 )
 
 
-def run_server(model: str, settings: dict[str, Any], port: int, api_key: str | None = None) -> None:
+def run_server(model: str, settings: dict[str, Any], port: int, api_key: str | None) -> None:
     """Serves a model over an OpenAI-compatible API until SIGINT or SIGTERM. Without `api_key`, it generates one."""
     if settings.get("prompt"):
         raise InputError("prompt would be ignored by a server, whose clients write their own prompts. Remove it.")
@@ -64,7 +64,7 @@ def served(model: str, settings: dict[str, Any]) -> Iterator[TextCompleter]:
         tempfile.TemporaryDirectory() as scratch,
         prepare(config.updated({"output": None}), world, scratch, trains=False) as setup,
     ):
-        components = build_components(setup, trains=False)
+        components = build_components(setup)
         engine = components.rollouts.engine
         with engine.serving(components.policy):
             chat = ServedChat(engine, setup.inputs.encoder, defaults, setup.inputs.task)

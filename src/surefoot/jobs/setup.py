@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -174,41 +174,21 @@ def prepare(config: Config, world: World, scratch: str | None = None, trains: bo
     given = config
     stored = world.on_main(lambda: continued_run(given))
     lineage = world.on_main(lambda: Lineage.of(given))
-    kept = KeptModels.of(stored)
-    config = with_date(config, stored, world)
-    config = with_episode_limits(config, stored)
-    config = with_stored_rate(config, stored)
-    config = with_revisions(config, stored, world)
+    config = _resolved(given, stored, world)
     if scratch:
         config = config.updated({"output": scratch})
-    on_gpu = device.is_gpu(world.device)
-    if not on_gpu:
+    if not device.is_gpu(world.device):
         host.keep_freed_memory()
-    has_bf16 = all(world.all_gather_object(device.has_fast_bf16(world.device)))
-    config = with_precision_and_sharding(config, on_gpu, has_bf16, world.size)
-    check_sampler_precision(config, world.device)
-    _report_sequence_parallelism(config.parallel.sequence, world)
     # A run from before version 0.2.0 has trained such an adapter on the unchanged base, and goes on so.
     has_plain_adapters = config.lora.rank > 0 and not (stored and lineage.has_no_record)
-    folder_of = partial(_folder_of, config, kept, has_plain_adapters)
-    rewards = rewards_by_name(config.rewards)
-    functions = {name: spec for name, spec in rewards.items() if is_function(spec)}
+    folder_of = partial(_folder_of, config, KeptModels.of(stored), has_plain_adapters)
+    functions = {name: spec for name, spec in rewards_by_name(config.rewards).items() if is_function(spec)}
     processes = config.grading.workers or max(1, min(16, torch.get_num_threads(), os.cpu_count() or 1))
     with Graders(functions, config.grading, processes) as graders, ExitStack() as resources:
         with gc_paused():
-            inputs = read_inputs(
-                config,
-                folder_of(MODEL, config.model),
-                choose_algorithm(config).encoding,
-                graders,
-                lineage,
-                world.cp_size,
-            )
-        reward_models = {}
-        for name, reward in rewards.items():
-            if name not in functions:
-                reward = reward.updated({"name": folder_of(f"reward-{name}", reward.name)})
-                reward_models[name] = resolve_reward_model(reward, config.remote_code, config.revisions)
+            model = folder_of(MODEL, config.model)
+            inputs = read_inputs(config, model, choose_algorithm(config).encoding, graders, lineage, world.cp_size)
+        reward_models = _reward_models(config, folder_of)
         teacher = resolve_teacher(config, inputs, world, partial(folder_of, "teacher"))
         config = config.updated({"loss.router": decided_router_weight(config, stored, inputs.spec)})
         check_lora_targets(config, stored, inputs.spec)
@@ -240,6 +220,28 @@ def prepare(config: Config, world: World, scratch: str | None = None, trains: bo
             agent,
             teacher,
         )
+
+
+def _resolved(config: Config, stored: StoredRun | None, world: World) -> Config:
+    """Returns the config with the settings decided that depend on no model and no data."""
+    config = with_date(config, stored, world)
+    config = with_episode_limits(config, stored)
+    config = with_stored_rate(config, stored)
+    config = with_revisions(config, stored, world)
+    has_bf16 = all(world.all_gather_object(device.has_fast_bf16(world.device)))
+    config = with_precision_and_sharding(config, device.is_gpu(world.device), has_bf16, world.size)
+    check_sampler_precision(config, world.device)
+    _report_sequence_parallelism(config.parallel.sequence, world)
+    return config
+
+
+def _reward_models(config: Config, folder_of: Callable[[str, str], str]) -> dict[str, ModelSpec]:
+    specs = {}
+    for name, reward in rewards_by_name(config.rewards).items():
+        if not is_function(reward):
+            reward = reward.updated({"name": folder_of(f"reward-{name}", reward.name)})
+            specs[name] = resolve_reward_model(reward, config.remote_code, config.revisions)
+    return specs
 
 
 def _folder_of(config: Config, kept: KeptModels, has_plain_adapters: bool, role: str, name: str) -> str:
