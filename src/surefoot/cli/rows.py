@@ -136,7 +136,7 @@ def graded_rows(file: str, words: Sequence[str]) -> Iterator[dict[str, Any]]:
         raise InputError(f"rewards={models[0]} is a model, and `grade` loads none. Use `surefoot eval`.")
     task = _task(config)
     samples = []
-    for name, line, row in read_rows(config.data[0], config.columns, config.revisions):
+    for name, line, row in read_rows(config.data[0], config.columns.values(), config.revisions):
         example = example_for_grading(row, name, line, config.columns, task)
         finished = str(row.get("finished")).lower() != "false"
         samples.append(Sample(example, _response(row, f"{name}:{line}", config), finished=finished))

@@ -38,6 +38,8 @@ from surefoot.config.sections import (
 )
 from surefoot.config.specs import Code, CodeList, DataList, Options, RewardList, Section
 
+Logger = Literal["tensorboard", "wandb", "mlflow", "swanlab"]
+
 
 class Config(Section):
     model: PathText = ""
@@ -98,9 +100,7 @@ class Config(Section):
     """Processes, one per device. Default: every visible GPU, or one on a CPU."""
     cluster: str | None = None
     """A Ray address; without it the workers run on this machine."""
-    loggers: Annotated[list[Literal["tensorboard", "wandb", "mlflow", "swanlab"]], ONE_OR_MORE] = Field(
-        default_factory=list
-    )
+    loggers: Annotated[list[Logger], ONE_OR_MORE] = Field(default_factory=list)
     """Trackers that also get the metrics. Each needs the extra of its name."""
     remote_code: bool = False
     """Run the Python files that come with a model which transformers does not know."""

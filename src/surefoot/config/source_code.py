@@ -55,7 +55,6 @@ def is_installed(file: str | Path) -> bool:
 
 def _statements_behind(reference: str) -> list[ast.stmt]:
     place, name = split_reference(reference)
-    name = name or EVERYTHING
     file: Path | None = Path(place).expanduser()
     if not place.endswith(".py"):
         file = _find_module(place, [])

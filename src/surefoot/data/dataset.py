@@ -76,7 +76,7 @@ def load_data(
     """Reads a data set into examples that suit the training `purpose`, or with None, every row that was understood."""
     check_roles(columns)
     dataset = DataSet(data_name(spec), spec.weight)
-    all_rows = read_rows(spec, {name: name for name in (*columns.values(), *task.columns)}, revisions)
+    all_rows = read_rows(spec, [*columns.values(), *task.columns], revisions)
     for _, rows in groupby(with_progress(all_rows, dataset.name, "read"), key=lambda item: item[0]):
         _add_file(dataset, rows, purpose, columns, task)
     dataset.report(skipped_limit)

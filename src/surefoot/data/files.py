@@ -32,9 +32,9 @@ Row = tuple[str, int, dict[str, Any]]
 """A raw row, as (file, line, columns)."""
 
 
-def read_rows(spec: DataSpec, columns: Mapping[str, str] | None = None, revisions: Sequence[str] = ()) -> Iterator[Row]:
-    """Yields the raw rows of a data set. `columns` only helps to find a table's header."""
-    names = COLUMN_NAMES | {column_key(name) for name in (columns or {}).values()}
+def read_rows(spec: DataSpec, columns: Iterable[str] = (), revisions: Sequence[str] = ()) -> Iterator[Row]:
+    """Yields the raw rows of a data set. The names in `columns` only help to find a table's header."""
+    names = COLUMN_NAMES | set(map(column_key, columns))
     rows = _all_rows(spec, names, by_repository(revisions).get(DATASETS + spec.name))
     if spec.sample:
         return _sample(list(rows), spec.sample, spec.name)
@@ -112,7 +112,7 @@ def _sources(spec: DataSpec, names: Collection[str], revision: str | None) -> It
     path = Path(os.path.expanduser(spec.name))
     if spec.name.startswith(REASONING_GYM):
         split = _chosen_split(spec, list(SPLIT_SEEDS))
-        yield spec.name, check_row_sizes(generate_rows(spec.updated({"split": split})), spec.name)
+        yield spec.name, check_row_sizes(generate_rows(spec, split), spec.name)
     elif spec.options:
         raise InputError(f"{spec.name} takes no options: only {REASONING_GYM}TASK does. Remove them.")
     elif spec.name.startswith(VERIFIERS):

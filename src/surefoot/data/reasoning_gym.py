@@ -24,10 +24,9 @@ def task_of(spec: DataSpec) -> str:
     return spec.name.removeprefix(REASONING_GYM)
 
 
-def generate_rows(spec: DataSpec) -> list[dict[str, Any]]:
+def generate_rows(spec: DataSpec, split: str) -> list[dict[str, Any]]:
     """Generates a reasoning-gym task's rows in a subprocess, as some tasks print or use global random state."""
-    split = spec.split or "train"
-    if split not in SPLIT_SEEDS or spec.subset:
+    if spec.subset:
         raise InputError(f"{spec.name} has no subsets, and the splits {', '.join(SPLIT_SEEDS)}. Choose one of those.")
     generator = RowGenerator(task_of(spec), spec.options, SPLIT_SEEDS[split])
     rows: list[dict[str, Any]] = []

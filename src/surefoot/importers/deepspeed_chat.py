@@ -87,7 +87,7 @@ def convert(command: Command, script: Path) -> FlagMapper:
     rows_per_update = workers * mapper.count(train_flag, rollout_size) * mapper.count(accumulation_flag, 1)
     prompts = max(rows_per_update, workers * rollout_size)
     mapper.set("batch.prompts", prompts, rollout_flag, accumulation_flag, how="GPUs x rows per GPU x accumulation")
-    mapper.set("batch.updates", ceil_div(prompts, max(1, rows_per_update)), train_flag)
+    mapper.set("batch.updates", ceil_div(prompts, rows_per_update), train_flag)
     mapper.choose_method("lr_scheduler_type", SCHEDULES, schedule)
     if mapper.get("lr_scheduler_type") == "constant":  # Unlike constant_with_warmup.
         mapper.settings.pop("optim.warmup", None)

@@ -3,11 +3,13 @@
 import math
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, NoReturn
+from typing import Any, NoReturn, get_args
 
+from surefoot.config.schema import Logger
 from surefoot.data.rows.messages import as_list
 from surefoot.errors import InputError
 from surefoot.importers.shell import as_written, is_known, unset_names
+from surefoot.redaction import HIDDEN
 
 Choices = Mapping[Any, Mapping[str, Any]]
 """For each value of a flag, the settings that it stands for."""
@@ -15,7 +17,7 @@ Choices = Mapping[Any, Mapping[str, Any]]
 MICRO_BATCH_REASON = "micro-batches are derived from batch.tokens, and never change the result"
 AUTOMATIC_REASON = "always on, or chosen by the probe"
 SWITCHED_OFF = "it is switched off"
-LOGGERS = ("tensorboard", "wandb", "mlflow", "swanlab")
+LOGGERS = get_args(Logger)
 SCHEDULES = {
     "cosine": {"optim.schedule": "cosine"},
     "linear": {"optim.schedule": "linear"},
@@ -94,7 +96,7 @@ class FlagMapper:
             return
         value = as_written(_as_text(self.flags.pop(flag)))
         if _SECRET.search(flag):
-            value = "<hidden>"
+            value = HIDDEN
         self.entries[heading].append((f"{flag}={value}", note))
 
     def set(self, setting: str, value: Any, *flags: str, how: str = "") -> None:

@@ -50,7 +50,7 @@ def convert(command: Command, script: Path) -> FlagMapper:
     mapper.set("batch.prompts", prompts, "batch_size")
     size_flag = "mini_batch_size"
     accumulation_flag = "gradient_accumulation_steps"
-    per_update = max(1, mapper.count(size_flag, 1) * mapper.count(accumulation_flag, 4))
+    per_update = mapper.count(size_flag, 1) * mapper.count(accumulation_flag, 4)
     updates = ceil_div(prompts, per_update)
     mapper.set("batch.updates", updates, size_flag, accumulation_flag, how="prompts over mini-batch x accumulation")
     mapper.choose("adafactor", {True: {"optim.name": "adafactor"}, False: {}})

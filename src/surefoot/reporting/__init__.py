@@ -1,1 +1,1 @@
-"""Writes and reads a run's folder, and reports on it: console output, trackers, HTML and comparisons."""
+"""Reports on a run: console output, trackers, HTML and comparisons."""

@@ -15,7 +15,7 @@ WINDOW = 10
 """The most steps at either end of a run whose training figures are compared."""
 
 
-def main_figures(evaluation: Mapping[str, Any], metric: str = "score") -> dict[str, float]:
+def main_figures(evaluation: Mapping[str, Any], metric: str) -> dict[str, float]:
     """Returns an evaluation's headline metrics. The others appear only in eval.jsonl."""
     figures = {}
     for name, value in figures_of(evaluation).items():

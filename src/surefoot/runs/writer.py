@@ -1,4 +1,4 @@
-"""Locks a run folder, and writes its settings, metrics, samples and report."""
+"""Locks a run folder, and writes its settings, metrics, samples and warnings."""
 
 import fcntl
 import logging

@@ -19,7 +19,7 @@ from surefoot.data.readers.text import NumberedRows, decode_pieces, split_lines,
 from surefoot.errors import InputError, first_line
 
 
-def read_file(path: Path, names: Collection[str], encoding: str | None = None) -> NumberedRows:
+def read_file(path: Path, names: Collection[str], encoding: str | None) -> NumberedRows:
     file = str(path)
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     line = 0

@@ -25,7 +25,7 @@ def column_key(name: object) -> str:
     return re.sub(r"[\s-]+", "_", str(name).strip().lower())
 
 
-def decode_pieces(read: Callable[[int], bytes], file: str, encoding: str | None = None) -> Iterator[str]:
+def decode_pieces(read: Callable[[int], bytes], file: str, encoding: str | None) -> Iterator[str]:
     """Decodes a file in pieces, with every line ending as \\n. The first non-ASCII piece settles the encoding."""
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
     decoder = None

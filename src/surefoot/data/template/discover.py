@@ -9,6 +9,7 @@ from typing import Any
 
 from surefoot.data.rows.messages import UnusableRow
 from surefoot.data.template.render import Renderer, SystemStyle, Tools, ToolStyle
+from surefoot.data.template.schemas import JSON_TYPES
 from surefoot.errors import InputError
 from surefoot.groups import Message
 from surefoot.replies import ReasoningFormat, ToolCall
@@ -54,10 +55,9 @@ def calling(*calls: ToolCall) -> Message:
 
 def offering(*calls: ToolCall) -> list[dict[str, Any]]:
     """Returns JSON schemas for the tools that these tool calls use, inferred from their arguments."""
-    types = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
     tools = []
     for call in calls:
-        properties = {name: {"type": types[type(value)], "description": name} for name, value in call.arguments.items()}
+        properties = {key: {"type": JSON_TYPES[type(item)], "description": key} for key, item in call.arguments.items()}
         parameters = {"type": "object", "properties": properties, "required": list(properties)}
         function = {"name": call.name, "description": "A tool.", "parameters": parameters}
         tools.append({"type": "function", "function": function})
