@@ -103,15 +103,10 @@ class ImageSpan:
     source: Any
     tokens: ndarray
     """The placeholder and marker tokens that stand for the image."""
+    identity: bytes
+    """A digest of the image's content. Caches outlive a source, whose address or path a new image may then take."""
     start: int = 0
     """The image's offset, counted from the start of the prompt through the trajectory's `tokens`."""
-
-    @property
-    def identity(self) -> Any:
-        """A key that is equal for spans of the same image."""
-        if isinstance(self.source, str | bytes):
-            return self.source
-        return id(self.source)
 
 
 class Fork(NamedTuple):

@@ -1,5 +1,7 @@
 """Runs whose rows have images."""
 
+import gc
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +14,7 @@ from tiny_vlm import as_bytes, load_plain_vlm, noise, plain_vlm_logprobs, rows_w
 import surefoot
 from surefoot.data.image_processor import ImageProcessor
 from surefoot.jobs.export import export
+from surefoot.sampling.base import SamplingParams, run_to_completion
 
 pytestmark = pytest.mark.usefixtures("shared_graders")
 
@@ -46,6 +49,37 @@ def test_a_trained_tower_sees_each_image_once_per_group_and_pass(models, monkeyp
     with trainer_for(models("glm4v"), data=rows_with_images(), images={"train_tower": True}) as trainer:
         trainer.step(1)
     assert len(calls) == 2 * 3
+
+
+@pytest.mark.parametrize("kind", ["object", "file"])
+def test_a_new_image_in_the_place_of_an_old_one_is_seen(models, tmp_path, kind):
+    """A new object often gets a freed one's address. Painting over one is the same case, without the chance."""
+    canvas, file = noise(0), tmp_path / "frame.png"
+    with surefoot.Trainer(model=models("idefics3"), device="cpu", precision="fp32") as trainer:
+
+        def scored(image):
+            return trainer.log_probs(trainer.encode([{"prompt": "cd", "completion": "xyz", "image": image}]))[0][0]
+
+        found = []
+        for seed in (1, 2):
+            canvas.paste(noise(seed))
+            canvas.save(file)
+            found.append(scored(canvas if kind == "object" else str(file)))
+            torch.testing.assert_close(found[-1], scored(as_bytes(noise(seed))))
+    assert not torch.allclose(*found)
+
+
+def test_a_serving_engine_keeps_no_image_that_it_has_answered(models):
+    with trainer_for(models("idefics3"), data=rows_with_images()) as trainer:
+        policy, engine = trainer.policy, trainer.rollouts.engine
+        with engine.serving(policy):
+            picture = noise(7)
+            span = policy.backbone.vision.image_processor.describe(picture)
+            run_to_completion(engine.generate(span.tokens, SamplingParams(0, 2), [span]))
+            kept = weakref.ref(picture)
+            del picture, span
+            gc.collect()
+            assert kept() is None
 
 
 def test_scoring_after_generating_gives_a_fresh_models_log_probs(models):

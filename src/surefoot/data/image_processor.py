@@ -34,7 +34,7 @@ class ImageProcessor:
                 self._tokens[layout] = inputs["input_ids"][0].numpy().astype(np.int32)
         except ValueError as error:
             raise UnusableRow(f"the model's processor refuses its image ({first_line(error)})") from None
-        return ImageSpan(source, self._tokens[layout])
+        return ImageSpan(source, self._tokens[layout], images.digest(source))
 
     def _layout(self, size: tuple[int, int]) -> Any:
         """Returns a key that is equal for image sizes with the same tokens, to spare a processor run for each size."""

@@ -1,11 +1,14 @@
 """Opens an image from a path, bytes, a URL or a PIL object, upright and in RGB."""
 
 import base64
+import hashlib
 import io
 import math
+import pickle
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,6 +22,7 @@ FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 """The image formats that are opened. Some of PIL's other readers start outside programs."""
 MAX_DOWNLOAD_BYTES = 2**26
 DOWNLOAD_SECONDS = 30
+_WEB = ("http://", "https://")
 _ORIENTATION = 0x0112
 _SIDEWAYS = (5, 6, 7, 8)
 
@@ -45,6 +49,19 @@ def load(source: Any, settings: Images) -> Image.Image:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB").resize(_fit_size(image.size, settings.resize_to), Image.Resampling.LANCZOS)
+
+
+def digest(source: Any) -> bytes:
+    """Returns a digest of a readable image's content. A URL stands for what it names, to spare a download."""
+    if isinstance(source, bytes):
+        content = source
+    elif isinstance(source, Image.Image):
+        content = pickle.dumps(source)  # The pixels, with their mode, palette and orientation.
+    elif str(source).startswith(("data:", *_WEB)):
+        content = str(source).encode()
+    else:
+        content = Path(str(source).removeprefix("file://")).read_bytes()
+    return hashlib.sha256(content).digest()
 
 
 def _fit_size(size: tuple[int, int], pixels: int) -> tuple[int, int]:
@@ -87,7 +104,7 @@ def _path_or_stream(source: Any, settings: Images) -> Any:
         raise UnusableRow(f"its image is a {type(source).__name__}, not a path, bytes or a PIL image")
     if str(source).startswith("data:"):
         return io.BytesIO(base64.b64decode(source.partition(",")[2]))
-    if not str(source).startswith(("http://", "https://")):
+    if not str(source).startswith(_WEB):
         return str(source).removeprefix("file://")
     if not settings.urls:
         raise UnusableRow("its image is a URL, and those are fetched only with images.urls=true")

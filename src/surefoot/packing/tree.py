@@ -1,7 +1,7 @@
 """Merges token sequences into one prefix tree, in depth-first order."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -31,7 +31,7 @@ class PrefixTree(NamedTuple):
 
 def build_prefix_tree(sequences: Sequence[TokenSequence]) -> PrefixTree:
     """Merges sequences into a tree that holds each shared prefix once, be it a system prompt or earlier turns."""
-    image_numbers: dict[Any, int] = {}
+    image_numbers: dict[bytes, int] = {}
     keys = [merge_key(sequence, image_numbers) for sequence in sequences]
     most = sum(len(key) for key in keys)
     tokens = np.empty(most, np.int64)
@@ -70,7 +70,7 @@ def shared_prompt_len(prompts: Sequence[HasPrompt]) -> int:
     return max(0, shared)
 
 
-def merge_key(sequence: TokenSequence, image_numbers: dict[Any, int]) -> np.ndarray:
+def merge_key(sequence: TokenSequence, image_numbers: dict[bytes, int]) -> np.ndarray:
     """Returns token ids for prefix matching, in which each image has distinct ids. New images join `image_numbers`."""
     key = sequence.tokens.astype(np.int64)
     for image in sequence.images:

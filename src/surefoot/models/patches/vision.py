@@ -76,7 +76,7 @@ class VisionEncoder:
         """Encodes images for the decoder, and caches the vision tower's outputs if it is `frozen`."""
         self.image_processor = image_processor
         self.frozen = frozen
-        self.cache: dict[Any, _ImageFeatures] = {}
+        self.cache: dict[bytes, _ImageFeatures] = {}
         self.cached_bytes = 0
 
     def clear_cache(self) -> None:

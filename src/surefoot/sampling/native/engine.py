@@ -6,7 +6,6 @@ Its steps run on the event loop of its callers, since a second thread would comp
 import gc
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 from torch import Tensor
 
@@ -72,9 +71,7 @@ class NativeEngine(InProcessEngine):
         if limits.state_slots:  # A state cannot be taken back to before a wrong guess.
             self.speculate = 0
         self.weights: ServedWeights | None = None
-        self.image_numbers: dict[Any, int] = {}
-        self.image_sources: list[Any] = []
-        """The cached images' sources, kept alive so that no other image can reuse their identity."""
+        self.image_numbers: dict[bytes, int] = {}
         self.stats = EngineStats()
 
     def update_weights(self, model: Model, weight_overrides: Mapping[str, Tensor] | None = None) -> None:
@@ -98,11 +95,9 @@ class NativeEngine(InProcessEngine):
             self.weights.release()
             self.runner.release()
         self.image_numbers = {}
-        self.image_sources = []
         empty_cache()
 
     def add(self, request: Request) -> None:
-        self.image_sources += [image.source for image in request.images]
         keys = merge_key(TokenSequence(request.prompt, request.images), self.image_numbers)
         self.scheduler.add(Sequence(request, keys))
 
