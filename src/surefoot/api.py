@@ -129,7 +129,8 @@ def _is_reward_model(config: Config) -> bool:
     from surefoot.jobs.checkpoint_models import model_folder
     from surefoot.models.spec import resolve_model
 
-    return resolve_model(model_folder(config.model), remote_code=config.remote_code).is_classifier
+    folder = model_folder(config.model)
+    return resolve_model(folder, remote_code=config.remote_code, revisions=config.revisions).is_classifier
 
 
 def _require(config: Config, *names: str) -> None:

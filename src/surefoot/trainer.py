@@ -14,7 +14,7 @@ from surefoot.algorithms.weighted import as_token_weights, weighted_likelihood_t
 from surefoot.config import Config, DataSpec, load_config
 from surefoot.config.parse import merge
 from surefoot.errors import InputError, RunError, log
-from surefoot.groups import Group, trajectories_of
+from surefoot.groups import Group, loss_tokens_of, trajectories_of
 from surefoot.jobs.build import build_components
 from surefoot.jobs.inputs import encode_rows
 from surefoot.jobs.requests.refusals import refuse_others
@@ -156,7 +156,7 @@ class Trainer:
         """
         if (advantages is None) == (loss is None):
             raise InputError("forward_backward takes either advantages or loss.")
-        count = sum(trajectory.num_loss_tokens for trajectory in trajectories_of(groups))
+        count = loss_tokens_of(groups)
         metrics = {"loss": 0.0, "trained_tokens": count}
         own_loss = {}
         if loss:

@@ -52,6 +52,13 @@ def test_a_checkpoint_can_be_the_teacher_when_only_the_fit_is_checked(command, l
     assert status == 0 and "It fits" in out
 
 
+def test_a_reward_model_counts_in_the_fit_whatever_its_folder_is_called(command):
+    transformers.LlamaConfig().save_pretrained("7b")
+    line = "check model=7b --devices 8 --gb 80 rewards="
+    local, on_the_hub, function = (command(line + name)[1] for name in ("7b", "owner/judge", "math"))
+    assert local == on_the_hub != function
+
+
 def test_check_says_from_a_config_alone_what_would_fit(command):
     transformers.LlamaConfig().save_pretrained("7b")
     line = "check model=7b algorithm=ppo rewards=runs/reward --devices {} --gb {} {}"

@@ -10,6 +10,7 @@ from surefoot.jobs.resolve import check_four_bit_base, with_precision_and_shardi
 from surefoot.memory import ModelSizes, Workload, advice, estimate
 from surefoot.memory.traffic import bytes_sent
 from surefoot.models.spec import resolve_model
+from surefoot.rewards.names import is_function
 from surefoot.simulation.step import Lengths, simulate_step
 
 
@@ -90,10 +91,8 @@ def _workload(config: Config, sizes: ModelSizes, workers: int, device_bytes: flo
         device = "cpu"
     longest = _longest_sequence(config)
     scorer_weights = []
-    for reward in config.rewards:
-        is_model = reward.function is None and ":" not in reward.name and "/" in reward.name
-        if is_model and not config.lora.rank:
-            scorer_weights = [sizes.weights]  # Assumes one reward model, as large as the policy.
+    if not config.lora.rank and not all(map(is_function, config.rewards)):
+        scorer_weights = [sizes.weights]  # Assumes one reward model, as large as the policy.
     if config.teacher and config.teacher != "self" and not config.is_teacher_served:
         folder = model_folder(config.teacher)
         teacher = resolve_model(folder, "teacher", config.remote_code, revisions=config.revisions, weights=False)

@@ -11,6 +11,7 @@ from surefoot.jobs.checks.findings import Finding, describe_memory
 from surefoot.jobs.checks.held_out import grading_gaps
 from surefoot.jobs.setup import JobSetup
 from surefoot.memory import advice
+from surefoot.memory.sizes import trained_weights
 from surefoot.rewards import Sample
 from surefoot.rewards.code import is_tests
 from surefoot.rewards.golds import unwrap
@@ -79,8 +80,9 @@ def _memory(setup: JobSetup) -> Finding:
 
 def _disk(setup: JobSetup, output: Path) -> Finding:
     config = setup.config
-    sizes = setup.sizes
-    trained_weights = config.lora.rank * sizes.layers * sizes.linear_widths or sizes.weights
+    weights = setup.sizes.weights
+    if config.lora.rank:
+        weights = trained_weights(config, setup.sizes)
     copies = 1
     if config.optim.name == "adamw":
         copies += 2  # Its two moments.
@@ -91,7 +93,7 @@ def _disk(setup: JobSetup, output: Path) -> Finding:
     checkpoints = config.checkpoint.keep + 1
     if setup.inputs.held_out:
         checkpoints += 1  # The best is kept too.
-    needed = 4 * trained_weights * (copies * checkpoints + 1 + averages)
+    needed = 4 * weights * (copies * checkpoints + 1 + averages)
     folder = output.expanduser().absolute()
     while not folder.exists():
         folder = folder.parent
