@@ -63,6 +63,7 @@ class Timekeeper(TrainerCallback):
             is_due = step >= GROWTH * self.curve[-1][0]
         if "reward" in logs and (is_due or step == state.max_steps):
             self.curve.append([step, 0, self.seconds, self.evaluate()])
+            print(f"Step {step}, {self.seconds:.0f} s: score {self.curve[-1][-1]:.2f}", file=sys.stderr)
             control.should_training_stop |= self.curve[-1][-1] >= self.target
 
 
