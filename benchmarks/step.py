@@ -51,6 +51,7 @@ def run_ours(workload: str, gsm8k: Path, steps: int, changes: list[str]) -> dict
         # Measured here too, where freed memory is kept and the product pays for no page faults.
         figures = {"peak_gb": peak_gb(), "precision": precision, "rate": matmul_rate(precision)}
         figures["estimate_gb"] = sum(estimate(setup.config, setup.sizes, setup.workload).values()) / 1e9
+    figures["first_work"] = records[0]["work"]
     return max(records, key=lambda record: record["work"] / record["seconds"]) | figures
 
 
@@ -83,11 +84,10 @@ def report(workload: str, arguments: argparse.Namespace, rates: dict[str, float]
     if arguments.peer and workload != "ppo":  # TRL no longer has PPO.
         script, steps = Path(__file__).with_name("trl_step.py"), 1 if workload in NEW_TOKENS else arguments.steps
         peer = in_own_process(arguments.peer, script, arguments.gsm8k, workload, steps, ours["precision"])
-        ratio = peer["seconds"] / ours["seconds"]
-        print(
-            f"  TRL {peer['version']}: {peer['seconds']:.1f} s, peak {peer['peak_gb']:.2f} GB: {ratio:.2f} times ours",
-            flush=True,
-        )
+        # An update changes the replies' lengths, and TRL samples only from the weights that our first step had.
+        ratio = (ours["work"] / ours["seconds"]) / (ours["first_work"] / peer["seconds"])
+        print(f"  TRL {peer['version']}: {peer['seconds']:.1f} s, peak {peer['peak_gb']:.2f} GB")
+        print(f"  that is {ratio:.2f} times ours for the same work", flush=True)
 
 
 def main() -> None:
