@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from tiny import ALONE, save_model, settings_for, trainer_for
+from tiny import ALONE, rows_for, save_model, settings_for, trainer_for
 from torch.utils.flop_counter import FlopCounterMode
 
 import surefoot
@@ -142,6 +142,45 @@ def test_in_bf16_rounding_does_not_pass_for_movement(model, on_all_tokens):
     settings = AUTO | {"optim.target_kl": 1e-7}
     exact, rounded = (steps_of(model, 12, **settings, precision=precision) for precision in ("fp32", "bf16"))
     assert 1 / 3 < rounded[-1]["lr"] / exact[-1]["lr"] < 3
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tuning"), [(torch.bfloat16, 0), (torch.float16, 0), (torch.bfloat16, 3e-6)], ids=str
+)
+def test_in_bf16_the_first_rate_is_that_of_fp32_however_the_weights_were_stored(tmp_path, on_all_tokens, dtype, tuning):
+    """The model is wide, so that an update far under bf16's spacing has a KL that bf16 can measure."""
+
+    def store(lm):
+        for weight in lm.parameters():
+            weight.copy_(weight.to(dtype).float() + tuning * torch.randn_like(weight))
+
+    model = save_model(tmp_path, edit=store, hidden_size=1536, intermediate_size=1536, initializer_range=0.04)
+    settings = AUTO | {"optim.target_kl": 0.005}
+    exact, rounded = (steps_of(model, 1, **settings, precision=precision)[0]["lr"] for precision in ("fp32", "bf16"))
+    assert 0.7 < rounded / exact < 1.4
+
+
+def test_dithered_weights_round_as_before_and_then_follow_a_small_update():
+    stored = torch.randn(256, 1024, generator=torch.Generator().manual_seed(0)).bfloat16()
+    stored[0] = 0
+    whole, some_rows = (torch.nn.Parameter(rows.float()) for rows in (stored, stored[100:]))
+    Optimizer({"whole": whole, "some_rows": some_rows}, Optim(), 1.0, ALONE).dither()
+    assert torch.equal(whole.bfloat16(), stored) and not whole[0].any()
+    assert torch.equal(some_rows, whole[100:])
+    moved = (whole + 1e-4).bfloat16().double() - stored.double()
+    assert moved.mean().item() == pytest.approx(1e-4, rel=0.05)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_the_search_for_a_rate_waits_for_a_step_with_signal(model, precision):
+    """The KL loss makes an update of a step without signal, and its gradient is 0 at the start."""
+    rows = [row | {"marked": index >= 4} for index, row in enumerate(rows_for("grpo", 8))]
+    settings = AUTO | {"rewards": "toy_rewards:scrambled_if_marked", "loss.kl": 0.1, "batch.prompts": 4}
+    settings |= {"batch.shuffle": False, "precision": precision}
+    idle, late = steps_of(model, 2, **settings, data=rows)
+    (prompt,) = steps_of(model, 1, **settings, data=rows[4:])
+    assert (idle["signal"], idle["updates"], idle["lr"]) == (0, 1, step_size.FIRST_GUESS)
+    assert 1 / 3 < late["lr"] / prompt["lr"] < 3
 
 
 def test_a_step_with_few_groups_that_teach_is_smaller(model):

@@ -13,6 +13,9 @@ from surefoot.device import is_gpu
 from surefoot.parallel.shard import full_tensor, is_sharded, local_tensor, shard_like
 from surefoot.parallel.world import World
 
+_GOLDEN_STEP = 25_033
+"""About 2**16 over the squared golden ratio, so that any run of its multiples is spread evenly over 16 bits."""
+
 
 def lr_scale_at(settings: Optim, step: int, steps: int) -> float:
     """Returns the learning rate's multiplier at `step`, counted from 1. By default it is never 0."""
@@ -151,6 +154,23 @@ class Optimizer:
                 shard.addcdiv_(mean, root, value=-further * root_bias / (1 - beta1**self.updates))
             else:
                 shard.sub_(shard_like(self._adafactor_update(name, full_tensor(weight.grad)), weight), alpha=further)
+
+    @torch.no_grad()
+    def dither(self) -> None:
+        """Moves each matrix's weights by up to half of bf16's spacing, so that they lie evenly between its values.
+
+        A pretrained model's weights lie on those values, so a pass in bf16 would round its first updates away. After
+        this, an update of a hundredth of the spacing takes one weight in a hundred to the next value.
+        """
+        for weight in self.weights.values():
+            if weight.ndim < 2:
+                continue
+            shard = local_tensor(weight)  # [..., columns]
+            bits = shard.view(torch.int32)  # [..., columns]: bf16 has the upper 16
+            columns = torch.arange(shard.shape[-1], dtype=torch.int32, device=shard.device)  # [columns]
+            # Only rows are sharded, so an offset that follows from value and column is the same on any workers.
+            offsets = ((bits >> 16) + columns) * _GOLDEN_STEP % (2**16 - 1) - (2**15 - 1)  # [..., columns]
+            bits += offsets * (shard.abs() >= torch.finfo(torch.bfloat16).tiny)  # Below zero, the bits are a NaN's.
 
     def _adamw(self, lr: float, decay: float) -> None:
         """Takes an AdamW step on this worker's shards of the weights that have this weight decay."""

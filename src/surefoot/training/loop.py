@@ -1,5 +1,6 @@
 """The one training step, which every worker runs for every algorithm. docs/architecture.md numbers its parts."""
 
+import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -80,7 +81,7 @@ class TrainingLoop:
         groups = self.algorithm.add_columns(groups, self.learner.forward)  # 4
         groups, metrics = self.algorithm.advantages(groups, step)  # 5
         groups, counts = self.algorithm.normalize(exchange.share_stubs(world, groups))
-        self.step_size.begin(step, counts.get("signal", 0))
+        self.step_size.begin(step, counts.get("signal", math.inf))
         return metrics | counts | self._update(groups, step)
 
     def _update(self, groups: Sequence[Group], step: int) -> dict[str, Any]:
@@ -129,6 +130,8 @@ class TrainingLoop:
 
     def _judge_rate(self, meter: StepKl, step: int) -> float | None:
         """Steers the learning rate by a step's first update and returns its KL, or checks a fixed rate once."""
+        if not (self.step_size.has_signal or self.step_size.unit_rate):
+            return None
         if self.step_size.is_auto:
             return self.step_size.steer(meter)
         if self.health.is_rate_check_due():

@@ -76,6 +76,8 @@ class StepSize:
             self.highest = LORA_SHARE / math.sqrt(3 * width)  # That matrix begins uniform within 1 / sqrt(width).
         self.scale = 1.0
         """The factor on the rate in the current step."""
+        self.has_signal = True
+        """Whether the current step has an advantage. If not, its update is too small to tell anything of the rate."""
 
     @property
     def rate(self) -> float:
@@ -84,6 +86,7 @@ class StepSize:
     def begin(self, step: int, with_signal: float) -> None:
         """Sets the learning rates of a step in which this many completions have an advantage."""
         self.scale = lr_scale_at(self.config.optim, step, self.steps)
+        self.has_signal = with_signal > 0
         if not self.is_auto:
             return
         signal = min(1.0, with_signal / (self.config.batch.prompts * self.config.rollout.samples))
@@ -142,6 +145,8 @@ class StepSize:
         excess = self._excess(meter)
         rate = self.rate * stretch
         if not self.unit_rate:
+            if self.config.precision == "bf16":
+                self.policy.dither()
             # The search aims at the target itself, since a larger KL no longer grows with the square of the rate.
             rate, kl = self._rescale_within(meter, rate, aim, aim / TOLERANCE, aim * TOLERANCE)
             self.unit_rate = rate / math.sqrt(_coarse(kl, aim))
