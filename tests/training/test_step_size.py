@@ -163,7 +163,8 @@ def test_in_bf16_the_first_rate_is_that_of_fp32_however_the_weights_were_stored(
 def test_dithered_weights_round_as_before_and_then_follow_a_small_update():
     stored = torch.randn(256, 1024, generator=torch.Generator().manual_seed(0)).bfloat16()
     stored[0] = 0
-    whole, some_rows = (torch.nn.Parameter(rows.float()) for rows in (stored, stored[100:]))
+    tuned = stored.float() * (1 + 2**-10)  # An earlier run's update, which bf16 does not show.
+    whole, some_rows = (torch.nn.Parameter(rows.clone()) for rows in (tuned, tuned[100:]))
     Optimizer({"whole": whole, "some_rows": some_rows}, Optim(), 1.0, ALONE).dither()
     assert torch.equal(whole.bfloat16(), stored) and not whole[0].any()
     assert torch.equal(some_rows, whole[100:])

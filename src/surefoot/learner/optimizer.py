@@ -157,20 +157,21 @@ class Optimizer:
 
     @torch.no_grad()
     def dither(self) -> None:
-        """Moves each matrix's weights by up to half of bf16's spacing, so that they lie evenly between its values.
+        """Spreads each matrix's weights evenly over the fp32 values that round to the same bf16 value as they do.
 
-        A pretrained model's weights lie on those values, so a pass in bf16 would round its first updates away. After
+        A pretrained model's weights lie on bf16's values, so a pass in bf16 would round its first updates away. After
         this, an update of a hundredth of the spacing takes one weight in a hundred to the next value.
         """
         for weight in self.weights.values():
             if weight.ndim < 2:
                 continue
             shard = local_tensor(weight)  # [..., columns]
+            shard.copy_(shard.bfloat16())
             bits = shard.view(torch.int32)  # [..., columns]: bf16 has the upper 16
             columns = torch.arange(shard.shape[-1], dtype=torch.int32, device=shard.device)  # [columns]
             # Only rows are sharded, so an offset that follows from value and column is the same on any workers.
             offsets = ((bits >> 16) + columns) * _GOLDEN_STEP % (2**16 - 1) - (2**15 - 1)  # [..., columns]
-            bits += offsets * (shard.abs() >= torch.finfo(torch.bfloat16).tiny)  # Below zero, the bits are a NaN's.
+            bits += offsets * (shard != 0)  # Just under a zero's bits are a NaN's.
 
     def _adamw(self, lr: float, decay: float) -> None:
         """Takes an AdamW step on this worker's shards of the weights that have this weight decay."""

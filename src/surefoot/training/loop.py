@@ -106,6 +106,8 @@ class TrainingLoop:
                     self.health.check_logprob_gap(step, result.metrics.get("logprob_gap", 0.0))
                 if self.algorithm.should_stop_updates(result.metrics):
                     break
+                if is_first and meter:
+                    self.step_size.prepare_search()
                 norms = learner.optim_step(self.step_size.scale)  # 7
             if not all_finite(result.metrics | norms):
                 self.health.report_nonfinite(step, learner.explain_nonfinite(result))

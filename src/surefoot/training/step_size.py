@@ -119,6 +119,11 @@ class StepSize:
             return None
         return StepKl(self.learner, term, step, share * tokens_of(groups))
 
+    def prepare_search(self) -> None:
+        """Makes the next update show in full in bf16, if the first rate is to be found from it."""
+        if self.is_auto and self.has_signal and not self.unit_rate and self.config.precision == "bf16":
+            self.policy.dither()
+
     def _stretch(self) -> float:
         """Returns the factor on this step's rate that brings an update which meets its target to a measurable KL."""
         return max(1.0, math.sqrt(MEASURABLE_KL[self.config.precision] / self.target) / self.scale)
@@ -145,8 +150,6 @@ class StepSize:
         excess = self._excess(meter)
         rate = self.rate * stretch
         if not self.unit_rate:
-            if self.config.precision == "bf16":
-                self.policy.dither()
             # The search aims at the target itself, since a larger KL no longer grows with the square of the rate.
             rate, kl = self._rescale_within(meter, rate, aim, aim / TOLERANCE, aim * TOLERANCE)
             self.unit_rate = rate / math.sqrt(_coarse(kl, aim))
