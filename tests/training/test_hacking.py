@@ -93,6 +93,16 @@ def test_padding_and_a_hack_that_begins_late_are_found():
     assert signs_in(peaking, ["format", "math@0"]) == {"behind math"}
 
 
+def test_a_hack_that_is_learned_at_once_is_not_taken_for_noise():
+    def signs_at(rewards):
+        detector = HackDetector(load_config({"rewards": ["a.py:f", "exact@0"]}), True)
+        lines = [{"step": step, "reward": reward, "reward/exact": 0.0} for step, reward in enumerate(rewards, 1)]
+        return {sign.name for line in lines for sign in detector.observe(line)}
+
+    assert signs_at([0.047, 0.719, 0.969, 0.922, 1, 0.984, 1, 1, 1, 0.984]) == {"behind exact"}
+    assert not signs_at([0] * 9 + [0.016, 0.016, 0, 0, 0.031] + [0] * 9)
+
+
 def test_similarity_is_the_share_of_pairs_of_tokens_that_replies_have_in_common():
     def similarity(shared):
         groups = []

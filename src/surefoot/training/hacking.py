@@ -80,7 +80,7 @@ class HackDetector:
         window = max(LEAST_WINDOW, len(values) // 6)
         if len(values) < 2 * window + 2:
             return None
-        noise = np.sqrt(np.mean(np.diff(values) ** 2) / 2)  # Between neighbours, a trend hardly counts.
+        noise = _noise(values)
         noise *= 1 + 4 / len(values)  # From few steps, it may come out too low.
         return Trend(values[:window].mean(), values[-window:].mean(), noise * math.sqrt(2 / window))
 
@@ -134,6 +134,25 @@ class HackDetector:
             return []
         cause = f"The reward has risen {total}, and the held-out score on {data} has not ({gain})"
         return [Sign("held-out", cause, "The model may be learning its rows by heart. Give it more of them.")]
+
+
+def _noise(values: np.ndarray) -> float:
+    """Returns a metric's standard deviation from its differences between neighbours, in which a trend hardly counts.
+
+    A hack may be learned in a step or two, so a jump that lasts and dwarfs the other differences is left out.
+    """
+    squares = np.diff(values) ** 2  # [steps - 1]
+    lasts = _is_lasting_rise(values) | _is_lasting_rise(-values)  # [steps - 1]
+    is_jump = lasts & (squares > CLEAR**2 * squares[~lasts].mean())  # [steps - 1]
+    return math.sqrt(squares[~is_jump].mean() / 2)
+
+
+def _is_lasting_rise(values: np.ndarray) -> np.ndarray:
+    """Returns for each pair of neighbours whether all later values, which are several, lie above all earlier ones."""
+    highest_before = np.maximum.accumulate(values)[:-1]  # [steps - 1]
+    lowest_after = np.minimum.accumulate(values[::-1])[::-1][1:]  # [steps - 1]
+    count_after = np.arange(len(values) - 1, 0, -1)  # [steps - 1]
+    return (lowest_after > highest_before) & (count_after >= 2 * LEAST_WINDOW)
 
 
 def _left_behind(name: str, weight: float, own: Trend, rising: str, should_follow: bool) -> Iterator[Sign]:
